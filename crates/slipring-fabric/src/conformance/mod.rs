@@ -1,0 +1,54 @@
+//! The behaviour that every provider must show, as tests.
+//!
+//! Give [`conformance_tests!`](crate::conformance_tests) a function that returns a connected
+//! [`Pair`]. The tests panic on failure.
+
+mod pair;
+pub mod protection;
+pub mod queues;
+pub mod transfers;
+
+pub use pair::{DEPTHS, End, Pair, contents, pattern};
+
+/// Defines one `#[test]` for each conformance test, with any attributes given before `$connect`.
+#[macro_export]
+macro_rules! conformance_tests {
+    ($(#[$attribute:meta])* $connect:path) => {
+        $crate::conformance_tests!(@each [$(#[$attribute])*] $connect,
+            transfers::writes_and_reads_move_every_byte_both_ways,
+            transfers::sends_fill_receives_in_order,
+            transfers::immediate_data_arrives_or_is_refused,
+            transfers::atomics_return_the_old_value_or_are_refused,
+            transfers::read_sees_an_earlier_write,
+            transfers::fenced_write_waits_for_a_read,
+            transfers::receive_covers_earlier_writes,
+            transfers::empty_write_needs_no_key,
+            protection::unknown_key_is_refused,
+            protection::range_outside_the_region_is_refused,
+            protection::missing_right_is_refused,
+            protection::revoked_key_is_refused,
+            protection::misaligned_atomic_is_refused,
+            protection::send_longer_than_its_receive_fails,
+            protection::send_without_a_receive_fails,
+            protection::bad_local_range_posts_nothing,
+            queues::full_queue_pushes_back_and_recovers_without_signals,
+            queues::failure_flushes_unsignaled_work_and_is_remembered,
+            queues::region_in_flight_stays_registered,
+            queues::closed_queue_reports_nothing_more,
+            queues::work_for_a_closed_peer_fails,
+            queues::armed_descriptor_wakes_for_a_message,
+            queues::policy_allows_holds_and_denies,
+            queues::shared_memory_is_seen_or_refused
+        );
+    };
+    (@each $attributes:tt $connect:path, $($module:ident::$name:ident),*) => {
+        $($crate::conformance_tests!(@one $attributes $connect, $module::$name);)*
+    };
+    (@one [$(#[$attribute:meta])*] $connect:path, $module:ident::$name:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            $crate::conformance::$module::$name(&$connect);
+        }
+    };
+}

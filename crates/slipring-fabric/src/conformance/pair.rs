@@ -1,0 +1,102 @@
+use std::time::{Duration, Instant};
+
+use crate::{
+    Access, Depths, Domain, Event, Failure, Memory, Op, Provider, QueueId, Region, Remote, Work,
+};
+
+/// The depths that a provider under test must give its queue pairs.
+pub const DEPTHS: Depths = Depths { send: 16, receive: 16 };
+
+/// How long a test waits before it calls an event lost. Emulated guests are slow.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+
+/// One end of a connection under test.
+#[derive(Debug)]
+pub struct End<P> {
+    /// Its provider.
+    pub domain: Domain<P>,
+    /// Its queue pair.
+    pub queue: QueueId,
+    /// What polling has found so far.
+    pub events: Vec<Event>,
+}
+
+impl<P: Provider> End<P> {
+    /// Wraps a provider, and a connected queue pair with [`DEPTHS`].
+    pub fn new(provider: P, queue: QueueId) -> Self {
+        let mut domain = Domain::new(provider);
+        domain.adopt(queue, DEPTHS);
+        Self { domain, queue, events: Vec::new() }
+    }
+
+    /// Registers new memory that holds `bytes`.
+    pub fn region(&mut self, bytes: &[u8], access: Access) -> Region {
+        let memory = Memory::new(bytes.len()).unwrap();
+        memory.write(0, bytes);
+        self.domain.register(memory, access).unwrap()
+    }
+
+    /// Posts `works`, which must all fit.
+    pub fn post(&mut self, works: &[Work]) {
+        assert_eq!(self.domain.post(self.queue, works).unwrap(), works.len());
+    }
+
+    /// Polls until there is nothing more.
+    pub fn drain(&mut self) {
+        while let Some(event) = self.domain.poll().unwrap() {
+            self.events.push(event);
+        }
+    }
+
+    /// The first cause of failure, if any event had one.
+    pub fn failure(&self) -> Option<Failure> {
+        self.events.iter().find_map(|event| match *event {
+            Event::Failed { cause, .. } | Event::Broken { cause, .. } => Some(cause),
+            _ => None,
+        })
+    }
+}
+
+/// Two connected ends. In the tests, `near` acts on `far`.
+#[derive(Debug)]
+pub struct Pair<P> {
+    /// The end that connected.
+    pub near: End<P>,
+    /// The end that accepted.
+    pub far: End<P>,
+}
+
+impl<P: Provider> Pair<P> {
+    /// Polls both ends until `done`.
+    pub fn poll_until(&mut self, done: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + PATIENCE;
+        while !done(self) {
+            let events = (&self.near.events, &self.far.events);
+            assert!(Instant::now() < deadline, "stalled after {events:?}");
+            self.near.drain();
+            self.far.drain();
+        }
+    }
+
+    /// Runs one request from `near` until it has arrived or failed.
+    pub fn run(&mut self, work: Work) -> Result<(), Failure> {
+        self.near.events.clear();
+        if self.near.domain.capabilities().acknowledged {
+            self.near.post(&[work.signaled(1)]);
+        } else {
+            self.near.post(&[work, Work::new(Op::Read(Remote::default()), None).signaled(1)]);
+        }
+        self.poll_until(|pair| !pair.near.events.is_empty());
+        self.near.failure().map_or(Ok(()), Err)
+    }
+}
+
+/// `len` bytes in which a shift or a gap shows.
+pub fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251) as u8 + 1).collect()
+}
+
+/// All the bytes of a region.
+pub fn contents(region: &Region) -> Vec<u8> {
+    region.memory().view(0, region.memory().len()).to_vec()
+}

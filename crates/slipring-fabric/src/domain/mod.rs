@@ -1,0 +1,343 @@
+//! The one path by which work reaches a provider.
+
+mod ledger;
+mod regions;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use ledger::{Entry, Ledger};
+pub use regions::Region;
+use regions::Regions;
+use slotmap::SecondaryMap;
+
+use crate::{
+    Access, Batch, Capabilities, Depths, Error, Event, Failure, Local, Memory, Owner, Placement,
+    Policy, Provider, QueueId, Refused, Result, Verdict, Work,
+};
+
+/// The provider's token is a sequence number, with this bit set for a receive: a failed
+/// completion does not say which kind it was.
+const RECEIVE: u64 = 1 << 63;
+
+/// The most requests behind one doorbell.
+const MAX_CHAIN: usize = 64;
+
+/// Running totals for a [`Domain`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Work requests posted, not counting receives.
+    pub requests: u64,
+    /// Calls that posted them.
+    pub doorbells: u64,
+}
+
+#[derive(Debug)]
+struct Queue {
+    sends: Ledger,
+    receives: Ledger,
+    /// Requests posted since the last signaled one.
+    unsignaled: usize,
+    failure: Option<Error>,
+}
+
+/// A provider, with the bookkeeping that makes it hard to misuse.
+///
+/// - A full send queue is back-pressure, and unsignaled work cannot clog it for good.
+/// - The completion queue cannot overrun, even if every queue pair fails at once.
+/// - A region stays registered while work in flight names it.
+/// - Events for a closed queue pair never appear.
+///
+/// To sleep, call [`arm`](Self::arm), then [`poll`](Self::poll). If that finds nothing, wait until
+/// the descriptor is readable or [`held_until`](Self::held_until) has come.
+pub struct Domain<P> {
+    provider: P,
+    owner: Owner,
+    regions: Regions,
+    queues: SecondaryMap<QueueId, Queue>,
+    /// Completion entries promised to requests. An unsignaled one needs its entry if it fails.
+    sends_in_flight: usize,
+    receives_in_flight: usize,
+    /// Entries that closed queue pairs may have left in the completion queue.
+    abandoned: usize,
+    chain: Vec<Work>,
+    policy: Option<Box<dyn Policy>>,
+    held_until: Option<Instant>,
+    counters: Counters,
+}
+
+impl<P: Provider> Domain<P> {
+    /// Takes charge of `provider`.
+    pub fn new(provider: P) -> Self {
+        Self {
+            provider,
+            owner: Owner::current(),
+            regions: Regions::default(),
+            queues: SecondaryMap::new(),
+            sends_in_flight: 0,
+            receives_in_flight: 0,
+            abandoned: 0,
+            chain: Vec::with_capacity(MAX_CHAIN),
+            policy: None,
+            held_until: None,
+            counters: Counters::default(),
+        }
+    }
+
+    /// The provider, for making queue pairs. Work posted to it directly is not accounted for.
+    pub fn provider_mut(&mut self) -> &mut P {
+        &mut self.provider
+    }
+
+    /// What the provider can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.provider.capabilities()
+    }
+
+    /// The totals so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// Makes `policy` the judge of all later traffic.
+    pub fn set_policy(&mut self, policy: impl Policy + 'static) {
+        self.policy = Some(Box::new(policy));
+    }
+
+    /// When to offer again the traffic that the policy last held back.
+    pub fn held_until(&self) -> Option<Instant> {
+        self.held_until
+    }
+
+    /// Registers `memory`. It stays so until [`deregister`](Self::deregister) or drop.
+    pub fn register(&mut self, memory: Memory, mut access: Access) -> Result<Region> {
+        self.owner.check()?;
+        let limit = self.capabilities().max_region_bytes;
+        Error::check_range("a region's length", memory.len(), 1..=limit)?;
+        if access.writes() && !memory.is_writable() {
+            return Err(Error::Invalid("read-only memory cannot be registered for writing"));
+        }
+        access.set(Access::LOCAL_WRITE, access.writes());
+        let (id, remote) = self.provider.register(&memory, access)?;
+        self.regions.insert(id, memory.len(), access);
+        Ok(Region { id, memory, remote })
+    }
+
+    /// Revokes `region`, unless local work in flight still uses it.
+    pub fn deregister(&mut self, region: &Region) -> Result<()> {
+        self.owner.check()?;
+        self.regions.check_idle(region.id)?;
+        self.provider.deregister(region.id)?;
+        self.regions.remove(region.id);
+        Ok(())
+    }
+
+    /// Takes charge of a new queue pair that the provider made with `depths`.
+    pub fn adopt(&mut self, queue: QueueId, depths: Depths) {
+        let (sends, receives) = (Ledger::new(depths.send), Ledger::new(depths.receive));
+        self.queues.insert(queue, Queue { sends, receives, unsignaled: 0, failure: None });
+    }
+
+    /// Destroys a queue pair. Its work ends without events, and its buffers are free.
+    pub fn close(&mut self, queue: QueueId) {
+        if !self.owner.is_current() {
+            return;
+        }
+        let Some(Queue { sends, receives, .. }) = self.queues.remove(queue) else { return };
+        self.provider.destroy(queue);
+        self.sends_in_flight -= sends.len();
+        self.receives_in_flight -= receives.len();
+        self.abandoned += sends.len() + receives.len();
+        for entry in sends.into_entries().chain(receives.into_entries()) {
+            self.regions.release(entry.region);
+        }
+    }
+
+    /// Posts as many of `works` as there is room for, in order, and returns how many that was.
+    ///
+    /// Offer the rest again after polling. If one is malformed, none is posted.
+    pub fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<usize> {
+        let room = self.usable(queue)?.sends.room().min(self.completion_room()).min(MAX_CHAIN);
+        let works = &works[..works.len().min(room)];
+        for work in works {
+            self.regions.check_work(work, self.provider.capabilities())?;
+        }
+        let bytes = works.iter().map(Work::byte_count).sum();
+        if works.is_empty() || !self.ask_policy(Batch { queue, requests: works.len(), bytes })? {
+            return Ok(0);
+        }
+
+        self.build_chain(queue, works);
+        let (accepted, error) = match self.provider.post(queue, &self.chain) {
+            Ok(()) => (works.len(), None),
+            Err(Refused { accepted, error }) => (accepted, Some(error)),
+        };
+        let state = &mut self.queues[queue];
+        for (work, posted) in works.iter().zip(&self.chain).take(accepted) {
+            let region = work.local.map(|local| local.region);
+            self.regions.hold(region);
+            state.sends.push(Entry { token: work.token, region, reported: work.signaled });
+            state.unsignaled = if posted.signaled { 0 } else { state.unsignaled + 1 };
+        }
+        self.sends_in_flight += accepted;
+        self.counters.requests += accepted as u64;
+        self.counters.doorbells += 1;
+
+        match error {
+            None => Ok(accepted),
+            // Only a completion makes room, so with none to come, "full" would last for ever.
+            Some(Error::Full) if state.sends.len() > state.unsignaled => Ok(accepted),
+            Some(Error::Full) => Err(state.failure.insert(Failure::Device.into()).clone()),
+            Some(error) => Err(state.failure.insert(error).clone()),
+        }
+    }
+
+    /// Copies `works` with our own tokens, and signals often enough to get slots back.
+    fn build_chain(&mut self, queue: QueueId, works: &[Work]) {
+        let state = &self.queues[queue];
+        let interval = state.sends.depth().div_ceil(2);
+        let mut unsignaled = state.unsignaled;
+        self.chain.clear();
+        for (work, token) in works.iter().zip(state.sends.next_sequence()..) {
+            let signaled = work.signaled || unsignaled + 1 >= interval;
+            unsignaled = if signaled { 0 } else { unsignaled + 1 };
+            self.chain.push(Work { token, signaled, ..*work });
+        }
+        // Many quiet queue pairs, each short of its interval, must not use up the shared space.
+        let crowded = self.sends_in_flight + works.len() > self.capabilities().completion_depth / 8;
+        if let Some(last) = self.chain.last_mut() {
+            last.signaled |= crowded;
+        }
+    }
+
+    /// Posts a buffer for one SEND or immediate. Fails with [`Error::Full`] if there is no room.
+    ///
+    /// Receives can take at most three quarters of the completion queue, so that sending goes on.
+    pub fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
+        let ledger = &self.usable(queue)?.receives;
+        let share = self.capabilities().completion_depth * 3 / 4;
+        self.regions.check(buffer, Access::LOCAL_WRITE, self.capabilities())?;
+        if ledger.room() == 0 || self.completion_room() == 0 || self.receives_in_flight >= share {
+            return Err(Error::Full);
+        }
+        self.provider.post_receive(queue, buffer, RECEIVE | ledger.next_sequence())?;
+        let region = Some(buffer.region);
+        self.regions.hold(region);
+        self.queues[queue].receives.push(Entry { token, region, reported: true });
+        self.receives_in_flight += 1;
+        Ok(())
+    }
+
+    /// Asks the policy whether `bytes` in shared memory may be published now.
+    #[inline]
+    pub fn may_publish(&mut self, queue: QueueId, bytes: usize) -> Result<bool> {
+        self.ask_policy(Batch { queue, requests: 0, bytes })
+    }
+
+    #[inline]
+    fn ask_policy(&mut self, batch: Batch) -> Result<bool> {
+        let Some(policy) = &mut self.policy else { return Ok(true) };
+        self.held_until = match policy.admit(batch) {
+            Verdict::Allow => None,
+            Verdict::NotBefore(time) => Some(time),
+            Verdict::Deny => return Err(Error::Denied),
+        };
+        Ok(self.held_until.is_none())
+    }
+
+    /// Makes progress, and returns the next event.
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        self.owner.check()?;
+        while let Some(event) = self.provider.poll()? {
+            if let Some(event) = self.settle(event) {
+                return Ok(Some(event));
+            }
+        }
+        self.abandoned = 0;
+        Ok(None)
+    }
+
+    /// Books a provider's event, and returns the caller's version of it, if it has one.
+    fn settle(&mut self, mut event: Event) -> Option<Event> {
+        let state = self.queues.get_mut(event.queue())?;
+        let (token, cause) = match &mut event {
+            Event::Completed { token, .. } | Event::Received { token, .. } => (Some(token), None),
+            Event::Failed { token, cause, .. } => (Some(token), Some(*cause)),
+            Event::Broken { cause, .. } => (None, Some(*cause)),
+        };
+        if let Some(cause) = cause {
+            state.failure.get_or_insert(cause.into());
+        }
+        let Some(token) = token else { return Some(event) };
+        let (ledger, in_flight) = match *token & RECEIVE {
+            0 => (&mut state.sends, &mut self.sends_in_flight),
+            _ => (&mut state.receives, &mut self.receives_in_flight),
+        };
+        let retired = ledger.retire_through(*token & !RECEIVE).inspect(|entry| {
+            self.regions.release(entry.region);
+            *in_flight -= 1;
+        });
+        let entry = retired.last()?;
+        *token = entry.token;
+        (entry.reported || cause.is_some()).then_some(event)
+    }
+
+    /// See [`Provider::inspect`].
+    pub fn inspect(&mut self) -> Result<()> {
+        self.owner.check()?;
+        self.provider.inspect()
+    }
+
+    /// See [`Provider::arm`].
+    pub fn arm(&mut self) -> Result<()> {
+        self.owner.check()?;
+        self.provider.arm()
+    }
+
+    /// See [`Provider::has_unsent`].
+    pub fn has_unsent(&self, queue: QueueId) -> bool {
+        self.provider.has_unsent(queue)
+    }
+
+    /// See [`Provider::share`].
+    pub fn share(&mut self, queue: QueueId, len: usize, placement: Placement) -> Result<Memory> {
+        self.usable(queue)?;
+        self.provider.share(queue, len, placement)
+    }
+
+    /// See [`Provider::attach`].
+    pub fn attach(&mut self, queue: QueueId, len: usize) -> Result<Memory> {
+        self.usable(queue)?;
+        self.provider.attach(queue, len)
+    }
+
+    fn usable(&self, queue: QueueId) -> Result<&Queue> {
+        self.owner.check()?;
+        let Some(state) = self.queues.get(queue) else {
+            return Err(Error::Invalid("the queue pair is closed"));
+        };
+        state.failure.clone().map_or(Ok(state), Err)
+    }
+
+    fn completion_room(&self) -> usize {
+        let promised = self.sends_in_flight + self.receives_in_flight + self.abandoned;
+        self.capabilities().completion_depth - promised
+    }
+}
+
+impl<P: Provider> AsFd for Domain<P> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.provider.fd()
+    }
+}
+
+impl<P> fmt::Debug for Domain<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Domain")
+            .field("queues", &self.queues.len())
+            .field("counters", &self.counters)
+            .finish_non_exhaustive()
+    }
+}

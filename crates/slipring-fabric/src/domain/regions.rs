@@ -1,0 +1,103 @@
+//! Registered memory, and whether work may use it.
+
+use slotmap::SecondaryMap;
+
+use crate::{Access, Capabilities, Error, Local, Memory, Op, RegionId, Remote, Result, Work};
+
+/// Memory that is registered with a [`Domain`](crate::Domain).
+#[derive(Debug, Clone)]
+pub struct Region {
+    pub(super) id: RegionId,
+    pub(super) memory: Memory,
+    pub(super) remote: Remote,
+}
+
+impl Region {
+    /// The memory itself.
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// Its first byte, as a peer addresses it.
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+
+    /// Names `len` bytes at `offset` for a request. Posting checks the range.
+    #[inline]
+    pub fn local(&self, offset: usize, len: usize) -> Local {
+        Local { region: self.id, offset, len }
+    }
+}
+
+#[derive(Debug)]
+struct Record {
+    len: usize,
+    access: Access,
+    /// Requests and receives in flight that name the region.
+    users: usize,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Regions(SecondaryMap<RegionId, Record>);
+
+impl Regions {
+    pub(super) fn insert(&mut self, id: RegionId, len: usize, access: Access) {
+        self.0.insert(id, Record { len, access, users: 0 });
+    }
+
+    pub(super) fn check_idle(&self, id: RegionId) -> Result<()> {
+        if self.record(id)?.users == 0 { Ok(()) } else { Err(Error::RegionBusy) }
+    }
+
+    pub(super) fn remove(&mut self, id: RegionId) {
+        self.0.remove(id);
+    }
+
+    pub(super) fn hold(&mut self, id: Option<RegionId>) {
+        if let Some(id) = id {
+            self.0[id].users += 1;
+        }
+    }
+
+    pub(super) fn release(&mut self, id: Option<RegionId>) {
+        if let Some(id) = id {
+            self.0[id].users -= 1;
+        }
+    }
+
+    fn record(&self, id: RegionId) -> Result<&Record> {
+        self.0.get(id).ok_or(Error::Invalid("the region is not registered"))
+    }
+
+    /// Checks that `local` lies in a region that has the rights `need`.
+    pub(super) fn check(&self, local: Local, need: Access, caps: &Capabilities) -> Result<()> {
+        let record = self.record(local.region)?;
+        if local.offset > record.len || local.len > record.len - local.offset {
+            return Err(Error::Invalid("the local range is outside its region"));
+        }
+        if !record.access.contains(need) {
+            return Err(Error::Invalid("the local region was registered without write access"));
+        }
+        Error::check_range("a request's length", local.len, 0..=caps.max_message_bytes)
+    }
+
+    pub(super) fn check_work(&self, work: &Work, caps: &Capabilities) -> Result<()> {
+        if work.op.immediate().is_some() && !caps.immediate_data {
+            return Err(Error::Invalid("this provider has no immediate data"));
+        }
+        if work.op.is_atomic() && !caps.atomics {
+            return Err(Error::Invalid("this provider has no atomics"));
+        }
+        if work.op.is_atomic() && work.byte_count() != 8 {
+            return Err(Error::Invalid("an atomic needs 8 local bytes"));
+        }
+        let need = match work.op {
+            Op::Read(_) if caps.read_needs_remote_write => Access::REMOTE_WRITE,
+            op if op.fetches() => Access::LOCAL_WRITE,
+            _ => Access::empty(),
+        };
+        work.local.map_or(Ok(()), |local| self.check(local, need, caps))
+    }
+}

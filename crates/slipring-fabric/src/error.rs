@@ -1,0 +1,90 @@
+use std::fmt::Display;
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use crate::Failure;
+
+/// The result of a call on a provider or on memory.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call on a provider or on memory failed.
+///
+/// It is `Clone` so that every later caller can be given the first cause.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of range.
+    #[error("{name} is {value}, but must be {allowed}")]
+    Setting {
+        /// The setting's name.
+        name: &'static str,
+        /// The value that was given.
+        value: String,
+        /// The values that would do.
+        allowed: String,
+    },
+    /// Registering memory would pass the process's limit on locked memory.
+    #[error(
+        "cannot lock {need} more bytes for the adapter: the memlock limit is {limit} bytes; raise \
+         it with `ulimit -l`, systemd's LimitMEMLOCK or `docker run --ulimit memlock=-1`"
+    )]
+    MemoryLock {
+        /// The bytes that this registration needs.
+        need: u64,
+        /// The limit for all registrations together.
+        limit: u64,
+    },
+    /// The operating system or the device refused an operation.
+    #[error("cannot {operation}: {cause}")]
+    Os {
+        /// What was attempted.
+        operation: &'static str,
+        /// What the system answered.
+        cause: Arc<io::Error>,
+    },
+    /// A library, device, route or feature is missing. The text says which, and the remedy.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The request is malformed, and nothing was done.
+    #[error("invalid request: {0}")]
+    Invalid(&'static str),
+    /// The queue has no room until completions are polled.
+    #[error("the queue is full until completions are polled")]
+    Full,
+    /// Work in flight still uses the region.
+    #[error("the region is in use by work in flight")]
+    RegionBusy,
+    /// The policy denied the work.
+    #[error("the policy denied this traffic")]
+    Denied,
+    /// The queue pair has failed and will carry nothing more.
+    #[error(transparent)]
+    Broken(#[from] Failure),
+    /// The handle was inherited through `fork`.
+    #[error("this handle belongs to the parent process; connect again after fork")]
+    Forked,
+}
+
+impl Error {
+    /// A refusal by the operating system. `operation` completes the words "cannot ...".
+    pub fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
+        Self::Os { operation, cause: Arc::new(cause.into()) }
+    }
+
+    /// A bad setting. `allowed` completes the words "must be ...".
+    pub fn setting(name: &'static str, value: impl Display, allowed: impl Display) -> Self {
+        Self::Setting { name, value: value.to_string(), allowed: allowed.to_string() }
+    }
+
+    /// Refuses a setting that lies outside `range`.
+    pub fn check_range<T>(name: &'static str, value: T, range: RangeInclusive<T>) -> Result<()>
+    where
+        T: PartialOrd + Display,
+    {
+        if range.contains(&value) {
+            return Ok(());
+        }
+        Err(Self::setting(name, value, format_args!("from {} to {}", range.start(), range.end())))
+    }
+}

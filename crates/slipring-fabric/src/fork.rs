@@ -1,0 +1,45 @@
+//! Notices `fork` without a system call.
+#![allow(unsafe_code)]
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use crate::{Error, Result};
+
+/// How many forks lie between this process and the first one that made an [`Owner`].
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+extern "C" fn note_fork() {
+    GENERATION.fetch_add(1, Relaxed);
+}
+
+/// The process that made a handle.
+///
+/// A forked child shares its parent's queues, so using or destroying them would harm the parent.
+#[derive(Debug, Clone, Copy)]
+pub struct Owner(u32);
+
+impl Owner {
+    /// The calling process.
+    pub fn current() -> Self {
+        static HOOK: Once = Once::new();
+        HOOK.call_once(|| {
+            // SAFETY: the handler only adds to an atomic, which is async-signal-safe.
+            let status = unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+            assert_eq!(status, 0, "no memory for a fork handler");
+        });
+        Self(GENERATION.load(Relaxed))
+    }
+
+    /// Whether the caller is that process.
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+
+    /// Fails with [`Error::Forked`] in any other process.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+}

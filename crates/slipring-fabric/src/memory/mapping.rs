@@ -1,0 +1,109 @@
+//! Owned `mmap` ranges.
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
+
+use super::Placement;
+use crate::{Error, Result, numa};
+
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Pages that are unmapped on drop.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    base: *mut u8,
+    mapped_bytes: usize,
+    /// Bytes before the usable part, left untouched so that it starts on a huge page.
+    skipped_bytes: usize,
+}
+
+// SAFETY: a mapping belongs to the process, and `&Mapping` gives only its address.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(super) fn private(len: usize, placement: Placement) -> Result<Self> {
+        let len = len.next_multiple_of(page_size());
+        let mapping = if placement.wants_huge_pages(len) {
+            let reserved = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+            Self::anonymous(len.next_multiple_of(HUGE_PAGE), reserved).or_else(|_| {
+                let mut mapping = Self::anonymous(len + HUGE_PAGE, MapFlags::empty())?;
+                mapping.skipped_bytes = mapping.base.addr().wrapping_neg() % HUGE_PAGE;
+                mapping.prefer_huge_pages(len);
+                Ok(mapping)
+            })
+        } else {
+            Self::anonymous(len, MapFlags::empty())
+        };
+        let mapping = mapping.map_err(|e: Errno| Error::os("map memory", e))?;
+        mapping.bind(placement)?;
+        mapping.populate(len, Advice::LinuxPopulateWrite)?;
+        Ok(mapping)
+    }
+
+    fn anonymous(len: usize, flags: MapFlags) -> Result<Self, Errno> {
+        // SAFETY: with no address given, the kernel picks a range that nothing uses.
+        let base =
+            unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE | flags) }?;
+        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
+    }
+
+    pub(super) fn of_file(file: BorrowedFd<'_>, len: usize, rights: ProtFlags) -> Result<Self> {
+        // SAFETY: with no address given, the kernel picks a range that nothing uses.
+        let base = unsafe { mm::mmap(null_mut(), len, rights, MapFlags::SHARED, file, 0) }
+            .map_err(|e| Error::os("map shared memory", e))?;
+        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        self.base.wrapping_add(self.skipped_bytes)
+    }
+
+    /// Asks for transparent huge pages. A kernel without them gives ordinary ones.
+    pub(super) fn prefer_huge_pages(&self, len: usize) {
+        let _ = self.advise(len, Advice::LinuxHugepage);
+    }
+
+    /// Faults the pages in now, so that the first messages do not pay for it.
+    pub(super) fn populate(&self, len: usize, advice: Advice) -> Result<()> {
+        match self.advise(len, advice) {
+            // Kernels before 5.14 do not know the advice, and fault on first use.
+            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            Err(e) => Err(Error::os("reserve memory", e)),
+        }
+    }
+
+    fn advise(&self, len: usize, advice: Advice) -> Result<(), Errno> {
+        assert!(len <= self.mapped_bytes - self.skipped_bytes);
+        // SAFETY: the range is ours, and no advice given in this crate changes its contents.
+        unsafe { mm::madvise(self.start().cast(), len, advice) }
+    }
+
+    /// Binds the pages to the node of `placement`. Call it before the mapping is shared.
+    pub(super) fn bind(&self, placement: Placement) -> Result<()> {
+        let Some(node) = placement.numa_node else { return Ok(()) };
+        // SAFETY: the range is mapped, and nobody else knows it yet.
+        let pages = unsafe { std::slice::from_raw_parts(self.base.cast(), self.mapped_bytes) };
+        numa::bind_pages(pages, node)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and the last `Memory` over it is gone.
+        let _ = unsafe { mm::munmap(self.base.cast(), self.mapped_bytes) };
+    }
+}
+
+impl Placement {
+    pub(super) fn wants_huge_pages(self, len: usize) -> bool {
+        self.huge_pages && len >= HUGE_PAGE
+    }
+}

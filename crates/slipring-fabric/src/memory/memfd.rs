@@ -1,0 +1,59 @@
+//! Sealed, anonymous files: memory that one process writes and another reads.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::retry_on_intr;
+use rustix::mm::{Advice, ProtFlags};
+
+use super::Placement;
+use super::mapping::{HUGE_PAGE, Mapping, READ_WRITE};
+use crate::{Error, Result};
+
+/// The size is fixed, no holes can be punched, and only existing mappings can write.
+const SEALS: SealFlags =
+    SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::FUTURE_WRITE).union(SealFlags::SEAL);
+
+pub(super) fn create(len: usize, placement: Placement) -> Result<(Mapping, OwnedFd)> {
+    if placement.wants_huge_pages(len) {
+        let flags = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
+        if let Ok(made) = create_with(len.next_multiple_of(HUGE_PAGE), flags, placement) {
+            return Ok(made);
+        }
+    }
+    create_with(len, MemfdFlags::empty(), placement)
+}
+
+fn create_with(len: usize, flags: MemfdFlags, placement: Placement) -> Result<(Mapping, OwnedFd)> {
+    let reserve = |e| Error::os("reserve shared memory", e);
+    let file =
+        fs::memfd_create("slipring", flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map_err(|e| Error::os("create shared memory", e))?;
+    fs::ftruncate(&file, len as u64).map_err(reserve)?;
+    let mapping = Mapping::of_file(file.as_fd(), len, READ_WRITE)?;
+    mapping.bind(placement)?;
+    if placement.wants_huge_pages(len) {
+        mapping.prefer_huge_pages(len);
+    }
+    mapping.populate(len, Advice::LinuxPopulateWrite)?;
+    // On any kernel, a full backing store is an error here and not a SIGBUS later.
+    retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))
+        .map_err(reserve)?;
+    fs::fcntl_add_seals(&file, SEALS).map_err(|e| Error::os("seal shared memory", e))?;
+    Ok((mapping, file))
+}
+
+pub(super) fn attach(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
+    if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS)) {
+        return Err(Error::Invalid("the peer's shared memory is not a sealed memfd"));
+    }
+    let stat = fs::fstat(file).map_err(|e| Error::os("examine shared memory", e))?;
+    if u64::try_from(stat.st_size).is_ok_and(|size| size < len as u64) {
+        return Err(Error::Invalid("the peer's shared memory is shorter than it claimed"));
+    }
+    // A mapping of huge pages can only be undone in whole ones.
+    let mapped_bytes = len.next_multiple_of(usize::try_from(stat.st_blksize).unwrap_or(1).max(1));
+    let mapping = Mapping::of_file(file, mapped_bytes, ProtFlags::READ)?;
+    mapping.populate(len, Advice::LinuxPopulateRead)?;
+    Ok(mapping)
+}

@@ -1,0 +1,199 @@
+//! Memory that adapters and peers can reach.
+//!
+//! The safety comments cite these rules:
+//!
+//! 1. A `Memory` keeps its pages mapped and backed. They hold nothing else.
+//! 2. Safe code gets no reference to them. Bytes go through [`raw`], and words through atomics.
+#![allow(unsafe_code)]
+
+mod mapping;
+mod memfd;
+mod ordering;
+mod raw;
+mod view;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{self, AtomicU64};
+
+use mapping::Mapping;
+pub use view::View;
+
+use crate::{Error, Result};
+
+/// The distance that keeps two writers out of each other's way.
+///
+/// That is two 64-byte lines, since x86 fetches lines in pairs and some aarch64 lines are this long.
+pub const CACHE_LINE: usize = 128;
+
+/// Where the pages of a [`Memory`] come from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// For 2 MiB or more, try reserved huge pages, then transparent ones, then ordinary pages.
+    pub huge_pages: bool,
+    /// Bind the pages to this node. See [`numa`](crate::numa).
+    pub numa_node: Option<u32>,
+}
+
+/// Whole pages of zeroed memory, apart from the heap. Clones share the pages.
+///
+/// Methods that take an offset panic when it is out of bounds, as slices do, and those that write
+/// panic on memory from [`attach`](Self::attach).
+///
+/// ```
+/// let memory = slipring_fabric::Memory::new(4096)?;
+/// memory.write(8, b"ring");
+/// assert_eq!(memory.view(8, 4).to_vec(), b"ring");
+/// # Ok::<(), slipring_fabric::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Memory {
+    // Copied from the mapping, to spare every access a load.
+    start: *mut u8,
+    len: usize,
+    writable: bool,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: rule 1 holds on any thread, and rule 2 makes concurrent access harmless.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Maps `len` private bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        Self::placed(len, Placement::default())
+    }
+
+    /// Maps `len` private bytes as `placement` asks.
+    pub fn placed(len: usize, placement: Placement) -> Result<Self> {
+        check_len(len)?;
+        Ok(Self::over(Mapping::private(len, placement)?, len, true))
+    }
+
+    /// Maps `len` bytes, and returns a descriptor with which another process can read them.
+    ///
+    /// The memory has no name and is reserved in full. Only this mapping can ever write it.
+    pub fn shared(len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
+        check_len(len)?;
+        let (mapping, file) = memfd::create(len, placement)?;
+        Ok((Self::over(mapping, len, true), file))
+    }
+
+    /// Maps, read-only, the first `len` bytes that another process made with
+    /// [`shared`](Self::shared). A file that could shrink under the mapping is refused.
+    pub fn attach(file: impl AsFd, len: usize) -> Result<Self> {
+        check_len(len)?;
+        let file: BorrowedFd<'_> = file.as_fd();
+        Ok(Self::over(memfd::attach(file, len)?, len, false))
+    }
+
+    fn over(mapping: Mapping, len: usize, writable: bool) -> Self {
+        Self { start: mapping.start(), len, writable, _mapping: Arc::new(mapping) }
+    }
+
+    /// The number of bytes, which is never zero.
+    #[inline]
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether this process may write it.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Whether `len` bytes at `offset` lie inside.
+    #[inline]
+    pub fn contains(&self, offset: usize, len: usize) -> bool {
+        offset <= self.len && len <= self.len - offset
+    }
+
+    /// The address of `len` bytes at `offset`.
+    #[inline]
+    pub fn pointer_to(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(self.contains(offset, len), "range out of bounds");
+        self.start.wrapping_add(offset)
+    }
+
+    /// The `len` bytes at `offset`, for reading.
+    #[inline]
+    pub fn view(&self, offset: usize, len: usize) -> View<'_> {
+        View::of(self, offset, len)
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: a slice is readable, and `writable_at` checks the destination (rule 1).
+        unsafe { raw::copy(bytes.as_ptr(), self.writable_at(offset, bytes.len()), bytes.len()) };
+    }
+
+    /// Copies `bytes` from any memory to `offset`.
+    pub fn write_view(&self, offset: usize, bytes: View<'_>) {
+        // SAFETY: a view is readable, and `writable_at` checks the destination (rule 1).
+        unsafe { raw::copy(bytes.as_ptr(), self.writable_at(offset, bytes.len()), bytes.len()) };
+    }
+
+    /// Loads the aligned word at `offset`, and with it all that its writer did before.
+    #[inline]
+    pub fn observe(&self, offset: usize) -> u64 {
+        let value = ordering::observe(self.word(offset));
+        raw::after_device_write();
+        value
+    }
+
+    /// Stores the aligned word at `offset`, behind all earlier accesses.
+    #[inline]
+    pub fn publish(&self, offset: usize, value: u64) {
+        ordering::publish(self.writable_word(offset), value);
+    }
+
+    /// Publishes a word here, then observes one in `other`.
+    ///
+    /// Of two sides that do this crosswise, at least one sees the other's store. That is how a
+    /// writer and a reader that is falling asleep cannot miss each other.
+    #[inline]
+    pub fn publish_then_observe(&self, offset: usize, value: u64, other: &Self, at: usize) -> u64 {
+        let (mine, theirs) = (self.writable_word(offset), other.word(at));
+        let seen = ordering::publish_then_observe(mine, value, theirs);
+        if cfg!(target_arch = "aarch64") {
+            raw::device_fence();
+            return other.observe(at);
+        }
+        seen
+    }
+
+    /// Hints that the byte at `offset` will be read soon. Any offset is allowed.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        raw::prefetch(self.start.wrapping_add(offset));
+    }
+
+    #[inline]
+    fn writable_at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(self.writable, "the memory is read-only");
+        self.pointer_to(offset, len)
+    }
+
+    #[inline]
+    fn writable_word(&self, offset: usize) -> &AtomicU64 {
+        assert!(self.writable, "the memory is read-only");
+        self.word(offset)
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8), "the word is not aligned");
+        // SAFETY: the word is in bounds, aligned since the mapping starts a page, and mapped while
+        // `self` lives (rule 1). On read-only pages it is only ever loaded, with relaxed order.
+        unsafe { AtomicU64::from_ptr(self.pointer_to(offset, 8).cast()) }
+    }
+}
+
+fn check_len(len: usize) -> Result<()> {
+    // Half of what a pointer can span, so that rounding up to whole pages cannot overflow.
+    Error::check_range("the memory's length", len, 1..=isize::MAX as usize / 2)
+}

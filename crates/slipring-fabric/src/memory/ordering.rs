@@ -1,0 +1,29 @@
+//! Every memory ordering that Slipring uses on shared words.
+//!
+//! The loom test compiles this same file against loom's atomics.
+
+use super::atomic::{AtomicU64, Ordering, fence};
+
+/// Stores `value`. Whoever observes it also sees all that this thread did before.
+#[inline]
+pub(super) fn publish(word: &AtomicU64, value: u64) {
+    word.store(value, Ordering::Release);
+}
+
+/// Loads a word, and sees all that its writer did before publishing it.
+#[inline]
+pub(super) fn observe(word: &AtomicU64) -> u64 {
+    // Rust allows only relaxed loads on read-only pages.
+    let value = word.load(Ordering::Relaxed);
+    fence(Ordering::Acquire);
+    value
+}
+
+/// Publishes `mine`, then observes `theirs`. Of two sides that do this crosswise, at least one sees
+/// the other's store.
+#[inline]
+pub(super) fn publish_then_observe(mine: &AtomicU64, value: u64, theirs: &AtomicU64) -> u64 {
+    publish(mine, value);
+    fence(Ordering::SeqCst);
+    observe(theirs)
+}

@@ -1,0 +1,105 @@
+//! Accesses to bytes that someone else may be writing.
+//!
+//! The compiler must not assume that such bytes hold still, or it could check one value and use
+//! another. Each access here is opaque to it, and so acts like relaxed atomic accesses to single
+//! bytes: a race yields mixed bytes and nothing worse.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use zerocopy::FromBytes;
+
+type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+
+/// Copies `len` bytes.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    static MEMMOVE: Memmove = libc::memmove;
+    // SAFETY: the static is initialized, and the caller vouches for both ranges. Loading the
+    // pointer as volatile hides which foreign function is called.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+/// The widest load that every CPU of the target has.
+#[cfg(target_arch = "x86_64")]
+type Lane = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Lane = std::arch::aarch64::uint8x16_t;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+type Lane = u64;
+
+/// Reads a `T` at any alignment, loading each byte exactly once.
+///
+/// # Safety
+/// `from` must be readable for `size_of::<T>()` bytes.
+#[inline(always)]
+pub(super) unsafe fn read<T: FromBytes>(from: *const u8) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let (to, len) = (value.as_mut_ptr().cast::<u8>(), size_of::<T>());
+    // SAFETY: each step stays below `len` on both sides, and the last leaves no byte out. Any
+    // bytes are a valid `T`.
+    unsafe {
+        let done = read_units::<Lane>(from, to, 0, len);
+        let done = read_units::<u64>(from, to, done, len);
+        let done = read_units::<u32>(from, to, done, len);
+        read_units::<u8>(from, to, done, len);
+        value.assume_init()
+    }
+}
+
+/// Copies as many whole `U`s as fit between `done` and `len`, and returns where it stopped.
+///
+/// # Safety
+/// As for [`copy`], and any bytes must be a valid `U`.
+#[inline(always)]
+unsafe fn read_units<U: Copy>(from: *const u8, to: *mut u8, mut done: usize, len: usize) -> usize {
+    #[repr(C, packed)]
+    struct Unaligned<U>(U);
+
+    while len - done >= size_of::<U>() {
+        // SAFETY: the unit lies below `len`, and `Unaligned` needs no alignment.
+        unsafe {
+            let unit = from.add(done).cast::<Unaligned<U>>().read_volatile();
+            to.add(done).cast::<U>().write_unaligned(unit.0);
+        }
+        done += size_of::<U>();
+    }
+    done
+}
+
+/// Keeps later accesses behind a load that saw a device's write.
+///
+/// Rust's fences order CPUs only. On aarch64 a device is outside their reach; x86 never reorders
+/// such loads.
+#[inline]
+pub(super) fn after_device_write() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+}
+
+/// Keeps later loads behind earlier stores, as a device sees them. On x86 `SeqCst` does that.
+#[inline]
+pub(super) fn device_fence() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
+}
+
+/// Starts to bring a cache line in.
+#[inline]
+pub(super) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}

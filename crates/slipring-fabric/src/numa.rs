@@ -1,0 +1,96 @@
+//! Keeps threads and memory near an adapter.
+//!
+//! Placement by node needs the feature `numa`, and with it libhwloc. Without the feature those
+//! calls fail with an error that says so.
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{Error, Result};
+
+/// Whether this build can place memory and threads by node.
+pub const ENABLED: bool = cfg!(feature = "numa");
+
+/// The CPUs on which the calling thread may run.
+pub fn allowed_cpus() -> Result<Vec<usize>> {
+    let set = sched_getaffinity(None).map_err(|e| Error::os("read the CPU affinity", e))?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+}
+
+/// Pins the calling thread to one CPU.
+pub fn pin_to_cpu(cpu: usize) -> Result<()> {
+    let mut set = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        set.set(cpu);
+    }
+    if sched_setaffinity(None, &set).is_ok() {
+        return Ok(());
+    }
+    Err(Error::setting("cpu", cpu, format_args!("one of {:?}", allowed_cpus()?)))
+}
+
+/// Pins the calling thread to the CPUs of a NUMA node.
+pub fn pin_to_node(node: u32) -> Result<()> {
+    hwloc::pin_to_node(node)
+}
+
+pub(crate) use hwloc::bind_pages;
+
+#[cfg(feature = "numa")]
+mod hwloc {
+    use std::mem::MaybeUninit;
+    use std::sync::LazyLock;
+
+    use hwlocality::Topology;
+    use hwlocality::cpu::binding::CpuBindingFlags;
+    use hwlocality::memory::binding::{MemoryBindingFlags, MemoryBindingPolicy};
+    use hwlocality::object::{TopologyObject, types::ObjectType};
+
+    use crate::{Error, Result};
+
+    fn failed(cause: impl std::fmt::Display) -> Error {
+        Error::Unavailable(format!("NUMA placement failed: {cause}"))
+    }
+
+    fn find(node: u32) -> Result<(&'static Topology, &'static TopologyObject)> {
+        static TOPOLOGY: LazyLock<Result<Topology>> =
+            LazyLock::new(|| Topology::new().map_err(failed));
+        let topology = TOPOLOGY.as_ref().map_err(Error::clone)?;
+        let nodes = || topology.objects_with_type(ObjectType::NUMANode);
+        match nodes().find(|object| object.os_index() == Some(node as usize)) {
+            Some(object) => Ok((topology, object)),
+            None => {
+                let known: Vec<_> = nodes().filter_map(TopologyObject::os_index).collect();
+                Err(Error::setting("numa_node", node, format_args!("one of {known:?}")))
+            }
+        }
+    }
+
+    pub(super) fn pin_to_node(node: u32) -> Result<()> {
+        let (topology, object) = find(node)?;
+        let cpus = object.cpuset().ok_or_else(|| failed("the node has no CPUs"))?;
+        topology.bind_cpu(cpus, CpuBindingFlags::THREAD).map_err(failed)
+    }
+
+    pub(crate) fn bind_pages(pages: &[MaybeUninit<u8>], node: u32) -> Result<()> {
+        let (topology, object) = find(node)?;
+        let nodes = object.nodeset().ok_or_else(|| failed("the node has no memory"))?;
+        topology
+            .bind_memory_area(pages, nodes, MemoryBindingPolicy::Bind, MemoryBindingFlags::empty())
+            .map_err(failed)
+    }
+}
+
+#[cfg(not(feature = "numa"))]
+mod hwloc {
+    use std::mem::MaybeUninit;
+
+    use crate::{Error, Result};
+
+    pub(super) fn pin_to_node(node: u32) -> Result<()> {
+        Err(Error::setting("numa_node", node, "unset in a build without the feature `numa`"))
+    }
+
+    pub(crate) fn bind_pages(_: &[MaybeUninit<u8>], node: u32) -> Result<()> {
+        pin_to_node(node)
+    }
+}

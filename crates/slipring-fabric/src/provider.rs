@@ -1,0 +1,137 @@
+use std::os::fd::BorrowedFd;
+
+use crate::{Access, Error, Event, Local, Memory, Placement, Remote, Result, Work};
+
+slotmap::new_key_type! {
+    /// Names a queue pair of one provider. The name of a destroyed one is not given out again.
+    pub struct QueueId;
+    /// Names a region of one provider. The name of a deregistered one is not given out again.
+    pub struct RegionId;
+}
+
+/// What a provider can do.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// A peer can map our memory: see [`Provider::share`].
+    pub direct_mapping: bool,
+    /// A WRITE lands only after all earlier ones on its queue pair. Its own bytes have no order.
+    pub ordered_placement: bool,
+    /// A WRITE or SEND completes only once the peer's adapter has it. On iWARP it completes when
+    /// TCP takes the bytes, and only a READ behind it shows that it arrived.
+    pub acknowledged: bool,
+    /// WRITE and SEND can carry immediate data.
+    pub immediate_data: bool,
+    /// The two atomics work.
+    pub atomics: bool,
+    /// A peer's work proceeds only while this side polls, and all of it wakes [`Provider::fd`].
+    pub polled_target: bool,
+    /// The local destination of a READ needs [`Access::REMOTE_WRITE`], as on iWARP.
+    pub read_needs_remote_write: bool,
+    /// Sources up to this long are copied into the request, which saves the adapter a fetch.
+    pub inline_bytes: usize,
+    /// The longest request.
+    pub max_message_bytes: usize,
+    /// The largest region.
+    pub max_region_bytes: usize,
+    /// How many completions can wait to be polled.
+    pub completion_depth: usize,
+    /// The NUMA node of the adapter.
+    pub numa_node: Option<u32>,
+}
+
+impl Capabilities {
+    /// A provider with nothing optional.
+    pub fn new(completion_depth: usize) -> Self {
+        Self {
+            direct_mapping: false,
+            ordered_placement: false,
+            acknowledged: false,
+            immediate_data: false,
+            atomics: false,
+            polled_target: false,
+            read_needs_remote_write: false,
+            inline_bytes: 0,
+            max_message_bytes: 1 << 30,
+            max_region_bytes: usize::MAX,
+            completion_depth,
+            numa_node: None,
+        }
+    }
+}
+
+/// How much work a queue pair holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Depths {
+    /// Requests whose completion has not been polled.
+    pub send: usize,
+    /// Posted receives.
+    pub receive: usize,
+}
+
+/// A list of requests that was not wholly accepted.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{error} (after {accepted} accepted requests)")]
+pub struct Refused {
+    /// The requests before the refused one. They are in flight.
+    pub accepted: usize,
+    /// Why the next was refused.
+    pub error: Error,
+}
+
+/// An adapter, real or imitated: one protection domain, one completion queue, many queue pairs.
+///
+/// This is the raw interface, with the sharp edges of verbs. Unsignaled work holds its slot until a
+/// later completion is polled, the completion queue can overrun, and events for a destroyed queue
+/// pair may still appear. A [`Domain`](crate::Domain) deals with all that. Misuse may break a queue
+/// pair, but never memory safety: a provider holds each [`Memory`] for as long as it can touch it.
+///
+/// Each provider has its own way to make a queue pair.
+pub trait Provider: Send {
+    /// What this provider can do.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Lets work use `memory`. Returns its name, and its first byte as a peer addresses it.
+    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)>;
+
+    /// Revokes a region. Once this succeeds, no peer can reach the memory.
+    fn deregister(&mut self, region: RegionId) -> Result<()>;
+
+    /// Posts `works` in order, behind one doorbell.
+    fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused>;
+
+    /// Posts a buffer for one SEND or immediate from the peer.
+    fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()>;
+
+    /// Destroys a queue pair, which gives back every buffer that it held.
+    fn destroy(&mut self, queue: QueueId);
+
+    /// Makes progress, and returns the next event. An error means that the whole provider failed.
+    fn poll(&mut self) -> Result<Option<Event>>;
+
+    /// Looks for trouble that only a system call can reveal. [`poll`](Self::poll) reports it.
+    fn inspect(&mut self) -> Result<()>;
+
+    /// Inspects, clears [`fd`](Self::fd), and asks that the next event make it readable.
+    ///
+    /// Earlier events do not count, so poll until empty after this and before sleeping.
+    fn arm(&mut self) -> Result<()>;
+
+    /// The descriptor to sleep on. It may become readable for nothing.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Whether posted work still needs this side to poll before it can leave.
+    fn has_unsent(&self, _queue: QueueId) -> bool {
+        false
+    }
+
+    /// Makes memory that only this side can write, and sends it to the peer of `queue`.
+    fn share(&mut self, _queue: QueueId, _len: usize, _placement: Placement) -> Result<Memory> {
+        Err(Error::Invalid("this provider cannot share memory"))
+    }
+
+    /// Maps, read-only, the next memory that the peer has already shared. It must be `len` long.
+    fn attach(&mut self, _queue: QueueId, _len: usize) -> Result<Memory> {
+        Err(Error::Invalid("this provider cannot share memory"))
+    }
+}

@@ -1,0 +1,9 @@
+//! How two adapters find each other: the choice of a GID, and the terms of a connection.
+//!
+//! This is plain logic, shared by real and simulated adapters.
+
+mod gid;
+mod path;
+
+pub use gid::{Gid, GidChoice, GidEntry, GidHints, GidKind, choose_gid};
+pub use path::{Address, Path};

@@ -1,0 +1,95 @@
+//! Private and shared memory, as a user and as a hostile peer meet it.
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use slipring_fabric::{Error, Memory, Placement, numa};
+
+const HUGE: Placement = Placement { huge_pages: true, numa_node: None };
+
+#[test]
+fn views_read_values_at_any_alignment_and_never_past_the_end() {
+    let memory = Memory::new(200).unwrap();
+    let bytes: Vec<u8> = (0..200).collect();
+    memory.write(0, &bytes);
+    let view = memory.view(3, 131);
+    assert_eq!(view.read::<u16>(1), Some(u16::from_ne_bytes([4, 5])));
+    assert_eq!(view.read::<[u8; 31]>(100).unwrap(), bytes[103..134]);
+    assert_eq!(view.read::<[u8; 32]>(100), None);
+    assert!(view.get(usize::MAX, 2).is_none());
+    assert_eq!(view.chunks::<[u8; 64]>().flatten().collect::<Vec<_>>(), bytes[3..131]);
+}
+
+#[test]
+fn memory_owns_whole_pages() {
+    let memory = Memory::new(10).unwrap();
+    assert!(memory.pointer_to(0, 0).addr().is_multiple_of(rustix::param::page_size()));
+}
+
+#[test]
+fn huge_pages_are_aligned_and_fall_back() {
+    let len = (4 << 20) + 1;
+    let private = Memory::placed(len, HUGE).unwrap();
+    assert!(private.pointer_to(0, 0).addr().is_multiple_of(2 << 20));
+    let (shared, file) = Memory::shared(len, HUGE).unwrap();
+    private.write(len - 1, &[7]);
+    shared.write_view(len - 1, private.view(len - 1, 1));
+    assert_eq!(Memory::attach(file, len).unwrap().view(len - 1, 1).to_vec(), [7]);
+}
+
+#[test]
+fn impossible_lengths_are_errors() {
+    for len in [0, 1 << 60, usize::MAX] {
+        assert!(Memory::new(len).is_err());
+        assert!(Memory::shared(len, HUGE).is_err());
+    }
+}
+
+#[test]
+fn shared_memory_is_reserved_up_front() {
+    let (_memory, file) = Memory::shared(1 << 20, Placement::default()).unwrap();
+    assert!(fs::fstat(file).unwrap().st_blocks * 512 >= 1 << 20);
+}
+
+#[test]
+fn reader_of_shared_memory_cannot_write_shrink_or_punch_it() {
+    let (_memory, file) = Memory::shared(8192, Placement::default()).unwrap();
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    assert!(rustix::io::pwrite(&file, b"x", 0).is_err());
+    assert!(fs::ftruncate(&file, 0).is_err());
+    assert!(fs::fallocate(&file, punch, 0, 4096).is_err());
+    assert!(!Memory::attach(&file, 8192).unwrap().is_writable());
+}
+
+#[test]
+fn memory_that_could_fault_is_not_attached() {
+    let unsealed = fs::memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+    fs::ftruncate(&unsealed, 4096).unwrap();
+    assert!(matches!(Memory::attach(unsealed, 4096), Err(Error::Invalid(_))));
+    let (_memory, short) = Memory::shared(4096, Placement::default()).unwrap();
+    assert!(matches!(Memory::attach(short, 4097), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn missing_node_or_cpu_is_refused_by_name() {
+    let error = Memory::placed(4096, Placement { numa_node: Some(999), ..HUGE }).unwrap_err();
+    assert!(error.to_string().starts_with("numa_node is 999, but must be"), "{error}");
+    let error = numa::pin_to_cpu(99_999).unwrap_err();
+    assert!(error.to_string().starts_with("cpu is 99999, but must be one of ["), "{error}");
+}
+
+#[test]
+fn thread_is_pinned_to_a_cpu() {
+    let cpu = *numa::allowed_cpus().unwrap().last().unwrap();
+    numa::pin_to_cpu(cpu).unwrap();
+    assert_eq!(numa::allowed_cpus().unwrap(), [cpu]);
+}
+
+#[cfg(feature = "numa")]
+#[test]
+fn memory_and_thread_are_bound_to_a_node() {
+    numa::pin_to_node(0).unwrap();
+    let memory = Memory::placed(4096, Placement { numa_node: Some(0), ..HUGE }).unwrap();
+    let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+    let start = format!("{:x} ", memory.pointer_to(0, 0).addr());
+    let line = maps.lines().find(|line| line.starts_with(&start)).unwrap();
+    assert!(line.contains("N0=1") && !line.contains("default"), "{line}");
+}

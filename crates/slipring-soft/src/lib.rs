@@ -1,0 +1,23 @@
+//! Providers that need no adapter.
+//!
+//! - [`Shm`] joins processes on one host, and can share memory outright.
+//! - [`Tcp`] joins any two hosts.
+//! - [`sim`] is a strict, seeded model of an adapter, for tests.
+//!
+//! The first two are one [`Engine`] over different byte streams. A peer's requests are carried out
+//! when this side polls, with keys, rights and bounds checked as an adapter would.
+#![forbid(unsafe_code)]
+
+mod engine;
+mod keys;
+pub mod shm;
+pub mod sim;
+mod tcp;
+
+pub use engine::Engine;
+
+/// The provider for processes on one host. Its queue pairs run over a [`shm::Pipe`].
+pub type Shm = Engine<shm::Pipe>;
+
+/// The provider over TCP connections.
+pub type Tcp = Engine<std::net::TcpStream>;

@@ -1,0 +1,288 @@
+//! The provider contract on a simulated adapter.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::{EventfdFlags, eventfd};
+use slipring_fabric::route::{Address, Gid, GidEntry, GidHints, GidKind, Path, choose_gid};
+use slipring_fabric::{
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId,
+    Refused, RegionId, Remote, Result, Work,
+};
+
+use super::device::{Device, Queue, Request, Stage};
+use super::world::StalePacket;
+use super::{Fault, Kind, Network, Profile};
+
+const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
+
+/// The one GID of RoCE adapter `index` that reaches the others.
+pub(super) fn routable_gid(index: usize) -> Gid {
+    IpAddr::from(Ipv4Addr::from_bits(0x0a00_0001 + index as u32)).into()
+}
+
+/// One simulated adapter on a [`Network`].
+#[derive(Debug)]
+pub struct Adapter {
+    network: Network,
+    index: usize,
+    profile: Profile,
+    bell: Arc<OwnedFd>,
+}
+
+impl Adapter {
+    pub(super) fn new(network: &Network, profile: Profile) -> Self {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = Arc::new(bell.expect("no descriptor for a simulated adapter"));
+        let devices = &mut network.world().devices;
+        devices.push(Device::new(profile.clone(), bell.clone()));
+        Self { network: network.clone(), index: devices.len() - 1, profile, bell }
+    }
+
+    /// How many adapters the network had before this one.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Its GID table. On RoCE, all rows but one lead nowhere.
+    pub fn gid_table(&self) -> Vec<GidEntry> {
+        let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, self.index as u16 + 1);
+        let link_local = IpAddr::from(link_local).into();
+        let row = |index, gid, kind, local| GidEntry { index, gid, kind, local };
+        if self.profile.kind != Kind::Roce {
+            return vec![row(0, link_local, GidKind::InfiniBand, false)];
+        }
+        vec![
+            row(0, link_local, GidKind::RoceV1, true),
+            row(1, link_local, GidKind::RoceV2, true),
+            row(3, IpAddr::from([10, 255, 0, 1]).into(), GidKind::RoceV2, false),
+            row(6, routable_gid(self.index), GidKind::RoceV1, true),
+            row(7, routable_gid(self.index), GidKind::RoceV2, true),
+        ]
+    }
+
+    /// Makes a queue pair, and returns the address that its peer needs.
+    pub fn prepare(&mut self, depths: Depths, hints: GidHints) -> Result<(QueueId, Address)> {
+        Error::check_range("send depth", depths.send, 1..=1 << 15)?;
+        Error::check_range("receive depth", depths.receive, 0..=1 << 15)?;
+        let gid = choose_gid(&self.gid_table(), hints)?.entry;
+        let mut world = self.network.world();
+        let first_packet = self.profile.first_packet.unwrap_or(world.random.u32(..1 << 24));
+        let queues = &mut world.devices[self.index].queues;
+        let mut queue_number = 1;
+        while queues.values().any(|queue| queue.address.queue_number == queue_number) {
+            queue_number += 1;
+        }
+        let address = Address {
+            queue_number,
+            first_packet,
+            gid: gid.gid,
+            kind: gid.kind,
+            lid: self.index as u16 + 1,
+            needs_global_route: false,
+            mtu_bytes: self.profile.mtu_bytes,
+            read_depth: self.profile.read_depth,
+        };
+        let queue = Queue {
+            address,
+            depths,
+            path: None,
+            may_send: false,
+            requests: VecDeque::new(),
+            receives: VecDeque::new(),
+            next_packet: first_packet,
+            expected_packet: 0,
+            occupied: 0,
+            uncovered: 0,
+            failed: false,
+        };
+        Ok((queues.insert(queue), address))
+    }
+
+    /// Connects a prepared queue pair. `initiator` says whether this side asked for the connection.
+    pub fn connect(&mut self, queue: QueueId, path: Path, initiator: bool) -> Result<()> {
+        let mut world = self.network.world();
+        let queue = world.devices[self.index].queues.get_mut(queue).ok_or(NO_QUEUE)?;
+        queue.path = Some(path);
+        queue.expected_packet = path.peer.first_packet;
+        queue.may_send = initiator || self.profile.kind != Kind::Iwarp;
+        Ok(())
+    }
+
+    /// Makes a queue pair here and one on `other`, and connects them.
+    pub fn connect_to(&mut self, other: &mut Self, depths: Depths) -> Result<(QueueId, QueueId)> {
+        let (ours, here) = self.prepare(depths, GidHints::default())?;
+        let (theirs, there) = other.prepare(depths, GidHints::default())?;
+        self.connect(ours, Path::between(&here, &there)?, true)?;
+        other.connect(theirs, Path::between(&there, &here)?, false)?;
+        Ok((ours, theirs))
+    }
+}
+
+impl Device {
+    fn post(&mut self, id: QueueId, work: &Work) -> Result<()> {
+        let (caps, len) = (&self.profile.capabilities, work.byte_count());
+        let queue = self.queues.get_mut(id).ok_or(NO_QUEUE)?;
+        self.keys.check(work.local, work.op.fetches())?;
+        let lands_badly = |local| self.keys.memory(local, Access::REMOTE_WRITE).is_none();
+        if queue.path.is_none() {
+            return Err(Error::Invalid("the queue pair is not connected"));
+        } else if len > caps.max_message_bytes {
+            return Err(Error::Invalid("the request is longer than the port allows"));
+        } else if work.op.immediate().is_some() && !caps.immediate_data
+            || work.op.is_atomic() && (!caps.atomics || len != 8)
+        {
+            return Err(Error::Invalid("the adapter cannot do that operation"));
+        } else if caps.read_needs_remote_write
+            && work.op.fetches()
+            && work.local.is_some_and(lands_badly)
+        {
+            return Err(Error::Invalid("a READ's destination needs remote write access"));
+        } else if queue.occupied == queue.depths.send {
+            return Err(Error::Full);
+        }
+        let source = work.local.filter(|_| !work.op.fetches()).and_then(|l| self.keys.view(l));
+        let bytes = source.map(|source| source.to_vec()).unwrap_or_default();
+        queue.occupied += 1;
+        queue.requests.push_back(Request {
+            work: *work,
+            bytes,
+            stage: Stage::Waiting,
+            completed: false,
+        });
+        if queue.failed {
+            self.flush(id);
+        }
+        Ok(())
+    }
+}
+
+impl Provider for Adapter {
+    fn capabilities(&self) -> &Capabilities {
+        &self.profile.capabilities
+    }
+
+    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
+        let limit = self.profile.capabilities.max_region_bytes;
+        Error::check_range("a region's length", memory.len(), 1..=limit)?;
+        let mut world = self.network.world();
+        let (need, limit) = (memory.len().next_multiple_of(4096) as u64, world.lock_limit);
+        if world.locked_memory() + need > limit {
+            return Err(Error::MemoryLock { need, limit });
+        }
+        world.devices[self.index].keys.insert(memory, access, 1)
+    }
+
+    fn deregister(&mut self, region: RegionId) -> Result<()> {
+        let device = &mut self.network.world().devices[self.index];
+        let in_use = device.queues.values().any(|queue| {
+            let requests =
+                queue.requests.iter().filter(|r| !r.completed).filter_map(|r| r.work.local);
+            requests.chain(queue.receives.iter().map(|r| r.0)).any(|local| local.region == region)
+        });
+        if in_use {
+            device.violations.push("a region was deregistered while posted work used it");
+        }
+        device.keys.remove(region)
+    }
+
+    fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
+        let mut world = self.network.world();
+        let device = &mut world.devices[self.index];
+        let posted = works.iter().enumerate().try_for_each(|(accepted, work)| {
+            let full = device.take_fault(Fault::FullAfter(accepted));
+            let posted = if full { Err(Error::Full) } else { device.post(queue, work) };
+            posted.map_err(|error| Refused { accepted, error })
+        });
+        world.serve_sleepers();
+        posted
+    }
+
+    fn post_receive(&mut self, id: QueueId, buffer: Local, token: u64) -> Result<()> {
+        let device = &mut self.network.world().devices[self.index];
+        device.keys.check(Some(buffer), true)?;
+        let queue = device.queues.get_mut(id).ok_or(NO_QUEUE)?;
+        if buffer.len == 0 && self.profile.kind == Kind::Iwarp {
+            return Err(Error::Invalid("an iWARP receive needs a buffer"));
+        } else if queue.receives.len() == queue.depths.receive {
+            return Err(Error::Full);
+        }
+        queue.receives.push_back((buffer, token));
+        if queue.failed {
+            device.flush(id);
+        }
+        Ok(())
+    }
+
+    fn destroy(&mut self, id: QueueId) {
+        let mut world = self.network.world();
+        let Some(queue) = world.devices[self.index].queues.remove(id) else { return };
+        if world.random.bool() {
+            world.devices[self.index].completions.retain(|(event, _)| event.queue() != id);
+        }
+        let Some(Path { peer: to, .. }) = queue.path else { return };
+        let meant_for = world.find(&to);
+        // A packet behind a half-placed request could never be accepted.
+        if queue.requests.iter().any(|request| matches!(request.stage, Stage::Landing { .. })) {
+            return;
+        }
+        let waiting = queue.requests.into_iter().filter(|request| request.stage == Stage::Waiting);
+        for (request, packet) in waiting.zip(queue.next_packet..) {
+            if let Op::Write(at) = request.work.op {
+                world.stale.push(StalePacket { to, packet, at, bytes: request.bytes, meant_for });
+            }
+        }
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        let mut world = self.network.world();
+        world.drift();
+        let device = &mut world.devices[self.index];
+        if device.failure_read {
+            return Err(Failure::Device.into());
+        }
+        let Some((event, frees)) = device.completions.pop_front() else {
+            return Ok(device.read_events.pop_front());
+        };
+        if let Some(queue) = device.queues.get_mut(event.queue()) {
+            queue.occupied -= frees;
+        }
+        Ok(Some(event))
+    }
+
+    fn inspect(&mut self) -> Result<()> {
+        let device = &mut self.network.world().devices[self.index];
+        device.read_events.extend(device.unread_events.drain(..));
+        device.failure_read = device.failed;
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        // Work that completes here, just before arming, rings no bell.
+        self.network.world().drift();
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.inspect()?;
+        let mut world = self.network.world();
+        world.devices[self.index].armed = true;
+        if world.random.u8(..8) == 0 {
+            world.devices[self.index].ring();
+        }
+        world.serve_sleepers();
+        Ok(())
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        let queues: Vec<_> = self.network.world().devices[self.index].queues.keys().collect();
+        queues.into_iter().for_each(|queue| self.destroy(queue));
+        let device = &mut self.network.world().devices[self.index];
+        (device.keys, device.bell, device.armed) = (Default::default(), None, false);
+    }
+}

@@ -1,0 +1,218 @@
+//! What happens between two adapters: admission, placement and acknowledgement.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use slipring_fabric::{Access, Event, Failure, Local, Op, Work};
+
+use super::adapter::routable_gid;
+use super::device::Stage;
+use super::world::{Place, World};
+use super::{Fault, Kind};
+
+/// How long an adapter retries before it gives up on a peer.
+const RETRY_TIME: Duration = Duration::from_millis(1880);
+
+impl World {
+    /// The live queue pair that is connected back to `place`, if packets can get there.
+    fn peer_of(&mut self, place: Place) -> Option<Place> {
+        let (address, path) = (self.queue(place).address, self.queue(place).path?);
+        let peer = self.find(&path.peer)?;
+        let (near, far) = (&self.devices[place.0], &self.devices[peer.0]);
+        let (failed, back) = (far.queues[peer.1].failed, far.queues[peer.1].path?);
+        if failed || !near.link_up || !far.link_up || back.peer != address {
+            return None;
+        }
+        let roce = near.profile.kind == Kind::Roce;
+        let violation = if path.mtu_bytes != back.mtu_bytes {
+            "the two ends use different MTUs"
+        } else if path.mtu_bytes > near.profile.mtu_bytes {
+            "the path's MTU is larger than the port's"
+        } else if path.read_depth != back.read_depth || path.read_depth > near.profile.read_depth {
+            "the two ends use different READ depths"
+        } else if near.profile.traffic_class != far.profile.traffic_class {
+            "the two ends use different traffic classes"
+        } else if roce && path.hop_limit.is_none_or(|hops| hops < 2) {
+            "RoCE needs a route header whose hop limit crosses a router"
+        } else if roce
+            && [(address, place), (path.peer, peer)].iter().any(|(a, p)| a.gid != routable_gid(p.0))
+        {
+            "the GID does not reach the peer"
+        } else {
+            return Some(peer);
+        };
+        self.devices[place.0].violations.push(violation);
+        None
+    }
+
+    /// The first packet of a request reaches its target.
+    pub(super) fn admit(&mut self, place: Place, index: usize) {
+        let work = self.queue(place).requests[index].work;
+        let stage = match self.peer_of(place) {
+            None => {
+                self.now += RETRY_TIME;
+                Stage::Refused(Failure::Unreachable)
+            }
+            Some(peer) => match self.check(peer, &work) {
+                Ok(at) => {
+                    self.queue(place).next_packet += 1;
+                    self.queue(peer).expected_packet += 1;
+                    self.queue(peer).may_send = true;
+                    let len = if work.op.is_atomic() { 0 } else { work.byte_count() };
+                    Stage::Landing { at, pieces: self.cut(len) }
+                }
+                Err(cause) => {
+                    self.devices[peer.0].break_queue(peer.1, cause);
+                    Stage::Refused(cause)
+                }
+            },
+        };
+        // A queue pair that is connected to itself has just been flushed.
+        if let Some(request) = self.queue(place).requests.get_mut(index) {
+            request.stage = stage;
+        }
+    }
+
+    /// The target's checks. Returns the bytes there that the request touches.
+    fn check(&mut self, (peer, id): Place, work: &Work) -> Result<Option<Local>, Failure> {
+        let (device, len) = (&self.devices[peer], work.byte_count());
+        let receive = device.queues[id].receives.front().ok_or(Failure::ReceiverNotReady);
+        let resolve = |at, need| device.keys.resolve(at, len, need).ok_or(Failure::RemoteAccess);
+        if work.op.immediate().is_some() {
+            receive?;
+        }
+        match work.op {
+            Op::Send | Op::SendImmediate(_) => match receive?.0 {
+                buffer if len > buffer.len => Err(Failure::InvalidRequest),
+                buffer => Ok(Some(buffer)),
+            },
+            _ if len == 0 => Ok(None),
+            Op::Write(at) | Op::WriteImmediate(at, _) => {
+                resolve(at, Access::REMOTE_WRITE).map(Some)
+            }
+            Op::Read(at) => resolve(at, Access::REMOTE_READ).map(Some),
+            Op::FetchAdd(at, _) | Op::CompareSwap { at, .. } if !at.address.is_multiple_of(8) => {
+                Err(Failure::InvalidRequest)
+            }
+            Op::FetchAdd(at, _) | Op::CompareSwap { at, .. } => {
+                resolve(at, Access::REMOTE_ATOMIC).map(Some)
+            }
+        }
+    }
+
+    /// Cuts `len` bytes into pieces, in random order. A word goes byte by byte half of the time.
+    fn cut(&mut self, len: usize) -> Vec<Range<usize>> {
+        let mut cuts: Vec<usize> = match len {
+            ..=8 if self.random.bool() => (0..len).collect(),
+            _ => (0..3).map(|_| self.random.usize(0..=len)).collect(),
+        };
+        cuts.extend([0, len]);
+        cuts.sort_unstable();
+        cuts.dedup();
+        let mut pieces: Vec<_> = cuts.windows(2).map(|pair| pair[0]..pair[1]).collect();
+        self.random.shuffle(&mut pieces);
+        pieces
+    }
+
+    /// One piece of a request is placed. After the last, the request takes effect.
+    pub(super) fn land(&mut self, place: Place, index: usize) {
+        let path = self.queue(place).path;
+        let outcome = match path.and_then(|path| self.find(&path.peer)) {
+            Some(peer) => self.place_piece(place, index, peer),
+            None => Err(Failure::Unreachable),
+        };
+        if let Some(request) = self.queue(place).requests.get_mut(index) {
+            match outcome {
+                Ok(false) => {}
+                Ok(true) => request.stage = Stage::Landed,
+                Err(cause) => request.stage = Stage::Refused(cause),
+            }
+        }
+    }
+
+    /// Returns whether the request is now whole.
+    fn place_piece(&mut self, place: Place, index: usize, peer: Place) -> Result<bool, Failure> {
+        let request = &mut self.queue(place).requests[index];
+        let Stage::Landing { at, pieces } = &mut request.stage else { return Ok(false) };
+        let (work, at, piece, whole) = (request.work, *at, pieces.pop(), pieces.is_empty());
+        let (near, far) = (&self.devices[place.0], &self.devices[peer.0]);
+        let request = &near.queues[place.1].requests[index];
+        // An answer can be on its way from a queue pair that has since failed; data cannot land.
+        if far.queues[peer.1].failed && !work.op.fetches() {
+            return Err(Failure::Unreachable);
+        }
+
+        if let (Some(local), Some(at)) = (work.local, at) {
+            let ours = near.keys.memory(local, Access::empty());
+            let theirs = far.keys.memory(at, Access::empty()).ok_or(Failure::RemoteAccess)?;
+            let copied = request.completed || local.len <= near.profile.capabilities.inline_bytes;
+            let Range { start, end } = piece.unwrap_or_default();
+            let (here, there, len) = (local.offset + start, at.offset + start, end - start);
+            let update = |remote, update: &dyn Fn(u64) -> u64| {
+                let old = far.keys.atomic(remote, update).ok_or(Failure::RemoteAccess)?;
+                ours.ok_or(Failure::Device).map(|ours| ours.write(here, &old.to_ne_bytes()))
+            };
+            match work.op {
+                Op::FetchAdd(remote, add) => update(remote, &|old| old.wrapping_add(add))?,
+                Op::CompareSwap { at, expect, swap } => {
+                    update(at, &|old| if old == expect { swap } else { old })?;
+                }
+                Op::Read(_) => {
+                    ours.ok_or(Failure::Device)?.write_view(here, theirs.view(there, len))
+                }
+                _ if copied => theirs.write(there, &request.bytes[start..end]),
+                _ => theirs.write_view(there, ours.ok_or(Failure::Device)?.view(here, len)),
+            }
+        }
+
+        let is_write = matches!(work.op, Op::Write(_) | Op::WriteImmediate(..));
+        if is_write && !whole && self.devices[place.0].take_fault(Fault::FailMidWrite) {
+            return Err(Failure::Unreachable);
+        }
+        if whole && (work.op == Op::Send || work.op.immediate().is_some()) {
+            let (_, token) = self.queue(peer).receives.pop_front().ok_or(Failure::Unreachable)?;
+            let (len, immediate) = (work.byte_count(), work.op.immediate());
+            self.devices[peer.0]
+                .report(Event::Received { queue: peer.1, token, len, immediate }, 0);
+        }
+        Ok(whole)
+    }
+
+    /// The acknowledgement or refusal of the oldest request comes back.
+    pub(super) fn retire(&mut self, (index, id): Place) {
+        let device = &mut self.devices[index];
+        let request = &device.queues[id].requests[0];
+        let completed = request.completed;
+        if let Stage::Refused(cause) = request.stage {
+            return device.fail_request(id, cause);
+        }
+        if device.take_fault(Fault::FailAfterDelivery) {
+            return device.fail_request(id, Failure::Unreachable);
+        }
+        if !completed {
+            device.complete(id, 0);
+        }
+        device.queues[id].requests.pop_front();
+    }
+
+    /// A destroyed queue pair's WRITE arrives, and lands if its numbers still match.
+    pub(super) fn replay(&mut self, index: usize) {
+        let stale = self.stale.remove(index);
+        let Some(place) = self.find(&stale.to) else { return };
+        let queue = self.queue(place);
+        if queue.failed || queue.path.is_none() || queue.expected_packet != stale.packet {
+            return;
+        }
+        queue.expected_packet += 1;
+        let device = &mut self.devices[place.0];
+        if stale.meant_for != Some(place) {
+            device.violations.push("a new queue pair accepted an old one's packet");
+        }
+        let at = device.keys.resolve(stale.at, stale.bytes.len(), Access::REMOTE_WRITE);
+        if let Some((at, memory)) =
+            at.and_then(|at| Some((at, device.keys.memory(at, Access::empty())?)))
+        {
+            memory.write(at.offset, &stale.bytes);
+        }
+    }
+}

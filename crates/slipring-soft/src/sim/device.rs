@@ -1,0 +1,190 @@
+//! The state of one simulated adapter, and all that happens within it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use slipring_fabric::route::{Address, Path};
+use slipring_fabric::{Depths, Event, Failure, Local, QueueId, Work};
+use slotmap::SlotMap;
+
+use super::{Fault, Profile};
+use crate::keys::Keys;
+
+/// How far a request has come.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Waiting,
+    /// The target has admitted it. These byte ranges are still to be placed, the last one first.
+    Landing {
+        at: Option<Local>,
+        pieces: Vec<Range<usize>>,
+    },
+    Landed,
+    Refused(Failure),
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    pub(super) work: Work,
+    /// The source as it was when posted.
+    pub(super) bytes: Vec<u8>,
+    pub(super) stage: Stage,
+    /// Its poster has been told. On iWARP that happens before it lands.
+    pub(super) completed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub(super) address: Address,
+    pub(super) depths: Depths,
+    pub(super) path: Option<Path>,
+    /// Whether it may send. On iWARP the accepting side must hear from its peer first.
+    pub(super) may_send: bool,
+    pub(super) requests: VecDeque<Request>,
+    pub(super) receives: VecDeque<(Local, u64)>,
+    pub(super) next_packet: u32,
+    pub(super) expected_packet: u32,
+    /// Send slots in use, and those of them that no completion covers yet.
+    pub(super) occupied: usize,
+    pub(super) uncovered: usize,
+    pub(super) failed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Device {
+    pub(super) profile: Profile,
+    pub(super) queues: SlotMap<QueueId, Queue>,
+    pub(super) keys: Keys,
+    /// Each completion, and the send slots that polling it frees.
+    pub(super) completions: VecDeque<(Event, usize)>,
+    /// Asynchronous events, before and after the owner has read its event descriptor.
+    pub(super) unread_events: Vec<Event>,
+    pub(super) read_events: VecDeque<Event>,
+    pub(super) faults: Vec<Fault>,
+    pub(super) link_up: bool,
+    /// Whether it has failed, and whether its owner has had the chance to learn that.
+    pub(super) failed: bool,
+    pub(super) failure_read: bool,
+    pub(super) armed: bool,
+    pub(super) bell: Option<Arc<OwnedFd>>,
+    pub(super) violations: Vec<&'static str>,
+}
+
+impl Device {
+    pub(super) fn new(profile: Profile, bell: Arc<OwnedFd>) -> Self {
+        Self {
+            profile,
+            queues: SlotMap::with_key(),
+            keys: Keys::default(),
+            completions: VecDeque::new(),
+            unread_events: Vec::new(),
+            read_events: VecDeque::new(),
+            faults: Vec::new(),
+            link_up: true,
+            failed: false,
+            failure_read: false,
+            armed: false,
+            bell: Some(bell),
+            violations: Vec::new(),
+        }
+    }
+
+    pub(super) fn inject(&mut self, fault: Fault) {
+        match fault {
+            Fault::LinkDown | Fault::LinkUp => self.link_up = fault == Fault::LinkUp,
+            Fault::DeviceFatal => self.kill(),
+            Fault::QueuePairsFatal => {
+                for id in self.queues.keys().collect::<Vec<_>>() {
+                    self.break_queue(id, Failure::Device);
+                }
+            }
+            _ => self.faults.push(fault),
+        }
+    }
+
+    /// Uses up an arranged fault, if there is one.
+    pub(super) fn take_fault(&mut self, fault: Fault) -> bool {
+        let index = self.faults.iter().position(|&arranged| arranged == fault);
+        index.map(|index| self.faults.remove(index)).is_some()
+    }
+
+    pub(super) fn ring(&self) {
+        if let Some(bell) = &self.bell {
+            let _ = rustix::io::write(bell, &1_u64.to_ne_bytes());
+        }
+    }
+
+    fn kill(&mut self) {
+        self.failed = true;
+        self.queues.values_mut().for_each(|queue| queue.failed = true);
+        self.ring();
+    }
+
+    pub(super) fn report(&mut self, event: Event, frees: usize) {
+        if self.failed {
+            return;
+        }
+        if self.completions.len() == self.profile.capabilities.completion_depth {
+            self.violations.push("the completion queue overran");
+            return self.kill();
+        }
+        self.completions.push_back((event, frees));
+        if std::mem::take(&mut self.armed) {
+            self.ring();
+        }
+    }
+
+    /// Tells the poster that the request at `index` has succeeded.
+    pub(super) fn complete(&mut self, id: QueueId, index: usize) {
+        let queue = &mut self.queues[id];
+        let request = &mut queue.requests[index];
+        request.completed = true;
+        let Work { op, local, token, signaled, .. } = request.work;
+        let copied = op.fetches() || request.bytes.len() <= self.profile.capabilities.inline_bytes;
+        let source = local.and_then(|local| self.keys.view(local)).filter(|_| !copied);
+        if source.is_some_and(|source| source.to_vec() != request.bytes) {
+            self.violations.push("a source changed before its request completed");
+        }
+        queue.uncovered += 1;
+        if signaled {
+            let frees = std::mem::take(&mut queue.uncovered);
+            self.report(Event::Completed { queue: id, token }, frees);
+        }
+    }
+
+    /// Fails a queue pair because its oldest request failed.
+    pub(super) fn fail_request(&mut self, id: QueueId, cause: Failure) {
+        let event = match self.queues[id].requests.pop_front() {
+            Some(Request { work, completed: false, .. }) => {
+                Event::Failed { queue: id, token: work.token, cause }
+            }
+            // Its poster already believes that it succeeded.
+            _ => Event::Broken { queue: id, cause },
+        };
+        self.report(event, 0);
+        self.flush(id);
+    }
+
+    /// Fails a queue pair with an asynchronous event.
+    pub(super) fn break_queue(&mut self, id: QueueId, cause: Failure) {
+        if !self.queues[id].failed {
+            self.unread_events.push(Event::Broken { queue: id, cause });
+            self.ring();
+            self.flush(id);
+        }
+    }
+
+    /// Puts a queue pair into the error state, which completes all its work, signaled or not.
+    pub(super) fn flush(&mut self, id: QueueId) {
+        let queue = &mut self.queues[id];
+        queue.failed = true;
+        let requests = queue.requests.drain(..).filter(|request| !request.completed);
+        let receives = queue.receives.drain(..).map(|(_, token)| token);
+        let tokens: Vec<u64> = requests.map(|request| request.work.token).chain(receives).collect();
+        for token in tokens {
+            self.report(Event::Failed { queue: id, token, cause: Failure::Flushed }, 0);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A strict model of RDMA adapters, run from a seed on a virtual clock.
+//!
+//! Soft-RoCE forgives much that hardware does not. The model does the worst that verbs allow:
+//!
+//! - Queues are exactly as deep as asked. A send slot is freed only when a completion that covers it
+//!   is polled. An overrun kills the completion queue.
+//! - The bytes of a WRITE or READ land in random order, so even a word can tear. Whole WRITEs swap
+//!   places in relaxed memory and on unordered adapters. Unfenced WRITEs overtake READs.
+//! - A source is read late, and changing it before completion is a [violation](Network::violations).
+//! - A missing receive is fatal. So is a difference in MTU, READ depth or traffic class between the
+//!   ends, a missing route header, or one of the decoys in the GID table.
+//! - A destroyed queue pair's completions are purged or kept at random, and its WRITEs may still
+//!   land. Keys and queue pair numbers are reused at once.
+//! - Work completes between a poll and arming, and descriptors wake for nothing.
+//! - On iWARP there are no immediates or atomics, a WRITE completes before it lands, a READ needs a
+//!   remotely writable destination, and the connecting side must send first.
+//!
+//! The same seed and the same calls give the same run.
+//!
+//! ```
+//! use slipring_fabric::{Access, Depths, Domain, Memory, Op, Work};
+//! use slipring_soft::sim::{Network, Profile};
+//!
+//! let network = Network::new(7);
+//! let (mut a, mut b) = (network.adapter(Profile::roce()), network.adapter(Profile::roce()));
+//! let depths = Depths { send: 4, receive: 4 };
+//! let (queue, _) = a.connect_to(&mut b, depths)?;
+//! let (mut a, mut b) = (Domain::new(a), Domain::new(b));
+//! a.adopt(queue, depths);
+//!
+//! let source = a.register(Memory::new(8)?, Access::empty())?;
+//! let target = b.register(Memory::new(8)?, Access::REMOTE_WRITE)?;
+//! source.memory().publish(0, 42);
+//! a.post(queue, &[Work::new(Op::Write(target.remote()), source.local(0, 8))])?;
+//! network.settle();
+//! assert_eq!(target.memory().observe(0), 42);
+//! assert_eq!(network.violations(), [""; 0]);
+//! # Ok::<(), slipring_fabric::Error>(())
+//! ```
+
+mod adapter;
+mod delivery;
+mod device;
+mod profile;
+mod world;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use adapter::Adapter;
+pub use profile::{Fault, Kind, Profile};
+use world::World;
+
+/// Adapters that can reach each other, and their clock. Clones share them.
+///
+/// By default polling and arming an adapter move the network on, so ordinary code runs unchanged,
+/// on any number of threads.
+#[derive(Debug, Clone)]
+pub struct Network(Arc<Mutex<World>>);
+
+impl Network {
+    /// An empty network whose every choice follows from `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(World::new(seed))))
+    }
+
+    /// Adds an adapter.
+    ///
+    /// # Panics
+    /// If the process has no descriptor left.
+    pub fn adapter(&self, profile: Profile) -> Adapter {
+        Adapter::new(self, profile)
+    }
+
+    /// While set, only [`step`](Self::step) and [`settle`](Self::settle) move the network on.
+    pub fn set_manual(&self, manual: bool) {
+        self.world().manual = manual;
+    }
+
+    /// Makes one small thing happen, chosen at random. Returns `false` if nothing can.
+    pub fn step(&self) -> bool {
+        self.world().step()
+    }
+
+    /// Steps until nothing more can happen.
+    pub fn settle(&self) {
+        self.world().settle();
+    }
+
+    /// The virtual time.
+    pub fn now(&self) -> Duration {
+        self.world().now
+    }
+
+    /// Lets virtual time pass.
+    pub fn advance(&self, time: Duration) {
+        self.world().now += time;
+    }
+
+    /// Limits what all adapters together may register, as the memlock limit does.
+    pub fn limit_locked_memory(&self, bytes: u64) {
+        self.world().lock_limit = bytes;
+    }
+
+    /// The bytes that are registered now, in whole pages.
+    pub fn locked_memory(&self) -> u64 {
+        self.world().locked_memory()
+    }
+
+    /// Arranges a fault on the adapter with this [index](Adapter::index).
+    ///
+    /// # Panics
+    /// If there is no such adapter.
+    pub fn inject(&self, adapter: usize, fault: Fault) {
+        self.world().devices[adapter].inject(fault);
+    }
+
+    /// Each rule of verbs that the code under test has broken. A correct program leaves none.
+    pub fn violations(&self) -> Vec<&'static str> {
+        self.world().devices.iter().flat_map(|device| device.violations.clone()).collect()
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        // A test that has panicked still drops its adapters.
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,95 @@
+use slipring_fabric::Capabilities;
+
+/// A family of adapters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Addressed by LID.
+    InfiniBand,
+    /// Addressed by GID, from a table with decoys.
+    Roce,
+    /// RDMA over TCP, with fewer operations and weaker completions.
+    Iwarp,
+}
+
+/// What a simulated adapter is like. The presets are stingier than any real one.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Profile {
+    /// Its family.
+    pub kind: Kind,
+    /// What it claims, and enforces.
+    pub capabilities: Capabilities,
+    /// Its port's MTU.
+    pub mtu_bytes: u16,
+    /// READs and atomics outstanding on one queue pair.
+    pub read_depth: u8,
+    /// The traffic class of its packets.
+    pub traffic_class: u8,
+    /// Starts every queue pair at this packet number, instead of a random one.
+    pub first_packet: Option<u32>,
+}
+
+impl Profile {
+    /// A RoCE adapter.
+    pub fn roce() -> Self {
+        let mut capabilities = Capabilities::new(1024);
+        capabilities.ordered_placement = true;
+        capabilities.acknowledged = true;
+        capabilities.immediate_data = true;
+        capabilities.atomics = true;
+        capabilities.inline_bytes = 64;
+        capabilities.max_message_bytes = 256 << 10;
+        Self {
+            kind: Kind::Roce,
+            capabilities,
+            mtu_bytes: 1024,
+            read_depth: 16,
+            traffic_class: 0,
+            first_packet: None,
+        }
+    }
+
+    /// An InfiniBand adapter with no inline data.
+    pub fn infiniband() -> Self {
+        let mut profile = Self { kind: Kind::InfiniBand, mtu_bytes: 4096, ..Self::roce() };
+        profile.capabilities.inline_bytes = 0;
+        profile
+    }
+
+    /// An iWARP adapter.
+    pub fn iwarp() -> Self {
+        let mut profile = Self { kind: Kind::Iwarp, read_depth: 2, ..Self::roce() };
+        profile.capabilities.acknowledged = false;
+        profile.capabilities.immediate_data = false;
+        profile.capabilities.atomics = false;
+        profile.capabilities.read_needs_remote_write = true;
+        profile
+    }
+
+    /// The same adapter, but WRITEs into it may pass each other.
+    #[must_use]
+    pub fn unordered(mut self) -> Self {
+        self.capabilities.ordered_placement = false;
+        self
+    }
+}
+
+/// Something that goes wrong on an adapter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// Its next WRITE fails when only part has landed.
+    FailMidWrite,
+    /// Its next request fails although it was carried out.
+    FailAfterDelivery,
+    /// Its next list of requests is refused as full after this many.
+    FullAfter(usize),
+    /// All its queue pairs fail, with an asynchronous event each.
+    QueuePairsFatal,
+    /// The device fails.
+    DeviceFatal,
+    /// Its port stops carrying packets.
+    LinkDown,
+    /// Its port carries packets again.
+    LinkUp,
+}

@@ -1,0 +1,74 @@
+//! The provider contract on shm, tcp and each simulated profile.
+
+use slipring_fabric::conformance::{DEPTHS, End, Pair};
+use slipring_fabric::conformance_tests;
+
+mod shm {
+    use slipring_soft::Shm;
+    use slipring_soft::shm::{Admit, Invitation, Rendezvous};
+
+    use super::*;
+
+    fn connect() -> Pair<Shm> {
+        let invitation = Invitation(std::array::from_fn(|_| fastrand::u8(..)));
+        let rendezvous = Rendezvous::open(invitation).unwrap();
+        let guest = invitation.dial(Admit::SameUser).unwrap();
+        let [near, far] = [guest, rendezvous.accept(Admit::SameUser).unwrap()].map(|half| {
+            let mut provider = Shm::new(256).unwrap();
+            let queue = provider.add(half.finish().unwrap(), DEPTHS).unwrap();
+            End::new(provider, queue)
+        });
+        Pair { near, far }
+    }
+
+    conformance_tests!(connect);
+}
+
+mod tcp {
+    use std::net::{TcpListener, TcpStream};
+
+    use slipring_soft::Tcp;
+
+    use super::*;
+
+    fn connect() -> Pair<Tcp> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let [near, far] = [client, listener.accept().unwrap().0].map(|stream| {
+            let mut provider = Tcp::new(256).unwrap();
+            let queue = provider.add(stream, DEPTHS).unwrap();
+            End::new(provider, queue)
+        });
+        Pair { near, far }
+    }
+
+    conformance_tests!(connect);
+}
+
+macro_rules! simulated {
+    ($($name:ident: $profile:expr;)*) => {$(
+        mod $name {
+            use slipring_soft::sim::{Adapter, Network, Profile};
+
+            use super::*;
+
+            fn connect() -> Pair<Adapter> {
+                let seed = fastrand::u64(..);
+                println!("seed {seed}");
+                let network = Network::new(seed);
+                let (mut near, mut far) = (network.adapter($profile), network.adapter($profile));
+                let (a, b) = near.connect_to(&mut far, DEPTHS).unwrap();
+                Pair { near: End::new(near, a), far: End::new(far, b) }
+            }
+
+            conformance_tests!(connect);
+        }
+    )*};
+}
+
+simulated! {
+    sim_infiniband: Profile::infiniband();
+    sim_roce: Profile::roce();
+    sim_iwarp: Profile::iwarp();
+    sim_unordered: Profile::roce().unordered();
+}

@@ -1,0 +1,194 @@
+//! Finding and opening adapters.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use crate::sys::{self, Handle};
+use crate::{Error, Result};
+
+/// What a device can hold and do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Its ports, which are numbered from 1.
+    pub port_count: u8,
+    /// The deepest send or receive queue.
+    pub queue_depth: usize,
+    /// The deepest completion queue.
+    pub completion_depth: usize,
+    /// The deepest shared receive queue: zero if it has none.
+    pub shared_receive_depth: usize,
+    /// The largest region, in bytes.
+    pub region_bytes: usize,
+    /// READs and atomics outstanding on one queue pair.
+    pub read_depth: u8,
+    /// Whether atomics work.
+    pub atomics: bool,
+    /// Whether type 2 memory windows work.
+    pub memory_windows: bool,
+    /// Whether it speaks iWARP, and so connects only through [`cm`](crate::cm).
+    pub iwarp: bool,
+    /// The maker's IEEE identifier.
+    pub vendor_id: u32,
+}
+
+struct Context {
+    handle: Handle<sys::ibv_context>,
+    verbs: &'static sys::Verbs,
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the matching destructor, on the last use.
+        unsafe { self.handle.destroy(self.verbs.ibv_close_device, &()) };
+    }
+}
+
+/// An open adapter. Clones share it.
+///
+/// Its descriptor becomes readable when [`next_event`](Self::next_event) has something.
+#[derive(Clone)]
+pub struct Device {
+    context: Arc<Context>,
+    name: Arc<str>,
+    limits: Limits,
+}
+
+/// Calls `visit` with each device and its name. The pointers are valid during the call.
+fn with_devices<T>(visit: impl FnOnce(Vec<(*mut sys::ibv_device, String)>) -> T) -> Result<T> {
+    let verbs = sys::verbs()?;
+    let mut count = 0;
+    // SAFETY: `count` is writable.
+    let list = unsafe { (verbs.ibv_get_device_list)(&mut count) };
+    if list.is_null() {
+        // A kernel without RDMA answers ENOSYS.
+        let error = std::io::Error::last_os_error();
+        return match error.raw_os_error() {
+            Some(libc::ENOSYS) => Ok(visit(Vec::new())),
+            _ => Err(Error::os("list RDMA devices", error)),
+        };
+    }
+    // SAFETY: the list holds `count` live devices until it is freed, after `visit`.
+    unsafe {
+        let devices = std::slice::from_raw_parts(list, count as usize);
+        let result =
+            visit(devices.iter().map(|&device| (device, name_of(verbs, device))).collect());
+        (verbs.ibv_free_device_list)(list);
+        Ok(result)
+    }
+}
+
+/// # Safety
+/// `device` must be live.
+pub(crate) unsafe fn name_of(verbs: &sys::Verbs, device: *mut sys::ibv_device) -> String {
+    // SAFETY: a live device has a terminated name.
+    unsafe { CStr::from_ptr((verbs.ibv_get_device_name)(device)) }.to_string_lossy().into_owned()
+}
+
+impl Device {
+    /// The names of this host's adapters, sorted.
+    pub fn names() -> Result<Vec<String>> {
+        let mut names: Vec<String> =
+            with_devices(|devices| devices.into_iter().map(|(_, name)| name).collect())?;
+        names.sort();
+        Ok(names)
+    }
+
+    /// Opens the adapter called `name`. If there is none, the error lists those that exist.
+    pub fn open(name: &str) -> Result<Self> {
+        let verbs = sys::verbs()?;
+        let opened = with_devices(|devices| {
+            let (device, _) = devices.into_iter().find(|(_, known)| known == name)?;
+            // SAFETY: the device is live during this call, and the context then keeps it so.
+            let context = unsafe { (verbs.ibv_open_device)(device) };
+            Some(Handle::new(context, "open the RDMA device; check access to /dev/infiniband"))
+        })?;
+        let Some(handle) = opened else {
+            let known = Self::names()?;
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            return Err(Error::Unavailable(format!(
+                "no RDMA device is called {name:?}; this host has {known}"
+            )));
+        };
+        let context = Context { handle: handle?, verbs };
+        let device = Self { limits: query(&context)?, context: context.into(), name: name.into() };
+        sys::set_nonblocking(&device)?;
+        Ok(device)
+    }
+
+    /// Its name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it can hold and do.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The NUMA node that it is attached to, if the system says.
+    pub fn numa_node(&self) -> Option<u32> {
+        let path = format!("/sys/class/infiniband/{}/device/numa_node", self.name);
+        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+    }
+
+    #[inline]
+    pub(crate) fn verbs(&self) -> &'static sys::Verbs {
+        self.context.verbs
+    }
+
+    pub(crate) fn raw(&self) -> Result<*mut sys::ibv_context> {
+        self.context.handle.get()
+    }
+
+    /// The provider's data-path functions, which libibverbs does not export as symbols.
+    #[inline]
+    pub(crate) fn ops(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the context is open while `self` lives, and its table is fixed at opening.
+        unsafe { &(*self.context.handle.fields()).ops }
+    }
+
+    /// Refuses to combine objects of two separately opened devices.
+    pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
+        let same = Arc::ptr_eq(&self.context, &other.context);
+        if same { Ok(()) } else { Err(Error::Invalid("the objects belong to different devices")) }
+    }
+}
+
+fn query(context: &Context) -> Result<Limits> {
+    let (raw, mut attr) = (context.handle.get()?, sys::ibv_device_attr::default());
+    // SAFETY: the context is open, and `attr` is writable.
+    sys::check(unsafe { (context.verbs.ibv_query_device)(raw, &mut attr) }, "query the device")?;
+    // SAFETY: an open context keeps its device alive.
+    let transport = unsafe { (*(*raw).device).transport_type };
+    let windows = sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    let count = |value: i32| usize::try_from(value).unwrap_or(0);
+    Ok(Limits {
+        port_count: attr.phys_port_cnt,
+        queue_depth: count(attr.max_qp_wr),
+        completion_depth: count(attr.max_cqe),
+        shared_receive_depth: count(attr.max_srq_wr),
+        region_bytes: usize::try_from(attr.max_mr_size).unwrap_or(usize::MAX),
+        read_depth: attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom).clamp(0, 128) as u8,
+        atomics: attr.atomic_cap != sys::IBV_ATOMIC_NONE,
+        memory_windows: attr.device_cap_flags & windows != 0,
+        iwarp: transport == sys::IBV_TRANSPORT_IWARP,
+        vendor_id: attr.vendor_id,
+    })
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context keeps the descriptor open while `self` lives.
+        unsafe { BorrowedFd::borrow_raw((*self.context.handle.fields()).async_fd) }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name).finish()
+    }
+}

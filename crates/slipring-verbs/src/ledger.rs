@@ -1,0 +1,196 @@
+//! Who holds a region while the adapter may use it (rule 2).
+//!
+//! A work queue's [`Ledger`] holds the regions. It shares a [`Board`] of atomics with the
+//! completion queues, which mark slots as finished, so posting and polling can run on different
+//! threads with no lock. A `wr_id` is the board's serial number and a slot, never a pointer, so a
+//! completion that outlives its queue matches nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use crate::MemoryRegion;
+
+const SLOT_BITS: u32 = 24;
+pub(crate) const MAX_DEPTH: usize = 1 << SLOT_BITS;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A completion also covers the unsignaled slots before it.
+    Send,
+    /// Every slot gets its own completion, in order.
+    Receive,
+    /// Every slot gets its own completion, in any order.
+    SharedReceive,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    token: AtomicU64,
+    busy: AtomicBool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Board {
+    pub(crate) serial: u64,
+    pub(crate) kind: Kind,
+    slots: Box<[Slot]>,
+    /// For a send queue, the slot after the last completed one. Only its one poller uses this.
+    oldest: AtomicUsize,
+    closed: AtomicBool,
+}
+
+impl Board {
+    pub(crate) fn serial_of(wr_id: u64) -> u64 {
+        wr_id >> SLOT_BITS
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    /// Frees the slot of `wr_id`, and returns its token.
+    pub(crate) fn finish(&self, wr_id: u64) -> Option<u64> {
+        let index = wr_id as usize % MAX_DEPTH;
+        let slot = self.slots.get(index).filter(|slot| slot.busy.load(Acquire))?;
+        let token = slot.token.load(Relaxed);
+        if self.kind == Kind::Send {
+            let mut covered = self.oldest.swap(self.after(index), Relaxed);
+            while covered != index {
+                self.slots[covered].busy.store(false, Release);
+                covered = self.after(covered);
+            }
+        }
+        slot.busy.store(false, Release);
+        Some(token)
+    }
+
+    fn after(&self, index: usize) -> usize {
+        if index + 1 == self.slots.len() { 0 } else { index + 1 }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Ledger {
+    board: Arc<Board>,
+    regions: Box<[Option<MemoryRegion>]>,
+    /// The slot to fill next.
+    next: usize,
+    /// In an ordered queue, how many slots before `next` are not yet released.
+    held: usize,
+}
+
+impl Ledger {
+    pub(crate) fn new(kind: Kind, depth: usize) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let board = Board {
+            serial: SERIAL.fetch_add(1, Relaxed),
+            kind,
+            slots: (0..depth).map(|_| Slot::default()).collect(),
+            oldest: AtomicUsize::new(0),
+            closed: AtomicBool::new(false),
+        };
+        Self { board: Arc::new(board), regions: vec![None; depth].into(), next: 0, held: 0 }
+    }
+
+    pub(crate) fn board(&self) -> &Arc<Board> {
+        &self.board
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.regions.len()
+    }
+
+    fn is_busy(&self, index: usize) -> bool {
+        self.board.slots[index].busy.load(Acquire)
+    }
+
+    /// Takes a slot, and returns its `wr_id`. `None` means that the queue is full.
+    pub(crate) fn begin(&mut self, token: u64, region: Option<&MemoryRegion>) -> Option<u64> {
+        if self.board.kind == Kind::SharedReceive {
+            let mut slots = (self.next..self.depth()).chain(0..self.next);
+            self.next = slots.find(|&index| !self.is_busy(index))?;
+        } else {
+            self.release_finished();
+            if self.held == self.depth() {
+                return None;
+            }
+            self.held += 1;
+        }
+        let index = self.next;
+        self.next = self.board.after(index);
+        self.regions[index] = region.cloned();
+        self.board.slots[index].token.store(token, Relaxed);
+        self.board.slots[index].busy.store(true, Release);
+        Some(self.board.serial << SLOT_BITS | index as u64)
+    }
+
+    /// Gives back the newest slot, which the device never accepted.
+    pub(crate) fn cancel_last(&mut self) {
+        self.next = self.next.checked_sub(1).unwrap_or(self.depth() - 1);
+        self.held = self.held.saturating_sub(1);
+        self.regions[self.next] = None;
+        self.board.slots[self.next].busy.store(false, Release);
+    }
+
+    /// Lets go of the regions of completed work.
+    pub(crate) fn release_finished(&mut self) {
+        if self.board.kind == Kind::SharedReceive {
+            for index in 0..self.depth() {
+                if !self.is_busy(index) {
+                    self.regions[index] = None;
+                }
+            }
+        }
+        while self.held > 0 {
+            let oldest = self.next.checked_sub(self.held);
+            let oldest = oldest.unwrap_or_else(|| self.next + self.depth() - self.held);
+            if self.is_busy(oldest) {
+                break;
+            }
+            self.regions[oldest] = None;
+            self.held -= 1;
+        }
+    }
+
+    /// Ends the ledger: later completions are ignored, and the caller holds the regions.
+    pub(crate) fn close(&mut self) -> Vec<MemoryRegion> {
+        self.board.closed.store(true, Relaxed);
+        self.regions.iter_mut().filter_map(Option::take).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_completion_frees_the_unsignaled_slots_before_it() {
+        let mut ledger = Ledger::new(Kind::Send, 3);
+        for lap in 0..4 {
+            let ids = [1, 2, 3].map(|token| ledger.begin(token, None).unwrap());
+            assert_eq!(ledger.begin(4, None), None, "lap {lap}");
+            assert_eq!(ledger.board().finish(ids[1]), Some(2));
+            assert_eq!(ledger.board().finish(ids[0]), None);
+            let last = ledger.begin(5, None).unwrap();
+            assert_eq!(ledger.board().finish(last), Some(5));
+        }
+    }
+
+    #[test]
+    fn shared_receives_finish_in_any_order() {
+        let mut ledger = Ledger::new(Kind::SharedReceive, 2);
+        let ids = [1, 2].map(|token| ledger.begin(token, None).unwrap());
+        assert_eq!(ledger.board().finish(ids[1]), Some(2));
+        assert_eq!(ledger.begin(3, None), Some(ids[1]));
+        assert_eq!(ledger.begin(4, None), None);
+    }
+
+    #[test]
+    fn cancelled_slot_is_used_again() {
+        let mut ledger = Ledger::new(Kind::Send, 1);
+        let first = ledger.begin(1, None);
+        ledger.cancel_last();
+        assert_eq!(ledger.begin(2, None), first);
+    }
+}

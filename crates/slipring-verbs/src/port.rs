@@ -1,0 +1,182 @@
+//! Ports, their GID tables, and the choice among them.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+
+use slipring_fabric::route::{GidHints, choose_gid};
+
+use crate::{Device, Error, Gid, GidChoice, GidEntry, GidKind, Result, Settings, sys};
+
+/// The state of a port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// Whether it can carry traffic.
+    pub active: bool,
+    /// Whether it is on Ethernet rather than InfiniBand.
+    pub ethernet: bool,
+    /// Its InfiniBand LID.
+    pub lid: u16,
+    /// Its active MTU.
+    pub mtu_bytes: u16,
+    /// Its longest request.
+    pub max_message_bytes: usize,
+    pub(crate) needs_global_route: bool,
+    gid_capacity: usize,
+}
+
+impl Device {
+    /// The state of port `number`.
+    pub fn port_status(&self, number: u8) -> Result<PortStatus> {
+        Error::check_range("port", number, 1..=self.limits().port_count)?;
+        let mut attr = sys::ibv_port_attr::default();
+        // SAFETY: the context is open, and the exported function fills a prefix of `attr`.
+        let status =
+            unsafe { (self.verbs().ibv_query_port)(self.raw()?, number, (&raw mut attr).cast()) };
+        sys::check(status, "query the port")?;
+        Ok(PortStatus {
+            active: attr.state == sys::IBV_PORT_ACTIVE,
+            ethernet: u32::from(attr.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
+            lid: attr.lid,
+            mtu_bytes: mtu_bytes(attr.active_mtu),
+            max_message_bytes: attr.max_msg_sz as usize,
+            needs_global_route: u32::from(attr.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            gid_capacity: usize::try_from(attr.gid_tbl_len).unwrap_or(0),
+        })
+    }
+
+    /// The filled rows of the GID table of port `number`.
+    pub fn gid_table(&self, number: u8) -> Result<Vec<GidEntry>> {
+        // The call returns every port's rows, and fails unless all fit.
+        let ports = 1..=self.limits().port_count;
+        let capacity = ports.map(|port| Ok(self.port_status(port)?.gid_capacity));
+        let mut rows = vec![sys::ibv_gid_entry::default(); capacity.sum::<Result<usize>>()?];
+        let row_bytes = size_of::<sys::ibv_gid_entry>();
+        // SAFETY: the context is open, and `rows` has that many rows of that size.
+        let count = unsafe {
+            let query = self.verbs()._ibv_query_gid_table;
+            query(self.raw()?, rows.as_mut_ptr(), rows.len(), 0, row_bytes)
+        };
+        sys::check(count.min(0) as i32, "read the GID table")?;
+        let rows = rows.iter().take(count as usize).filter(|row| row.port_num == number.into());
+        Ok(rows.filter_map(gid_entry).collect())
+    }
+}
+
+pub(crate) fn mtu_bytes(code: sys::ibv_mtu) -> u16 {
+    128 << code.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096)
+}
+
+fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
+    // SAFETY: any bytes are a valid array.
+    let gid = Gid(unsafe { row.gid.raw });
+    let kind = match row.gid_type {
+        sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+        sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+        _ => GidKind::InfiniBand,
+    };
+    // Binding succeeds only for an address of this network namespace.
+    let address = match gid.ip() {
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, row.ndev_ifindex).into(),
+        ip => SocketAddr::new(ip, 0),
+    };
+    let local = kind != GidKind::InfiniBand && UdpSocket::bind(address).is_ok();
+    // An address handle has only eight bits for the index.
+    Some(GidEntry { index: row.gid_index.try_into().ok()?, gid, kind, local })
+}
+
+/// An active port with a chosen GID: the local end of a route.
+#[derive(Debug, Clone)]
+pub struct Port {
+    device: Device,
+    number: u8,
+    status: PortStatus,
+    gid: GidChoice,
+    pub(crate) settings: Settings,
+}
+
+impl Port {
+    /// Opens the port that `settings` name, or else the best one.
+    ///
+    /// `reaches_peer` is a local address known to reach the peer, such as that of a TCP connection
+    /// to it. The best port has that address; failing that, it is the first that is active.
+    pub fn open(settings: &Settings, reaches_peer: Option<IpAddr>) -> Result<Self> {
+        settings.check()?;
+        let (names, number) = match settings.device.as_deref().map(|d| (d, d.split_once(':'))) {
+            None => (Device::names()?, None),
+            Some((name, None)) => (vec![name.to_owned()], None),
+            Some((whole, Some((name, number)))) => {
+                let malformed = |_| Error::setting("device", whole, "like mlx5_0 or mlx5_0:1");
+                (vec![name.to_owned()], Some(number.parse::<u8>().map_err(malformed)?))
+            }
+        };
+        let (mut first, mut problems) = (None, Vec::new());
+        for name in &names {
+            let ports = match Device::open(name) {
+                Ok(device) => number
+                    .map_or(1..=device.limits().port_count, |number| number..=number)
+                    .map(|number| Self::on(&device, number, settings, reaches_peer))
+                    .collect(),
+                Err(error) => vec![Err(error)],
+            };
+            for port in ports {
+                match port {
+                    Ok(port) if port.has_address(reaches_peer) => return Ok(port),
+                    Ok(port) => drop(first.get_or_insert(port)),
+                    Err(error) if settings.device.is_some() => problems.push(error.to_string()),
+                    Err(error) => problems.push(format!("{name}: {error}")),
+                }
+            }
+        }
+        if problems.is_empty() {
+            problems.push("this host has no RDMA device".into());
+        }
+        first.ok_or_else(|| Error::Unavailable(problems.join("; ")))
+    }
+
+    fn on(device: &Device, number: u8, settings: &Settings, ip: Option<IpAddr>) -> Result<Self> {
+        let status = device.port_status(number)?;
+        if !status.active {
+            return Err(Error::Unavailable(format!("port {number} is down")));
+        }
+        let hints = GidHints { index: settings.gid_index_of(device.name()), reaches_peer: ip };
+        let gid = choose_gid(&device.gid_table(number)?, hints)?;
+        Ok(Self { device: device.clone(), number, status, gid, settings: settings.clone() })
+    }
+
+    fn has_address(&self, ip: Option<IpAddr>) -> bool {
+        ip.is_none_or(|ip| ip.to_canonical() == self.gid.entry.gid.ip())
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Its number on the device.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// Its state when it was opened.
+    pub fn status(&self) -> &PortStatus {
+        &self.status
+    }
+
+    /// The chosen GID, and why.
+    pub fn gid(&self) -> &GidChoice {
+        &self.gid
+    }
+
+    /// Whether its queue pairs should connect through [`cm`](crate::cm).
+    pub fn wants_rdma_cm(&self) -> bool {
+        self.settings.rdma_cm || self.device.limits().iwarp
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}, {}", self.device.name(), self.number, self.gid)
+    }
+}

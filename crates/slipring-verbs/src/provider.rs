@@ -1,0 +1,185 @@
+//! The provider contract on a real adapter.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::epoll;
+use slipring_fabric::{Capabilities, Event, Local, Provider, QueueId, RegionId, Work};
+use slotmap::SlotMap;
+
+use crate::{
+    Access, AsyncEvent, CompletionChannel, CompletionQueue, Depths, Error, Failure, Memory,
+    MemoryRegion, Outcome, Port, ProtectionDomain, QueuePair, Refused, Remote, Request, Result,
+    Slice, UnconnectedQueuePair,
+};
+
+/// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
+const ORDERED_VENDORS: [u32; 3] = [0x02c9, 0xff_ffff, 0x62_6d74];
+
+/// A port of an adapter, as a [`Provider`]. It reads the device's events itself.
+#[derive(Debug)]
+pub struct Verbs {
+    queues: SlotMap<QueueId, QueuePair>,
+    by_number: BTreeMap<u32, QueueId>,
+    regions: SlotMap<RegionId, MemoryRegion>,
+    completions: CompletionQueue,
+    channel: CompletionChannel,
+    domain: ProtectionDomain,
+    port: Port,
+    capabilities: Capabilities,
+    /// Watches the channel and the device's events.
+    epoll: OwnedFd,
+    broken: VecDeque<Event>,
+    device_failed: bool,
+}
+
+impl Verbs {
+    /// Makes a protection domain and a completion queue of `completion_depth` on `port`.
+    pub fn new(port: Port, completion_depth: usize) -> Result<Self> {
+        let (device, limits) = (port.device(), port.device().limits());
+        let channel = CompletionChannel::new(device)?;
+        let watch = || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            for fd in [channel.as_fd(), device.as_fd()] {
+                epoll::add(&epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            }
+            Ok::<_, rustix::io::Errno>(epoll)
+        };
+        let epoll = watch().map_err(|e| Error::os("watch the device", e))?;
+
+        let mut capabilities = Capabilities::new(completion_depth);
+        capabilities.ordered_placement =
+            port.settings.ordered_placement.unwrap_or(ORDERED_VENDORS.contains(&limits.vendor_id));
+        capabilities.acknowledged = !limits.iwarp;
+        capabilities.immediate_data = !limits.iwarp;
+        capabilities.atomics = limits.atomics;
+        capabilities.read_needs_remote_write = limits.iwarp;
+        capabilities.max_message_bytes = port.status().max_message_bytes;
+        capabilities.max_region_bytes = limits.region_bytes;
+        capabilities.numa_node = device.numa_node();
+        Ok(Self {
+            queues: SlotMap::with_key(),
+            by_number: BTreeMap::new(),
+            regions: SlotMap::with_key(),
+            completions: CompletionQueue::with_channel(&channel, completion_depth, 0)?,
+            channel,
+            domain: ProtectionDomain::new(device)?,
+            port,
+            capabilities,
+            epoll,
+            broken: VecDeque::new(),
+            device_failed: false,
+        })
+    }
+
+    /// The port that it runs on.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// Makes a queue pair. Connect it, then [`add`](Self::add) it.
+    pub fn prepare(&mut self, depths: Depths) -> Result<UnconnectedQueuePair> {
+        UnconnectedQueuePair::new(&self.domain, &self.port, &mut self.completions, depths)
+    }
+
+    /// Takes a connected queue pair that came from [`prepare`](Self::prepare).
+    pub fn add(&mut self, queue: QueuePair) -> QueueId {
+        self.capabilities.inline_bytes = queue.inline_bytes();
+        let (number, id) = (queue.number(), self.queues.insert(queue));
+        self.by_number.insert(number, id);
+        id
+    }
+}
+
+const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
+const NO_REGION: Error = Error::Invalid("the region is not registered");
+
+fn slice(regions: &SlotMap<RegionId, MemoryRegion>, local: Local) -> Option<Slice<'_>> {
+    Some(regions.get(local.region)?.slice(local.offset, local.len))
+}
+
+impl Provider for Verbs {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
+        let region = self.domain.register(memory.clone(), access)?;
+        let remote = region.remote();
+        Ok((self.regions.insert(region), remote))
+    }
+
+    fn deregister(&mut self, region: RegionId) -> Result<()> {
+        if self.regions.get(region).ok_or(NO_REGION)?.is_shared() {
+            return Err(Error::RegionBusy);
+        }
+        self.regions.remove(region).ok_or(NO_REGION)?.deregister().map(drop)
+    }
+
+    fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
+        let refuse = |error| Refused { accepted: 0, error };
+        let (queue, regions) = (self.queues.get_mut(queue).ok_or(refuse(NO_QUEUE))?, &self.regions);
+        if works.iter().filter_map(|work| work.local).any(|l| !regions.contains_key(l.region)) {
+            return Err(refuse(NO_REGION));
+        }
+        queue.post(works.iter().map(|&Work { op, local, token, signaled, fenced }| {
+            let local = local.and_then(|local| slice(regions, local));
+            Request { op, local, token, signaled, fenced }
+        }))
+    }
+
+    fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
+        let buffer = slice(&self.regions, buffer).ok_or(NO_REGION)?;
+        self.queues.get_mut(queue).ok_or(NO_QUEUE)?.post_receive(buffer, token)
+    }
+
+    fn destroy(&mut self, queue: QueueId) {
+        if let Some(queue) = self.queues.remove(queue) {
+            self.by_number.remove(&queue.number());
+        }
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        while let Some(completion) = self.completions.poll()? {
+            let Some(&queue) = self.by_number.get(&completion.queue_number) else { continue };
+            self.queues[queue].release_finished();
+            let token = completion.token;
+            return Ok(Some(match completion.outcome {
+                Ok(Outcome::Done) => Event::Completed { queue, token },
+                Ok(Outcome::Received { len, immediate }) => {
+                    Event::Received { queue, token, len, immediate }
+                }
+                Err(cause) => Event::Failed { queue, token, cause },
+            }));
+        }
+        if self.device_failed { Err(Failure::Device.into()) } else { Ok(self.broken.pop_front()) }
+    }
+
+    fn inspect(&mut self) -> Result<()> {
+        while let Some(event) = self.port.device().next_event()? {
+            tracing::debug!(device = self.port.device().name(), ?event);
+            match event {
+                AsyncEvent::QueuePairFailed { queue_number, cause } => {
+                    let queue = self.by_number.get(&queue_number);
+                    self.broken.extend(queue.map(|&queue| Event::Broken { queue, cause }));
+                }
+                AsyncEvent::CompletionQueueFailed | AsyncEvent::DeviceFailed => {
+                    self.device_failed = true;
+                }
+                // A port that flaps briefly is survived; one that stays down fails work in flight.
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.inspect()?;
+        while self.channel.next_event()?.is_some() {}
+        self.completions.arm()
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}

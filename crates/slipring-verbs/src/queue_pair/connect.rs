@@ -1,0 +1,144 @@
+//! Connecting a queue pair by an exchange of addresses.
+
+use slipring_fabric::route::Path;
+
+use super::QueuePair;
+use crate::{
+    Address, CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, SharedReceiveQueue,
+    Slice, sys,
+};
+
+/// Resends before a request fails. Soft-RoCE reads the largest value, 7, as "for ever".
+pub(crate) const RETRIES: u8 = 6;
+
+/// How long a peer that retries waits after finding no receive: 0.64 ms. Zero would mean 655 ms.
+pub(crate) const RNR_TIMER: u8 = 12;
+
+/// A queue pair that can take receives, but cannot yet send.
+#[derive(Debug)]
+pub struct UnconnectedQueuePair {
+    pub(crate) queue: QueuePair,
+    pub(crate) port: Port,
+    address: Address,
+}
+
+impl UnconnectedQueuePair {
+    /// Makes a queue pair on `port` that reports to `completions`.
+    pub fn new(
+        domain: &ProtectionDomain,
+        port: &Port,
+        completions: &mut CompletionQueue,
+        depths: Depths,
+    ) -> Result<Self> {
+        Self::initialize(QueuePair::create(domain, port, completions, depths, None)?, port)
+    }
+
+    /// Makes a queue pair that takes its receives from `shared`.
+    pub fn with_shared_receives(
+        domain: &ProtectionDomain,
+        port: &Port,
+        completions: &mut CompletionQueue,
+        send_depth: usize,
+        shared: &SharedReceiveQueue,
+    ) -> Result<Self> {
+        let depths = Depths { send: send_depth, receive: 0 };
+        Self::initialize(QueuePair::create(domain, port, completions, depths, Some(shared))?, port)
+    }
+
+    fn initialize(mut queue: QueuePair, port: &Port) -> Result<Self> {
+        let limits = port.device().limits();
+        let atomics = if limits.atomics { sys::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        let attr = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_INIT,
+            port_num: port.number(),
+            qp_access_flags: sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ | atomics,
+            ..Default::default()
+        };
+        let mask = sys::IBV_QP_STATE
+            | sys::IBV_QP_PKEY_INDEX
+            | sys::IBV_QP_PORT
+            | sys::IBV_QP_ACCESS_FLAGS;
+        queue.modify(attr, mask, "initialize the queue pair")?;
+
+        // A random start keeps out the packets of an earlier queue pair with this number.
+        let random = getrandom::u32()
+            .map_err(|e| Error::os("draw a packet number", std::io::Error::other(e.to_string())))?;
+        let address = Address {
+            queue_number: queue.number(),
+            first_packet: random & 0xff_ffff,
+            gid: port.gid().entry.gid,
+            kind: port.gid().entry.kind,
+            lid: port.status().lid,
+            needs_global_route: port.status().needs_global_route,
+            mtu_bytes: port.status().mtu_bytes.min(port.settings.max_mtu_bytes),
+            read_depth: limits.read_depth,
+        };
+        Ok(Self { queue, port: port.clone(), address })
+    }
+
+    /// What the peer must be told.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Posts a receive ahead of the peer's first message.
+    pub fn post_receive(&mut self, buffer: Slice<'_>, token: u64) -> Result<()> {
+        self.queue.post_receive(buffer, token)
+    }
+
+    /// Connects to `peer`. Send nothing until the peer has connected too.
+    pub fn connect(mut self, peer: &Address) -> Result<QueuePair> {
+        if self.port.device().limits().iwarp {
+            return Err(Error::Invalid("iWARP connects only through rdma_cm"));
+        }
+        let (path, settings) = (Path::between(&self.address, peer)?, &self.port.settings);
+        let route = sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw: peer.gid.0 },
+            // Zero spreads queue pairs over a network's paths by a hash of their numbers.
+            flow_label: 0,
+            sgid_index: self.port.gid().entry.index,
+            hop_limit: path.hop_limit.unwrap_or(0),
+            traffic_class: settings.traffic_class,
+        };
+        let mut attr = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_RTR,
+            ah_attr: sys::ibv_ah_attr {
+                grh: route,
+                is_global: path.hop_limit.is_some().into(),
+                dlid: peer.lid,
+                sl: settings.service_level,
+                port_num: self.port.number(),
+                ..Default::default()
+            },
+            path_mtu: path.mtu_bytes.ilog2() - 7,
+            dest_qp_num: peer.queue_number,
+            rq_psn: peer.first_packet,
+            max_dest_rd_atomic: path.read_depth,
+            min_rnr_timer: RNR_TIMER,
+            sq_psn: self.address.first_packet,
+            max_rd_atomic: path.read_depth,
+            timeout: settings.retry_timeout,
+            retry_cnt: RETRIES,
+            rnr_retry: 0,
+            ..Default::default()
+        };
+        let receiving = sys::IBV_QP_STATE
+            | sys::IBV_QP_AV
+            | sys::IBV_QP_PATH_MTU
+            | sys::IBV_QP_DEST_QPN
+            | sys::IBV_QP_RQ_PSN
+            | sys::IBV_QP_MAX_DEST_RD_ATOMIC
+            | sys::IBV_QP_MIN_RNR_TIMER;
+        self.queue.modify(attr, receiving, "find a route to the peer's GID")?;
+
+        attr.qp_state = sys::IBV_QPS_RTS;
+        let sending = sys::IBV_QP_STATE
+            | sys::IBV_QP_SQ_PSN
+            | sys::IBV_QP_MAX_QP_RD_ATOMIC
+            | sys::IBV_QP_TIMEOUT
+            | sys::IBV_QP_RETRY_CNT
+            | sys::IBV_QP_RNR_RETRY;
+        self.queue.modify(attr, sending, "make the queue pair ready to send")?;
+        Ok(self.queue)
+    }
+}

@@ -1,0 +1,184 @@
+//! Reliable connected queue pairs: making, inspecting and destroying them.
+#![allow(unsafe_code)]
+
+mod connect;
+mod post;
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+pub use connect::UnconnectedQueuePair;
+pub(crate) use connect::{RETRIES, RNR_TIMER};
+pub use post::Request;
+
+use crate::completion::RawQueue;
+use crate::ledger::{Kind, Ledger, MAX_DEPTH};
+use crate::receive::{self, RawSharedQueue};
+use crate::sys::{self, Handle};
+use crate::{
+    CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, SharedReceiveQueue, Slice, cm,
+};
+
+/// Inline data to ask for. More makes every send queue entry larger on real adapters.
+const INLINE_BYTES: u32 = 64;
+
+/// The terms on which a queue pair is connected, as the device reports them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Terms {
+    /// The path MTU.
+    pub mtu_bytes: u16,
+    /// The traffic class of its packets.
+    pub traffic_class: u8,
+    /// Their service level.
+    pub service_level: u8,
+    /// Whether it is in the error state.
+    pub failed: bool,
+}
+
+/// One end of a reliable connection.
+///
+/// A SEND that finds no posted receive fails at once, so count the peer's receives. Dropping the
+/// queue pair abandons its work and frees its buffers.
+#[derive(Debug)]
+pub struct QueuePair {
+    handle: Handle<sys::ibv_qp>,
+    domain: ProtectionDomain,
+    parents: (Arc<RawQueue>, Option<Arc<RawSharedQueue>>),
+    /// Its rdma_cm connection, which must outlive it.
+    pub(crate) connection: Option<cm::Id>,
+    sends: Ledger,
+    receives: Ledger,
+    chain: post::Chain,
+    inline_bytes: usize,
+    max_message_bytes: usize,
+}
+
+impl QueuePair {
+    fn create(
+        domain: &ProtectionDomain,
+        port: &Port,
+        completions: &mut CompletionQueue,
+        depths: Depths,
+        shared: Option<&SharedReceiveQueue>,
+    ) -> Result<Self> {
+        let (device, shared) = (domain.device(), shared.map(SharedReceiveQueue::parts));
+        device.check_same(port.device())?;
+        device.check_same(completions.device())?;
+        shared.map_or(Ok(()), |(_, domain, _)| device.check_same(domain.device()))?;
+        let limit = device.limits().queue_depth.min(MAX_DEPTH);
+        Error::check_range("send depth", depths.send, 1..=limit)?;
+        Error::check_range("receive depth", depths.receive, 0..=limit)?;
+
+        let raw_completions = completions.raw().handle.get()?;
+        let mut init = sys::ibv_qp_init_attr {
+            send_cq: raw_completions,
+            recv_cq: raw_completions,
+            srq: shared.map_or(Ok(null_mut()), |(queue, ..)| queue.handle.get())?,
+            qp_type: sys::IBV_QPT_RC,
+            ..Default::default()
+        };
+        let mut create = |max_inline_data| {
+            init.cap = sys::ibv_qp_cap {
+                max_send_wr: depths.send as u32,
+                max_recv_wr: depths.receive.max(1) as u32,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            };
+            // SAFETY: the domain and the queues in `init` are live, and of one device.
+            let raw = unsafe { (device.verbs().ibv_create_qp)(domain.raw()?, &mut init) };
+            Handle::new(raw, "create a reliable connected queue pair")
+        };
+        // No attribute gives the inline limit; asking for too much fails.
+        let handle = create(INLINE_BYTES).or_else(|_| create(0))?;
+
+        let queue = Self {
+            handle,
+            domain: domain.clone(),
+            parents: (completions.raw().clone(), shared.map(|(queue, ..)| queue.clone())),
+            connection: None,
+            sends: Ledger::new(Kind::Send, depths.send),
+            receives: Ledger::new(Kind::Receive, depths.receive),
+            chain: post::Chain::new(depths.send),
+            inline_bytes: init.cap.max_inline_data as usize,
+            max_message_bytes: port.status().max_message_bytes,
+        };
+        completions.watch(queue.sends.board());
+        completions.watch(shared.map_or(queue.receives.board(), |(.., board)| board));
+        Ok(queue)
+    }
+
+    /// Its number, as completions and events give it.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live, and its number never changes.
+        unsafe { (*self.handle.fields()).qp_num }
+    }
+
+    /// Sources up to this long are sent inline, which saves the adapter a fetch.
+    pub fn inline_bytes(&self) -> usize {
+        self.inline_bytes
+    }
+
+    /// Posts a buffer for one SEND or immediate. Fails with [`Error::Full`] if there is no room.
+    pub fn post_receive(&mut self, buffer: Slice<'_>, token: u64) -> Result<()> {
+        if self.has_shared_receives() {
+            return Err(Error::Invalid("this queue pair takes receives from a shared queue"));
+        }
+        let queue = (&self.handle, self.domain.device().ops().post_recv);
+        // SAFETY: the function and the ledger are this queue pair's.
+        unsafe { receive::post_receive(queue, (&self.domain, &mut self.receives), buffer, token) }
+    }
+
+    /// Lets go of the regions of work whose completions have been polled. Posting does so too.
+    pub fn release_finished(&mut self) {
+        self.sends.release_finished();
+        self.receives.release_finished();
+    }
+
+    /// Moves to the error state, which completes all its work as flushed.
+    pub fn fail(&mut self) -> Result<()> {
+        let attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        self.modify(attr, sys::IBV_QP_STATE, "stop the queue pair")
+    }
+
+    /// Asks the device how it is connected.
+    pub fn terms(&self) -> Result<Terms> {
+        let (mut attr, mut init) = (sys::ibv_qp_attr::default(), Default::default());
+        let mask = (sys::IBV_QP_STATE | sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV) as i32;
+        let query = self.domain.device().verbs().ibv_query_qp;
+        // SAFETY: the queue pair is live, and both structures are writable.
+        let status = unsafe { query(self.handle.get()?, &mut attr, mask, &mut init) };
+        sys::check(status, "query the queue pair")?;
+        Ok(Terms {
+            mtu_bytes: crate::port::mtu_bytes(attr.path_mtu),
+            traffic_class: attr.ah_attr.grh.traffic_class,
+            service_level: attr.ah_attr.sl,
+            failed: attr.qp_state == sys::IBV_QPS_ERR,
+        })
+    }
+
+    pub(crate) fn has_shared_receives(&self) -> bool {
+        self.parents.1.is_some()
+    }
+
+    pub(crate) fn modify(
+        &mut self,
+        mut attr: sys::ibv_qp_attr,
+        mask: u32,
+        operation: &'static str,
+    ) -> Result<()> {
+        let modify = self.domain.device().verbs().ibv_modify_qp;
+        // SAFETY: the queue pair is live, and the attributes hold no pointers.
+        sys::check(unsafe { modify(self.handle.get()?, &mut attr, mask as i32) }, operation)
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let regions = [self.sends.close(), self.receives.close()];
+        let held = (regions, self.domain.clone(), self.parents.clone());
+        // SAFETY: the matching destructor, on the last use. The regions go only after it.
+        unsafe { self.handle.destroy(self.domain.device().verbs().ibv_destroy_qp, &held) };
+    }
+}

@@ -1,0 +1,172 @@
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// Which adapter to use, and how its packets travel.
+///
+/// [`Port::open`](crate::Port::open) checks the values.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
+pub struct Settings {
+    pub(crate) device: Option<String>,
+    /// GID indexes, each for one device or for any.
+    gid_indexes: Vec<(Option<String>, u8)>,
+    pub(crate) traffic_class: u8,
+    pub(crate) service_level: u8,
+    pub(crate) retry_timeout: u8,
+    pub(crate) max_mtu_bytes: u16,
+    pub(crate) ordered_placement: Option<bool>,
+    pub(crate) rdma_cm: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            device: None,
+            gid_indexes: Vec::new(),
+            traffic_class: 0,
+            service_level: 0,
+            retry_timeout: 16,
+            max_mtu_bytes: 4096,
+            ordered_placement: None,
+            rdma_cm: false,
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by the `SLIPRING_*` variables that the methods below name.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let get = |name| lookup(name).map(|text| text.trim().to_owned()).filter(|t| !t.is_empty());
+        let mut settings = Self { device: get("SLIPRING_DEVICE"), ..Self::default() };
+        for item in get("SLIPRING_GID").iter().flat_map(|list| list.split(',')) {
+            let allowed = "an index from 0 to 255, or a list such as mlx5_0=3,mlx5_1=7";
+            settings = match item.split_once('=') {
+                Some((device, index)) => {
+                    settings.gid_index_for(device.trim(), parse("SLIPRING_GID", index, allowed)?)
+                }
+                None => settings.gid_index(parse("SLIPRING_GID", item, allowed)?),
+            };
+        }
+        for (name, field, range) in [
+            ("SLIPRING_TRAFFIC_CLASS", &mut settings.traffic_class, 0..=255),
+            ("SLIPRING_SERVICE_LEVEL", &mut settings.service_level, 0..=15),
+            ("SLIPRING_RETRY_TIMEOUT", &mut settings.retry_timeout, 1..=31),
+        ] {
+            if let Some(text) = get(name) {
+                *field = parse(name, &text, &format!("from {} to {}", range.start(), range.end()))?;
+                Error::check_range(name, *field, range)?;
+            }
+        }
+        let flag = |name| get(name).map(|text| parse(name, &text, "true or false")).transpose();
+        settings.ordered_placement = flag("SLIPRING_ORDERED_PLACEMENT")?;
+        settings.rdma_cm = flag("SLIPRING_RDMA_CM")?.unwrap_or(false);
+        Ok(settings)
+    }
+
+    /// Uses this device, as `mlx5_0` or with a port as `mlx5_0:2`. `SLIPRING_DEVICE`.
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self { device: Some(name.into()), ..self }
+    }
+
+    /// Uses this GID index. `SLIPRING_GID=3`.
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.gid_indexes.push((None, index));
+        self
+    }
+
+    /// Uses this GID index on one device. `SLIPRING_GID=mlx5_0=3,mlx5_1=7`.
+    pub fn gid_index_for(mut self, device: impl Into<String>, index: u8) -> Self {
+        self.gid_indexes.push((Some(device.into()), index));
+        self
+    }
+
+    /// Marks packets with this traffic class, which is four times the DSCP. It must match the
+    /// network's lossless class. Default 0. `SLIPRING_TRAFFIC_CLASS`.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class, ..self }
+    }
+
+    /// Uses this service level, 0 to 15. Default 0. `SLIPRING_SERVICE_LEVEL`.
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self { service_level, ..self }
+    }
+
+    /// Resends after 4.096 µs × 2^`exponent`, and gives up after seven tries. From 1 to 31.
+    /// Default 16, which is 268 ms a try. `SLIPRING_RETRY_TIMEOUT`.
+    pub fn retry_timeout(self, exponent: u8) -> Self {
+        Self { retry_timeout: exponent, ..self }
+    }
+
+    /// Caps the MTU, for a switch that allows less than the ports do. rdma_cm picks its own.
+    pub fn max_mtu_bytes(self, max_mtu_bytes: u16) -> Self {
+        Self { max_mtu_bytes, ..self }
+    }
+
+    /// States whether WRITEs land in the order they were posted. By default only NVIDIA adapters
+    /// and the kernel's software devices are trusted to. `SLIPRING_ORDERED_PLACEMENT`.
+    pub fn ordered_placement(self, ordered: bool) -> Self {
+        Self { ordered_placement: Some(ordered), ..self }
+    }
+
+    /// Connects through rdma_cm, which iWARP always does. `SLIPRING_RDMA_CM`.
+    pub fn rdma_cm(self, rdma_cm: bool) -> Self {
+        Self { rdma_cm, ..self }
+    }
+
+    pub(crate) fn gid_index_of(&self, device: &str) -> Option<u8> {
+        let latest = |wanted: Option<&str>| {
+            self.gid_indexes.iter().rfind(|(name, _)| name.as_deref() == wanted)
+        };
+        latest(Some(device)).or(latest(None)).map(|&(_, index)| index)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        Error::check_range("service_level", self.service_level, 0..=15)?;
+        Error::check_range("retry_timeout", self.retry_timeout, 1..=31)?;
+        if ![256, 512, 1024, 2048, 4096].contains(&self.max_mtu_bytes) {
+            let allowed = "a power of two from 256 to 4096";
+            return Err(Error::setting("max_mtu_bytes", self.max_mtu_bytes, allowed));
+        }
+        Ok(())
+    }
+}
+
+fn parse<T: FromStr>(name: &'static str, text: &str, allowed: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| Error::setting(name, format_args!("{text:?}"), allowed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables(|asked| (asked == name).then(|| value.into()))
+    }
+
+    #[test]
+    fn gid_can_be_set_for_each_device() {
+        let settings = with("SLIPRING_GID", "mlx5_0=3, 1 ,mlx5_1=7").unwrap();
+        let indexes = ["mlx5_0", "mlx5_1", "mlx5_2"].map(|name| settings.gid_index_of(name));
+        assert_eq!(indexes, [Some(3), Some(7), Some(1)]);
+        assert_eq!(with("SLIPRING_GID", "").unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn bad_variable_is_refused_with_its_name_value_and_range() {
+        let error = |name, value| with(name, value).unwrap_err().to_string();
+        assert_eq!(
+            error("SLIPRING_SERVICE_LEVEL", "16"),
+            "SLIPRING_SERVICE_LEVEL is 16, but must be from 0 to 15"
+        );
+        assert_eq!(
+            error("SLIPRING_TRAFFIC_CLASS", "high"),
+            "SLIPRING_TRAFFIC_CLASS is \"high\", but must be from 0 to 255"
+        );
+        assert!(error("SLIPRING_GID", "mlx5_0=").starts_with("SLIPRING_GID is \"\""));
+    }
+}

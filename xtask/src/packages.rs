@@ -1,0 +1,61 @@
+//! The Debian and Ubuntu packages that each task needs.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, bail};
+
+use crate::shell::{Run, command};
+
+/// For the feature `numa`.
+pub(crate) const NUMA: &str = "pkg-config libhwloc-dev";
+/// To boot guests with Soft-RoCE.
+pub(crate) const GUESTS: &str =
+    "qemu-system-x86 busybox-static cpio kmod xz-utils zstd iproute2 ibverbs-providers librdmacm1";
+/// To build rdma-sys, the ibverbs crate and our own declarations.
+pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
+    cmake make libudev-dev libnl-3-dev libnl-route-3-dev";
+/// The programs that the benchmarks compare with.
+pub(crate) const PEERS: &str = "ucx-utils perftest";
+
+fn succeeds(command: &mut Command) -> bool {
+    command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|s| s.success())
+}
+
+fn is_installed(package: &str) -> bool {
+    let status = command("dpkg-query --show --showformat=${db:Status-Status}").arg(package).output();
+    status.is_ok_and(|output| output.stdout.starts_with(b"installed"))
+}
+
+/// What to put before a command to run it as root, if that needs no password.
+fn root_prefix() -> Option<&'static str> {
+    if command("id -u").read().is_ok_and(|id| id.trim() == "0") {
+        return Some("");
+    }
+    succeeds(&mut command("sudo -n true")).then_some("sudo -n")
+}
+
+/// Fetches the package lists, if that is allowed.
+pub(crate) fn refresh() -> Result<()> {
+    root_prefix().map_or(Ok(()), |prefix| command(&format!("{prefix} apt-get update -qq")).run())
+}
+
+/// Installs what is missing from `lists`, or fails with the command that would.
+pub(crate) fn require(lists: &[&str]) -> Result<()> {
+    let mut missing: Vec<&str> = lists.iter().flat_map(|list| list.split_whitespace()).collect();
+    missing.sort_unstable();
+    missing.dedup();
+    if !succeeds(&mut command("apt-get --version")) {
+        eprintln!("Not Debian or Ubuntu; assuming the equivalents of: {}", missing.join(" "));
+        return Ok(());
+    }
+    missing.retain(|package| !is_installed(package));
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let install = format!("apt-get install -y -qq --no-install-recommends {}", missing.join(" "));
+    let Some(prefix) = root_prefix() else {
+        bail!("some packages are missing. Run:\n\n    sudo apt-get update && sudo {install}\n");
+    };
+    refresh()?;
+    command(&format!("{prefix} env DEBIAN_FRONTEND=noninteractive {install}")).run()
+}

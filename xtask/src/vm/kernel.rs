@@ -1,0 +1,104 @@
+//! A distribution's kernel with Soft-RoCE, unpacked into a cache and never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+
+use crate::packages;
+use crate::shell::{Run, command};
+
+/// Packages that lead to a kernel, the best Soft-RoCE first.
+const CANDIDATES: [&str; 3] = ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
+
+const MODULES: [&str; 9] = [
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "virtio_net",
+    "dummy",
+    "sch_netem",
+    // Soft-RoCE asks for this by algorithm, not as a dependency.
+    "crc32_generic",
+    "rdma_rxe",
+    "rdma_ucm",
+];
+
+/// A kernel image, and the modules that a guest loads, numbered in loading order.
+pub(super) struct Kernel {
+    pub(super) image: PathBuf,
+    pub(super) modules: PathBuf,
+}
+
+impl Kernel {
+    pub(super) fn fetch() -> Result<Self> {
+        let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let cache = cache.context("neither XDG_CACHE_HOME nor HOME is set")?.join("slipring");
+        let folder = cache.join("guest-kernel");
+        if !folder.exists() {
+            fs::create_dir_all(&cache)?;
+            let scratch = tempfile::tempdir_in(&cache)?;
+            let ready = scratch.path().join("ready");
+            unpack(scratch.path(), &ready)?;
+            fs::rename(ready, &folder)?;
+        }
+        Ok(Self { image: folder.join("vmlinuz"), modules: folder.join("modules") })
+    }
+}
+
+/// The packages that hold the image and modules which `package` stands for.
+fn parts_of(package: &str) -> Vec<String> {
+    let output = command("apt-cache depends --important").arg(package).stderr(Stdio::null()).output();
+    let text = output.map(|output| output.stdout).unwrap_or_default();
+    let mut parts = Vec::new();
+    for name in String::from_utf8_lossy(&text).lines().filter_map(|l| l.split("Depends: ").nth(1)) {
+        if ["linux-image-", "linux-modules-", "linux-binary-"].iter().any(|p| name.starts_with(p)) {
+            parts.push(name.to_owned());
+            if !name.starts_with("linux-modules-") {
+                parts.extend(parts_of(name));
+            }
+        }
+    }
+    parts
+}
+
+fn unpack(scratch: &Path, ready: &Path) -> Result<()> {
+    packages::refresh()?;
+    let parts = CANDIDATES.into_iter().map(parts_of).find(|parts| !parts.is_empty());
+    let parts = parts.with_context(|| format!("apt offers none of {CANDIDATES:?}"))?;
+    command("apt-get download -qq -o APT::Sandbox::User=root")
+        .args(parts)
+        .current_dir(scratch)
+        .run()?;
+    let tree = scratch.join("tree");
+    for package in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
+        command("dpkg-deb --extract").arg(package.path()).arg(&tree).run()?;
+    }
+    if !tree.join("lib").exists() {
+        std::os::unix::fs::symlink("usr/lib", tree.join("lib"))?;
+    }
+    let release = fs::read_dir(tree.join("lib/modules"))?.next().context("no modules")??.file_name();
+    let release = release.to_string_lossy();
+    command("depmod --basedir").arg(&tree).arg(&*release).run()?;
+
+    fs::create_dir_all(ready.join("modules"))?;
+    fs::copy(tree.join(format!("boot/vmlinuz-{release}")), ready.join("vmlinuz"))?;
+    let mut resolve = command(&format!("modprobe --show-depends --set-version {release} --dirname"));
+    // Newer kernels have no separate crc32 module, so a missing name is no error here.
+    let plan = resolve.arg(&tree).arg("--all").args(MODULES).output()?.stdout;
+    let plan = String::from_utf8_lossy(&plan);
+    let mut files: Vec<&str> = Vec::new();
+    for file in plan.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()) {
+        if !files.contains(&file) {
+            files.push(file);
+        }
+    }
+    for (order, file) in files.into_iter().enumerate() {
+        let tool = if file.ends_with(".zst") { "zstd -dcq" } else { "xz -dcf" };
+        let plain = fs::File::create(ready.join(format!("modules/{order:03}.ko")))?;
+        command(tool).arg(file).stdout(plain).read()?;
+    }
+    Ok(())
+}
