@@ -3,8 +3,6 @@ use std::str::FromStr;
 use crate::{Error, Result};
 
 /// Which adapter to use, and how its packets travel.
-///
-/// [`Port::open`](crate::Port::open) checks the values.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Settings {
@@ -125,7 +123,8 @@ impl Settings {
         latest(Some(device)).or(latest(None)).map(|&(_, index)| index)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Refuses a value that is out of range.
+    pub fn check(&self) -> Result<()> {
         Error::check_range("service_level", self.service_level, 0..=15)?;
         Error::check_range("retry_timeout", self.retry_timeout, 1..=31)?;
         if ![256, 512, 1024, 2048, 4096].contains(&self.max_mtu_bytes) {

@@ -62,6 +62,9 @@ impl MemoryWindow {
         };
         // SAFETY: the window and the region are live during the call, which copies their keys.
         unsafe { queue.post_local(&self.domain, request, slice.region, token) }?;
+        // SAFETY: the window is live and exclusively ours. The next bind reads its current key
+        // from here, and for type 2 it is the caller who must keep that up to date.
+        unsafe { (*self.handle.get()?).rkey = key };
         self.key = key;
         self.bound_to = Some(slice.region.clone());
         Ok(Remote { key, address })

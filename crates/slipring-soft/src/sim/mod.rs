@@ -87,6 +87,11 @@ impl Network {
         self.world().settle();
     }
 
+    /// A number that follows from the seed, for the code under test.
+    pub fn random(&self) -> u64 {
+        self.world().random.u64(..)
+    }
+
     /// The virtual time.
     pub fn now(&self) -> Duration {
         self.world().now

@@ -1,0 +1,142 @@
+//! Giving a handshake a real socket, clock and randomness, or simulated ones.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::sockopt;
+use slipring_fabric::Owner;
+use slipring_soft::sim::{Network, Profile};
+
+use crate::handshake::{Handshake, Role, Side};
+use crate::stream::{Stream, wait};
+use crate::{Error, Link, Options, Result, Transport};
+
+fn fill_random(bytes: &mut [u8]) -> Result<()> {
+    getrandom::fill(bytes)
+        .map_err(|e| Error::os("get random bytes", io::Error::other(e.to_string())))
+}
+
+/// This process's random identity. A forked child draws its own.
+fn incarnation() -> Result<[u8; 16]> {
+    static DRAWN: Mutex<Option<(Owner, [u8; 16])>> = Mutex::new(None);
+    let mut drawn = DRAWN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, bytes)) = drawn.filter(|(owner, _)| owner.is_current()) {
+        return Ok(bytes);
+    }
+    let mut bytes = [0; 16];
+    fill_random(&mut bytes)?;
+    Ok(drawn.insert((Owner::current(), bytes)).1)
+}
+
+impl Side {
+    pub(crate) fn over_tcp(role: Role, options: &Options, socket: TcpStream) -> Result<Self> {
+        let prepare = || {
+            socket.set_nodelay(true)?;
+            // An idle link finds a vanished host within 13 s.
+            sockopt::set_socket_keepalive(&socket, true)?;
+            sockopt::set_tcp_keepidle(&socket, Duration::from_secs(5))?;
+            sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(2))?;
+            sockopt::set_tcp_keepcnt(&socket, 4)?;
+            io::Result::Ok((socket.local_addr()?.ip(), socket.peer_addr()?))
+        };
+        let (local_ip, peer_addr) = prepare().map_err(|e| Error::os("set up the socket", e))?;
+        Ok(Self {
+            role,
+            options: options.clone(),
+            stream: Stream::new(socket),
+            local_ip,
+            peer_addr,
+            incarnation: incarnation()?,
+            random: Box::new(fill_random),
+            adapter: None,
+        })
+    }
+
+    /// A client and a server, on a socket pair and new adapters of `network`.
+    pub(crate) fn simulated(
+        network: &Network,
+        profiles: [Profile; 2],
+        options: [&Options; 2],
+    ) -> Result<[Self; 2]> {
+        let (a, b) = UnixStream::pair().map_err(|e| Error::os("create a socket pair", e))?;
+        let [client, server] = profiles.map(|profile| network.adapter(profile));
+        let ends = [(Role::Client, a, client, options[0]), (Role::Server, b, server, options[1])];
+        Ok(ends.map(|(role, socket, adapter, options)| {
+            let mut random = fastrand::Rng::with_seed(network.random());
+            Self {
+                role,
+                options: options.clone().transport(Transport::Sim),
+                stream: Stream::new(socket),
+                local_ip: Ipv4Addr::LOCALHOST.into(),
+                peer_addr: (Ipv4Addr::LOCALHOST, 0).into(),
+                incarnation: random.u128(..).to_le_bytes(),
+                random: Box::new(move |bytes| {
+                    random.fill(bytes);
+                    Ok(())
+                }),
+                adapter: Some(adapter),
+            }
+        }))
+    }
+}
+
+/// Runs both ends of a handshake on the virtual clock of `network`.
+pub(crate) fn simulate(network: &Network, sides: [Side; 2]) -> [Result<Link>; 2] {
+    let epoch = Instant::now();
+    let mut handshakes = sides.map(|side| Some(Handshake::new(side, epoch + network.now())));
+    let mut results = [None, None];
+    loop {
+        for (handshake, result) in handshakes.iter_mut().zip(&mut results) {
+            if let Some(done) = handshake.as_mut().and_then(|h| h.poll(epoch + network.now())) {
+                (*handshake, *result) = (None, Some(done));
+            }
+        }
+        if let [Some(client), Some(server)] = results {
+            return [client, server];
+        }
+        network.settle();
+        network.advance(Duration::from_micros(50));
+    }
+}
+
+impl Link {
+    /// Connects to a [`Listener`](crate::Listener), with [`Options::from_env`].
+    pub fn connect(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::connect_with(address, &Options::from_env()?)
+    }
+
+    /// Connects to a [`Listener`](crate::Listener), trying each address that the name has.
+    pub fn connect_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        options.check()?;
+        let mut socket = Err(io::Error::new(io::ErrorKind::NotFound, "the name has no address"));
+        for address in address.to_socket_addrs().map_err(|e| Error::os("resolve the address", e))? {
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, options.timeout));
+        }
+        let socket = socket.map_err(|e| Error::os("connect", e))?;
+        let side = Side::over_tcp(Role::Client, options, socket)?;
+        let mut handshake = Handshake::new(side, Instant::now());
+        loop {
+            if let Some(result) = handshake.poll(Instant::now()) {
+                return result;
+            }
+            let socket = handshake.socket().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            wait(&mut Vec::from_iter(socket), Some(handshake.due()))?;
+        }
+    }
+
+    /// Joins two new adapters of a simulated network by the real handshake. The first link is the
+    /// client's.
+    pub fn simulated(
+        network: &Network,
+        profiles: [Profile; 2],
+        options: &Options,
+    ) -> Result<(Self, Self)> {
+        options.clone().transport(Transport::Sim).check()?;
+        let [client, server] = simulate(network, Side::simulated(network, profiles, [options; 2])?);
+        Ok((client?, server?))
+    }
+}

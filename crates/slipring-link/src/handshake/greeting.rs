@@ -1,0 +1,96 @@
+//! The opening of a handshake: versions, identity and admission.
+//!
+//! The client speaks first, and proves its key first, so a stranger learns nothing that depends on
+//! the key.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Role, Talk};
+use crate::{Error, Result};
+
+/// Optional abilities of this build. There are none yet; a peer's unknown bits are ignored.
+const FEATURES: u64 = 0;
+
+const HAS_KEY: u32 = 1;
+
+/// Every version begins its greeting so. Later ones may add bytes.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Hello {
+    oldest_version: U16,
+    newest_version: U16,
+    flags: U32,
+    features: U64,
+    incarnation: [u8; 16],
+    nonce: [u8; 32],
+}
+
+/// What the greeting settled.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Terms {
+    pub(crate) version: u16,
+    pub(crate) peer_incarnation: u128,
+}
+
+impl Talk {
+    pub(super) async fn greet(&mut self) -> Result<Terms> {
+        let (stream, versions) = (self.side.stream.clone(), self.side.options.versions.clone());
+        let ours = Hello {
+            oldest_version: (*versions.start()).into(),
+            newest_version: (*versions.end()).into(),
+            flags: (if self.side.options.key.is_some() { HAS_KEY } else { 0 }).into(),
+            features: FEATURES.into(),
+            incarnation: self.side.incarnation,
+            nonce: self.random()?,
+        };
+        let speak = || stream.send_magic().and_then(|()| stream.send(Ok(ours.as_bytes())));
+        if self.side.role == Role::Client {
+            speak()?;
+        }
+        stream.expect_magic().await?;
+        let received = stream.receive().await?;
+        let (theirs, _) = Hello::read_from_prefix(&received).map_err(|_| Error::Malformed)?;
+        if self.side.role == Role::Server {
+            speak()?;
+        }
+
+        // Each end now has both greetings, so each can name the same refusal.
+        let offered = theirs.oldest_version.get()..=theirs.newest_version.get();
+        let version = *versions.end().min(offered.end());
+        if !versions.contains(&version) || !offered.contains(&version) {
+            return Err(Error::Version { ours: versions, theirs: offered });
+        }
+        let transcript = match self.side.role {
+            Role::Client => [ours.as_bytes(), &received].concat(),
+            Role::Server => [&received, ours.as_bytes()].concat(),
+        };
+        self.admit(theirs.flags.get() & HAS_KEY != 0, &transcript).await?;
+        Ok(Terms { version, peer_incarnation: u128::from_le_bytes(theirs.incarnation) })
+    }
+
+    /// Mutual challenge and response. The transcript holds both nonces and both version ranges.
+    async fn admit(&mut self, peer_has_key: bool, transcript: &[u8]) -> Result<()> {
+        const MISMATCH: Error = Error::NotAdmitted("the keys differ");
+        let stream = &self.side.stream;
+        let key = match (&self.side.options.key, peer_has_key) {
+            (None, false) => return Ok(()),
+            (None, true) => return Err(Error::NotAdmitted("the peer has a key and we have none")),
+            (Some(_), false) => return Err(Error::NotAdmitted("the peer has no key")),
+            (Some(key), true) => key,
+        };
+        if self.side.role == Role::Client {
+            stream.send(Ok(&key.prove("client", transcript)))?;
+            return match stream.receive().await {
+                Ok(proof) if key.verify("server", transcript, &proof) => Ok(()),
+                Ok(_) | Err(Error::Declined(_)) => Err(MISMATCH),
+                Err(error) => Err(error),
+            };
+        }
+        if key.verify("client", transcript, &stream.receive().await?) {
+            return stream.send(Ok(&key.prove("server", transcript)));
+        }
+        stream.send(Err("the keys differ"))?;
+        Err(MISMATCH)
+    }
+}

@@ -1,0 +1,229 @@
+//! The handshake. It is handed its socket, its randomness and the time, and never blocks.
+//!
+//! After the [greeting], the transports are tried in a fixed order. Each takes a few rounds, in which
+//! both ends send one frame and read one. If either declines, both move on to the next transport.
+
+mod greeting;
+mod rdma;
+mod shm;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+pub(crate) use greeting::Terms;
+use slipring_fabric::{Domain, QueueId};
+use slipring_soft::{Tcp, sim};
+
+use crate::provider::Choice;
+use crate::stream::Stream;
+use crate::{AnyProvider, Error, Link, Options, Result, Transport};
+
+/// Room for the deepest send queue and all receives.
+const COMPLETION_DEPTH: usize = 1024;
+
+/// How often to look at an adapter while it connects.
+const TICK: Duration = Duration::from_millis(1);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Client,
+    Server,
+}
+
+/// Fills a buffer with random bytes.
+pub(crate) type Random = Box<dyn FnMut(&mut [u8]) -> Result<()> + Send>;
+
+/// All that one end of a handshake is given.
+pub(crate) struct Side {
+    pub(crate) role: Role,
+    pub(crate) options: Options,
+    pub(crate) stream: Stream,
+    pub(crate) local_ip: IpAddr,
+    pub(crate) peer_addr: SocketAddr,
+    pub(crate) incarnation: [u8; 16],
+    pub(crate) random: Random,
+    /// Stands in for the host's adapters.
+    pub(crate) adapter: Option<sim::Adapter>,
+}
+
+/// What a handshake's future and its driver tell each other.
+#[derive(Debug)]
+struct Pace {
+    now: Instant,
+    /// The future waits for an adapter, not for its socket.
+    ticking: bool,
+}
+
+#[derive(Debug, Clone)]
+struct Clock(Arc<Mutex<Pace>>);
+
+impl Clock {
+    fn pace(&self) -> MutexGuard<'_, Pace> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A handshake under way. Poll it when its socket is readable, and at [`due`](Self::due).
+pub(crate) struct Handshake {
+    future: Pin<Box<dyn Future<Output = Result<Link>> + Send>>,
+    stream: Stream,
+    clock: Clock,
+    timeout: Duration,
+    started: Instant,
+    pub(crate) peer_addr: SocketAddr,
+}
+
+impl Handshake {
+    pub(crate) fn new(side: Side, now: Instant) -> Self {
+        let clock = Clock(Arc::new(Mutex::new(Pace { now, ticking: true })));
+        Self {
+            stream: side.stream.clone(),
+            clock: clock.clone(),
+            timeout: side.options.timeout,
+            started: now,
+            peer_addr: side.peer_addr,
+            future: Box::pin(Talk { side, clock }.run()),
+        }
+    }
+
+    /// Goes as far as it can. Once it has given a result, it must not be polled again.
+    pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Link>> {
+        *self.clock.pace() = Pace { now, ticking: false };
+        match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(result) => Some(result),
+            Poll::Pending => {
+                (now >= self.started + self.timeout).then_some(Err(Error::TimedOut(self.timeout)))
+            }
+        }
+    }
+
+    pub(crate) fn due(&self) -> Instant {
+        let pace = self.clock.pace();
+        if pace.ticking { pace.now + TICK } else { self.started + self.timeout }
+    }
+
+    /// The socket, unless its next frame would stay unread and keep it readable.
+    pub(crate) fn socket(&self) -> Option<BorrowedFd<'_>> {
+        (!self.clock.pace().ticking).then(|| self.stream.as_fd())
+    }
+}
+
+impl fmt::Debug for Handshake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handshake").field("peer_addr", &self.peer_addr).finish_non_exhaustive()
+    }
+}
+
+/// Why a transport was given up.
+enum Stop {
+    /// Both ends go on to the next.
+    Declined(String),
+    Fatal(Error),
+}
+
+type Attempt<T> = Result<T, Stop>;
+
+/// A connected queue pair, and where it runs.
+pub(crate) struct Connection {
+    pub(crate) domain: Domain<AnyProvider>,
+    pub(crate) queue: QueueId,
+    pub(crate) route: String,
+}
+
+struct Talk {
+    side: Side,
+    clock: Clock,
+}
+
+impl Talk {
+    async fn run(mut self) -> Result<Link> {
+        let terms = self.greet().await?;
+        let mut reasons = Vec::new();
+        for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {
+            match self.attempt(transport).await {
+                Ok(connection) => {
+                    return Link::new(self.side, terms, connection, reasons.join("; "));
+                }
+                Err(Stop::Declined(why)) => reasons.push(format!("{transport}: {why}")),
+                Err(Stop::Fatal(error)) => return Err(error),
+            }
+        }
+        Err(Error::NoTransport(reasons.join("; ")))
+    }
+
+    async fn attempt(&mut self, transport: Transport) -> Attempt<Connection> {
+        let simulated = transport == Transport::Verbs && self.side.adapter.is_some();
+        let allowed = match self.side.options.transport {
+            Some(required) if required != transport && !simulated => {
+                Err(slipring_fabric::Error::Unavailable(format!("{required} is required")))
+            }
+            _ => Ok(()),
+        };
+        match transport {
+            Transport::Shm => self.try_shm(allowed).await,
+            Transport::Tcp => self.confirm(allowed.and_then(|()| self.open_tcp())).await,
+            Transport::Verbs | Transport::Sim => self.try_rdma(allowed).await,
+        }
+    }
+
+    fn open_tcp(&self) -> slipring_fabric::Result<Connection> {
+        let socket = self.side.stream.as_fd().try_clone_to_owned();
+        let socket = socket.map_err(|e| slipring_fabric::Error::os("copy a descriptor", e))?;
+        let mut provider = Tcp::new(COMPLETION_DEPTH)?;
+        let queue = provider.add(TcpStream::from(socket), self.side.options.depths())?;
+        Ok(self.connection(Choice::Tcp(provider.into()), queue, "the handshake's socket".into()))
+    }
+
+    fn connection(&self, choice: Choice, queue: QueueId, route: String) -> Connection {
+        let mut domain = Domain::new(AnyProvider(choice));
+        domain.adopt(queue, self.side.options.depths());
+        Connection { domain, queue, route }
+    }
+
+    /// One round. `ours` is what this end has made with the payload to send, or why it could not.
+    /// Returns that thing and the peer's payload.
+    fn round<T: Send>(
+        &self,
+        ours: slipring_fabric::Result<(T, Vec<u8>)>,
+    ) -> impl Future<Output = Attempt<(T, Vec<u8>)>> + Send + use<T> {
+        let stream = self.side.stream.clone();
+        async move {
+            let ours = ours.map_err(|error| error.to_string());
+            let frame = ours.as_ref().map(|(_, payload)| &payload[..]).map_err(String::as_str);
+            stream.send(frame).map_err(Stop::Fatal)?;
+            match (ours, stream.receive().await) {
+                (Ok((made, _)), Ok(theirs)) => Ok((made, theirs)),
+                (Ok(_), Err(Error::Declined(why))) => {
+                    Err(Stop::Declined(format!("at the peer, {why}")))
+                }
+                (Err(ours), Err(Error::Declined(theirs))) if ours != theirs => {
+                    Err(Stop::Declined(format!("{ours}, and at the peer, {theirs}")))
+                }
+                (Err(ours), Ok(_) | Err(Error::Declined(_))) => Err(Stop::Declined(ours)),
+                (_, Err(error)) => Err(Stop::Fatal(error)),
+            }
+        }
+    }
+
+    /// A round with nothing to say but "so far, so good".
+    fn confirm<T: Send>(
+        &self,
+        ours: slipring_fabric::Result<T>,
+    ) -> impl Future<Output = Attempt<T>> + Send + use<T> {
+        let round = self.round(ours.map(|made| (made, Vec::new())));
+        async { Ok(round.await?.0) }
+    }
+
+    fn random<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        (self.side.random)(&mut bytes).map(|()| bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,34 @@
+//! Trying shared memory. The proof is the real thing: each end maps the other's pipe.
+
+use slipring_fabric::{Error, Result};
+use slipring_soft::Shm;
+use slipring_soft::shm::{Admit, HalfPipe, Invitation, Rendezvous};
+
+use super::{Attempt, COMPLETION_DEPTH, Connection, Role, Stop, Talk};
+use crate::provider::Choice;
+
+impl Talk {
+    /// Three rounds: the server invites, the client dials, the server accepts; and one to confirm.
+    pub(super) async fn try_shm(&mut self, allowed: Result<()>) -> Attempt<Connection> {
+        let admit = if self.side.options.key.is_some() { Admit::AnyUser } else { Admit::SameUser };
+        let half = if self.side.role == Role::Server {
+            let invitation = Invitation(self.random().map_err(Stop::Fatal)?);
+            let opened = allowed.and_then(|()| Rendezvous::open(invitation));
+            let (rendezvous, _) = self.round(opened.map(|r| (r, invitation.0.to_vec()))).await?;
+            self.confirm(Ok(())).await?;
+            self.confirm(rendezvous.accept(admit)).await?
+        } else {
+            let ((), invitation) = self.round(allowed.map(|()| ((), Vec::new()))).await?;
+            let invitation = invitation.try_into().map_err(|_| Error::Invalid("bad invitation"));
+            let half = self.confirm(invitation.and_then(|i| Invitation(i).dial(admit))).await?;
+            self.confirm(Ok(half)).await?
+        };
+        self.confirm(self.open_shm(half)).await
+    }
+
+    fn open_shm(&self, half: HalfPipe) -> Result<Connection> {
+        let mut provider = Shm::new(COMPLETION_DEPTH)?;
+        let queue = provider.add(half.finish()?, self.side.options.depths())?;
+        Ok(self.connection(Choice::Shm(provider.into()), queue, "sealed memfd".into()))
+    }
+}

@@ -1,0 +1,37 @@
+//! Connects two processes by host and port, over the best transport that both can prove works.
+//!
+//! The handshake runs on TCP. It agrees on a version, checks the pre-shared key if there is one, and
+//! then tries shared memory, verbs and TCP in turn. No memory key or descriptor is revealed before
+//! admission. The resulting [`Link`] is one connected queue pair, and says why it is not on a better
+//! transport.
+//!
+//! ```
+//! use slipring_link::{Link, Listener, Transport};
+//!
+//! let mut listener = Listener::bind("127.0.0.1:0")?;
+//! let address = listener.local_addr();
+//! let server = std::thread::spawn(move || listener.accept());
+//! let link = Link::connect(address)?;
+//! assert_eq!(link.transport(), Transport::Shm);
+//! # server.join().unwrap()?;
+//! # Ok::<(), slipring_link::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod connect;
+mod error;
+mod handshake;
+mod key;
+mod link;
+mod listener;
+mod options;
+mod provider;
+mod stream;
+
+pub use error::{Error, Result};
+pub use key::Key;
+pub use link::Link;
+pub use listener::Listener;
+pub use options::Options;
+pub use provider::{AnyProvider, Transport};
+pub use slipring_verbs::Settings as VerbsSettings;

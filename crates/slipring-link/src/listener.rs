@@ -1,0 +1,126 @@
+use std::collections::VecDeque;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use crate::handshake::{Handshake, Role, Side};
+use crate::stream::wait;
+use crate::{Error, Link, Options, Result};
+
+/// Handshakes under way at once. Beyond this the oldest is dropped, so that silent clients cannot
+/// keep others out.
+const MAX_PENDING: usize = 256;
+/// New connections taken between two turns of those under way.
+const ACCEPTS_PER_TURN: usize = 16;
+
+/// Accepts links on a TCP port.
+///
+/// Handshakes proceed side by side, and only while a thread is in [`accept`](Self::accept). One that
+/// fails is logged through `tracing` and forgotten. Each costs a descriptor and no thread.
+#[derive(Debug)]
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    options: Options,
+    pending: VecDeque<Handshake>,
+}
+
+impl Listener {
+    /// Listens with [`Options::from_env`]. Port zero picks a free one.
+    pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        Self::bind_with(address, &Options::from_env()?)
+    }
+
+    /// Listens with `options`.
+    pub fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
+        options.check()?;
+        let bound = TcpListener::bind(address).and_then(|socket| {
+            socket.set_nonblocking(true)?;
+            Ok((socket.local_addr()?, socket))
+        });
+        let (address, socket) = bound.map_err(|e| Error::os("listen", e))?;
+        Ok(Self { socket, address, options: options.clone(), pending: VecDeque::new() })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits for the next peer to finish its handshake.
+    pub fn accept(&mut self) -> Result<Link> {
+        loop {
+            if let Some(link) = self.turn(None)? {
+                return Ok(link);
+            }
+        }
+    }
+
+    /// Like [`accept`](Self::accept), but gives `None` after `timeout`.
+    pub fn accept_timeout(&mut self, timeout: Duration) -> Result<Option<Link>> {
+        let deadline = Instant::now().checked_add(timeout);
+        loop {
+            let link = self.turn(deadline)?;
+            if link.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(link);
+            }
+        }
+    }
+
+    /// Sleeps until something happens, and deals with it.
+    fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Link>> {
+        let sockets = self.pending.iter().filter_map(Handshake::socket);
+        let mut fds: Vec<_> =
+            sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        fds.push(PollFd::new(&self.socket, PollFlags::IN));
+        wait(&mut fds, self.pending.iter().map(Handshake::due).chain(deadline).min())?;
+
+        let (now, mut readable) = (Instant::now(), fds.iter().map(|fd| !fd.revents().is_empty()));
+        let is_ready = |handshake: &Handshake| {
+            (handshake.socket().is_some() && readable.next() == Some(true))
+                || handshake.due() <= now
+        };
+        let ready: Vec<bool> = self.pending.iter().map(is_ready).collect();
+        let mut index = 0;
+        for ready in ready {
+            let Some(result) = ready.then(|| self.pending[index].poll(now)).flatten() else {
+                index += 1;
+                continue;
+            };
+            let peer = self.pending.remove(index).map(|handshake| handshake.peer_addr);
+            match result {
+                Ok(link) => return Ok(Some(link)),
+                Err(error @ (Error::Foreign | Error::HungUp | Error::TimedOut(_))) => {
+                    tracing::debug!(?peer, %error, "dropped a client");
+                }
+                Err(error) => tracing::warn!(?peer, %error, "refused a client"),
+            }
+        }
+        self.take_connections(now).map(|()| None)
+    }
+
+    fn take_connections(&mut self, now: Instant) -> Result<()> {
+        for _ in 0..ACCEPTS_PER_TURN {
+            let socket = match self.socket.accept() {
+                Ok((socket, _)) => socket,
+                Err(error) => match Errno::from_io_error(&error) {
+                    Some(Errno::AGAIN) => break,
+                    Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
+                        let evicted = self.pending.pop_front();
+                        return evicted.map(drop).ok_or_else(|| Error::os("accept", error));
+                    }
+                    // The client failed before we got to it.
+                    _ => continue,
+                },
+            };
+            let Ok(side) = Side::over_tcp(Role::Server, &self.options, socket) else { continue };
+            if self.pending.len() == MAX_PENDING {
+                self.pending.pop_front();
+            }
+            self.pending.push_back(Handshake::new(side, now));
+        }
+        Ok(())
+    }
+}

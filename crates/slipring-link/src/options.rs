@@ -1,0 +1,98 @@
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use slipring_fabric::{Depths, Error};
+use slipring_verbs::Port;
+
+use crate::{Key, Result, Transport, VerbsSettings};
+
+/// How to connect and whom to admit.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Options {
+    pub(crate) transport: Option<Transport>,
+    pub(crate) key: Option<Key>,
+    pub(crate) timeout: Duration,
+    pub(crate) verbs: VerbsSettings,
+    pub(crate) send_depth: usize,
+    pub(crate) versions: RangeInclusive<u16>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            transport: None,
+            key: None,
+            timeout: Duration::from_secs(10),
+            verbs: VerbsSettings::default(),
+            send_depth: 256,
+            versions: 1..=1,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults, changed by `SLIPRING_TRANSPORT`, `SLIPRING_KEY_FILE` and the variables of
+    /// [`VerbsSettings`].
+    pub fn from_env() -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let transport = variable("SLIPRING_TRANSPORT").unwrap_or("auto".into());
+        let transport = match transport.to_string_lossy().trim() {
+            "auto" => None,
+            name => Some(name.parse().map_err(|_| {
+                let allowed = "auto, shm, verbs or tcp";
+                Error::setting("SLIPRING_TRANSPORT", format_args!("{name:?}"), allowed)
+            })?),
+        };
+        let key = variable("SLIPRING_KEY_FILE").map(Key::from_file).transpose()?;
+        Ok(Self { transport, key, verbs: VerbsSettings::from_env()?, ..Self::default() })
+    }
+
+    /// Requires one transport, or with `None` takes the best that works.
+    pub fn transport(self, transport: impl Into<Option<Transport>>) -> Self {
+        Self { transport: transport.into(), ..self }
+    }
+
+    /// Admits only peers that hold `key`.
+    ///
+    /// Without one, anyone who reaches the port is admitted, and only processes of the same user
+    /// get shared memory.
+    pub fn key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// Limits the time for the handshake, and for each later [`exchange`](crate::Link::exchange).
+    /// Default 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Changes the choice of adapter and its settings.
+    pub fn verbs(self, change: impl FnOnce(VerbsSettings) -> VerbsSettings) -> Self {
+        Self { verbs: change(self.verbs), ..self }
+    }
+
+    /// Sets how many requests can be in flight, from 2 to 512. Default 256.
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    pub(crate) fn depths(&self) -> Depths {
+        Depths { send: self.send_depth, receive: crate::Link::RECEIVE_DEPTH }
+    }
+
+    /// Refuses at once what could never work.
+    pub(crate) fn check(&self) -> Result<()> {
+        Error::check_range("send_depth", self.send_depth, 2..=512)?;
+        if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.timeout) {
+            let value = format_args!("{:?}", self.timeout);
+            return Err(Error::setting("timeout", value, "from 1 ms to 1 hour").into());
+        }
+        self.verbs.check()?;
+        if self.transport == Some(Transport::Verbs) {
+            let unusable = |e| crate::Error::NoTransport(format!("verbs is required: {e}"));
+            Port::open(&self.verbs, None).map_err(unusable)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! The closed set of providers that a handshake chooses from.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::str::FromStr;
+
+use slipring_fabric::{
+    Access, Capabilities, Error, Event, Local, Memory, Placement, Provider, QueueId, Refused,
+    RegionId, Remote, Result, Work,
+};
+use slipring_soft::{Shm, Tcp, sim};
+use slipring_verbs::Verbs;
+
+/// What carries a link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory, between processes on one host.
+    Shm,
+    /// An RDMA adapter.
+    Verbs,
+    /// The handshake's own TCP connection.
+    Tcp,
+    /// A simulated adapter: see [`Link::simulated`](crate::Link::simulated).
+    Sim,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Shm => "shm",
+            Self::Verbs => "verbs",
+            Self::Tcp => "tcp",
+            Self::Sim => "sim",
+        })
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let mut real = [Self::Shm, Self::Verbs, Self::Tcp].into_iter();
+        real.find(|transport| transport.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            Error::setting("transport", format_args!("{name:?}"), "shm, verbs or tcp")
+        })
+    }
+}
+
+/// The provider that a handshake chose.
+#[derive(Debug)]
+pub struct AnyProvider(pub(crate) Choice);
+
+#[derive(Debug)]
+pub(crate) enum Choice {
+    Shm(Box<Shm>),
+    Verbs(Box<Verbs>),
+    Tcp(Box<Tcp>),
+    Sim(Box<sim::Adapter>),
+}
+
+impl AnyProvider {
+    pub(crate) fn transport(&self) -> Transport {
+        match self.0 {
+            Choice::Shm(_) => Transport::Shm,
+            Choice::Verbs(_) => Transport::Verbs,
+            Choice::Tcp(_) => Transport::Tcp,
+            Choice::Sim(_) => Transport::Sim,
+        }
+    }
+}
+
+macro_rules! forward {
+    ($choice:expr, $method:ident($($argument:ident),*)) => {
+        match $choice {
+            Choice::Shm(provider) => provider.$method($($argument),*),
+            Choice::Verbs(provider) => provider.$method($($argument),*),
+            Choice::Tcp(provider) => provider.$method($($argument),*),
+            Choice::Sim(provider) => provider.$method($($argument),*),
+        }
+    };
+}
+
+impl Provider for AnyProvider {
+    fn capabilities(&self) -> &Capabilities {
+        forward!(&self.0, capabilities())
+    }
+
+    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
+        forward!(&mut self.0, register(memory, access))
+    }
+
+    fn deregister(&mut self, region: RegionId) -> Result<()> {
+        forward!(&mut self.0, deregister(region))
+    }
+
+    fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
+        forward!(&mut self.0, post(queue, works))
+    }
+
+    fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
+        forward!(&mut self.0, post_receive(queue, buffer, token))
+    }
+
+    fn destroy(&mut self, queue: QueueId) {
+        forward!(&mut self.0, destroy(queue))
+    }
+
+    fn poll(&mut self) -> Result<Option<Event>> {
+        forward!(&mut self.0, poll())
+    }
+
+    fn inspect(&mut self) -> Result<()> {
+        forward!(&mut self.0, inspect())
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        forward!(&mut self.0, arm())
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        forward!(&self.0, fd())
+    }
+
+    fn has_unsent(&self, queue: QueueId) -> bool {
+        forward!(&self.0, has_unsent(queue))
+    }
+
+    fn share(&mut self, queue: QueueId, len: usize, placement: Placement) -> Result<Memory> {
+        forward!(&mut self.0, share(queue, len, placement))
+    }
+
+    fn attach(&mut self, queue: QueueId, len: usize) -> Result<Memory> {
+        forward!(&mut self.0, attach(queue, len))
+    }
+}

@@ -1,0 +1,135 @@
+//! Frames on the handshake's socket: a kind, a 16-bit length, and that many bytes.
+//!
+//! Reading takes no byte beyond the frame, since the socket may go on to carry a queue pair. The
+//! futures here need no runtime: one is pending only while the socket has nothing to read.
+
+use std::future::poll_fn;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use rustix::event::{PollFd, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use crate::{Error, Result};
+
+/// The longest payload. Few frames are ever unanswered, so a write always fits a socket's buffer.
+pub(crate) const MAX_PAYLOAD_BYTES: usize = 1024;
+
+const MAGIC: &[u8; 8] = b"SLIPRING";
+const PROCEED: u8 = 1;
+const DECLINE: u8 = 2;
+
+/// A connected stream socket. Clones share it.
+#[derive(Debug, Clone)]
+pub(crate) struct Stream(Arc<OwnedFd>);
+
+impl Stream {
+    pub(crate) fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self(Arc::new(socket.into()))
+    }
+
+    fn write(&self, bytes: &[u8]) -> Result<()> {
+        match send(self, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Ok(len) if len == bytes.len() => Ok(()),
+            Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(Error::HungUp),
+            Err(e) => Err(Error::os("write to the peer", e)),
+        }
+    }
+
+    /// Reads what has arrived, which may be nothing.
+    pub(crate) fn try_read(&self, buffer: &mut [u8], flags: RecvFlags) -> Result<usize> {
+        match recv(self, buffer, flags | RecvFlags::DONTWAIT) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => Err(Error::HungUp),
+            Ok((len, _)) => Ok(len),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(e) => Err(Error::os("read from the peer", e)),
+        }
+    }
+
+    async fn read(&self, mut buffer: &mut [u8]) -> Result<()> {
+        poll_fn(|_| {
+            while !buffer.is_empty() {
+                match self.try_read(buffer, RecvFlags::empty())? {
+                    0 => return Poll::Pending,
+                    len => buffer = &mut std::mem::take(&mut buffer)[len..],
+                }
+            }
+            Poll::Ready(Ok(()))
+        })
+        .await
+    }
+
+    pub(crate) fn send_magic(&self) -> Result<()> {
+        self.write(MAGIC)
+    }
+
+    /// Fails at the first wrong byte, so that a foreign client is not waited for.
+    pub(crate) async fn expect_magic(&self) -> Result<()> {
+        for &expected in MAGIC {
+            let mut byte = [0];
+            self.read(&mut byte).await?;
+            if byte != [expected] {
+                return Err(Error::Foreign);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends a payload, or the reason for declining.
+    pub(crate) fn send(&self, frame: Result<&[u8], &str>) -> Result<()> {
+        let (kind, payload) = match frame {
+            Ok(payload) => (PROCEED, payload),
+            Err(why) => (DECLINE, &why.as_bytes()[..why.len().min(MAX_PAYLOAD_BYTES)]),
+        };
+        slipring_fabric::Error::check_range(
+            "a frame's length",
+            payload.len(),
+            0..=MAX_PAYLOAD_BYTES,
+        )?;
+        self.write(&[&[kind], &(payload.len() as u16).to_le_bytes()[..], payload].concat())
+    }
+
+    /// Receives a payload. If the peer declines, that is [`Error::Declined`].
+    pub(crate) async fn receive(&self) -> Result<Vec<u8>> {
+        let mut header = [0; 3];
+        self.read(&mut header).await?;
+        let (kind, len) = (header[0], usize::from(u16::from_le_bytes([header[1], header[2]])));
+        if len > MAX_PAYLOAD_BYTES || ![PROCEED, DECLINE].contains(&kind) {
+            return Err(Error::Malformed);
+        }
+        let mut payload = vec![0; len];
+        self.read(&mut payload).await?;
+        if kind == PROCEED {
+            return Ok(payload);
+        }
+        // This text ends up in logs and on terminals.
+        Err(Error::Declined(String::from_utf8_lossy(&payload).replace(char::is_control, " ")))
+    }
+
+    /// Whether the peer has hung up, or its next frame declines.
+    pub(crate) fn peer_gave_up(&self) -> bool {
+        let mut kind = [0];
+        self.try_read(&mut kind, RecvFlags::PEEK).is_err() || kind == [DECLINE]
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sleeps until one of `fds` is ready, a signal arrives, or `deadline` comes.
+pub(crate) fn wait(
+    fds: &mut [PollFd<'_>],
+    deadline: Option<Instant>,
+) -> slipring_fabric::Result<()> {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    match rustix::event::poll(fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Err(e) => Err(slipring_fabric::Error::os("wait for the peer", e)),
+    }
+}
