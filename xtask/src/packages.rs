@@ -22,7 +22,8 @@ fn succeeds(command: &mut Command) -> bool {
 }
 
 fn is_installed(package: &str) -> bool {
-    let status = command("dpkg-query --show --showformat=${db:Status-Status}").arg(package).output();
+    let status =
+        command("dpkg-query --show --showformat=${db:Status-Status}").arg(package).output();
     status.is_ok_and(|output| output.stdout.starts_with(b"installed"))
 }
 

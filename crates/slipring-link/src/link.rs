@@ -124,25 +124,35 @@ impl Link {
 
     /// Swaps up to 1024 bytes with the peer, which must call this too. It waits for the answer.
     ///
-    /// This is how a protocol trades keys. Pass `Err` to give the peer a reason for stopping, which
-    /// it gets as [`Error::Declined`]. Every exchange must come before the first post or poll.
-    pub fn exchange(&mut self, ours: Result<&[u8], &str>) -> Result<Vec<u8>> {
+    /// This is how a protocol trades keys. Every exchange must come before the first post or poll.
+    pub fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
         self.owner.check()?;
         let (deadline, mut theirs) = (Instant::now() + self.timeout, pin!(self.stream.receive()));
         // A peer that has declined and left is better explained by its reason.
-        let sent = self.stream.send(ours);
+        let sent = self.stream.send(Ok(ours));
         loop {
             if let Poll::Ready(result) =
                 theirs.as_mut().poll(&mut Context::from_waker(Waker::noop()))
             {
                 return result.and_then(|payload| sent.map(|()| payload));
             }
-            sent.clone()?;
+            if matches!(sent, Err(Error::Fabric(_))) {
+                return sent.map(|()| Vec::new());
+            }
             if Instant::now() >= deadline {
                 return Err(Error::TimedOut(self.timeout));
             }
             wait(&mut [PollFd::new(&self.stream, PollFlags::IN)], Some(deadline))?;
         }
+    }
+
+    /// Answers the peer's [`exchange`](Self::exchange) with a reason for stopping, which it gets as
+    /// [`Error::Declined`], and closes the link.
+    pub fn decline(&mut self, reason: &str) {
+        if self.owner.is_current() {
+            let _ = self.stream.send(Err(reason));
+        }
+        self.close();
     }
 
     /// Looks, with system calls, for a failed device or a departed peer.

@@ -10,7 +10,8 @@ use crate::packages;
 use crate::shell::{Run, command};
 
 /// Packages that lead to a kernel, the best Soft-RoCE first.
-const CANDIDATES: [&str; 3] = ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
+const CANDIDATES: [&str; 3] =
+    ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
 const MODULES: [&str; 9] = [
     "virtio_pci",
@@ -50,7 +51,8 @@ impl Kernel {
 
 /// The packages that hold the image and modules which `package` stands for.
 fn parts_of(package: &str) -> Vec<String> {
-    let output = command("apt-cache depends --important").arg(package).stderr(Stdio::null()).output();
+    let output =
+        command("apt-cache depends --important").arg(package).stderr(Stdio::null()).output();
     let text = output.map(|output| output.stdout).unwrap_or_default();
     let mut parts = Vec::new();
     for name in String::from_utf8_lossy(&text).lines().filter_map(|l| l.split("Depends: ").nth(1)) {
@@ -79,13 +81,15 @@ fn unpack(scratch: &Path, ready: &Path) -> Result<()> {
     if !tree.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", tree.join("lib"))?;
     }
-    let release = fs::read_dir(tree.join("lib/modules"))?.next().context("no modules")??.file_name();
+    let release =
+        fs::read_dir(tree.join("lib/modules"))?.next().context("no modules")??.file_name();
     let release = release.to_string_lossy();
     command("depmod --basedir").arg(&tree).arg(&*release).run()?;
 
     fs::create_dir_all(ready.join("modules"))?;
     fs::copy(tree.join(format!("boot/vmlinuz-{release}")), ready.join("vmlinuz"))?;
-    let mut resolve = command(&format!("modprobe --show-depends --set-version {release} --dirname"));
+    let mut resolve =
+        command(&format!("modprobe --show-depends --set-version {release} --dirname"));
     // Newer kernels have no separate crc32 module, so a missing name is no error here.
     let plan = resolve.arg(&tree).arg("--all").args(MODULES).output()?.stdout;
     let plan = String::from_utf8_lossy(&plan);

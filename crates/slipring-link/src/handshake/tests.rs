@@ -126,9 +126,9 @@ fn adapter_that_connects_but_carries_nothing_is_not_chosen() {
 #[test]
 fn peers_reason_cannot_carry_control_characters() {
     let [mut a, mut b] = meet(Options::default(), Options::default()).map(Result::unwrap);
-    let declining = std::thread::spawn(move || b.exchange(Err("no\x1b[2J\nmore")).map(drop));
-    assert_eq!(a.exchange(Ok(b"")).unwrap_err().to_string(), "the peer declined: no [2J more");
-    declining.join().unwrap().unwrap();
+    b.decline("no\x1b[2J\nmore");
+    drop(b);
+    assert_eq!(a.exchange(b"").unwrap_err().to_string(), "the peer declined: no [2J more");
 }
 
 proptest! {

@@ -1,0 +1,148 @@
+//! What the measuring process asks of the far one.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use slipring_ring::{Config, Link, numa};
+
+use crate::size;
+
+/// The longest message. Its ring takes four times as much.
+const MAX_SIZE: usize = 128 << 20;
+
+/// The first thing said on a link to `slipring serve`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// This link carries messages to the server, which answers with a ticket.
+    Job(Job),
+    /// This link carries the replies of the job with that ticket.
+    Replies { ticket: u64 },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Test {
+    /// Stream messages one way.
+    Rate,
+    /// Bounce one message back and forth.
+    Latency,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub(super) test: Test,
+    pub(super) size: usize,
+    /// The CPU for the far end.
+    pub(super) cpu: Option<usize>,
+    pub(super) tuning: Tuning,
+}
+
+impl Job {
+    /// Checks the job, and pins the calling thread for it.
+    pub(crate) fn prepare(&self, link: &Link) -> Result<()> {
+        ensure!(self.size <= MAX_SIZE, "--size is {}, but must be at most {MAX_SIZE}", self.size);
+        match (self.cpu, link.domain().capabilities().numa_node) {
+            (Some(cpu), _) => numa::pin_to_cpu(cpu)?,
+            (None, Some(node)) if numa::ENABLED => numa::pin_to_node(node)?,
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    /// The settings of the ring that carries the messages, and of the one that carries replies.
+    pub(super) fn configs(&self) -> (Config, Config) {
+        let forward = self.tuning.apply(Config::for_messages(self.size));
+        let back = match self.test {
+            Test::Latency => forward.clone(),
+            Test::Rate => Config::default().slots(8).spin(self.tuning.wait.spin()),
+        };
+        (forward, back)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Wait {
+    /// Spin briefly, then sleep.
+    Adaptive,
+    /// Never sleep.
+    Spin,
+    /// Never spin.
+    Sleep,
+}
+
+impl Wait {
+    fn spin(self) -> Duration {
+        match self {
+            Self::Adaptive => Config::DEFAULT_SPIN,
+            Self::Spin => Duration::MAX,
+            Self::Sleep => Duration::ZERO,
+        }
+    }
+}
+
+/// The ring's settings, as flags.
+#[derive(Debug, Clone, clap::Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Ring settings")]
+pub(super) struct Tuning {
+    /// How both ends wait.
+    #[arg(long, value_enum, default_value_t = Wait::Adaptive)]
+    wait: Wait,
+    /// The number of slots.
+    #[arg(long, value_name = "N")]
+    slots: Option<usize>,
+    /// The size of a slot [default: one message].
+    #[arg(long, value_name = "BYTES", value_parser = size::parse)]
+    slot_bytes: Option<usize>,
+    /// Publish after this many slots (α).
+    #[arg(long, value_name = "SLOTS")]
+    publish_every: Option<usize>,
+    /// Transmit after this many slots (β).
+    #[arg(long, value_name = "SLOTS")]
+    transmit_every: Option<usize>,
+    /// Give slots back after this many (γ).
+    #[arg(long, value_name = "SLOTS")]
+    release_every: Option<usize>,
+    /// Publish even while the last tail is on the wire.
+    #[arg(long)]
+    no_elastic: bool,
+    /// Send the tail as a completion instead of a second WRITE.
+    #[arg(long)]
+    tail_by_completion: bool,
+    /// READ the head instead of having it pushed.
+    #[arg(long)]
+    head_by_pull: bool,
+    /// Copy messages in and out instead of working in place.
+    #[arg(long)]
+    pub(super) copy: bool,
+    /// Use ordinary pages.
+    #[arg(long)]
+    no_huge_pages: bool,
+    /// Put the slots on this NUMA node.
+    #[arg(long, value_name = "NODE")]
+    numa_node: Option<u32>,
+}
+
+impl Tuning {
+    fn apply(&self, config: Config) -> Config {
+        let mut config = config
+            .spin(self.wait.spin())
+            .elastic(!self.no_elastic)
+            .tail_by_completion(self.tail_by_completion)
+            .head_by_pull(self.head_by_pull)
+            .huge_pages(!self.no_huge_pages);
+        for (value, set) in [
+            (self.slots, Config::slots as fn(_, _) -> _),
+            (self.slot_bytes, Config::slot_bytes),
+            (self.publish_every, Config::publish_every),
+            (self.transmit_every, Config::transmit_every),
+            (self.release_every, Config::release_every),
+        ] {
+            config = value.into_iter().fold(config, set);
+        }
+        self.numa_node.into_iter().fold(config, Config::numa_node)
+    }
+}

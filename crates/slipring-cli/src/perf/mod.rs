@@ -1,0 +1,161 @@
+//! `slipring perf`: the near end of a measurement.
+
+mod job;
+mod payload;
+mod report;
+mod ring;
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+pub(crate) use job::Request;
+use job::{Job, Test, Tuning};
+use report::Report;
+pub(crate) use ring::answer;
+use ring::{Ends, Round};
+use slipring_ring::{Link, Options, Transport};
+
+use crate::serve::LISTENING;
+use crate::size;
+
+pub(crate) const EXAMPLES: &str = "\
+Examples:
+  slipring perf ring rate --size 4k
+  slipring perf ring latency --cpus 0,1 --json
+  slipring perf ring rate --transport verbs --peer other-host:7471";
+
+/// Rounds grow until one takes this long. That warms the ring up, and gives a first rate.
+const WARM_UP: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Layer {
+    /// The ring buffer.
+    Ring,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Choice {
+    Auto,
+    Shm,
+    Verbs,
+    Tcp,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// What to measure.
+    layer: Layer,
+    test: Test,
+    /// Require this transport [default: SLIPRING_TRANSPORT, or auto].
+    #[arg(long, value_enum, ignore_case = true)]
+    transport: Option<Choice>,
+    /// The size of a message, such as 4096, 4k, 4KiB or 1M.
+    #[arg(long, value_name = "BYTES", default_value = "64", value_parser = size::parse)]
+    size: usize,
+    /// Measure this many messages, after a warm-up.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 60))]
+    count: Option<u64>,
+    /// Without --count, measure for about this long.
+    #[arg(long, default_value = "1", value_parser = parse_seconds, conflicts_with = "count")]
+    seconds: f64,
+    /// Pin this process to CPU A, and the far end to its CPU B.
+    #[arg(long, value_name = "A,B", value_parser = parse_cpus)]
+    cpus: Option<[usize; 2]>,
+    /// Use a `slipring serve` there, instead of starting a second process.
+    #[arg(long, value_name = "HOST:PORT")]
+    peer: Option<String>,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    tuning: Tuning,
+}
+
+fn parse_seconds(text: &str) -> Result<f64, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds.ok_or("expected a number from 0.001 to 86400")
+}
+
+fn parse_cpus(text: &str) -> Result<[usize; 2], &'static str> {
+    let parse = |(a, b): (&str, &str)| Some([a.trim().parse().ok()?, b.trim().parse().ok()?]);
+    text.split_once(',').and_then(parse).ok_or("expected two CPU numbers, such as 0,1")
+}
+
+/// A `slipring serve` of our own. It exits when its input closes, even if we are killed.
+struct FarProcess(Child);
+
+impl FarProcess {
+    /// Returns it with its address.
+    fn start() -> Result<(Self, String)> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["serve", "--child", "--listen", "127.0.0.1:0"])
+            .env_remove("SLIPRING_TRANSPORT");
+        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let (mut process, mut line) =
+            (Self(spawned.context("cannot start a second process")?), String::new());
+        BufReader::new(process.0.stdout.take().context("no output")?).read_line(&mut line)?;
+        let address = line.trim().strip_prefix(LISTENING).context("the second process failed")?;
+        Ok((process, address.to_owned()))
+    }
+}
+
+impl Drop for FarProcess {
+    fn drop(&mut self) {
+        // Waiting closes its input first.
+        let _ = self.0.wait();
+    }
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { layer: Layer::Ring, test, size, cpus, .. } = *arguments;
+    let job = Job { test, size, cpu: cpus.map(|[_, far]| far), tuning: arguments.tuning.clone() };
+    let options = match (Options::from_env()?, arguments.transport) {
+        (options, None) => options,
+        (options, Some(Choice::Auto)) => options.transport(None),
+        (options, Some(Choice::Shm)) => options.transport(Transport::Shm),
+        (options, Some(Choice::Verbs)) => options.transport(Transport::Verbs),
+        (options, Some(Choice::Tcp)) => options.transport(Transport::Tcp),
+    };
+    let (_far_process, peer) = match &arguments.peer {
+        Some(peer) => (None, peer.clone()),
+        None => FarProcess::start().map(|(process, address)| (Some(process), address))?,
+    };
+
+    let ask = |request: &Request| -> Result<Link> {
+        let mut link =
+            Link::connect_with(&peer, &options).with_context(|| format!("reaching {peer}"))?;
+        link.exchange(&serde_json::to_vec(request)?)?;
+        Ok(link)
+    };
+    let mut messages = ask(&Request::Job(job.clone()))?;
+    let ticket = messages.exchange(&[])?.try_into().ok().context("the peer sent no ticket")?;
+    let replies = ask(&Request::Replies { ticket: u64::from_le_bytes(ticket) })?;
+    Job { cpu: cpus.map(|[near, _]| near), ..job.clone() }.prepare(&messages)?;
+
+    let mut ends = Ends::near(&job, messages, replies)?;
+    let warm = warm_up(&mut ends)?;
+    let in_time = warm.messages as f64 * arguments.seconds / warm.elapsed.as_secs_f64();
+    let round = ends.measure(arguments.count.unwrap_or((in_time as u64).max(1)))?;
+    let report = Report::new(&job, ends.sender.link(), &round);
+    ends.close()?;
+
+    let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn warm_up(ends: &mut Ends) -> Result<Round> {
+    let (mut messages, mut long_rounds) = (1, 0);
+    loop {
+        let round = ends.measure(messages)?;
+        // The first round can be long for any reason, so it takes two in a row.
+        long_rounds = if round.elapsed >= WARM_UP { long_rounds + 1 } else { 0 };
+        if long_rounds == 2 {
+            return Ok(round);
+        }
+        messages *= 2;
+    }
+}

@@ -1,0 +1,94 @@
+//! The result of a run, for programs and for people.
+
+use std::fmt;
+
+use serde::Serialize;
+use slipring_ring::Link;
+
+use super::job::{Job, Test};
+use super::ring::Round;
+
+#[derive(Debug, Serialize)]
+pub(super) struct Report {
+    transport: String,
+    /// Why each better transport was not used.
+    reason: String,
+    route: String,
+    size: usize,
+    /// For latency, round trips.
+    messages: u64,
+    seconds: f64,
+    msgs_per_sec: f64,
+    /// Both ends together, like `work_requests`.
+    cpu_seconds: f64,
+    work_requests: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rtt_ns: Option<Trips>,
+}
+
+#[derive(Debug, Serialize)]
+struct Trips {
+    mean: f64,
+    p50: u64,
+    p99: u64,
+    p999: u64,
+}
+
+impl Report {
+    pub(super) fn new(job: &Job, link: &Link, round: &Round) -> Self {
+        let (seconds, at) = (round.elapsed.as_secs_f64(), |q| round.trips.value_at_quantile(q));
+        let trips =
+            Trips { mean: round.trips.mean(), p50: at(0.5), p99: at(0.99), p999: at(0.999) };
+        Self {
+            transport: link.transport().to_string(),
+            reason: link.reason().into(),
+            route: link.route().into(),
+            size: job.size,
+            messages: round.messages,
+            seconds,
+            msgs_per_sec: round.messages as f64 / seconds,
+            cpu_seconds: round.cost.cpu.as_secs_f64(),
+            work_requests: round.cost.requests,
+            rtt_ns: (job.test == Test::Latency).then_some(trips),
+        }
+    }
+}
+
+/// Three digits, with k, M or G.
+fn scaled(value: f64) -> String {
+    let (value, prefix) = [(1e9, "G"), (1e6, "M"), (1e3, "k")]
+        .into_iter()
+        .find(|&(scale, _)| value >= scale)
+        .map_or((value, ""), |(scale, prefix)| (value / scale, prefix));
+    let decimals = 2 - usize::from(value >= 10.0) - usize::from(value >= 100.0);
+    format!("{value:.decimals$} {prefix}")
+}
+
+fn time(nanoseconds: f64) -> String {
+    match nanoseconds {
+        ..1e4 => format!("{nanoseconds:.0} ns"),
+        ..1e7 => format!("{:.1} µs", nanoseconds / 1e3),
+        _ => format!("{:.1} ms", nanoseconds / 1e6),
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { transport, reason, route, size, messages, seconds, .. } = self;
+        writeln!(f, "transport   {transport} ({route})")?;
+        if !reason.is_empty() {
+            writeln!(f, "passed over {reason}")?;
+        }
+        writeln!(f, "checked     {messages} messages of {size} B in {seconds:.2} s")?;
+        if let Some(Trips { mean, p50, p99, p999 }) = self.rtt_ns {
+            let [mean, p50, p99, p999] = [mean, p50 as f64, p99 as f64, p999 as f64].map(time);
+            writeln!(f, "round trip  mean {mean}, p50 {p50}, p99 {p99}, p99.9 {p999}")?;
+        } else {
+            let [rate, bytes] = [1, *size].map(|size| scaled(self.msgs_per_sec * size as f64));
+            writeln!(f, "rate        {rate}msg/s, {bytes}B/s")?;
+        }
+        let cpu = time(self.cpu_seconds * 1e9 / *messages as f64);
+        let requests = self.work_requests as f64 / *messages as f64;
+        write!(f, "each costs  {cpu} of CPU and {requests:.3} work requests, at both ends together")
+    }
+}
