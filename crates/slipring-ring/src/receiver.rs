@@ -100,7 +100,7 @@ impl Receiver {
     /// The message at the head, if it is known to be there and is an ordinary one.
     #[inline(always)]
     fn peek(&self) -> Option<Extent> {
-        if self.core.readable == 0 || !self.waiter.owner.is_current() {
+        if self.core.readable() == 0 || !self.waiter.owner.is_current() {
             return None;
         }
         self.measure(self.header())
@@ -115,7 +115,7 @@ impl Receiver {
     #[inline(always)]
     fn measure(&self, header: u32) -> Option<Extent> {
         let (len, count) = (header as usize, self.endpoint.layout.slots_for(header as usize));
-        (count <= self.core.readable).then_some(Extent { len, count })
+        (count <= self.core.readable()).then_some(Extent { len, count })
     }
 
     /// Waits if it must, and deals with markers and bad headers.
@@ -132,8 +132,8 @@ impl Receiver {
             }
             match header {
                 END => self.core.end(),
-                PAD if self.core.readable == self.core.rest_of_lap() => {
-                    self.release(self.core.readable)
+                PAD if self.core.readable() == self.core.rest_of_lap() => {
+                    self.release(self.core.readable())
                 }
                 _ => self.fail(Error::Corrupt("a message's length does not fit what it published")),
             }
@@ -160,13 +160,12 @@ impl Receiver {
     /// Closes the ring. What an honest peer had published stays readable.
     #[cold]
     fn fail(&mut self, error: Error) {
-        let exchange = &mut self.core.exchange;
         if matches!(error, Error::Corrupt(_)) {
-            (exchange.peer, self.core.readable) = (self.core.head, 0);
+            self.core.discard();
             self.waiter.fault = None;
         } else {
-            let _ = exchange.poll(&mut self.endpoint);
-            let _ = exchange.look(&self.endpoint);
+            let _ = self.core.exchange.poll(&mut self.endpoint);
+            let _ = self.core.exchange.look(&self.endpoint);
         }
         self.waiter.close(&mut self.endpoint.link, error);
     }
@@ -196,7 +195,7 @@ impl Wait for Receiver {
             let Self { core, endpoint, waiter } = self;
             let attempted = core.attempt(thorough, endpoint).and_then(|found| {
                 if thorough && !found {
-                    waiter.inspect_if_still(&mut endpoint.link, core.head)?;
+                    waiter.inspect_if_still(&mut endpoint.link, core.head())?;
                 }
                 Ok(found)
             });

@@ -92,7 +92,7 @@ impl Sender {
     #[inline(always)]
     fn lend(&mut self, len: usize, block: bool) -> Result<Slot<'_>> {
         let count = self.endpoint.layout.slots_for(len);
-        if count > self.core.room || !self.waiter.owner.is_current() {
+        if count > self.core.room() || !self.waiter.owner.is_current() {
             self.make_room(len, block)?;
         }
         let offset = self.endpoint.layout.payload_at(self.core.index);
@@ -139,7 +139,8 @@ impl Sender {
             self.pursue(Goal::Room(1), block)?;
             self.endpoint.mark(self.core.index, END);
             self.core.commit(1);
-            (self.closing, self.core.room) = (true, 0);
+            self.core.forget_room();
+            self.closing = true;
         }
         // The receiver may leave as soon as it has said that it is done.
         match self.pursue(Goal::Farewell, block) {
@@ -176,7 +177,7 @@ impl Sender {
     fn fail(&mut self, error: Error) -> Error {
         // A farewell may be waiting behind the news that the receiver has left.
         let _ = self.core.exchange.poll(&mut self.endpoint);
-        self.core.room = 0;
+        self.core.forget_room();
         self.waiter.close(&mut self.endpoint.link, error)
     }
 
@@ -206,7 +207,7 @@ impl Wait for Sender {
         self.guarded(|Self { core, endpoint, waiter, goal, .. }| {
             let reached = core.attempt(*goal, thorough, endpoint)?;
             if thorough && !reached {
-                waiter.inspect_if_still(&mut endpoint.link, core.tail)?;
+                waiter.inspect_if_still(&mut endpoint.link, core.tail())?;
             }
             Ok(reached)
         })

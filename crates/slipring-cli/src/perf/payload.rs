@@ -1,81 +1,75 @@
-//! Messages in which every 64-bit word tells which message it belongs to, and where in it.
+//! Messages in which every 64-byte line tells which message it belongs to, and where in it.
 
 use slipring_ring::View;
+use wide::u64x2;
 
-/// Eight words, which the compiler handles as vectors.
-type Line = [u64; 8];
+/// Four equal vectors. Left to itself the compiler uses scalars, and this code would set the rate.
+type Line = [[u64; 2]; 4];
 
+/// The vector of line `index` of message `number`.
 #[inline(always)]
-fn first_line(number: u64) -> Line {
-    let base = (number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    std::array::from_fn(|index| base.wrapping_add(index as u64))
+fn vector(number: u64, index: usize) -> u64x2 {
+    u64x2::splat((number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(index as u64))
 }
 
 #[inline(always)]
-fn next_line(line: Line) -> Line {
-    line.map(|word| word.wrapping_add(8))
+fn bytes_of(vector: u64x2) -> [u8; 16] {
+    zerocopy::transmute!(vector.to_array().map(u64::to_le))
 }
 
-#[inline(always)]
-fn bytes_of(line: Line) -> [u8; 64] {
-    let mut bytes = [0; 64];
-    for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(line) {
-        *place = word.to_le_bytes();
-    }
-    bytes
+/// The bytes of a message of `len` bytes that come after its last whole line.
+fn rest_of(number: u64, len: usize) -> impl Iterator<Item = u8> {
+    bytes_of(vector(number, len / 64)).into_iter().cycle().take(len % 64)
 }
 
 /// Writes every byte of message `number`.
 #[inline(always)]
 pub(super) fn fill(bytes: &mut [u8], number: u64) {
-    let ((lines, rest), mut line) = (bytes.as_chunks_mut::<64>(), first_line(number));
-    for place in lines {
-        *place = bytes_of(line);
-        line = next_line(line);
+    let mut next = vector(number, 0);
+    for line in bytes.as_chunks_mut::<64>().0 {
+        line.as_chunks_mut().0.fill(bytes_of(next));
+        next += u64x2::splat(1);
     }
-    if !rest.is_empty() {
-        fill_rest(rest, line);
+    if !bytes.len().is_multiple_of(64) {
+        fill_rest(bytes, number);
     }
 }
 
 #[inline(never)]
-fn fill_rest(rest: &mut [u8], line: Line) {
-    rest.copy_from_slice(&bytes_of(line)[..rest.len()]);
+fn fill_rest(bytes: &mut [u8], number: u64) {
+    let rest = rest_of(number, bytes.len());
+    bytes.as_chunks_mut::<64>().1.iter_mut().zip(rest).for_each(|(place, byte)| *place = byte);
 }
 
-/// Compares whole lines. Returns whether they match, and the line that should follow.
 #[inline(always)]
-fn compare(lines: impl Iterator<Item = Line>, number: u64) -> (bool, Line) {
-    let (mut expected, mut differences) = (first_line(number), [0; 8]);
+fn lines_match(lines: impl Iterator<Item = Line>, number: u64) -> bool {
+    let (mut next, mut differences) = (vector(number, 0), u64x2::splat(0));
     for line in lines {
-        differences =
-            std::array::from_fn(|i| differences[i] | (u64::from_le(line[i]) ^ expected[i]));
-        expected = next_line(expected);
+        let [a, b, c, d] = line.map(|words| u64x2::from_array(words.map(u64::from_le)) ^ next);
+        differences |= (a | b) | (c | d);
+        next += u64x2::splat(1);
     }
-    (differences.into_iter().fold(0, |all, difference| all | difference) == 0, expected)
+    differences == u64x2::splat(0)
 }
 
 /// Reads every byte in place, and says whether they are those of message `number`.
 #[inline(always)]
 pub(super) fn check(view: View<'_>, number: u64) -> bool {
-    let (lines_match, line) = compare(view.chunks(), number);
-    lines_match && (view.len().is_multiple_of(64) || check_rest(view, line))
+    lines_match(view.chunks(), number)
+        && (view.len().is_multiple_of(64) || check_rest(view, number))
 }
 
 #[inline(never)]
-fn check_rest(view: View<'_>, line: Line) -> bool {
-    let (len, mut rest) = (view.len() % 64, [0; 64]);
-    view.get(view.len() - len, len).expect("it lies within the view").copy_to(&mut rest[..len]);
-    rest[..len] == bytes_of(line)[..len]
+fn check_rest(view: View<'_>, number: u64) -> bool {
+    let rest = view.get(view.len() / 64 * 64, view.len() % 64);
+    rest.is_some_and(|rest| rest.chunks::<u8>().eq(rest_of(number, view.len())))
 }
 
 /// Like [`check`], for a copy.
 pub(super) fn check_copy(bytes: &[u8], number: u64) -> bool {
     let (lines, rest) = bytes.as_chunks::<64>();
-    let words =
-        |line: &[u8; 64]| std::array::from_fn(|i| u64::from_ne_bytes(line.as_chunks().0[i]));
-    let (lines_match, line) = compare(lines.iter().map(words), number);
-    lines_match && *rest == bytes_of(line)[..rest.len()]
+    lines_match(lines.iter().map(|&line| zerocopy::transmute!(line)), number)
+        && rest.iter().copied().eq(rest_of(number, bytes.len()))
 }
 
 #[cfg(test)]

@@ -112,8 +112,9 @@ pub(crate) trait Wire {
 pub(crate) fn assert_pointer_order(sender: &SendCore, receiver: &ReceiveCore, slots: u64) {
     let (local_head, published) = (sender.exchange.peer, sender.exchange.queued);
     let (synced_head, local_tail) = (receiver.exchange.queued, receiver.exchange.peer);
-    let &SendCore { synced_tail, esc_tail, tail, .. } = sender;
-    let order = [local_head, synced_head, receiver.head, local_tail, published, synced_tail, tail];
+    let (synced_tail, esc_tail, tail) = (sender.synced_tail, sender.esc_tail, sender.tail());
+    let order =
+        [local_head, synced_head, receiver.head(), local_tail, published, synced_tail, tail];
     assert!(order.is_sorted() && tail <= local_head + slots, "pointers out of order: {order:?}");
     assert!([published, esc_tail, tail].is_sorted(), "published what was not transmitted");
 }

@@ -175,7 +175,7 @@ impl State {
         if sleepy {
             return wire.ours.asleep = core.may_sleep(goal, wire).unwrap();
         }
-        let known = matches!(goal, Goal::Room(count) if count <= core.room);
+        let known = matches!(goal, Goal::Room(count) if count <= core.room());
         if !known && !core.attempt(goal, true, wire).unwrap() {
             return;
         }
@@ -200,13 +200,13 @@ impl State {
         let wire = &mut ModelWire { ours, theirs, direct: core.exchange.is_direct() };
         if sleepy {
             return wire.ours.asleep = core.may_sleep(wire).unwrap();
-        } else if core.readable == 0 && !core.attempt(true, wire).unwrap() {
+        } else if core.readable() == 0 && !core.attempt(true, wire).unwrap() {
             return;
         } else if core.has_ended() {
             return wire.ours.done = true;
         }
         let cells = if wire.direct { &wire.theirs.cells } else { &wire.ours.cells };
-        let cells = &cells[core.index as usize..][..core.readable as usize];
+        let cells = &cells[core.index as usize..][..core.readable() as usize];
         let count = match cells[0] {
             Cell::End if self.received == MESSAGES => return core.end(),
             Cell::Pad => core.rest_of_lap(),

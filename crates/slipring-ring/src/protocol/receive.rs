@@ -5,12 +5,12 @@ use crate::Result;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ReceiveCore {
-    /// The next slot to read, as a position and as an index.
-    pub(crate) head: u64,
+    /// The next slot to read, and the position of slot zero in this lap.
     pub(crate) index: u64,
-    /// Adjacent published slots from there, as last worked out.
-    pub(crate) readable: u64,
-    /// The `head` at which it is next pushed.
+    lap: u64,
+    /// The index at which the published slots end, as last worked out.
+    readable_end: u64,
+    /// The head at which it is next pushed.
     due: u64,
     release_every: u64,
     slots: u64,
@@ -23,9 +23,9 @@ impl ReceiveCore {
         // With all read, the slots not yet given back must leave room for the longest message.
         let release_every = shape.release_every.min(shape.slots - shape.longest + 1);
         Self {
-            head: shape.start,
             index: shape.start % shape.slots,
-            readable: 0,
+            lap: shape.start - shape.start % shape.slots,
+            readable_end: shape.start % shape.slots,
             due: shape.start + release_every,
             release_every,
             slots: shape.slots,
@@ -34,19 +34,33 @@ impl ReceiveCore {
         }
     }
 
+    #[inline]
+    pub(crate) fn head(&self) -> u64 {
+        self.lap + self.index
+    }
+
+    /// Adjacent slots from `index` that are known to be published.
+    #[inline]
+    pub(crate) fn readable(&self) -> u64 {
+        self.readable_end - self.index
+    }
+
+    /// Disowns all that the peer has published.
+    pub(crate) fn discard(&mut self) {
+        (self.exchange.peer, self.readable_end) = (self.head(), self.index);
+    }
+
     /// Gives up `count` readable slots. If this returns `true`, call [`push`](Self::push).
     #[inline]
     pub(crate) fn release(&mut self, count: u64) -> bool {
-        self.head += count;
         self.index += count;
-        self.readable -= count;
-        self.head >= self.due
+        self.head() >= self.due
     }
 
     /// Makes the head known.
     pub(crate) fn push(&mut self, wire: &mut impl Wire) -> Result<()> {
-        self.exchange.wanted = self.head;
-        self.due = self.head + self.release_every;
+        self.exchange.wanted = self.head();
+        self.due = self.head() + self.release_every;
         if !self.drive(wire)? {
             self.exchange.poll(wire)?;
             self.drive(wire)?;
@@ -67,11 +81,11 @@ impl ReceiveCore {
     #[inline]
     pub(crate) fn find_readable(&mut self) -> bool {
         if self.index == self.slots {
-            self.index = 0;
+            (self.lap, self.index) = (self.lap + self.slots, 0);
         }
         let local_tail = self.exchange.peer;
-        self.readable = (local_tail - self.head).min(self.rest_of_lap());
-        self.readable > 0
+        self.readable_end = (local_tail - self.lap).min(self.slots);
+        self.readable() > 0
     }
 
     /// Tries to find a message, or after [`end`](Self::end) to deliver the farewell, without
@@ -81,7 +95,7 @@ impl ReceiveCore {
         if !self.ended {
             self.exchange.look(wire)?;
             if self.find_readable() || (self.exchange.is_direct() && !thorough) {
-                return Ok(self.readable > 0);
+                return Ok(self.readable() > 0);
             }
         }
         self.exchange.poll(wire)?;
@@ -103,8 +117,8 @@ impl ReceiveCore {
     /// Takes the end marker at the head.
     pub(crate) fn end(&mut self) {
         self.release(1);
-        (self.ended, self.readable) = (true, 0);
-        self.exchange.wanted = self.head;
+        (self.ended, self.readable_end) = (true, self.index);
+        self.exchange.wanted = self.head();
         self.exchange.begin_farewell();
     }
 

@@ -16,12 +16,13 @@ pub(crate) enum Goal {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct SendCore {
-    /// The next slot to fill, as a position and as an index.
-    pub(crate) tail: u64,
+    // A message changes only `index`: every store competes with the payload's for the store buffer.
+    /// The next slot to fill, and the position of slot zero in this lap.
     pub(crate) index: u64,
-    /// Adjacent free slots from there, as last worked out.
-    pub(crate) room: u64,
-    /// The `tail` at which α or β is next reached.
+    lap: u64,
+    /// The index at which the free slots end, as last worked out.
+    room_end: u64,
+    /// The tail at which α or β is next reached.
     due: u64,
     /// Slots before this have been handed to the wire.
     pub(crate) esc_tail: u64,
@@ -44,9 +45,9 @@ impl SendCore {
             shape.transmit_every = shape.publish_every;
         }
         Self {
-            tail: start,
             index: start % shape.slots,
-            room: 0,
+            lap: start - start % shape.slots,
+            room_end: start % shape.slots,
             due: start + shape.transmit_every,
             esc_tail: start,
             transmit_to: start,
@@ -58,24 +59,38 @@ impl SendCore {
         }
     }
 
+    #[inline]
+    pub(crate) fn tail(&self) -> u64 {
+        self.lap + self.index
+    }
+
+    /// Adjacent slots from `index` that are known to be free.
+    #[inline]
+    pub(crate) fn room(&self) -> u64 {
+        self.room_end - self.index
+    }
+
+    /// Makes the next message take the slow path.
+    pub(crate) fn forget_room(&mut self) {
+        self.room_end = self.index;
+    }
+
     /// Takes `count` slots of the room. If this returns `true`, call [`advance`](Self::advance).
     #[inline]
     pub(crate) fn commit(&mut self, count: u64) -> bool {
-        self.tail += count;
         self.index += count;
-        self.room -= count;
-        self.tail >= self.due
+        self.tail() >= self.due
     }
 
     /// Transmits at β, and publishes at α unless the last tail is still on the wire.
     pub(crate) fn advance(&mut self, wire: &mut impl Wire) -> Result<()> {
-        if self.tail - self.synced_tail >= self.shape.publish_every {
-            self.synced_tail = self.tail;
+        if self.tail() - self.synced_tail >= self.shape.publish_every {
+            self.synced_tail = self.tail();
             if self.link_is_busy() {
                 self.exchange.poll(wire)?;
             }
             if !self.link_is_busy() {
-                self.publish_to = self.tail;
+                self.publish_to = self.tail();
             }
         }
         self.transmit_all();
@@ -97,15 +112,15 @@ impl SendCore {
 
     #[inline]
     fn transmit_all(&mut self) {
-        self.transmit_to = self.tail;
+        self.transmit_to = self.tail();
         let publish_at = self.synced_tail + self.shape.publish_every;
-        self.due = publish_at.min(self.tail + self.shape.transmit_every);
+        self.due = publish_at.min(self.tail() + self.shape.transmit_every);
     }
 
     /// Publishes everything, whatever the thresholds. Returns whether all of it is on its way.
     #[inline]
     pub(crate) fn flush(&mut self, wire: &mut impl Wire) -> Result<bool> {
-        (self.synced_tail, self.publish_to) = (self.tail, self.tail);
+        (self.synced_tail, self.publish_to) = (self.tail(), self.tail());
         self.transmit_all();
         Ok(self.drive(wire)? && !wire.has_unsent())
     }
@@ -131,18 +146,18 @@ impl SendCore {
     /// Works out the room. A message never crosses the end of the array, so this pads if it must.
     fn find_room(&mut self, count: u64, wire: &mut impl Wire) -> bool {
         let local_head = self.exchange.peer;
-        let mut free = local_head.min(self.settled()) + self.shape.slots - self.tail;
+        let mut free = local_head.min(self.settled()) + self.shape.slots - self.tail();
         let mut to_end = self.shape.slots - self.index;
         if to_end < count && to_end <= free {
             if to_end > 0 {
                 wire.queue(Op::Pad { index: self.index });
-                self.pad = Some(self.tail);
+                self.pad = Some(self.tail());
             }
-            (self.tail, self.index) = (self.tail + to_end, 0);
+            (self.lap, self.index) = (self.lap + self.shape.slots, 0);
             (free, to_end) = (free - to_end, self.shape.slots);
         }
-        self.room = free.min(to_end);
-        self.room >= count
+        self.room_end = self.index + free.min(to_end);
+        self.room() >= count
     }
 
     /// Tries for `goal` without waiting. Unless `thorough`, shared memory skips its events.
