@@ -1,8 +1,115 @@
-#![allow(dead_code, missing_docs)]
+//! `cargo xtask`: sets up, tests and measures the workspace.
+
+mod bench;
+mod check;
+mod mutate;
 mod packages;
 mod shell;
+mod test;
 mod vm;
-fn main() -> anyhow::Result<()> {
-    let a: Vec<String> = std::env::args().collect();
-    vm::Guests { count: a[1].parse()?, seconds: 400 }.run(&a[2])
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use shell::{Run, build_release, cargo, quote, root};
+use vm::Guests;
+
+/// Each task installs the Debian or Ubuntu packages that it needs, or prints the command for that.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Stream and ping-pong between two processes.
+    Demo,
+    /// Run every test, those that need RDMA in Soft-RoCE guests.
+    Test {
+        /// Use this host's adapter instead of guests.
+        #[arg(long)]
+        on_device: bool,
+    },
+    /// Check formatting, lints and documentation, with each feature.
+    Check,
+    /// Put known faults into the ring, and require that its proofs catch them.
+    Mutate,
+    /// Measure Slipring beside its peers, and print tables.
+    Bench(bench::Arguments),
+    /// Run something in Soft-RoCE guests.
+    #[command(subcommand)]
+    Vm(VmTask),
+    /// Regenerate the declarations of libibverbs and librdmacm.
+    Bindgen,
+    /// The part of `bench` that runs beside the adapter, with programs already built.
+    #[command(hide = true)]
+    MeasureVerbs { programs: PathBuf, rounds: usize },
+}
+
+#[derive(Subcommand)]
+enum VmTask {
+    /// Run the tests that need RDMA.
+    Test,
+    /// Run the benchmarks that need RDMA.
+    Bench,
+    /// Run a command, or one quoted bash script, with `slipring` on the path.
+    ///
+    /// Guest N, which is in $GUEST, has rxe0 on 192.0.2.N and rxe1 on 198.51.100.N.
+    Run {
+        #[command(flatten)]
+        guests: Guests,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+}
+
+/// Builds the `slipring` command for release.
+fn slipring() -> Result<PathBuf> {
+    packages::require(&[packages::NUMA])?;
+    build_release("slipring", "--package slipring-cli --features numa")
+}
+
+/// Runs a script in guests that have `slipring` on their path.
+fn run_with_slipring(guests: Guests, script: &str) -> Result<()> {
+    guests.run(&format!("PATH={}:$PATH\n{script}", quote(slipring()?.with_file_name(""))))
+}
+
+fn demo() -> Result<()> {
+    let program = slipring()?;
+    for (title, arguments) in [
+        ("Streaming 64-byte messages", "rate"),
+        ("Streaming 1 MiB messages", "rate --size 1M"),
+        ("Ping-pong", "latency"),
+        ("Ping-pong over TCP, for comparison", "latency --transport tcp"),
+    ] {
+        println!("\n{title}: slipring perf ring {arguments}");
+        let mut perf = std::process::Command::new(&program);
+        print!("{}", perf.args(["perf", "ring"]).args(arguments.split(' ')).read()?);
+    }
+    Ok(())
+}
+
+fn bindgen() -> Result<()> {
+    packages::require(&[packages::BINDINGS])?;
+    let text = cargo("run --package xtask --features bindgen --bin generate-bindings").read()?;
+    Ok(std::fs::write(root().join("crates/slipring-verbs/src/sys/generated.rs"), text)?)
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Demo => demo(),
+        Task::Test { on_device } => test::everything(on_device),
+        Task::Check => check::run(),
+        Task::Mutate => mutate::run(),
+        Task::Bench(arguments) => bench::run(&arguments),
+        Task::Vm(VmTask::Test) => test::with_rdma(false),
+        Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),
+        Task::Vm(VmTask::Run { guests, command }) => match &command[..] {
+            [script] => run_with_slipring(guests, script),
+            words => {
+                run_with_slipring(guests, &words.iter().map(quote).collect::<Vec<_>>().join(" "))
+            }
+        },
+        Task::Bindgen => bindgen(),
+        Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),
+    };
+    u8::from(result.inspect_err(|error| eprintln!("error: {error:#}")).is_err()).into()
 }

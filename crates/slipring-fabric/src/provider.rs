@@ -1,12 +1,23 @@
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Access, Error, Event, Local, Memory, Placement, Remote, Result, Work};
 
 slotmap::new_key_type! {
-    /// Names a queue pair of one provider. The name of a destroyed one is not given out again.
-    pub struct QueueId;
-    /// Names a region of one provider. The name of a deregistered one is not given out again.
-    pub struct RegionId;
+/// Names a queue pair of one provider. The name of a destroyed one is not given out again.
+pub struct QueueId;
+}
+
+/// Names a region. No two in a process have the same name, so one provider cannot mistake another's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RegionId(u64);
+
+impl RegionId {
+    /// A name that has not been used.
+    pub fn fresh() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 /// What a provider can do.

@@ -51,8 +51,8 @@ impl Link {
         connection: Connection,
         reason: String,
     ) -> Result<Self> {
-        let Connection { mut domain, queue, route } = connection;
-        let transport = domain.provider_mut().transport();
+        let Connection { domain, queue, route } = connection;
+        let transport = domain.provider().transport();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
         let epoll = epoll.map_err(|e| Error::os("create an epoll set", e))?;
         watch(&epoll, &domain)?;

@@ -9,8 +9,8 @@ use crate::handshake::{Handshake, Role, Side};
 use crate::stream::wait;
 use crate::{Error, Link, Options, Result};
 
-/// Handshakes under way at once. Beyond this the oldest is dropped, so that silent clients cannot
-/// keep others out.
+/// Handshakes under way at once. Beyond this a silent or slow one makes room, and otherwise new
+/// clients wait in the kernel's backlog.
 const MAX_PENDING: usize = 256;
 /// New connections taken between two turns of those under way.
 const ACCEPTS_PER_TURN: usize = 16;
@@ -18,13 +18,16 @@ const ACCEPTS_PER_TURN: usize = 16;
 /// Accepts links on a TCP port.
 ///
 /// Handshakes proceed side by side, and only while a thread is in [`accept`](Self::accept). One that
-/// fails is logged through `tracing` and forgotten. Each costs a descriptor and no thread.
+/// fails is logged through `tracing` and forgotten. Until its peer is admitted, each costs one
+/// descriptor and no thread.
 #[derive(Debug)]
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     options: Options,
     pending: VecDeque<Handshake>,
+    /// Less than [`MAX_PENDING`] while descriptors are short.
+    capacity: usize,
 }
 
 impl Listener {
@@ -41,7 +44,13 @@ impl Listener {
             Ok((socket.local_addr()?, socket))
         });
         let (address, socket) = bound.map_err(|e| Error::os("listen", e))?;
-        Ok(Self { socket, address, options: options.clone(), pending: VecDeque::new() })
+        Ok(Self {
+            socket,
+            address,
+            options: options.clone(),
+            pending: VecDeque::new(),
+            capacity: MAX_PENDING,
+        })
     }
 
     /// The address that it listens on.
@@ -74,8 +83,16 @@ impl Listener {
         let sockets = self.pending.iter().filter_map(Handshake::socket);
         let mut fds: Vec<_> =
             sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        fds.push(PollFd::new(&self.socket, PollFlags::IN));
-        wait(&mut fds, self.pending.iter().map(Handshake::due).chain(deadline).min())?;
+        // With no room, a waiting client would keep the socket readable.
+        let room_at = self.pending.iter().map(Handshake::expendable_from).min();
+        let room_at = room_at.filter(|&time| self.is_full() && time > Instant::now());
+        let interest = if room_at.is_none() { PollFlags::IN } else { PollFlags::empty() };
+        fds.push(PollFd::new(&self.socket, interest));
+        wait(
+            &mut fds,
+            self.pending.iter().map(Handshake::due).chain(deadline).chain(room_at).min(),
+        )?;
+        let called = fds.last().is_some_and(|fd| !fd.revents().is_empty());
 
         let (now, mut readable) = (Instant::now(), fds.iter().map(|fd| !fd.revents().is_empty()));
         let is_ready = |handshake: &Handshake| {
@@ -98,28 +115,41 @@ impl Listener {
                 Err(error) => tracing::warn!(?peer, %error, "refused a client"),
             }
         }
-        self.take_connections(now).map(|()| None)
+        if called { self.take_connections(now).map(|()| None) } else { Ok(None) }
     }
 
+    fn is_full(&self) -> bool {
+        self.pending.len() >= self.capacity
+    }
+
+    /// Takes waiting clients. The socket must be readable.
     fn take_connections(&mut self, now: Instant) -> Result<()> {
-        for _ in 0..ACCEPTS_PER_TURN {
-            let socket = match self.socket.accept() {
-                Ok((socket, _)) => socket,
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::AGAIN) => break,
-                    Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => {
-                        let evicted = self.pending.pop_front();
-                        return evicted.map(drop).ok_or_else(|| Error::os("accept", error));
-                    }
-                    // The client failed before we got to it.
-                    _ => continue,
-                },
-            };
-            let Ok(side) = Side::over_tcp(Role::Server, &self.options, socket) else { continue };
-            if self.pending.len() == MAX_PENDING {
-                self.pending.pop_front();
+        if self.is_full() {
+            let victim = self.pending.iter().position(|pending| pending.expendable_from() <= now);
+            drop(victim.and_then(|index| self.pending.remove(index)));
+        }
+        for taken in 0..ACCEPTS_PER_TURN {
+            if self.is_full() {
+                break;
             }
-            self.pending.push_back(Handshake::new(side, now));
+            match self.socket.accept().map_err(|error| (Errno::from_io_error(&error), error)) {
+                Ok((socket, _)) => {
+                    let side = Side::over_tcp(Role::Server, &self.options, socket);
+                    self.pending.extend(side.map(|side| Handshake::new(side, now)));
+                    self.capacity = MAX_PENDING;
+                }
+                Err((Some(Errno::AGAIN), _)) => break,
+                Err((Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM), error)) => {
+                    // The kernel says this even when nobody is waiting.
+                    if self.pending.is_empty() && taken == 0 {
+                        return Err(Error::os("accept", error));
+                    }
+                    self.capacity = self.pending.len().max(1);
+                    break;
+                }
+                // The client failed before we got to it.
+                Err(_) => {}
+            }
         }
         Ok(())
     }

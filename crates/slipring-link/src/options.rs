@@ -53,7 +53,8 @@ impl Options {
         Self { transport: transport.into(), ..self }
     }
 
-    /// Admits only peers that hold `key`.
+    /// Admits only peers that prove that they hold `key`. Like all that follows the handshake, this is
+    /// no defence against someone who can relay a key holder's connection.
     ///
     /// Without one, anyone who reaches the port is admitted, and only processes of the same user
     /// get shared memory.

@@ -103,6 +103,25 @@ fn silent_slow_and_foreign_clients_do_not_delay_a_real_one() {
 }
 
 #[test]
+fn flood_of_silent_clients_does_not_evict_an_admitted_one() {
+    let patient = plain().timeout(Duration::from_secs(3600));
+    let mut listener = Listener::bind_with("127.0.0.1:0", &patient).unwrap();
+    let address = listener.local_addr();
+    let mut turn =
+        || assert!(listener.accept_timeout(Duration::from_micros(200)).unwrap().is_none());
+    let mut admitted = TcpStream::connect(address).unwrap();
+    admitted.write_all(&[&b"SLIPRING\x01\x40\x00\x01\x00\x01\x00"[..], &[0; 60]].concat()).unwrap();
+    admitted.set_nonblocking(true).unwrap();
+    while admitted.peek(&mut [0]).is_err() {
+        turn();
+    }
+    let flood = (0..300).map(|_| TcpStream::connect(address).inspect(|_| turn()).unwrap());
+    let _flood: Vec<_> = flood.collect();
+    let still_open = admitted.read_to_end(&mut Vec::new()).unwrap_err();
+    assert_eq!(still_open.kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
 fn silent_client_is_dropped_at_the_timeout() {
     let hasty = plain().timeout(Duration::from_millis(20));
     let mut listener = Listener::bind_with("127.0.0.1:0", &hasty).unwrap();

@@ -26,7 +26,7 @@ pub struct Config {
     pub(crate) timeout: Option<Duration>,
     pub(crate) huge_pages: bool,
     pub(crate) numa_node: Option<u32>,
-    pub(crate) memory_limit: usize,
+    memory_limit: Option<usize>,
     /// Where the pointers start. Only tests choose.
     pub(crate) start: Option<u32>,
 }
@@ -49,7 +49,7 @@ impl Default for Config {
             timeout: None,
             huge_pages: true,
             numa_node: None,
-            memory_limit: 1 << 30,
+            memory_limit: None,
             start: None,
         }
     }
@@ -83,8 +83,7 @@ impl Config {
         Self { max_message_bytes: Some(bytes), ..self }
     }
 
-    /// Makes messages readable after this many slots (the paper's α). With 1, no flush is needed
-    /// unless the link is busy.
+    /// Makes messages readable after this many slots (the paper's α).
     pub fn publish_every(self, slots: usize) -> Self {
         Self { publish_every: Some(slots), ..self }
     }
@@ -139,9 +138,16 @@ impl Config {
         Self { numa_node: Some(node), ..self }
     }
 
-    /// Refuses a ring of more bytes than this, whichever end asks for it. Default 1 GiB.
+    /// Refuses a ring whose slots take more bytes than this. By default a receiver accepts 64 MiB, or
+    /// the ring that its own settings describe if that is larger.
     pub fn memory_limit(self, bytes: usize) -> Self {
-        Self { memory_limit: bytes, ..self }
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// The largest ring to agree to.
+    pub(crate) fn limit(&self, direct: bool) -> usize {
+        let own = self.plan(direct).map_or(0, |plan| plan.slots * plan.slot_bytes);
+        self.memory_limit.unwrap_or(own.max(64 << 20))
     }
 
     /// Fills in what is unset. `direct` says whether the receiver maps the sender's slots.
@@ -167,7 +173,7 @@ impl Config {
         // Publishing in shared memory costs one cache line, and on a network one more packet.
         let batch = if direct { per_slot(16 << 10).min(quarter) } else { quarter };
         let publish_every =
-            self.publish_every.unwrap_or(batch.max(self.transmit_every.unwrap_or(0)));
+            self.publish_every.unwrap_or(batch.max(self.transmit_every.unwrap_or(0)).min(slots));
         let plan = Plan {
             slots,
             slot_bytes,
@@ -181,7 +187,7 @@ impl Config {
             // Every ring crosses the wrap of its 32-bit pointers in its first lap.
             start: self.start.unwrap_or(u32::MAX - (u32::MAX as usize % slots.max(1)) as u32),
         };
-        plan.check(direct, self.memory_limit)?;
+        plan.check(direct, self.memory_limit.unwrap_or(usize::MAX))?;
         Ok(plan)
     }
 }

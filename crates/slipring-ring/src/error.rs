@@ -41,6 +41,22 @@ pub enum Error {
     Link(slipring_link::Error),
 }
 
+/// A batch that was not wholly sent and flushed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{error}")]
+pub struct BatchError {
+    /// How many of its messages are in the ring.
+    pub sent: usize,
+    /// What stopped the next one, or the flush.
+    pub error: Error,
+}
+
+impl From<BatchError> for Error {
+    fn from(batch: BatchError) -> Self {
+        batch.error
+    }
+}
+
 impl From<slipring_fabric::Error> for Error {
     fn from(error: slipring_fabric::Error) -> Self {
         match error {

@@ -46,7 +46,7 @@ mod tests;
 mod wait;
 
 pub use config::Config;
-pub use error::{Error, Result};
+pub use error::{BatchError, Error, Result};
 pub use receiver::{Message, Receiver};
 pub use sender::{Sender, Slot};
 pub use slipring_fabric::{View, numa};

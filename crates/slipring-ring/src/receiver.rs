@@ -32,7 +32,8 @@ struct Extent {
 }
 
 impl Receiver {
-    /// Makes a ring on a fresh link. It waits for the peer to call [`Sender::new`](crate::Sender::new).
+    /// Makes a ring on a fresh link. The peer must call [`Sender::new`](crate::Sender::new) within the
+    /// link's [timeout](crate::Options::timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Receiver)?;
         Ok(Self { core: ReceiveCore::new(shape, routes), endpoint, waiter: Waiter::new(config) })
@@ -132,7 +133,7 @@ impl Receiver {
             }
             match header {
                 END => self.core.end(),
-                PAD if self.core.readable() == self.core.rest_of_lap() => {
+                PAD if self.core.index > 0 && self.core.readable() == self.core.rest_of_lap() => {
                     self.release(self.core.readable())
                 }
                 _ => self.fail(Error::Corrupt("a message's length does not fit what it published")),
@@ -230,7 +231,8 @@ impl AsFd for Receiver {
     }
 }
 
-/// A message, where it lies in the ring. Dropping it gives its slots back to the sender.
+/// A message, where it lies in the ring. Dropping it frees its slots, which go back to the sender
+/// in batches.
 ///
 /// Its view cannot outlive it:
 ///

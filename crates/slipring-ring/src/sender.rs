@@ -18,7 +18,7 @@ use crate::layout::END;
 use crate::protocol::{Goal, SendCore};
 use crate::setup::{self, Role};
 use crate::wait::{Wait, Waiter};
-use crate::{Config, Error, Result};
+use crate::{BatchError, Config, Error, Result};
 
 /// The end of a ring that sends.
 ///
@@ -29,14 +29,15 @@ pub struct Sender {
     pub(crate) core: SendCore,
     pub(crate) endpoint: Endpoint,
     waiter: Waiter,
-    /// What the latest call had to wait for.
+    /// What the current call waits for, or else the latest that was blocked.
     goal: Goal,
     /// The end marker is in the ring.
     closing: bool,
 }
 
 impl Sender {
-    /// Makes a ring on a fresh link. It waits for the peer to call [`Receiver::new`](crate::Receiver::new).
+    /// Makes a ring on a fresh link. The peer must call [`Receiver::new`](crate::Receiver::new) within
+    /// the link's [timeout](crate::Options::timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Sender)?;
         let (core, waiter) = (SendCore::new(shape, routes), Waiter::new(config));
@@ -70,11 +71,16 @@ impl Sender {
         self.try_reserve(message.len()).map(|slot| slot.commit_copy(message))
     }
 
-    /// Sends each of `messages`, and then flushes once. After an error, those before the one that
-    /// failed are in the ring.
-    pub fn send_batch(&mut self, messages: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<()> {
-        messages.into_iter().try_for_each(|message| self.send(message.as_ref()))?;
-        self.flush()
+    /// Sends each of `messages`, and then flushes once.
+    pub fn send_batch(
+        &mut self,
+        messages: impl IntoIterator<Item: AsRef<[u8]>>,
+    ) -> Result<(), BatchError> {
+        let mut sent = 0;
+        let result = messages
+            .into_iter()
+            .try_for_each(|message| self.send(message.as_ref()).map(|()| sent += 1));
+        result.and_then(|()| self.flush()).map_err(|error| BatchError { sent, error })
     }
 
     /// Lends `len` bytes of the ring to fill in place, waiting for room.
@@ -110,10 +116,13 @@ impl Sender {
         self.pursue(Goal::Room(self.endpoint.layout.slots_for(len)), block)
     }
 
-    /// Sends on its way all that is committed, so that it arrives with no further call.
+    /// Sends on its way all that is committed. While this sender lives, it then arrives with no
+    /// further call.
     ///
-    /// It waits only for the link or a policy. On TCP, and with the tail by completion, it can also
-    /// wait for a receiver that has not been called for a hundred flushes or so.
+    /// It waits for the link and for a policy. It can also wait for a receiver that is not being
+    /// called: on TCP once the socket's buffers or the send queue are full, and with the tail by
+    /// completion after 127 flushes. Two peers that both send much before they read should use
+    /// [`try_flush`](Self::try_flush) and read meanwhile.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
         self.pursue(Goal::Flush, true)
@@ -124,7 +133,9 @@ impl Sender {
         self.pursue(Goal::Flush, false)
     }
 
-    /// Ends the ring. Success means that the receiver has read every message.
+    /// Ends the ring, and waits until the receiver has read every message and then seen the end.
+    ///
+    /// So two peers must not both close before they read; [`try_close`](Self::try_close) serves there.
     pub fn close(mut self) -> Result<()> {
         self.finish(true)
     }
@@ -159,8 +170,9 @@ impl Sender {
 
     #[inline]
     fn pursue(&mut self, goal: Goal, block: bool) -> Result<()> {
-        self.goal = goal;
-        self.wait(block)
+        // A call that succeeds must not make `arm` forget one that was blocked.
+        let blocked = std::mem::replace(&mut self.goal, goal);
+        self.wait(block).map(|()| self.goal = blocked)
     }
 
     /// Runs a step of the protocol, unless the ring has failed. An error closes it.

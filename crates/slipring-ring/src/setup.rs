@@ -126,12 +126,16 @@ pub(crate) fn agree(
     let capabilities = link.domain().capabilities().clone();
     let direct = capabilities.direct_mapping;
 
-    let plan = (role == Role::Sender).then(|| config.plan(direct)).transpose();
+    let plan = match link.domain().is_idle(link.queue()) {
+        true => (role == Role::Sender).then(|| config.plan(direct)).transpose(),
+        // Its completions would be taken for ours.
+        false => Err(invalid("the link has other work in flight")),
+    };
     let offer = plan.map(|plan| Offer::new(&link, config, plan));
     let (ours, theirs) = step(&mut link, offer, |offer| offer.as_bytes().to_vec())?;
 
     let prepared = settle(&ours, &theirs).and_then(|(plan, flags)| {
-        plan.check(direct, config.memory_limit)?;
+        plan.check(direct, config.limit(direct))?;
         let layout = Layout::new(&plan, direct);
         Ok((plan, flags, layout, allocate(&mut link, config, role, &plan, &layout)?))
     });

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use slipring_fabric::{Access, Error, Local, Memory, RegionId, Remote, Result, View};
-use slotmap::SlotMap;
 
 #[derive(Debug)]
 struct Entry {
@@ -15,7 +14,7 @@ struct Entry {
 /// Regions by name and by key. A peer addresses a region from zero, so no pointer is revealed.
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
-    regions: SlotMap<RegionId, Entry>,
+    regions: BTreeMap<RegionId, Entry>,
     by_key: BTreeMap<u32, RegionId>,
 }
 
@@ -34,13 +33,14 @@ impl Keys {
         while key == 0 || self.by_key.contains_key(&key) {
             key = key.wrapping_add(1);
         }
-        let id = self.regions.insert(Entry { memory: memory.clone(), access, key });
+        let id = RegionId::fresh();
+        self.regions.insert(id, Entry { memory: memory.clone(), access, key });
         self.by_key.insert(key, id);
         Ok((id, Remote { key, address: 0 }))
     }
 
     pub(crate) fn remove(&mut self, region: RegionId) -> Result<()> {
-        let entry = self.regions.remove(region);
+        let entry = self.regions.remove(&region);
         self.by_key.remove(&entry.ok_or(Error::Invalid("the region is not registered"))?.key);
         Ok(())
     }
@@ -51,7 +51,7 @@ impl Keys {
 
     /// The region of `local`, if it is registered, holds that range and has the rights `need`.
     pub(crate) fn memory(&self, local: Local, need: Access) -> Option<&Memory> {
-        let entry = self.regions.get(local.region)?;
+        let entry = self.regions.get(&local.region)?;
         (entry.access.contains(need) && entry.memory.contains(local.offset, local.len))
             .then_some(&entry.memory)
     }

@@ -151,6 +151,10 @@ impl Device {
         unsafe { &(*self.context.handle.fields()).ops }
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.context) > 1
+    }
+
     /// Refuses to combine objects of two separately opened devices.
     pub(crate) fn check_same(&self, other: &Self) -> Result<()> {
         let same = Arc::ptr_eq(&self.context, &other.context);

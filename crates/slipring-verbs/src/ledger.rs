@@ -2,8 +2,8 @@
 //!
 //! A work queue's [`Ledger`] holds the regions. It shares a [`Board`] of atomics with the
 //! completion queues, which mark slots as finished, so posting and polling can run on different
-//! threads with no lock. A `wr_id` is the board's serial number and a slot, never a pointer, so a
-//! completion that outlives its queue matches nothing.
+//! threads with no lock. A `wr_id` is the board's serial number, a use count and a slot, never a
+//! pointer, so a completion that outlives its queue or its turn matches nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use crate::MemoryRegion;
 
-const SLOT_BITS: u32 = 24;
+const SLOT_BITS: u32 = 20;
+const USE_BITS: u32 = 6;
 pub(crate) const MAX_DEPTH: usize = 1 << SLOT_BITS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,7 +28,8 @@ pub(crate) enum Kind {
 #[derive(Debug, Default)]
 struct Slot {
     token: AtomicU64,
-    busy: AtomicBool,
+    /// The `wr_id` of the work in it, or zero.
+    busy: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -42,7 +44,7 @@ pub(crate) struct Board {
 
 impl Board {
     pub(crate) fn serial_of(wr_id: u64) -> u64 {
-        wr_id >> SLOT_BITS
+        wr_id >> (SLOT_BITS + USE_BITS)
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -52,16 +54,16 @@ impl Board {
     /// Frees the slot of `wr_id`, and returns its token.
     pub(crate) fn finish(&self, wr_id: u64) -> Option<u64> {
         let index = wr_id as usize % MAX_DEPTH;
-        let slot = self.slots.get(index).filter(|slot| slot.busy.load(Acquire))?;
+        let slot = self.slots.get(index).filter(|slot| slot.busy.load(Acquire) == wr_id)?;
         let token = slot.token.load(Relaxed);
         if self.kind == Kind::Send {
             let mut covered = self.oldest.swap(self.after(index), Relaxed);
             while covered != index {
-                self.slots[covered].busy.store(false, Release);
+                self.slots[covered].busy.store(0, Release);
                 covered = self.after(covered);
             }
         }
-        slot.busy.store(false, Release);
+        slot.busy.store(0, Release);
         Some(token)
     }
 
@@ -74,6 +76,7 @@ impl Board {
 pub(crate) struct Ledger {
     board: Arc<Board>,
     regions: Box<[Option<MemoryRegion>]>,
+    uses: Box<[u8]>,
     /// The slot to fill next.
     next: usize,
     /// In an ordered queue, how many slots before `next` are not yet released.
@@ -90,7 +93,8 @@ impl Ledger {
             oldest: AtomicUsize::new(0),
             closed: AtomicBool::new(false),
         };
-        Self { board: Arc::new(board), regions: vec![None; depth].into(), next: 0, held: 0 }
+        let (regions, uses) = (vec![None; depth].into(), vec![0; depth].into());
+        Self { board: Arc::new(board), regions, uses, next: 0, held: 0 }
     }
 
     pub(crate) fn board(&self) -> &Arc<Board> {
@@ -102,7 +106,7 @@ impl Ledger {
     }
 
     fn is_busy(&self, index: usize) -> bool {
-        self.board.slots[index].busy.load(Acquire)
+        self.board.slots[index].busy.load(Acquire) != 0
     }
 
     /// Takes a slot, and returns its `wr_id`. `None` means that the queue is full.
@@ -121,8 +125,11 @@ impl Ledger {
         self.next = self.board.after(index);
         self.regions[index] = region.cloned();
         self.board.slots[index].token.store(token, Relaxed);
-        self.board.slots[index].busy.store(true, Release);
-        Some(self.board.serial << SLOT_BITS | index as u64)
+        self.uses[index] = (self.uses[index] + 1) % (1 << USE_BITS);
+        let turn = self.board.serial << USE_BITS | u64::from(self.uses[index]);
+        let wr_id = turn << SLOT_BITS | index as u64;
+        self.board.slots[index].busy.store(wr_id, Release);
+        Some(wr_id)
     }
 
     /// Gives back the newest slot, which the device never accepted.
@@ -130,7 +137,7 @@ impl Ledger {
         self.next = self.next.checked_sub(1).unwrap_or(self.depth() - 1);
         self.held = self.held.saturating_sub(1);
         self.regions[self.next] = None;
-        self.board.slots[self.next].busy.store(false, Release);
+        self.board.slots[self.next].busy.store(0, Release);
     }
 
     /// Lets go of the regions of completed work.
@@ -182,15 +189,17 @@ mod tests {
         let mut ledger = Ledger::new(Kind::SharedReceive, 2);
         let ids = [1, 2].map(|token| ledger.begin(token, None).unwrap());
         assert_eq!(ledger.board().finish(ids[1]), Some(2));
-        assert_eq!(ledger.begin(3, None), Some(ids[1]));
+        assert!(ledger.begin(3, None).is_some());
+        assert_eq!(ledger.board().finish(ids[1]), None, "a late completion is not the new work's");
         assert_eq!(ledger.begin(4, None), None);
     }
 
     #[test]
     fn cancelled_slot_is_used_again() {
         let mut ledger = Ledger::new(Kind::Send, 1);
-        let first = ledger.begin(1, None);
+        ledger.begin(1, None);
         ledger.cancel_last();
-        assert_eq!(ledger.begin(2, None), first);
+        let second = ledger.begin(2, None).unwrap();
+        assert_eq!(ledger.board().finish(second), Some(2));
     }
 }

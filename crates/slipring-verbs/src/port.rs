@@ -145,6 +145,14 @@ impl Port {
         Ok(Self { device: device.clone(), number, status, gid, settings: settings.clone() })
     }
 
+    /// The same port, on a context that no other handle shares.
+    pub(crate) fn into_exclusive(self) -> Result<Self> {
+        if !self.device.is_shared() {
+            return Ok(self);
+        }
+        Ok(Self { device: Device::open(self.device.name())?, ..self })
+    }
+
     fn has_address(&self, ip: Option<IpAddr>) -> bool {
         ip.is_none_or(|ip| ip.to_canonical() == self.gid.entry.gid.ip())
     }

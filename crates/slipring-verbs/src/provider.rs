@@ -21,7 +21,7 @@ const ORDERED_VENDORS: [u32; 3] = [0x02c9, 0xff_ffff, 0x62_6d74];
 pub struct Verbs {
     queues: SlotMap<QueueId, QueuePair>,
     by_number: BTreeMap<u32, QueueId>,
-    regions: SlotMap<RegionId, MemoryRegion>,
+    regions: BTreeMap<RegionId, MemoryRegion>,
     completions: CompletionQueue,
     channel: CompletionChannel,
     domain: ProtectionDomain,
@@ -36,6 +36,8 @@ pub struct Verbs {
 impl Verbs {
     /// Makes a protection domain and a completion queue of `completion_depth` on `port`.
     pub fn new(port: Port, completion_depth: usize) -> Result<Self> {
+        // Events go to whoever reads first, so nobody else may have this context.
+        let port = port.into_exclusive()?;
         let (device, limits) = (port.device(), port.device().limits());
         let channel = CompletionChannel::new(device)?;
         let watch = || {
@@ -60,7 +62,7 @@ impl Verbs {
         Ok(Self {
             queues: SlotMap::with_key(),
             by_number: BTreeMap::new(),
-            regions: SlotMap::with_key(),
+            regions: BTreeMap::new(),
             completions: CompletionQueue::with_channel(&channel, completion_depth, 0)?,
             channel,
             domain: ProtectionDomain::new(device)?,
@@ -94,8 +96,8 @@ impl Verbs {
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
 const NO_REGION: Error = Error::Invalid("the region is not registered");
 
-fn slice(regions: &SlotMap<RegionId, MemoryRegion>, local: Local) -> Option<Slice<'_>> {
-    Some(regions.get(local.region)?.slice(local.offset, local.len))
+fn slice(regions: &BTreeMap<RegionId, MemoryRegion>, local: Local) -> Option<Slice<'_>> {
+    Some(regions.get(&local.region)?.slice(local.offset, local.len))
 }
 
 impl Provider for Verbs {
@@ -105,21 +107,22 @@ impl Provider for Verbs {
 
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
         let region = self.domain.register(memory.clone(), access)?;
-        let remote = region.remote();
-        Ok((self.regions.insert(region), remote))
+        let (id, remote) = (RegionId::fresh(), region.remote());
+        self.regions.insert(id, region);
+        Ok((id, remote))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
-        if self.regions.get(region).ok_or(NO_REGION)?.is_shared() {
+        if self.regions.get(&region).ok_or(NO_REGION)?.is_shared() {
             return Err(Error::RegionBusy);
         }
-        self.regions.remove(region).ok_or(NO_REGION)?.deregister().map(drop)
+        self.regions.remove(&region).ok_or(NO_REGION)?.deregister().map(drop)
     }
 
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
         let refuse = |error| Refused { accepted: 0, error };
         let (queue, regions) = (self.queues.get_mut(queue).ok_or(refuse(NO_QUEUE))?, &self.regions);
-        if works.iter().filter_map(|work| work.local).any(|l| !regions.contains_key(l.region)) {
+        if works.iter().filter_map(|work| work.local).any(|l| !regions.contains_key(&l.region)) {
             return Err(refuse(NO_REGION));
         }
         queue.post(works.iter().map(|&Work { op, local, token, signaled, fenced }| {

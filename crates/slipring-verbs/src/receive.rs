@@ -24,6 +24,9 @@ pub(crate) unsafe fn post_receive<Q>(
 ) -> Result<()> {
     let (queue, post) = (queue.get()?, post.ok_or(Failure::Device)?);
     let mut sge = buffer.to_sge(domain, Access::LOCAL_WRITE)?;
+    if sge.length == 0 && domain.device().limits().iwarp {
+        return Err(Error::Invalid("a receive needs a buffer on iWARP"));
+    }
     let wr_id = ledger.begin(token, Some(buffer.region)).ok_or(Error::Full)?;
     // Some adapters read a length of zero as 2 GiB.
     let num_sge = (sge.length > 0).into();

@@ -1,34 +1,74 @@
 //! Type 2 memory windows: keys that can be given and taken back without a system call.
 #![allow(unsafe_code)]
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
 use crate::memory::access_flags;
 use crate::sys::{self, Handle};
 use crate::{Access, Error, MemoryRegion, ProtectionDomain, QueuePair, Remote, Result, Slice};
 
-/// A revocable key to part of a region, valid on the queue pair that bound it.
-///
-/// Its keys repeat after 256 binds.
 #[derive(Debug)]
-pub struct MemoryWindow {
+struct RawWindow {
     handle: Handle<sys::ibv_mw>,
     domain: ProtectionDomain,
+    /// Kept after an invalidation too, since that can fail.
+    region: Option<MemoryRegion>,
+}
+
+impl Drop for RawWindow {
+    fn drop(&mut self) {
+        if let Some(deallocate) = self.domain.device().ops().dealloc_mw {
+            // SAFETY: the matching destructor, on the last use.
+            unsafe { self.handle.destroy(deallocate, &(self.domain.clone(), self.region.take())) };
+        }
+    }
+}
+
+/// A window, until it or its queue pair is dropped.
+type Shared = Mutex<Option<RawWindow>>;
+
+fn lock(shared: &Shared) -> MutexGuard<'_, Option<RawWindow>> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The windows of a queue pair. Some devices cannot destroy one that has a window bound.
+#[derive(Debug, Default)]
+pub(crate) struct Windows(Vec<Weak<Shared>>);
+
+impl Windows {
+    pub(crate) fn deallocate(&mut self) {
+        self.0.drain(..).filter_map(|window| window.upgrade()).for_each(|w| *lock(&w) = None);
+    }
+}
+
+/// A revocable key to part of a region, for the peer of one queue pair.
+///
+/// It holds its latest region until it is bound again or dropped. Its keys repeat after 256 binds.
+#[derive(Debug)]
+pub struct MemoryWindow {
+    raw: Arc<Shared>,
+    queue_serial: u64,
     key: u32,
-    bound_to: Option<MemoryRegion>,
+    bound: bool,
 }
 
 impl MemoryWindow {
-    /// Makes an unbound window.
-    pub fn new(domain: &ProtectionDomain) -> Result<Self> {
-        let device = domain.device();
+    /// Makes an unbound window for `queue`. It ends when that does.
+    pub fn new(queue: &mut QueuePair) -> Result<Self> {
+        let (domain, device) = (queue.domain().clone(), queue.domain().device());
         let Some(allocate) = device.ops().alloc_mw.filter(|_| device.limits().memory_windows)
         else {
             return Err(Error::Unavailable(format!("{} has no memory windows", device.name())));
         };
         // SAFETY: the domain is live.
-        let raw = unsafe { allocate(domain.raw()?, sys::IBV_MW_TYPE_2) };
-        let handle = Handle::new(raw, "allocate a memory window")?;
+        let window = unsafe { allocate(domain.raw()?, sys::IBV_MW_TYPE_2) };
+        let handle = Handle::new(window, "allocate a memory window")?;
         // SAFETY: the window was just made.
-        Ok(Self { handle, domain: domain.clone(), key: unsafe { (*raw).rkey }, bound_to: None })
+        let key = unsafe { (*window).rkey };
+        let raw = Arc::new(Mutex::new(Some(RawWindow { handle, domain, region: None })));
+        queue.windows.0.retain(|window| window.strong_count() > 0);
+        queue.windows.0.push(Arc::downgrade(&raw));
+        Ok(Self { raw, queue_serial: queue.serial(), key, bound: false })
     }
 
     /// Posts a signaled request that opens `slice`, whose region needs [`Access::BIND`], to the peer.
@@ -41,17 +81,20 @@ impl MemoryWindow {
         access: Access,
         token: u64,
     ) -> Result<Remote> {
-        if self.bound_to.is_some() {
+        let mut guard = lock(&self.raw);
+        let raw = guard.as_mut().filter(|_| queue.serial() == self.queue_serial).ok_or(FOREIGN)?;
+        if self.bound {
             return Err(Error::Invalid("the window must be invalidated before it is bound again"));
         }
         let writes = if access.writes() { Access::LOCAL_WRITE } else { Access::empty() };
-        let address = slice.address(&self.domain, Access::BIND | writes)?;
+        let address = slice.address(&raw.domain, Access::BIND | writes)?;
         // Only the low byte of a key is ours to choose.
         let key = (self.key & !0xff) | (self.key.wrapping_add(1) & 0xff);
         let remote = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         let mut request = sys::ibv_send_wr { opcode: sys::IBV_WR_BIND_MW, ..Default::default() };
+        let window = raw.handle.get()?;
         request.__bindgen_anon_2.bind_mw = sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 {
-            mw: self.handle.get()?,
+            mw: window,
             rkey: key,
             bind_info: sys::ibv_mw_bind_info {
                 mr: slice.region.raw()?,
@@ -60,36 +103,32 @@ impl MemoryWindow {
                 mw_access_flags: access_flags(access & remote),
             },
         };
-        // SAFETY: the window and the region are live during the call, which copies their keys.
-        unsafe { queue.post_local(&self.domain, request, slice.region, token) }?;
-        // SAFETY: the window is live and exclusively ours. The next bind reads its current key
-        // from here, and for type 2 it is the caller who must keep that up to date.
-        unsafe { (*self.handle.get()?).rkey = key };
-        self.key = key;
-        self.bound_to = Some(slice.region.clone());
+        // SAFETY: the window and the region are live and of this queue pair's domain, and the lock
+        // makes the window ours. The next bind reads its current key from the structure, which for
+        // type 2 the caller must keep up to date.
+        unsafe {
+            queue.post_local(request, Some(slice.region), token)?;
+            (*window).rkey = key;
+        }
+        (self.key, self.bound, raw.region) = (key, true, Some(slice.region.clone()));
         Ok(Remote { key, address })
     }
 
     /// Posts a signaled request that revokes the key. Once it completes, a late access fails and
-    /// breaks the queue pair that it arrives on.
+    /// breaks the queue pair.
     pub fn invalidate(&mut self, queue: &mut QueuePair, token: u64) -> Result<()> {
-        let region = self.bound_to.as_ref().ok_or(Error::Invalid("the window is not bound"))?;
+        let guard = lock(&self.raw);
+        let raw = guard.as_ref().filter(|_| queue.serial() == self.queue_serial).ok_or(FOREIGN)?;
+        if !self.bound {
+            return Err(Error::Invalid("the window is not bound"));
+        }
         let mut request = sys::ibv_send_wr { opcode: sys::IBV_WR_LOCAL_INV, ..Default::default() };
         request.__bindgen_anon_1.invalidate_rkey = self.key;
         // SAFETY: the request holds no pointer.
-        unsafe { queue.post_local(&self.domain, request, region, token) }?;
-        self.bound_to = None;
+        unsafe { queue.post_local(request, raw.region.as_ref(), token) }?;
+        self.bound = false;
         Ok(())
     }
 }
 
-impl Drop for MemoryWindow {
-    fn drop(&mut self) {
-        if let Some(deallocate) = self.domain.device().ops().dealloc_mw {
-            // SAFETY: the matching destructor, on the last use.
-            unsafe {
-                self.handle.destroy(deallocate, &(self.domain.clone(), self.bound_to.take()))
-            };
-        }
-    }
-}
+const FOREIGN: Error = Error::Invalid("the window belongs to another queue pair");

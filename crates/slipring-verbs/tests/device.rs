@@ -181,7 +181,7 @@ fn window_opens_part_of_a_region_until_it_is_invalidated() {
     let [mut guest, mut owner] = host.pair();
     let source = host.region(&[7; 8], Access::empty());
     let pool = host.region(&[0; 64], Access::LOCAL_WRITE | Access::BIND);
-    let mut window = MemoryWindow::new(&host.domain).unwrap();
+    let mut window = MemoryWindow::new(&mut owner).unwrap();
     let mut keys = Vec::new();
     for offset in [8, 16] {
         let at = window.bind(&mut owner, pool.slice(offset, 8), Access::REMOTE_WRITE, 1).unwrap();
@@ -196,6 +196,32 @@ fn window_opens_part_of_a_region_until_it_is_invalidated() {
     let late = Request::new(Op::Write(keys[1]), source.slice(0, 8));
     assert_eq!(host.run(&mut guest, late), Err(Failure::RemoteAccess));
     assert_eq!(pool.memory().view(0, 32).to_vec(), [[0; 8], [7; 8], [7; 8], [0; 8]].concat());
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn bound_window_keeps_to_its_queue_pair_and_ends_with_it() {
+    let mut host = Host::new();
+    let [mut other, mut owner] = host.pair();
+    let pool = host.region(&[0; 8], Access::BIND);
+    let mut window = MemoryWindow::new(&mut owner).unwrap();
+    window.bind(&mut owner, pool.slice(0, 8), Access::REMOTE_READ, 1).unwrap();
+    host.next().outcome.unwrap();
+    assert!(matches!(window.invalidate(&mut other, 2), Err(Error::Invalid(_))));
+    drop(owner);
+    pool.deregister().unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn peer_that_leaves_an_rdma_cm_connection_flushes_our_receives() {
+    let mut host = Host::new();
+    let [near, mut far] = connect_through_cm([host.queue(), host.queue()]);
+    far.post_receive(host.region(&[0; 8], Access::LOCAL_WRITE).slice(0, 8), 1).unwrap();
+    drop(near);
+    wait_until_readable(far.connection_fd().unwrap());
+    assert!(far.notice_disconnect().unwrap());
+    assert_eq!(host.next().outcome, Err(Failure::Flushed));
 }
 
 #[test]

@@ -9,8 +9,9 @@ use slipring_ring::{Config, Link, numa};
 
 use crate::size;
 
-/// The longest message. Its ring takes four times as much.
-const MAX_SIZE: usize = 128 << 20;
+/// The longest message, and the largest ring that a client can ask a server for.
+const MAX_SIZE: usize = 64 << 20;
+const MAX_RING: usize = 5 * MAX_SIZE;
 
 /// The first thing said on a link to `slipring serve`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -129,6 +130,7 @@ pub(super) struct Tuning {
 impl Tuning {
     fn apply(&self, config: Config) -> Config {
         let mut config = config
+            .memory_limit(MAX_RING)
             .spin(self.wait.spin())
             .elastic(!self.no_elastic)
             .tail_by_completion(self.tail_by_completion)

@@ -97,8 +97,9 @@ pub fn bad_local_range_posts_nothing<P: Provider>(connect: &impl Fn() -> Pair<P>
     let target = pair.far.region(&[0; 8], EVERY_RIGHT);
     let write = |offset, len| Work::new(Op::Write(target.remote()), source.local(offset, len));
     let read_into_source = Work::new(Op::Read(target.remote()), source.local(0, 8));
+    let foreign = Work::new(Op::Write(target.remote()), target.local(0, 8));
     let lengths = [9, 1 << 31, (1 << 32) + 8, usize::MAX].map(|len| write(0, len));
-    for bad in lengths.into_iter().chain([write(usize::MAX, 2), read_into_source]) {
+    for bad in lengths.into_iter().chain([write(usize::MAX, 2), read_into_source, foreign]) {
         let result = pair.near.domain.post(pair.near.queue, &[write(0, 8), bad]);
         assert!(matches!(result, Err(Error::Invalid(_))), "{bad:?} gave {result:?}");
     }

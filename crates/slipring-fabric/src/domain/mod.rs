@@ -54,6 +54,8 @@ struct Queue {
 /// the descriptor is readable or [`held_until`](Self::held_until) has come.
 pub struct Domain<P> {
     provider: P,
+    /// The provider has been handed out, and may hold work that we know nothing of.
+    lent: bool,
     owner: Owner,
     regions: Regions,
     queues: SecondaryMap<QueueId, Queue>,
@@ -73,6 +75,7 @@ impl<P: Provider> Domain<P> {
     pub fn new(provider: P) -> Self {
         Self {
             provider,
+            lent: false,
             owner: Owner::current(),
             regions: Regions::default(),
             queues: SecondaryMap::new(),
@@ -86,8 +89,14 @@ impl<P: Provider> Domain<P> {
         }
     }
 
+    /// The provider.
+    pub fn provider(&self) -> &P {
+        &self.provider
+    }
+
     /// The provider, for making queue pairs. Work posted to it directly is not accounted for.
     pub fn provider_mut(&mut self) -> &mut P {
+        self.lent = true;
         &mut self.provider
     }
 
@@ -138,6 +147,12 @@ impl<P: Provider> Domain<P> {
     pub fn adopt(&mut self, queue: QueueId, depths: Depths) {
         let (sends, receives) = (Ledger::new(depths.send), Ledger::new(depths.receive));
         self.queues.insert(queue, Queue { sends, receives, unsignaled: 0, failure: None });
+    }
+
+    /// Whether `queue` certainly has nothing in flight, so that every later event is for later work.
+    pub fn is_idle(&self, queue: QueueId) -> bool {
+        let idle = |state: &Queue| state.sends.len() + state.receives.len() == 0;
+        !self.lent && self.queues.get(queue).is_some_and(idle)
     }
 
     /// Destroys a queue pair. Its work ends without events, and its buffers are free.

@@ -1,6 +1,6 @@
 //! Registered memory, and whether work may use it.
 
-use slotmap::SecondaryMap;
+use std::collections::BTreeMap;
 
 use crate::{Access, Capabilities, Error, Local, Memory, Op, RegionId, Remote, Result, Work};
 
@@ -40,7 +40,7 @@ struct Record {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Regions(SecondaryMap<RegionId, Record>);
+pub(super) struct Regions(BTreeMap<RegionId, Record>);
 
 impl Regions {
     pub(super) fn insert(&mut self, id: RegionId, len: usize, access: Access) {
@@ -52,23 +52,23 @@ impl Regions {
     }
 
     pub(super) fn remove(&mut self, id: RegionId) {
-        self.0.remove(id);
+        self.0.remove(&id);
     }
 
     pub(super) fn hold(&mut self, id: Option<RegionId>) {
-        if let Some(id) = id {
-            self.0[id].users += 1;
+        if let Some(record) = id.and_then(|id| self.0.get_mut(&id)) {
+            record.users += 1;
         }
     }
 
     pub(super) fn release(&mut self, id: Option<RegionId>) {
-        if let Some(id) = id {
-            self.0[id].users -= 1;
+        if let Some(record) = id.and_then(|id| self.0.get_mut(&id)) {
+            record.users -= 1;
         }
     }
 
     fn record(&self, id: RegionId) -> Result<&Record> {
-        self.0.get(id).ok_or(Error::Invalid("the region is not registered"))
+        self.0.get(&id).ok_or(Error::Invalid("the region is not registered here"))
     }
 
     /// Checks that `local` lies in a region that has the rights `need`.

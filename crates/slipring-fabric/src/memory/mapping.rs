@@ -31,27 +31,38 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     pub(super) fn private(len: usize, placement: Placement) -> Result<Self> {
         let len = len.next_multiple_of(page_size());
-        let mapping = if placement.wants_huge_pages(len) {
-            let reserved = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
-            Self::anonymous(len.next_multiple_of(HUGE_PAGE), reserved).or_else(|_| {
-                let mut mapping = Self::anonymous(len + HUGE_PAGE, MapFlags::empty())?;
-                mapping.skipped_bytes = mapping.base.addr().wrapping_neg() % HUGE_PAGE;
-                mapping.prefer_huge_pages(len);
-                Ok(mapping)
-            })
-        } else {
-            Self::anonymous(len, MapFlags::empty())
-        };
-        let mapping = mapping.map_err(|e: Errno| Error::os("map memory", e))?;
+        let huge = placement.wants_huge_pages(len);
+        if huge && let Ok(mapping) = Self::reserved_huge(len, placement) {
+            return Ok(mapping);
+        }
+        let slack = if huge { HUGE_PAGE } else { 0 };
+        let mut mapping = Self::anonymous(len + slack, MapFlags::empty())?;
+        if huge {
+            mapping.skipped_bytes = mapping.base.addr().wrapping_neg() % HUGE_PAGE;
+            mapping.prefer_huge_pages(len);
+        }
         mapping.bind(placement)?;
         mapping.populate(len, Advice::LinuxPopulateWrite)?;
         Ok(mapping)
     }
 
-    fn anonymous(len: usize, flags: MapFlags) -> Result<Self, Errno> {
+    /// A cgroup or a node can refuse huge pages that `mmap` has promised, so only having faulted them
+    /// in counts as success.
+    fn reserved_huge(len: usize, placement: Placement) -> Result<Self> {
+        let len = len.next_multiple_of(HUGE_PAGE);
+        let mapping = Self::anonymous(len, MapFlags::HUGETLB | MapFlags::HUGE_2MB)?;
+        mapping.bind(placement)?;
+        mapping
+            .advise(len, Advice::LinuxPopulateWrite)
+            .map_err(|e| Error::os("reserve memory", e))?;
+        Ok(mapping)
+    }
+
+    fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         // SAFETY: with no address given, the kernel picks a range that nothing uses.
         let base =
-            unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE | flags) }?;
+            unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE | flags) }
+                .map_err(|e| Error::os("map memory", e))?;
         Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
     }
 

@@ -55,7 +55,8 @@ pub struct Memory {
     _mapping: Arc<Mapping>,
 }
 
-// SAFETY: rule 1 holds on any thread, and rule 2 makes concurrent access harmless.
+// SAFETY: rule 1 holds on any thread, and by rule 2 a race only mixes bytes, on the assumption that
+// `raw` states.
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}

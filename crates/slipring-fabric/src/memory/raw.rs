@@ -1,8 +1,11 @@
 //! Accesses to bytes that someone else may be writing.
 //!
 //! The compiler must not assume that such bytes hold still, or it could check one value and use
-//! another. Each access here is opaque to it, and so acts like relaxed atomic accesses to single
-//! bytes: a race yields mixed bytes and nothing worse.
+//! another. Copies go through a foreign function that it cannot see into, and small reads are
+//! volatile, so a race yields mixed bytes and nothing worse.
+//!
+//! Rust has no bytewise atomic load and no model of an untrusted writer. For the volatile reads we
+//! therefore assume what rustc does: one machine load for each, whose result is an ordinary value.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;

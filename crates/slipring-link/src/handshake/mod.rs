@@ -57,6 +57,8 @@ struct Pace {
     now: Instant,
     /// The future waits for an adapter, not for its socket.
     ticking: bool,
+    /// The peer has passed the greeting.
+    admitted: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -80,7 +82,7 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     pub(crate) fn new(side: Side, now: Instant) -> Self {
-        let clock = Clock(Arc::new(Mutex::new(Pace { now, ticking: true })));
+        let clock = Clock(Arc::new(Mutex::new(Pace { now, ticking: true, admitted: false })));
         Self {
             stream: side.stream.clone(),
             clock: clock.clone(),
@@ -93,7 +95,8 @@ impl Handshake {
 
     /// Goes as far as it can. Once it has given a result, it must not be polled again.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Link>> {
-        *self.clock.pace() = Pace { now, ticking: false };
+        let admitted = self.clock.pace().admitted;
+        *self.clock.pace() = Pace { now, ticking: false, admitted };
         match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => Some(result),
             Poll::Pending => {
@@ -105,6 +108,11 @@ impl Handshake {
     pub(crate) fn due(&self) -> Instant {
         let pace = self.clock.pace();
         if pace.ticking { pace.now + TICK } else { self.started + self.timeout }
+    }
+
+    /// From when it may be dropped to make room: at once, unless its peer has been admitted.
+    pub(crate) fn expendable_from(&self) -> Instant {
+        self.started + if self.clock.pace().admitted { self.timeout / 10 } else { Duration::ZERO }
     }
 
     /// The socket, unless its next frame would stay unread and keep it readable.
@@ -143,6 +151,7 @@ struct Talk {
 impl Talk {
     async fn run(mut self) -> Result<Link> {
         let terms = self.greet().await?;
+        self.clock.pace().admitted = true;
         let mut reasons = Vec::new();
         for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {
             match self.attempt(transport).await {

@@ -286,7 +286,7 @@ impl Exchange {
         let incoming = self.routes.incoming;
         let heard = incoming == Route::Notice || (incoming == Route::Write && self.routes.polled);
         // What holds up a backlog is a completion or a timer, and either ends the sleep.
-        if heard || wire.is_backlogged() {
+        if heard || (wire.is_backlogged() && !self.is_direct()) {
             return Ok(());
         }
         if self.nap == Nap::Awake {

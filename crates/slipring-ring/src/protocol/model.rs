@@ -120,7 +120,7 @@ fn land(ours: &mut Side, theirs: &mut Side, routes: Routes) {
     }
     ours.in_flight.pop_front();
     let notices = theirs.events.iter().filter(|event| matches!(event, Event::Notice(_))).count();
-    assert!(notices <= routes.window.into(), "a notice found no receive");
+    assert!(notices <= usize::from(routes.window), "a notice found no receive");
     theirs.asleep &= !routes.polled;
     ours.asleep &= ours.outbox.is_empty();
 }

@@ -176,7 +176,7 @@ impl SendCore {
                 }
             }
             Goal::Flush => self.flush(wire)?,
-            Goal::Farewell => self.exchange.peer_finished,
+            Goal::Farewell => self.is_finished(),
         };
         if reached { Ok(true) } else { self.attempt_harder(goal, thorough, wire) }
     }
@@ -200,7 +200,7 @@ impl SendCore {
         match goal {
             Goal::Room(count) => self.find_room(count, wire),
             Goal::Flush => false,
-            Goal::Farewell => self.exchange.peer_finished,
+            Goal::Farewell => self.is_finished(),
         }
     }
 
@@ -218,6 +218,6 @@ impl SendCore {
 
     /// Whether the receiver has said that it read the end marker.
     pub(crate) fn is_finished(&self) -> bool {
-        self.exchange.peer_finished
+        self.exchange.peer_finished && self.exchange.queued == self.tail()
     }
 }

@@ -40,7 +40,7 @@ fn flush_publishes_a_short_batch_and_a_deferred_tail() {
         let mut rig = Rig::new(example());
         send(&mut rig, count);
         rig.sender.try_flush().unwrap();
-        assert_eq!(std::iter::from_fn(|| rig.read()).count(), count.into());
+        assert_eq!(std::iter::from_fn(|| rig.read()).count(), usize::from(count));
     }
 }
 

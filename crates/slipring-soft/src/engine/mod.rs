@@ -20,6 +20,10 @@ use crate::keys::Keys;
 /// The deepest send or receive queue.
 const MAX_DEPTH: usize = 4096;
 
+/// Reads in one poll, so that a fast peer cannot keep the caller for ever. They cover 32 MiB, which is
+/// all that a socket can hold unless its host has been tuned for more.
+const MAX_READS: usize = 512;
+
 /// A byte stream to one peer. No method blocks.
 pub trait Wire: AsFd + Send {
     /// Whether `share` and `attach` work. Such a wire's descriptor is only a doorbell, and turns
@@ -89,12 +93,17 @@ impl<W: Wire> Connection<W> {
         }
     }
 
-    /// Reads once, so that a fast peer cannot keep the caller here. Whatever that leaves behind
-    /// makes an armed descriptor readable.
+    /// Reads until nothing is left, since an edge-triggered sleeper would not hear of the rest.
     fn receive(&mut self, buffer: &mut [u8], host: &mut Host<'_>) {
-        match self.wire.read(buffer) {
-            Ok(len) => self.queue.handle_bytes(&buffer[..len], host),
-            Err(cause) => self.queue.fail(cause, host),
+        for _ in 0..MAX_READS {
+            let read = self.wire.read(buffer);
+            match read {
+                Ok(len) => self.queue.handle_bytes(&buffer[..len], host),
+                Err(cause) => self.queue.fail(cause, host),
+            }
+            if read != Ok(buffer.len()) || self.queue.failed {
+                break;
+            }
         }
     }
 

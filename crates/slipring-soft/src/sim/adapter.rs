@@ -140,6 +140,8 @@ impl Device {
             && work.local.is_some_and(lands_badly)
         {
             return Err(Error::Invalid("a READ's destination needs remote write access"));
+        } else if self.profile.kind == Kind::Iwarp && work.op.fetches() && work.fenced {
+            return Err(Error::Invalid("a READ cannot be fenced on iWARP"));
         } else if queue.occupied == queue.depths.send {
             return Err(Error::Full);
         }

@@ -100,6 +100,7 @@ pub struct Connecting {
 
 /// How far a connection has come.
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is moved a few times for each connection")]
 pub enum Progress {
     /// Wait for its descriptor, and advance it again.
     Pending(Connecting),
@@ -193,6 +194,25 @@ impl Connecting {
 impl AsFd for Connecting {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.id.as_fd()
+    }
+}
+
+impl QueuePair {
+    /// If it was connected through rdma_cm, a descriptor that becomes readable when the peer leaves.
+    pub fn connection_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.connection.as_ref().map(Id::as_fd)
+    }
+
+    /// Whether rdma_cm has just reported that the peer left. If so, the queue pair is
+    /// [failed](Self::fail), which flushes its receives.
+    pub fn notice_disconnect(&mut self) -> Result<bool> {
+        let ended = [sys::RDMA_CM_EVENT_DISCONNECTED, sys::RDMA_CM_EVENT_DEVICE_REMOVAL];
+        while let Some(event) = self.connection.as_mut().map_or(Ok(None), Id::next_event)? {
+            if ended.contains(&event.kind) {
+                return self.fail().map(|()| true);
+            }
+        }
+        Ok(false)
     }
 }
 

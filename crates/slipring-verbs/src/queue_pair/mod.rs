@@ -15,6 +15,7 @@ use crate::completion::RawQueue;
 use crate::ledger::{Kind, Ledger, MAX_DEPTH};
 use crate::receive::{self, RawSharedQueue};
 use crate::sys::{self, Handle};
+use crate::window::Windows;
 use crate::{
     CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, SharedReceiveQueue, Slice, cm,
 };
@@ -47,6 +48,7 @@ pub struct QueuePair {
     parents: (Arc<RawQueue>, Option<Arc<RawSharedQueue>>),
     /// Its rdma_cm connection, which must outlive it.
     pub(crate) connection: Option<cm::Id>,
+    pub(crate) windows: Windows,
     sends: Ledger,
     receives: Ledger,
     chain: post::Chain,
@@ -98,6 +100,7 @@ impl QueuePair {
             domain: domain.clone(),
             parents: (completions.raw().clone(), shared.map(|(queue, ..)| queue.clone())),
             connection: None,
+            windows: Windows::default(),
             sends: Ledger::new(Kind::Send, depths.send),
             receives: Ledger::new(Kind::Receive, depths.receive),
             chain: post::Chain::new(depths.send),
@@ -158,6 +161,15 @@ impl QueuePair {
         })
     }
 
+    pub(crate) fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// Tells it from every other queue pair of this process, past or present.
+    pub(crate) fn serial(&self) -> u64 {
+        self.sends.board().serial
+    }
+
     pub(crate) fn has_shared_receives(&self) -> bool {
         self.parents.1.is_some()
     }
@@ -176,6 +188,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        self.windows.deallocate();
         let regions = [self.sends.close(), self.receives.close()];
         let held = (regions, self.domain.clone(), self.parents.clone());
         // SAFETY: the matching destructor, on the last use. The regions go only after it.

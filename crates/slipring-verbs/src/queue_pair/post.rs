@@ -5,9 +5,7 @@ use std::fmt;
 use std::ptr::null_mut;
 
 use super::QueuePair;
-use crate::{
-    Access, Error, Failure, MemoryRegion, Op, ProtectionDomain, Refused, Result, Slice, sys,
-};
+use crate::{Access, Error, Failure, MemoryRegion, Op, Refused, Result, Slice, sys};
 
 /// One work request.
 ///
@@ -44,6 +42,8 @@ pub(super) struct Chain {
     links: Vec<(sys::ibv_send_wr, sys::ibv_sge)>,
     /// Requests posted since the last signaled one.
     unsignaled: usize,
+    /// The last request posted was a READ.
+    after_read: bool,
 }
 
 // SAFETY: the pointers in the links are set and used within one call that has `&mut` to them.
@@ -53,7 +53,7 @@ unsafe impl Sync for Chain {}
 
 impl Chain {
     pub(super) fn new(depth: usize) -> Self {
-        Self { links: Vec::with_capacity(depth), unsignaled: 0 }
+        Self { links: Vec::with_capacity(depth), unsignaled: 0, after_read: false }
     }
 }
 
@@ -75,8 +75,13 @@ impl QueuePair {
     ) -> Result<(), Refused> {
         // An iterator that panicked may have left links behind.
         self.cancel_from(0);
-        let mut unsignaled = self.chain.unsignaled;
-        let linked = requests.into_iter().try_for_each(|request| {
+        let (mut unsignaled, mut after_read) = (self.chain.unsignaled, self.chain.after_read);
+        let iwarp = self.domain.device().limits().iwarp;
+        let linked = requests.into_iter().try_for_each(|mut request| {
+            if iwarp {
+                request.fenced = iwarp_fence(&request, after_read)?;
+                after_read = request.op.fetches();
+            }
             unsignaled = if request.signaled { 0 } else { unsignaled + 1 };
             if unsignaled >= self.sends.depth() {
                 return Err(Error::Invalid("the send queue would hold no signaled request"));
@@ -93,20 +98,16 @@ impl QueuePair {
     /// Posts one signaled request that moves no bytes, and holds `region` until it completes.
     ///
     /// # Safety
-    /// The pointers in `request` must be live objects of `domain`.
+    /// The pointers in `request` must be live objects of this queue pair's domain.
     pub(crate) unsafe fn post_local(
         &mut self,
-        domain: &ProtectionDomain,
         mut request: sys::ibv_send_wr,
-        region: &MemoryRegion,
+        region: Option<&MemoryRegion>,
         token: u64,
     ) -> Result<()> {
-        if domain.raw()? != self.domain.raw()? {
-            return Err(Error::Invalid("the window belongs to another protection domain"));
-        }
         self.cancel_from(0);
         request.send_flags = sys::IBV_SEND_SIGNALED;
-        self.link((request, sys::ibv_sge::default()), Some(region), token)?;
+        self.link((request, sys::ibv_sge::default()), region, token)?;
         // SAFETY: the caller vouches for the only link.
         unsafe { self.ring_doorbell() }.map_err(|refused| refused.error)
     }
@@ -203,6 +204,7 @@ impl QueuePair {
         for (request, _) in &self.chain.links[..accepted] {
             let signaled = request.send_flags & sys::IBV_SEND_SIGNALED != 0;
             self.chain.unsignaled = if signaled { 0 } else { self.chain.unsignaled + 1 };
+            self.chain.after_read = request.opcode == sys::IBV_WR_RDMA_READ;
         }
         self.cancel_from(accepted);
         if outcome.is_err() && accepted == count && count > 0 {
@@ -211,6 +213,17 @@ impl QueuePair {
             let _ = self.fail();
         }
         outcome
+    }
+}
+
+/// Whether `request` gets a fence on iWARP.
+///
+/// Soft-iWARP would complete a WRITE or SEND ahead of an earlier READ, and one completion could then
+/// no longer stand for all before it. It also fails a READ that has a fence.
+fn iwarp_fence(request: &Request<'_>, after_read: bool) -> Result<bool> {
+    match request.op.fetches() {
+        true if request.fenced => Err(Error::Invalid("a READ cannot be fenced on iWARP")),
+        fetches => Ok(!fetches && (request.fenced || after_read)),
     }
 }
 
@@ -246,6 +259,16 @@ mod tests {
             let refused = interpret(status, 5, || Some(2)).unwrap_err();
             assert!(matches!(refused, Refused { accepted: 2, error: Error::Full }), "{refused:?}");
         }
+    }
+
+    #[test]
+    fn iwarp_fences_what_follows_a_read_and_never_a_read() {
+        let [send, read] =
+            [Op::Send, Op::Read(Default::default())].map(|op| Request::new(op, None));
+        let fences =
+            [(send, false), (send, true), (read, true)].map(|(r, after)| iwarp_fence(&r, after));
+        assert_eq!(fences.map(Result::unwrap), [false, true, false]);
+        assert!(iwarp_fence(&Request { fenced: true, ..read }, false).is_err());
     }
 
     #[test]

@@ -69,6 +69,9 @@ fn missing(file: &str, package: &str, cause: &libloading::Error) -> Error {
 /// libibverbs, made safe for `fork`.
 pub(crate) fn verbs() -> Result<&'static Verbs> {
     static TABLE: LazyLock<Result<Verbs>> = LazyLock::new(|| {
+        if std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1") {
+            return Err(Error::setting("MLX5_SINGLE_THREADED", 1, "unset, since it removes locks"));
+        }
         let file = "libibverbs.so.1";
         let verbs = Verbs::resolve(file).map_err(|e| missing(file, "ibverbs-providers", &e))?;
         // SAFETY: neither call has a precondition.
@@ -127,7 +130,8 @@ pub(crate) struct Handle<T> {
     owner: Owner,
 }
 
-// SAFETY: rdma-core's objects may be used from any thread; it locks inside them.
+// SAFETY: rdma-core's objects may be used from any thread; it locks inside them. `verbs` refuses to
+// load it when those locks are switched off.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}

@@ -1,0 +1,91 @@
+//! A ring in motion allocates nothing, and on shared memory makes no system call.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use slipring_ring::{Error, Receiver, Sender, Transport};
+use slipring_tests::{filter_system_calls, patient, ring};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: it only adds counting to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Fills the ring and empties it, again and again.
+fn laps(sender: &mut Sender, receiver: &mut Receiver, count: usize) {
+    for lap in 0..count {
+        let (message, mut sent) = (&[7; 700][..lap * 37 % 700], 0);
+        while sender.try_send(message).is_ok() {
+            sent += 1;
+        }
+        while sent > 0 {
+            match receiver.try_recv() {
+                Err(Error::WouldBlock) => drop(sender.try_flush()),
+                result => sent -= usize::from(result.unwrap().unwrap().len() == message.len()),
+            }
+        }
+    }
+}
+
+fn allocates_nothing(transport: Transport) {
+    let (mut sender, mut receiver) = ring(transport, &patient().slots(64));
+    laps(&mut sender, &mut receiver, 700);
+    let before = ALLOCATIONS.get();
+    laps(&mut sender, &mut receiver, 700);
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+#[test]
+fn shm_allocates_nothing() {
+    allocates_nothing(Transport::Shm);
+}
+
+#[test]
+fn tcp_allocates_nothing() {
+    allocates_nothing(Transport::Tcp);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn verbs_allocates_nothing() {
+    allocates_nothing(Transport::Verbs);
+}
+
+#[test]
+fn shm_makes_no_system_call() {
+    if std::env::var_os("SLIPRING_TEST_ALONE").is_none() {
+        // The filter kills the whole process, so the test runs again in one of its own.
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone.args(["--exact", "shm_makes_no_system_call"]).env("SLIPRING_TEST_ALONE", "1");
+        let output = alone.output().unwrap();
+        return assert_eq!(output.status.code(), Some(42), "{output:?}");
+    }
+    let (mut sender, mut receiver) = ring(Transport::Shm, &patient().slots(64));
+    filter_system_calls(
+        libc::SYS_exit_group,
+        libc::SECCOMP_RET_ALLOW,
+        libc::SECCOMP_RET_KILL_PROCESS,
+    );
+    laps(&mut sender, &mut receiver, 20_000);
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(42) };
+}

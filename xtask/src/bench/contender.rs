@@ -1,0 +1,98 @@
+//! One short run of Slipring, or of a peer.
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use crate::shell::{Run, command};
+
+/// What a run measured. Times are in nanoseconds.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Sample {
+    /// Messages a second, or the mean round trip.
+    pub(super) figure: f64,
+    pub(super) p999: Option<f64>,
+    /// For each message, at both ends together.
+    pub(super) cpu: Option<f64>,
+    pub(super) requests: Option<f64>,
+}
+
+impl From<f64> for Sample {
+    fn from(figure: f64) -> Self {
+        Self { figure, ..Self::default() }
+    }
+}
+
+/// Runs `slipring perf ring`, and returns its report.
+pub(super) fn report(programs: &Path, arguments: &str) -> Result<Value> {
+    let mut perf = Command::new(programs.join("slipring"));
+    let text = perf.args(["perf", "ring", "--json"]).args(arguments.split_whitespace()).read()?;
+    Ok(serde_json::from_str(&text)?)
+}
+
+pub(super) fn slipring(programs: &Path, arguments: &str) -> Result<Sample> {
+    let report = report(programs, arguments)?;
+    let each = |key: &str| Some(report[key].as_f64()? / report["messages"].as_f64()?);
+    let figure = report["rtt_ns"]["mean"].as_f64().or(report["msgs_per_sec"].as_f64());
+    Ok(Sample {
+        figure: figure.context("the report has no figure")?,
+        p999: report["rtt_ns"]["p999"].as_f64(),
+        cpu: each("cpu_seconds").map(|seconds| seconds * 1e9),
+        requests: each("work_requests"),
+    })
+}
+
+/// Runs one of our programs that prints a single number.
+pub(super) fn number(program: &Path, arguments: &str) -> Result<Sample> {
+    Ok(Command::new(program).args(arguments.split(' ')).read()?.trim().parse::<f64>()?.into())
+}
+
+/// Runs a server and its client on loopback. Returns the client's last line of numbers.
+fn client_and_server(server: &str, client: &str) -> Result<Vec<f64>> {
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let mut server = command(&format!("{server} -p {port}")).stdout(Stdio::null()).spawn()?;
+    let listening = format!(":{port:04X} 00000000:0000 0A");
+    while server.try_wait()?.is_none()
+        && !std::fs::read_to_string("/proc/net/tcp")?.contains(&listening)
+    {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    let printed = command(&format!("timeout 120 {client} -p {port} 127.0.0.1")).read();
+    if printed.is_err() {
+        server.kill()?;
+    }
+    server.wait()?;
+    let numbers = |line: &str| line.split_whitespace().map(|word| word.parse().ok()).collect();
+    let rows = printed?.lines().filter_map(numbers).collect::<Vec<Vec<f64>>>();
+    rows.into_iter().rfind(|row| !row.is_empty()).context("the peer printed no figures")
+}
+
+/// `ucx_perftest` over shared memory: `tag_bw`, or with `latency`, `tag_lat`.
+pub(super) fn ucx(latency: bool, size: usize, [near, far]: [usize; 2]) -> Result<Sample> {
+    let (test, count) =
+        if latency { ("tag_lat", 200_000) } else { ("tag_bw", 1_000_000_000 / (size + 1000)) };
+    let program = "env UCX_TLS=sm UCX_LOG_LEVEL=error ucx_perftest";
+    let client = format!("{program} -c {near} -f -t {test} -s {size} -n {count} -w {}", count / 10);
+    match client_and_server(&format!("{program} -c {far}"), &client)?[..] {
+        // It gives half a round trip, in microseconds.
+        [_, _, _, one_way, ..] if latency => Ok((one_way * 2000.0).into()),
+        [.., rate] => Ok(rate.into()),
+        [] => bail!("ucx_perftest printed no figures"),
+    }
+}
+
+pub(super) fn ib_write_bw(device: &str, gid_index: &str, size: usize) -> Result<Sample> {
+    let program = format!("ib_write_bw -F -D 2 -d {device} -x {gid_index} -s {size}");
+    match client_and_server(&program, &program)?[..] {
+        // Of its two rates, take the one with more digits.
+        [_, _, _, mebibytes, _] if size >= 1 << 20 => {
+            Ok((mebibytes * 1_048_576.0 / size as f64).into())
+        }
+        [_, _, _, _, millions] => Ok((millions * 1e6).into()),
+        _ => bail!("ib_write_bw printed no figures"),
+    }
+}

@@ -1,0 +1,177 @@
+//! What is compared with what. `docs/performance.md` gives the method.
+
+mod contender;
+mod table;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use contender::{ib_write_bw, number, slipring, ucx};
+use table::{Table, compare};
+
+use crate::packages;
+use crate::shell::{build_release, quote};
+use crate::vm::Guests;
+
+pub(crate) const ROUNDS: usize = 9;
+
+/// The paper's ring: 128 slots of one message, α = 32, β = 16, γ = 32.
+const PAPER: [&str; 4] =
+    ["--slots 128", "--publish-every 32", "--transmit-every 16", "--release-every 32"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    Shm,
+    Verbs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    /// Measure only this transport.
+    only: Option<Part>,
+    /// Use this host's adapter instead of a guest.
+    #[arg(long)]
+    on_device: bool,
+    /// How often each contender runs on verbs. On shared memory it is three times as often.
+    #[arg(long, default_value_t = ROUNDS)]
+    rounds: usize,
+    /// The two CPUs for shared memory.
+    #[arg(long, num_args = 2, value_names = ["A", "B"], default_values_t = [0, 1])]
+    cpus: Vec<usize>,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    if arguments.only != Some(Part::Verbs) {
+        packages::require(&[packages::PEERS])?;
+        let programs = crate::slipring()?.with_file_name("");
+        build_release("peers", "--package slipring-benches")?;
+        measure_shm(&programs, 3 * arguments.rounds, [arguments.cpus[0], arguments.cpus[1]])?;
+    }
+    if arguments.only != Some(Part::Shm) {
+        verbs(arguments.on_device, arguments.rounds)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
+    packages::require(&[packages::PEERS, packages::BINDINGS])?;
+    let programs = crate::slipring()?.with_file_name("");
+    build_release("ibverbs-peer", "--package slipring-benches --features ibverbs")?;
+    if on_device {
+        return measure_verbs(&programs, rounds);
+    }
+    println!("\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.");
+    let script =
+        format!("{} measure-verbs {} {rounds}", quote(std::env::current_exe()?), quote(programs));
+    Guests { count: 1, seconds: 200 * rounds as u32 + 60 }.run(&script)
+}
+
+/// The paper's ring, with some of its flags replaced.
+fn paper_but(changes: &str) -> String {
+    let kept =
+        PAPER.into_iter().filter(|flag| !changes.contains(flag.trim_end_matches(char::is_numeric)));
+    kept.chain([changes]).collect::<Vec<_>>().join(" ")
+}
+
+/// The paper's optimizations, turned off one at a time. `ours` makes a run from flags.
+fn ablations<'a, R>(direct: bool, ours: impl Fn(String) -> R) -> [Table<'a>; 2]
+where
+    R: Fn() -> Result<contender::Sample> + 'a,
+{
+    let mut small = Table::rate("512 B with the paper's settings");
+    for (label, changes, applies) in [
+        ("In full", "", true),
+        ("No batching", "--publish-every 1 --transmit-every 1 --no-elastic", true),
+        ("No sync-ahead", "--transmit-every 32", !direct),
+        ("No elastic threshold", "--no-elastic", !direct),
+        ("No lazy push", "--release-every 1", true),
+        ("No zero-copy", "--copy", true),
+        ("Unaligned slots", "--slot-bytes 520", true),
+    ] {
+        if applies {
+            small = small.row(label, ours(format!("rate --size 512 {}", paper_but(changes))));
+        }
+    }
+    let large = Table::rate("1 MiB")
+        .row("In full", ours("rate --size 1M".into()))
+        .row("No zero-copy", ours("rate --size 1M --copy".into()))
+        .row("Unaligned slots", ours("rate --size 1M --slot-bytes 1048584".into()))
+        .row("No huge pages", ours("rate --size 1M --no-huge-pages".into()));
+    [small, large]
+}
+
+fn measure_shm(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> {
+    let ([near, far], peers) = (cpus, &programs.join("peers"));
+    let ours = |flags: String| {
+        move || {
+            slipring(
+                programs,
+                &format!("{flags} --transport shm --cpus {near},{far} --seconds 0.08"),
+            )
+        }
+    };
+    let peer = |name: &'static str, size: usize| {
+        move || number(peers, &format!("{name} {size} 0.08 {near} {far}"))
+    };
+    let mut tables = vec![
+        Table::latency("64 B")
+            .row("UCX", move || ucx(true, 64, cpus))
+            .row("One cache line", peer("line", 0))
+            .row("Slipring", ours("latency".into()))
+            .row("Slipring, always sleeping", ours("latency --wait sleep".into())),
+        Table::rate("64 B")
+            .row("UCX", move || ucx(false, 64, cpus))
+            .row("rtrb", peer("rtrb", 64))
+            .row("Bare ring", peer("bare", 64))
+            .row("Slipring", ours("rate".into()))
+            .row("Slipring, always sleeping", ours("rate --wait sleep".into())),
+    ];
+    for (title, size) in [("512 B", 512), ("4 KiB", 4 << 10), ("1 MiB", 1 << 20)] {
+        let table = Table::rate(title)
+            .row("Bare ring", peer("bare", size))
+            .row("UCX", move || ucx(false, size, cpus))
+            .row("Slipring", ours(format!("rate --size {size}")));
+        tables.push(table);
+    }
+    tables.extend(ablations(true, ours));
+    compare(tables, rounds, Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))))
+}
+
+pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
+    // The peers use the device and GID that Slipring picks, as in "rxe0:1, GID 1 (...".
+    let report = contender::report(programs, "rate --transport verbs --count 1")?;
+    let route: Vec<&str> =
+        report["route"].as_str().context("no route")?.split([':', ' ']).collect();
+    let (device, gid_index) = (route[0], *route.get(3).context("no GID in the route")?);
+    let ours_for = |seconds: f64, flags: String| {
+        move || slipring(programs, &format!("{flags} --transport verbs --seconds {seconds}"))
+    };
+    let ours = |flags: String| ours_for(0.5, flags);
+
+    let mut tables = Vec::new();
+    for (title, size) in [("64 B", 64), ("1 MiB", 1 << 20)] {
+        let table =
+            Table::rate(title).row("ib_write_bw", move || ib_write_bw(device, gid_index, size));
+        tables.push(table.row("Slipring", ours_for(2.0, format!("rate --size {size}"))));
+    }
+    let ibverbs =
+        move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));
+    let mut rates = Table::rate("64 B with the paper's settings, spinning");
+    let mut trips = Table::latency("64 B, spinning").row("The ibverbs crate, by SEND", ibverbs);
+    for (label, flags) in [
+        ("Push, write twice", ""),
+        ("Push, completion", "--tail-by-completion"),
+        ("Pull, write twice", "--head-by-pull"),
+        ("Pull, completion", "--head-by-pull --tail-by-completion"),
+    ] {
+        rates = rates.row(label, ours(format!("rate --wait spin {}", paper_but(flags))));
+        trips = trips.row(label, ours_for(1.0, format!("latency --wait spin {flags}")));
+    }
+    tables.push(
+        rates.row("Push, write twice, sleeping when idle", ours(format!("rate {}", paper_but("")))),
+    );
+    tables
+        .push(trips.row("Push, write twice, always sleeping", ours("latency --wait sleep".into())));
+    tables.extend(ablations(false, ours));
+    compare(tables, rounds, None)
+}
