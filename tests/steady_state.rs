@@ -80,6 +80,7 @@ fn shm_makes_no_system_call() {
         return assert_eq!(output.status.code(), Some(42), "{output:?}");
     }
     let (mut sender, mut receiver) = ring(Transport::Shm, &patient().slots(64));
+    laps(&mut sender, &mut receiver, 1);
     filter_system_calls(
         libc::SYS_exit_group,
         libc::SECCOMP_RET_ALLOW,

@@ -22,8 +22,10 @@ pub fn links(transport: Transport) -> (Link, Link) {
     if transport == Transport::Sim {
         let seed = fastrand::u64(..);
         println!("seed {seed}");
-        return Link::simulated(&Network::new(seed), [Profile::roce(), Profile::iwarp()], &options)
-            .unwrap();
+        let profiles =
+            [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
+        let profiles = [(); 2].map(|()| profiles[seed as usize % 4].clone());
+        return Link::simulated(&Network::new(seed), profiles, &options).unwrap();
     }
     let mut listener = Listener::bind_with("127.0.0.1:0", &options).unwrap();
     let address = listener.local_addr();

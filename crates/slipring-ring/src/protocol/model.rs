@@ -10,7 +10,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::*;
 
-const MESSAGES: u8 = 3;
 const SEND_DEPTH: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -133,13 +132,14 @@ struct State {
     sides: [Side; 2],
     /// The call that the sender is blocked in.
     goal: Option<Goal>,
+    messages: u8,
     sent: u8,
     received: u8,
     closing: bool,
 }
 
 impl State {
-    fn new(shape: Shape, tail: Route, head: Route, polled: bool) -> Self {
+    fn new(shape: Shape, messages: u8, tail: Route, head: Route, polled: bool) -> Self {
         let routes = |outgoing, incoming| Routes { outgoing, incoming, polled, window: 4 };
         let side = Side {
             cells: vec![Cell::Stale; shape.slots as usize],
@@ -158,6 +158,7 @@ impl State {
             receiver: ReceiveCore::new(shape, routes(head, tail)),
             sides: [side.clone(), side],
             goal: None,
+            messages,
             sent: 0,
             received: 0,
             closing: false,
@@ -165,7 +166,9 @@ impl State {
     }
 
     fn is_finished(&self) -> bool {
-        self.sides[0].done && self.received == MESSAGES && (self.sides[1].done || !self.closing)
+        self.sides[0].done
+            && self.received == self.messages
+            && (self.sides[1].done || !self.closing)
     }
 
     fn run_sender(&mut self, goal: Goal, sleepy: bool) {
@@ -180,9 +183,9 @@ impl State {
             return;
         }
         self.goal = None;
-        let Goal::Room(count) = goal else { return wire.ours.done = self.sent == MESSAGES };
+        let Goal::Room(count) = goal else { return wire.ours.done = self.sent == self.messages };
         let cells = &mut wire.ours.cells[core.index as usize..][..count as usize];
-        if self.sent == MESSAGES {
+        if self.sent == self.messages {
             cells[0] = Cell::End;
             core.commit(1);
             (self.closing, self.goal) = (true, Some(Goal::Farewell));
@@ -208,7 +211,7 @@ impl State {
         let cells = if wire.direct { &wire.theirs.cells } else { &wire.ours.cells };
         let cells = &cells[core.index as usize..][..core.readable() as usize];
         let count = match cells[0] {
-            Cell::End if self.received == MESSAGES => return core.end(),
+            Cell::End if self.received == self.messages => return core.end(),
             Cell::Pad => core.rest_of_lap(),
             cell @ Cell::Message { number, count } if number == self.received => {
                 assert!(cells[..count as usize].iter().all(|&rest| rest == cell), "a torn message");
@@ -236,7 +239,7 @@ impl State {
                 [false, true].into_iter().for_each(|z| branch(&|s| s.run_sender(goal, z)))
             }
             None => {
-                let longest = if self.sent < MESSAGES { shape.longest } else { 1 };
+                let longest = if self.sent < self.messages { shape.longest } else { 1 };
                 for goal in (1..=longest).map(Goal::Room).chain([Goal::Flush]) {
                     branch(&|state| state.run_sender(goal, false));
                 }
@@ -264,8 +267,7 @@ impl State {
 }
 
 /// Returns the number of states.
-fn explore(shape: Shape, tail: Route, head: Route, polled: bool) -> usize {
-    let first = State::new(shape, tail, head, polled);
+fn explore(shape: Shape, first: State) -> usize {
     let mut numbers = HashMap::from([(first.fingerprint(), 0)]);
     let mut predecessors: Vec<Vec<u32>> = vec![Vec::new()];
     let (mut unexplored, mut can_finish) = (vec![(0, first)], Vec::new());
@@ -296,13 +298,18 @@ fn explore(shape: Shape, tail: Route, head: Route, polled: bool) -> usize {
 }
 
 fn explore_shapes(tail: Route, head: Route, polled: bool) {
+    // Sleeping behind a WRITE takes the most steps, and each message multiplies the states by twenty.
+    let sleepers =
+        [tail, head].iter().filter(|&&r| matches!(r, Route::Write | Route::Pull)).count();
+    let messages = if polled { 4 } else { [3, 3, 2][sleepers] };
     // N, the longest message, α, β, γ.
     let shapes = [[2, 1, 1, 1, 1], [2, 2, 2, 1, 2], [3, 2, 2, 1, 3], [2, 1, 2, 2, 2]];
     for [slots, longest, publish_every, transmit_every, release_every] in shapes {
-        let (elastic, start) = (true, u64::from(u32::MAX) - 1);
+        let (elastic, start) = (true, u64::from(u32::MAX));
         let shape =
             Shape { slots, longest, publish_every, transmit_every, release_every, elastic, start };
-        println!("{} states for {shape:?}", explore(shape, tail, head, polled));
+        let states = explore(shape, State::new(shape, messages, tail, head, polled));
+        println!("{states} states for {messages} messages in {shape:?}");
     }
 }
 
