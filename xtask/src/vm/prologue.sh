@@ -1,7 +1,7 @@
 # Gives guest $GUEST of $GUESTS two Soft-RoCE devices: rxe0 on 192.0.2.$GUEST and rxe1 on
 # 198.51.100.$GUEST. A lone guest has dummy interfaces; two have a private link for each device.
 set -eo pipefail
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run TERM=dumb
 ulimit -l unlimited
 ip link set lo up
 

@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -25,14 +26,14 @@ pub enum Admit {
 
 impl Admit {
     fn check(self, socket: &OwnedFd) -> Result<()> {
-        let peer = net::sockopt::socket_peercred(socket);
-        let peer = peer.map_err(|e| Error::os("identify the peer's user", e))?.uid;
-        if self == Self::AnyUser || peer == rustix::process::geteuid() {
+        // Not through rustix, which cannot hold the process id, zero, of a peer in another namespace.
+        let peer = getsockopt(socket, PeerCredentials);
+        let user = peer.map_err(|e| Error::os("identify the peer's user", e))?.uid();
+        if self == Self::AnyUser || user == rustix::process::geteuid().as_raw() {
             return Ok(());
         }
         Err(Error::Unavailable(format!(
-            "the peer runs as another user (uid {}); share a key to allow that",
-            peer.as_raw()
+            "the peer runs as another user (uid {user}); share a key to allow that"
         )))
     }
 }
