@@ -162,8 +162,10 @@ impl Config {
         let slot_bytes = self.slot_bytes.unwrap_or(typical.next_multiple_of(64));
         let per_slot = |bytes: usize| bytes.div_ceil(slot_bytes.max(1));
         let slots = self.slots.unwrap_or_else(|| {
-            // Small messages run fastest in a ring that stays in cache; large ones need a few in it.
-            let ring_bytes = (slot_bytes.saturating_mul(512)).clamp(256 << 10, 2 << 20);
+            // In shared memory 512-byte messages ran twice as fast with 4,096 slots as with 512. On a
+            // network the ring is locked memory, which is scarce.
+            let wanted = if direct { 4096 } else { 512 };
+            let ring_bytes = slot_bytes.saturating_mul(wanted).clamp(256 << 10, 2 << 20);
             let longest = self.max_message_bytes.map_or(0, |bytes| bytes + header).max(typical);
             (ring_bytes / slot_bytes.max(1)).max(4 * per_slot(typical)).max(2 * per_slot(longest))
         });

@@ -131,13 +131,20 @@ impl Endpoint {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn queue_slots(&mut self, index: u64, count: u64) {
+        match self.reach {
+            Reach::Direct { .. } => {
+                self.unadmitted_bytes += count as usize * self.layout.slot_bytes
+            }
+            Reach::Remote { .. } => self.queue_writes(index, count),
+        }
+    }
+
+    fn queue_writes(&mut self, index: u64, count: u64) {
         let slot_bytes = self.layout.slot_bytes;
         let (start, mut end) = (index as usize * slot_bytes, (index + count) as usize * slot_bytes);
-        let Reach::Remote { slots: target, own_slots, .. } = &self.reach else {
-            return self.unadmitted_bytes += end - start;
-        };
+        let Reach::Remote { slots: target, own_slots, .. } = &self.reach else { return };
         if (end - slot_bytes + 1..end).contains(&self.filled_to) {
             end = self.filled_to;
         }
@@ -202,7 +209,7 @@ impl Endpoint {
 }
 
 impl Wire for Endpoint {
-    #[inline]
+    #[inline(always)]
     fn queue(&mut self, op: Op) {
         match op {
             Op::Pad { index } => self.mark(index, PAD),

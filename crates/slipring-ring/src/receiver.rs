@@ -194,6 +194,9 @@ impl Wait for Receiver {
         self.waiter.owner.check()?;
         if self.waiter.fault.is_none() {
             let Self { core, endpoint, waiter } = self;
+            // Fetching these beside the tail, and not after it, saves a cache miss on each message.
+            endpoint.slots.prefetch(endpoint.layout.header_at(core.index));
+            endpoint.slots.prefetch(endpoint.layout.payload_at(core.index));
             let attempted = core.attempt(thorough, endpoint).and_then(|found| {
                 if thorough && !found {
                     waiter.inspect_if_still(&mut endpoint.link, core.head())?;

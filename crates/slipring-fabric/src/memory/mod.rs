@@ -167,6 +167,12 @@ impl Memory {
         seen
     }
 
+    /// Hints that the byte at `offset` will be read soon. Any offset is allowed.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        raw::prefetch(self.start.wrapping_add(offset));
+    }
+
     #[inline]
     fn writable_at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(self.writable, "the memory is read-only");

@@ -96,3 +96,13 @@ pub(super) fn device_fence() {
         std::arch::asm!("dmb osh", options(nostack, preserves_flags));
     }
 }
+
+/// Starts to bring a cache line in.
+#[inline]
+pub(super) fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}

@@ -107,7 +107,7 @@ impl Exchange {
     }
 
     /// Takes the peer's pointer from memory, if it comes that way.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn look(&mut self, wire: &impl Wire) -> Result<()> {
         if matches!(self.routes.incoming, Route::Direct | Route::Write) {
             self.handle_word(wire.peer_word())?;
@@ -116,7 +116,7 @@ impl Exchange {
     }
 
     /// Returns whether the word was whole.
-    #[inline]
+    #[inline(always)]
     fn handle_word(&mut self, word: u64) -> Result<bool> {
         match open(word) {
             Some(counter) => {
@@ -132,7 +132,7 @@ impl Exchange {
         self.queued + self.peer_lead
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance_peer(&mut self, slots: u32) -> Result<()> {
         let pointer = self.peer + u64::from(slots);
         if pointer > self.bound() {
@@ -193,7 +193,7 @@ impl Exchange {
     }
 
     /// Sends `wanted` and any notice that is owed. Returns whether all of it is posted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, wire: &mut impl Wire) -> Result<bool> {
         if self.wanted != self.queued {
             // The sender needs to know when its slots are its own again.
@@ -238,7 +238,7 @@ impl Exchange {
     }
 
     /// Posts the queue, and then exposes the pointer in it.
-    #[inline]
+    #[inline(always)]
     fn submit(&mut self, wire: &mut impl Wire) -> Result<bool> {
         if !wire.submit()? {
             return Ok(false);

@@ -90,7 +90,7 @@ impl ReceiveCore {
 
     /// Tries to find a message, or after [`end`](Self::end) to deliver the farewell, without
     /// waiting. Unless `thorough`, shared memory skips its events.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn attempt(&mut self, thorough: bool, wire: &mut impl Wire) -> Result<bool> {
         if !self.ended {
             self.exchange.look(wire)?;
@@ -98,6 +98,11 @@ impl ReceiveCore {
                 return Ok(self.readable() > 0);
             }
         }
+        self.attempt_harder(wire)
+    }
+
+    #[inline(never)]
+    fn attempt_harder(&mut self, wire: &mut impl Wire) -> Result<bool> {
         self.exchange.poll(wire)?;
         self.drive(wire)?;
         Ok(if self.ended { self.exchange.farewell_delivered(wire) } else { self.find_readable() })
