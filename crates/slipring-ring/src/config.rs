@@ -172,8 +172,8 @@ impl Config {
         let half = (slots / 2).saturating_mul(slot_bytes).saturating_sub(header);
 
         let quarter = (slots / 4).max(1);
-        // Publishing in shared memory costs one cache line, and on a network one more packet.
-        let batch = if direct { per_slot(16 << 10).min(quarter) } else { quarter };
+        // Publishing in shared memory costs a fence and a cache miss, and on a network a packet.
+        let batch = if direct { per_slot(64 << 10).min(quarter) } else { quarter };
         let publish_every =
             self.publish_every.unwrap_or(batch.max(self.transmit_every.unwrap_or(0)).min(slots));
         let plan = Plan {
