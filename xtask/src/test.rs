@@ -37,6 +37,7 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     if on_device {
         return command("bash -c").arg(script).run();
     }
-    Guests { count: 1, seconds: 900 }.run(&script)?;
+    script += include_str!("huge_pages.sh");
+    crate::run_with_slipring(Guests { count: 1, seconds: 900 }, &script)?;
     crate::run_with_slipring(Guests { count: 2, seconds: 600 }, include_str!("two_guests.sh"))
 }

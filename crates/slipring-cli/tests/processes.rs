@@ -122,8 +122,8 @@ fn server_with_a_key_refuses_others_and_goes_on_serving() {
 fn survives_a_kill(transport: &str) {
     for wait in ["spin", "sleep"] {
         let mut server = Server::start(&mut slipring(""));
-        let mut client =
-            server.perf(&format!("latency --transport {transport} --wait {wait} --seconds 100"));
+        let mut client = server
+            .perf(&format!("latency --transport {transport} --wait {wait} --count 1000000000000"));
         let client = client.stderr(Stdio::piped()).spawn().unwrap();
         // Once the server has done some work, the two are past their set-up.
         let busy = || {
