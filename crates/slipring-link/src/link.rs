@@ -22,7 +22,6 @@ type Fabric<T> = slipring_fabric::Result<T>;
 pub struct Link {
     domain: Domain<AnyProvider>,
     queue: QueueId,
-    transport: Transport,
     route: String,
     reason: String,
     terms: Terms,
@@ -61,7 +60,6 @@ impl Link {
         Ok(Self {
             domain,
             queue,
-            transport,
             route,
             reason,
             terms,
@@ -76,7 +74,7 @@ impl Link {
 
     /// What carries it.
     pub fn transport(&self) -> Transport {
-        self.transport
+        self.domain.provider().transport()
     }
 
     /// Why each better transport was not used. It is empty for shared memory.
@@ -206,7 +204,7 @@ impl Link {
 
     fn check_socket(&self) -> Fabric<()> {
         // There the socket is the queue pair, which reports its own end.
-        if self.transport == Transport::Tcp {
+        if self.transport() == Transport::Tcp {
             return Ok(());
         }
         match self.stream.try_read(&mut [0], RecvFlags::PEEK) {

@@ -110,8 +110,8 @@ impl Config {
         Self { tail_by_completion, ..self }
     }
 
-    /// Has the sender READ the head instead of being sent it. Either end can ask. It is slower, and
-    /// has no effect on shared memory or without ordered placement.
+    /// Has the sender READ the head instead of being sent it. Either end can ask. It has no
+    /// effect on shared memory or without ordered placement.
     pub fn head_by_pull(self, head_by_pull: bool) -> Self {
         Self { head_by_pull, ..self }
     }
@@ -146,8 +146,8 @@ impl Config {
 
     /// The largest ring to agree to.
     pub(crate) fn limit(&self, direct: bool) -> usize {
-        let own = self.plan(direct).map_or(0, |plan| plan.slots * plan.slot_bytes);
-        self.memory_limit.unwrap_or(own.max(64 << 20))
+        let own = || self.plan(direct).map_or(0, |plan| plan.slots * plan.slot_bytes);
+        self.memory_limit.unwrap_or_else(|| own().max(64 << 20))
     }
 
     /// Fills in what is unset. `direct` says whether the receiver maps the sender's slots.

@@ -106,6 +106,18 @@ impl Endpoint {
         }
     }
 
+    /// Arms the link around `may_sleep`: events first, so that none is missed, and the policy's timer
+    /// last, since `may_sleep` can post.
+    pub(crate) fn arm(
+        &mut self,
+        may_sleep: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<bool> {
+        self.link.arm()?;
+        let may_sleep = may_sleep(self)?;
+        self.link.arm_timer()?;
+        Ok(may_sleep)
+    }
+
     /// Writes the header of a marker that has no payload.
     pub(crate) fn mark(&mut self, index: u64, marker: u32) {
         self.slots.write(self.layout.header_at(index), &marker.to_le_bytes());

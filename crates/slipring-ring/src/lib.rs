@@ -27,8 +27,8 @@
 //!
 //! # In an event loop
 //!
-//! Each waiting method has a `try_` form that fails with [`Error::WouldBlock`]. After that, call
-//! `arm`. If it returns `true`, wait until the end's descriptor is readable. Then try again.
+//! The `try_` methods fail with [`Error::WouldBlock`] instead of waiting. After that, call `arm`.
+//! If it returns `true`, wait until the end's descriptor is readable. Then try again.
 //!
 //! The algorithm is RB² (Sun et al., "RB²: Narrow the Gap between RDMA Abstraction and Performance
 //! via a Middle Layer").

@@ -216,15 +216,9 @@ impl Wait for Receiver {
         if self.waiter.fault.is_some() {
             return Ok(false);
         }
-        let Self { core, endpoint, .. } = self;
-        let mut prepare = || {
-            endpoint.link.arm()?;
-            let may_sleep = core.may_sleep(endpoint)?;
-            endpoint.link.arm_timer()?;
-            Ok(may_sleep)
-        };
+        let armed = self.endpoint.arm(|wire| self.core.may_sleep(wire));
         // The repeated call reports a failure, after the messages that came before it.
-        Ok(prepare().map_err(|error| self.fail(error)).unwrap_or(false))
+        Ok(armed.map_err(|error| self.fail(error)).unwrap_or(false))
     }
 }
 

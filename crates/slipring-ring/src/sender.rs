@@ -227,10 +227,7 @@ impl Wait for Sender {
 
     fn prepare_sleep(&mut self) -> Result<bool> {
         self.guarded(|Self { core, endpoint, goal, .. }| {
-            endpoint.link.arm()?;
-            let may_sleep = core.may_sleep(*goal, endpoint)?;
-            endpoint.link.arm_timer()?;
-            Ok(may_sleep)
+            endpoint.arm(|wire| core.may_sleep(*goal, wire))
         })
     }
 }

@@ -85,14 +85,16 @@ impl Offer {
 }
 
 /// The keys of the control block and the slots, and then their addresses.
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Keys([U32; 2], [U64; 2]);
 
 /// This end's memory, before the peer's is known.
 struct Own {
     control: Region,
-    slots: Option<Memory>,
+    /// A sender's slots in shared memory.
+    shared_slots: Option<Memory>,
+    /// Either end's slots on a network.
     registered_slots: Option<Region>,
 }
 
@@ -194,10 +196,10 @@ fn allocate(
     let own = if direct {
         let control = domain.share(queue, CONTROL_BYTES, Placement::default())?;
         let share = || domain.share(queue, layout.total_bytes, placement);
-        let slots = (role == Role::Sender).then(share).transpose()?;
+        let shared_slots = (role == Role::Sender).then(share).transpose()?;
         Own {
             control: domain.register(control, Access::LOCAL_WRITE)?,
-            slots,
+            shared_slots,
             registered_slots: None,
         }
     } else {
@@ -207,10 +209,10 @@ fn allocate(
             .or_else(|_| Memory::placed(layout.total_bytes, placement))?;
         // Never relaxed ordering, since this memory is polled. Nobody can reach a sender's slots.
         let access = if role == Role::Sender { Access::empty() } else { Access::REMOTE_WRITE };
-        let registered_slots = Some(domain.register(slots.clone(), access)?);
+        let registered_slots = Some(domain.register(slots, access)?);
         let access = Access::REMOTE_WRITE | Access::REMOTE_READ;
         let control = domain.register(Memory::new(CONTROL_BYTES)?, access)?;
-        Own { control, slots: Some(slots), registered_slots }
+        Own { control, shared_slots: None, registered_slots }
     };
     endpoint::initialize(own.control.memory(), plan.start.into());
     for index in 0..Link::RECEIVE_DEPTH {
@@ -232,6 +234,7 @@ fn reach(link: &mut Link, own: &Own, keys: &[u8], layout: &Layout) -> Result<(Re
     }
     let (queue, domain) = (link.queue(), link.domain_mut());
     let control = domain.attach(queue, CONTROL_BYTES)?;
-    let slots = own.slots.clone().map_or_else(|| domain.attach(queue, layout.total_bytes), Ok)?;
+    let slots =
+        own.shared_slots.clone().map_or_else(|| domain.attach(queue, layout.total_bytes), Ok)?;
     Ok((Reach::Direct { control }, slots))
 }

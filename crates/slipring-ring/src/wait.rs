@@ -8,7 +8,7 @@ use slipring_link::Link;
 
 use crate::{Config, Error, Result};
 
-/// Quick attempts between two looks at the clock, which costs about as much as twenty of them.
+/// Quick attempts between two looks at the clock, so that a short wait never pays for one.
 const SPINS_PER_CLOCK: u32 = 64;
 
 /// An end that stands still and does not sleep asks the kernel about its peer this often.

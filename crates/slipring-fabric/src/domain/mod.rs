@@ -30,8 +30,6 @@ const MAX_CHAIN: usize = 64;
 pub struct Counters {
     /// Work requests posted, not counting receives.
     pub requests: u64,
-    /// Calls that posted them.
-    pub doorbells: u64,
 }
 
 #[derive(Debug)]
@@ -198,7 +196,6 @@ impl<P: Provider> Domain<P> {
         }
         self.sends_in_flight += accepted;
         self.counters.requests += accepted as u64;
-        self.counters.doorbells += 1;
 
         match error {
             None => Ok(accepted),

@@ -55,7 +55,7 @@ pub(crate) struct Exchange {
     pub(super) routes: Routes,
     /// The peer's pointer, as far as we know.
     pub(crate) peer: u64,
-    /// How far the peer may be ahead of `queued`: a lap for a sender, nothing for a receiver.
+    /// How far the peer may be ahead of `queued`: a lap if it sends, nothing if it receives.
     peer_lead: u64,
     /// Our pointer: as it should be known, as handed to the wire, as exposed, and as completed.
     pub(super) wanted: u64,
