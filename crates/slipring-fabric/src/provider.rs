@@ -117,6 +117,20 @@ pub trait Provider: Send {
     /// Destroys a queue pair, which gives back every buffer that it held.
     fn destroy(&mut self, queue: QueueId);
 
+    /// Like [`destroy`](Self::destroy), but the provider may keep the queue pair for another
+    /// connection. Both ends must have finished with it.
+    fn recycle(&mut self, queue: QueueId) {
+        self.destroy(queue);
+    }
+
+    /// Posts a buffer for any queue pair that was made with no receives of its own.
+    ///
+    /// Its event comes even if that queue pair has been destroyed. But a queue pair that ends in the
+    /// middle of a SEND may take one buffer with it.
+    fn post_shared_receive(&mut self, _buffer: Local, _token: u64) -> Result<()> {
+        Err(Error::Invalid("this provider has no shared receive queue"))
+    }
+
     /// Makes progress, and returns the next event. An error means that the whole provider failed.
     fn poll(&mut self) -> Result<Option<Event>>;
 

@@ -2,22 +2,28 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpStream, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt;
 use slipring_fabric::Owner;
 use slipring_soft::sim::{Network, Profile};
 
 use crate::handshake::{Handshake, Role, Side};
 use crate::stream::{Stream, wait};
-use crate::{Error, Link, Options, Result, Transport};
+use crate::{Arrival, Error, Link, Options, Result, Service, Transport};
 
-fn fill_random(bytes: &mut [u8]) -> Result<()> {
-    getrandom::fill(bytes)
-        .map_err(|e| Error::os("get random bytes", io::Error::other(e.to_string())))
+fn fill_random(bytes: &mut [u8]) -> slipring_fabric::Result<()> {
+    let failed = |e: getrandom::Error| io::Error::other(e.to_string());
+    getrandom::fill(bytes).map_err(|e| slipring_fabric::Error::os("get random bytes", failed(e)))
+}
+
+/// Bytes from the operating system that nobody can guess.
+pub fn random<const N: usize>() -> slipring_fabric::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    fill_random(&mut bytes).map(|()| bytes)
 }
 
 /// This process's random identity. A forked child draws its own.
@@ -27,9 +33,7 @@ fn incarnation() -> Result<[u8; 16]> {
     if let Some((_, bytes)) = drawn.filter(|(owner, _)| owner.is_current()) {
         return Ok(bytes);
     }
-    let mut bytes = [0; 16];
-    fill_random(&mut bytes)?;
-    Ok(drawn.insert((Owner::current(), bytes)).1)
+    Ok(drawn.insert((Owner::current(), random()?)).1)
 }
 
 impl Side {
@@ -44,16 +48,29 @@ impl Side {
             io::Result::Ok((socket.local_addr()?.ip(), socket.peer_addr()?))
         };
         let (local_ip, peer_addr) = prepare().map_err(|e| Error::os("set up the socket", e))?;
-        Ok(Self {
+        Ok(Self { local_ip, peer_addr, ..Self::new(role, options, socket.into(), incarnation()?) })
+    }
+
+    /// An end that wants a bare link, on a socket with no address.
+    pub(crate) fn new(
+        role: Role,
+        options: &Options,
+        socket: OwnedFd,
+        incarnation: [u8; 16],
+    ) -> Self {
+        Self {
             role,
             options: options.clone(),
+            service: Service::Links,
+            call: None,
             stream: Stream::new(socket),
-            local_ip,
-            peer_addr,
-            incarnation: incarnation()?,
-            random: Box::new(fill_random),
+            local_ip: Ipv4Addr::LOCALHOST.into(),
+            peer_addr: (Ipv4Addr::LOCALHOST, 0).into(),
+            incarnation,
+            random: Box::new(|bytes| Ok(fill_random(bytes)?)),
             adapter: None,
-        })
+            simulated_rdma: None,
+        }
     }
 
     /// A client and a server, on a socket pair and new adapters of `network`.
@@ -67,18 +84,15 @@ impl Side {
         let ends = [(Role::Client, a, client, options[0]), (Role::Server, b, server, options[1])];
         Ok(ends.map(|(role, socket, adapter, options)| {
             let mut random = fastrand::Rng::with_seed(network.random());
+            let (options, incarnation) =
+                (options.clone().transport(Transport::Sim), random.u128(..));
             Self {
-                role,
-                options: options.clone().transport(Transport::Sim),
-                stream: Stream::new(socket),
-                local_ip: Ipv4Addr::LOCALHOST.into(),
-                peer_addr: (Ipv4Addr::LOCALHOST, 0).into(),
-                incarnation: random.u128(..).to_le_bytes(),
                 random: Box::new(move |bytes| {
                     random.fill(bytes);
                     Ok(())
                 }),
                 adapter: Some(adapter),
+                ..Self::new(role, &options, socket.into(), incarnation.to_le_bytes())
             }
         }))
     }
@@ -92,7 +106,7 @@ pub(crate) fn simulate(network: &Network, sides: [Side; 2]) -> [Result<Link>; 2]
     loop {
         for (handshake, result) in handshakes.iter_mut().zip(&mut results) {
             if let Some(done) = handshake.as_mut().and_then(|h| h.poll(epoch + network.now())) {
-                (*handshake, *result) = (None, Some(done));
+                (*handshake, *result) = (None, Some(done.and_then(Arrival::into_link)));
             }
         }
         if let [Some(client), Some(server)] = results {
@@ -121,10 +135,9 @@ impl Link {
         let mut handshake = Handshake::new(side, Instant::now());
         loop {
             if let Some(result) = handshake.poll(Instant::now()) {
-                return result;
+                return result.and_then(Arrival::into_link);
             }
-            let socket = handshake.socket().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            wait(&mut Vec::from_iter(socket), Some(handshake.due()))?;
+            wait(&mut Vec::from_iter(handshake.interest()), Some(handshake.due()))?;
         }
     }
 

@@ -31,6 +31,12 @@ pub enum Error {
         /// The peer's.
         theirs: RangeInclusive<u16>,
     },
+    /// One end wants a channel and the other a bare link.
+    #[error("one end uses channels and the other a bare link or ring")]
+    Service,
+    /// A connection was to be resumed, but another process answered.
+    #[error("another process answered")]
+    OtherProcess,
     /// The pre-shared keys do not match.
     #[error("not admitted: {0}; give both ends the same key, as with SLIPRING_KEY_FILE")]
     NotAdmitted(&'static str),

@@ -3,7 +3,7 @@
 //! The handshake runs on TCP. It agrees on a version, checks the pre-shared key if there is one, and
 //! then tries shared memory, verbs and TCP in turn. No memory key or descriptor is revealed before
 //! admission. The resulting [`Link`] is one connected queue pair, and says why it is not on a better
-//! transport.
+//! transport. A channel instead gets a [`Standby`], and makes its queue pairs with a [`QueueMaker`].
 //!
 //! ```
 //! use slipring_link::{Link, Listener, Transport};
@@ -18,6 +18,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod connect;
 mod error;
 mod handshake;
@@ -26,12 +27,16 @@ mod link;
 mod listener;
 mod options;
 mod provider;
+mod standby;
 mod stream;
 
+pub use adapter::{Prepared, QueueMaker, Sizes};
+pub use connect::random;
 pub use error::{Error, Result};
 pub use key::Key;
 pub use link::Link;
-pub use listener::Listener;
+pub use listener::{Arrival, Listener, Service};
 pub use options::Options;
 pub use provider::{AnyProvider, Transport};
 pub use slipring_verbs::Settings as VerbsSettings;
+pub use standby::{Call, Meeting, Standby};

@@ -1,5 +1,6 @@
 use std::collections::VecDeque;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
@@ -7,13 +8,43 @@ use rustix::io::Errno;
 
 use crate::handshake::{Handshake, Role, Side};
 use crate::stream::wait;
-use crate::{Error, Link, Options, Result};
+use crate::{Error, Link, Options, Result, Standby};
 
 /// Handshakes under way at once. Beyond this a silent or slow one makes room, and otherwise new
 /// clients wait in the kernel's backlog.
 const MAX_PENDING: usize = 256;
 /// New connections taken between two turns of those under way.
 const ACCEPTS_PER_TURN: usize = 16;
+
+/// Connections that the kernel holds for us, if it allows that many.
+const BACKLOG: i32 = 4096;
+
+/// What a listener offers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    /// Bare links, as rings use.
+    Links,
+    /// Channels.
+    Channels,
+    /// Whichever a client asks for.
+    Both,
+}
+
+/// A peer that has finished its handshake.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is moved a few times for each connection")]
+pub enum Arrival {
+    /// It asked for a bare link.
+    Link(Link),
+    /// It asked for a channel.
+    Standby(Standby),
+}
+
+impl Arrival {
+    pub(crate) fn into_link(self) -> Result<Link> {
+        if let Self::Link(link) = self { Ok(link) } else { Err(Error::Service) }
+    }
+}
 
 /// Accepts links on a TCP port.
 ///
@@ -25,6 +56,7 @@ pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     options: Options,
+    service: Service,
     pending: VecDeque<Handshake>,
     /// Less than [`MAX_PENDING`] while descriptors are short.
     capacity: usize,
@@ -41,6 +73,7 @@ impl Listener {
         options.check()?;
         let bound = TcpListener::bind(address).and_then(|socket| {
             socket.set_nonblocking(true)?;
+            rustix::net::listen(&socket, BACKLOG)?;
             Ok((socket.local_addr()?, socket))
         });
         let (address, socket) = bound.map_err(|e| Error::os("listen", e))?;
@@ -48,6 +81,7 @@ impl Listener {
             socket,
             address,
             options: options.clone(),
+            service: Service::Links,
             pending: VecDeque::new(),
             capacity: MAX_PENDING,
         })
@@ -58,10 +92,16 @@ impl Listener {
         self.address
     }
 
+    /// Offers `service` instead of links alone. Take its peers with [`next`](Self::next).
+    #[must_use]
+    pub fn serving(self, service: Service) -> Self {
+        Self { service, ..self }
+    }
+
     /// Waits for the next peer to finish its handshake.
     pub fn accept(&mut self) -> Result<Link> {
         loop {
-            if let Some(link) = self.turn(None)? {
+            if let Some(link) = self.accept_timeout(Duration::MAX)? {
                 return Ok(link);
             }
         }
@@ -69,34 +109,40 @@ impl Listener {
 
     /// Like [`accept`](Self::accept), but gives `None` after `timeout`.
     pub fn accept_timeout(&mut self, timeout: Duration) -> Result<Option<Link>> {
+        self.next(timeout)?.map(Arrival::into_link).transpose()
+    }
+
+    /// Like [`accept_timeout`](Self::accept_timeout), for any service.
+    pub fn next(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
-            let link = self.turn(deadline)?;
-            if link.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(link);
+            let arrival = self.turn(deadline)?;
+            if arrival.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(arrival);
             }
         }
     }
 
-    /// Sleeps until something happens, and deals with it.
-    fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Link>> {
-        let sockets = self.pending.iter().filter_map(Handshake::socket);
-        let mut fds: Vec<_> =
-            sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    /// What to wait for, and until when, before [`next`](Self::next) has more to do.
+    pub fn interest(&self) -> (Vec<PollFd<'_>>, Option<Instant>) {
+        let mut fds: Vec<_> = self.pending.iter().filter_map(Handshake::interest).collect();
         // With no room, a waiting client would keep the socket readable.
         let room_at = self.pending.iter().map(Handshake::expendable_from).min();
         let room_at = room_at.filter(|&time| self.is_full() && time > Instant::now());
         let interest = if room_at.is_none() { PollFlags::IN } else { PollFlags::empty() };
         fds.push(PollFd::new(&self.socket, interest));
-        wait(
-            &mut fds,
-            self.pending.iter().map(Handshake::due).chain(deadline).chain(room_at).min(),
-        )?;
+        (fds, self.pending.iter().map(Handshake::due).chain(room_at).min())
+    }
+
+    /// Sleeps until something happens, and deals with it.
+    fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Arrival>> {
+        let (mut fds, due) = self.interest();
+        wait(&mut fds, due.into_iter().chain(deadline).min())?;
         let called = fds.last().is_some_and(|fd| !fd.revents().is_empty());
 
         let (now, mut readable) = (Instant::now(), fds.iter().map(|fd| !fd.revents().is_empty()));
         let is_ready = |handshake: &Handshake| {
-            (handshake.socket().is_some() && readable.next() == Some(true))
+            (handshake.interest().is_some() && readable.next() == Some(true))
                 || handshake.due() <= now
         };
         let ready: Vec<bool> = self.pending.iter().map(is_ready).collect();
@@ -108,7 +154,7 @@ impl Listener {
             };
             let peer = self.pending.remove(index).map(|handshake| handshake.peer_addr);
             match result {
-                Ok(link) => return Ok(Some(link)),
+                Ok(arrival) => return Ok(Some(arrival)),
                 Err(error @ (Error::Foreign | Error::HungUp | Error::TimedOut(_))) => {
                     tracing::debug!(?peer, %error, "dropped a client");
                 }
@@ -135,6 +181,7 @@ impl Listener {
             match self.socket.accept().map_err(|error| (Errno::from_io_error(&error), error)) {
                 Ok((socket, _)) => {
                     let side = Side::over_tcp(Role::Server, &self.options, socket);
+                    let side = side.map(|side| Side { service: self.service, ..side });
                     self.pending.extend(side.map(|side| Handshake::new(side, now)));
                     self.capacity = MAX_PENDING;
                 }
@@ -152,5 +199,11 @@ impl Listener {
             }
         }
         Ok(())
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

@@ -82,8 +82,13 @@ impl Options {
         Depths { send: self.send_depth, receive: crate::Link::RECEIVE_DEPTH }
     }
 
+    /// The time that [`timeout`](Self::timeout) set.
+    pub fn time_limit(&self) -> Duration {
+        self.timeout
+    }
+
     /// Refuses at once what could never work.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         Error::check_range("send_depth", self.send_depth, 2..=512)?;
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.timeout) {
             let value = format_args!("{:?}", self.timeout);

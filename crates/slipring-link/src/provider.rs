@@ -60,7 +60,8 @@ pub(crate) enum Choice {
 }
 
 impl AnyProvider {
-    pub(crate) fn transport(&self) -> Transport {
+    /// Which it is.
+    pub fn transport(&self) -> Transport {
         match self.0 {
             Choice::Shm(_) => Transport::Shm,
             Choice::Verbs(_) => Transport::Verbs,
@@ -104,6 +105,14 @@ impl Provider for AnyProvider {
 
     fn destroy(&mut self, queue: QueueId) {
         forward!(&mut self.0, destroy(queue))
+    }
+
+    fn recycle(&mut self, queue: QueueId) {
+        forward!(&mut self.0, recycle(queue))
+    }
+
+    fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
+        forward!(&mut self.0, post_shared_receive(buffer, token))
     }
 
     fn poll(&mut self) -> Result<Option<Event>> {

@@ -31,6 +31,10 @@ impl Stream {
         Self(Arc::new(socket.into()))
     }
 
+    pub(crate) fn into_shared(self) -> Arc<OwnedFd> {
+        self.0
+    }
+
     fn write(&self, bytes: &[u8]) -> Result<()> {
         match send(self, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
             Ok(len) if len == bytes.len() => Ok(()),

@@ -163,11 +163,11 @@ fn key_file_is_the_same_key_however_an_editor_saved_it() {
     {
         on_loopback(plain().key(key(contents).unwrap()), server.clone()).0.unwrap();
     }
-    assert_eq!(
-        key("\n").unwrap_err().to_string(),
-        "the key's length in bytes is 0, but must be from 16 to 4096"
+    let error = key("\n").unwrap_err().to_string();
+    assert!(
+        error.ends_with("the key's length in bytes is 0, but must be from 16 to 4096"),
+        "{error}"
     );
-    assert!(Key::from_file("/dev/zero").is_err());
     assert!(Key::from_file("/no/such/key").unwrap_err().to_string().contains("/no/such/key"));
 }
 

@@ -150,12 +150,12 @@ fn ends_that_disagree_or_use_a_decoy_gid_cannot_talk() {
         profile.traffic_class = traffic_class;
         rig.near = rig.network.adapter(profile);
         let (queue, here) =
-            rig.near.prepare(DEPTHS, GidHints { index, reaches_peer: None }).unwrap();
-        let (far_queue, there) = rig.far.prepare(DEPTHS, GidHints::default()).unwrap();
+            rig.near.maker().prepare(DEPTHS, GidHints { index, reaches_peer: None }).unwrap();
+        let (far_queue, there) = rig.far.maker().prepare(DEPTHS, GidHints::default()).unwrap();
         let mut path = Path::between(&here, &there).unwrap();
         tamper(&mut path);
-        rig.near.connect(queue, path, true).unwrap();
-        rig.far.connect(far_queue, Path::between(&there, &here).unwrap(), false).unwrap();
+        rig.near.maker().connect(queue, path, true).unwrap();
+        rig.far.maker().connect(far_queue, Path::between(&there, &here).unwrap(), false).unwrap();
         rig.queue = queue;
         rig.post(probe()).unwrap();
         assert_eq!(rig.outcome(), Err(Failure::Unreachable));

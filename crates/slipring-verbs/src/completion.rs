@@ -46,6 +46,12 @@ pub(crate) struct RawQueue {
     held: (Device, Option<CompletionChannel>),
 }
 
+impl RawQueue {
+    pub(crate) fn device(&self) -> &Device {
+        &self.held.0
+    }
+}
+
 impl Drop for RawQueue {
     fn drop(&mut self) {
         // SAFETY: the matching destructor, on the last use.
@@ -144,8 +150,8 @@ impl CompletionQueue {
         Some(Completion { token: board.finish(raw.wr_id)?, queue_number: raw.qp_num, outcome })
     }
 
-    pub(crate) fn device(&self) -> &Device {
-        &self.raw.held.0
+    fn device(&self) -> &Device {
+        self.raw.device()
     }
 
     pub(crate) fn raw(&self) -> &Arc<RawQueue> {

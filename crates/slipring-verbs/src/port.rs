@@ -145,6 +145,11 @@ impl Port {
         Ok(Self { device: device.clone(), number, status, gid, settings: settings.clone() })
     }
 
+    /// The same port as it is now. Its GID table and MTU can change when its link flaps.
+    pub(crate) fn reopen(&self) -> Result<Self> {
+        Self::on(&self.device, self.number, &self.settings, Some(self.gid.entry.gid.ip()))
+    }
+
     /// The same port, on a context that no other handle shares.
     pub(crate) fn into_exclusive(self) -> Result<Self> {
         if !self.device.is_shared() {

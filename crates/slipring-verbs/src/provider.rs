@@ -8,9 +8,9 @@ use slipring_fabric::{Capabilities, Event, Local, Provider, QueueId, RegionId, W
 use slotmap::SlotMap;
 
 use crate::{
-    Access, AsyncEvent, CompletionChannel, CompletionQueue, Depths, Error, Failure, Memory,
-    MemoryRegion, Outcome, Port, ProtectionDomain, QueuePair, Refused, Remote, Request, Result,
-    Slice, UnconnectedQueuePair,
+    Access, AsyncEvent, CompletionChannel, CompletionQueue, Error, Failure, Memory, MemoryRegion,
+    Outcome, Port, ProtectionDomain, QueueMaker, QueuePair, Refused, Remote, Request, Result,
+    SharedReceiveQueue, Slice,
 };
 
 /// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
@@ -26,9 +26,13 @@ pub struct Verbs {
     channel: CompletionChannel,
     domain: ProtectionDomain,
     port: Port,
+    shared_receives: Option<SharedReceiveQueue>,
+    maker: QueueMaker,
     capabilities: Capabilities,
     /// Watches the channel and the device's events.
     epoll: OwnedFd,
+    /// Completions that were taken early, to destroy a queue pair with shared receives.
+    early: VecDeque<Event>,
     broken: VecDeque<Event>,
     device_failed: bool,
 }
@@ -59,19 +63,39 @@ impl Verbs {
         capabilities.max_message_bytes = port.status().max_message_bytes;
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();
+        let completions = CompletionQueue::with_channel(&channel, completion_depth, 0)?;
+        let domain = ProtectionDomain::new(device)?;
         Ok(Self {
             queues: SlotMap::with_key(),
             by_number: BTreeMap::new(),
             regions: BTreeMap::new(),
-            completions: CompletionQueue::with_channel(&channel, completion_depth, 0)?,
+            maker: QueueMaker::new(&domain, &port, &completions),
+            completions,
             channel,
-            domain: ProtectionDomain::new(device)?,
+            domain,
             port,
+            shared_receives: None,
             capabilities,
             epoll,
+            early: VecDeque::new(),
             broken: VecDeque::new(),
             device_failed: false,
         })
+    }
+
+    /// Gives it a shared receive queue of `depth`, for queue pairs that have no receives of their own.
+    pub fn with_shared_receives(mut self, depth: usize) -> Result<Self> {
+        let shared = SharedReceiveQueue::new(&self.domain, depth)?;
+        self.maker.shared_receives = Some(shared.raw().clone());
+        self.shared_receives = Some(shared);
+        Ok(self)
+    }
+
+    /// Keeps up to `count` [recycled](Provider::recycle) queue pairs for later connections.
+    #[must_use]
+    pub fn with_queue_cache(mut self, count: usize) -> Self {
+        self.maker.cache_capacity = count;
+        self
     }
 
     /// The port that it runs on.
@@ -79,17 +103,45 @@ impl Verbs {
         &self.port
     }
 
-    /// Makes a queue pair. Connect it, then [`add`](Self::add) it.
-    pub fn prepare(&mut self, depths: Depths) -> Result<UnconnectedQueuePair> {
-        UnconnectedQueuePair::new(&self.domain, &self.port, &mut self.completions, depths)
+    /// What makes its queue pairs. Connect each, then [`add`](Self::add) it.
+    pub fn maker(&self) -> &QueueMaker {
+        &self.maker
     }
 
-    /// Takes a connected queue pair that came from [`prepare`](Self::prepare).
+    /// Takes a connected queue pair that came from its [`maker`](Self::maker).
     pub fn add(&mut self, queue: QueuePair) -> QueueId {
         self.capabilities.inline_bytes = queue.inline_bytes();
+        queue.watch(&mut self.completions);
         let (number, id) = (queue.number(), self.queues.insert(queue));
         self.by_number.insert(number, id);
         id
+    }
+
+    fn next_completion(&mut self) -> Result<Option<Event>> {
+        while let Some(completion) = self.completions.poll()? {
+            let Some(&queue) = self.by_number.get(&completion.queue_number) else { continue };
+            self.queues[queue].release_finished();
+            let token = completion.token;
+            return Ok(Some(match completion.outcome {
+                Ok(Outcome::Done) => Event::Completed { queue, token },
+                Ok(Outcome::Received { len, immediate }) => {
+                    Event::Received { queue, token, len, immediate }
+                }
+                Err(cause) => Event::Failed { queue, token, cause },
+            }));
+        }
+        Ok(None)
+    }
+
+    fn remove(&mut self, id: QueueId) -> Option<QueuePair> {
+        let queue = self.queues.get_mut(id)?;
+        // Destruction may purge its completions, and the shared receives in them would be lost.
+        if queue.has_shared_receives() && queue.fail().is_ok() {
+            while let Ok(Some(event)) = self.next_completion() {
+                self.early.push_back(event);
+            }
+        }
+        self.queues.remove(id).inspect(|queue| _ = self.by_number.remove(&queue.number()))
     }
 }
 
@@ -113,6 +165,7 @@ impl Provider for Verbs {
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
+        self.shared_receives.iter_mut().for_each(SharedReceiveQueue::release_finished);
         if self.regions.get(&region).ok_or(NO_REGION)?.is_shared() {
             return Err(Error::RegionBusy);
         }
@@ -136,24 +189,30 @@ impl Provider for Verbs {
         self.queues.get_mut(queue).ok_or(NO_QUEUE)?.post_receive(buffer, token)
     }
 
+    fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
+        let buffer = slice(&self.regions, buffer).ok_or(NO_REGION)?;
+        let shared = self.shared_receives.as_mut();
+        shared
+            .ok_or(Error::Invalid("there is no shared receive queue"))?
+            .post_receive(buffer, token)
+    }
+
     fn destroy(&mut self, queue: QueueId) {
-        if let Some(queue) = self.queues.remove(queue) {
-            self.by_number.remove(&queue.number());
+        self.remove(queue);
+    }
+
+    fn recycle(&mut self, queue: QueueId) {
+        if let Some(queue) = self.remove(queue) {
+            self.maker.keep(queue);
         }
     }
 
     fn poll(&mut self) -> Result<Option<Event>> {
-        while let Some(completion) = self.completions.poll()? {
-            let Some(&queue) = self.by_number.get(&completion.queue_number) else { continue };
-            self.queues[queue].release_finished();
-            let token = completion.token;
-            return Ok(Some(match completion.outcome {
-                Ok(Outcome::Done) => Event::Completed { queue, token },
-                Ok(Outcome::Received { len, immediate }) => {
-                    Event::Received { queue, token, len, immediate }
-                }
-                Err(cause) => Event::Failed { queue, token, cause },
-            }));
+        if let Some(event) = self.early.pop_front() {
+            return Ok(Some(event));
+        }
+        if let Some(event) = self.next_completion()? {
+            return Ok(Some(event));
         }
         if self.device_failed { Err(Failure::Device.into()) } else { Ok(self.broken.pop_front()) }
     }
@@ -166,7 +225,9 @@ impl Provider for Verbs {
                     let queue = self.by_number.get(&queue_number);
                     self.broken.extend(queue.map(|&queue| Event::Broken { queue, cause }));
                 }
-                AsyncEvent::CompletionQueueFailed | AsyncEvent::DeviceFailed => {
+                AsyncEvent::CompletionQueueFailed
+                | AsyncEvent::SharedReceiveQueueFailed
+                | AsyncEvent::DeviceFailed => {
                     self.device_failed = true;
                 }
                 // A port that flaps briefly is survived; one that stays down fails work in flight.

@@ -39,7 +39,8 @@ pub(crate) unsafe fn post_receive<Q>(
 #[derive(Debug)]
 pub(crate) struct RawSharedQueue {
     pub(crate) handle: Handle<sys::ibv_srq>,
-    domain: ProtectionDomain,
+    pub(crate) domain: ProtectionDomain,
+    pub(crate) board: Arc<Board>,
     /// What was still posted when the user's handle went; queue pairs may go on filling it.
     orphans: OnceLock<Vec<MemoryRegion>>,
 }
@@ -73,8 +74,10 @@ impl SharedReceiveQueue {
         // SAFETY: the domain is live, and `init` is filled in.
         let raw = unsafe { (domain.device().verbs().ibv_create_srq)(domain.raw()?, &mut init) };
         let handle = Handle::new(raw, "create a shared receive queue")?;
-        let raw = RawSharedQueue { handle, domain: domain.clone(), orphans: OnceLock::new() };
-        Ok(Self { raw: Arc::new(raw), ledger: Ledger::new(Kind::SharedReceive, depth) })
+        let ledger = Ledger::new(Kind::SharedReceive, depth);
+        let (domain, board) = (domain.clone(), ledger.board().clone());
+        let raw = RawSharedQueue { handle, domain, board, orphans: OnceLock::new() };
+        Ok(Self { raw: Arc::new(raw), ledger })
     }
 
     /// Posts a buffer for one SEND or immediate. Fails with [`Error::Full`] if there is no room.
@@ -102,8 +105,8 @@ impl SharedReceiveQueue {
         self.ledger.release_finished();
     }
 
-    pub(crate) fn parts(&self) -> (&Arc<RawSharedQueue>, &ProtectionDomain, &Arc<Board>) {
-        (&self.raw, &self.raw.domain, self.ledger.board())
+    pub(crate) fn raw(&self) -> &Arc<RawSharedQueue> {
+        &self.raw
     }
 }
 

@@ -7,7 +7,7 @@ use slipring_verbs::{QueuePair, UnconnectedQueuePair, Verbs};
 
 fn pair(connect: fn([UnconnectedQueuePair; 2]) -> [QueuePair; 2]) -> Pair<Verbs> {
     let [mut near, mut far] = [(); 2].map(|()| Verbs::new(common::port(), 256).unwrap());
-    let [a, b] = connect([&mut near, &mut far].map(|end| end.prepare(DEPTHS).unwrap()));
+    let [a, b] = connect([&mut near, &mut far].map(|end| end.maker().prepare(DEPTHS).unwrap()));
     let (a, b) = (near.add(a), far.add(b));
     Pair { near: End::new(near, a), far: End::new(far, b) }
 }

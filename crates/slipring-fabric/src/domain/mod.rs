@@ -10,16 +10,19 @@ use std::time::Instant;
 use ledger::{Entry, Ledger};
 pub use regions::Region;
 use regions::Regions;
+use slab::Slab;
 use slotmap::SecondaryMap;
 
 use crate::{
     Access, Batch, Capabilities, Depths, Error, Event, Failure, Local, Memory, Owner, Placement,
-    Policy, Provider, QueueId, Refused, Result, Verdict, Work,
+    Policy, Provider, QueueId, Refused, RegionId, Result, Verdict, Work,
 };
 
 /// The provider's token is a sequence number, with this bit set for a receive: a failed
 /// completion does not say which kind it was.
 const RECEIVE: u64 = 1 << 63;
+/// With this bit set, it is instead the key of a shared receive.
+const SHARED: u64 = 1 << 62;
 
 /// The most requests behind one doorbell.
 const MAX_CHAIN: usize = 64;
@@ -46,7 +49,7 @@ struct Queue {
 /// - A full send queue is back-pressure, and unsignaled work cannot clog it for good.
 /// - The completion queue cannot overrun, even if every queue pair fails at once.
 /// - A region stays registered while work in flight names it.
-/// - Events for a closed queue pair never appear.
+/// - Events for a closed queue pair never appear, except to give back a shared receive.
 ///
 /// To sleep, call [`arm`](Self::arm), then [`poll`](Self::poll). If that finds nothing, wait until
 /// the descriptor is readable or [`held_until`](Self::held_until) has come.
@@ -57,6 +60,7 @@ pub struct Domain<P> {
     owner: Owner,
     regions: Regions,
     queues: SecondaryMap<QueueId, Queue>,
+    shared_receives: Slab<(u64, RegionId)>,
     /// Completion entries promised to requests. An unsignaled one needs its entry if it fails.
     sends_in_flight: usize,
     receives_in_flight: usize,
@@ -77,6 +81,7 @@ impl<P: Provider> Domain<P> {
             owner: Owner::current(),
             regions: Regions::default(),
             queues: SecondaryMap::new(),
+            shared_receives: Slab::new(),
             sends_in_flight: 0,
             receives_in_flight: 0,
             abandoned: 0,
@@ -155,11 +160,20 @@ impl<P: Provider> Domain<P> {
 
     /// Destroys a queue pair. Its work ends without events, and its buffers are free.
     pub fn close(&mut self, queue: QueueId) {
+        self.end(queue, P::destroy);
+    }
+
+    /// Like [`close`](Self::close), but see [`Provider::recycle`]. One that has failed is destroyed.
+    pub fn recycle(&mut self, queue: QueueId) {
+        self.end(queue, if self.usable(queue).is_ok() { P::recycle } else { P::destroy });
+    }
+
+    fn end(&mut self, queue: QueueId, how: fn(&mut P, QueueId)) {
         if !self.owner.is_current() {
             return;
         }
         let Some(Queue { sends, receives, .. }) = self.queues.remove(queue) else { return };
-        self.provider.destroy(queue);
+        how(&mut self.provider, queue);
         self.sends_in_flight -= sends.len();
         self.receives_in_flight -= receives.len();
         self.abandoned += sends.len() + receives.len();
@@ -229,9 +243,8 @@ impl<P: Provider> Domain<P> {
     /// Receives can take at most three quarters of the completion queue, so that sending goes on.
     pub fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
         let ledger = &self.usable(queue)?.receives;
-        let share = self.capabilities().completion_depth * 3 / 4;
-        self.regions.check(buffer, Access::LOCAL_WRITE, self.capabilities())?;
-        if ledger.room() == 0 || self.completion_room() == 0 || self.receives_in_flight >= share {
+        self.admit_receive(buffer)?;
+        if ledger.room() == 0 {
             return Err(Error::Full);
         }
         self.provider.post_receive(queue, buffer, RECEIVE | ledger.next_sequence())?;
@@ -239,6 +252,27 @@ impl<P: Provider> Domain<P> {
         self.regions.hold(region);
         self.queues[queue].receives.push(Entry { token, region, reported: true });
         self.receives_in_flight += 1;
+        Ok(())
+    }
+
+    /// See [`Provider::post_shared_receive`].
+    pub fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
+        self.owner.check()?;
+        self.admit_receive(buffer)?;
+        let key = self.shared_receives.insert((token, buffer.region));
+        let posted = self.provider.post_shared_receive(buffer, SHARED | key as u64);
+        posted.inspect_err(|_| _ = self.shared_receives.remove(key))?;
+        self.regions.hold(Some(buffer.region));
+        self.receives_in_flight += 1;
+        Ok(())
+    }
+
+    fn admit_receive(&self, buffer: Local) -> Result<()> {
+        self.regions.check(buffer, Access::LOCAL_WRITE, self.capabilities())?;
+        let share = self.capabilities().completion_depth * 3 / 4;
+        if self.completion_room() == 0 || self.receives_in_flight >= share {
+            return Err(Error::Full);
+        }
         Ok(())
     }
 
@@ -273,16 +307,24 @@ impl<P: Provider> Domain<P> {
 
     /// Books a provider's event, and returns the caller's version of it, if it has one.
     fn settle(&mut self, mut event: Event) -> Option<Event> {
-        let state = self.queues.get_mut(event.queue())?;
+        let mut state = self.queues.get_mut(event.queue());
         let (token, cause) = match &mut event {
             Event::Completed { token, .. } | Event::Received { token, .. } => (Some(token), None),
             Event::Failed { token, cause, .. } => (Some(token), Some(*cause)),
             Event::Broken { cause, .. } => (None, Some(*cause)),
         };
-        if let Some(cause) = cause {
+        if let (Some(state), Some(cause)) = (&mut state, cause) {
             state.failure.get_or_insert(cause.into());
         }
-        let Some(token) = token else { return Some(event) };
+        let Some(token) = token else { return state.map(|_| event) };
+        if *token & SHARED != 0 {
+            let (theirs, region) = self.shared_receives.try_remove((*token & !SHARED) as usize)?;
+            self.regions.release(Some(region));
+            self.receives_in_flight -= 1;
+            *token = theirs;
+            return Some(event);
+        }
+        let state = state?;
         let (ledger, in_flight) = match *token & RECEIVE {
             0 => (&mut state.sends, &mut self.sends_in_flight),
             _ => (&mut state.receives, &mut self.receives_in_flight),

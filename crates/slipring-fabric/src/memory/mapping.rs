@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
 use super::Placement;
@@ -19,7 +19,7 @@ pub(super) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE)
 pub(super) struct Mapping {
     base: *mut u8,
     mapped_bytes: usize,
-    /// Bytes before the usable part, left untouched so that it starts on a huge page.
+    /// Bytes before the usable part, for a guard page or so that it starts on a huge page.
     skipped_bytes: usize,
 }
 
@@ -43,6 +43,23 @@ impl Mapping {
         }
         mapping.bind(placement)?;
         mapping.populate(len, Advice::LinuxPopulateWrite)?;
+        Ok(mapping)
+    }
+
+    pub(super) fn guarded(len: usize) -> Result<Self> {
+        let (page, len) = (page_size(), len.next_multiple_of(page_size()));
+        let align = if len >= HUGE_PAGE { HUGE_PAGE } else { page };
+        let mut mapping = Self::anonymous(align + len + page, MapFlags::empty())?;
+        let before = align - mapping.base.addr() % align;
+        mapping.skipped_bytes = before;
+        for (offset, bytes) in [(0, before), (before + len, mapping.mapped_bytes - before - len)] {
+            // SAFETY: the range is ours, and lies outside the part that a `Memory` reaches.
+            unsafe { mm::mprotect(mapping.base.add(offset).cast(), bytes, MprotectFlags::empty()) }
+                .map_err(|e| Error::os("place a guard page", e))?;
+        }
+        if len >= HUGE_PAGE {
+            mapping.prefer_huge_pages(len);
+        }
         Ok(mapping)
     }
 

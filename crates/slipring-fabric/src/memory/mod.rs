@@ -2,7 +2,7 @@
 //!
 //! The safety comments cite these rules:
 //!
-//! 1. A `Memory` keeps its pages mapped and backed. They hold nothing else.
+//! 1. A `Memory` keeps its pages mapped. They hold nothing else.
 //! 2. Safe code gets no reference to them. Bytes go through [`raw`], and words through atomics.
 #![allow(unsafe_code)]
 
@@ -71,6 +71,13 @@ impl Memory {
     pub fn placed(len: usize, placement: Placement) -> Result<Self> {
         check_len(len)?;
         Ok(Self::over(Mapping::private(len, placement)?, len, true))
+    }
+
+    /// Maps `len` private bytes between two pages that fault when touched, so that an overrun shows.
+    /// A page costs nothing until it is used or registered.
+    pub fn guarded(len: usize) -> Result<Self> {
+        check_len(len)?;
+        Ok(Self::over(Mapping::guarded(len)?, len, true))
     }
 
     /// Maps `len` bytes, and returns a descriptor with which another process can read them.

@@ -7,12 +7,17 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Role, Talk};
-use crate::{Error, Result};
+use crate::key::MAX_SECRETS;
+use crate::{Error, Result, Service};
 
 /// Optional abilities of this build. There are none yet; a peer's unknown bits are ignored.
 const FEATURES: u64 = 0;
 
 const HAS_KEY: u32 = 1;
+/// A client wants a channel, or a server has them.
+const CHANNELS: u32 = 2;
+/// This end makes no bare links.
+const NO_LINKS: u32 = 4;
 
 /// Every version begins its greeting so. Later ones may add bytes.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -27,19 +32,27 @@ struct Hello {
 }
 
 /// What the greeting settled.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct Terms {
     pub(crate) version: u16,
     pub(crate) peer_incarnation: u128,
+    pub(crate) for_channel: bool,
+    /// Both greetings, which no other handshake shares.
+    pub(crate) transcript: Vec<u8>,
 }
 
 impl Talk {
     pub(super) async fn greet(&mut self) -> Result<Terms> {
         let (stream, versions) = (self.side.stream.clone(), self.side.options.versions.clone());
+        let service = match self.side.service {
+            Service::Links => 0,
+            Service::Channels => CHANNELS | NO_LINKS,
+            Service::Both => CHANNELS,
+        };
         let ours = Hello {
             oldest_version: (*versions.start()).into(),
             newest_version: (*versions.end()).into(),
-            flags: (if self.side.options.key.is_some() { HAS_KEY } else { 0 }).into(),
+            flags: (service | if self.side.options.key.is_some() { HAS_KEY } else { 0 }).into(),
             features: FEATURES.into(),
             incarnation: self.side.incarnation,
             nonce: self.random()?,
@@ -61,34 +74,45 @@ impl Talk {
         if !versions.contains(&version) || !offered.contains(&version) {
             return Err(Error::Version { ours: versions, theirs: offered });
         }
+        let for_channel = service & theirs.flags.get() & CHANNELS != 0;
+        if !for_channel && (service | theirs.flags.get()) & NO_LINKS != 0 {
+            return Err(Error::Service);
+        }
         let transcript = match self.side.role {
             Role::Client => [ours.as_bytes(), &received].concat(),
             Role::Server => [&received, ours.as_bytes()].concat(),
         };
         self.admit(theirs.flags.get() & HAS_KEY != 0, &transcript).await?;
-        Ok(Terms { version, peer_incarnation: u128::from_le_bytes(theirs.incarnation) })
+        let peer_incarnation = u128::from_le_bytes(theirs.incarnation);
+        Ok(Terms { version, peer_incarnation, for_channel, transcript })
     }
 
     /// Mutual challenge and response. The transcript holds both nonces and both version ranges.
     async fn admit(&mut self, peer_has_key: bool, transcript: &[u8]) -> Result<()> {
         const MISMATCH: Error = Error::NotAdmitted("the keys differ");
         let stream = &self.side.stream;
-        let key = match (&self.side.options.key, peer_has_key) {
+        let secrets = match (&self.side.options.key, peer_has_key) {
             (None, false) => return Ok(()),
             (None, true) => return Err(Error::NotAdmitted("the peer has a key and we have none")),
             (Some(_), false) => return Err(Error::NotAdmitted("the peer has no key")),
-            (Some(key), true) => key,
+            (Some(key), true) => key.secrets(),
         };
         if self.side.role == Role::Client {
-            stream.send(Ok(&key.prove("client", transcript)))?;
+            let proofs = secrets.iter().flat_map(|secret| secret.prove("client", transcript));
+            stream.send(Ok(&proofs.collect::<Vec<u8>>()))?;
             return match stream.receive().await {
-                Ok(proof) if key.verify("server", transcript, &proof) => Ok(()),
+                Ok(proof) if secrets.iter().any(|s| s.verify("server", transcript, &proof)) => {
+                    Ok(())
+                }
                 Ok(_) | Err(Error::Declined(_)) => Err(MISMATCH),
                 Err(error) => Err(error),
             };
         }
-        if key.verify("client", transcript, &stream.receive().await?) {
-            return stream.send(Ok(&key.prove("server", transcript)));
+        let proofs = stream.receive().await?;
+        for proof in proofs.chunks(32).take(MAX_SECRETS) {
+            if let Some(secret) = secrets.iter().find(|s| s.verify("client", transcript, proof)) {
+                return stream.send(Ok(&secret.prove("server", transcript)));
+            }
         }
         stream.send(Err("the keys differ"))?;
         Err(MISMATCH)

@@ -6,22 +6,24 @@
 mod greeting;
 mod rdma;
 mod shm;
+mod standby;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 pub(crate) use greeting::Terms;
+use rustix::event::{PollFd, PollFlags};
 use slipring_fabric::{Domain, QueueId};
 use slipring_soft::{Tcp, sim};
 
 use crate::provider::Choice;
 use crate::stream::Stream;
-use crate::{AnyProvider, Error, Link, Options, Result, Transport};
+use crate::{AnyProvider, Arrival, Call, Error, Link, Options, Result, Service, Transport};
 
 /// Room for the deepest send queue and all receives.
 const COMPLETION_DEPTH: usize = 1024;
@@ -42,6 +44,9 @@ pub(crate) type Random = Box<dyn FnMut(&mut [u8]) -> Result<()> + Send>;
 pub(crate) struct Side {
     pub(crate) role: Role,
     pub(crate) options: Options,
+    pub(crate) service: Service,
+    /// What a client that wants a channel says.
+    pub(crate) call: Option<Call>,
     pub(crate) stream: Stream,
     pub(crate) local_ip: IpAddr,
     pub(crate) peer_addr: SocketAddr,
@@ -49,6 +54,8 @@ pub(crate) struct Side {
     pub(crate) random: Random,
     /// Stands in for the host's adapters.
     pub(crate) adapter: Option<sim::Adapter>,
+    /// For a simulated channel, whether its host has an adapter.
+    pub(crate) simulated_rdma: Option<bool>,
 }
 
 /// What a handshake's future and its driver tell each other.
@@ -72,7 +79,7 @@ impl Clock {
 
 /// A handshake under way. Poll it when its socket is readable, and at [`due`](Self::due).
 pub(crate) struct Handshake {
-    future: Pin<Box<dyn Future<Output = Result<Link>> + Send>>,
+    future: Pin<Box<dyn Future<Output = Result<Arrival>> + Send>>,
     stream: Stream,
     clock: Clock,
     timeout: Duration,
@@ -94,7 +101,7 @@ impl Handshake {
     }
 
     /// Goes as far as it can. Once it has given a result, it must not be polled again.
-    pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Link>> {
+    pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Arrival>> {
         let admitted = self.clock.pace().admitted;
         *self.clock.pace() = Pace { now, ticking: false, admitted };
         match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
@@ -116,8 +123,8 @@ impl Handshake {
     }
 
     /// The socket, unless its next frame would stay unread and keep it readable.
-    pub(crate) fn socket(&self) -> Option<BorrowedFd<'_>> {
-        (!self.clock.pace().ticking).then(|| self.stream.as_fd())
+    pub(crate) fn interest(&self) -> Option<PollFd<'_>> {
+        (!self.clock.pace().ticking).then(|| PollFd::new(&self.stream, PollFlags::IN))
     }
 }
 
@@ -136,6 +143,22 @@ enum Stop {
 
 type Attempt<T> = Result<T, Stop>;
 
+/// What an attempt gave, or nothing, with the reason noted.
+fn passed<T>(
+    transport: Transport,
+    attempt: Attempt<T>,
+    reasons: &mut Vec<String>,
+) -> Result<Option<T>> {
+    match attempt {
+        Ok(made) => Ok(Some(made)),
+        Err(Stop::Declined(why)) => {
+            reasons.push(format!("{transport}: {why}"));
+            Ok(None)
+        }
+        Err(Stop::Fatal(error)) => Err(error),
+    }
+}
+
 /// A connected queue pair, and where it runs.
 pub(crate) struct Connection {
     pub(crate) domain: Domain<AnyProvider>,
@@ -149,30 +172,38 @@ struct Talk {
 }
 
 impl Talk {
-    async fn run(mut self) -> Result<Link> {
+    async fn run(mut self) -> Result<Arrival> {
         let terms = self.greet().await?;
         self.clock.pace().admitted = true;
+        if terms.for_channel {
+            return self.stand_by(terms).await.map(Arrival::Standby);
+        }
         let mut reasons = Vec::new();
         for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {
-            match self.attempt(transport).await {
-                Ok(connection) => {
-                    return Link::new(self.side, terms, connection, reasons.join("; "));
-                }
-                Err(Stop::Declined(why)) => reasons.push(format!("{transport}: {why}")),
-                Err(Stop::Fatal(error)) => return Err(error),
+            if let Some(connection) =
+                passed(transport, self.attempt(transport).await, &mut reasons)?
+            {
+                return Link::new(self.side, terms, connection, reasons.join("; "))
+                    .map(Arrival::Link);
             }
         }
         Err(Error::NoTransport(reasons.join("; ")))
     }
 
-    async fn attempt(&mut self, transport: Transport) -> Attempt<Connection> {
-        let simulated = transport == Transport::Verbs && self.side.adapter.is_some();
-        let allowed = match self.side.options.transport {
-            Some(required) if required != transport && !simulated => {
-                Err(slipring_fabric::Error::Unavailable(format!("{required} is required")))
+    fn allowed(&self, transport: Transport) -> slipring_fabric::Result<()> {
+        let why = match self.side.options.transport {
+            Some(Transport::Sim) if transport == Transport::Verbs => return Ok(()),
+            Some(required) if required != transport => format!("{required} is required"),
+            None if transport == Transport::Shm && self.side.simulated_rdma.is_some() => {
+                "the peer is on another simulated host".into()
             }
-            _ => Ok(()),
+            _ => return Ok(()),
         };
+        Err(slipring_fabric::Error::Unavailable(why))
+    }
+
+    async fn attempt(&mut self, transport: Transport) -> Attempt<Connection> {
+        let allowed = self.allowed(transport);
         match transport {
             Transport::Shm => self.try_shm(allowed).await,
             Transport::Tcp => self.confirm(allowed.and_then(|()| self.open_tcp())).await,

@@ -2,14 +2,20 @@
 
 use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
-use slipring_soft::shm::{Admit, HalfPipe, Invitation, Rendezvous};
+use slipring_soft::shm::{Admit, Invitation, Pipe, Rendezvous};
 
 use super::{Attempt, COMPLETION_DEPTH, Connection, Role, Stop, Talk};
 use crate::provider::Choice;
 
 impl Talk {
-    /// Three rounds: the server invites, the client dials, the server accepts; and one to confirm.
     pub(super) async fn try_shm(&mut self, allowed: Result<()>) -> Attempt<Connection> {
+        let pipe = self.meet(allowed).await?;
+        self.confirm(pipe.and_then(|pipe| self.open_shm(pipe))).await
+    }
+
+    /// Three rounds: the server invites, the client dials, the server accepts. The caller must
+    /// confirm the result.
+    pub(super) async fn meet(&mut self, allowed: Result<()>) -> Attempt<Result<Pipe>> {
         let admit = if self.side.options.key.is_some() { Admit::AnyUser } else { Admit::SameUser };
         let half = if self.side.role == Role::Server {
             let invitation = Invitation(self.random().map_err(Stop::Fatal)?);
@@ -23,12 +29,12 @@ impl Talk {
             let half = self.confirm(invitation.and_then(|i| Invitation(i).dial(admit))).await?;
             self.confirm(Ok(half)).await?
         };
-        self.confirm(self.open_shm(half)).await
+        Ok(half.finish())
     }
 
-    fn open_shm(&self, half: HalfPipe) -> Result<Connection> {
+    fn open_shm(&self, pipe: Pipe) -> Result<Connection> {
         let mut provider = Shm::new(COMPLETION_DEPTH)?;
-        let queue = provider.add(half.finish()?, self.side.options.depths())?;
+        let queue = provider.add(pipe, self.side.options.depths())?;
         Ok(self.connection(Choice::Shm(provider.into()), queue, "sealed memfd".into()))
     }
 }

@@ -21,3 +21,4 @@ mod socket;
 
 pub use pipe::{HalfPipe, Pipe};
 pub use rendezvous::{Admit, Invitation, Rendezvous};
+pub use socket::Socket;

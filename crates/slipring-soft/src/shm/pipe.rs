@@ -20,7 +20,7 @@ const READ: usize = CACHE_LINE;
 const ASLEEP: usize = 2 * CACHE_LINE;
 const DATA: usize = 3 * CACHE_LINE;
 
-const TOTAL_BYTES: usize = 32 << 10;
+const TOTAL_BYTES: usize = 16 << 10;
 const CAPACITY: usize = TOTAL_BYTES - DATA;
 
 /// A pipe whose peer has our memory, and whose own we have yet to map.
@@ -58,6 +58,12 @@ pub struct Pipe {
 }
 
 impl Pipe {
+    /// Gives an unused pipe's socket, our memory and the peer's to another protocol. Each memory is
+    /// 16 KiB of zeros.
+    pub fn into_parts(self) -> (Socket, Memory, Memory) {
+        (self.socket, self.ours, self.theirs)
+    }
+
     fn wake(&mut self, nap: u64) {
         if std::mem::replace(&mut self.rung_for, nap) != nap {
             self.socket.ring();
@@ -82,7 +88,7 @@ impl Wire for Pipe {
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
         // In this order, so that the peer's last bytes are not missed.
-        let ended = self.socket.hung_up || self.theirs.observe(CLOSED) != 0;
+        let ended = self.socket.has_hung_up() || self.theirs.observe(CLOSED) != 0;
         let len = backlog(self.theirs.observe(WRITTEN), self.read)?.min(buffer.len());
         if len == 0 {
             return if ended { Err(Failure::Disconnected) } else { Ok(0) };

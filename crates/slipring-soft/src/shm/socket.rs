@@ -17,11 +17,12 @@ const MAX_FILES: usize = 4;
 /// Packets read in one go. The rest keep the socket readable.
 const MAX_PACKETS: usize = 64;
 
+/// A Unix socket to the process that shares our memory. No method blocks.
 #[derive(Debug)]
-pub(super) struct Socket {
+pub struct Socket {
     fd: OwnedFd,
     files: VecDeque<OwnedFd>,
-    pub(super) hung_up: bool,
+    hung_up: bool,
 }
 
 impl Socket {
@@ -30,7 +31,7 @@ impl Socket {
     }
 
     /// Makes the peer's end readable. If this fails, it is so already or the peer is gone.
-    pub(super) fn ring(&self) {
+    pub fn ring(&self) {
         let _ = net::send(&self.fd, &[0], SendFlags::NOSIGNAL);
     }
 
@@ -38,7 +39,13 @@ impl Socket {
         let _ = net::shutdown(&self.fd, net::Shutdown::Both);
     }
 
-    pub(super) fn share(&self, len: usize, placement: Placement) -> Result<Memory> {
+    /// Whether [`drain`](Self::drain) has found that the peer left.
+    pub fn has_hung_up(&self) -> bool {
+        self.hung_up
+    }
+
+    /// Makes memory that only this side can write, and sends it to the peer.
+    pub fn share(&self, len: usize, placement: Placement) -> Result<Memory> {
         let (memory, file) = Memory::shared(len, placement)?;
         let files = [file.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -49,14 +56,15 @@ impl Socket {
         Ok(memory)
     }
 
-    pub(super) fn attach(&mut self, len: usize) -> Result<Memory> {
+    /// Maps, read-only, the next memory that the peer has shared. It must be `len` long.
+    pub fn attach(&mut self, len: usize) -> Result<Memory> {
         self.drain();
         let missing = "the peer's shared memory did not arrive; check the limit on open files";
         Memory::attach(self.files.pop_front().ok_or(Error::Unavailable(missing.into()))?, len)
     }
 
     /// Reads what is waiting.
-    pub(super) fn drain(&mut self) {
+    pub fn drain(&mut self) {
         for _ in 0..MAX_PACKETS {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);

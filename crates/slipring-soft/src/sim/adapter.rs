@@ -8,12 +8,12 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, Gid, GidEntry, GidHints, GidKind, Path, choose_gid};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId,
-    Refused, RegionId, Remote, Result, Work,
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Provider, QueueId, Refused,
+    RegionId, Remote, Result, Work,
 };
 
 use super::device::{Device, Queue, Request, Stage};
-use super::world::StalePacket;
+use super::switch::Transit;
 use super::{Fault, Kind, Network, Profile};
 
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
@@ -32,6 +32,14 @@ pub struct Adapter {
     bell: Arc<OwnedFd>,
 }
 
+/// Makes and connects the queue pairs of one [`Adapter`], from any thread.
+#[derive(Debug, Clone)]
+pub struct QueueMaker {
+    network: Network,
+    index: usize,
+    profile: Profile,
+}
+
 impl Adapter {
     pub(super) fn new(network: &Network, profile: Profile) -> Self {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -46,6 +54,34 @@ impl Adapter {
         self.index
     }
 
+    /// What makes its queue pairs.
+    pub fn maker(&self) -> QueueMaker {
+        QueueMaker {
+            network: self.network.clone(),
+            index: self.index,
+            profile: self.profile.clone(),
+        }
+    }
+
+    /// Gives it a shared receive queue of `depth`, for queue pairs that have no receives of their own.
+    #[must_use]
+    pub fn with_shared_receives(self, depth: usize) -> Self {
+        self.network.world().devices[self.index].shared_depth = depth;
+        self
+    }
+
+    /// Makes a queue pair here and one on `other`, and connects them.
+    pub fn connect_to(&mut self, other: &mut Self, depths: Depths) -> Result<(QueueId, QueueId)> {
+        let (near, far) = (self.maker(), other.maker());
+        let (ours, here) = near.prepare(depths, GidHints::default())?;
+        let (theirs, there) = far.prepare(depths, GidHints::default())?;
+        near.connect(ours, Path::between(&here, &there)?, true)?;
+        far.connect(theirs, Path::between(&there, &here)?, false)?;
+        Ok((ours, theirs))
+    }
+}
+
+impl QueueMaker {
     /// Its GID table. On RoCE, all rows but one lead nowhere.
     pub fn gid_table(&self) -> Vec<GidEntry> {
         let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, self.index as u16 + 1);
@@ -64,13 +100,18 @@ impl Adapter {
     }
 
     /// Makes a queue pair, and returns the address that its peer needs.
-    pub fn prepare(&mut self, depths: Depths, hints: GidHints) -> Result<(QueueId, Address)> {
+    pub fn prepare(&self, depths: Depths, hints: GidHints) -> Result<(QueueId, Address)> {
         Error::check_range("send depth", depths.send, 1..=1 << 15)?;
         Error::check_range("receive depth", depths.receive, 0..=1 << 15)?;
         let gid = choose_gid(&self.gid_table(), hints)?.entry;
         let mut world = self.network.world();
         let first_packet = self.profile.first_packet.unwrap_or(world.random.u32(..1 << 24));
-        let queues = &mut world.devices[self.index].queues;
+        let Device { queues, failed, .. } = &mut world.devices[self.index];
+        if *failed {
+            return Err(Failure::Device.into());
+        } else if queues.len() >= self.profile.max_queues {
+            return Err(Error::Unavailable("the adapter has no queue pair left".into()));
+        }
         let mut queue_number = 1;
         while queues.values().any(|queue| queue.address.queue_number == queue_number) {
             queue_number += 1;
@@ -96,13 +137,14 @@ impl Adapter {
             expected_packet: 0,
             occupied: 0,
             uncovered: 0,
+            hung: false,
             failed: false,
         };
         Ok((queues.insert(queue), address))
     }
 
     /// Connects a prepared queue pair. `initiator` says whether this side asked for the connection.
-    pub fn connect(&mut self, queue: QueueId, path: Path, initiator: bool) -> Result<()> {
+    pub fn connect(&self, queue: QueueId, path: Path, initiator: bool) -> Result<()> {
         let mut world = self.network.world();
         let queue = world.devices[self.index].queues.get_mut(queue).ok_or(NO_QUEUE)?;
         queue.path = Some(path);
@@ -111,13 +153,9 @@ impl Adapter {
         Ok(())
     }
 
-    /// Makes a queue pair here and one on `other`, and connects them.
-    pub fn connect_to(&mut self, other: &mut Self, depths: Depths) -> Result<(QueueId, QueueId)> {
-        let (ours, here) = self.prepare(depths, GidHints::default())?;
-        let (theirs, there) = other.prepare(depths, GidHints::default())?;
-        self.connect(ours, Path::between(&here, &there)?, true)?;
-        other.connect(theirs, Path::between(&there, &here)?, false)?;
-        Ok((ours, theirs))
+    /// Destroys a queue pair that its adapter never took.
+    pub fn discard(&self, queue: QueueId) {
+        self.network.world().destroy((self.index, queue));
     }
 }
 
@@ -153,6 +191,7 @@ impl Device {
             bytes,
             stage: Stage::Waiting,
             completed: false,
+            transit: Transit::default(),
         });
         if queue.failed {
             self.flush(id);
@@ -219,23 +258,17 @@ impl Provider for Adapter {
     }
 
     fn destroy(&mut self, id: QueueId) {
-        let mut world = self.network.world();
-        let Some(queue) = world.devices[self.index].queues.remove(id) else { return };
-        if world.random.bool() {
-            world.devices[self.index].completions.retain(|(event, _)| event.queue() != id);
+        self.network.world().destroy((self.index, id));
+    }
+
+    fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
+        let device = &mut self.network.world().devices[self.index];
+        device.keys.check(Some(buffer), true)?;
+        if device.shared_receives.len() >= device.shared_depth {
+            return Err(Error::Full);
         }
-        let Some(Path { peer: to, .. }) = queue.path else { return };
-        let meant_for = world.find(&to);
-        // A packet behind a half-placed request could never be accepted.
-        if queue.requests.iter().any(|request| matches!(request.stage, Stage::Landing { .. })) {
-            return;
-        }
-        let waiting = queue.requests.into_iter().filter(|request| request.stage == Stage::Waiting);
-        for (request, packet) in waiting.zip(queue.next_packet..) {
-            if let Op::Write(at) = request.work.op {
-                world.stale.push(StalePacket { to, packet, at, bytes: request.bytes, meant_for });
-            }
-        }
+        device.shared_receives.push_back((buffer, token));
+        Ok(())
     }
 
     fn poll(&mut self) -> Result<Option<Event>> {

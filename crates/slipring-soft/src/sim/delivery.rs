@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use slipring_fabric::route::Path;
 use slipring_fabric::{Access, Event, Failure, Local, Op, Work};
 
 use super::adapter::routable_gid;
 use super::device::Stage;
-use super::world::{Place, World};
+use super::world::{Place, StalePacket, World};
 use super::{Fault, Kind};
 
 /// How long an adapter retries before it gives up on a peer.
-const RETRY_TIME: Duration = Duration::from_millis(1880);
+pub(super) const RETRY_TIME: Duration = Duration::from_millis(1880);
 
 impl World {
     /// The live queue pair that is connected back to `place`, if packets can get there.
@@ -48,11 +49,12 @@ impl World {
     /// The first packet of a request reaches its target.
     pub(super) fn admit(&mut self, place: Place, index: usize) {
         let work = self.queue(place).requests[index].work;
-        let stage = match self.peer_of(place) {
-            None => {
-                self.now += RETRY_TIME;
-                Stage::Refused(Failure::Unreachable)
-            }
+        let peer = self.peer_of(place);
+        if self.is_delayed(place, index, peer) {
+            return;
+        }
+        let stage = match peer {
+            None => Stage::Refused(Failure::Unreachable),
             Some(peer) => match self.check(peer, &work) {
                 Ok(at) => {
                     self.queue(place).next_packet += 1;
@@ -75,7 +77,14 @@ impl World {
 
     /// The target's checks. Returns the bytes there that the request touches.
     fn check(&mut self, (peer, id): Place, work: &Work) -> Result<Option<Local>, Failure> {
-        let (device, len) = (&self.devices[peer], work.byte_count());
+        let (device, len) = (&mut self.devices[peer], work.byte_count());
+        if work.op == Op::Send || work.op.immediate().is_some() {
+            let queue = &mut device.queues[id];
+            if queue.depths.receive == 0 && queue.receives.is_empty() {
+                queue.receives.extend(device.shared_receives.pop_front());
+            }
+            device.not_ready += u64::from(queue.receives.is_empty());
+        }
         let receive = device.queues[id].receives.front().ok_or(Failure::ReceiverNotReady);
         let resolve = |at, need| device.keys.resolve(at, len, need).ok_or(Failure::RemoteAccess);
         if work.op.immediate().is_some() {
@@ -117,7 +126,11 @@ impl World {
     /// One piece of a request is placed. After the last, the request takes effect.
     pub(super) fn land(&mut self, place: Place, index: usize) {
         let path = self.queue(place).path;
-        let outcome = match path.and_then(|path| self.find(&path.peer)) {
+        // Its number may have gone to another queue pair since the request was admitted.
+        let peer = path.and_then(|path| {
+            self.find(&path.peer).filter(|&peer| self.queue(peer).address == path.peer)
+        });
+        let outcome = match peer {
             Some(peer) => self.place_piece(place, index, peer),
             None => Err(Failure::Unreachable),
         };
@@ -193,6 +206,27 @@ impl World {
             device.complete(id, 0);
         }
         device.queues[id].requests.pop_front();
+    }
+
+    pub(super) fn destroy(&mut self, (index, id): Place) {
+        let Some(queue) = self.devices[index].queues.remove(id) else { return };
+        // The contract keeps the completions of shared receives.
+        if self.random.bool() && (queue.depths.receive > 0 || self.devices[index].shared_depth == 0)
+        {
+            self.devices[index].completions.retain(|(event, _)| event.queue() != id);
+        }
+        let Some(Path { peer: to, .. }) = queue.path else { return };
+        let meant_for = self.find(&to);
+        // A packet behind a half-placed request could never be accepted.
+        if queue.requests.iter().any(|request| matches!(request.stage, Stage::Landing { .. })) {
+            return;
+        }
+        let waiting = queue.requests.into_iter().filter(|request| request.stage == Stage::Waiting);
+        for (request, packet) in waiting.zip(queue.next_packet..) {
+            if let Op::Write(at) = request.work.op {
+                self.stale.push(StalePacket { to, packet, at, bytes: request.bytes, meant_for });
+            }
+        }
     }
 
     /// A destroyed queue pair's WRITE arrives, and lands if its numbers still match.

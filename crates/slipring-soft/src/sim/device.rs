@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slipring_fabric::route::{Address, Path};
 use slipring_fabric::{Depths, Event, Failure, Local, QueueId, Work};
 use slotmap::SlotMap;
 
+use super::switch::Transit;
 use super::{Fault, Profile};
 use crate::keys::Keys;
 
@@ -33,6 +35,7 @@ pub(super) struct Request {
     pub(super) stage: Stage,
     /// Its poster has been told. On iWARP that happens before it lands.
     pub(super) completed: bool,
+    pub(super) transit: Transit,
 }
 
 #[derive(Debug)]
@@ -49,6 +52,7 @@ pub(super) struct Queue {
     /// Send slots in use, and those of them that no completion covers yet.
     pub(super) occupied: usize,
     pub(super) uncovered: usize,
+    pub(super) hung: bool,
     pub(super) failed: bool,
 }
 
@@ -57,6 +61,12 @@ pub(super) struct Device {
     pub(super) profile: Profile,
     pub(super) queues: SlotMap<QueueId, Queue>,
     pub(super) keys: Keys,
+    pub(super) shared_receives: VecDeque<(Local, u64)>,
+    pub(super) shared_depth: usize,
+    /// SENDs that found no receive.
+    pub(super) not_ready: u64,
+    /// When the switch will have sent all that it holds for this adapter.
+    pub(super) port_busy_until: Duration,
     /// Each completion, and the send slots that polling it frees.
     pub(super) completions: VecDeque<(Event, usize)>,
     /// Asynchronous events, before and after the owner has read its event descriptor.
@@ -78,6 +88,10 @@ impl Device {
             profile,
             queues: SlotMap::with_key(),
             keys: Keys::default(),
+            shared_receives: VecDeque::new(),
+            shared_depth: 0,
+            not_ready: 0,
+            port_busy_until: Duration::ZERO,
             completions: VecDeque::new(),
             unread_events: Vec::new(),
             read_events: VecDeque::new(),
@@ -94,6 +108,7 @@ impl Device {
     pub(super) fn inject(&mut self, fault: Fault) {
         match fault {
             Fault::LinkDown | Fault::LinkUp => self.link_up = fault == Fault::LinkUp,
+            Fault::Hang => self.queues.values_mut().for_each(|queue| queue.hung = true),
             Fault::DeviceFatal => self.kill(),
             Fault::QueuePairsFatal => {
                 for id in self.queues.keys().collect::<Vec<_>>() {

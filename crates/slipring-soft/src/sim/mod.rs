@@ -42,14 +42,28 @@ mod adapter;
 mod delivery;
 mod device;
 mod profile;
+mod switch;
 mod world;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, QueueMaker};
 pub use profile::{Fault, Kind, Profile};
+pub use switch::Switch;
 use world::World;
+
+/// Counts for a whole [`Network`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// Queue pairs that exist.
+    pub queue_pairs: usize,
+    /// SENDs that found no receive.
+    pub not_ready: u64,
+    /// Requests that the switch lost, or had no room for.
+    pub drops: u64,
+}
 
 /// Adapters that can reach each other, and their clock. Clones share them.
 ///
@@ -75,6 +89,22 @@ impl Network {
     /// While set, only [`step`](Self::step) and [`settle`](Self::settle) move the network on.
     pub fn set_manual(&self, manual: bool) {
         self.world().manual = manual;
+    }
+
+    /// Puts a switch between the adapters. Work then takes time, which only
+    /// [`advance`](Self::advance) lets pass.
+    pub fn set_switch(&self, switch: Switch) {
+        self.world().switch = Some(switch);
+    }
+
+    /// What has happened so far, and what exists now.
+    pub fn census(&self) -> Census {
+        let world = self.world();
+        Census {
+            queue_pairs: world.devices.iter().map(|device| device.queues.len()).sum(),
+            not_ready: world.devices.iter().map(|device| device.not_ready).sum(),
+            drops: world.drops,
+        }
     }
 
     /// Makes one small thing happen, chosen at random. Returns `false` if nothing can.

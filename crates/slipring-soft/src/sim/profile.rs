@@ -27,6 +27,8 @@ pub struct Profile {
     pub traffic_class: u8,
     /// Starts every queue pair at this packet number, instead of a random one.
     pub first_packet: Option<u32>,
+    /// How many queue pairs it can have.
+    pub max_queues: usize,
 }
 
 impl Profile {
@@ -46,6 +48,7 @@ impl Profile {
             read_depth: 16,
             traffic_class: 0,
             first_packet: None,
+            max_queues: usize::MAX,
         }
     }
 
@@ -86,6 +89,8 @@ pub enum Fault {
     FullAfter(usize),
     /// All its queue pairs fail, with an asynchronous event each.
     QueuePairsFatal,
+    /// The queue pairs that it has now stop sending, and report nothing.
+    Hang,
     /// The device fails.
     DeviceFatal,
     /// Its port stops carrying packets.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use slipring_fabric::route::Address;
 use slipring_fabric::{Access, Op, QueueId, Remote};
 
+use super::Switch;
 use super::device::{Device, Queue, Stage};
 
 /// A queue pair, by its device's index and its name there.
@@ -36,6 +37,8 @@ pub(super) struct World {
     pub(super) now: Duration,
     pub(super) manual: bool,
     pub(super) lock_limit: u64,
+    pub(super) switch: Option<Switch>,
+    pub(super) drops: u64,
     pub(super) devices: Vec<Device>,
     pub(super) stale: Vec<StalePacket>,
 }
@@ -47,6 +50,8 @@ impl World {
             now: Duration::ZERO,
             manual: false,
             lock_limit: u64::MAX,
+            switch: None,
+            drops: 0,
             devices: Vec::new(),
             stale: Vec::new(),
         }
@@ -92,12 +97,14 @@ impl World {
     pub(super) fn step(&mut self) -> bool {
         let mut steps: Vec<Step> = (0..self.stale.len()).map(Step::Replay).collect();
         for (index, device) in self.devices.iter().enumerate() {
-            for (id, queue) in device.queues.iter().filter(|(_, queue)| !queue.failed) {
+            for (id, queue) in device.queues.iter().filter(|(_, q)| !q.failed && !q.hung) {
                 self.possible_steps((index, id), queue, &mut steps);
             }
         }
         let Some(step) = self.random.choice(steps) else { return false };
-        self.now += Duration::from_nanos(self.random.u64(20..500));
+        if self.switch.is_none() {
+            self.now += Duration::from_nanos(self.random.u64(20..500));
+        }
         match step {
             Step::Admit(place, index) => self.admit(place, index),
             Step::Land(place, index) => self.land(place, index),
@@ -129,7 +136,7 @@ impl World {
                         op if op.fetches() => !placing && fetching == 0,
                         _ => !placing,
                     };
-                    if in_turn && !fenced_in && queue.may_send {
+                    if in_turn && !fenced_in && queue.may_send && request.transit.due <= self.now {
                         steps.push(Step::Admit(place, index));
                     }
                     return;

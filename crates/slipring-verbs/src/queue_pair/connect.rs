@@ -30,7 +30,9 @@ impl UnconnectedQueuePair {
         completions: &mut CompletionQueue,
         depths: Depths,
     ) -> Result<Self> {
-        Self::initialize(QueuePair::create(domain, port, completions, depths, None)?, port)
+        let queue = QueuePair::create(domain, port, completions.raw(), depths, None)?;
+        queue.watch(completions);
+        Self::initialize(queue, port)
     }
 
     /// Makes a queue pair that takes its receives from `shared`.
@@ -42,10 +44,12 @@ impl UnconnectedQueuePair {
         shared: &SharedReceiveQueue,
     ) -> Result<Self> {
         let depths = Depths { send: send_depth, receive: 0 };
-        Self::initialize(QueuePair::create(domain, port, completions, depths, Some(shared))?, port)
+        let queue = QueuePair::create(domain, port, completions.raw(), depths, Some(shared.raw()))?;
+        queue.watch(completions);
+        Self::initialize(queue, port)
     }
 
-    fn initialize(mut queue: QueuePair, port: &Port) -> Result<Self> {
+    pub(crate) fn initialize(mut queue: QueuePair, port: &Port) -> Result<Self> {
         let limits = port.device().limits();
         let atomics = if limits.atomics { sys::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let attr = sys::ibv_qp_attr {
@@ -79,6 +83,11 @@ impl UnconnectedQueuePair {
     /// What the peer must be told.
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    /// The port that it runs on.
+    pub fn port(&self) -> &Port {
+        &self.port
     }
 
     /// Posts a receive ahead of the peer's first message.

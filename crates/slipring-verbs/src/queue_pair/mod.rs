@@ -16,12 +16,10 @@ use crate::ledger::{Kind, Ledger, MAX_DEPTH};
 use crate::receive::{self, RawSharedQueue};
 use crate::sys::{self, Handle};
 use crate::window::Windows;
-use crate::{
-    CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, SharedReceiveQueue, Slice, cm,
-};
+use crate::{CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, Slice, cm};
 
-/// Inline data to ask for. More makes every send queue entry larger on real adapters.
-const INLINE_BYTES: u32 = 64;
+/// Inline data to ask for, in turn. More makes every send queue entry larger on real adapters.
+const INLINE_BYTES: [u32; 3] = [128, 64, 0];
 
 /// The terms on which a queue pair is connected, as the device reports them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,26 +55,27 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
-    fn create(
+    /// Its completions count only once the completion queue has been told to [`watch`](Self::watch).
+    pub(crate) fn create(
         domain: &ProtectionDomain,
         port: &Port,
-        completions: &mut CompletionQueue,
+        completions: &Arc<RawQueue>,
         depths: Depths,
-        shared: Option<&SharedReceiveQueue>,
+        shared: Option<&Arc<RawSharedQueue>>,
     ) -> Result<Self> {
-        let (device, shared) = (domain.device(), shared.map(SharedReceiveQueue::parts));
+        let device = domain.device();
         device.check_same(port.device())?;
         device.check_same(completions.device())?;
-        shared.map_or(Ok(()), |(_, domain, _)| device.check_same(domain.device()))?;
+        shared.map_or(Ok(()), |shared| device.check_same(shared.domain.device()))?;
         let limit = device.limits().queue_depth.min(MAX_DEPTH);
         Error::check_range("send depth", depths.send, 1..=limit)?;
         Error::check_range("receive depth", depths.receive, 0..=limit)?;
 
-        let raw_completions = completions.raw().handle.get()?;
+        let raw_completions = completions.handle.get()?;
         let mut init = sys::ibv_qp_init_attr {
             send_cq: raw_completions,
             recv_cq: raw_completions,
-            srq: shared.map_or(Ok(null_mut()), |(queue, ..)| queue.handle.get())?,
+            srq: shared.map_or(Ok(null_mut()), |queue| queue.handle.get())?,
             qp_type: sys::IBV_QPT_RC,
             ..Default::default()
         };
@@ -93,12 +92,13 @@ impl QueuePair {
             Handle::new(raw, "create a reliable connected queue pair")
         };
         // No attribute gives the inline limit; asking for too much fails.
-        let handle = create(INLINE_BYTES).or_else(|_| create(0))?;
+        let [most, less, none] = INLINE_BYTES;
+        let handle = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
 
-        let queue = Self {
+        Ok(Self {
             handle,
             domain: domain.clone(),
-            parents: (completions.raw().clone(), shared.map(|(queue, ..)| queue.clone())),
+            parents: (completions.clone(), shared.cloned()),
             connection: None,
             windows: Windows::default(),
             sends: Ledger::new(Kind::Send, depths.send),
@@ -106,10 +106,31 @@ impl QueuePair {
             chain: post::Chain::new(depths.send),
             inline_bytes: init.cap.max_inline_data as usize,
             max_message_bytes: port.status().max_message_bytes,
-        };
-        completions.watch(queue.sends.board());
-        completions.watch(shared.map_or(queue.receives.board(), |(.., board)| board));
-        Ok(queue)
+        })
+    }
+
+    /// Has `completions` accept this queue pair's completions.
+    pub(crate) fn watch(&self, completions: &mut CompletionQueue) {
+        completions.watch(self.sends.board());
+        completions
+            .watch(self.parents.1.as_ref().map_or(self.receives.board(), |queue| &queue.board));
+    }
+
+    /// Returns to the state in which it was made. Its work is abandoned, and completions of that work
+    /// that are still queued match nothing.
+    pub(crate) fn reset(&mut self) -> Result<()> {
+        let attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_RESET, ..Default::default() };
+        self.modify(attr, sys::IBV_QP_STATE, "reset the queue pair")?;
+        let depths = self.depths();
+        drop([self.sends.close(), self.receives.close()]);
+        self.sends = Ledger::new(Kind::Send, depths.send);
+        self.receives = Ledger::new(Kind::Receive, depths.receive);
+        self.chain = post::Chain::new(depths.send);
+        Ok(())
+    }
+
+    pub(crate) fn depths(&self) -> Depths {
+        Depths { send: self.sends.depth(), receive: self.receives.depth() }
     }
 
     /// Its number, as completions and events give it.

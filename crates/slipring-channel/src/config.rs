@@ -1,0 +1,202 @@
+//! Settings: those fixed at the start, and those that can change.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use slipring_fabric::Error;
+
+use crate::{Options, Result};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// A context's settings.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    pub(crate) options: Options,
+    pub(crate) max_message_bytes: usize,
+    pub(crate) memory_budget: usize,
+    pub(crate) shared_receives: bool,
+    pub(crate) cached_queue_pairs: usize,
+    pub(crate) tuning: Tuning,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            options: Options::default(),
+            max_message_bytes: 64 << 20,
+            memory_budget: 1 << 30,
+            shared_receives: false,
+            cached_queue_pairs: 16,
+            tuning: Tuning::default(),
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, with [`Options::from_env`].
+    pub fn from_env() -> Result<Self> {
+        Ok(Self { options: Options::from_env()?, ..Self::default() })
+    }
+
+    /// Changes how to connect: the transport, the key, the adapter and the time allowed.
+    pub fn options(self, change: impl FnOnce(Options) -> Options) -> Self {
+        Self { options: change(self.options), ..self }
+    }
+
+    /// Limits a message, to at most 2 GiB. A channel uses the smaller of its ends' limits. Default
+    /// 64 MiB.
+    pub fn max_message_bytes(self, max_message_bytes: usize) -> Self {
+        Self { max_message_bytes, ..self }
+    }
+
+    /// While the process's contexts together hold this much, rings do not grow and windows shrink.
+    /// What is registered also stays within three quarters of the memlock limit. Default 1 GiB.
+    pub fn memory_budget(self, memory_budget: usize) -> Self {
+        Self { memory_budget, ..self }
+    }
+
+    /// Has queue pairs draw on a shared receive queue, which halves the registered memory of a quiet
+    /// channel. Default off.
+    pub fn shared_receives(self, shared_receives: bool) -> Self {
+        Self { shared_receives, ..self }
+    }
+
+    /// Keeps up to this many cleanly closed queue pairs for later channels. Default 16.
+    pub fn cached_queue_pairs(self, cached_queue_pairs: usize) -> Self {
+        Self { cached_queue_pairs, ..self }
+    }
+
+    /// Changes the settings that [`Context::tune`](crate::Context::tune) can change later.
+    pub fn tuning(self, change: impl FnOnce(Tuning) -> Tuning) -> Self {
+        Self { tuning: change(self.tuning), ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        Error::check_range("max_message_bytes", self.max_message_bytes, 0..=1 << 31)?;
+        Error::check_range("memory_budget", self.memory_budget, 128 << 10..=usize::MAX)?;
+        Error::check_range("cached_queue_pairs", self.cached_queue_pairs, 0..=1 << 16)?;
+        self.tuning.check()
+    }
+}
+
+/// How a context waits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Polling {
+    /// It sleeps as soon as there is nothing to do.
+    Event,
+    /// After any work it polls on for this long, to catch the next burst, and then sleeps.
+    Adaptive(Duration),
+    /// It never sleeps.
+    Busy,
+}
+
+impl Default for Polling {
+    /// Adaptive, for 200 µs: longer than waking a sleeping peer usually takes.
+    fn default() -> Self {
+        Self::Adaptive(Duration::from_micros(200))
+    }
+}
+
+/// The settings that can change while channels run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct Tuning {
+    pub(crate) window_bytes: usize,
+    pub(crate) max_outstanding: usize,
+    pub(crate) polling: Polling,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) keepalive: Duration,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) resume_timeout: Duration,
+    pub(crate) idle_after: Duration,
+    pub(crate) linger: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            window_bytes: 4 << 20,
+            max_outstanding: 64,
+            polling: Polling::default(),
+            timeout: None,
+            keepalive: Duration::from_secs(2),
+            peer_timeout: Duration::from_secs(10),
+            resume_timeout: Duration::from_secs(3),
+            idle_after: Duration::from_secs(1),
+            linger: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Tuning {
+    /// Lets a peer run this far, and one message, ahead of our reading. From 4 KiB to 256 MiB. Until
+    /// we first read, it is at most 256 KiB. Default 4 MiB.
+    pub fn window_bytes(self, window_bytes: usize) -> Self {
+        Self { window_bytes, ..self }
+    }
+
+    /// Caps the context's READs and WRITEs under way, each of at most 64 KiB. Channels that wait take
+    /// turns. Default 64.
+    pub fn max_outstanding(self, max_outstanding: usize) -> Self {
+        Self { max_outstanding, ..self }
+    }
+
+    /// Sets how to wait.
+    pub fn polling(self, polling: Polling) -> Self {
+        Self { polling, ..self }
+    }
+
+    /// Limits each call that waits, other than [`wait`](crate::Context::wait). Default none.
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    /// Probes one quiet queue pair of each peer this often, with a zero-length WRITE. Default 2 s.
+    pub fn keepalive(self, keepalive: Duration) -> Self {
+        Self { keepalive, ..self }
+    }
+
+    /// Gives up on a peer that is silent for this long, and on a required transport that is down for
+    /// this long. At least 3 s, since heartbeats come each second. Default 10 s.
+    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
+        Self { peer_timeout, ..self }
+    }
+
+    /// Allows this long to replace a broken socket. A peer on another host that is killed is reported
+    /// only after it. Default 3 s.
+    pub fn resume_timeout(self, resume_timeout: Duration) -> Self {
+        Self { resume_timeout, ..self }
+    }
+
+    /// A channel that has been quiet for between this and twice this gives back its rings and
+    /// buffers. Default 1 s.
+    pub fn idle_after(self, idle_after: Duration) -> Self {
+        Self { idle_after, ..self }
+    }
+
+    /// Limits how long a released or dropped channel goes on trying to deliver. Default 30 s.
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger, ..self }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        Error::check_range("window_bytes", self.window_bytes, 4 << 10..=256 << 20)?;
+        Error::check_range("max_outstanding", self.max_outstanding, 1..=usize::MAX)?;
+        check_time("keepalive", self.keepalive, Duration::from_secs(1)..=HOUR)?;
+        check_time("peer_timeout", self.peer_timeout, Duration::from_secs(3)..=HOUR)?;
+        check_time("resume_timeout", self.resume_timeout, Duration::ZERO..=HOUR)?;
+        check_time("idle_after", self.idle_after, Duration::from_millis(1)..=HOUR)?;
+        check_time("linger", self.linger, Duration::ZERO..=HOUR)
+    }
+}
+
+fn check_time(name: &'static str, time: Duration, range: RangeInclusive<Duration>) -> Result<()> {
+    if range.contains(&time) {
+        return Ok(());
+    }
+    let allowed = format_args!("from {:?} to 1 hour", range.start());
+    Err(Error::setting(name, format_args!("{time:?}"), allowed).into())
+}

@@ -1,0 +1,125 @@
+//! The ways in which a channel ends.
+
+use std::time::Duration;
+
+use super::Connection;
+use crate::hub::Hub;
+use crate::memory::Chunk;
+use crate::protocol::frame::{self, Frame};
+use crate::protocol::{Acks, Draft};
+use crate::{CloseError, Error, Event, Result};
+
+/// How long to wait for the peer's goodbye. Without it, the queue pair is not used again.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+impl Connection {
+    /// Ends our stream and stops reading. Once that has all arrived, or cannot, it gives the result.
+    pub(crate) fn close(&mut self, hub: &mut Hub) -> Option<Result<(), CloseError>> {
+        if !std::mem::replace(&mut self.life.closing, true) {
+            if let Err(error) = self.finish(hub) {
+                self.fail(error, hub);
+            }
+            self.inbox.discard();
+            self.mark_dirty(hub);
+        }
+        let ((sent, acknowledged), error) = (self.outbox.counts(), self.life.fate.clone()?);
+        self.life.released = true;
+        Some(if self.life.announced && sent == acknowledged {
+            Ok(())
+        } else {
+            Err(CloseError { acknowledged, error })
+        })
+    }
+
+    /// Closes with nobody waiting.
+    pub(crate) fn release(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.life.released, true) && self.close(hub).is_none() {
+            self.set_deadline(hub.now + hub.config.tuning.linger, hub);
+        }
+    }
+
+    /// Says goodbye, if the peer has everything.
+    pub(super) fn try_leave(&mut self, hub: &mut Hub) {
+        // A goodbye that finds no socket would leave the peer waiting for us to resume.
+        if self.life.fate.is_some()
+            || self.outbox.unacknowledged_bytes() > 0
+            || self.resume.is_some()
+        {
+            return;
+        }
+        self.say_goodbye("", hub);
+        self.life.leaving = self.socket.is_some();
+        self.seal_fate(Error::Finished, hub);
+        self.set_deadline(hub.now + FAREWELL, hub);
+    }
+
+    fn say_goodbye(&mut self, reason: &str, hub: &mut Hub) {
+        let acks = self.inbox.tell(0);
+        self.say(Frame::Goodbye { acks, reason: reason.as_bytes() }, hub);
+    }
+
+    pub(super) fn handle_goodbye(
+        &mut self,
+        acks: Acks,
+        reason: &[u8],
+        hub: &mut Hub,
+    ) -> Result<()> {
+        if self.life.fate.is_none() {
+            self.read_shm(hub);
+        }
+        if self.life.fate.is_none() {
+            self.take_acks(acks, hub)?;
+            self.say_goodbye("", hub);
+        }
+        let cause =
+            if reason.is_empty() { Error::PeerClosed } else { Error::Aborted(frame::text(reason)) };
+        self.end(cause, reason.is_empty(), hub);
+        Ok(())
+    }
+
+    /// Handles the deadline for connecting, lingering or leaving.
+    pub(super) fn expire(&mut self, hub: &mut Hub) {
+        let connecting = slipring_link::Error::TimedOut(hub.config.options.time_limit());
+        self.fail(if self.life.announced { Error::TimedOut } else { connecting.into() }, hub);
+    }
+
+    /// Ends the channel, and tells the peer why.
+    #[cold]
+    pub(crate) fn fail(&mut self, cause: Error, hub: &mut Hub) {
+        if self.life.fate.is_none() {
+            self.say_goodbye(&cause.to_string(), hub);
+        }
+        self.end(cause, false, hub);
+    }
+
+    fn seal_fate(&mut self, cause: Error, hub: &mut Hub) {
+        if self.life.fate.is_some() {
+            return;
+        }
+        tracing::debug!(peer = ?self.tie.peer_addr, %cause, "closed");
+        self.seal(hub);
+        // A client can send and leave before the server has seen its own proof arrive.
+        if !self.tie.is_client && self.inbox.landed() > 0 {
+            self.announce(hub);
+        }
+        self.life.released |= !self.tie.is_client && !self.life.announced;
+        self.life.fate = Some(cause);
+        (self.upgrade, self.resume) = (None, None);
+        self.note_arrivals(hub);
+        self.report(Event::Closed(self.id), hub);
+    }
+
+    /// Frees all but the messages that can still be read. A `clean` queue pair can be used again.
+    pub(crate) fn end(&mut self, cause: Error, clean: bool, hub: &mut Hub) {
+        self.seal_fate(cause, hub);
+        self.close_rdma(clean, hub);
+        self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
+        self.shm.take().into_iter().for_each(|lane| hub.unwatch(&lane));
+        (self.draft, self.chunk) = (Draft::default(), Chunk::default());
+        self.outbox.abandon();
+        self.inbox.shrink();
+        (self.life.leaving, self.life.deadline, self.review_at) = (false, None, None);
+        self.cancel_timer(hub);
+        hub.leave_peer(self.peer, self.id);
+    }
+}

@@ -1,0 +1,324 @@
+//! Moving bytes between a channel's streams and its fast lane, and deciding when to acknowledge.
+
+use slipring_fabric::Event as Completion;
+
+use super::{Connection, Route};
+use crate::hub::Hub;
+use crate::lane::Load;
+use crate::memory::Chunk;
+use crate::protocol::frame::Frame;
+use crate::protocol::packet::PACKET_BYTES;
+use crate::protocol::{Acks, Draft};
+use crate::{Error, Event, Result};
+
+/// On a network, this much is acknowledged at once. Less waits for a message to ride on.
+const ACK_BYTES: u64 = 64 << 10;
+
+impl Connection {
+    /// Notes that data has moved.
+    #[inline]
+    pub(super) fn touch(&mut self, hub: &mut Hub) {
+        (self.marks.busy, self.marks.warm) = (true, true);
+        self.plan_review(hub);
+    }
+
+    #[inline]
+    fn plan_review(&mut self, hub: &mut Hub) {
+        if self.review_at.is_none() {
+            let time = hub.now + hub.config.tuning.idle_after;
+            self.review_at = Some(time);
+            self.schedule(time, hub);
+        }
+    }
+
+    #[inline]
+    pub(super) fn ack_bytes(&self, hub: &Hub) -> u64 {
+        let by_lane = self.shm.as_ref().map_or(ACK_BYTES, |lane| lane.ack_bytes());
+        by_lane.min(hub.config.tuning.window_bytes as u64 / 4)
+    }
+
+    /// Sends all that can go. The context calls this for every dirty channel.
+    #[inline]
+    pub(crate) fn service(&mut self, hub: &mut Hub) {
+        self.marks.dirty = false;
+        self.transmit_or_fail(hub);
+        if self.life.closing {
+            self.try_leave(hub);
+        }
+    }
+
+    #[inline]
+    pub(super) fn transmit_or_fail(&mut self, hub: &mut Hub) {
+        self.inbox.tidy();
+        if self.life.fate.is_none()
+            && let Err(error) = self.transmit(hub)
+        {
+            self.fail(error, hub);
+        }
+    }
+
+    #[inline]
+    fn transmit(&mut self, hub: &mut Hub) -> Result<()> {
+        self.seal(hub);
+        let wanted = self.wanted_route();
+        if wanted != self.route {
+            self.steer(wanted, hub);
+        }
+        let sends = self.life.announced && (wanted == self.route || self.outbox.is_replaying());
+        let route = sends.then_some(self.route);
+        let owed = self.inbox.owed_bytes();
+        let due = owed >= self.ack_bytes(hub) || owed > 0 && self.marks.acks_due;
+        let fast_acks = wanted == Route::Fast && self.has_fast_lane();
+
+        if let Some(lane) = &mut self.shm {
+            if route == Some(Route::Fast) {
+                lane.carry(&mut self.outbox, &hub.budget);
+            }
+            if lane.has_unpublished() || due && fast_acks {
+                lane.publish(self.inbox.tell(hub.window_bytes()));
+                self.heat(hub);
+            }
+        } else if self.rdma.is_some() {
+            self.transmit_rdma(route == Some(Route::Fast), due && fast_acks, hub);
+        }
+        let data = route == Some(Route::Socket) && self.outbox.unsent_bytes() > 0;
+        if data
+            || due && !fast_acks
+            || self.socket.as_ref().is_some_and(|socket| socket.congested || socket.watches_room)
+        {
+            self.transmit_socket(data, data || due && !fast_acks, hub)?;
+        }
+
+        if self.inbox.owed_bytes() == 0 {
+            self.marks.acks_due = false;
+        } else if !self.marks.acks_due && !std::mem::replace(&mut self.marks.owing, true) {
+            hub.owing.push(self.id);
+        }
+        Ok(())
+    }
+
+    /// Takes the wanted route, once nothing can still be on its way along the old one.
+    #[cold]
+    fn steer(&mut self, wanted: Route, hub: &mut Hub) {
+        if self.outbox.is_drained() && self.socket.as_ref().is_some_and(|socket| socket.welcomed) {
+            self.route = wanted;
+            self.note_transport(hub);
+            self.note_room(hub);
+        }
+    }
+
+    fn transmit_rdma(&mut self, data: bool, acks_due: bool, hub: &mut Hub) {
+        let Some(lane) = &mut self.rdma else { return };
+        let outbox = (data && lane.is_proven()).then_some(&mut self.outbox);
+        let load =
+            Load { outbox, inbox: &mut self.inbox, window_bytes: hub.window_bytes(), acks_due };
+        if let Err(error) = lane.transmit(load, &mut hub.rails[lane.seat.rail], &mut hub.throttle) {
+            return self.lose_rdma(&error.to_string(), hub);
+        }
+        if lane.is_backlogged() && !std::mem::replace(&mut self.marks.backlogged, true) {
+            hub.backlogged.push(self.id);
+        }
+        if lane.is_working() {
+            self.plan_review(hub);
+        }
+    }
+
+    fn transmit_socket(&mut self, data: bool, acks: bool, hub: &mut Hub) -> Result<()> {
+        let Some(socket) = self.socket.as_mut().filter(|socket| socket.welcomed) else {
+            return Ok(());
+        };
+        let (inbox, window) = (&mut self.inbox, hub.window_bytes());
+        let acks = || (acks && inbox.owed_bytes() > 0).then(|| Frame::Acks(inbox.tell(window)));
+        socket.transmit(acks, data.then_some(&mut self.outbox));
+        hub.sockets_used |= data;
+        if socket.congested != std::mem::replace(&mut socket.watches_room, socket.congested) {
+            hub.watch_room(&*socket, self.id, socket.congested)?;
+        }
+        Ok(())
+    }
+
+    /// Sends acknowledgements that found nothing to ride on.
+    pub(crate) fn pay_acks(&mut self, hub: &mut Hub) {
+        self.marks.owing = false;
+        if self.inbox.owed_bytes() > 0 {
+            self.marks.acks_due = true;
+            self.mark_dirty(hub);
+        }
+    }
+
+    /// Offers the provider, or the throttle, what it last refused.
+    pub(crate) fn retry(&mut self, hub: &mut Hub) {
+        self.marks.backlogged = false;
+        self.service(hub);
+    }
+
+    #[inline]
+    fn note_room(&mut self, hub: &mut Hub) {
+        if self.marks.wants_room && self.life.announced && self.outbox.credit() > 0 {
+            self.marks.wants_room = false;
+            self.report(Event::Writable(self.id), hub);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_acks(&mut self, acks: Acks, hub: &mut Hub) -> Result<()> {
+        if self.outbox.acknowledge(acks)? && self.reports_acks {
+            self.report(Event::Acknowledged(self.id), hub);
+        }
+        if let Some(lane) = &mut self.rdma {
+            lane.acknowledge(self.outbox.acks().landed.get());
+        }
+        self.note_room(hub);
+        Ok(())
+    }
+
+    /// Follows up on anything from the peer. The inbox had landed up to `before`.
+    #[inline]
+    pub(super) fn note_input(&mut self, before: u64, hub: &mut Hub) {
+        if let Some(peer) = hub.peers.get_mut(self.peer) {
+            peer.heard = true;
+        }
+        if self.inbox.landed() > before {
+            self.touch(hub);
+            self.note_arrivals(hub);
+        }
+        self.mark_dirty(hub);
+    }
+
+    /// Has the context poll the shared-memory lane, so that the peer need not ring.
+    #[inline]
+    pub(super) fn heat(&mut self, hub: &mut Hub) {
+        self.marks.warm = true;
+        if let Some(lane) = self.shm.as_mut().filter(|_| !self.marks.hot) {
+            lane.wake();
+            self.marks.hot = true;
+            hub.hot.push(self.id);
+        }
+    }
+
+    /// Stops polling the lane, unless it has news, or with `if_quiet` has had any since the last such
+    /// call. Returns whether it stopped.
+    pub(crate) fn cool(&mut self, if_quiet: bool) -> bool {
+        let keep = std::mem::take(&mut self.marks.warm) && if_quiet;
+        self.marks.hot = self.shm.as_mut().is_some_and(|lane| keep || !lane.doze());
+        !self.marks.hot
+    }
+
+    #[inline]
+    pub(crate) fn has_shm_news(&self) -> bool {
+        self.shm.as_ref().is_some_and(|lane| lane.has_news())
+    }
+
+    #[inline]
+    pub(crate) fn read_shm(&mut self, hub: &mut Hub) {
+        self.seal(hub);
+        let Some(lane) = &mut self.shm else { return };
+        let (before, acks) = (self.inbox.landed(), lane.receive(&mut self.inbox, &mut hub.pool));
+        let result = acks.and_then(|acks| self.take_acks(acks, hub));
+        self.marks.warm = true;
+        self.note_input(before, hub);
+        if let Err(error) = result {
+            self.fail(error, hub);
+        }
+    }
+
+    pub(crate) fn handle_doorbell(&mut self, buffer: &mut [u8], hub: &mut Hub) {
+        let Some(lane) = &mut self.shm else { return };
+        let present = lane.answer_bell();
+        self.heat(hub);
+        self.read_shm(hub);
+        if !present {
+            // Its last messages, and its goodbye, come before the news that it has gone.
+            let mut before = None;
+            while before.replace(self.inbox.landed()) != Some(self.inbox.landed()) {
+                self.read_shm(hub);
+            }
+            self.handle_socket(buffer, hub);
+            self.end(Error::PeerGone, false, hub);
+        }
+    }
+
+    /// Handles an event of the queue pair. For a shared receive, `buffer` already holds the packet.
+    pub(crate) fn handle_completion(
+        &mut self,
+        completion: Completion,
+        buffer: &mut [u8],
+        hub: &mut Hub,
+    ) {
+        let Some(lane) = &mut self.rdma else { return };
+        let (was_proven, before) = (lane.is_proven(), self.inbox.landed());
+        let result = match completion {
+            Completion::Completed { token, .. } => {
+                lane.complete(token, &mut self.inbox, &mut hub.throttle);
+                Ok(())
+            }
+            Completion::Received { .. } if self.life.fate.is_some() => Ok(()),
+            Completion::Received { token, len, .. } => {
+                let (rail, packet) =
+                    (&mut hub.rails[lane.seat.rail], &mut buffer[..len.min(PACKET_BYTES)]);
+                let acks = lane
+                    .collect(token, packet, rail)
+                    .and_then(|()| lane.receive(packet, &mut self.inbox, rail, &mut hub.pool));
+                acks.and_then(|acks| self.take_acks(acks, hub))
+            }
+            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
+                Err(slipring_fabric::Error::from(cause).into())
+            }
+        };
+        // A completion shows only that the peer's adapter answers.
+        if matches!(completion, Completion::Received { .. }) || self.inbox.landed() > before {
+            self.note_input(before, hub);
+        }
+        self.mark_dirty(hub);
+        match result {
+            Ok(()) if !was_proven && self.has_fast_lane() => self.prove_rdma(hub),
+            Ok(()) => {}
+            Err(error @ Error::Protocol(_)) => self.fail(error, hub),
+            Err(error) => self.lose_rdma(&error.to_string(), hub),
+        }
+    }
+
+    /// Has the queue pair probe its peer. Returns whether there is one.
+    pub(crate) fn probe(&mut self, hub: &mut Hub) -> bool {
+        self.mark_dirty(hub);
+        self.rdma.as_mut().map(|lane| lane.probe()).is_some()
+    }
+
+    /// Looks for stuck work, and gives back what a quiet channel does not need.
+    pub(super) fn review(&mut self, hub: &mut Hub) {
+        let patience = hub.config.tuning.peer_timeout / 2;
+        if let Some(Err(error)) =
+            self.rdma.as_mut().map(|lane| lane.check_progress(hub.now, patience))
+        {
+            self.lose_rdma(&error.to_string(), hub);
+        }
+        let mut again = std::mem::take(&mut self.marks.busy);
+        if !again {
+            self.seal(hub);
+            (self.draft, self.chunk) = (Draft::default(), Chunk::default());
+            self.inbox.shrink();
+            self.outbox.shrink();
+            self.socket.iter_mut().for_each(|socket| socket.shrink());
+            self.rdma.iter_mut().for_each(|lane| lane.shrink());
+            let small = self.shm.as_mut().is_none_or(|lane| lane.shrink(self.outbox.acks()));
+            again = !small || self.inbox.unread_bytes() > 0;
+            self.mark_dirty(hub);
+        }
+        if again || self.rdma.as_ref().is_some_and(|lane| lane.is_working()) {
+            self.plan_review(hub);
+        }
+    }
+
+    /// Moves the channel to TCP, or lets it go back.
+    pub(crate) fn hold_on_tcp(&mut self, held: bool, hub: &mut Hub) -> Result<()> {
+        self.life.fate.clone().map_or(Ok(()), Err)?;
+        if held && !self.tcp_allowed {
+            let why = "one end requires another transport, so the channel cannot move to TCP";
+            return Err(slipring_fabric::Error::Unavailable(why.into()).into());
+        }
+        self.seal(hub);
+        self.held[0] = held;
+        self.say(Frame::Hold(held), hub);
+        Ok(())
+    }
+}

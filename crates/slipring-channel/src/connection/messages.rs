@@ -1,0 +1,178 @@
+//! Messages from the user into the outbox, and from the inbox to the user.
+
+use super::{Connection, Route};
+use crate::hub::Hub;
+use crate::memory::{Block, Chunk};
+use crate::protocol::{Draft, END, Next, RECORD_HEADER, record_bytes};
+use crate::{Buffer, Error, Event, Result, View};
+
+/// What may wait outside a shared ring while a larger one is on offer.
+const SHM_BACKLOG_BYTES: u64 = 256 << 10;
+
+impl Connection {
+    /// Whether a message of `len` bytes may join the stream now.
+    #[inline]
+    fn admit(&mut self, len: usize) -> Result<()> {
+        if let Some(fate) = &self.life.fate {
+            return Err(fate.clone());
+        } else if self.life.finished {
+            return Err(Error::Finished);
+        } else if len > self.max_message_bytes {
+            return Err(Error::TooLong { len, limit: self.max_message_bytes });
+        } else if !self.life.announced || self.outbox.credit() == 0 {
+            return self.block();
+        }
+        Ok(())
+    }
+
+    fn block(&mut self) -> Result<()> {
+        self.marks.wants_room = true;
+        Err(Error::WouldBlock)
+    }
+
+    /// Whether to hold back a message that would wait in the context's cache.
+    fn is_hoarding(&self, hub: &Hub) -> bool {
+        hub.budget.is_spent() && self.outbox.unacknowledged_bytes() >= hub.window_bytes() as u64
+    }
+
+    /// Seals the draft, and opens one with room for `len` bytes.
+    #[inline]
+    pub(crate) fn open(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
+        self.seal(hub);
+        self.admit(len)?;
+        self.mark_dirty(hub);
+        let (need, credit) = (record_bytes(len), self.outbox.credit() as usize);
+        let on_fast_lane = self.route == Route::Fast && self.wanted_route() == Route::Fast;
+        if let Some(lane) = self.shm.as_mut().filter(|_| on_fast_lane) {
+            let (backlog, batch) = (self.outbox.unsent_bytes(), lane.batch_bytes());
+            if backlog == 0
+                && let Some((ring, offset, room)) = lane.room(need, self.outbox.acks())
+            {
+                self.draft.open(
+                    ring,
+                    offset,
+                    room.min(need.max(batch.min(credit))),
+                    self.max_message_bytes,
+                );
+                self.draft_in_ring = true;
+                return Ok(());
+            }
+            // Copying is slower than waiting for a ring that is as large as it will get.
+            let growing = lane.grow(need, &hub.budget) && backlog < SHM_BACKLOG_BYTES;
+            if !growing && (backlog > 0 || lane.can_hold(need)) {
+                return self.block();
+            }
+        }
+        if self.is_hoarding(hub) {
+            return self.block();
+        }
+        self.draft_in_ring = false;
+        if need > Chunk::LONGEST {
+            self.draft.open(&hub.pool.take(need)?, 0, need, self.max_message_bytes);
+        } else {
+            let (block, offset) = self.chunk.room(need, &mut hub.pool)?;
+            self.draft.open(
+                block,
+                offset,
+                (block.len() - offset).min(need.max(credit)),
+                self.max_message_bytes,
+            );
+        }
+        Ok(())
+    }
+
+    /// Moves the draft's messages into the outbox.
+    #[inline]
+    pub(super) fn seal(&mut self, hub: &mut Hub) {
+        let Some((block, offset, len, messages)) = self.draft.close() else { return };
+        if let Some(lane) = self.shm.as_mut().filter(|_| self.draft_in_ring) {
+            lane.commit(offset, self.outbox.push_sent(len, messages), true);
+        } else {
+            self.outbox.push(block, offset, len, messages);
+            self.chunk.fill(block, len);
+            self.draft = Draft::default();
+        }
+        self.touch(hub);
+    }
+
+    /// Whether [`push_buffer`](Self::push_buffer) may be called for `len` bytes.
+    pub(crate) fn admit_buffer(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
+        self.seal(hub);
+        self.admit(len)?;
+        if self.is_hoarding(hub) { self.block() } else { Ok(()) }
+    }
+
+    pub(crate) fn push_buffer(&mut self, buffer: Buffer, hub: &mut Hub) {
+        let (len, block) = (buffer.len(), buffer.into_block());
+        self.push_record(&block, 0, len as u32, hub);
+    }
+
+    fn push_record(&mut self, block: &Block, offset: usize, len: u32, hub: &mut Hub) {
+        block.write_word(offset, len.into());
+        let (bytes, messages) =
+            if len == END { (RECORD_HEADER, 0) } else { (record_bytes(len as usize), 1) };
+        self.outbox.push(block, offset, bytes, messages);
+        self.touch(hub);
+        self.mark_dirty(hub);
+    }
+
+    /// Ends our stream. That needs no credit.
+    pub(crate) fn finish(&mut self, hub: &mut Hub) -> Result<()> {
+        self.seal(hub);
+        if self.life.finished {
+            return Ok(());
+        }
+        self.life.fate.clone().map_or(Ok(()), Err)?;
+        let block = hub.pool.take(RECORD_HEADER)?;
+        self.life.finished = true;
+        self.push_record(&block, 0, END, hub);
+        Ok(())
+    }
+
+    /// Acts on bytes that have just landed.
+    #[inline]
+    pub(super) fn note_arrivals(&mut self, hub: &mut Hub) {
+        self.inbox.tidy();
+        if self.life.closing {
+            self.inbox.discard();
+        } else if self.life.announced && self.inbox.peek() != Next::Nothing {
+            self.report(Event::Readable(self.id), hub);
+        }
+    }
+
+    /// The length of the next message, or `None` at the end of the stream.
+    #[inline]
+    pub(crate) fn next_message(&mut self, hub: &mut Hub) -> Result<Option<usize>> {
+        match self.inbox.peek() {
+            Next::Message(len) if !self.life.closing => Ok(Some(len)),
+            _ => self.look_further(hub),
+        }
+    }
+
+    fn look_further(&mut self, hub: &mut Hub) -> Result<Option<usize>> {
+        if self.life.closing {
+            return Err(Error::Finished);
+        }
+        self.inbox.tidy();
+        // A reader that never polls between messages must still give credit back.
+        if self.inbox.owed_bytes() >= self.ack_bytes(hub) {
+            self.transmit_or_fail(hub);
+        }
+        match self.inbox.peek() {
+            Next::Message(len) => return Ok(Some(len)),
+            Next::End => return Ok(None),
+            Next::Garbage => self.fail(Error::Protocol("a message overruns its segment"), hub),
+            Next::Nothing => {}
+        }
+        Err(self.life.fate.clone().unwrap_or(Error::WouldBlock))
+    }
+
+    /// Reads the message that [`next_message`](Self::next_message) has just found.
+    #[inline]
+    pub(crate) fn take_message(&mut self, len: usize, hub: &mut Hub) -> View<'_> {
+        if self.inbox.is_last(len) {
+            self.mark_dirty(hub);
+        }
+        self.inbox.take(len)
+    }
+}

@@ -1,0 +1,301 @@
+//! One channel: its two streams, and the lanes that carry them.
+//!
+//! It always has a socket, or is replacing one. Beside that it may have a *fast* lane, in shared memory
+//! or on a queue pair. It takes data from every lane, but sends on one. To change lanes by choice it
+//! waits until all is acknowledged. When it loses the lane, it sends again what is not.
+
+mod closing;
+mod flow;
+mod messages;
+mod standby;
+mod upgrade;
+
+use std::time::Instant;
+
+use standby::{Resume, Tie};
+use upgrade::Upgrade;
+
+use crate::hub::{Hub, PeerId};
+use crate::lane::{RdmaLane, ShmLane, SocketLane};
+use crate::memory::Chunk;
+use crate::protocol::{Draft, Inbox, Outbox};
+use crate::{Channel, Error, Event, Lane, Status, Transport};
+
+/// The lane that a channel sends on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Route {
+    Socket,
+    Fast,
+}
+
+/// The lists of the hub that a channel is on, and what it waits to be told.
+#[derive(Debug, Default)]
+struct Marks {
+    dirty: bool,
+    hot: bool,
+    owing: bool,
+    backlogged: bool,
+    /// Its acknowledgements have waited long enough.
+    acks_due: bool,
+    wants_room: bool,
+    /// It has carried data since its last review, and since the last sweep of the hot list.
+    busy: bool,
+    warm: bool,
+    /// Its events that wait to be taken.
+    events: u8,
+}
+
+/// How far a channel's life has come.
+#[derive(Debug, Default)]
+struct Life {
+    /// The user has been told that it works.
+    announced: bool,
+    /// The end of our stream is in the outbox.
+    finished: bool,
+    /// The user will read no more.
+    closing: bool,
+    /// The user's handle is gone.
+    released: bool,
+    /// We have said goodbye, and keep the lanes until the peer answers.
+    leaving: bool,
+    /// The first cause of its end.
+    fate: Option<Error>,
+    /// For connecting, lingering or leaving.
+    deadline: Option<Instant>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    id: Channel,
+    pub(crate) draft: Draft,
+    /// The draft is in the shared ring.
+    draft_in_ring: bool,
+    chunk: Chunk,
+    outbox: Outbox,
+    inbox: Inbox,
+    max_message_bytes: usize,
+    pub(crate) reports_acks: bool,
+
+    socket: Option<SocketLane>,
+    shm: Option<ShmLane>,
+    rdma: Option<Box<RdmaLane>>,
+    /// Absent if there will never be a queue pair.
+    upgrade: Option<Box<Upgrade>>,
+    route: Route,
+    tcp_allowed: bool,
+    /// Whether we, and the peer, want it on TCP.
+    held: [bool; 2],
+    /// The transport as the user last heard of it.
+    shown: Option<Transport>,
+    moves: u64,
+
+    peer: PeerId,
+    tie: Tie,
+    resume: Option<Resume>,
+    life: Life,
+    marks: Marks,
+    review_at: Option<Instant>,
+    /// Its entry among the hub's timers.
+    timer: Option<Instant>,
+}
+
+impl Connection {
+    fn new(id: Channel, hub: &mut Hub) -> Self {
+        let mut connection = Self {
+            id,
+            draft: Draft::default(),
+            draft_in_ring: false,
+            chunk: Chunk::default(),
+            outbox: Outbox::default(),
+            inbox: Inbox::new(hub.config.max_message_bytes),
+            max_message_bytes: hub.config.max_message_bytes,
+            reports_acks: false,
+            socket: None,
+            shm: None,
+            rdma: None,
+            upgrade: None,
+            route: Route::Socket,
+            tcp_allowed: true,
+            held: [false; 2],
+            shown: None,
+            moves: 0,
+            peer: PeerId::default(),
+            tie: Tie::default(),
+            resume: None,
+            life: Life::default(),
+            marks: Marks::default(),
+            review_at: None,
+            timer: None,
+        };
+        connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
+        connection
+    }
+
+    /// Whether the user may name it.
+    #[inline]
+    pub(crate) fn is_released(&self) -> bool {
+        self.life.released
+    }
+
+    /// Whether nothing is left of it.
+    #[inline]
+    pub(crate) fn is_spent(&self) -> bool {
+        self.life.released && self.life.fate.is_some() && !self.life.leaving
+    }
+
+    #[inline]
+    fn report(&mut self, event: Event, hub: &mut Hub) {
+        let (_, bit) = event.parts();
+        if self.marks.events & bit == 0 {
+            self.marks.events |= bit;
+            hub.events.push_back(event);
+        }
+    }
+
+    /// Notes that the user has taken `event`.
+    #[inline]
+    pub(crate) fn forget(&mut self, event: Event) {
+        self.marks.events &= !event.parts().1;
+    }
+
+    #[inline]
+    fn mark_dirty(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.marks.dirty, true) {
+            hub.dirty.push(self.id);
+        }
+    }
+
+    #[inline]
+    fn has_fast_lane(&self) -> bool {
+        self.shm.is_some() || self.rdma.as_ref().is_some_and(|lane| lane.is_proven())
+    }
+
+    #[inline]
+    fn wanted_route(&self) -> Route {
+        if !self.tcp_allowed || self.held == [false; 2] && self.has_fast_lane() {
+            Route::Fast
+        } else {
+            Route::Socket
+        }
+    }
+
+    fn transport(&self, hub: &Hub) -> Option<Transport> {
+        match (self.route, &self.rdma) {
+            _ if !self.life.announced => None,
+            (Route::Socket, _) => Some(Transport::Tcp),
+            (Route::Fast, Some(lane)) if lane.is_proven() => {
+                Some(hub.rails[lane.seat.rail].domain.provider().transport())
+            }
+            (Route::Fast, _) => self.shm.as_ref().map(|_| Transport::Shm),
+        }
+    }
+
+    /// Tells the user if the transport has changed.
+    fn note_transport(&mut self, hub: &mut Hub) {
+        let transport = self.transport(hub);
+        if self.life.fate.is_none() && std::mem::replace(&mut self.shown, transport) != transport {
+            tracing::debug!(peer = ?self.tie.peer_addr, ?transport, reason = self.reason(), "moved");
+            self.moves += 1;
+            self.report(Event::Moved(self.id), hub);
+        }
+    }
+
+    /// Tells the user that the channel works.
+    fn announce(&mut self, hub: &mut Hub) {
+        if std::mem::replace(&mut self.life.announced, true) {
+            return;
+        }
+        self.life.deadline = self.life.released.then(|| hub.now + hub.config.tuning.linger);
+        self.route = self.wanted_route();
+        self.shown = self.transport(hub);
+        tracing::debug!(peer = ?self.tie.peer_addr, transport = ?self.shown, reason = self.reason(), "connected");
+        if self.tie.is_client {
+            self.report(Event::Connected(self.id), hub);
+        } else {
+            hub.accepted.push_back(self.id);
+        }
+        self.note_arrivals(hub);
+        self.mark_dirty(hub);
+    }
+
+    fn reason(&self) -> String {
+        let cause = self.upgrade.as_ref().and_then(|upgrade| upgrade.first_cause.as_ref());
+        let verbs = cause.filter(|_| !self.has_fast_lane()).map(|cause| format!("verbs: {cause}"));
+        let held = match self.held {
+            [true, _] => Some("it is held on TCP".into()),
+            [_, true] => Some("the peer holds it on TCP".into()),
+            _ => None,
+        };
+        let reasons =
+            [Some(self.tie.reason.clone()).filter(|reason| !reason.is_empty()), verbs, held];
+        reasons.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    }
+
+    pub(crate) fn acknowledged(&self) -> u64 {
+        self.outbox.counts().1
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let (lane, route) = match (self.shown, &self.rdma) {
+            (None, _) => (None, ""),
+            (Some(Transport::Tcp), _) => (Some(Lane::Socket), "the handshake's socket"),
+            (Some(Transport::Shm), _) => (Some(Lane::Ring), "sealed memfd"),
+            (_, Some(lane)) => {
+                (Some(if lane.has_ring() { Lane::Ring } else { Lane::SendReceive }), &*lane.route)
+            }
+            (_, None) => (None, ""),
+        };
+        Status {
+            transport: self.shown,
+            lane,
+            reason: self.reason(),
+            route: route.into(),
+            peer_addr: self.tie.peer_addr,
+            moves: self.moves,
+            sent: self.outbox.counts().0 + self.draft.messages(),
+            acknowledged: self.acknowledged(),
+            unacknowledged_bytes: self.outbox.unacknowledged_bytes(),
+            unread_bytes: self.inbox.unread_bytes(),
+            error: self.life.fate.clone(),
+        }
+    }
+
+    /// Asks for [`handle_time`](Self::handle_time) at `time`, or earlier.
+    fn schedule(&mut self, time: Instant, hub: &mut Hub) {
+        if self.timer.is_none_or(|set| time < set) {
+            self.cancel_timer(hub);
+            self.timer = Some(time);
+            hub.timers.insert((time, self.id));
+        }
+    }
+
+    fn cancel_timer(&mut self, hub: &mut Hub) {
+        if let Some(time) = self.timer.take() {
+            hub.timers.remove(&(time, self.id));
+        }
+    }
+
+    fn set_deadline(&mut self, time: Instant, hub: &mut Hub) {
+        self.life.deadline = Some(time);
+        self.schedule(time, hub);
+    }
+
+    /// Does all that is due.
+    pub(crate) fn handle_time(&mut self, hub: &mut Hub) {
+        self.timer = None;
+        if self.life.deadline.take_if(|time| *time <= hub.now).is_some() {
+            self.expire(hub);
+        }
+        if self.life.fate.is_none() {
+            self.handle_resume_time(hub);
+            self.handle_upgrade_time(hub);
+        }
+        if self.review_at.take_if(|time| *time <= hub.now).is_some() && self.life.fate.is_none() {
+            self.review(hub);
+        }
+        let due = [self.life.deadline, self.review_at, self.resume_due(), self.upgrade_due()];
+        if let Some(time) = due.into_iter().flatten().min() {
+            self.schedule(time, hub);
+        }
+    }
+}

@@ -1,0 +1,333 @@
+//! A channel's socket: getting the first, reading its frames, and replacing it when it breaks.
+//!
+//! Only the client can dial. It proves to the same process that it knows the channel's secret, and the
+//! server proves the same. Behind a load balancer it keeps dialing until it reaches that process.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use slipring_link::Call;
+use slotmap::Key;
+use zerocopy::IntoBytes;
+
+use super::{Connection, Route, Upgrade};
+use crate::host::{Dial, Guest};
+use crate::hub::{Hub, Source};
+use crate::lane::{ShmLane, SocketLane};
+use crate::protocol::frame::{self, Frame, Introduction, Welcome};
+use crate::protocol::{Acks, Backoff};
+use crate::{Channel, Error, Result};
+
+/// Short, since a load balancer may send many tries to the wrong backend.
+const REDIAL: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+/// More than an honest peer can make us queue, by reading nothing and asking for answers.
+const MAX_UNSENT_BYTES: usize = 1 << 20;
+/// Reads in one go, so that one peer cannot keep the context.
+const MAX_READS: usize = 16;
+
+/// What binds a channel to its other end.
+#[derive(Debug, Default)]
+pub(super) struct Tie {
+    pub(super) is_client: bool,
+    pub(super) peer_addr: Option<SocketAddr>,
+    pub(super) local_ip: Option<IpAddr>,
+    /// Why the handshake ruled out each better transport.
+    pub(super) reason: String,
+    incarnation: u128,
+    /// What the client last said, with the secret.
+    introduction: Introduction,
+    /// What the server's welcome must hold.
+    countersign: [u8; 32],
+}
+
+/// The search for a new socket.
+#[derive(Debug)]
+pub(super) struct Resume {
+    deadline: Instant,
+    backoff: Backoff,
+    dial_at: Option<Instant>,
+    /// The latest answer came from another process.
+    restarted: bool,
+}
+
+impl Connection {
+    /// The client's end.
+    pub(crate) fn connect(id: Channel, address: String, secret: [u8; 16], hub: &mut Hub) -> Self {
+        let mut connection = Self::new(id, hub);
+        connection.tie.is_client = true;
+        connection.tie.introduction = Introduction {
+            context: hub.mailbox.id.into(),
+            max_message_bytes: (hub.config.max_message_bytes as u64).into(),
+            limit: connection.inbox.tell(hub.window_bytes()).limit,
+            secret,
+            ..Introduction::default()
+        };
+        let introduction = connection.tie.introduction.as_bytes().to_vec();
+        connection.dial(address, Call { introduction, resumes: None }, hub);
+        connection
+    }
+
+    fn dial(&self, address: String, call: Call, hub: &Hub) {
+        let (options, mailbox) = (hub.config.options.clone(), hub.mailbox.clone());
+        hub.host.clone().dial(Dial { address, options, call, mailbox, channel: self.id });
+    }
+
+    /// The server's end.
+    pub(crate) fn accept(id: Channel, mut guest: Guest, hub: &mut Hub) -> Self {
+        let mut connection = Self::new(id, hub);
+        connection.tie.introduction = guest.introduction;
+        connection.limit_messages(guest.introduction.max_message_bytes.get());
+        let acks = Acks { limit: guest.introduction.limit, ..Acks::default() };
+        let begun =
+            connection.take_acks(acks, hub).and_then(|()| connection.take_terms(&mut guest, hub));
+        if let Err(error) = begun.and_then(|()| connection.welcome(&guest, hub)) {
+            connection.fail(error, hub);
+        }
+        connection
+    }
+
+    fn limit_messages(&mut self, peers_limit: u64) {
+        self.max_message_bytes = (self.max_message_bytes as u64).min(peers_limit) as usize;
+    }
+
+    /// Takes what the first handshake settled.
+    fn take_terms(&mut self, guest: &mut Guest, hub: &mut Hub) -> Result<()> {
+        let standby = &mut guest.standby;
+        (self.tie.peer_addr, self.tie.local_ip) = (Some(standby.peer_addr), Some(standby.local_ip));
+        (self.tie.incarnation, self.tie.reason) =
+            (standby.peer_incarnation, std::mem::take(&mut standby.reason));
+        self.peer = hub.join_peer(standby.peer_incarnation, self.id);
+        self.tcp_allowed = standby.tcp;
+        self.held[0] &= standby.tcp;
+        self.upgrade = standby.rdma.then(|| Box::new(Upgrade::new(hub.now)));
+        self.set_deadline(hub.now + hub.config.options.time_limit(), hub);
+        if let Some(pipe) = standby.pipe.take() {
+            hub.watch(&*self.shm.insert(ShmLane::new(pipe)), Source::Doorbell(self.id))?;
+            self.heat(hub);
+        }
+        Ok(())
+    }
+
+    fn take_socket(&mut self, guest: &Guest, hub: &mut Hub) -> Result<()> {
+        self.tie.countersign = guest.standby.countersign(&self.tie.introduction.secret);
+        hub.watch(
+            &*self.socket.insert(SocketLane::new(guest.wire.clone())),
+            Source::Socket(self.id),
+        )
+    }
+
+    fn welcome(&mut self, guest: &Guest, hub: &mut Hub) -> Result<()> {
+        self.take_socket(guest, hub)?;
+        let welcome = Welcome {
+            context: hub.mailbox.id.into(),
+            channel: self.id.data().as_ffi().into(),
+            max_message_bytes: (hub.config.max_message_bytes as u64).into(),
+            acks: self.inbox.tell(hub.window_bytes()),
+            countersign: self.tie.countersign,
+        };
+        self.socket.iter_mut().for_each(|socket| _ = socket.say(Frame::Welcome(welcome)));
+        self.use_socket(hub);
+        Ok(())
+    }
+
+    /// Starts to use a socket that both ends have taken, and says again what the last one may have lost.
+    fn use_socket(&mut self, hub: &mut Hub) {
+        self.socket.iter_mut().for_each(|socket| socket.welcomed = true);
+        let resumed = self.resume.take().is_some();
+        if resumed {
+            self.inbox.repeat_acks();
+        }
+        if resumed || self.held[0] {
+            self.say(Frame::Hold(self.held[0]), hub);
+        }
+        if self.upgrade.is_some() {
+            self.continue_upgrade(resumed, hub)
+        } else {
+            self.announce(hub)
+        }
+        self.mark_dirty(hub);
+    }
+
+    /// Handles the end of our own dial.
+    pub(crate) fn handle_dialed(
+        &mut self,
+        result: slipring_link::Result<Box<Guest>>,
+        hub: &mut Hub,
+    ) {
+        if self.life.fate.is_some() {
+            return;
+        }
+        let taken = match (result, &mut self.resume) {
+            (Ok(guest), Some(resume)) => {
+                // The process is there. Its heartbeats will show whether it stays so.
+                resume.restarted = false;
+                self.take_socket(&guest, hub)
+            }
+            (Ok(mut guest), None) => {
+                self.take_terms(&mut guest, hub).and_then(|()| self.take_socket(&guest, hub))
+            }
+            (Err(error), Some(resume)) => {
+                resume.restarted |= matches!(error, slipring_link::Error::OtherProcess);
+                return self.redial_later(hub);
+            }
+            (Err(error), None) => Err(error.into()),
+        };
+        if let Err(error) = taken {
+            self.fail(error, hub);
+        }
+    }
+
+    /// Gives this channel a client's new socket, if that client is its other end.
+    pub(crate) fn handle_resumer(&mut self, guest: &Guest, hub: &mut Hub) -> bool {
+        let genuine = !self.tie.is_client
+            && self.life.fate.is_none()
+            && guest.standby.peer_incarnation == self.tie.incarnation
+            && guest.standby.client_knows(&self.tie.introduction.secret)
+            && guest.introduction.attempt > self.tie.introduction.attempt;
+        if genuine {
+            self.tie.introduction.attempt = guest.introduction.attempt;
+            self.drop_socket(hub);
+            if let Err(error) = self.welcome(guest, hub) {
+                self.fail(error, hub);
+            }
+        }
+        genuine
+    }
+
+    /// Sends a control frame, if there is a socket. A new one is told all that matters again.
+    pub(super) fn say(&mut self, frame: Frame<'_>, hub: &mut Hub) {
+        let unsent =
+            self.socket.as_mut().filter(|socket| socket.welcomed).map(|socket| socket.say(frame));
+        hub.sockets_used = true;
+        self.mark_dirty(hub);
+        if unsent > Some(MAX_UNSENT_BYTES) {
+            self.end(Error::Protocol("it asks for answers and does not read them"), false, hub);
+        }
+    }
+
+    /// Reads the socket, and goes on writing to it.
+    pub(crate) fn handle_socket(&mut self, buffer: &mut [u8], hub: &mut Hub) {
+        for _ in 0..MAX_READS {
+            let Some(socket) = &mut self.socket else { return };
+            let known = socket.decoder.leftover.len();
+            let Some(len) = socket.read(buffer) else { return self.lose_socket(hub) };
+            let before = self.inbox.landed();
+            let result = self.take_frames(&buffer[..len], hub);
+            if len > known {
+                self.note_input(before, hub)
+            } else {
+                self.mark_dirty(hub)
+            }
+            if let Err(error) = result {
+                return self.fail(error, hub);
+            } else if len < buffer.len() {
+                return;
+            }
+        }
+    }
+
+    fn take_frames(&mut self, mut bytes: &[u8], hub: &mut Hub) -> Result<()> {
+        while let Some(socket) = &mut self.socket {
+            let Some(frame) = socket.decoder.next(&mut bytes)? else {
+                socket.decoder.leftover.extend(bytes);
+                break;
+            };
+            hub.sockets_used |= !matches!(frame, Frame::Heartbeat);
+            let welcomed = socket.welcomed;
+            match frame {
+                Frame::Goodbye { acks, reason } => self.handle_goodbye(acks, reason, hub)?,
+                Frame::Heartbeat => {}
+                _ if self.life.fate.is_some() => {}
+                Frame::Welcome(welcome) if !welcomed => self.handle_welcome(&welcome, hub)?,
+                Frame::Welcome(_) => return Err(Error::Protocol("it sent a second welcome")),
+                _ if !welcomed => return Err(Error::Protocol("it sent no welcome")),
+                Frame::Data(part, bytes) => self.inbox.copy(part, bytes, &mut hub.pool)?,
+                Frame::Acks(acks) => self.take_acks(acks, hub)?,
+                Frame::Hold(held) => self.held[1] = held,
+                Frame::Offer { generation, token, offer } => {
+                    self.handle_offer(generation, token, offer, hub)?
+                }
+                Frame::Ready { generation } => self.handle_ready(generation),
+                Frame::Down { generation, reason } => {
+                    self.handle_down(generation, &frame::text(reason), hub)
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_welcome(&mut self, welcome: &Welcome, hub: &mut Hub) -> Result<()> {
+        if welcome.countersign != self.tie.countersign {
+            return Err(Error::Protocol("it does not know the channel's secret"));
+        }
+        let introduction = &mut self.tie.introduction;
+        (introduction.server_context, introduction.server_channel) =
+            (welcome.context, welcome.channel);
+        self.limit_messages(welcome.max_message_bytes.get());
+        if let Some(socket) = &self.socket {
+            hub.host
+                .directory()
+                .welcome((self.tie.incarnation, welcome.context.get()), &socket.wire);
+        }
+        self.take_acks(welcome.acks, hub)?;
+        self.use_socket(hub);
+        Ok(())
+    }
+
+    /// Closes the socket, and undoes all that depended on it.
+    fn drop_socket(&mut self, hub: &mut Hub) {
+        self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
+        if self.route == Route::Socket {
+            self.outbox.rewind();
+        }
+        let deadline = hub.now + hub.config.tuning.resume_timeout;
+        self.resume.get_or_insert(Resume {
+            deadline,
+            backoff: REDIAL,
+            dial_at: None,
+            restarted: false,
+        });
+        self.interrupt_upgrade(hub);
+    }
+
+    fn lose_socket(&mut self, hub: &mut Hub) {
+        let never_welcomed =
+            self.resume.is_none() && self.socket.as_ref().is_some_and(|socket| !socket.welcomed);
+        if never_welcomed {
+            return self.end(slipring_link::Error::HungUp.into(), false, hub);
+        } else if self.life.fate.is_some() {
+            return self.end(Error::PeerGone, false, hub);
+        }
+        tracing::debug!(peer = ?self.tie.peer_addr, "the socket broke");
+        self.drop_socket(hub);
+        self.redial_later(hub);
+    }
+
+    fn redial_later(&mut self, hub: &mut Hub) {
+        if let Some(resume) = self.resume.as_mut().filter(|_| self.tie.is_client) {
+            resume.dial_at = Some(hub.now + resume.backoff.fail(&mut hub.random));
+        }
+        self.resume_due().into_iter().for_each(|time| self.schedule(time, hub));
+    }
+
+    pub(super) fn resume_due(&self) -> Option<Instant> {
+        let resume = self.resume.as_ref().filter(|_| self.socket.is_none())?;
+        Some(resume.dial_at.map_or(resume.deadline, |time| time.min(resume.deadline)))
+    }
+
+    pub(super) fn handle_resume_time(&mut self, hub: &mut Hub) {
+        let Some(resume) = self.resume.as_mut().filter(|_| self.socket.is_none()) else { return };
+        if hub.now >= resume.deadline {
+            let cause = if resume.restarted { Error::PeerRestarted } else { Error::PeerGone };
+            self.end(cause, false, hub);
+        } else if resume.dial_at.take_if(|time| *time <= hub.now).is_some()
+            && let Some(address) = self.tie.peer_addr
+        {
+            self.tie.introduction.attempt += 1;
+            let introduction =
+                Introduction { secret: [0; 16], ..self.tie.introduction }.as_bytes().to_vec();
+            let resumes = Some((self.tie.incarnation, self.tie.introduction.secret));
+            self.dial(address.to_string(), Call { introduction, resumes }, hub);
+        }
+    }
+}

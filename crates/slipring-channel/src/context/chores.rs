@@ -1,0 +1,225 @@
+//! What a context does by the clock: late acknowledgements, timers, keepalive and trimming.
+
+use std::ops::Bound;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdTimerFlags, Timespec, clock_gettime, timerfd_settime,
+};
+
+use super::Core;
+use crate::connection::Connection;
+use crate::host::{Alarm, HEARTBEAT, lock};
+use crate::hub::{Hub, PeerId, Source};
+use crate::{Error, Result};
+
+/// Turns between two readings of the precise clock.
+const TURNS_PER_CHORE: u32 = 32;
+/// How long an acknowledgement waits for a message to ride on.
+const ACK_DELAY: Duration = Duration::from_micros(20);
+/// How often a context that does not sleep asks its epoll set: when some channel can be heard only
+/// there, and otherwise. The first costs a busy channel about 1%.
+const LOOK_EAGERLY: Duration = Duration::from_micros(50);
+const LOOK_LAZILY: Duration = Duration::from_millis(1);
+/// For this long after a socket was used, every turn asks.
+const SOCKETS_STAY_HOT: Duration = Duration::from_millis(1);
+/// A shared-memory lane stops being polled after one to two of these with no traffic.
+const SWEEP: Duration = Duration::from_millis(10);
+/// A rail with no lanes, and its cached queue pairs, go after this many ticks.
+const RAIL_IDLE_TICKS: u32 = 10;
+
+#[derive(Debug)]
+pub(super) struct Clock {
+    alarm: Alarm,
+    alarm_at: Option<Instant>,
+    turns: u32,
+    coarse: Timespec,
+    /// Counts the chores, so that a waiter can tell when the time is fresh.
+    pub(super) readings: u64,
+    look: bool,
+    sockets_hot_until: Option<Instant>,
+    owed_since: Option<Instant>,
+    looked_at: Instant,
+    swept_at: Instant,
+    ticked_at: Instant,
+}
+
+impl Clock {
+    pub(super) fn new(hub: &Hub) -> Result<Self> {
+        let alarm = hub.host.alarm(&hub.mailbox)?;
+        if let Alarm::Timer(timer) = &alarm {
+            hub.watch(timer, Source::Alarm)?;
+        }
+        Ok(Self {
+            alarm,
+            alarm_at: None,
+            turns: 0,
+            coarse: Timespec::default(),
+            readings: 0,
+            look: true,
+            sockets_hot_until: None,
+            owed_since: None,
+            looked_at: hub.now,
+            swept_at: hub.now,
+            ticked_at: hub.now,
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_virtual(&self) -> bool {
+        matches!(self.alarm, Alarm::Virtual(_))
+    }
+
+    /// The coarse clock is cheap, and catches a caller that polls seldom.
+    #[inline]
+    pub(super) fn chores_are_due(&mut self) -> bool {
+        let coarse = clock_gettime(ClockId::MonotonicCoarse);
+        self.turns += 1;
+        std::mem::replace(&mut self.coarse, coarse) != coarse
+            || self.turns >= TURNS_PER_CHORE
+            || self.is_virtual()
+    }
+
+    #[inline]
+    pub(super) fn must_look(&mut self, hub: &Hub) -> bool {
+        std::mem::take(&mut self.look) || hub.sockets_used || self.sockets_hot_until.is_some()
+    }
+
+    /// Has the next turn read the clock, and with `look` ask the epoll set.
+    pub(super) fn hurry(&mut self, look: bool) {
+        (self.turns, self.look) = (TURNS_PER_CHORE, look);
+    }
+
+    fn set_alarm(&mut self, time: Option<Instant>, now: Instant) -> Result<()> {
+        let unchanged = std::mem::replace(&mut self.alarm_at, time) == time;
+        match &self.alarm {
+            Alarm::Virtual(alarm) => *lock(alarm) = time,
+            Alarm::Timer(_) if unchanged => {}
+            Alarm::Timer(timer) => {
+                // Zero stops the timer. Setting it either way clears an earlier expiry.
+                let left = time
+                    .map(|time| time.saturating_duration_since(now).max(Duration::from_nanos(1)));
+                let it_value = left.and_then(|left| left.try_into().ok()).unwrap_or_default();
+                let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+                timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)
+                    .map_err(|e| Error::os("set a timer", e))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    /// The chores that come before input, so that what it brings can still be answered in one packet.
+    pub(super) fn begin_chores(&mut self) {
+        let (clock, hub) = (&mut self.clock, &mut self.hub);
+        hub.now = hub.host.now();
+        (clock.turns, clock.readings) = (0, clock.readings + 1);
+        if std::mem::take(&mut hub.sockets_used) {
+            clock.sockets_hot_until = Some(hub.now + SOCKETS_STAY_HOT);
+        }
+        clock.sockets_hot_until.take_if(|time| *time <= hub.now);
+
+        let polled = hub.hot.len() + hub.rails.values().map(|rail| rail.lanes.len()).sum::<usize>();
+        let interval = if self.channels.len() > polled { LOOK_EAGERLY } else { LOOK_LAZILY };
+        // No timer may fire while its answer could be waiting.
+        let timer_due = hub.timers.first().is_some_and(|timer| timer.0 <= hub.now);
+        if hub.now >= clock.looked_at + interval || timer_due || clock.is_virtual() {
+            (clock.look, clock.looked_at) = (true, hub.now);
+        }
+        if !hub.owing.is_empty() && hub.now >= *clock.owed_since.get_or_insert(hub.now) + ACK_DELAY
+        {
+            self.pay_acks();
+        }
+    }
+
+    pub(super) fn pay_acks(&mut self) {
+        self.clock.owed_since = None;
+        while let Some(channel) = self.hub.owing.pop() {
+            self.visit(channel, Connection::pay_acks);
+        }
+        self.flush();
+    }
+
+    pub(super) fn finish_chores(&mut self) {
+        let now = self.hub.now;
+        while let Some(&(time, channel)) = self.hub.timers.first()
+            && time <= now
+        {
+            self.hub.timers.pop_first();
+            self.visit(channel, Connection::handle_time);
+        }
+        if now >= self.clock.swept_at + SWEEP {
+            self.clock.swept_at = now;
+            self.cool(true);
+        }
+        if now >= self.clock.ticked_at + HEARTBEAT {
+            // If this process was itself stopped, that is not the peers' silence.
+            let elapsed =
+                (now - std::mem::replace(&mut self.clock.ticked_at, now)).min(2 * HEARTBEAT);
+            Vec::from_iter(self.hub.peers.keys())
+                .into_iter()
+                .for_each(|peer| self.watch_peer(peer, elapsed));
+            self.trim();
+            self.hub.mailbox.unpolled_beats.store((!self.channels.is_empty()).into(), Relaxed);
+        }
+    }
+
+    /// Stops polling lanes that have no news: all, or those that have been quiet for a while.
+    pub(super) fn cool(&mut self, if_quiet: bool) {
+        self.hub.hot.retain(|&channel| {
+            self.channels.get_mut(channel).is_some_and(|connection| !connection.cool(if_quiet))
+        });
+    }
+
+    fn watch_peer(&mut self, id: PeerId, elapsed: Duration) {
+        let (Some(peer), tuning) = (self.hub.peers.get_mut(id), self.hub.config.tuning) else {
+            return;
+        };
+        peer.silence =
+            if std::mem::take(&mut peer.heard) { Duration::ZERO } else { peer.silence + elapsed };
+        peer.probed.1 += elapsed;
+        if peer.silence >= tuning.peer_timeout {
+            for channel in peer.channels.clone() {
+                self.visit(channel, |connection, hub| {
+                    connection.fail(Error::PeerSilent(tuning.peer_timeout), hub)
+                });
+            }
+        } else if std::mem::take(&mut peer.suspect) {
+            peer.channels
+                .clone()
+                .into_iter()
+                .for_each(|channel| _ = self.visit(channel, Connection::probe));
+        } else if peer.probed.1 >= tuning.keepalive {
+            // They share a path, so one stands for all. That keeps the cost from growing with channels.
+            let later = peer.channels.range((Bound::Excluded(peer.probed.0), Bound::Unbounded));
+            let channel = later.chain(&peer.channels).next().copied().unwrap_or_default();
+            peer.probed = (channel, Duration::ZERO);
+            self.visit(channel, Connection::probe);
+        }
+    }
+
+    fn trim(&mut self) {
+        self.hub.pool.trim();
+        self.hub.rails.retain(|_, rail| {
+            rail.trim();
+            rail.idle_ticks = if rail.seats_taken() == 0 { rail.idle_ticks + 1 } else { 0 };
+            let keep = rail.idle_ticks < if rail.failed { 1 } else { RAIL_IDLE_TICKS };
+            if !keep {
+                let _ = rustix::event::epoll::delete(&self.hub.epoll, &rail.domain);
+                self.past_requests += rail.domain.counters().requests;
+            }
+            keep
+        });
+    }
+
+    /// Has the descriptor turn readable when the clock next calls for something.
+    pub(super) fn set_alarm(&mut self) -> Result<()> {
+        let ticks =
+            !self.channels.is_empty() || !self.hub.rails.is_empty() || self.hub.pool.bytes() > 0;
+        let tick = ticks.then(|| self.clock.ticked_at + HEARTBEAT);
+        let time = self.hub.timers.first().map(|timer| timer.0).into_iter().chain(tick).min();
+        self.clock.set_alarm(time, self.hub.host.now())
+    }
+}

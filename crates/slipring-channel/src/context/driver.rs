@@ -1,0 +1,332 @@
+//! The poll loop. A turn costs in proportion to the busy channels, since it looks only at the hot list
+//! and the completion queues. Everything else announces itself through one epoll set.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use slipring_fabric::Owner;
+use slotmap::{KeyData, SlotMap};
+
+use super::chores::Clock;
+use crate::connection::Connection;
+use crate::host::{Guest, Host, Mail};
+use crate::hub::{Hub, Source};
+use crate::lane::{Rail, RailId, SocketLane};
+use crate::protocol::Acks;
+use crate::protocol::frame::Frame;
+use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
+
+/// What one read of a socket can take.
+const BUFFER_BYTES: usize = 128 << 10;
+const MAX_READY: usize = 256;
+
+pub(crate) struct Core {
+    pub(super) channels: SlotMap<Channel, Connection>,
+    pub(super) hub: Hub,
+    pub(super) clock: Clock,
+    pub(super) owner: Owner,
+    /// Requests that rails posted before they were closed.
+    pub(super) past_requests: u64,
+    buffer: Box<[u8]>,
+}
+
+impl Core {
+    pub(super) fn new(host: Arc<dyn Host>, config: Config) -> Result<Self> {
+        let hub = Hub::new(host, config)?;
+        Ok(Self {
+            channels: SlotMap::with_key(),
+            clock: Clock::new(&hub)?,
+            hub,
+            owner: Owner::current(),
+            past_requests: 0,
+            buffer: vec![0; BUFFER_BYTES].into(),
+        })
+    }
+
+    /// A channel that the user may name.
+    #[inline(always)]
+    pub(super) fn channel(&mut self, channel: Channel) -> Result<(&mut Connection, &mut Hub)> {
+        match self.channels.get_mut(channel) {
+            Some(connection) if !connection.is_released() => Ok((connection, &mut self.hub)),
+            _ => Err(Error::NoChannel),
+        }
+    }
+
+    /// Acts on a channel if it exists, and removes it if that was its end.
+    #[inline]
+    pub(super) fn visit<T>(
+        &mut self,
+        channel: Channel,
+        act: impl FnOnce(&mut Connection, &mut Hub) -> T,
+    ) -> Option<T> {
+        self.visit_with_buffer(channel, |connection, _, hub| act(connection, hub))
+    }
+
+    #[inline]
+    fn visit_with_buffer<T>(
+        &mut self,
+        channel: Channel,
+        act: impl FnOnce(&mut Connection, &mut [u8], &mut Hub) -> T,
+    ) -> Option<T> {
+        let connection = self.channels.get_mut(channel)?;
+        let result = act(connection, &mut self.buffer, &mut self.hub);
+        if connection.is_spent() {
+            self.remove(channel);
+        }
+        Some(result)
+    }
+
+    #[cold]
+    fn remove(&mut self, channel: Channel) {
+        self.channels.remove(channel);
+        // A user who only makes calls that wait never takes events.
+        if self.hub.events.len() > 16 * (self.channels.len() + 1) {
+            self.hub.events.retain(|event| self.channels.contains_key(event.channel()));
+        }
+    }
+
+    pub(super) fn close(&mut self, channel: Channel) -> Result<Result<(), CloseError>> {
+        self.channel(channel)?;
+        self.visit(channel, Connection::close).flatten().ok_or(Error::WouldBlock)
+    }
+
+    pub(super) fn release_all(&mut self) {
+        self.hub.now = self.hub.host.now();
+        for channel in Vec::from_iter(self.channels.keys()) {
+            self.visit(channel, Connection::release);
+        }
+        self.flush();
+    }
+
+    /// Drives a dropped context. Returns whether it may sleep, or `None` when it is done.
+    pub(crate) fn linger(&mut self) -> Option<bool> {
+        self.turn().ok()?;
+        while let Some(event) = self.next_event() {
+            self.visit(event.channel(), Connection::release);
+        }
+        let may_sleep = self.arm().ok()?;
+        (!self.channels.is_empty()).then_some(may_sleep)
+    }
+
+    pub(super) fn has_events(&self) -> bool {
+        !self.hub.events.is_empty() || !self.hub.accepted.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn next_event(&mut self) -> Option<Event> {
+        if let Some(channel) = self.hub.accepted.pop_front() {
+            return Some(Event::Accepted(channel));
+        }
+        loop {
+            let event = self.hub.events.pop_front()?;
+            if let Ok((connection, _)) = self.channel(event.channel()) {
+                connection.forget(event);
+                return Some(event);
+            }
+        }
+    }
+
+    /// Sends all that can go.
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        while let Some(channel) = self.hub.throttle.next().or_else(|| self.hub.dirty.pop()) {
+            self.visit(channel, Connection::service);
+        }
+    }
+
+    /// Does all that can be done without waiting. Returns whether a lane had anything for us.
+    #[inline]
+    pub(super) fn turn(&mut self) -> Result<bool> {
+        self.flush();
+        let chores = self.clock.chores_are_due();
+        if chores {
+            self.begin_chores();
+        }
+        let mut progress = self.poll_lanes();
+        if self.clock.must_look(&self.hub) {
+            progress |= self.look(Some(Timespec::default()))?;
+        }
+        if chores {
+            self.finish_chores();
+        }
+        self.flush();
+        Ok(progress)
+    }
+
+    #[inline]
+    pub(super) fn poll_lanes(&mut self) -> bool {
+        let mut progress = false;
+        for index in 0..self.hub.hot.len() {
+            let channel = self.hub.hot[index];
+            if self.channels.get(channel).is_some_and(Connection::has_shm_news) {
+                self.visit(channel, Connection::read_shm);
+                progress = true;
+            }
+        }
+        if !self.hub.rails.is_empty() {
+            progress |= self.poll_rails();
+        }
+        progress
+    }
+
+    fn poll_rails(&mut self) -> bool {
+        let mut progress = false;
+        for index in 0..self.hub.rails.len() {
+            let Some(id) = self.hub.rails.keys().nth(index) else { break };
+            // This ends, since peers get no new credits until the next flush.
+            while let Some(rail) = self.hub.rails.get_mut(id).filter(|rail| !rail.failed) {
+                match rail.poll(&mut self.buffer) {
+                    Ok(Some(event)) => {
+                        let channel = rail.lanes.get(event.queue()).copied().unwrap_or_default();
+                        self.visit_with_buffer(channel, |connection, buffer, hub| {
+                            connection.handle_completion(event, buffer, hub)
+                        });
+                        progress = true;
+                    }
+                    Ok(None) => break,
+                    Err(error) => self.fail_rail(id, &error),
+                }
+            }
+        }
+        for _ in 0..self.hub.backlogged.len() {
+            let channel = self.hub.backlogged.remove(0);
+            self.visit(channel, Connection::retry);
+        }
+        progress
+    }
+
+    #[cold]
+    pub(super) fn fail_rail(&mut self, id: RailId, error: &slipring_fabric::Error) {
+        self.hub.rails[id].failed = true;
+        self.hub.unwatch(&self.hub.rails[id].domain);
+        for channel in Vec::from_iter(self.hub.rails[id].lanes.values().copied()) {
+            self.visit(channel, |connection, hub| connection.lose_rdma(&error.to_string(), hub));
+        }
+    }
+
+    /// Handles what the epoll set has, waiting up to `timeout` for something. Returns whether that was
+    /// more than a heartbeat or a timer.
+    pub(super) fn look(&mut self, timeout: Option<Timespec>) -> Result<bool> {
+        let mut space = [MaybeUninit::uninit(); MAX_READY];
+        let ready = match epoll::wait(&self.hub.epoll, &mut space, timeout.as_ref()) {
+            Ok((ready, _)) => ready,
+            Err(Errno::INTR) => &mut [],
+            Err(error) => return Err(Error::os("wait for events", error)),
+        };
+        if timeout != Some(Timespec::default()) || !ready.is_empty() {
+            self.hub.now = self.hub.host.now();
+        }
+        let (used_before, mut progress) = (std::mem::take(&mut self.hub.sockets_used), false);
+        for event in ready {
+            match Source::decode(event.data) {
+                Source::Socket(channel) => {
+                    _ = self.visit_with_buffer(channel, Connection::handle_socket)
+                }
+                Source::Doorbell(channel) => {
+                    progress |=
+                        self.visit_with_buffer(channel, Connection::handle_doorbell).is_some()
+                }
+                Source::Rail(id) => {
+                    if let Some(Err(error)) =
+                        self.hub.rails.get_mut(id).map(|rail| rail.domain.inspect())
+                    {
+                        self.fail_rail(id, &error);
+                    }
+                }
+                Source::Mailbox => {
+                    self.hub.mailbox.collect().into_iter().for_each(|mail| self.handle_mail(mail))
+                }
+                Source::Alarm => {}
+            }
+        }
+        progress |= self.hub.sockets_used;
+        self.hub.sockets_used |= used_before;
+        Ok(progress)
+    }
+
+    fn handle_mail(&mut self, mail: Mail) {
+        self.hub.sockets_used = true;
+        match mail {
+            Mail::Arrived(guest) => self.admit(*guest),
+            Mail::Dialed(channel, result) => {
+                _ = self.visit(channel, |connection, hub| connection.handle_dialed(result, hub))
+            }
+            Mail::Prepared(channel, generation, result) => {
+                self.visit(channel, |connection, hub| {
+                    connection.handle_prepared(generation, result, hub)
+                });
+            }
+            Mail::Opened(local_ip, result) => {
+                let hub = &mut self.hub;
+                let failure = result.map_err(Error::from).and_then(|opened| {
+                    let id = hub.rails.insert(Rail::new(
+                        opened,
+                        local_ip,
+                        hub.config.shared_receives,
+                        &hub.budget,
+                    ));
+                    hub.watch(&hub.rails[id].domain, Source::Rail(id))
+                        .inspect_err(|_| _ = hub.rails.remove(id))
+                });
+                let failure = failure.err().map(|error| error.to_string());
+                for channel in self.hub.rail_waiters.take().unwrap_or_default() {
+                    self.visit(channel, |connection, hub| {
+                        connection.handle_rail(failure.as_deref().map(|why| (local_ip, why)), hub)
+                    });
+                }
+            }
+        }
+    }
+
+    /// Takes a client: as a new channel, or as an old one's new socket.
+    pub(super) fn admit(&mut self, guest: Guest) {
+        if !guest.standby.resumes() {
+            let channel =
+                self.channels.insert_with_key(|id| Connection::accept(id, guest, &mut self.hub));
+            self.visit(channel, Connection::service);
+            return;
+        }
+        let channel = KeyData::from_ffi(guest.introduction.server_channel.get()).into();
+        if self.visit(channel, |connection, hub| connection.handle_resumer(&guest, hub))
+            != Some(true)
+        {
+            let reason = b"it no longer has this channel";
+            SocketLane::new(guest.wire).say(Frame::Goodbye { acks: Acks::default(), reason });
+        }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        let mut usage = Usage {
+            channels: self.channels.len(),
+            polled_channels: self.hub.hot.len(),
+            cache_bytes: self.hub.pool.bytes(),
+            outstanding: self.hub.throttle.outstanding,
+            work_requests: self.past_requests,
+            ..Usage::default()
+        };
+        for rail in self.hub.rails.values() {
+            let (cached, locked) = rail.bytes();
+            usage.cache_bytes += cached;
+            usage.locked_bytes += locked;
+            usage.queue_pairs += rail.lanes.len();
+            usage.cached_queue_pairs += rail.maker.cached();
+            usage.work_requests += rail.domain.counters().requests;
+        }
+        usage
+    }
+}
+
+impl AsFd for Core {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.hub.epoll.as_fd()
+    }
+}
+
+impl std::fmt::Debug for Core {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.usage().fmt(f)
+    }
+}

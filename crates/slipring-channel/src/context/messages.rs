@@ -1,0 +1,140 @@
+//! Sending and receiving.
+
+use super::{Context, Core};
+use crate::protocol::record_bytes;
+use crate::{Buffer, Channel, Error, Msg, Refused, Result, Slot};
+
+impl Core {
+    /// Gives a channel's draft room for `len` bytes.
+    #[inline]
+    fn make_room(&mut self, channel: Channel, len: usize) -> Result<()> {
+        // A full batch leaves now. So a sender that never polls still gets its credits back.
+        if self.channel(channel)?.0.draft.is_open() {
+            self.turn()?;
+        }
+        let (connection, hub) = self.channel(channel)?;
+        connection.open(len, hub)
+    }
+
+    #[inline(never)]
+    fn wait_for_room(&mut self, channel: Channel, len: usize, block: bool) -> Result<()> {
+        match self.make_room(channel, len) {
+            Err(Error::WouldBlock) if block => self.block(|core| core.make_room(channel, len)),
+            result => result,
+        }
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, channel: Channel, len: usize, block: bool) -> Result<Slot<'_>> {
+        if !self.channels.get(channel).is_some_and(|connection| connection.draft.fits(len)) {
+            self.wait_for_room(channel, len, block)?;
+        }
+        Ok(Slot::new(&mut self.channels[channel].draft, len))
+    }
+
+    #[inline(always)]
+    fn next_message(&mut self, channel: Channel) -> Result<Option<usize>> {
+        let (connection, hub) = self.channel(channel)?;
+        connection.next_message(hub)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, channel: Channel, block: bool) -> Result<Option<Msg<'_>>> {
+        let len = match self.next_message(channel) {
+            Err(Error::WouldBlock) if block => self.block(|core| core.next_message(channel))?,
+            result => result?,
+        };
+        Ok(len.map(|len| Msg(self.channels[channel].take_message(len, &mut self.hub))))
+    }
+
+    fn admit_buffer(&mut self, channel: Channel, len: usize) -> Result<()> {
+        let (connection, hub) = self.channel(channel)?;
+        connection.admit_buffer(len, hub)
+    }
+}
+
+impl Context {
+    /// Copies `message` into a channel, waiting for room.
+    ///
+    /// Messages leave in batches: when one is full, and at the next call that flushes, polls or has to wait.
+    #[inline]
+    pub fn send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
+        self.reserve(channel, message.len()).map(|slot| slot.commit_copy(message))
+    }
+
+    /// Like [`send`](Self::send), without waiting. [`Event::Writable`](crate::Event::Writable) follows an
+    /// [`Error::WouldBlock`].
+    #[inline]
+    pub fn try_send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
+        self.try_reserve(channel, message.len()).map(|slot| slot.commit_copy(message))
+    }
+
+    /// Lends room for a message of `len` bytes, to fill in place. It waits for that room.
+    #[inline(always)]
+    pub fn reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
+        self.core_mut()?.reserve(channel, len, true)
+    }
+
+    /// Like [`reserve`](Self::reserve), without waiting.
+    #[inline(always)]
+    pub fn try_reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
+        self.core_mut()?.reserve(channel, len, false)
+    }
+
+    /// Takes memory for a message of `len` bytes from the cache.
+    pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
+        let hub = &mut self.core_mut()?.hub;
+        if len > hub.config.max_message_bytes {
+            return Err(Error::TooLong { len, limit: hub.config.max_message_bytes });
+        }
+        Ok(Buffer::new(hub.pool.take(record_bytes(len))?, len))
+    }
+
+    /// Sends a buffer as one message, waiting for room.
+    pub fn send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), Refused> {
+        let len = buffer.len();
+        let admitted =
+            self.core_mut().and_then(|core| core.block(|core| core.admit_buffer(channel, len)));
+        self.push_buffer(channel, buffer, admitted)
+    }
+
+    /// Like [`send_buffer`](Self::send_buffer), without waiting.
+    pub fn try_send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), Refused> {
+        let admitted = self.core_mut().and_then(|core| core.admit_buffer(channel, buffer.len()));
+        self.push_buffer(channel, buffer, admitted)
+    }
+
+    fn push_buffer(
+        &mut self,
+        channel: Channel,
+        buffer: Buffer,
+        admitted: Result<()>,
+    ) -> Result<(), Refused> {
+        match admitted.and_then(|()| self.core_mut()?.channel(channel)) {
+            Ok((connection, hub)) => connection.push_buffer(buffer, hub),
+            Err(error) => return Err(Refused { buffer, error }),
+        }
+        Ok(())
+    }
+
+    /// Starts all batched messages on their way, without waiting. What a lane has no room for goes on
+    /// as the context is polled.
+    #[inline]
+    pub fn flush(&mut self) -> Result<()> {
+        self.core_mut().map(Core::flush)
+    }
+
+    /// Waits for a channel's next message. `None` means that the peer has finished.
+    ///
+    /// When a channel fails, the messages that had arrived come first, and then the error.
+    #[inline(always)]
+    pub fn recv(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
+        self.core_mut()?.receive(channel, true)
+    }
+
+    /// Like [`recv`](Self::recv), but gives only what [`poll`](Self::poll) has already brought in.
+    #[inline(always)]
+    pub fn try_recv(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
+        self.core_mut()?.receive(channel, false)
+    }
+}

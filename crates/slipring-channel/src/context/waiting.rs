@@ -1,0 +1,79 @@
+//! Waiting: poll until empty, poll on for a while to catch the next burst, then arm and sleep.
+
+use std::time::Duration;
+
+use super::Core;
+use crate::{Error, Polling, Result};
+
+impl Core {
+    /// Asks every lane to make the descriptor readable. Returns `false` if there is work already.
+    pub(super) fn arm(&mut self) -> Result<bool> {
+        self.flush();
+        self.pay_acks();
+        self.cool(false);
+        for index in 0..self.hub.rails.len() {
+            if let Some((id, rail)) =
+                self.hub.rails.iter_mut().nth(index).filter(|(_, rail)| !rail.failed)
+                && let Err(error) = rail.domain.arm()
+            {
+                self.fail_rail(id, &error);
+            }
+        }
+        // What completed just before arming wakes nobody.
+        let quiet = self.hub.hot.is_empty() && !self.poll_lanes() && self.hub.dirty.is_empty();
+        self.set_alarm()?;
+        self.clock.hurry(true);
+        Ok(quiet)
+    }
+
+    /// Repeats `attempt` until it does not block, for as long as the user's timeout allows.
+    #[inline]
+    pub(super) fn block<T>(&mut self, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        self.block_for(self.hub.config.tuning.timeout, attempt)
+    }
+
+    #[inline(never)]
+    pub(super) fn block_for<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let deadline = timeout.and_then(|timeout| self.hub.host.now().checked_add(timeout));
+        let spin = match self.hub.config.tuning.polling {
+            Polling::Event => Duration::ZERO,
+            Polling::Adaptive(spin) => spin,
+            Polling::Busy => Duration::MAX,
+        };
+        // The clock is read only now and then, so a short wait never pays for it.
+        let (mut quiet_since, mut readings) = (None, self.clock.readings);
+        let (mut armed, mut expired) = (false, false);
+        loop {
+            match attempt(self) {
+                Err(Error::WouldBlock) if expired => return Err(Error::TimedOut),
+                Err(Error::WouldBlock) => {}
+                result => return result,
+            }
+            // The attempt has seen all that arming brought in, but may itself have had something to say.
+            self.flush();
+            let woken_for_work = std::mem::take(&mut armed) && self.hub.hot.is_empty() && {
+                let left = deadline
+                    .map(|deadline| deadline.saturating_duration_since(self.hub.host.now()));
+                let worked = self.look(left.and_then(|left| left.try_into().ok()))?;
+                self.clock.hurry(!worked);
+                worked
+            };
+            // A heartbeat or a timer starts no new spin.
+            if self.turn()? || woken_for_work {
+                quiet_since = None;
+            } else if spin.is_zero() || readings != self.clock.readings {
+                let quiet = self.hub.now - *quiet_since.get_or_insert(self.hub.now);
+                armed = quiet >= spin && !self.clock.is_virtual() && self.arm()?;
+            } else {
+                std::hint::spin_loop();
+            }
+            readings = self.clock.readings;
+            expired = deadline.is_some_and(|deadline| self.hub.now >= deadline)
+                || self.clock.is_virtual();
+        }
+    }
+}

@@ -1,0 +1,104 @@
+use std::io;
+use std::time::Duration;
+
+use crate::Buffer;
+
+/// The result of a call on a [`Context`](crate::Context).
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Once a channel has ended, every call on it gives the first cause.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing was done. Poll the context, and try again at the channel's next event.
+    #[error("the channel is not ready")]
+    WouldBlock,
+    /// [`Tuning::timeout`](crate::Tuning::timeout) passed. Nothing was done, and the channel lives.
+    #[error("the wait timed out")]
+    TimedOut,
+    /// Nothing was sent or allocated, and the channel lives.
+    #[error(
+        "a message of {len} bytes is over the limit of {limit}; raise max_message_bytes at both ends"
+    )]
+    TooLong {
+        /// The message's length.
+        len: usize,
+        /// The smaller of the two ends' limits.
+        limit: usize,
+    },
+    /// This end has said that it will send no more.
+    #[error("this end has finished sending")]
+    Finished,
+    /// The channel has been closed or released.
+    #[error("the context has no such channel")]
+    NoChannel,
+    /// The channel could not be made.
+    #[error(transparent)]
+    Connect(#[from] slipring_link::Error),
+    /// The peer closed the channel, and takes no more messages.
+    #[error("the peer closed the channel")]
+    PeerClosed,
+    /// The peer gave the channel up, for this reason.
+    #[error("the peer gave the channel up: {0}")]
+    Aborted(String),
+    /// The peer's process ended, or its socket broke and could not be replaced.
+    #[error("the peer exited, or its connection broke and could not be resumed")]
+    PeerGone,
+    /// The socket broke, and only other processes answer at the peer's address.
+    #[error("the peer has restarted: another process answers at its address")]
+    PeerRestarted,
+    /// No heartbeat came for this long.
+    #[error("nothing was heard from the peer for {0:?}; it is frozen or unreachable")]
+    PeerSilent(Duration),
+    /// The transport that one end requires does not work, for this reason.
+    #[error(
+        "the required transport failed: {0}; repair it, or allow TCP with SLIPRING_TRANSPORT=auto"
+    )]
+    Transport(String),
+    /// The peer sent something impossible.
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(&'static str),
+    /// A setting is bad, or the system refused something.
+    #[error(transparent)]
+    Fabric(#[from] slipring_fabric::Error),
+}
+
+impl Error {
+    pub(crate) fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
+        slipring_fabric::Error::os(operation, cause).into()
+    }
+}
+
+/// A close after which the peer may lack some messages.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{error} (the peer has at least the first {acknowledged} messages)")]
+#[non_exhaustive]
+pub struct CloseError {
+    /// The peer's library is known to hold, or to have delivered, this many messages.
+    pub acknowledged: u64,
+    /// What went wrong.
+    pub error: Error,
+}
+
+impl From<CloseError> for Error {
+    fn from(close: CloseError) -> Self {
+        close.error
+    }
+}
+
+/// A buffer that was not sent.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused {
+    /// The buffer, unchanged.
+    pub buffer: Buffer,
+    /// Why it was not sent.
+    pub error: Error,
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        refused.error
+    }
+}

@@ -1,0 +1,87 @@
+//! What a context gets from its process: a clock, adapters, and someone to do whatever can block.
+
+mod directory;
+mod housekeeper;
+mod mailbox;
+mod os;
+mod workers;
+
+use std::fmt::Debug;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+pub(crate) use directory::{Directory, HEARTBEAT};
+pub(crate) use mailbox::{Guest, Mail, Mailbox};
+pub(crate) use os::Os;
+use slipring_link::{AnyProvider, Call, Options, QueueMaker, Sizes};
+
+use crate::context::Core;
+use crate::memory::Meters;
+use crate::{Channel, Result};
+
+/// Work that may block. It is called again soon until it returns `true`.
+pub(crate) type Job = Box<dyn FnMut() -> bool + Send>;
+
+/// It listens until this is dropped.
+pub(crate) type Listening = Box<dyn Debug + Send>;
+
+/// A request to reach a listener. The result goes to `mailbox`.
+#[derive(Debug)]
+pub(crate) struct Dial {
+    pub(crate) address: String,
+    pub(crate) options: Options,
+    pub(crate) call: Call,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) channel: Channel,
+}
+
+/// Wakes a sleeping context at a time.
+#[derive(Debug)]
+pub(crate) enum Alarm {
+    Timer(OwnedFd),
+    /// A simulation rings the context's mailbox then.
+    Virtual(Arc<Mutex<Option<Instant>>>),
+}
+
+pub(crate) trait Host: Debug + Send + Sync {
+    fn now(&self) -> Instant;
+
+    fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm>;
+
+    /// A number for a name, or to seed jitter.
+    fn random(&self) -> Result<u64>;
+
+    /// The process's use of memory, and its limit on locked memory.
+    fn memory(&self) -> (Meters, Option<usize>);
+
+    fn directory(&self) -> &Directory;
+
+    fn listen(
+        &self,
+        addresses: &[SocketAddr],
+        options: &Options,
+        mailbox: &Arc<Mailbox>,
+    ) -> Result<(SocketAddr, Listening)>;
+
+    fn dial(self: Arc<Self>, dial: Dial);
+
+    fn run(&self, job: Job);
+
+    /// It can block.
+    fn open_adapter(
+        &self,
+        options: &Options,
+        local_ip: IpAddr,
+        sizes: Sizes,
+    ) -> slipring_fabric::Result<(AnyProvider, QueueMaker)>;
+
+    /// Drives a dropped context until its channels have closed.
+    fn adopt(&self, core: Box<Core>);
+}
+
+/// No lock here guards a rule that a panic could leave broken.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,219 @@
+//! All that a context's channels share.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use slipring_link::Sizes;
+use slotmap::{Key, KeyData, SlotMap};
+
+use crate::host::{Host, Mail, Mailbox};
+use crate::lane::{Rail, RailId, Seat};
+use crate::memory::{Budget, Pool};
+use crate::protocol::Throttle;
+use crate::{Channel, Config, Error, Event, Result};
+
+/// The depth of a context's first completion queue. Each further one is four times as deep.
+const FIRST_COMPLETIONS: usize = 1024;
+/// The window while the memory budget is spent.
+const LEAN_WINDOW_BYTES: usize = 64 << 10;
+
+slotmap::new_key_type! {
+    pub(crate) struct PeerId;
+}
+
+/// A process at the other end of some channels.
+#[derive(Debug)]
+pub(crate) struct Peer {
+    incarnation: u128,
+    pub(crate) channels: BTreeSet<Channel>,
+    /// Something has come from it since the last tick.
+    pub(crate) heard: bool,
+    pub(crate) silence: Duration,
+    /// One of its queue pairs has failed, so the others may have too.
+    pub(crate) suspect: bool,
+    /// Which channel was last probed, and how long ago.
+    pub(crate) probed: (Channel, Duration),
+}
+
+/// What made the epoll set readable.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Source {
+    Socket(Channel),
+    Doorbell(Channel),
+    Rail(RailId),
+    Mailbox,
+    Alarm,
+}
+
+impl Source {
+    /// The kind goes in the top of a key's index, which no slot map reaches.
+    const SHIFT: u32 = 29;
+
+    fn encode(self) -> EventData {
+        let (kind, key) = match self {
+            Self::Socket(channel) => (0, channel.data().as_ffi()),
+            Self::Doorbell(channel) => (1, channel.data().as_ffi()),
+            Self::Rail(rail) => (2, rail.data().as_ffi()),
+            Self::Mailbox => (3, 0),
+            Self::Alarm => (4, 0),
+        };
+        EventData::new_u64(key | kind << Self::SHIFT)
+    }
+
+    pub(crate) fn decode(data: EventData) -> Self {
+        let key = KeyData::from_ffi(data.u64() & !(7 << Self::SHIFT));
+        match data.u64() >> Self::SHIFT & 7 {
+            0 => Self::Socket(key.into()),
+            1 => Self::Doorbell(key.into()),
+            2 => Self::Rail(key.into()),
+            3 => Self::Mailbox,
+            _ => Self::Alarm,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Hub {
+    pub(crate) host: Arc<dyn Host>,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) config: Config,
+    /// The time of the latest chores.
+    pub(crate) now: Instant,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) epoll: OwnedFd,
+
+    pub(crate) budget: Budget,
+    pub(crate) pool: Pool,
+    pub(crate) throttle: Throttle,
+    pub(crate) rails: SlotMap<RailId, Rail>,
+    /// The channels that wait for the rail that is being opened.
+    pub(crate) rail_waiters: Option<Vec<Channel>>,
+    pub(crate) peers: SlotMap<PeerId, Peer>,
+    by_incarnation: BTreeMap<u128, PeerId>,
+
+    pub(crate) events: VecDeque<Event>,
+    pub(crate) accepted: VecDeque<Channel>,
+    /// Channels with something to send or to report.
+    pub(crate) dirty: Vec<Channel>,
+    /// Shared-memory channels that are polled.
+    pub(crate) hot: Vec<Channel>,
+    /// Channels whose acknowledgements wait for a message to ride on.
+    pub(crate) owing: Vec<Channel>,
+    /// Channels with work that their provider had no room for.
+    pub(crate) backlogged: Vec<Channel>,
+    pub(crate) timers: BTreeSet<(Instant, Channel)>,
+    /// A socket has carried more than heartbeats since the last chores.
+    pub(crate) sockets_used: bool,
+}
+
+impl Hub {
+    pub(crate) fn new(host: Arc<dyn Host>, config: Config) -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|e| Error::os("create an epoll set", e))?;
+        let (mailbox, (meters, memlock)) = (Mailbox::new(host.random()?)?, host.memory());
+        let budget = Budget::new(meters, config.memory_budget, memlock);
+        host.directory().enter(&mailbox);
+        let mut hub = Self {
+            now: host.now(),
+            random: fastrand::Rng::with_seed(host.random()?),
+            pool: Pool::new(budget.clone()),
+            host,
+            mailbox,
+            config,
+            epoll,
+            budget,
+            throttle: Throttle::default(),
+            rails: SlotMap::with_key(),
+            rail_waiters: None,
+            peers: SlotMap::with_key(),
+            by_incarnation: BTreeMap::new(),
+            events: VecDeque::new(),
+            accepted: VecDeque::new(),
+            dirty: Vec::new(),
+            hot: Vec::new(),
+            owing: Vec::new(),
+            backlogged: Vec::new(),
+            timers: BTreeSet::new(),
+            sockets_used: false,
+        };
+        hub.throttle.limit = hub.config.tuning.max_outstanding;
+        hub.watch(&*hub.mailbox, Source::Mailbox)?;
+        Ok(hub)
+    }
+
+    /// How far a peer may run ahead of our reading.
+    #[inline]
+    pub(crate) fn window_bytes(&self) -> usize {
+        let window = self.config.tuning.window_bytes;
+        if self.budget.is_spent() { window.min(LEAN_WINDOW_BYTES) } else { window }
+    }
+
+    pub(crate) fn watch(&self, fd: impl AsFd, source: Source) -> Result<()> {
+        epoll::add(&self.epoll, fd, source.encode(), EventFlags::IN)
+            .map_err(|e| Error::os("watch a descriptor", e))
+    }
+
+    /// Changes whether a socket's having room is an event too.
+    pub(crate) fn watch_room(&self, fd: impl AsFd, channel: Channel, wanted: bool) -> Result<()> {
+        let flags = EventFlags::IN | if wanted { EventFlags::OUT } else { EventFlags::empty() };
+        epoll::modify(&self.epoll, fd, Source::Socket(channel).encode(), flags)
+            .map_err(|e| Error::os("watch a socket", e))
+    }
+
+    pub(crate) fn unwatch(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    pub(crate) fn join_peer(&mut self, incarnation: u128, channel: Channel) -> PeerId {
+        let id = *self.by_incarnation.entry(incarnation).or_insert_with(|| {
+            let (channels, probed) = (BTreeSet::new(), Default::default());
+            self.peers.insert(Peer {
+                incarnation,
+                channels,
+                heard: true,
+                silence: Duration::ZERO,
+                suspect: false,
+                probed,
+            })
+        });
+        self.peers[id].channels.insert(channel);
+        self.peers[id].heard = true;
+        id
+    }
+
+    pub(crate) fn leave_peer(&mut self, id: PeerId, channel: Channel) {
+        let Some(peer) = self.peers.get_mut(id) else { return };
+        peer.channels.remove(&channel);
+        if peer.channels.is_empty() {
+            self.by_incarnation.remove(&peer.incarnation);
+            self.peers.remove(id);
+        }
+    }
+
+    /// A seat on a rail. If there is none, one is opened, and `channel` is called back.
+    pub(crate) fn seat(&mut self, channel: Channel, local_ip: IpAddr) -> Option<Seat> {
+        if let Some(seat) = self.rails.iter().find_map(|(id, rail)| rail.seat(id, local_ip)) {
+            return Some(seat);
+        }
+        if self.rail_waiters.is_none() {
+            let sizes = Sizes {
+                completions: FIRST_COMPLETIONS
+                    << (2 * self.rails.values().filter(|rail| !rail.failed).count().min(3)),
+                shared_receives: self.config.shared_receives,
+                cached_queues: self.config.cached_queue_pairs,
+            };
+            let (host, mailbox, options) =
+                (self.host.clone(), self.mailbox.clone(), self.config.options.clone());
+            self.host.run(Box::new(move || {
+                mailbox.post(Mail::Opened(local_ip, host.open_adapter(&options, local_ip, sizes)));
+                true
+            }));
+        }
+        self.rail_waiters.get_or_insert_default().push(channel);
+        None
+    }
+}

@@ -1,0 +1,12 @@
+//! The ways in which a stream's bytes can travel. None keeps anything that the outbox does not.
+
+mod rail;
+mod rdma;
+mod registry;
+mod shm;
+mod socket;
+
+pub(crate) use rail::{Rail, RailId, Seat};
+pub(crate) use rdma::{Load, RdmaLane};
+pub(crate) use shm::ShmLane;
+pub(crate) use socket::{SocketLane, Wire};

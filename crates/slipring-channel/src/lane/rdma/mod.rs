@@ -1,0 +1,267 @@
+//! A queue pair. Every SEND is a packet, which carries small segments and says where others are.
+//!
+//! - A small segment travels inside the packet.
+//! - A large one is announced, and the receiver READs it in fragments.
+//! - Under backlog the receiver lends a ring. The sender WRITEs segments there, and the packet behind
+//!   them is the tail. So the lane needs no order among WRITEs, and nobody polls an idle ring.
+//!
+//! Three things are counted apart: the peer's receives in [`Credits`], the send queue's slots in
+//! `flights`, and completion space by the [`Rail`].
+//!
+//! A lane needs no memory but its receives and one reserve buffer. When the budget allows no more,
+//! everything passes through that buffer, which only the lane's own completions hold up.
+
+mod receive;
+mod send;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+pub(crate) use send::Load;
+use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
+use slipring_link::Prepared;
+
+use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
+use super::{Rail, Seat};
+use crate::memory::Block;
+use crate::protocol::packet::{Item, PACKET_BYTES};
+use crate::protocol::{Credits, Inbox, RingSpace, Throttle};
+use crate::{Channel, Result};
+
+/// Parts that may be announced and not yet acknowledged.
+const MAX_ANNOUNCED: usize = 256;
+/// Send slots that READs and WRITEs leave for packets.
+const PACKET_SLOTS: usize = 3;
+const RING_BYTES: usize = 512 << 10;
+
+/// A request in the send queue, with the memory that it uses.
+#[derive(Debug)]
+enum Flight {
+    Probe,
+    Packet {
+        _buffer: Block,
+    },
+    Write {
+        _source: Block,
+    },
+    /// Of this many bytes, into its fetch's block or into one that is then copied there.
+    Read(usize, Option<Block>),
+}
+
+/// An announced part, or what is left of it.
+#[derive(Debug)]
+struct Fetch {
+    position: u64,
+    from: Remote,
+    block: Block,
+    offset: usize,
+    len: usize,
+    /// How much of it has been asked for.
+    started: usize,
+}
+
+/// The peer's ring, as its sender knows it.
+#[derive(Debug)]
+enum Ring {
+    /// There have been this many signs of backlog.
+    Absent(u32),
+    Wanted,
+    /// Until the lane has been idle.
+    Refused,
+    Lent(Remote, RingSpace),
+}
+
+#[derive(Debug)]
+pub(crate) struct RdmaLane {
+    pub(crate) seat: Seat,
+    pub(crate) route: String,
+    channel: Channel,
+    queue: QueueId,
+    credits: Credits,
+    /// None, with a shared receive queue.
+    receives: Vec<Block>,
+    reserve: Block,
+
+    /// What the peer's first packet must show, until it has.
+    expected_proof: Option<[u8; 16]>,
+    /// What ours will show, until the peer can receive it.
+    withheld_proof: Option<[u8; 16]>,
+    /// Items other than parts, for the next packet.
+    notes: Vec<Item<'static>>,
+
+    flights: VecDeque<Flight>,
+    /// The last of the flights, which the provider has not yet taken.
+    unposted: Vec<Work>,
+    /// Flights that have completed.
+    retired: u64,
+    /// A value of `retired`, and when it was first seen with work in flight.
+    waiting_since: Option<(u64, Instant)>,
+
+    /// Where each announced part ends, and its copy if it needed one.
+    announced: VecDeque<(u64, Option<Block>)>,
+    ring: Ring,
+    fetches: VecDeque<Fetch>,
+    own_ring: Option<Block>,
+}
+
+impl RdmaLane {
+    /// Takes a connected queue pair, and posts its receives. `proofs` are ours and the peer's.
+    pub(crate) fn new(
+        channel: Channel,
+        seat: Seat,
+        rail: &mut Rail,
+        prepared: Prepared,
+        proofs: [[u8; 16]; 2],
+    ) -> Result<Self> {
+        let (route, depths, reserve) =
+            (prepared.route().to_owned(), rail.depths(), rail.packet_buffer()?);
+        let receives =
+            (0..depths.receive).map(|_| rail.packet_buffer()).collect::<Result<Vec<_>, _>>()?;
+        let mut credits = Credits::new();
+        rail.promise(Credits::LEAST as usize)?;
+        let queue = rail
+            .domain
+            .provider_mut()
+            .add(prepared)
+            .inspect_err(|_| rail.release(Credits::LEAST as usize))?;
+        rail.domain.adopt(queue, depths);
+        rail.lanes.insert(queue, channel);
+        for (buffer, token) in receives.iter().zip(0..) {
+            let local = rail.name(buffer, 0, PACKET_BYTES).0;
+            rail.domain
+                .post_receive(queue, local, token)
+                .inspect_err(|_| rail.close(queue, 0, false))?;
+        }
+        credits.back((depths.receive as u32).saturating_sub(Credits::LEAST));
+        Ok(Self {
+            seat,
+            route,
+            channel,
+            queue,
+            credits,
+            receives,
+            reserve,
+            withheld_proof: Some(proofs[0]),
+            expected_proof: Some(proofs[1]),
+            notes: Vec::new(),
+            flights: VecDeque::with_capacity(SEND_DEPTH),
+            unposted: Vec::with_capacity(SEND_DEPTH),
+            retired: 0,
+            waiting_since: None,
+            announced: VecDeque::new(),
+            ring: Ring::Absent(0),
+            fetches: VecDeque::new(),
+            own_ring: None,
+        })
+    }
+
+    /// Lets packets go, now that the peer has posted its receives.
+    pub(crate) fn start(&mut self) {
+        self.notes.extend(self.withheld_proof.take().map(Item::Proof));
+    }
+
+    /// Whether a packet has gone each way, and the peer's has shown that it belongs to this channel.
+    #[inline]
+    pub(crate) fn is_proven(&self) -> bool {
+        self.expected_proof.is_none() && self.retired > 0
+    }
+
+    pub(crate) fn has_ring(&self) -> bool {
+        matches!(self.ring, Ring::Lent(..))
+    }
+
+    /// Whether work waits for the provider to take it.
+    pub(crate) fn is_backlogged(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+
+    pub(crate) fn is_working(&self) -> bool {
+        !self.flights.is_empty()
+    }
+
+    fn launch(&mut self, op: Op, local: Option<Local>, flight: Flight) {
+        let token = self.retired + self.flights.len() as u64;
+        // Slots come back in several steps, so that the queue never runs dry.
+        self.unposted.push(Work { token, signaled: token % 4 == 3, ..Work::new(op, local) });
+        self.flights.push_back(flight);
+    }
+
+    /// Whether a READ or WRITE may start. If so, it is counted.
+    fn admit(&self, throttle: &mut Throttle) -> bool {
+        self.has_bulk_slot() && throttle.admit(self.channel)
+    }
+
+    fn has_bulk_slot(&self) -> bool {
+        self.flights.len() < SEND_DEPTH - PACKET_SLOTS
+    }
+
+    fn post(&mut self, rail: &mut Rail) -> Result<()> {
+        let Some(last) = self.unposted.last_mut() else { return Ok(()) };
+        last.signaled = true;
+        let posted = rail.domain.post(self.queue, &self.unposted)?;
+        self.unposted.drain(..posted);
+        Ok(())
+    }
+
+    /// Handles the completion of the request with `token`, and so of all before it.
+    pub(crate) fn complete(&mut self, token: u64, inbox: &mut Inbox, throttle: &mut Throttle) {
+        while self.retired <= token
+            && let Some(flight) = self.flights.pop_front()
+        {
+            self.retired += 1;
+            throttle.outstanding -=
+                usize::from(matches!(flight, Flight::Write { .. } | Flight::Read(..)));
+            if let Flight::Read(len, copy) = flight {
+                self.finish_read(len, copy, inbox);
+            }
+        }
+    }
+
+    /// Has the peer's adapter answer a zero-length WRITE, unless other work will show that it is there.
+    pub(crate) fn probe(&mut self) {
+        if self.is_proven() && self.flights.is_empty() {
+            self.launch(Op::Write(Remote::default()), None, Flight::Probe);
+        }
+    }
+
+    /// Fails if work has gone for `patience` with neither a completion nor an error.
+    pub(crate) fn check_progress(&mut self, now: Instant, patience: Duration) -> Result<()> {
+        let since = self
+            .waiting_since
+            .filter(|since| since.0 == self.retired)
+            .unwrap_or((self.retired, now));
+        self.waiting_since = self.is_working().then_some(since);
+        if self.is_working() && now >= since.1 + patience {
+            return Err(slipring_fabric::Error::from(Failure::Unreachable).into());
+        }
+        Ok(())
+    }
+
+    /// Goes back to send and receive alone.
+    pub(crate) fn shrink(&mut self) {
+        match self.ring {
+            Ring::Wanted => return,
+            Ring::Lent(..) => self.notes.push(Item::RingDone),
+            _ => {}
+        }
+        self.ring = Ring::Absent(0);
+        self.announced.shrink_to(0);
+        self.fetches.shrink_to(0);
+    }
+
+    /// Ends the queue pair, and only then frees its memory. A `clean` one can be used again.
+    pub(crate) fn close(self, rail: &mut Rail, throttle: &mut Throttle, clean: bool) {
+        rail.close(self.queue, self.credits.backing() as usize, clean);
+        let bulk = |flight: &&Flight| matches!(flight, Flight::Write { .. } | Flight::Read(..));
+        throttle.outstanding -= self.flights.iter().filter(bulk).count();
+    }
+
+    /// How many receives the peer should have credits for.
+    fn credit_target(&self, rail: &Rail) -> u32 {
+        if rail.has_shared_receives() && self.own_ring.is_none() {
+            Credits::LEAST
+        } else {
+            RECEIVE_DEPTH as u32
+        }
+    }
+}

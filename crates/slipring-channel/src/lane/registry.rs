@@ -1,0 +1,129 @@
+//! The memory that one adapter can reach.
+//!
+//! Its own cache is registered as it grows, and peers can write it. Regions of the context's cache are
+//! registered when a lane first sends from them, and peers can only read them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use slipring_fabric::{Access, Domain, Error, Local, Region, Remote, Result};
+use slipring_link::AnyProvider;
+
+use crate::memory::{Block, Budget, Charge, Need, Pool, Slab};
+
+#[derive(Debug)]
+struct Entry {
+    /// It also keeps the slab's address, which is the entry's key, from being used again.
+    slab: Weak<Slab>,
+    region: Region,
+    own: bool,
+    _charge: Charge,
+}
+
+#[derive(Debug)]
+pub(super) struct Registry {
+    pool: Pool,
+    budget: Budget,
+    entries: BTreeMap<usize, Entry>,
+    /// The adapter has refused memory since the last trim, so only what is essential is tried.
+    refused: bool,
+}
+
+fn key(slab: &Arc<Slab>) -> usize {
+    Arc::as_ptr(slab).addr()
+}
+
+impl Registry {
+    pub(super) fn new(budget: &Budget) -> Self {
+        Self {
+            pool: Pool::new(budget.clone()),
+            budget: budget.clone(),
+            entries: BTreeMap::new(),
+            refused: false,
+        }
+    }
+
+    fn charge(&self, bytes: usize, need: Need) -> Option<Charge> {
+        self.budget.lock(bytes, need).filter(|_| need == Need::Essential || !self.refused)
+    }
+
+    fn register(
+        &mut self,
+        domain: &mut Domain<AnyProvider>,
+        slab: &Arc<Slab>,
+        own: bool,
+        charge: Charge,
+    ) -> Result<()> {
+        let access = Access::REMOTE_READ | if own { Access::REMOTE_WRITE } else { Access::empty() };
+        let region =
+            domain.register(slab.memory.clone(), access).inspect_err(|_| self.refused = true)?;
+        self.entries
+            .insert(key(slab), Entry { slab: Arc::downgrade(slab), region, own, _charge: charge });
+        Ok(())
+    }
+
+    /// A block of its own cache. `None` means that the budget is spent.
+    pub(super) fn take(
+        &mut self,
+        domain: &mut Domain<AnyProvider>,
+        len: usize,
+        need: Need,
+    ) -> Result<Option<Block>> {
+        if let Some(block) = self.pool.take_cached(len) {
+            return Ok(Some(block));
+        }
+        let mut failure = None;
+        for bytes in [self.pool.next_region_bytes(len), Pool::least_region_bytes(len)] {
+            let Some(charge) = self.charge(bytes, need) else { continue };
+            let slab = self.pool.map(len, bytes)?;
+            match self.register(domain, &slab, true, charge) {
+                Ok(()) => return Ok(Some(self.pool.add(len, slab))),
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure.map_or(Ok(None), Err)
+    }
+
+    pub(super) fn spent(&self) -> Error {
+        Error::Unavailable(format!(
+            "the budget of {} bytes of registered memory is spent; raise the memlock limit \
+             (`ulimit -l`) or memory_budget",
+            self.budget.locked_limit
+        ))
+    }
+
+    /// Registers a block of the context's cache, if it is not yet and the budget allows.
+    pub(super) fn expose(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
+        let slab = block.slab();
+        self.entries.contains_key(&key(slab))
+            || slab.memory.len() <= domain.capabilities().max_region_bytes
+                && self
+                    .charge(slab.memory.len(), Need::Speed)
+                    .is_some_and(|charge| self.register(domain, slab, false, charge).is_ok())
+    }
+
+    pub(super) fn owns(&self, block: &Block) -> bool {
+        self.entries.get(&key(block.slab())).is_some_and(|entry| entry.own)
+    }
+
+    /// Bytes of a registered block, as this adapter and as its peers name them.
+    pub(super) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
+        let (region, offset) =
+            (&self.entries[&key(block.slab())].region, block.locate(offset, len));
+        (region.local(offset, len), region.remote().at(offset))
+    }
+
+    /// Shrinks its cache, and deregisters the regions that either cache has let go.
+    pub(super) fn trim(&mut self, domain: &mut Domain<AnyProvider>) {
+        self.pool.trim();
+        self.entries.retain(|_, entry| {
+            entry.slab.strong_count() > 0 || domain.deregister(&entry.region).is_err()
+        });
+        self.refused = false;
+    }
+
+    /// The size of its cache, and of all that is registered.
+    pub(super) fn bytes(&self) -> (usize, usize) {
+        (self.pool.bytes(), self.entries.values().map(|entry| entry.region.memory().len()).sum())
+    }
+}

@@ -1,0 +1,340 @@
+//! A ring in shared memory, written and read in place.
+//!
+//! Each end writes only its own memory: one line of words, a request to be woken, and a small ring.
+//! Under backlog the sender offers a larger ring, and jumps to it once the receiver has mapped it.
+//! When it is idle it jumps back.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use slipring_fabric::{CACHE_LINE, Memory, Placement};
+use slipring_soft::shm::{Pipe, Socket};
+
+use crate::memory::{Block, Budget, Pool};
+use crate::protocol::{Acks, Inbox, Outbox, Part, RingSpace};
+use crate::{Error, Result};
+
+/// Goes up after any word of its line has changed.
+const STAMP: usize = 0;
+/// How many headers have ever been written.
+const HEADERS: usize = 8;
+const LANDED: usize = 16;
+const RELEASED: usize = 24;
+const LIMIT: usize = 32;
+/// A count of rings offered, above the logarithm of the latest one's size.
+const OFFER: usize = 40;
+/// The offer that was last answered, above a bit for "mapped".
+const ANSWER: usize = 48;
+/// Odd while this end must be rung. Each such time has its own number.
+const NAP: usize = CACHE_LINE;
+const FIRST_RING: usize = 2 * CACHE_LINE;
+
+/// The kinds of header: a part follows it; or the next header starts this ring, the offered one, or
+/// the first one.
+const PART: u8 = 1;
+const WRAP: u8 = 2;
+const JUMP: u8 = 3;
+const RETURN: u8 = 4;
+
+/// Sizes of a grown ring. Small messages gain nothing from more than the second.
+const LEAST_BYTES: usize = 256 << 10;
+const AMPLE_BYTES: usize = 2 << 20;
+const MOST_BYTES: usize = 8 << 20;
+/// Room that messages leave for the end of the stream, so that closing does not wait for a reader.
+const SPARE_BYTES: usize = 64;
+/// Headers read in one poll, so that one peer cannot keep the context.
+const MAX_HEADERS: u64 = 256;
+
+#[derive(Debug)]
+enum Growth {
+    Possible,
+    Offered(Block),
+    /// Until the lane has been idle.
+    Refused,
+}
+
+#[derive(Debug)]
+pub(crate) struct ShmLane {
+    socket: Socket,
+    ours: Memory,
+    theirs: Memory,
+    stamp: u64,
+    seen_stamp: u64,
+    naps: u64,
+    rung_for: u64,
+
+    ring: Block,
+    space: RingSpace,
+    /// The peer has been given a part in this ring.
+    used: bool,
+    headers: u64,
+    /// Something waits for [`publish`](Self::publish).
+    unpublished: bool,
+    growth: Growth,
+    offer: u64,
+
+    peer_ring: Block,
+    peer_at: usize,
+    peer_headers: u64,
+    mapped: Option<Block>,
+    answer: u64,
+}
+
+/// Where parts start in a ring of `len` bytes.
+fn ring_start(len: usize) -> usize {
+    if len < LEAST_BYTES { FIRST_RING } else { 0 }
+}
+
+impl ShmLane {
+    pub(crate) fn new(pipe: Pipe) -> Self {
+        let (socket, ours, theirs) = pipe.into_parts();
+        Self {
+            ring: Block::whole(ours.clone(), None),
+            space: RingSpace::new(FIRST_RING, ours.len()),
+            peer_ring: Block::whole(theirs.clone(), None),
+            peer_at: FIRST_RING,
+            socket,
+            ours,
+            theirs,
+            stamp: 0,
+            seen_stamp: 0,
+            naps: 0,
+            rung_for: 0,
+            used: false,
+            headers: 0,
+            unpublished: false,
+            growth: Growth::Possible,
+            offer: 0,
+            peer_headers: 0,
+            mapped: None,
+            answer: 0,
+        }
+    }
+
+    /// Messages are published when they fill this much.
+    #[inline]
+    pub(crate) fn batch_bytes(&self) -> usize {
+        (self.ring.len() / 8).min(32 << 10)
+    }
+
+    /// The peer is told at once when this much has been read.
+    #[inline]
+    pub(crate) fn ack_bytes(&self) -> u64 {
+        (self.peer_ring.len() / 8).min(64 << 10) as u64
+    }
+
+    /// Room in the ring for a segment of at least `len` bytes: its block, offset and length.
+    #[inline]
+    pub(crate) fn room(&mut self, len: usize, acks: Acks) -> Option<(&Block, usize, usize)> {
+        self.space.reclaim(acks);
+        let (offset, room) = self.space.room(Part::HEADER + len + SPARE_BYTES)?;
+        Some((&self.ring, offset + Part::HEADER, room - Part::HEADER - SPARE_BYTES))
+    }
+
+    /// Whether the ring, once it has been read, surely has [`room`](Self::room) for `len`.
+    pub(crate) fn can_hold(&self, len: usize) -> bool {
+        len <= self.ring.len() / 3
+    }
+
+    #[inline]
+    fn write_header(&mut self, offset: usize, kind: u8, part: Part) {
+        let [position, word] = part.encode(kind);
+        self.ring.write_word(offset, position);
+        self.ring.write_word(offset + 8, word);
+        self.headers += 1;
+        self.unpublished = true;
+    }
+
+    /// Adds a part that has been written at `offset`, in room of this ring.
+    #[inline]
+    pub(crate) fn commit(&mut self, offset: usize, part: Part, whole: bool) {
+        let offset = offset - Part::HEADER;
+        if offset != self.space.tail() {
+            self.write_header(self.space.tail(), WRAP, Part::default());
+        }
+        self.write_header(offset, PART, part);
+        self.space.fill(offset, Part::HEADER + part.len, part.end(), whole);
+        self.used = true;
+    }
+
+    /// Copies into the ring what was written elsewhere.
+    #[inline]
+    pub(crate) fn carry(&mut self, outbox: &mut Outbox, budget: &Budget) {
+        while let Some(piece) = outbox.peek() {
+            let longest = (self.ring.len() / 4).min(256 << 10);
+            let part = Part { len: piece.part.len.min(longest), ..piece.part };
+            self.space.reclaim(outbox.acks());
+            let Some((offset, _)) = self.space.room(Part::HEADER + part.len) else {
+                self.grow(part.rest, budget);
+                return;
+            };
+            self.ring.write_view(offset + Part::HEADER, piece.block.view(piece.offset, part.len));
+            self.commit(offset + Part::HEADER, part, piece.whole && part.len == part.rest);
+            outbox.advance(part.len);
+        }
+    }
+
+    /// Offers a larger ring, for messages of `len` bytes, if one would help. Returns whether an offer
+    /// is open.
+    pub(crate) fn grow(&mut self, len: usize, budget: &Budget) -> bool {
+        let for_len = len.saturating_mul(4).min(MOST_BYTES).next_power_of_two();
+        let for_len = if len > MOST_BYTES / 3 { AMPLE_BYTES } else { for_len };
+        let bytes = (8 * self.ring.len()).clamp(LEAST_BYTES, AMPLE_BYTES).max(for_len);
+        if matches!(self.growth, Growth::Possible) && bytes > self.ring.len() {
+            let placement = Placement { huge_pages: true, numa_node: None };
+            let made = budget.map(bytes).and_then(|charge| {
+                Some(Block::whole(self.socket.share(bytes, placement).ok()?, Some(charge)))
+            });
+            self.growth = made.map_or(Growth::Refused, Growth::Offered);
+            if matches!(self.growth, Growth::Offered(_)) {
+                self.offer = ((self.offer >> 8) + 1) << 8 | u64::from(bytes.ilog2());
+                self.ours.publish(OFFER, self.offer);
+                self.unpublished = true;
+            }
+        }
+        matches!(self.growth, Growth::Offered(_))
+    }
+
+    fn jump(&mut self, kind: u8, ring: Block) {
+        self.write_header(self.space.tail(), kind, Part::default());
+        self.space = RingSpace::new(ring_start(ring.len()), ring.len());
+        (self.ring, self.used) = (ring, false);
+    }
+
+    /// Goes back to the small ring if the peer has finished with the large one, and so with all
+    /// before it. Returns whether it is there.
+    pub(crate) fn shrink(&mut self, acks: Acks) -> bool {
+        self.space.reclaim(acks);
+        self.space.shrink();
+        match self.growth {
+            Growth::Offered(_) => return false,
+            _ => self.growth = Growth::Possible,
+        }
+        if self.ring.len() > self.ours.len() && self.used && self.space.is_empty() {
+            self.jump(RETURN, Block::whole(self.ours.clone(), None));
+        }
+        self.ring.len() == self.ours.len()
+    }
+
+    #[inline]
+    pub(crate) fn has_unpublished(&self) -> bool {
+        self.unpublished
+    }
+
+    /// Shows the peer all that has been written, and `acks`. It rings if the peer has asked for that.
+    #[inline]
+    pub(crate) fn publish(&mut self, acks: Acks) {
+        self.ours.publish(HEADERS, self.headers);
+        self.ours.publish(LANDED, acks.landed.get());
+        self.ours.publish(RELEASED, acks.released.get());
+        self.ours.publish(LIMIT, acks.limit.get());
+        (self.stamp, self.unpublished) = (self.stamp + 1, false);
+        let nap = self.ours.publish_then_observe(STAMP, self.stamp, &self.theirs, NAP);
+        if nap % 2 == 1 && std::mem::replace(&mut self.rung_for, nap) != nap {
+            self.socket.ring();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        // The next part then comes across together with the stamp, not after it.
+        self.peer_ring.prefetch(self.peer_at);
+        self.peer_ring.prefetch(self.peer_at + 64);
+        self.theirs.observe(STAMP) != self.seen_stamp
+    }
+
+    /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
+    pub(crate) fn doze(&mut self) -> bool {
+        self.naps |= 1;
+        let quiet =
+            self.ours.publish_then_observe(NAP, self.naps, &self.theirs, STAMP) == self.seen_stamp;
+        if !quiet {
+            self.wake();
+        }
+        quiet
+    }
+
+    pub(crate) fn wake(&mut self) {
+        self.naps = (self.naps | 1) + 1;
+        self.ours.publish(NAP, self.naps);
+    }
+
+    /// Empties the doorbell. Returns whether the peer is still there.
+    pub(crate) fn answer_bell(&mut self) -> bool {
+        self.socket.drain();
+        !self.socket.has_hung_up()
+    }
+
+    /// Takes what the peer has published, and returns its acknowledgements. No draft may be open.
+    #[inline]
+    pub(crate) fn receive(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<Acks> {
+        let stamp = self.theirs.observe(STAMP);
+        // In this order, so that no word is newer than one that bounds it.
+        let [limit, released, landed, headers, offer, answer] =
+            [LIMIT, RELEASED, LANDED, HEADERS, OFFER, ANSWER].map(|at| self.theirs.observe(at));
+        let count = headers.wrapping_sub(self.peer_headers);
+        for _ in 0..count.min(MAX_HEADERS) {
+            self.read_header(inbox, pool)?;
+        }
+        self.seen_stamp = if count > MAX_HEADERS { stamp.wrapping_sub(1) } else { stamp };
+        if count <= MAX_HEADERS && offer != self.answer >> 1 {
+            self.map(offer);
+        }
+        if answer >> 1 == self.offer && matches!(self.growth, Growth::Offered(_)) {
+            self.take_answer(answer & 1 == 1);
+        }
+        Ok(Acks { landed: landed.into(), released: released.into(), limit: limit.into() })
+    }
+
+    #[inline]
+    fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<()> {
+        const MALFORMED: Error = Error::Protocol("its ring holds a malformed header");
+        let header = self.peer_ring.view(0, self.peer_ring.len()).read(self.peer_at);
+        let (kind, part) = Part::from_bytes(header.ok_or(MALFORMED)?);
+        self.peer_headers += 1;
+        match kind {
+            PART => {
+                inbox.borrow(part, &self.peer_ring, self.peer_at + Part::HEADER, pool)?;
+                self.peer_at = (self.peer_at + Part::HEADER + part.len).next_multiple_of(64);
+                return Ok(());
+            }
+            WRAP => {}
+            JUMP => self.peer_ring = self.mapped.take().ok_or(MALFORMED)?,
+            RETURN => self.peer_ring = Block::whole(self.theirs.clone(), None),
+            _ => return Err(MALFORMED),
+        }
+        self.peer_at = ring_start(self.peer_ring.len());
+        Ok(())
+    }
+
+    #[cold]
+    fn map(&mut self, offer: u64) {
+        let bytes = 1_usize
+            .checked_shl(offer as u8 as u32)
+            .filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
+        // An offer can be seen before the jump that precedes it.
+        if self.mapped.is_some() {
+            return;
+        }
+        self.mapped =
+            bytes.and_then(|bytes| Some(Block::whole(self.socket.attach(bytes).ok()?, None)));
+        self.answer = offer << 1 | u64::from(self.mapped.is_some());
+        self.ours.publish(ANSWER, self.answer);
+        self.unpublished = true;
+    }
+
+    #[cold]
+    fn take_answer(&mut self, mapped: bool) {
+        if let (Growth::Offered(ring), true) =
+            (std::mem::replace(&mut self.growth, Growth::Refused), mapped)
+        {
+            self.jump(JUMP, ring);
+            self.growth = Growth::Possible;
+        }
+    }
+}
+
+impl AsFd for ShmLane {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,56 @@
+//! Reliable message channels over shared memory, RDMA and TCP, with no runtime.
+//!
+//! A [`Context`] belongs to one thread at a time and drives any number of [`Channel`]s. While a
+//! channel lives, its messages arrive exactly once and in order, even if its RDMA link or its socket
+//! breaks on the way. A slow reader slows the sender, and memory stays bounded.
+//!
+//! ```
+//! use slipring_channel::Context;
+//!
+//! let mut server = Context::new()?;
+//! let address = server.listen("127.0.0.1:0")?;
+//! let echo = std::thread::spawn(move || {
+//!     let channel = server.accept()?;
+//!     while let Some(message) = server.recv(channel)? {
+//!         let bytes = message.to_vec();
+//!         server.send(channel, &bytes)?;
+//!     }
+//!     Ok::<_, slipring_channel::Error>(server.close(channel)?)
+//! });
+//!
+//! let mut client = Context::new()?;
+//! let channel = client.connect(address)?;
+//! client.send(channel, b"ping")?;
+//! assert_eq!(client.recv(channel)?.unwrap().to_vec(), b"ping");
+//! client.close(channel)?;
+//! # echo.join().unwrap()?;
+//! # Ok::<(), slipring_channel::Error>(())
+//! ```
+//!
+//! To serve many channels, react to [`Event`]s and use the `try_` methods, which never wait.
+//!
+//! Once its caches are warm, a context allocates nothing. On shared memory and verbs it takes no
+//! lock and makes no system call for a message, unless the peer has to be woken.
+
+mod config;
+mod connection;
+mod context;
+mod error;
+mod event;
+mod host;
+mod hub;
+mod lane;
+mod memory;
+mod message;
+mod protocol;
+pub mod sim;
+mod status;
+
+pub use config::{Config, Polling, Tuning};
+pub use context::Context;
+pub use error::{CloseError, Error, Refused, Result};
+pub use event::{Channel, Event};
+pub use message::{Buffer, Msg, Slot};
+pub use slipring_fabric::View;
+pub use slipring_link::{Key, Options, Transport};
+pub use status::{Lane, Status, Usage};

@@ -1,0 +1,135 @@
+//! Regions cut into equal blocks, which find their own way back.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use slipring_fabric::{Memory, View};
+
+use super::Charge;
+
+/// One region. The counts are atomic only because a [`Buffer`](crate::Buffer) can leave its thread.
+#[derive(Debug)]
+pub(crate) struct Slab {
+    pub(crate) memory: Memory,
+    block_bytes: usize,
+    /// A bit for each block that nobody holds.
+    free: Box<[AtomicU64]>,
+    /// How many clones each block has.
+    holders: Box<[AtomicU32]>,
+    _charge: Option<Charge>,
+}
+
+impl Slab {
+    pub(super) fn new(memory: Memory, block_bytes: usize, charge: Option<Charge>) -> Arc<Self> {
+        let count = memory.len() / block_bytes;
+        let bits = |first: usize| AtomicU64::new(u64::MAX >> (64 - (count - first).min(64)));
+        Arc::new(Self {
+            memory,
+            block_bytes,
+            free: (0..count).step_by(64).map(bits).collect(),
+            holders: (0..count).map(|_| AtomicU32::new(0)).collect(),
+            _charge: charge,
+        })
+    }
+
+    /// The lowest free block, which is the likeliest to be in the processor's cache.
+    pub(super) fn take(self: &Arc<Self>) -> Option<Block> {
+        let (word, bits) =
+            self.free.iter().map(|bits| bits.load(Relaxed)).enumerate().find(|w| w.1 != 0)?;
+        let bit = bits.trailing_zeros() as usize;
+        let taken = self.free[word].fetch_and(!(1 << bit), Acquire) & 1 << bit != 0;
+        assert!(taken, "only a slab's pool takes its blocks");
+        let index = word * 64 + bit;
+        self.holders[index].store(1, Relaxed);
+        Some(Block { slab: self.clone(), index, start: index * self.block_bytes })
+    }
+}
+
+/// Bytes of a slab. They are given out again when the last clone is gone.
+///
+/// Offsets count from the block's start, and one that is out of bounds panics.
+#[derive(Debug)]
+pub(crate) struct Block {
+    slab: Arc<Slab>,
+    index: usize,
+    start: usize,
+}
+
+impl Block {
+    /// All of `memory`, which belongs to no pool.
+    pub(crate) fn whole(memory: Memory, charge: Option<Charge>) -> Self {
+        let len = memory.len();
+        Slab::new(memory, len, charge).take().expect("a new slab has a free block")
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.slab.block_bytes
+    }
+
+    pub(crate) fn slab(&self) -> &Arc<Slab> {
+        &self.slab
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.slab, &other.slab) && self.index == other.index
+    }
+
+    pub(crate) fn is_unique(&self) -> bool {
+        self.slab.holders[self.index].load(Acquire) == 1
+    }
+
+    /// Where `len` bytes at `offset` lie in the slab.
+    #[inline]
+    pub(crate) fn locate(&self, offset: usize, len: usize) -> usize {
+        assert!(offset <= self.len() && len <= self.len() - offset, "range outside the block");
+        self.start + offset
+    }
+
+    #[inline]
+    pub(crate) fn view(&self, offset: usize, len: usize) -> View<'_> {
+        self.slab.memory.view(self.locate(offset, len), len)
+    }
+
+    #[inline]
+    pub(crate) fn pointer_to(&self, offset: usize, len: usize) -> *mut u8 {
+        self.slab.memory.pointer_to(self.locate(offset, len), len)
+    }
+
+    #[inline]
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        self.slab.memory.write(self.locate(offset, bytes.len()), bytes);
+    }
+
+    pub(crate) fn write_view(&self, offset: usize, bytes: View<'_>) {
+        self.slab.memory.write_view(self.locate(offset, bytes.len()), bytes);
+    }
+
+    /// Stores an aligned word, in little-endian order.
+    #[inline]
+    pub(crate) fn write_word(&self, offset: usize, word: u64) {
+        self.slab.memory.publish(self.locate(offset, 8), word.to_le());
+    }
+
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        self.slab.memory.prefetch(self.start + offset);
+    }
+}
+
+impl Clone for Block {
+    fn clone(&self) -> Self {
+        self.slab.holders[self.index].fetch_add(1, Relaxed);
+        Self { slab: self.slab.clone(), ..*self }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.slab.holders[self.index].fetch_sub(1, AcqRel) == 1 {
+            self.slab.free[self.index / 64].fetch_or(1 << (self.index % 64), Release);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A cache of regions that grows and shrinks. Each lies between guard pages.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use slipring_fabric::{Memory, Result};
+
+use super::{Block, Budget, Slab};
+
+const PAGE: usize = 4 << 10;
+/// A class's first region, unless one block is larger.
+const FIRST_REGION_BYTES: usize = 32 << 10;
+/// The largest block that small things share.
+pub(crate) const CHUNK_BYTES: usize = 64 << 10;
+
+/// The regions of one block size, each with whether it has been used since the last trim.
+#[derive(Debug, Default)]
+struct Class {
+    slabs: Vec<(Arc<Slab>, bool)>,
+    /// The one that last had a block.
+    latest: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    classes: BTreeMap<usize, Class>,
+    budget: Budget,
+}
+
+/// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
+fn class_of(len: usize) -> usize {
+    len.max(1).next_multiple_of(PAGE.max(len.next_power_of_two() / 8))
+}
+
+impl Pool {
+    pub(crate) fn new(budget: Budget) -> Self {
+        Self { classes: BTreeMap::new(), budget }
+    }
+
+    /// A block of at least `len` bytes.
+    pub(crate) fn take(&mut self, len: usize) -> Result<Block> {
+        if let Some(block) = self.take_cached(len) {
+            return Ok(block);
+        }
+        let slab = self.map(len, self.next_region_bytes(len))?;
+        Ok(self.add(len, slab))
+    }
+
+    pub(crate) fn take_cached(&mut self, len: usize) -> Option<Block> {
+        let class = self.classes.get_mut(&class_of(len))?;
+        let mut order = std::iter::once(class.latest).chain(0..class.slabs.len());
+        let (index, block) =
+            order.find_map(|index| Some((index, class.slabs.get(index)?.0.take()?)))?;
+        (class.latest, class.slabs[index].1) = (index, true);
+        Some(block)
+    }
+
+    /// The size of the region that would next serve `len`. It doubles the class.
+    pub(crate) fn next_region_bytes(&self, len: usize) -> usize {
+        let slabs = self.classes.get(&class_of(len)).into_iter().flat_map(|class| &class.slabs);
+        let held: usize = slabs.map(|(slab, _)| slab.memory.len()).sum();
+        let blocks = held.clamp(FIRST_REGION_BYTES, self.budget.region_bytes()) / class_of(len);
+        blocks.max(1) * class_of(len)
+    }
+
+    /// The size of a region with one block for `len`.
+    pub(crate) fn least_region_bytes(len: usize) -> usize {
+        class_of(len)
+    }
+
+    /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
+    pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
+        Ok(Slab::new(Memory::guarded(bytes)?, class_of(len), Some(self.budget.map_anyway(bytes))))
+    }
+
+    /// Keeps a new region, and gives its first block.
+    pub(crate) fn add(&mut self, len: usize, slab: Arc<Slab>) -> Block {
+        let (class, block) = (self.classes.entry(class_of(len)).or_default(), slab.take());
+        class.latest = class.slabs.len();
+        class.slabs.push((slab, true));
+        block.expect("a new slab has a free block")
+    }
+
+    /// Unmaps the regions that nobody holds, or has taken from since the last call.
+    pub(crate) fn trim(&mut self) {
+        self.classes.retain(|_, class| {
+            class
+                .slabs
+                .retain_mut(|(slab, used)| std::mem::take(used) || Arc::strong_count(slab) > 1);
+            class.latest = 0;
+            !class.slabs.is_empty()
+        });
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.classes
+            .values()
+            .flat_map(|class| &class.slabs)
+            .map(|(slab, _)| slab.memory.len())
+            .sum()
+    }
+}
+
+/// A block that is filled from the front. Each is twice as large as the last, up to a limit.
+#[derive(Debug, Default)]
+pub(crate) struct Chunk {
+    block: Option<Block>,
+    used: usize,
+}
+
+impl Chunk {
+    /// Things up to this long share a chunk. Longer ones would leave too much of it empty.
+    pub(crate) const LONGEST: usize = CHUNK_BYTES / 4 + 64;
+
+    /// A block, and an offset with at least `len` free bytes behind it.
+    pub(crate) fn room(&mut self, len: usize, pool: &mut Pool) -> Result<(&Block, usize)> {
+        let block = match self.block.take() {
+            Some(block) if block.len() - self.used >= len => block,
+            old => {
+                let doubled = old.map_or(0, |block| 2 * block.len());
+                self.used = 0;
+                pool.take(doubled.max(len).next_power_of_two().min(CHUNK_BYTES))?
+            }
+        };
+        Ok((self.block.insert(block), self.used))
+    }
+
+    /// Counts `len` bytes as used, if `block` is the chunk.
+    pub(crate) fn fill(&mut self, block: &Block, len: usize) {
+        if self.block.as_ref().is_some_and(|chunk| chunk.is(block)) {
+            self.used += len;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Meters;
+
+    fn pool() -> Pool {
+        Pool::new(Budget::new(Meters::default(), 1 << 30, None))
+    }
+
+    #[test]
+    fn regions_grow_to_four_mebibytes_and_go_when_unused() {
+        let mut pool = pool();
+        let mut blocks: Vec<Block> = (0..4096).map(|_| pool.take(4096).unwrap()).collect();
+        let sizes: Vec<usize> = blocks.iter().map(|block| block.slab().memory.len()).collect();
+        assert_eq!((sizes[0], sizes[4095], pool.bytes()), (32 << 10, 4 << 20, 16 << 20));
+        blocks.truncate(1);
+        pool.trim();
+        assert_eq!(pool.bytes(), 16 << 20, "a region in recent use stays");
+        pool.trim();
+        assert_eq!(pool.bytes(), 32 << 10);
+    }
+
+    #[test]
+    fn block_is_given_again_only_after_its_last_clone() {
+        let mut pool = pool();
+        let first = pool.take(100).unwrap();
+        let (address, clone) = (first.pointer_to(0, 1), first.clone());
+        drop(first);
+        assert_ne!(pool.take(100).unwrap().pointer_to(0, 1), address);
+        drop(clone);
+        assert_eq!(pool.take(100).unwrap().pointer_to(0, 1), address);
+    }
+
+    #[test]
+    fn class_holds_its_length_with_little_waste() {
+        for len in [0, 1, 4096, 4097, 65_544, (1 << 20) + 8, (1 << 31) + 8] {
+            assert!((len..=len + PAGE.max(len / 4)).contains(&class_of(len)), "{len}");
+            assert_eq!(class_of(class_of(len)), class_of(len));
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Messages as the user sees them.
+//!
+//! # Who may touch outgoing bytes
+//!
+//! 1. They lie in the context's own cache, which is never registered for writing, or in a shared ring
+//!    that is sealed against the peer. So only this process writes them.
+//! 2. The cache gives a block to one owner, and again only when its last clone is gone. A lane keeps
+//!    a clone while its adapter reads the block.
+//! 3. A draft's room lies beyond all that has been committed, and beyond all that a lane reads.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+
+use crate::View;
+use crate::memory::Block;
+use crate::protocol::{Draft, RECORD_HEADER};
+
+/// A received message, read where it lies. It is released by the context's next call.
+///
+/// ```compile_fail,E0499
+/// # fn f(context: &mut slipring_channel::Context, channel: slipring_channel::Channel) {
+/// let first = context.recv(channel).unwrap().unwrap();
+/// let second = context.recv(channel);
+/// first.to_vec();
+/// # }
+/// ```
+#[derive(Debug, Clone, Copy)]
+pub struct Msg<'a>(pub(crate) View<'a>);
+
+impl<'a> Msg<'a> {
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its bytes, in place. They are not a slice, because a faulty peer could change them.
+    #[inline]
+    pub fn view(self) -> View<'a> {
+        self.0
+    }
+
+    /// A copy of its bytes.
+    pub fn to_vec(self) -> Vec<u8> {
+        self.0.to_vec()
+    }
+}
+
+/// Room for one message in a channel, to fill in place. It holds whatever was there before.
+#[derive(Debug)]
+#[must_use = "a slot sends nothing until it is committed"]
+pub struct Slot<'a> {
+    /// It has room for `len`.
+    draft: &'a mut Draft,
+    len: usize,
+}
+
+impl<'a> Slot<'a> {
+    #[inline]
+    pub(crate) fn new(draft: &'a mut Draft, len: usize) -> Self {
+        assert!(draft.fits(len));
+        Self { draft, len }
+    }
+
+    /// Shortens the message to at most `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Adds the message to the channel. It never waits.
+    #[inline]
+    pub fn commit(self) {
+        self.draft.commit(self.len);
+    }
+
+    #[inline]
+    pub(crate) fn commit_copy(mut self, message: &[u8]) {
+        self.copy_from_slice(message);
+        self.commit();
+    }
+}
+
+impl Deref for Slot<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is checked, and by rules 1 to 3 only this slot can write it.
+        unsafe { std::slice::from_raw_parts(self.draft.payload(self.len), self.len) }
+    }
+}
+
+impl DerefMut for Slot<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is checked, writable and initialized. By rules 1 to 3 nothing else in this
+        // process touches it, and the slot borrows the context.
+        unsafe { std::slice::from_raw_parts_mut(self.draft.payload(self.len), self.len) }
+    }
+}
+
+/// A message in a context's registered memory, which can be filled at leisure and on any thread.
+///
+/// On verbs the peer READs it where it lies, if the memory budget allows. It holds whatever was there
+/// before, and returns to the cache when it is dropped or acknowledged.
+#[derive(Debug)]
+pub struct Buffer {
+    /// From a context's own cache, with no clone.
+    block: Block,
+    len: usize,
+}
+
+impl Buffer {
+    pub(crate) fn new(block: Block, len: usize) -> Self {
+        assert!(block.is_unique());
+        Self { block, len }
+    }
+
+    pub(crate) fn into_block(self) -> Block {
+        self.block
+    }
+
+    /// Shortens the message to at most `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is checked, and by rules 1 and 2 only this buffer can write it.
+        unsafe { self.block.view(RECORD_HEADER, self.len).as_slice() }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let start = self.block.pointer_to(RECORD_HEADER, self.len);
+        // SAFETY: the range is checked, writable and initialized. By rules 1 and 2 nothing else in this
+        // process touches it.
+        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
+    }
+}

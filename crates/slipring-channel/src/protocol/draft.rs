@@ -1,0 +1,71 @@
+//! The segment that is being written.
+
+use super::{RECORD_HEADER, record_bytes};
+use crate::memory::Block;
+
+#[derive(Debug, Default)]
+pub(crate) struct Draft {
+    /// It stays after a segment is taken, since the next is often in the same block.
+    block: Option<Block>,
+    start: usize,
+    at: usize,
+    /// Bytes after `at` that may be filled: a multiple of eight.
+    room: usize,
+    /// No message may be this long or longer.
+    too_long: usize,
+    messages: u64,
+}
+
+impl Draft {
+    /// Starts a segment of up to `room` bytes at `offset`, for messages of up to `longest`.
+    #[inline]
+    pub(crate) fn open(&mut self, block: &Block, offset: usize, room: usize, longest: usize) {
+        if !self.block.as_ref().is_some_and(|held| held.is(block)) {
+            self.block = Some(block.clone());
+        }
+        (self.start, self.at, self.room, self.too_long) = (offset, offset, room & !7, longest + 1);
+    }
+
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.too_long > 0
+    }
+
+    #[inline]
+    pub(crate) fn messages(&self) -> u64 {
+        self.messages
+    }
+
+    #[inline]
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        len < self.too_long && record_bytes(len) <= self.room
+    }
+
+    #[inline]
+    fn block(&self) -> &Block {
+        self.block.as_ref().expect("a draft with room has a block")
+    }
+
+    /// Where the next message goes.
+    #[inline]
+    pub(crate) fn payload(&self, len: usize) -> *mut u8 {
+        self.block().pointer_to(self.at + RECORD_HEADER, len)
+    }
+
+    /// Adds a message that fits, and is in place.
+    #[inline]
+    pub(crate) fn commit(&mut self, len: usize) {
+        self.block().write_word(self.at, len as u64);
+        self.at += record_bytes(len);
+        self.room -= record_bytes(len);
+        self.messages += 1;
+    }
+
+    /// Ends the segment. Returns its block, offset, length and number of messages, unless it is empty.
+    #[inline]
+    pub(crate) fn close(&mut self) -> Option<(&Block, usize, usize, u64)> {
+        (self.room, self.too_long) = (0, 0);
+        let messages = std::mem::take(&mut self.messages);
+        (messages > 0).then(|| (self.block(), self.start, self.at - self.start, messages))
+    }
+}

@@ -1,0 +1,152 @@
+//! What travels on a channel's socket.
+//!
+//! Every frame starts with a [`Part`]'s header. In all but data, only its kind and length count.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Acks, Part};
+use crate::{Error, Result};
+
+pub(crate) const DATA: u8 = 1;
+const MAX_BODY_BYTES: usize = 1024;
+const MALFORMED: Error = Error::Protocol("it sent a malformed frame");
+
+/// What a client says in the handshake. Later versions may add bytes.
+#[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Introduction {
+    pub(crate) context: U64,
+    pub(crate) max_message_bytes: U64,
+    pub(crate) limit: U64,
+    /// Zeros when it resumes.
+    pub(crate) secret: [u8; 16],
+    /// To resume: the server's context and channel, and a number above that of any earlier try.
+    pub(crate) server_context: U64,
+    pub(crate) server_channel: U64,
+    pub(crate) attempt: U64,
+}
+
+/// A server's first frame other than heartbeats.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Welcome {
+    pub(crate) context: U64,
+    pub(crate) channel: U64,
+    pub(crate) max_message_bytes: U64,
+    pub(crate) acks: Acks,
+    pub(crate) countersign: [u8; 32],
+}
+
+/// Frames about a queue pair give its generation, so that a late one cannot touch a newer pair.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Frame<'a> {
+    Data(Part, &'a [u8]),
+    Acks(Acks),
+    Heartbeat,
+    Welcome(Welcome),
+    /// The client's queue pair, or the server's answer. The peer's first packet must show `token`.
+    Offer {
+        generation: u32,
+        token: [u8; 16],
+        offer: &'a [u8],
+    },
+    /// The server has posted its receives.
+    Ready {
+        generation: u32,
+    },
+    Down {
+        generation: u32,
+        reason: &'a [u8],
+    },
+    /// Whether this end wants the channel on TCP.
+    Hold(bool),
+    /// With no reason, a clean close.
+    Goodbye {
+        acks: Acks,
+        reason: &'a [u8],
+    },
+}
+
+fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
+    T::read_from_prefix(bytes).map_err(|_| MALFORMED)
+}
+
+/// A peer's words, made fit for logs and terminals.
+pub(crate) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace(char::is_control, " ")
+}
+
+impl<'a> Frame<'a> {
+    pub(crate) fn encode(self, out: &mut Vec<u8>) {
+        let mut put = |kind, fields: &[&[u8]]| {
+            let len = fields.iter().map(|field| field.len()).sum::<usize>().min(MAX_BODY_BYTES);
+            out.extend(Part { len, ..Part::default() }.to_bytes(kind));
+            out.extend(fields.iter().copied().flatten().take(len));
+        };
+        match self {
+            Self::Data(part, bytes) => {
+                out.extend([&part.to_bytes(DATA), bytes].into_iter().flatten())
+            }
+            Self::Acks(acks) => put(2, &[acks.as_bytes()]),
+            Self::Heartbeat => put(3, &[]),
+            Self::Welcome(welcome) => put(4, &[welcome.as_bytes()]),
+            Self::Offer { generation, token, offer } => {
+                put(5, &[&generation.to_le_bytes(), &token, offer])
+            }
+            Self::Ready { generation } => put(6, &[&generation.to_le_bytes()]),
+            Self::Down { generation, reason } => put(7, &[&generation.to_le_bytes(), reason]),
+            Self::Hold(held) => put(8, &[&[held.into()]]),
+            Self::Goodbye { acks, reason } => put(9, &[acks.as_bytes(), reason]),
+        }
+    }
+
+    fn decode(kind: u8, body: &'a [u8]) -> Result<Self> {
+        let numbered = || split::<U32>(body).map(|(generation, rest)| (generation.get(), rest));
+        match kind {
+            2 => Ok(Self::Acks(split(body)?.0)),
+            3 => Ok(Self::Heartbeat),
+            4 => Ok(Self::Welcome(split(body)?.0)),
+            5 => numbered().and_then(|(generation, rest)| {
+                split(rest).map(|(token, offer)| Self::Offer { generation, token, offer })
+            }),
+            6 => numbered().map(|(generation, _)| Self::Ready { generation }),
+            7 => numbered().map(|(generation, reason)| Self::Down { generation, reason }),
+            8 => Ok(Self::Hold(split::<u8>(body)?.0 != 0)),
+            9 => split(body).map(|(acks, reason)| Self::Goodbye { acks, reason }),
+            _ => Err(MALFORMED),
+        }
+    }
+}
+
+/// Cuts a byte stream into frames. Data is passed on as it comes, in smaller parts if need be.
+#[derive(Debug, Default)]
+pub(crate) struct Decoder {
+    /// What is still to come of a data frame.
+    data: Part,
+    /// The start of a frame that is not yet whole.
+    pub(crate) leftover: Vec<u8>,
+}
+
+impl Decoder {
+    /// Takes the next frame off `bytes`. What it leaves must come first in the next call.
+    pub(crate) fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Frame<'a>>> {
+        while self.data.len == 0 {
+            let Some((header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+            let (kind, part) = Part::from_bytes(*header);
+            if kind == DATA && part.len <= part.rest && part.position < 1 << 63 {
+                (self.data, *bytes) = (part, rest);
+                continue;
+            } else if kind == DATA || part.len > MAX_BODY_BYTES {
+                return Err(MALFORMED);
+            }
+            let Some((body, rest)) = rest.split_at_checked(part.len) else { return Ok(None) };
+            *bytes = rest;
+            return Frame::decode(kind, body).map(Some);
+        }
+        let (here, rest) = bytes.split_at(self.data.len.min(bytes.len()));
+        let part = Part { len: here.len(), ..self.data };
+        (self.data, *bytes) = (self.data.after(here.len()), rest);
+        Ok((!here.is_empty()).then_some(Frame::Data(part, here)))
+    }
+}

@@ -1,0 +1,311 @@
+//! What has arrived and not yet been read. Nothing in a part or a record is trusted.
+
+use std::collections::VecDeque;
+
+use slipring_fabric::View;
+
+use super::{Acks, END, Part, RECORD_HEADER, record_bytes};
+use crate::memory::{Block, CHUNK_BYTES, Chunk, Pool};
+use crate::{Error, Result};
+
+/// A peer that has never been read from may send no more than this.
+const FIRST_WINDOW_BYTES: usize = 256 << 10;
+
+/// Room for whole segments, contiguous in memory.
+#[derive(Debug)]
+struct Span {
+    block: Block,
+    offset: usize,
+    start: u64,
+    end: u64,
+    /// It is in a ring that the peer wrote.
+    in_ring: bool,
+}
+
+/// Where the new bytes of a part go.
+#[derive(Debug)]
+pub(crate) struct Target<'a> {
+    pub(crate) block: &'a Block,
+    pub(crate) offset: usize,
+    /// The part without the bytes that had already arrived.
+    pub(crate) part: Part,
+}
+
+/// What a reader finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    Nothing,
+    Message(usize),
+    End,
+    /// A record that overruns its segment.
+    Garbage,
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    spans: VecDeque<Span>,
+    /// Bytes before this have been read, are all here, and have a place, in turn. The last two differ
+    /// while a READ is under way.
+    read: u64,
+    landed: u64,
+    arrived: u64,
+    /// The first byte that a READ has yet to bring.
+    fetching: Option<u64>,
+    /// What the sender was last told.
+    told: Acks,
+    /// That may not have reached it.
+    untold: bool,
+    longest_segment: usize,
+    chunk: Chunk,
+}
+
+impl Inbox {
+    pub(crate) fn new(max_message_bytes: usize) -> Self {
+        Self {
+            spans: VecDeque::new(),
+            read: 0,
+            landed: 0,
+            arrived: 0,
+            fetching: None,
+            told: Acks::default(),
+            untold: false,
+            longest_segment: record_bytes(max_message_bytes).max(CHUNK_BYTES),
+            chunk: Chunk::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn landed(&self) -> u64 {
+        self.landed
+    }
+
+    pub(crate) fn unread_bytes(&self) -> u64 {
+        self.landed - self.read
+    }
+
+    /// Checks a part, and cuts off what has already arrived. It may be all.
+    #[inline]
+    fn admit(&self, part: Part) -> Result<Option<Part>> {
+        if part.position > self.arrived {
+            return Err(Error::Protocol("it skipped bytes of the stream"));
+        } else if part.len > part.rest || part.rest > self.longest_segment {
+            return Err(Error::Protocol("it sent a message that is over the limit"));
+        }
+        let overshoot = (self.longest_segment + RECORD_HEADER) as u64;
+        if part.position + part.rest as u64 > self.told.limit.get() + overshoot {
+            return Err(Error::Protocol("it sent beyond the window"));
+        }
+        Ok((part.end() > self.arrived).then(|| part.after((self.arrived - part.position) as usize)))
+    }
+
+    /// Whether the next byte starts a segment.
+    #[inline]
+    fn is_between_segments(&self) -> bool {
+        self.spans.back().is_none_or(|span| span.end == self.arrived)
+    }
+
+    #[inline]
+    fn arrive(&mut self, part: Part) {
+        self.arrived = part.end();
+        self.landed = self.fetching.unwrap_or(self.arrived);
+    }
+
+    /// Finds the place for a part. A segment that is too long to share a block gets one from
+    /// `preferred` if it can. Unless the part is `fetched`, the caller must fill the place at once.
+    pub(crate) fn place(
+        &mut self,
+        part: Part,
+        fetched: bool,
+        pool: &mut Pool,
+        preferred: impl FnOnce(usize) -> Option<Block>,
+    ) -> Result<Option<Target<'_>>> {
+        let Some(part) = self.admit(part)? else { return Ok(None) };
+        if self.is_between_segments() {
+            let alone = part.rest > if fetched { 2 << 10 } else { Chunk::LONGEST };
+            self.add_span(part, alone.then(|| preferred(part.rest)), pool)?;
+        } else if self.spans.back().is_some_and(|span| part.end() > span.end) {
+            return Err(Error::Protocol("it sent a part that overruns its segment"));
+        }
+        if fetched {
+            self.fetching.get_or_insert(part.position);
+        }
+        self.arrive(part);
+        Ok(self.spans.back().map(|span| {
+            let offset = span.offset + (part.position - span.start) as usize;
+            Target { block: &span.block, offset, part }
+        }))
+    }
+
+    fn add_span(
+        &mut self,
+        part: Part,
+        alone: Option<Option<Block>>,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let (start, end) = (part.position, part.position + part.rest as u64);
+        if let Some(block) = alone {
+            let block = block.map_or_else(|| pool.take(part.rest), Ok)?;
+            self.spans.push_back(Span { block, offset: 0, start, end, in_ring: false });
+            return Ok(());
+        }
+        let (block, offset) = self.chunk.room(part.rest, pool)?;
+        match self.spans.back_mut() {
+            Some(last)
+                if last.block.is(block)
+                    && last.offset + (last.end - last.start) as usize == offset =>
+            {
+                last.end = end;
+            }
+            _ => self.spans.push_back(Span {
+                block: block.clone(),
+                offset,
+                start,
+                end,
+                in_ring: false,
+            }),
+        }
+        self.spans.back().into_iter().for_each(|span| self.chunk.fill(&span.block, part.rest));
+        Ok(())
+    }
+
+    /// Takes a part whose bytes are at hand.
+    pub(crate) fn copy(&mut self, part: Part, bytes: &[u8], pool: &mut Pool) -> Result<()> {
+        if let Some(target) = self.place(part, false, pool, |_| None)? {
+            target.block.write(target.offset, &bytes[part.len - target.part.len..]);
+        }
+        Ok(())
+    }
+
+    /// Takes a part that lies at `offset` of a ring. A whole segment is read there, and any other is
+    /// copied.
+    #[inline]
+    pub(crate) fn borrow(
+        &mut self,
+        part: Part,
+        ring: &Block,
+        offset: usize,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        if offset > ring.len() || part.len > ring.len() - offset {
+            return Err(Error::Protocol("it named bytes outside the ring"));
+        }
+        if self.admit(part)? != Some(part) || part.len != part.rest || !self.is_between_segments() {
+            if let Some(target) = self.place(part, false, pool, |_| None)? {
+                let new = ring.view(offset + part.len - target.part.len, target.part.len);
+                target.block.write_view(target.offset, new);
+            }
+            return Ok(());
+        }
+        let (start, end) = (part.position, part.end());
+        match self.spans.back_mut() {
+            Some(last) if last.end == self.read && last.block.is(ring) => {
+                (last.offset, last.start, last.end) = (offset, start, end);
+            }
+            _ => self.spans.push_back(Span {
+                block: ring.clone(),
+                offset,
+                start,
+                end,
+                in_ring: true,
+            }),
+        }
+        self.arrive(part);
+        Ok(())
+    }
+
+    /// Notes the first byte that a READ has yet to bring, if there still is one.
+    pub(crate) fn fetched_up_to(&mut self, position: Option<u64>) {
+        (self.fetching, self.landed) = (position, position.unwrap_or(self.arrived));
+    }
+
+    /// Forgets what had only a place, since its lane is gone.
+    pub(crate) fn rewind(&mut self) {
+        (self.arrived, self.fetching) = (self.landed, None);
+        while self.spans.pop_back_if(|span| span.start >= self.landed).is_some() {}
+        self.repeat_acks();
+    }
+
+    /// Lets go of what has been read. A ring's last span is kept, to save a count for each message.
+    #[inline]
+    pub(crate) fn tidy(&mut self) {
+        while let Some(span) = self.spans.front()
+            && span.end <= self.read
+            && (!span.in_ring || self.spans.len() > 1)
+        {
+            self.spans.pop_front();
+        }
+    }
+
+    /// What is next in the front span. [`tidy`](Self::tidy) first, to see beyond a finished one.
+    #[inline]
+    pub(crate) fn peek(&self) -> Next {
+        let Some(span) = self.spans.front() else { return Next::Nothing };
+        let (left, here) = (span.end - self.read, self.landed - self.read);
+        if left.min(here) < RECORD_HEADER as u64 {
+            return if left > 0 && here >= left { Next::Garbage } else { Next::Nothing };
+        }
+        let header = span.block.view(span.offset + (self.read - span.start) as usize, 4).read(0);
+        let len = header.map_or(END, u32::from_le);
+        match record_bytes(len as usize) as u64 {
+            _ if len == END => Next::End,
+            bytes if bytes > left => Next::Garbage,
+            bytes if bytes > here => Next::Nothing,
+            _ => Next::Message(len as usize),
+        }
+    }
+
+    /// Whether a message of `len` that [`peek`](Self::peek) found is the last of its span, or the last
+    /// that has landed.
+    #[inline]
+    pub(crate) fn is_last(&self, len: usize) -> bool {
+        let end = self.read + record_bytes(len) as u64;
+        end == self.landed || self.spans.front().is_some_and(|span| span.end == end)
+    }
+
+    /// Reads the message that [`peek`](Self::peek) found. The sender must not be told until the view
+    /// is gone.
+    #[inline]
+    pub(crate) fn take(&mut self, len: usize) -> View<'_> {
+        let span = &self.spans[0];
+        let offset = span.offset + (self.read - span.start) as usize + RECORD_HEADER;
+        self.read += record_bytes(len) as u64;
+        span.block.view(offset, len)
+    }
+
+    /// Counts all that has landed as read.
+    pub(crate) fn discard(&mut self) {
+        self.read = self.landed;
+        self.tidy();
+    }
+
+    /// How far behind the sender's knowledge is, in bytes.
+    #[inline]
+    pub(crate) fn owed_bytes(&self) -> u64 {
+        let behind =
+            (self.landed - self.told.landed.get()).max(self.read - self.told.released.get());
+        if self.untold { u64::MAX } else { behind }
+    }
+
+    pub(crate) fn repeat_acks(&mut self) {
+        self.untold = true;
+    }
+
+    /// What to tell the sender now.
+    #[inline]
+    pub(crate) fn tell(&mut self, window_bytes: usize) -> Acks {
+        let window =
+            if self.read == 0 { window_bytes.min(FIRST_WINDOW_BYTES) } else { window_bytes };
+        let limit = self.told.limit.get().max(self.read + window as u64);
+        self.told =
+            Acks { landed: self.landed.into(), released: self.read.into(), limit: limit.into() };
+        self.untold = false;
+        self.told
+    }
+
+    /// Gives back all memory that holds nothing unread.
+    pub(crate) fn shrink(&mut self) {
+        self.spans.retain(|span| span.end > self.read);
+        self.spans.shrink_to(4);
+        self.chunk = Chunk::default();
+    }
+}

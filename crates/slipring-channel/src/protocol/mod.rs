@@ -1,0 +1,103 @@
+//! The channel's logic, with no I/O.
+//!
+//! Each direction is one stream of *records*: a length, and then a message. Its bytes are numbered
+//! from zero by a 64-bit *position*. The sender groups whole records into *segments*, each contiguous
+//! in memory at both ends, and a lane carries a segment in one or more *parts*. The sender keeps bytes
+//! until they are acknowledged and the receiver drops those that it has seen, so any lane can take
+//! over from any other. The positions keep this order:
+//!
+//! ```text
+//! released ≤ landed ≤ arrived ≤ the furthest byte sent ≤ the end of the outbox
+//! ```
+#![forbid(unsafe_code)]
+
+mod backoff;
+mod credits;
+mod draft;
+pub(crate) mod frame;
+mod inbox;
+mod outbox;
+pub(crate) mod packet;
+mod ring;
+mod throttle;
+
+pub(crate) use backoff::Backoff;
+pub(crate) use credits::Credits;
+pub(crate) use draft::Draft;
+pub(crate) use inbox::{Inbox, Next};
+pub(crate) use outbox::{Outbox, Piece};
+pub(crate) use ring::RingSpace;
+pub(crate) use throttle::Throttle;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(crate) const RECORD_HEADER: usize = 8;
+/// The length in the record that ends a stream.
+pub(crate) const END: u32 = u32::MAX;
+/// The most that one READ or WRITE moves.
+pub(crate) const FRAGMENT_BYTES: usize = 64 << 10;
+
+/// The room that a message of `len` bytes takes in the stream.
+#[inline]
+pub(crate) const fn record_bytes(len: usize) -> usize {
+    (RECORD_HEADER + len + 7) & !7
+}
+
+/// What a receiver tells the sender. No field ever goes down, so they can travel on any lane.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Acks {
+    /// The receiver holds all before this.
+    pub(crate) landed: U64,
+    /// Its application has finished with all before this.
+    pub(crate) released: U64,
+    /// A message may start before this.
+    pub(crate) limit: U64,
+}
+
+/// Bytes of one segment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Part {
+    pub(crate) position: u64,
+    /// From there to the end of the segment.
+    pub(crate) rest: usize,
+    pub(crate) len: usize,
+}
+
+impl Part {
+    pub(crate) const HEADER: usize = 16;
+    /// The longest that a header can describe.
+    pub(crate) const MAX_BYTES: usize = (1 << 24) - 8;
+
+    /// Its header, with a `kind` whose meaning is the lane's.
+    #[inline]
+    pub(crate) fn encode(self, kind: u8) -> [u64; 2] {
+        [self.position, self.rest as u64 | (self.len as u64) << 32 | u64::from(kind) << 56]
+    }
+
+    #[inline]
+    pub(crate) fn decode([position, word]: [u64; 2]) -> (u8, Self) {
+        let (rest, len) = (word as u32 as usize, (word >> 32) as usize & 0xff_ffff);
+        ((word >> 56) as u8, Self { position, rest, len })
+    }
+
+    pub(crate) fn to_bytes(self, kind: u8) -> [u8; Self::HEADER] {
+        zerocopy::transmute!(self.encode(kind).map(u64::to_le))
+    }
+
+    #[inline]
+    pub(crate) fn from_bytes(bytes: [u8; Self::HEADER]) -> (u8, Self) {
+        let words: [u64; 2] = zerocopy::transmute!(bytes);
+        Self::decode(words.map(u64::from_le))
+    }
+
+    /// What is left after its first `len` bytes. Both must lie within `rest`.
+    pub(crate) fn after(self, len: usize) -> Self {
+        Self { position: self.position + len as u64, rest: self.rest - len, len: self.len - len }
+    }
+
+    #[inline]
+    pub(crate) fn end(self) -> u64 {
+        self.position + self.len as u64
+    }
+}

@@ -1,0 +1,166 @@
+//! What has been given to a channel and not yet acknowledged.
+
+use std::collections::VecDeque;
+
+use super::{Acks, Part};
+use crate::memory::Block;
+use crate::{Error, Result};
+
+#[derive(Debug)]
+struct Segment {
+    /// Nothing, if it was written straight into shared memory, from where it cannot be lost.
+    place: Option<(Block, usize)>,
+    start: u64,
+    end: u64,
+    /// The messages in it and before it.
+    messages: u64,
+}
+
+/// The unsent rest of a segment.
+#[derive(Debug)]
+pub(crate) struct Piece<'a> {
+    pub(crate) block: &'a Block,
+    pub(crate) offset: usize,
+    pub(crate) part: Part,
+    /// It is the whole segment.
+    pub(crate) whole: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Outbox {
+    segments: VecDeque<Segment>,
+    /// The next byte to send, and the index of its segment.
+    cursor: u64,
+    index: usize,
+    /// The highest that the cursor has been.
+    furthest: u64,
+    end: u64,
+    acks: Acks,
+    messages: u64,
+    acknowledged: u64,
+}
+
+impl Outbox {
+    /// The peer's latest word.
+    #[inline]
+    pub(crate) fn acks(&self) -> Acks {
+        self.acks
+    }
+
+    /// Messages ever added, and those of them that the peer has.
+    pub(crate) fn counts(&self) -> (u64, u64) {
+        (self.messages, self.acknowledged)
+    }
+
+    /// The bytes within which a message may start.
+    #[inline]
+    pub(crate) fn credit(&self) -> u64 {
+        self.acks.limit.get().saturating_sub(self.end)
+    }
+
+    #[inline]
+    pub(crate) fn unsent_bytes(&self) -> u64 {
+        self.end - self.cursor
+    }
+
+    pub(crate) fn unacknowledged_bytes(&self) -> u64 {
+        self.end - self.acks.landed.get()
+    }
+
+    /// Whether nothing that has ever been sent can still be on its way.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.acks.landed.get() == self.furthest
+    }
+
+    pub(crate) fn is_replaying(&self) -> bool {
+        self.cursor < self.furthest
+    }
+
+    /// Adds whole records. They join the last segment if they follow it and it has never left.
+    pub(crate) fn push(&mut self, block: &Block, offset: usize, len: usize, messages: u64) {
+        let start = self.end;
+        (self.end, self.messages) = (start + len as u64, self.messages + messages);
+        if let Some(last) = self.segments.back_mut().filter(|last| last.start >= self.furthest)
+            && let Some((held, at)) = &last.place
+            && held.is(block)
+            && at + (last.end - last.start) as usize == offset
+        {
+            (last.end, last.messages) = (self.end, self.messages);
+            return;
+        }
+        let place = Some((block.clone(), offset));
+        self.segments.push_back(Segment { place, start, end: self.end, messages: self.messages });
+    }
+
+    /// Counts records that are already in shared memory. Nothing may be unsent.
+    #[inline]
+    pub(crate) fn push_sent(&mut self, len: usize, messages: u64) -> Part {
+        assert_eq!(self.cursor, self.end);
+        let start = self.end;
+        (self.end, self.messages) = (start + len as u64, self.messages + messages);
+        self.segments.push_back(Segment {
+            place: None,
+            start,
+            end: self.end,
+            messages: self.messages,
+        });
+        self.advance(len);
+        Part { position: start, rest: len, len }
+    }
+
+    /// What to send next.
+    #[inline]
+    pub(crate) fn peek(&self) -> Option<Piece<'_>> {
+        let segment = self.segments.get(self.index)?;
+        let ((block, offset), rest) =
+            (segment.place.as_ref()?, (segment.end - self.cursor) as usize);
+        Some(Piece {
+            block,
+            offset: offset + (self.cursor - segment.start) as usize,
+            part: Part { position: self.cursor, rest, len: rest },
+            whole: self.cursor == segment.start,
+        })
+    }
+
+    /// Counts the first `len` bytes of the piece as sent.
+    #[inline]
+    pub(crate) fn advance(&mut self, len: usize) {
+        self.cursor += len as u64;
+        self.furthest = self.furthest.max(self.cursor);
+        self.index += usize::from(self.segments[self.index].end == self.cursor);
+    }
+
+    /// Goes back to the first byte that the peer may lack.
+    pub(crate) fn rewind(&mut self) {
+        (self.cursor, self.index) = (self.acks.landed.get(), 0);
+    }
+
+    /// Takes the peer's word. Returns whether more messages are now acknowledged.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self, acks: Acks) -> Result<bool> {
+        if acks.landed > self.furthest || acks.released > acks.landed {
+            return Err(Error::Protocol("it acknowledged bytes that were never sent"));
+        }
+        self.acks = Acks {
+            landed: self.acks.landed.max(acks.landed),
+            released: self.acks.released.max(acks.released),
+            limit: self.acks.limit.max(acks.limit),
+        };
+        let (landed, before) = (self.acks.landed.get(), self.acknowledged);
+        while let Some(segment) = self.segments.pop_front_if(|segment| segment.end <= landed) {
+            self.acknowledged = segment.messages;
+            self.index = self.index.saturating_sub(1);
+        }
+        self.cursor = self.cursor.max(landed);
+        Ok(self.acknowledged > before)
+    }
+
+    /// Frees the bytes of a channel that has ended. The counts stay.
+    pub(crate) fn abandon(&mut self) {
+        self.segments = VecDeque::new();
+    }
+
+    pub(crate) fn shrink(&mut self) {
+        self.segments.shrink_to(4);
+    }
+}

@@ -1,0 +1,130 @@
+//! What one SEND carries: a header, and then items that each start like a [`Part`].
+
+use slipring_fabric::Remote;
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Acks, Part};
+use crate::memory::Block;
+use crate::{Error, Result};
+
+/// The size of a posted receive.
+pub(crate) const PACKET_BYTES: usize = 4 << 10;
+/// The longest segment that is sent whole inside a packet.
+pub(crate) const EAGER_BYTES: usize = PACKET_BYTES - size_of::<Header>() - Part::HEADER;
+/// The length of every item but inline data.
+pub(crate) const ITEM_BYTES: usize = Part::HEADER + 16;
+
+const INLINE: u8 = 1;
+const MALFORMED: Error = Error::Protocol("it sent a malformed packet");
+
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Header {
+    /// See [`Credits`](super::Credits).
+    pub(crate) number: U32,
+    pub(crate) grant: U32,
+    pub(crate) acks: Acks,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Item<'a> {
+    Inline(Part, &'a [u8]),
+    /// It has been written at this offset of the receiver's ring.
+    InRing(Part, usize),
+    /// The receiver is to READ it from there.
+    Fetch(Part, Remote),
+    /// The first item of all: the token that came on the channel's socket.
+    Proof([u8; 16]),
+    WantRing,
+    /// A length of zero refuses.
+    Ring(usize, Remote),
+    /// Nothing more will be written to the ring.
+    RingDone,
+}
+
+/// Reads a packet's header, and returns the rest.
+pub(crate) fn open(packet: &[u8]) -> Result<(Header, &[u8])> {
+    Header::read_from_prefix(packet).map_err(|_| MALFORMED)
+}
+
+impl<'a> Item<'a> {
+    /// Takes the next item off `bytes`.
+    pub(crate) fn next(bytes: &mut &'a [u8]) -> Result<Self> {
+        let (header, rest) = bytes.split_first_chunk().ok_or(MALFORMED)?;
+        let (kind, part) = Part::from_bytes(*header);
+        if kind == INLINE {
+            let data;
+            (data, *bytes) = rest.split_at_checked(part.len).ok_or(MALFORMED)?;
+            return Ok(Self::Inline(part, data));
+        }
+        let body;
+        (body, *bytes) = rest.split_first_chunk::<16>().ok_or(MALFORMED)?;
+        let words = u128::from_le_bytes(*body);
+        let remote = Remote { address: words as u64, key: (words >> 64) as u32 };
+        match kind {
+            2 => Ok(Self::InRing(part, remote.address.try_into().map_err(|_| MALFORMED)?)),
+            3 => Ok(Self::Fetch(part, remote)),
+            4 => Ok(Self::Proof(*body)),
+            5 => Ok(Self::WantRing),
+            6 => Ok(Self::Ring(part.len, remote)),
+            7 => Ok(Self::RingDone),
+            _ => Err(MALFORMED),
+        }
+    }
+}
+
+/// A packet that is being written.
+#[derive(Debug)]
+pub(crate) struct Packet {
+    pub(crate) block: Block,
+    pub(crate) len: usize,
+}
+
+impl Packet {
+    pub(crate) fn new(block: Block) -> Self {
+        Self { block, len: size_of::<Header>() }
+    }
+
+    pub(crate) fn has_items(&self) -> bool {
+        self.len > size_of::<Header>()
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        PACKET_BYTES - self.len
+    }
+
+    fn append(&mut self, bytes: &[u8]) {
+        self.block.write(self.len, bytes);
+        self.len += bytes.len();
+    }
+
+    pub(crate) fn push(&mut self, item: Item<'_>) {
+        let place = |at: Remote| u128::from(at.address) | u128::from(at.key) << 64;
+        let none = Part::default();
+        let (kind, part, body) = match item {
+            Item::Inline(part, bytes) => {
+                self.append(&part.to_bytes(INLINE));
+                return self.append(bytes);
+            }
+            Item::InRing(part, offset) => (2, part, offset as u128),
+            Item::Fetch(part, at) => (3, part, place(at)),
+            Item::Proof(token) => (4, none, u128::from_le_bytes(token)),
+            Item::WantRing => (5, none, 0),
+            Item::Ring(len, at) => (6, Part { len, ..none }, place(at)),
+            Item::RingDone => (7, none, 0),
+        };
+        self.append([part.to_bytes(kind), body.to_le_bytes()].as_flattened());
+    }
+
+    /// Adds an inline part whose bytes are at `offset` of `source`.
+    pub(crate) fn push_inline(&mut self, part: Part, source: &Block, offset: usize) {
+        self.push(Item::Inline(part, &[]));
+        self.block.write_view(self.len, source.view(offset, part.len));
+        self.len += part.len;
+    }
+
+    pub(crate) fn finish(&self, (number, grant): (u32, u32), acks: Acks) {
+        self.block.write(0, Header { number: number.into(), grant: grant.into(), acks }.as_bytes());
+    }
+}

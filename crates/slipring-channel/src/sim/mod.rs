@@ -1,0 +1,135 @@
+//! Whole contexts on simulated adapters and sockets, run from a seed on a virtual clock.
+//!
+//! Nothing happens unless the caller [steps](Simulation::step) and polls, all on one thread. So a call
+//! that would have to wait gives [`TimedOut`](crate::Error::TimedOut) at once.
+//!
+//! ```
+//! use slipring_channel::sim::{Profile, Simulation};
+//! use slipring_channel::{Config, Event};
+//!
+//! let simulation = Simulation::new(7);
+//! let [mut client, mut server] =
+//!     [(); 2].map(|()| simulation.process(Some(Profile::roce())).context(&Config::default()).unwrap());
+//! let channel = client.connect(server.listen("10.0.0.1:7000")?)?;
+//! while client.poll()? != Some(Event::Connected(channel)) {
+//!     server.poll()?;
+//!     simulation.step();
+//!     simulation.advance(std::time::Duration::from_micros(1));
+//! }
+//! # Ok::<(), slipring_channel::Error>(())
+//! ```
+
+mod process;
+mod relay;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+pub use process::Process;
+use process::Simulated;
+use relay::Relay;
+use slipring_link::Options;
+pub use slipring_soft::sim::{Fault, Network, Profile, Switch};
+
+use crate::host::{Mailbox, lock};
+
+#[derive(Debug, Clone)]
+struct Listener {
+    process: Weak<Simulated>,
+    options: Options,
+    mailbox: Weak<Mailbox>,
+    alive: Weak<()>,
+}
+
+#[derive(Debug)]
+struct World {
+    network: Network,
+    epoch: Instant,
+    listeners: Mutex<BTreeMap<SocketAddr, Listener>>,
+    balancers: Mutex<BTreeMap<SocketAddr, Vec<SocketAddr>>>,
+    relays: Mutex<Vec<Relay>>,
+}
+
+impl World {
+    fn now(&self) -> Instant {
+        self.epoch + self.network.now()
+    }
+
+    fn below(&self, bound: usize) -> usize {
+        (self.network.random() % bound as u64) as usize
+    }
+}
+
+/// Processes that can reach each other.
+#[derive(Debug)]
+pub struct Simulation {
+    world: Arc<World>,
+    processes: Mutex<Vec<Arc<Simulated>>>,
+}
+
+impl Simulation {
+    /// An empty world whose every choice follows from `seed`. Its network has the default [`Switch`].
+    pub fn new(seed: u64) -> Self {
+        let network = Network::new(seed);
+        network.set_manual(true);
+        network.set_switch(Switch::default());
+        let (listeners, balancers, relays) = Default::default();
+        let world = World { network, epoch: Instant::now(), listeners, balancers, relays };
+        Self { world: Arc::new(world), processes: Mutex::default() }
+    }
+
+    /// The RDMA network, with its clock and its list of broken rules.
+    pub fn network(&self) -> &Network {
+        &self.world.network
+    }
+
+    /// Starts a process on a host of its own, which has an adapter if it is given one.
+    ///
+    /// Two processes share memory only if a context requires that transport.
+    pub fn process(&self, adapter: Option<Profile>) -> Process {
+        let process = Process::new(self.world.clone(), adapter);
+        lock(&self.processes).push(process.0.clone());
+        process
+    }
+
+    /// Has each connection to `address` go to one of `backends`, chosen at random.
+    pub fn balance(&self, address: SocketAddr, backends: &[SocketAddr]) {
+        lock(&self.world.balancers).insert(address, backends.into());
+    }
+
+    /// Breaks a TCP connection, chosen at random. The bytes on their way are lost.
+    pub fn cut_socket(&self) {
+        let mut relays = lock(&self.world.relays);
+        if !relays.is_empty() {
+            let index = self.world.below(relays.len());
+            relays.remove(index);
+        }
+    }
+
+    /// Lets some of what can happen now happen. Returns `false` only if nothing can.
+    pub fn step(&self) -> bool {
+        let mut moved =
+            (0..=self.world.below(32)).fold(false, |moved, _| self.world.network.step() | moved);
+        let processes = lock(&self.processes).clone();
+        moved |= processes.iter().fold(false, |moved, process| process.step() | moved);
+        lock(&self.world.relays).retain_mut(|relay| {
+            let carried = relay.step(&self.world);
+            moved |= carried != Some(false);
+            carried.is_some()
+        });
+        moved
+    }
+
+    /// Lets virtual time pass.
+    pub fn advance(&self, time: Duration) {
+        self.world.network.advance(time);
+    }
+}
+
+impl Drop for Simulation {
+    fn drop(&mut self) {
+        lock(&self.processes).iter().for_each(|process| process.kill());
+    }
+}

@@ -1,0 +1,299 @@
+//! A simulated process as a context's host. Its housekeeper and its workers run when it is stepped.
+
+use std::fmt;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
+
+use super::{Fault, Listener, Profile, Relay, World};
+use crate::context::Core;
+use crate::host::{Alarm, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mail, Mailbox, lock};
+use crate::memory::Meters;
+use crate::{Config, Context, Error, Result};
+
+/// Who gets the result of a handshake.
+enum Caller {
+    Client(Dial),
+    Server(Weak<Mailbox>),
+}
+
+#[derive(Default)]
+struct State {
+    jobs: Vec<Job>,
+    meetings: Vec<(Meeting, Caller)>,
+    orphans: Vec<Box<Core>>,
+    alarms: Vec<(Arc<Mutex<Option<Instant>>>, Weak<Mailbox>)>,
+    next_beat: Option<Instant>,
+    /// Each rail that it opens is an adapter of the network.
+    adapters: Vec<usize>,
+    link_down: bool,
+    frozen: bool,
+    isolated: bool,
+    dead: bool,
+}
+
+pub(super) struct Simulated {
+    this: Weak<Self>,
+    world: Arc<World>,
+    profile: Option<Profile>,
+    incarnation: u128,
+    directory: Directory,
+    meters: Meters,
+    state: Mutex<State>,
+}
+
+/// A process in a [`Simulation`](super::Simulation).
+#[derive(Debug, Clone)]
+pub struct Process(pub(super) Arc<Simulated>);
+
+impl Process {
+    pub(super) fn new(world: Arc<World>, profile: Option<Profile>) -> Self {
+        let (incarnation, (directory, meters, state)) =
+            (world.network.random().into(), Default::default());
+        Self(Arc::new_cyclic(|this| Simulated {
+            this: this.clone(),
+            world,
+            profile,
+            incarnation,
+            directory,
+            meters,
+            state,
+        }))
+    }
+
+    /// Makes a context in it.
+    pub fn context(&self, config: &Config) -> Result<Context> {
+        Context::on(self.0.clone(), config)
+    }
+
+    /// Arranges a fault on its adapter.
+    pub fn inject(&self, fault: Fault) {
+        let mut state = lock(&self.0.state);
+        if matches!(fault, Fault::LinkDown | Fault::LinkUp) {
+            state.link_down = fault == Fault::LinkDown;
+        }
+        state.adapters.iter().for_each(|&adapter| self.0.world.network.inject(adapter, fault));
+    }
+
+    /// Stops or continues its heartbeats and handshakes. The caller stops polling its contexts.
+    pub fn freeze(&self, frozen: bool) {
+        lock(&self.0.state).frozen = frozen;
+    }
+
+    /// Holds up all its TCP traffic, or lets it through again.
+    pub fn isolate(&self, isolated: bool) {
+        lock(&self.0.state).isolated = isolated;
+    }
+
+    /// Ends it with no goodbye. The caller then drops its contexts.
+    pub fn kill(&self) {
+        self.0.kill();
+    }
+}
+
+fn is_ready(fd: PollFd<'_>) -> bool {
+    rustix::event::poll(&mut [fd], Some(&Timespec::default())) == Ok(1)
+}
+
+impl Simulated {
+    pub(super) fn is_isolated(&self) -> bool {
+        lock(&self.state).isolated
+    }
+
+    pub(super) fn kill(&self) {
+        let state =
+            std::mem::replace(&mut *lock(&self.state), State { dead: true, ..State::default() });
+        drop(state);
+        lock(&self.world.relays)
+            .retain(|relay| !relay.processes.iter().any(|process| process.ptr_eq(&self.this)));
+    }
+
+    /// Returns whether anything happened, or waits only for its turn.
+    pub(super) fn step(&self) -> bool {
+        let (now, mut state) = (self.world.now(), lock(&self.state));
+        if state.frozen || state.dead {
+            return false;
+        }
+        let beats = state.next_beat.is_none_or(|time| time <= now);
+        if beats {
+            state.next_beat = Some(now + HEARTBEAT);
+            self.directory.beat();
+        }
+        let mut moved = beats || !state.jobs.is_empty();
+        state.alarms.retain(|(alarm, mailbox)| {
+            let rings = lock(alarm).take_if(|time| *time <= now).is_some();
+            moved |= rings;
+            mailbox.upgrade().inspect(|mailbox| _ = rings.then(|| mailbox.ring())).is_some()
+        });
+        state.meetings.retain_mut(|(meeting, caller)| {
+            moved |= meeting.interest().0.is_none_or(is_ready);
+            meeting.poll(now).map(|result| self.conclude(caller, result)).is_none()
+        });
+
+        // These call back into the host.
+        let (mut jobs, mut orphans) =
+            (std::mem::take(&mut state.jobs), std::mem::take(&mut state.orphans));
+        drop(state);
+        jobs.retain_mut(|job| self.world.below(3) > 0 || !job());
+        orphans.retain_mut(|core| {
+            moved |= is_ready(PollFd::new(&**core, PollFlags::IN));
+            core.linger().inspect(|may_sleep| moved |= !may_sleep).is_some()
+        });
+        let mut state = lock(&self.state);
+        state.jobs.append(&mut jobs);
+        state.orphans.append(&mut orphans);
+        moved
+    }
+
+    fn conclude(&self, caller: &Caller, result: slipring_link::Result<slipring_link::Standby>) {
+        match caller {
+            Caller::Client(dial) => self.directory.dialed(dial, result),
+            Caller::Server(mailbox) => {
+                let guest = result.ok().and_then(|standby| self.directory.receive(standby));
+                guest
+                    .zip(mailbox.upgrade())
+                    .into_iter()
+                    .for_each(|(guest, mailbox)| mailbox.post(Mail::Arrived(guest)));
+            }
+        }
+    }
+
+    fn meet(
+        &self,
+        socket: std::os::fd::OwnedFd,
+        options: &Options,
+        address: SocketAddr,
+        caller: Caller,
+    ) {
+        let call = if let Caller::Client(dial) = &caller { Some(dial.call.clone()) } else { None };
+        let identity = (self.incarnation, self.profile.is_some());
+        let meeting =
+            Meeting::simulated((socket, address), options, call, identity, self.world.now());
+        lock(&self.state).meetings.push((meeting, caller));
+    }
+
+    /// The live listener that a call to `address` reaches.
+    fn find(&self, address: SocketAddr) -> Option<(Listener, Arc<Self>)> {
+        let backends = lock(&self.world.balancers).get(&address).cloned().unwrap_or(vec![address]);
+        let backend = backends.get(self.world.below(backends.len().max(1)))?;
+        let listener = lock(&self.world.listeners)
+            .get(backend)
+            .filter(|listener| listener.alive.strong_count() > 0)?
+            .clone();
+        let process = listener.process.upgrade().filter(|process| !lock(&process.state).dead)?;
+        Some((listener, process))
+    }
+}
+
+impl Host for Simulated {
+    fn now(&self) -> Instant {
+        self.world.now()
+    }
+
+    fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm> {
+        let alarm = Arc::<Mutex<_>>::default();
+        lock(&self.state).alarms.push((alarm.clone(), Arc::downgrade(mailbox)));
+        Ok(Alarm::Virtual(alarm))
+    }
+
+    fn random(&self) -> Result<u64> {
+        Ok(self.world.network.random())
+    }
+
+    fn memory(&self) -> (Meters, Option<usize>) {
+        (self.meters.clone(), None)
+    }
+
+    fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    fn listen(
+        &self,
+        addresses: &[SocketAddr],
+        options: &Options,
+        mailbox: &Arc<Mailbox>,
+    ) -> Result<(SocketAddr, Listening)> {
+        let (&address, alive) =
+            (addresses.first().ok_or(Error::os("listen", ErrorKind::NotFound))?, Arc::new(()));
+        let (process, options) = (self.this.clone(), options.clone());
+        let listener = Listener {
+            process,
+            options,
+            mailbox: Arc::downgrade(mailbox),
+            alive: Arc::downgrade(&alive),
+        };
+        lock(&self.world.listeners).insert(address, listener);
+        Ok((address, Box::new(alive)))
+    }
+
+    fn dial(self: Arc<Self>, dial: Dial) {
+        let found =
+            dial.address.parse().ok().and_then(|address| Some((address, self.find(address)?)));
+        let connected = found.ok_or(ErrorKind::ConnectionRefused.into()).and_then(
+            |(address, (listener, server))| {
+                let (relay, [near, far]) = Relay::new([self.this.clone(), server.this.clone()])?;
+                lock(&self.world.relays).push(relay);
+                server.meet(
+                    far,
+                    &listener.options,
+                    ([127, 0, 0, 1], 0).into(),
+                    Caller::Server(listener.mailbox),
+                );
+                std::io::Result::Ok((near, address))
+            },
+        );
+        match connected {
+            Ok((socket, address)) => {
+                self.meet(socket, &dial.options.clone(), address, Caller::Client(dial))
+            }
+            Err(error) => self
+                .directory
+                .dialed(&dial, Err(slipring_fabric::Error::os("connect", error).into())),
+        }
+    }
+
+    fn run(&self, job: Job) {
+        let mut state = lock(&self.state);
+        if !state.dead {
+            state.jobs.push(job);
+        }
+    }
+
+    fn open_adapter(
+        &self,
+        _: &Options,
+        _: IpAddr,
+        sizes: Sizes,
+    ) -> slipring_fabric::Result<(AnyProvider, QueueMaker)> {
+        let profile = self
+            .profile
+            .clone()
+            .ok_or(slipring_fabric::Error::Invalid("this host has no adapter"))?;
+        let shared =
+            if sizes.shared_receives { profile.capabilities.completion_depth / 2 } else { 0 };
+        let (adapter, mut state) =
+            (self.world.network.adapter(profile).with_shared_receives(shared), lock(&self.state));
+        state.adapters.push(adapter.index());
+        if state.link_down {
+            self.world.network.inject(adapter.index(), Fault::LinkDown);
+        }
+        Ok(QueueMaker::simulated(adapter))
+    }
+
+    fn adopt(&self, core: Box<Core>) {
+        if !lock(&self.state).dead {
+            lock(&self.state).orphans.push(core);
+        }
+    }
+}
+
+impl fmt::Debug for Simulated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulated").field("incarnation", &self.incarnation).finish_non_exhaustive()
+    }
+}

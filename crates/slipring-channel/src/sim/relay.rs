@@ -1,0 +1,49 @@
+//! A TCP connection: two socket pairs, and bytes that cross between them in pieces of any length.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Weak;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::{Simulated, World};
+
+#[derive(Debug)]
+pub(super) struct Relay {
+    inner: [UnixStream; 2],
+    pub(super) processes: [Weak<Simulated>; 2],
+}
+
+impl Relay {
+    /// Returns it with the two ends.
+    pub(super) fn new(processes: [Weak<Simulated>; 2]) -> std::io::Result<(Self, [OwnedFd; 2])> {
+        let ((near, a), (far, b)) = (UnixStream::pair()?, UnixStream::pair()?);
+        Ok((Self { inner: [a, b], processes }, [near.into(), far.into()]))
+    }
+
+    /// Returns whether bytes crossed, or `None` once the connection has ended.
+    pub(super) fn step(&mut self, world: &World) -> Option<bool> {
+        if self.processes.iter().filter_map(Weak::upgrade).any(|process| process.is_isolated()) {
+            return Some(false);
+        }
+        let mut moved = false;
+        for (from, to) in [(&self.inner[0], &self.inner[1]), (&self.inner[1], &self.inner[0])] {
+            let mut bytes = [std::mem::MaybeUninit::uninit(); 32 << 10];
+            let len = if world.below(4) == 0 { 1 + world.below(100) } else { bytes.len() };
+            let waiting = match recv(from, &mut bytes[..len], RecvFlags::DONTWAIT | RecvFlags::PEEK)
+            {
+                Err(Errno::AGAIN) => continue,
+                Ok((_, 0)) | Err(_) => return None,
+                Ok(((waiting, _), _)) => waiting,
+            };
+            let sent = match send(to, waiting, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+                Err(Errno::AGAIN) => continue,
+                // What the closed end had sent must still arrive.
+                sent => sent.unwrap_or(waiting.len()),
+            };
+            moved |= recv(from, &mut waiting[..sent], RecvFlags::DONTWAIT).is_ok();
+        }
+        Some(moved)
+    }
+}

@@ -1,0 +1,67 @@
+//! What a context says about itself and its channels.
+
+use std::net::SocketAddr;
+
+use crate::{Error, Transport};
+
+/// How a channel's outgoing messages travel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Lane {
+    /// Through a ring: in shared memory, or by WRITE into the peer's.
+    Ring,
+    /// By SEND into posted receives.
+    SendReceive,
+    /// On the handshake's socket.
+    Socket,
+}
+
+/// The state of a channel.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Status {
+    /// What it sends on. There is none while it connects, or waits for a required one to heal.
+    pub transport: Option<Transport>,
+    /// How it sends there.
+    pub lane: Option<Lane>,
+    /// Why each better transport is not in use. After a failure this gives the first cause.
+    pub reason: String,
+    /// Where it runs, for people: on verbs, the device, port and GID.
+    pub route: String,
+    /// The peer's end of the handshake.
+    pub peer_addr: Option<SocketAddr>,
+    /// How often it has changed transport.
+    pub moves: u64,
+    /// Messages given to it.
+    pub sent: u64,
+    /// How many of those, counted from the first, the peer's library is known to have.
+    pub acknowledged: u64,
+    /// Bytes that it keeps until they are acknowledged.
+    pub unacknowledged_bytes: u64,
+    /// Bytes that have arrived and not been read.
+    pub unread_bytes: u64,
+    /// Why it has ended, if it has.
+    pub error: Option<Error>,
+}
+
+/// What a context holds now.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Channels, with those that are still saying goodbye.
+    pub channels: usize,
+    /// Shared-memory channels that are polled. The others must ring to be noticed.
+    pub polled_channels: usize,
+    /// Queue pairs in use.
+    pub queue_pairs: usize,
+    /// Queue pairs that wait to be used again.
+    pub cached_queue_pairs: usize,
+    /// The size of its memory cache.
+    pub cache_bytes: usize,
+    /// Memory that it has registered with adapters.
+    pub locked_bytes: usize,
+    /// READs and WRITEs under way: see [`Tuning::max_outstanding`](crate::Tuning::max_outstanding).
+    pub outstanding: usize,
+    /// Work requests that it has ever posted.
+    pub work_requests: u64,
+}

@@ -1,0 +1,228 @@
+//! Many channels under random faults, from a seed. `cargo xtask simulate` runs other seeds.
+//!
+//! Every message is checked as it is read, and memory all along. Then the faults stop, and every channel
+//! must return to its best transport, move data with no help from a timer, and close leaving nothing.
+
+mod common;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use common::{MILLISECOND, Place, SECOND, World};
+use slipring_channel::sim::{Fault, Profile, Switch};
+use slipring_channel::{Config, Error, Transport};
+
+struct Run {
+    world: World,
+    channels: Vec<[Place; 2]>,
+    best: Transport,
+    /// The most that one direction may hold at one end.
+    bound: u64,
+    budget: usize,
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut world = World::new(seed);
+        let random = &mut world.random;
+        let (required, best) = match random.u8(..8) {
+            0 | 1 => (Some(Transport::Shm), Transport::Shm),
+            2 => (Some(Transport::Sim), Transport::Sim),
+            3 => (Some(Transport::Tcp), Transport::Tcp),
+            _ => (None, Transport::Sim),
+        };
+        let profiles =
+            [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
+        let profile = random.choice(profiles).unwrap();
+        let window = random.choice([4 << 10, 64 << 10, 1 << 20]).unwrap();
+        let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
+        let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
+        let cap = random.choice([1, 4, 64]).unwrap();
+        for _ in 0..3 {
+            let config = Config::default()
+                .options(|options| options.transport(required))
+                .memory_budget(budget)
+                .shared_receives(world.random.bool())
+                .tuning(|tuning| {
+                    tuning.window_bytes(window).max_outstanding(cap).idle_after(100 * MILLISECOND)
+                })
+                .tuning(|tuning| tuning.peer_timeout(40 * SECOND).resume_timeout(40 * SECOND));
+            world.start(Some(profile.clone()), &config);
+        }
+        world.set_longest(longest);
+        let channels =
+            (0..6).map(|index| world.connect(index % 3, (index + 1 + index / 3) % 3)).collect();
+        Self { world, channels, best, bound: (window + longest + 32) as u64, budget }
+    }
+
+    fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        self.channels.clone().into_iter().flatten()
+    }
+
+    fn disturb(&mut self) {
+        let World { programs, simulation, random, .. } = &mut self.world;
+        let (program, channel) =
+            self.channels[random.usize(..self.channels.len())][random.usize(..2)];
+        let program = &mut programs[program];
+        match random.u8(..32) {
+            0 => program.process.inject(Fault::LinkDown),
+            1..4 => program.process.inject(Fault::LinkUp),
+            4 => program.process.inject(Fault::FailMidWrite),
+            5 => program.process.inject(Fault::FailAfterDelivery),
+            6 => program.process.inject(Fault::FullAfter(random.usize(..3))),
+            7 => program.process.inject(
+                random.choice([Fault::QueuePairsFatal, Fault::DeviceFatal, Fault::Hang]).unwrap(),
+            ),
+            8 | 9 => simulation.cut_socket(),
+            10 => program.process.isolate(random.u8(..3) == 0),
+            11 | 12 => _ = program.call().hold_on_tcp(channel, random.u8(..3) == 0),
+            13 | 14 => program.pause(channel, random.bool()),
+            15 => program.stalled = random.u8(..3) == 0,
+            16 => {
+                let mut switch = Switch::default();
+                (switch.loss, switch.delay) =
+                    (random.f64() / 10.0, Duration::from_micros(random.u64(..200)));
+                simulation.network().set_switch(switch);
+            }
+            _ => program.send(channel, random.u64(..60)),
+        }
+    }
+
+    fn check_memory(&self) {
+        for status in self.places().map(|place| self.world.status(place)) {
+            assert!(status.error.is_none(), "a channel died:\n{}", self.world.describe());
+            assert!(
+                status.unacknowledged_bytes.max(status.unread_bytes) <= self.bound,
+                "{status:?}"
+            );
+        }
+        for usage in self.world.programs.iter().map(|program| program.context.usage()) {
+            assert!(usage.locked_bytes <= self.budget, "{usage:?}");
+            assert!(usage.cache_bytes as u64 <= 64 * self.bound + (16 << 20), "{usage:?}");
+        }
+    }
+
+    fn suffer(&mut self) {
+        for round in 0..300 {
+            self.disturb();
+            // Now and then, long enough for retries and timers.
+            if round % 30 == 29 {
+                let time = self.world.random.u32(..1200) * MILLISECOND;
+                self.world.stride = 50 * MILLISECOND;
+                self.world.run_for(time);
+            }
+            // All of this must take less than the peers' patience.
+            self.world.stride = MILLISECOND;
+            (0..self.world.random.u8(..24)).for_each(|_| self.world.step());
+            self.check_memory();
+        }
+    }
+
+    fn heal(&mut self) {
+        for (program, channel) in self.places() {
+            let program = &mut self.world.programs[program];
+            program.process.inject(Fault::LinkUp);
+            program.process.isolate(false);
+            program.stalled = false;
+            program.pause(channel, false);
+            program.call().hold_on_tcp(channel, false).unwrap();
+        }
+        self.world.simulation.network().set_switch(Switch::default());
+        self.world.stride = 50 * MILLISECOND;
+        // Arranged faults and hung queue pairs show only under traffic, so it takes a round with none.
+        for _ in 0..20 {
+            let moves =
+                |run: &Self| run.places().map(|place| run.world.status(place).moves).sum::<u64>();
+            let (before, places, best) =
+                (moves(self), Vec::from_iter(self.places()), Some(self.best));
+            self.deliver(40, 60 * SECOND);
+            self.world.run_until(60 * SECOND, |world| {
+                places.iter().all(|&place| world.status(place).transport == best)
+            });
+            self.world.run_for(SECOND);
+            if moves(self) == before {
+                return;
+            }
+        }
+        panic!("the channels never settled:\n{}", self.world.describe());
+    }
+
+    #[track_caller]
+    fn deliver(&mut self, count: u64, limit: Duration) {
+        self.places().for_each(|place| self.world.send(place, count));
+        self.world
+            .run_until(limit, |world| self.channels.iter().all(|&ends| world.has_delivered(ends)));
+        self.check_memory();
+    }
+
+    fn close(mut self) {
+        for [near, _] in &self.channels {
+            self.world.programs[near.0].call().finish(near.1).unwrap();
+        }
+        self.world.run_until(60 * SECOND, |world| {
+            self.channels.iter().all(|ends| world.end(ends[1]).finished)
+        });
+        for (program, channel) in self.places() {
+            let closed = self.world.programs[program].call().try_close(channel);
+            assert!(
+                closed.is_ok()
+                    || closed.is_err_and(|close| matches!(close.error, Error::WouldBlock))
+            );
+        }
+        self.world.run_for(20 * SECOND);
+        for (program, channel) in self.places() {
+            let closed = self.world.programs[program].call().try_close(channel);
+            assert!(
+                closed.is_ok()
+                    || closed.is_err_and(|close| matches!(close.error, Error::NoChannel))
+            );
+        }
+        self.world.run_for(15 * SECOND);
+        for usage in self.world.programs.iter().map(|program| program.context.usage()) {
+            let held = [
+                usage.channels,
+                usage.queue_pairs,
+                usage.cache_bytes,
+                usage.locked_bytes,
+                usage.outstanding,
+            ];
+            assert_eq!(held, [0; 5], "{usage:?}");
+        }
+        let network = self.world.simulation.network();
+        assert_eq!((network.census().queue_pairs, network.locked_memory()), (0, 0));
+        self.world.assert_lawful();
+    }
+}
+
+/// Returns a summary of how the run went.
+fn run(seed: u64) -> String {
+    let mut run = Run::new(seed);
+    run.suffer();
+    run.heal();
+    // This leaves too little time for timers to rescue more than a few stalls.
+    run.world.stride = MILLISECOND / 10;
+    run.deliver(100, 500 * MILLISECOND);
+    run.world.stride = 50 * MILLISECOND;
+    let summary = format!("{:?} {}", run.world.now(), run.world.describe());
+    run.close();
+    summary
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SLIPRING_SEEDS") else { return 0..48 };
+    let (first, end) = text.split_once("..").expect("SLIPRING_SEEDS is like 100..200");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order_whatever_breaks() {
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed)).is_err();
+    if let Some(seed) = seeds().find(fails) {
+        panic!("seed {seed} failed; repeat it with `cargo xtask simulate --seed {seed}`");
+    }
+}
+
+#[test]
+fn same_seed_gives_the_same_run() {
+    assert_eq!(run(5), run(5));
+}

@@ -1,0 +1,223 @@
+//! Connecting queue pairs on an adapter, real or simulated, by an offer and its answer.
+//!
+//! The end that begins [prepares](QueueMaker::prepare) a queue pair and sends its offer. The other
+//! prepares one for that offer and sends its own. Each then [joins](Prepared::join) the other's.
+
+use std::net::{IpAddr, SocketAddr};
+
+use slipring_fabric::route::{Address, GidHints, GidKind, Path};
+use slipring_fabric::{Depths, Error, QueueId, Result};
+use slipring_soft::sim;
+use slipring_verbs::cm::{self, Progress};
+use slipring_verbs::{Port, QueuePair, UnconnectedQueuePair, Verbs};
+
+use crate::provider::Choice;
+use crate::{AnyProvider, Options};
+
+const MALFORMED: Error = Error::Invalid("the peer's offer is malformed");
+
+/// How much an adapter's provider holds.
+#[derive(Debug, Clone, Copy)]
+pub struct Sizes {
+    /// Entries in its completion queue, unless the device allows fewer.
+    pub completions: usize,
+    /// Whether it has a shared receive queue, of half that depth.
+    pub shared_receives: bool,
+    /// Queue pairs kept for use again.
+    pub cached_queues: usize,
+}
+
+/// Makes the queue pairs of one provider, on any thread. Its calls can block.
+#[derive(Debug, Clone)]
+pub struct QueueMaker(Maker);
+
+#[derive(Debug, Clone)]
+enum Maker {
+    Verbs(slipring_verbs::QueueMaker, IpAddr),
+    Sim(sim::QueueMaker, usize),
+}
+
+/// An address, one byte that asks for rdma_cm, and in an answer with that, where to call.
+struct Offer<'a> {
+    address: Address,
+    rdma_cm: bool,
+    invitation: &'a [u8],
+}
+
+impl<'a> Offer<'a> {
+    fn to_bytes(&self) -> Vec<u8> {
+        [&self.address.to_bytes()[..], &[self.rdma_cm.into()], self.invitation].concat()
+    }
+
+    fn read(bytes: &'a [u8]) -> Result<Self> {
+        let (address, rest) = bytes.split_at_checked(32).ok_or(MALFORMED)?;
+        let (&rdma_cm, invitation) = rest.split_first().ok_or(MALFORMED)?;
+        Ok(Self { address: Address::from_bytes(address)?, rdma_cm: rdma_cm != 0, invitation })
+    }
+}
+
+impl QueueMaker {
+    /// Opens the adapter that `options` name, or else the one that suits `local_ip`.
+    pub fn open(options: &Options, local_ip: IpAddr, sizes: Sizes) -> Result<(AnyProvider, Self)> {
+        let port = Port::open(&options.verbs, Some(local_ip))?;
+        let limits = port.device().limits();
+        let mut depth = sizes.completions.min(limits.completion_depth);
+        if sizes.shared_receives {
+            depth = depth.min(2 * limits.shared_receive_depth.max(1));
+        }
+        let mut verbs = Verbs::new(port, depth)?.with_queue_cache(sizes.cached_queues);
+        if sizes.shared_receives {
+            verbs = verbs.with_shared_receives(depth / 2)?;
+        }
+        let maker = Maker::Verbs(verbs.maker().clone(), local_ip);
+        Ok((AnyProvider(Choice::Verbs(verbs.into())), Self(maker)))
+    }
+
+    /// The same for a simulated adapter.
+    pub fn simulated(adapter: sim::Adapter) -> (AnyProvider, Self) {
+        let maker = Maker::Sim(adapter.maker(), adapter.index());
+        (AnyProvider(Choice::Sim(adapter.into())), Self(maker))
+    }
+
+    /// Reads the port's addresses again, which a flapping link may have changed.
+    pub fn refresh(&self) -> Result<()> {
+        if let Maker::Verbs(maker, _) = &self.0 { maker.refresh() } else { Ok(()) }
+    }
+
+    /// How many queue pairs wait to be used again.
+    pub fn cached(&self) -> usize {
+        if let Maker::Verbs(maker, _) = &self.0 { maker.cached() } else { 0 }
+    }
+
+    /// Makes a queue pair. The end that answers gives the peer's offer.
+    pub fn prepare(&self, depths: Depths, answering: Option<&[u8]>) -> Result<Prepared> {
+        let theirs = answering.map(Offer::read).transpose()?;
+        let (maker, local_ip) = match &self.0 {
+            Maker::Verbs(maker, local_ip) => (maker, *local_ip),
+            Maker::Sim(maker, index) => {
+                let (id, address) = maker.prepare(depths, GidHints::default())?;
+                let queue = SimQueue { maker: maker.clone(), id: Some(id) };
+                return Ok(Prepared {
+                    offer: Offer { address, rdma_cm: false, invitation: &[] }.to_bytes(),
+                    route: format!("simulated adapter {index}"),
+                    stage: Stage::Sim { queue, address, begins: theirs.is_none() },
+                });
+            }
+        };
+        let queue = maker.prepare(depths)?;
+        let (address, route) = (queue.address(), queue.port().to_string());
+        let rdma_cm = queue.port().wants_rdma_cm() || theirs.as_ref().is_some_and(|o| o.rdma_cm);
+        let mut invitation = Vec::new();
+        let stage = if rdma_cm && theirs.is_some() {
+            // Only on RoCE does the GID give the adapter's IP address.
+            let ip = if address.kind == GidKind::InfiniBand { local_ip } else { address.gid.ip() };
+            let listener = cm::Listener::bind(SocketAddr::new(ip.to_canonical(), 0))?;
+            let password = crate::random()?;
+            invitation = [&password[..], listener.local_addr().to_string().as_bytes()].concat();
+            Stage::Listening { queue, listener, password }
+        } else {
+            Stage::Unconnected(queue)
+        };
+        Ok(Prepared {
+            offer: Offer { address, rdma_cm, invitation: &invitation }.to_bytes(),
+            route,
+            stage,
+        })
+    }
+}
+
+/// A simulated queue pair that is destroyed unless its adapter takes it.
+#[derive(Debug)]
+struct SimQueue {
+    maker: sim::QueueMaker,
+    id: Option<QueueId>,
+}
+
+impl Drop for SimQueue {
+    fn drop(&mut self) {
+        self.id.into_iter().for_each(|id| self.maker.discard(id));
+    }
+}
+
+#[derive(Debug)]
+enum Stage {
+    Unconnected(UnconnectedQueuePair),
+    Listening { queue: UnconnectedQueuePair, listener: cm::Listener, password: [u8; 16] },
+    Connecting(cm::Connecting),
+    Connected(QueuePair),
+    Sim { queue: SimQueue, address: Address, begins: bool },
+    SimConnected(SimQueue),
+}
+
+/// A queue pair on its way to being connected.
+#[derive(Debug)]
+pub struct Prepared {
+    offer: Vec<u8>,
+    route: String,
+    stage: Stage,
+}
+
+impl Prepared {
+    /// What the peer must be told.
+    pub fn offer(&self) -> &[u8] {
+        &self.offer
+    }
+
+    /// Where it runs, for people.
+    pub fn route(&self) -> &str {
+        &self.route
+    }
+
+    /// Whether it can be [added](AnyProvider::add) to its provider.
+    pub fn is_connected(&self) -> bool {
+        matches!(self.stage, Stage::Connected(_) | Stage::SimConnected(_))
+    }
+
+    /// Goes as far as it can towards the peer that made `offer`. With rdma_cm, call it again every
+    /// millisecond or so until it is connected.
+    pub fn join(self, offer: &[u8]) -> Result<Self> {
+        let theirs = Offer::read(offer)?;
+        let stage = match self.stage {
+            Stage::Unconnected(queue) if theirs.rdma_cm => {
+                let (password, text) = theirs.invitation.split_at_checked(16).ok_or(MALFORMED)?;
+                let address = std::str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+                Stage::Connecting(cm::Connecting::start(
+                    queue,
+                    address.ok_or(MALFORMED)?,
+                    password,
+                )?)
+            }
+            Stage::Unconnected(queue) => Stage::Connected(queue.connect(&theirs.address)?),
+            Stage::Listening { queue, mut listener, password } => {
+                match listener.next_request()?.filter(|call| call.data().starts_with(&password)) {
+                    Some(call) => Stage::Connecting(call.accept(queue, &[])?),
+                    None => Stage::Listening { queue, listener, password },
+                }
+            }
+            Stage::Connecting(connecting) => match connecting.advance()? {
+                Progress::Pending(connecting) => Stage::Connecting(connecting),
+                Progress::Connected(queue, _) => Stage::Connected(queue),
+            },
+            Stage::Sim { queue, address, begins } => {
+                let path = Path::between(&address, &theirs.address)?;
+                queue.maker.connect(queue.id.unwrap_or_default(), path, begins)?;
+                Stage::SimConnected(queue)
+            }
+            connected => connected,
+        };
+        Ok(Self { stage, ..self })
+    }
+}
+
+impl AnyProvider {
+    /// Takes a connected queue pair that came from this provider's [`QueueMaker`].
+    pub fn add(&mut self, prepared: Prepared) -> Result<QueueId> {
+        match (&mut self.0, prepared.stage) {
+            (Choice::Verbs(verbs), Stage::Connected(queue)) => Ok(verbs.add(queue)),
+            (Choice::Sim(_), Stage::SimConnected(mut queue)) => {
+                Ok(queue.id.take().unwrap_or_default())
+            }
+            _ => Err(Error::Invalid("the queue pair is not connected, or is another provider's")),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The handshake of a channel. It settles which transports are possible, and leaves queue pairs to
+//! the channel, which must be able to make them again at any time.
+
+use slipring_fabric::Error::Unavailable;
+use slipring_verbs::Device;
+
+use super::{Role, Talk, Terms, passed};
+use crate::key::Secret;
+use crate::{Error, Result, Standby, Transport};
+
+impl Talk {
+    pub(super) async fn stand_by(mut self, terms: Terms) -> Result<Standby> {
+        let (proof, introduction) = self.introduce(&terms).await?;
+        let (mut pipe, mut rdma, mut tcp, mut reasons) = (None, false, false, Vec::new());
+        if proof.is_none() {
+            let met = match self.meet(self.allowed(Transport::Shm)).await {
+                Ok(pipe) => self.confirm(pipe).await,
+                Err(stop) => Err(stop),
+            };
+            pipe = passed(Transport::Shm, met, &mut reasons)?;
+            if pipe.is_none() {
+                let possible = self.allowed(Transport::Verbs).and_then(|()| self.find_adapter());
+                rdma =
+                    passed(Transport::Verbs, self.confirm(possible).await, &mut reasons)?.is_some();
+            }
+            let mut why_not = Vec::new();
+            let possible = self.confirm(self.allowed(Transport::Tcp)).await;
+            tcp = passed(Transport::Tcp, possible, &mut why_not)?.is_some();
+            if pipe.is_none() && !rdma && !tcp {
+                return Err(Error::NoTransport([reasons, why_not].concat().join("; ")));
+            }
+        }
+        Ok(Standby {
+            socket: self.side.stream.into_shared(),
+            local_ip: self.side.local_ip,
+            peer_addr: self.side.peer_addr,
+            peer_incarnation: terms.peer_incarnation,
+            introduction,
+            pipe,
+            rdma,
+            tcp,
+            reason: reasons.join("; "),
+            proof,
+            transcript: terms.transcript,
+        })
+    }
+
+    /// The client says whether it resumes, with its proof if so, and introduces itself.
+    async fn introduce(&mut self, terms: &Terms) -> Result<(Option<[u8; 32]>, Vec<u8>)> {
+        if self.side.role == Role::Server {
+            let said = self.side.stream.receive().await?;
+            return match said.split_first() {
+                Some((0, introduction)) => Ok((None, introduction.to_vec())),
+                Some((1, rest)) => {
+                    let (proof, introduction) = rest.split_first_chunk().ok_or(Error::Malformed)?;
+                    Ok((Some(*proof), introduction.to_vec()))
+                }
+                _ => Err(Error::Malformed),
+            };
+        }
+        let call = self.side.call.take().unwrap_or_default();
+        if call.resumes.is_some_and(|(incarnation, _)| incarnation != terms.peer_incarnation) {
+            return Err(Error::OtherProcess);
+        }
+        let proof =
+            call.resumes.map(|(_, secret)| Secret::new(&secret).prove("client", &terms.transcript));
+        let proof_bytes = proof.as_ref().map_or(&[][..], |proof| proof);
+        self.side
+            .stream
+            .send(Ok(&[&[proof.is_some().into()], proof_bytes, &call.introduction].concat()))?;
+        Ok((proof, call.introduction))
+    }
+
+    fn find_adapter(&self) -> slipring_fabric::Result<()> {
+        if self
+            .side
+            .simulated_rdma
+            .map_or_else(|| Device::names().map(|names| !names.is_empty()), Ok)?
+        {
+            return Ok(());
+        }
+        Err(Unavailable("this host has no RDMA device".into()))
+    }
+}
