@@ -75,12 +75,12 @@ impl<'a> Slot<'a> {
     }
 
     /// Adds the message to the channel. It never waits.
-    #[inline]
+    #[inline(always)]
     pub fn commit(self) {
         self.draft.commit(self.len);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit_copy(mut self, message: &[u8]) {
         self.copy_from_slice(message);
         self.commit();

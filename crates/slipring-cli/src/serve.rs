@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use slipring_ring::{Link, Listener};
+use slipring_link::{Arrival, Link, Listener, Service};
 
-use crate::perf::{Request, answer};
+use crate::perf::{Request, channel, ring};
 
-/// Links served at once. Each has a thread, and perhaps two rings.
+/// Links and channels served at once. Each has a thread, and perhaps two rings.
 const MAX_LINKS: usize = 8;
 
 /// The words before the address, on the first line of output.
@@ -32,7 +33,8 @@ type Waiting = Mutex<HashMap<u64, SyncSender<Link>>>;
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut listener = Listener::bind(&arguments.listen)
-        .with_context(|| format!("--listen {}", arguments.listen))?;
+        .with_context(|| format!("--listen {}", arguments.listen))?
+        .serving(Service::Both);
     writeln!(std::io::stdout(), "{LISTENING}{}", listener.local_addr())?;
     if arguments.child {
         std::thread::spawn(|| {
@@ -43,18 +45,32 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 
     let waiting = Arc::new(Waiting::default());
     loop {
-        let mut link = listener.accept()?;
-        if Arc::strong_count(&waiting) > MAX_LINKS {
-            link.decline("the server is busy");
-            continue;
-        }
-        let (waiting, peer) = (waiting.clone(), link.peer_addr());
-        std::thread::spawn(move || {
-            if let Err(error) = serve(link, &waiting) {
-                eprintln!("slipring: serving {peer}: {error:#}");
+        let Some(arrival) = listener.next(Duration::MAX)? else { continue };
+        let (running, waiting) = (Arc::strong_count(&waiting), waiting.clone());
+        match arrival {
+            Arrival::Link(mut link) if running > MAX_LINKS => link.decline("the server is busy"),
+            Arrival::Link(link) => spawn(link.peer_addr(), waiting, |waiting| serve(link, waiting)),
+            // Even refusing a channel takes a thread.
+            Arrival::Standby(_) if running > 2 * MAX_LINKS => {}
+            Arrival::Standby(standby) => {
+                spawn(standby.peer_addr, waiting, move |_| {
+                    channel::answer(standby, running > MAX_LINKS)
+                });
             }
-        });
+        }
     }
+}
+
+fn spawn(
+    peer: SocketAddr,
+    waiting: Arc<Waiting>,
+    work: impl FnOnce(&Waiting) -> Result<()> + Send + 'static,
+) {
+    std::thread::spawn(move || {
+        if let Err(error) = work(&waiting) {
+            eprintln!("slipring: serving {peer}: {error:#}");
+        }
+    });
 }
 
 fn serve(mut link: Link, waiting: &Waiting) -> Result<()> {
@@ -67,7 +83,8 @@ fn serve(mut link: Link, waiting: &Waiting) -> Result<()> {
             Ok(job.send(link).ok().context("the job has ended")?)
         }
         Request::Job(job) => {
-            job.prepare(&link).inspect_err(|error| link.decline(&format!("{error:#}")))?;
+            job.prepare(link.domain().capabilities().numa_node)
+                .inspect_err(|error| link.decline(&format!("{error:#}")))?;
             let (ticket, (deliver, delivered)) = (fastrand::u64(..), mpsc::sync_channel(1));
             waiting().insert(ticket, deliver);
             let replies =
@@ -75,7 +92,7 @@ fn serve(mut link: Link, waiting: &Waiting) -> Result<()> {
                     delivered.recv_timeout(Duration::from_secs(20)).context("no second link came")
                 });
             waiting().remove(&ticket);
-            answer(&job, link, replies?)
+            ring::answer(&job, link, replies?)
         }
     }
 }

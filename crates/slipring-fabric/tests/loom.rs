@@ -8,7 +8,7 @@ use loom::thread;
 #[path = "../src/memory/ordering.rs"]
 mod ordering;
 
-use ordering::{observe, publish, publish_then_observe};
+use ordering::{observe, observe_after_publishing, publish};
 
 #[derive(Default)]
 struct Ring {
@@ -60,7 +60,10 @@ fn model_falling_asleep(step: fn(&AtomicU64, u64, &AtomicU64) -> u64) {
 
 #[test]
 fn sleeper_sees_the_message_or_is_woken() {
-    model_falling_asleep(publish_then_observe);
+    model_falling_asleep(|mine, value, theirs| {
+        publish(mine, value);
+        observe_after_publishing(theirs)
+    });
 }
 
 #[test]

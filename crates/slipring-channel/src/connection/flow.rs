@@ -8,7 +8,7 @@ use crate::lane::Load;
 use crate::memory::Chunk;
 use crate::protocol::frame::Frame;
 use crate::protocol::packet::PACKET_BYTES;
-use crate::protocol::{Acks, Draft};
+use crate::protocol::{Acks, Draft, RECORD_HEADER};
 use crate::{Error, Event, Result};
 
 /// On a network, this much is acknowledged at once. Less waits for a message to ride on.
@@ -75,8 +75,14 @@ impl Connection {
                 lane.carry(&mut self.outbox, &hub.budget);
             }
             if lane.has_unpublished() || due && fast_acks {
-                lane.publish(self.inbox.tell(hub.window_bytes()));
+                lane.show(self.inbox.tell(hub.window_bytes()));
+            }
+            if lane.alert() {
                 self.heat(hub);
+            }
+            // The next message then finds its room ready.
+            if sends && self.marks.hot {
+                self.open_in_ring(RECORD_HEADER);
             }
         } else if self.rdma.is_some() {
             self.transmit_rdma(route == Some(Route::Fast), due && fast_acks, hub);
@@ -172,17 +178,17 @@ impl Connection {
         Ok(())
     }
 
-    /// Follows up on anything from the peer. The inbox had landed up to `before`.
+    /// Follows up on anything from the peer.
     #[inline]
-    pub(super) fn note_input(&mut self, before: u64, hub: &mut Hub) {
+    pub(super) fn note_input(&mut self, hub: &mut Hub) {
+        self.marks.warm = true;
         if let Some(peer) = hub.peers.get_mut(self.peer) {
             peer.heard = true;
         }
-        if self.inbox.landed() > before {
+        if std::mem::replace(&mut self.noted, self.inbox.landed()) < self.inbox.landed() {
             self.touch(hub);
             self.note_arrivals(hub);
         }
-        self.mark_dirty(hub);
     }
 
     /// Has the context poll the shared-memory lane, so that the peer need not ring.
@@ -211,13 +217,30 @@ impl Connection {
 
     #[inline]
     pub(crate) fn read_shm(&mut self, hub: &mut Hub) {
-        self.seal(hub);
         let Some(lane) = &mut self.shm else { return };
-        let (before, acks) = (self.inbox.landed(), lane.receive(&mut self.inbox, &mut hub.pool));
-        let result = acks.and_then(|acks| self.take_acks(acks, hub));
-        self.marks.warm = true;
-        self.note_input(before, hub);
-        if let Err(error) = result {
+        match lane.read_parts(&mut self.inbox, &mut hub.pool) {
+            Ok(true) => self.note_arrivals(hub),
+            Ok(false) => self.read_shm_words(hub),
+            Err(error) => self.fail(error, hub),
+        }
+    }
+
+    #[inline(never)]
+    fn read_shm_words(&mut self, hub: &mut Hub) {
+        let Some(lane) = &mut self.shm else { return };
+        let (acks, negotiates) = lane.read_words();
+        if negotiates {
+            self.seal(hub);
+            self.shm.iter_mut().for_each(|lane| lane.negotiate());
+        }
+        self.note_input(hub);
+        // In a ping-pong the answer has left by now, and there is nothing more to do.
+        let settled =
+            !self.life.closing && self.outbox.unsent_bytes() == 0 && self.stays_on_fast_lane();
+        if negotiates || !settled || self.inbox.owed_bytes() > 0 {
+            self.mark_dirty(hub);
+        }
+        if let Err(error) = self.take_acks(acks, hub) {
             self.fail(error, hub);
         }
     }
@@ -246,7 +269,7 @@ impl Connection {
         hub: &mut Hub,
     ) {
         let Some(lane) = &mut self.rdma else { return };
-        let (was_proven, before) = (lane.is_proven(), self.inbox.landed());
+        let was_proven = lane.is_proven();
         let result = match completion {
             Completion::Completed { token, .. } => {
                 lane.complete(token, &mut self.inbox, &mut hub.throttle);
@@ -266,8 +289,8 @@ impl Connection {
             }
         };
         // A completion shows only that the peer's adapter answers.
-        if matches!(completion, Completion::Received { .. }) || self.inbox.landed() > before {
-            self.note_input(before, hub);
+        if matches!(completion, Completion::Received { .. }) || self.inbox.landed() > self.noted {
+            self.note_input(hub);
         }
         self.mark_dirty(hub);
         match result {
@@ -311,7 +334,7 @@ impl Connection {
 
     /// Moves the channel to TCP, or lets it go back.
     pub(crate) fn hold_on_tcp(&mut self, held: bool, hub: &mut Hub) -> Result<()> {
-        self.life.fate.clone().map_or(Ok(()), Err)?;
+        self.check_alive()?;
         if held && !self.tcp_allowed {
             let why = "one end requires another transport, so the channel cannot move to TCP";
             return Err(slipring_fabric::Error::Unavailable(why.into()).into());

@@ -3,7 +3,7 @@
 use super::{Connection, Route};
 use crate::hub::Hub;
 use crate::memory::{Block, Chunk};
-use crate::protocol::{Draft, END, Next, RECORD_HEADER, record_bytes};
+use crate::protocol::{Draft, END, Next, Part, RECORD_HEADER, record_bytes};
 use crate::{Buffer, Error, Event, Result, View};
 
 /// What may wait outside a shared ring while a larger one is on offer.
@@ -13,9 +13,8 @@ impl Connection {
     /// Whether a message of `len` bytes may join the stream now.
     #[inline]
     fn admit(&mut self, len: usize) -> Result<()> {
-        if let Some(fate) = &self.life.fate {
-            return Err(fate.clone());
-        } else if self.life.finished {
+        self.check_alive()?;
+        if self.life.finished {
             return Err(Error::Finished);
         } else if len > self.max_message_bytes {
             return Err(Error::TooLong { len, limit: self.max_message_bytes });
@@ -41,22 +40,13 @@ impl Connection {
         self.seal(hub);
         self.admit(len)?;
         self.mark_dirty(hub);
+        if self.open_in_ring(record_bytes(len)) {
+            return Ok(());
+        }
         let (need, credit) = (record_bytes(len), self.outbox.credit() as usize);
-        let on_fast_lane = self.route == Route::Fast && self.wanted_route() == Route::Fast;
+        let on_fast_lane = self.stays_on_fast_lane();
         if let Some(lane) = self.shm.as_mut().filter(|_| on_fast_lane) {
-            let (backlog, batch) = (self.outbox.unsent_bytes(), lane.batch_bytes());
-            if backlog == 0
-                && let Some((ring, offset, room)) = lane.room(need, self.outbox.acks())
-            {
-                self.draft.open(
-                    ring,
-                    offset,
-                    room.min(need.max(batch.min(credit))),
-                    self.max_message_bytes,
-                );
-                self.draft_in_ring = true;
-                return Ok(());
-            }
+            let backlog = self.outbox.unsent_bytes();
             // Copying is slower than waiting for a ring that is as large as it will get.
             let growing = lane.grow(need, &hub.budget) && backlog < SHM_BACKLOG_BYTES;
             if !growing && (backlog > 0 || lane.can_hold(need)) {
@@ -81,12 +71,51 @@ impl Connection {
         Ok(())
     }
 
-    /// Moves the draft's messages into the outbox.
     #[inline]
+    pub(super) fn stays_on_fast_lane(&self) -> bool {
+        self.route == Route::Fast && self.wanted_route() == Route::Fast
+    }
+
+    /// Opens a draft of at least `bytes` in the shared ring, if there is one with room and credit.
+    #[inline]
+    pub(super) fn open_in_ring(&mut self, bytes: usize) -> bool {
+        let credit = self.outbox.credit() as usize;
+        let allowed = credit > 0
+            && self.outbox.unsent_bytes() == 0
+            && !self.life.finished
+            && self.stays_on_fast_lane();
+        let Some(lane) = self.shm.as_mut().filter(|_| allowed) else { return false };
+        let wanted = bytes.max(lane.batch_bytes().min(credit));
+        let Some((ring, offset, room)) = lane.room(bytes, self.outbox.acks()) else { return false };
+        self.draft.open(ring, offset, room.min(wanted), self.max_message_bytes);
+        self.draft_in_ring = true;
+        true
+    }
+
+    /// The draft, for a message that [fits](Draft::fits).
+    #[inline(always)]
+    pub(crate) fn draft_for_writing(&mut self, hub: &mut Hub) -> &mut Draft {
+        self.mark_dirty(hub);
+        &mut self.draft
+    }
+
+    /// Moves the draft's messages into the outbox.
+    #[inline(always)]
     pub(super) fn seal(&mut self, hub: &mut Hub) {
-        let Some((block, offset, len, messages)) = self.draft.close() else { return };
+        if self.draft.close() {
+            self.file_draft(hub);
+        }
+    }
+
+    fn file_draft(&mut self, hub: &mut Hub) {
+        let (block, offset, len, messages) = self.draft.take();
         if let Some(lane) = self.shm.as_mut().filter(|_| self.draft_in_ring) {
-            lane.commit(offset, self.outbox.push_sent(len, messages), true);
+            // The peer sees it first, and the books follow.
+            let part = Part { position: self.outbox.end(), rest: len, len };
+            lane.write_part(offset, part);
+            lane.show(self.inbox.tell(hub.window_bytes()));
+            lane.count_part(offset, part, true);
+            self.outbox.push_sent(len, messages);
         } else {
             self.outbox.push(block, offset, len, messages);
             self.chunk.fill(block, len);
@@ -108,7 +137,7 @@ impl Connection {
     }
 
     fn push_record(&mut self, block: &Block, offset: usize, len: u32, hub: &mut Hub) {
-        block.write_word(offset, len.into());
+        block.write_words(offset, [len.into()]);
         let (bytes, messages) =
             if len == END { (RECORD_HEADER, 0) } else { (record_bytes(len as usize), 1) };
         self.outbox.push(block, offset, bytes, messages);
@@ -122,7 +151,7 @@ impl Connection {
         if self.life.finished {
             return Ok(());
         }
-        self.life.fate.clone().map_or(Ok(()), Err)?;
+        self.check_alive()?;
         let block = hub.pool.take(RECORD_HEADER)?;
         self.life.finished = true;
         self.push_record(&block, 0, END, hub);
@@ -132,17 +161,23 @@ impl Connection {
     /// Acts on bytes that have just landed.
     #[inline]
     pub(super) fn note_arrivals(&mut self, hub: &mut Hub) {
-        self.inbox.tidy();
+        let event = Event::Readable(self.id);
         if self.life.closing {
             self.inbox.discard();
-        } else if self.life.announced && self.inbox.peek() != Next::Nothing {
-            self.report(Event::Readable(self.id), hub);
+        } else if self.life.announced && !self.has_reported(event) {
+            self.inbox.tidy();
+            if self.inbox.peek() != Next::Nothing {
+                self.report(event, hub);
+            }
         }
     }
 
     /// The length of the next message, or `None` at the end of the stream.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_message(&mut self, hub: &mut Hub) -> Result<Option<usize>> {
+        if self.inbox.unread_bytes() == 0 && self.life.fate.is_none() && !self.life.closing {
+            return Err(Error::WouldBlock);
+        }
         match self.inbox.peek() {
             Next::Message(len) if !self.life.closing => Ok(Some(len)),
             _ => self.look_further(hub),
@@ -164,11 +199,12 @@ impl Connection {
             Next::Garbage => self.fail(Error::Protocol("a message overruns its segment"), hub),
             Next::Nothing => {}
         }
-        Err(self.life.fate.clone().unwrap_or(Error::WouldBlock))
+        self.check_alive()?;
+        Err(Error::WouldBlock)
     }
 
     /// Reads the message that [`next_message`](Self::next_message) has just found.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_message(&mut self, len: usize, hub: &mut Hub) -> View<'_> {
         if self.inbox.is_last(len) {
             self.mark_dirty(hub);

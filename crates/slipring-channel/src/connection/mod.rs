@@ -19,7 +19,7 @@ use crate::hub::{Hub, PeerId};
 use crate::lane::{RdmaLane, ShmLane, SocketLane};
 use crate::memory::Chunk;
 use crate::protocol::{Draft, Inbox, Outbox};
-use crate::{Channel, Error, Event, Lane, Status, Transport};
+use crate::{Channel, Error, Event, Lane, Result, Status, Transport};
 
 /// The lane that a channel sends on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,6 +73,8 @@ pub(crate) struct Connection {
     chunk: Chunk,
     outbox: Outbox,
     inbox: Inbox,
+    /// How far the inbox had landed when that was last acted on.
+    noted: u64,
     max_message_bytes: usize,
     pub(crate) reports_acks: bool,
 
@@ -108,6 +110,7 @@ impl Connection {
             chunk: Chunk::default(),
             outbox: Outbox::default(),
             inbox: Inbox::new(hub.config.max_message_bytes),
+            noted: 0,
             max_message_bytes: hub.config.max_message_bytes,
             reports_acks: false,
             socket: None,
@@ -143,11 +146,21 @@ impl Connection {
         self.life.released && self.life.fate.is_some() && !self.life.leaving
     }
 
+    /// Gives the first cause of its end, if it has ended.
+    #[inline]
+    fn check_alive(&self) -> Result<()> {
+        self.life.fate.as_ref().map_or(Ok(()), |fate| Err(fate.clone()))
+    }
+
+    #[inline]
+    fn has_reported(&self, event: Event) -> bool {
+        self.marks.events & event.parts().1 != 0
+    }
+
     #[inline]
     fn report(&mut self, event: Event, hub: &mut Hub) {
-        let (_, bit) = event.parts();
-        if self.marks.events & bit == 0 {
-            self.marks.events |= bit;
+        if !self.has_reported(event) {
+            self.marks.events |= event.parts().1;
             hub.events.push_back(event);
         }
     }

@@ -211,13 +211,11 @@ impl Connection {
             let Some(socket) = &mut self.socket else { return };
             let known = socket.decoder.leftover.len();
             let Some(len) = socket.read(buffer) else { return self.lose_socket(hub) };
-            let before = self.inbox.landed();
             let result = self.take_frames(&buffer[..len], hub);
             if len > known {
-                self.note_input(before, hub)
-            } else {
-                self.mark_dirty(hub)
+                self.note_input(hub);
             }
+            self.mark_dirty(hub);
             if let Err(error) = result {
                 return self.fail(error, hub);
             } else if len < buffer.len() {

@@ -71,11 +71,23 @@ impl Clock {
         matches!(self.alarm, Alarm::Virtual(_))
     }
 
+    /// Returns whether enough turns have passed for chores.
+    #[inline]
+    pub(super) fn count_turn(&mut self) -> bool {
+        self.turns += 1;
+        self.turns >= TURNS_PER_CHORE
+    }
+
+    #[inline]
+    pub(super) fn sockets_are_hot(&self) -> bool {
+        self.sockets_hot_until.is_some()
+    }
+
     /// The coarse clock is cheap, and catches a caller that polls seldom.
     #[inline]
     pub(super) fn chores_are_due(&mut self) -> bool {
         let coarse = clock_gettime(ClockId::MonotonicCoarse);
-        self.turns += 1;
+        self.count_turn();
         std::mem::replace(&mut self.coarse, coarse) != coarse
             || self.turns >= TURNS_PER_CHORE
             || self.is_virtual()
@@ -83,7 +95,7 @@ impl Clock {
 
     #[inline]
     pub(super) fn must_look(&mut self, hub: &Hub) -> bool {
-        std::mem::take(&mut self.look) || hub.sockets_used || self.sockets_hot_until.is_some()
+        std::mem::take(&mut self.look) || hub.sockets_used || self.sockets_are_hot()
     }
 
     /// Has the next turn read the clock, and with `look` ask the epoll set.

@@ -56,7 +56,7 @@ impl Core {
     }
 
     /// Acts on a channel if it exists, and removes it if that was its end.
-    #[inline]
+    #[inline(always)]
     pub(super) fn visit<T>(
         &mut self,
         channel: Channel,
@@ -65,7 +65,7 @@ impl Core {
         self.visit_with_buffer(channel, |connection, _, hub| act(connection, hub))
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit_with_buffer<T>(
         &mut self,
         channel: Channel,
@@ -130,8 +130,14 @@ impl Core {
     }
 
     /// Sends all that can go.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) {
+        if !self.hub.dirty.is_empty() || self.hub.throttle.has_waiters() {
+            self.service();
+        }
+    }
+
+    fn service(&mut self) {
         while let Some(channel) = self.hub.throttle.next().or_else(|| self.hub.dirty.pop()) {
             self.visit(channel, Connection::service);
         }
@@ -158,6 +164,11 @@ impl Core {
 
     #[inline]
     pub(super) fn poll_lanes(&mut self) -> bool {
+        self.poll_hot() | (!self.hub.rails.is_empty() && self.poll_rails())
+    }
+
+    #[inline]
+    pub(super) fn poll_hot(&mut self) -> bool {
         let mut progress = false;
         for index in 0..self.hub.hot.len() {
             let channel = self.hub.hot[index];
@@ -165,9 +176,6 @@ impl Core {
                 self.visit(channel, Connection::read_shm);
                 progress = true;
             }
-        }
-        if !self.hub.rails.is_empty() {
-            progress |= self.poll_rails();
         }
         progress
     }

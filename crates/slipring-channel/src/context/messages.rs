@@ -9,7 +9,7 @@ impl Core {
     #[inline]
     fn make_room(&mut self, channel: Channel, len: usize) -> Result<()> {
         // A full batch leaves now. So a sender that never polls still gets its credits back.
-        if self.channel(channel)?.0.draft.is_open() {
+        if self.channel(channel)?.0.draft.messages() > 0 {
             self.turn()?;
         }
         let (connection, hub) = self.channel(channel)?;
@@ -18,9 +18,10 @@ impl Core {
 
     #[inline(never)]
     fn wait_for_room(&mut self, channel: Channel, len: usize, block: bool) -> Result<()> {
-        match self.make_room(channel, len) {
-            Err(Error::WouldBlock) if block => self.block(|core| core.make_room(channel, len)),
-            result => result,
+        if block {
+            self.block(|core| core.make_room(channel, len))
+        } else {
+            self.make_room(channel, len)
         }
     }
 
@@ -29,7 +30,7 @@ impl Core {
         if !self.channels.get(channel).is_some_and(|connection| connection.draft.fits(len)) {
             self.wait_for_room(channel, len, block)?;
         }
-        Ok(Slot::new(&mut self.channels[channel].draft, len))
+        Ok(Slot::new(self.channels[channel].draft_for_writing(&mut self.hub), len))
     }
 
     #[inline(always)]
@@ -59,14 +60,16 @@ impl Context {
     /// Messages leave in batches: when one is full, and at the next call that flushes, polls or has to wait.
     #[inline]
     pub fn send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.reserve(channel, message.len()).map(|slot| slot.commit_copy(message))
+        self.reserve(channel, message.len())?.commit_copy(message);
+        Ok(())
     }
 
     /// Like [`send`](Self::send), without waiting. [`Event::Writable`](crate::Event::Writable) follows an
     /// [`Error::WouldBlock`].
     #[inline]
     pub fn try_send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.try_reserve(channel, message.len()).map(|slot| slot.commit_copy(message))
+        self.try_reserve(channel, message.len())?.commit_copy(message);
+        Ok(())
     }
 
     /// Lends room for a message of `len` bytes, to fill in place. It waits for that room.

@@ -1,9 +1,12 @@
 //! Waiting: poll until empty, poll on for a while to catch the next burst, then arm and sleep.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Core;
 use crate::{Error, Polling, Result};
+
+/// Looks at rings between two whole turns. They take about a microsecond.
+const WATCHES: usize = 32;
 
 impl Core {
     /// Asks every lane to make the descriptor readable. Returns `false` if there is work already.
@@ -24,6 +27,23 @@ impl Core {
         self.set_alarm()?;
         self.clock.hurry(true);
         Ok(quiet)
+    }
+
+    /// Spins on the polled rings alone, which notices a message sooner than whole turns would. Returns
+    /// whether one had news.
+    #[inline]
+    fn watch_hot(&mut self) -> bool {
+        let Some(spins) = WATCHES.checked_div(self.hub.hot.len()) else { return false };
+        if self.clock.count_turn() || self.clock.sockets_are_hot() || !self.hub.rails.is_empty() {
+            return false;
+        }
+        (0..spins).any(|_| {
+            let news = self.poll_hot();
+            if !news {
+                std::hint::spin_loop();
+            }
+            news
+        })
     }
 
     /// Repeats `attempt` until it does not block, for as long as the user's timeout allows.
@@ -49,31 +69,36 @@ impl Core {
         let (mut armed, mut expired) = (false, false);
         loop {
             match attempt(self) {
-                Err(Error::WouldBlock) if expired => return Err(Error::TimedOut),
-                Err(Error::WouldBlock) => {}
+                Err(Error::WouldBlock) if !expired => {}
+                Err(Error::WouldBlock) => return Err(Error::TimedOut),
                 result => return result,
             }
-            // The attempt has seen all that arming brought in, but may itself have had something to say.
             self.flush();
-            let woken_for_work = std::mem::take(&mut armed) && self.hub.hot.is_empty() && {
-                let left = deadline
-                    .map(|deadline| deadline.saturating_duration_since(self.hub.host.now()));
-                let worked = self.look(left.and_then(|left| left.try_into().ok()))?;
-                self.clock.hurry(!worked);
-                worked
-            };
+            if !armed && !spin.is_zero() && self.watch_hot() {
+                quiet_since = None;
+                continue;
+            }
+            // The attempt has seen all that arming brought in, but may itself have had something to say.
+            let woken_for_work =
+                std::mem::take(&mut armed) && self.hub.hot.is_empty() && self.sleep(deadline)?;
             // A heartbeat or a timer starts no new spin.
             if self.turn()? || woken_for_work {
                 quiet_since = None;
             } else if spin.is_zero() || readings != self.clock.readings {
                 let quiet = self.hub.now - *quiet_since.get_or_insert(self.hub.now);
                 armed = quiet >= spin && !self.clock.is_virtual() && self.arm()?;
-            } else {
-                std::hint::spin_loop();
             }
             readings = self.clock.readings;
             expired = deadline.is_some_and(|deadline| self.hub.now >= deadline)
                 || self.clock.is_virtual();
         }
+    }
+
+    /// Returns whether it was woken for real work.
+    fn sleep(&mut self, deadline: Option<Instant>) -> Result<bool> {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(self.hub.host.now()));
+        let worked = self.look(left.and_then(|left| left.try_into().ok()))?;
+        self.clock.hurry(false);
+        Ok(worked)
     }
 }

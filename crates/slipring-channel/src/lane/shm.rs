@@ -59,6 +59,8 @@ pub(crate) struct ShmLane {
     theirs: Memory,
     stamp: u64,
     seen_stamp: u64,
+    /// The words behind the latest stamp have not been read.
+    put_off: bool,
     naps: u64,
     rung_for: u64,
 
@@ -67,8 +69,10 @@ pub(crate) struct ShmLane {
     /// The peer has been given a part in this ring.
     used: bool,
     headers: u64,
-    /// Something waits for [`publish`](Self::publish).
+    /// Something waits for [`show`](Self::show).
     unpublished: bool,
+    /// Something waits for [`alert`](Self::alert).
+    unrung: bool,
     growth: Growth,
     offer: u64,
 
@@ -97,11 +101,13 @@ impl ShmLane {
             theirs,
             stamp: 0,
             seen_stamp: 0,
+            put_off: false,
             naps: 0,
             rung_for: 0,
             used: false,
             headers: 0,
             unpublished: false,
+            unrung: false,
             growth: Growth::Possible,
             offer: 0,
             peer_headers: 0,
@@ -135,24 +141,25 @@ impl ShmLane {
         len <= self.ring.len() / 3
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_header(&mut self, offset: usize, kind: u8, part: Part) {
-        let [position, word] = part.encode(kind);
-        self.ring.write_word(offset, position);
-        self.ring.write_word(offset + 8, word);
+        self.ring.write_words(offset, part.encode(kind));
         self.headers += 1;
         self.unpublished = true;
     }
 
-    /// Adds a part that has been written at `offset`, in room of this ring.
+    /// Heads a part whose bytes are at `offset`, in room of this ring. It must then be counted.
     #[inline]
-    pub(crate) fn commit(&mut self, offset: usize, part: Part, whole: bool) {
-        let offset = offset - Part::HEADER;
-        if offset != self.space.tail() {
+    pub(crate) fn write_part(&mut self, offset: usize, part: Part) {
+        if offset - Part::HEADER != self.space.tail() {
             self.write_header(self.space.tail(), WRAP, Part::default());
         }
-        self.write_header(offset, PART, part);
-        self.space.fill(offset, Part::HEADER + part.len, part.end(), whole);
+        self.write_header(offset - Part::HEADER, PART, part);
+    }
+
+    #[inline]
+    pub(crate) fn count_part(&mut self, offset: usize, part: Part, whole: bool) {
+        self.space.fill(offset, part.len, part.end(), whole);
         self.used = true;
     }
 
@@ -168,7 +175,8 @@ impl ShmLane {
                 return;
             };
             self.ring.write_view(offset + Part::HEADER, piece.block.view(piece.offset, part.len));
-            self.commit(offset + Part::HEADER, part, piece.whole && part.len == part.rest);
+            self.write_part(offset + Part::HEADER, part);
+            self.count_part(offset + Part::HEADER, part, piece.whole && part.len == part.rest);
             outbox.advance(part.len);
         }
     }
@@ -220,26 +228,40 @@ impl ShmLane {
         self.unpublished
     }
 
-    /// Shows the peer all that has been written, and `acks`. It rings if the peer has asked for that.
+    /// Shows a peer that polls all that has been written, and `acks`.
     #[inline]
-    pub(crate) fn publish(&mut self, acks: Acks) {
+    pub(crate) fn show(&mut self, acks: Acks) {
         self.ours.publish(HEADERS, self.headers);
         self.ours.publish(LANDED, acks.landed.get());
         self.ours.publish(RELEASED, acks.released.get());
         self.ours.publish(LIMIT, acks.limit.get());
-        (self.stamp, self.unpublished) = (self.stamp + 1, false);
-        let nap = self.ours.publish_then_observe(STAMP, self.stamp, &self.theirs, NAP);
+        self.stamp += 1;
+        self.ours.publish(STAMP, self.stamp);
+        (self.unpublished, self.unrung) = (false, true);
+    }
+
+    /// Returns whether something has been shown since the last call. If so, it rings a peer that does not poll.
+    #[inline]
+    pub(crate) fn alert(&mut self) -> bool {
+        if !std::mem::take(&mut self.unrung) {
+            return false;
+        }
+        let nap = self.theirs.observe_after_publishing(NAP);
         if nap % 2 == 1 && std::mem::replace(&mut self.rung_for, nap) != nap {
             self.socket.ring();
         }
+        true
     }
 
     #[inline]
     pub(crate) fn has_news(&self) -> bool {
-        // The next part then comes across together with the stamp, not after it.
-        self.peer_ring.prefetch(self.peer_at);
-        self.peer_ring.prefetch(self.peer_at + 64);
-        self.theirs.observe(STAMP) != self.seen_stamp
+        let news = self.theirs.observe(STAMP) != self.seen_stamp;
+        if news {
+            // Both lines of a short message then come across at once.
+            self.peer_ring.prefetch(self.peer_at);
+            self.peer_ring.prefetch(self.peer_at + 64);
+        }
+        news
     }
 
     /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
@@ -264,32 +286,60 @@ impl ShmLane {
         !self.socket.has_hung_up()
     }
 
-    /// Takes what the peer has published, and returns its acknowledgements. No draft may be open.
+    /// Takes the parts that the peer has published. Returns whether its other words can wait: reading
+    /// them at the next poll, after an answer has left, takes them out of a round trip.
     #[inline]
-    pub(crate) fn receive(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<Acks> {
+    pub(crate) fn read_parts(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<bool> {
         let stamp = self.theirs.observe(STAMP);
-        // In this order, so that no word is newer than one that bounds it.
-        let [limit, released, landed, headers, offer, answer] =
-            [LIMIT, RELEASED, LANDED, HEADERS, OFFER, ANSWER].map(|at| self.theirs.observe(at));
-        let count = headers.wrapping_sub(self.peer_headers);
+        let count = self.theirs.observe(HEADERS).wrapping_sub(self.peer_headers);
         for _ in 0..count.min(MAX_HEADERS) {
             self.read_header(inbox, pool)?;
         }
-        self.seen_stamp = if count > MAX_HEADERS { stamp.wrapping_sub(1) } else { stamp };
-        if count <= MAX_HEADERS && offer != self.answer >> 1 {
+        self.put_off = count == 1 && !self.put_off;
+        self.seen_stamp =
+            if self.put_off || count > MAX_HEADERS { stamp.wrapping_sub(1) } else { stamp };
+        Ok(self.put_off)
+    }
+
+    /// The peer's acknowledgements, and whether there may be something to [`negotiate`](Self::negotiate).
+    #[inline]
+    pub(crate) fn read_words(&self) -> (Acks, bool) {
+        // In this order, so that no word is newer than one that bounds it.
+        let (limit, released) = (self.theirs.observe(LIMIT), self.theirs.observe(RELEASED));
+        let acks = Acks {
+            landed: self.theirs.observe(LANDED).into(),
+            released: released.into(),
+            limit: limit.into(),
+        };
+        (
+            acks,
+            self.theirs.observe(OFFER) != self.answer >> 1
+                || matches!(self.growth, Growth::Offered(_)),
+        )
+    }
+
+    /// Acts on the peer's offer of a ring, and on its answer to ours. No draft may be open.
+    pub(crate) fn negotiate(&mut self) {
+        let (offer, answer) = (self.theirs.observe(OFFER), self.theirs.observe(ANSWER));
+        // An offer can be seen before the jump that precedes it. Another stamp then follows.
+        if offer != self.answer >> 1 && self.mapped.is_none() {
             self.map(offer);
         }
-        if answer >> 1 == self.offer && matches!(self.growth, Growth::Offered(_)) {
-            self.take_answer(answer & 1 == 1);
+        if answer >> 1 == self.offer
+            && matches!(self.growth, Growth::Offered(_))
+            && let Growth::Offered(ring) = std::mem::replace(&mut self.growth, Growth::Refused)
+            && answer & 1 == 1
+        {
+            self.jump(JUMP, ring);
+            self.growth = Growth::Possible;
         }
-        Ok(Acks { landed: landed.into(), released: released.into(), limit: limit.into() })
     }
 
     #[inline]
     fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<()> {
         const MALFORMED: Error = Error::Protocol("its ring holds a malformed header");
-        let header = self.peer_ring.view(0, self.peer_ring.len()).read(self.peer_at);
-        let (kind, part) = Part::from_bytes(header.ok_or(MALFORMED)?);
+        let Some(header) = self.peer_ring.all().read(self.peer_at) else { return Err(MALFORMED) };
+        let (kind, part) = Part::from_bytes(header);
         self.peer_headers += 1;
         match kind {
             PART => {
@@ -306,30 +356,15 @@ impl ShmLane {
         Ok(())
     }
 
-    #[cold]
     fn map(&mut self, offer: u64) {
         let bytes = 1_usize
             .checked_shl(offer as u8 as u32)
             .filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
-        // An offer can be seen before the jump that precedes it.
-        if self.mapped.is_some() {
-            return;
-        }
         self.mapped =
             bytes.and_then(|bytes| Some(Block::whole(self.socket.attach(bytes).ok()?, None)));
         self.answer = offer << 1 | u64::from(self.mapped.is_some());
         self.ours.publish(ANSWER, self.answer);
         self.unpublished = true;
-    }
-
-    #[cold]
-    fn take_answer(&mut self, mapped: bool) {
-        if let (Growth::Offered(ring), true) =
-            (std::mem::replace(&mut self.growth, Growth::Refused), mapped)
-        {
-            self.jump(JUMP, ring);
-            self.growth = Growth::Possible;
-        }
     }
 }
 

@@ -107,10 +107,19 @@ impl Block {
         self.slab.memory.write_view(self.locate(offset, bytes.len()), bytes);
     }
 
-    /// Stores an aligned word, in little-endian order.
+    /// Stores aligned words, in little-endian order.
+    #[inline(always)]
+    pub(crate) fn write_words<const N: usize>(&self, offset: usize, words: [u64; N]) {
+        let (memory, start) = (&self.slab.memory, self.locate(offset, 8 * N));
+        words
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, word)| memory.publish(start + 8 * index, word.to_le()));
+    }
+
     #[inline]
-    pub(crate) fn write_word(&self, offset: usize, word: u64) {
-        self.slab.memory.publish(self.locate(offset, 8), word.to_le());
+    pub(crate) fn all(&self) -> View<'_> {
+        self.slab.memory.view(self.start, self.len())
     }
 
     #[inline]

@@ -27,11 +27,6 @@ impl Draft {
     }
 
     #[inline]
-    pub(crate) fn is_open(&self) -> bool {
-        self.too_long > 0
-    }
-
-    #[inline]
     pub(crate) fn messages(&self) -> u64 {
         self.messages
     }
@@ -53,19 +48,25 @@ impl Draft {
     }
 
     /// Adds a message that fits, and is in place.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(&mut self, len: usize) {
-        self.block().write_word(self.at, len as u64);
+        self.block().write_words(self.at, [len as u64]);
         self.at += record_bytes(len);
         self.room -= record_bytes(len);
         self.messages += 1;
     }
 
-    /// Ends the segment. Returns its block, offset, length and number of messages, unless it is empty.
+    /// Ends the segment. Returns whether there is anything to [`take`](Self::take).
     #[inline]
-    pub(crate) fn close(&mut self) -> Option<(&Block, usize, usize, u64)> {
+    pub(crate) fn close(&mut self) -> bool {
         (self.room, self.too_long) = (0, 0);
+        self.messages > 0
+    }
+
+    /// A closed segment's block, offset, length and number of messages.
+    #[inline]
+    pub(crate) fn take(&mut self) -> (&Block, usize, usize, u64) {
         let messages = std::mem::take(&mut self.messages);
-        (messages > 0).then(|| (self.block(), self.start, self.at - self.start, messages))
+        (self.block(), self.start, self.at - self.start, messages)
     }
 }

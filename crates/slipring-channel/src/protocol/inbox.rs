@@ -79,23 +79,24 @@ impl Inbox {
         self.landed
     }
 
+    #[inline]
     pub(crate) fn unread_bytes(&self) -> u64 {
         self.landed - self.read
     }
 
-    /// Checks a part, and cuts off what has already arrived. It may be all.
+    /// What is wrong with a part.
     #[inline]
-    fn admit(&self, part: Part) -> Result<Option<Part>> {
-        if part.position > self.arrived {
-            return Err(Error::Protocol("it skipped bytes of the stream"));
-        } else if part.len > part.rest || part.rest > self.longest_segment {
-            return Err(Error::Protocol("it sent a message that is over the limit"));
-        }
+    fn refusal(&self, part: Part) -> Option<&'static str> {
         let overshoot = (self.longest_segment + RECORD_HEADER) as u64;
-        if part.position + part.rest as u64 > self.told.limit.get() + overshoot {
-            return Err(Error::Protocol("it sent beyond the window"));
+        if part.position > self.arrived {
+            Some("it skipped bytes of the stream")
+        } else if part.len > part.rest || part.rest > self.longest_segment {
+            Some("it sent a message that is over the limit")
+        } else if part.position + part.rest as u64 > self.told.limit.get() + overshoot {
+            Some("it sent beyond the window")
+        } else {
+            None
         }
-        Ok((part.end() > self.arrived).then(|| part.after((self.arrived - part.position) as usize)))
     }
 
     /// Whether the next byte starts a segment.
@@ -110,7 +111,7 @@ impl Inbox {
         self.landed = self.fetching.unwrap_or(self.arrived);
     }
 
-    /// Finds the place for a part. A segment that is too long to share a block gets one from
+    /// Finds the place for what is new in a part. A segment that is too long to share a block gets one from
     /// `preferred` if it can. Unless the part is `fetched`, the caller must fill the place at once.
     pub(crate) fn place(
         &mut self,
@@ -119,7 +120,12 @@ impl Inbox {
         pool: &mut Pool,
         preferred: impl FnOnce(usize) -> Option<Block>,
     ) -> Result<Option<Target<'_>>> {
-        let Some(part) = self.admit(part)? else { return Ok(None) };
+        if let Some(why) = self.refusal(part) {
+            return Err(Error::Protocol(why));
+        } else if part.len == 0 || part.end() <= self.arrived {
+            return Ok(None);
+        }
+        let part = part.after((self.arrived - part.position) as usize);
         if self.is_between_segments() {
             let alone = part.rest > if fetched { 2 << 10 } else { Chunk::LONGEST };
             self.add_span(part, alone.then(|| preferred(part.rest)), pool)?;
@@ -186,15 +192,11 @@ impl Inbox {
         offset: usize,
         pool: &mut Pool,
     ) -> Result<()> {
-        if offset > ring.len() || part.len > ring.len() - offset {
-            return Err(Error::Protocol("it named bytes outside the ring"));
-        }
-        if self.admit(part)? != Some(part) || part.len != part.rest || !self.is_between_segments() {
-            if let Some(target) = self.place(part, false, pool, |_| None)? {
-                let new = ring.view(offset + part.len - target.part.len, target.part.len);
-                target.block.write_view(target.offset, new);
-            }
-            return Ok(());
+        let in_ring = offset <= ring.len() && part.len <= ring.len() - offset;
+        let whole =
+            part.position == self.arrived && part.len == part.rest && self.is_between_segments();
+        if !(in_ring && whole && part.len > 0 && self.refusal(part).is_none()) {
+            return self.copy_from_ring(part, ring.all().get(offset, part.len), pool);
         }
         let (start, end) = (part.position, part.end());
         match self.spans.back_mut() {
@@ -210,6 +212,25 @@ impl Inbox {
             }),
         }
         self.arrive(part);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn copy_from_ring(
+        &mut self,
+        part: Part,
+        bytes: Option<View<'_>>,
+        pool: &mut Pool,
+    ) -> Result<()> {
+        let bytes = bytes.ok_or(Error::Protocol("it named bytes outside the ring"))?;
+        if let Some(Target { block, offset, part: new }) =
+            self.place(part, false, pool, |_| None)?
+        {
+            bytes
+                .get(part.len - new.len, new.len)
+                .into_iter()
+                .for_each(|bytes| block.write_view(offset, bytes));
+        }
         Ok(())
     }
 
@@ -237,7 +258,7 @@ impl Inbox {
     }
 
     /// What is next in the front span. [`tidy`](Self::tidy) first, to see beyond a finished one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&self) -> Next {
         let Some(span) = self.spans.front() else { return Next::Nothing };
         let (left, here) = (span.end - self.read, self.landed - self.read);

@@ -47,6 +47,11 @@ impl Outbox {
         self.acks
     }
 
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.end
+    }
+
     /// Messages ever added, and those of them that the peer has.
     pub(crate) fn counts(&self) -> (u64, u64) {
         (self.messages, self.acknowledged)
@@ -94,7 +99,7 @@ impl Outbox {
 
     /// Counts records that are already in shared memory. Nothing may be unsent.
     #[inline]
-    pub(crate) fn push_sent(&mut self, len: usize, messages: u64) -> Part {
+    pub(crate) fn push_sent(&mut self, len: usize, messages: u64) {
         assert_eq!(self.cursor, self.end);
         let start = self.end;
         (self.end, self.messages) = (start + len as u64, self.messages + messages);
@@ -105,7 +110,6 @@ impl Outbox {
             messages: self.messages,
         });
         self.advance(len);
-        Part { position: start, rest: len, len }
     }
 
     /// What to send next.

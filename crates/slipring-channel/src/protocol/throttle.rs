@@ -31,6 +31,11 @@ impl Throttle {
         false
     }
 
+    #[inline]
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.line.is_empty()
+    }
+
     /// The channel that may ask again now.
     #[inline]
     pub(crate) fn next(&mut self) -> Option<Channel> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use slipring_ring::{Config, Link, numa};
+use slipring_channel::Polling;
+use slipring_ring::{Config, numa};
 
 use crate::size;
 
@@ -38,14 +39,17 @@ pub(crate) struct Job {
     pub(super) size: usize,
     /// The CPU for the far end.
     pub(super) cpu: Option<usize>,
+    pub(super) wait: Wait,
+    pub(super) copy: bool,
+    pub(super) window: Option<usize>,
     pub(super) tuning: Tuning,
 }
 
 impl Job {
-    /// Checks the job, and pins the calling thread for it.
-    pub(crate) fn prepare(&self, link: &Link) -> Result<()> {
+    /// Checks the job, and pins the calling thread for it, or else to the adapter's `node`.
+    pub(crate) fn prepare(&self, node: Option<u32>) -> Result<()> {
         ensure!(self.size <= MAX_SIZE, "--size is {}, but must be at most {MAX_SIZE}", self.size);
-        match (self.cpu, link.domain().capabilities().numa_node) {
+        match (self.cpu, node) {
             (Some(cpu), _) => numa::pin_to_cpu(cpu)?,
             (None, Some(node)) if numa::ENABLED => numa::pin_to_node(node)?,
             (None, _) => {}
@@ -55,18 +59,28 @@ impl Job {
 
     /// The settings of the ring that carries the messages, and of the one that carries replies.
     pub(super) fn configs(&self) -> (Config, Config) {
-        let forward = self.tuning.apply(Config::for_messages(self.size));
+        let forward = self.tuning.apply(Config::for_messages(self.size).spin(self.wait.spin()));
         let back = match self.test {
             Test::Latency => forward.clone(),
-            Test::Rate => Config::default().slots(8).spin(self.tuning.wait.spin()),
+            Test::Rate => Config::default().slots(8).spin(self.wait.spin()),
         };
         (forward, back)
+    }
+
+    /// The settings of a channel.
+    pub(super) fn tune(&self, tuning: slipring_channel::Tuning) -> slipring_channel::Tuning {
+        let tuning = tuning.polling(match self.wait {
+            Wait::Adaptive => Polling::default(),
+            Wait::Spin => Polling::Busy,
+            Wait::Sleep => Polling::Event,
+        });
+        self.window.into_iter().fold(tuning, slipring_channel::Tuning::window_bytes)
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Wait {
+pub(super) enum Wait {
     /// Spin briefly, then sleep.
     Adaptive,
     /// Never sleep.
@@ -86,12 +100,9 @@ impl Wait {
 }
 
 /// The ring's settings, as flags.
-#[derive(Debug, Clone, clap::Args, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Ring settings")]
 pub(super) struct Tuning {
-    /// How both ends wait.
-    #[arg(long, value_enum, default_value_t = Wait::Adaptive)]
-    wait: Wait,
     /// The number of slots.
     #[arg(long, value_name = "N")]
     slots: Option<usize>,
@@ -116,9 +127,6 @@ pub(super) struct Tuning {
     /// READ the head instead of having it pushed.
     #[arg(long)]
     head_by_pull: bool,
-    /// Copy messages in and out instead of working in place.
-    #[arg(long)]
-    pub(super) copy: bool,
     /// Use ordinary pages.
     #[arg(long)]
     no_huge_pages: bool,
@@ -131,7 +139,6 @@ impl Tuning {
     fn apply(&self, config: Config) -> Config {
         let mut config = config
             .memory_limit(MAX_RING)
-            .spin(self.wait.spin())
             .elastic(!self.no_elastic)
             .tail_by_completion(self.tail_by_completion)
             .head_by_pull(self.head_by_pull)

@@ -1,22 +1,25 @@
 //! `slipring perf`: the near end of a measurement.
 
+pub(crate) mod channel;
 mod job;
 mod payload;
 mod report;
-mod ring;
+pub(crate) mod ring;
+mod rounds;
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use channel::OneChannel;
 use clap::ValueEnum;
 pub(crate) use job::Request;
-use job::{Job, Test, Tuning};
+use job::{Job, Test, Tuning, Wait};
 use report::Report;
-pub(crate) use ring::answer;
-use ring::{Ends, Round};
-use slipring_ring::{Link, Options, Transport};
+use ring::Rings;
+use rounds::{Ends, Round};
+use slipring_ring::{Options, Transport};
 
 use crate::serve::LISTENING;
 use crate::size;
@@ -24,16 +27,18 @@ use crate::size;
 pub(crate) const EXAMPLES: &str = "\
 Examples:
   slipring perf ring rate --size 4k
-  slipring perf ring latency --cpus 0,1 --json
+  slipring perf channel latency --cpus 0,1 --json
   slipring perf ring rate --transport verbs --peer other-host:7471";
 
-/// Rounds grow until one takes this long. That warms the ring up, and gives a first rate.
+/// Rounds grow until one takes this long. That warms everything up, and gives a first rate.
 const WARM_UP: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Layer {
     /// The ring buffer.
     Ring,
+    /// A channel.
+    Channel,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -70,6 +75,15 @@ pub(crate) struct Arguments {
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
+    /// How both ends wait.
+    #[arg(long, value_enum, default_value_t = Wait::Adaptive)]
+    wait: Wait,
+    /// Copy messages in and out instead of working in place.
+    #[arg(long)]
+    copy: bool,
+    /// How far a channel's sender may run ahead of its reader [default: 4M].
+    #[arg(long, value_name = "BYTES", value_parser = size::parse)]
+    window: Option<usize>,
     #[command(flatten)]
     tuning: Tuning,
 }
@@ -111,8 +125,16 @@ impl Drop for FarProcess {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { layer: Layer::Ring, test, size, cpus, .. } = *arguments;
-    let job = Job { test, size, cpu: cpus.map(|[_, far]| far), tuning: arguments.tuning.clone() };
+    let Arguments { layer, test, size, cpus, wait, copy, window, .. } = *arguments;
+    let (tuning, [near, cpu]) =
+        (arguments.tuning.clone(), [0, 1].map(|end| cpus.map(|cpus| cpus[end])));
+    match layer {
+        Layer::Ring => ensure!(window.is_none(), "--window is for a channel; a ring has --slots"),
+        Layer::Channel => {
+            ensure!(tuning == Tuning::default(), "the ring settings do not apply to a channel")
+        }
+    }
+    let job = Job { test, size, cpu, wait, copy, window, tuning };
     let options = match (Options::from_env()?, arguments.transport) {
         (options, None) => options,
         (options, Some(Choice::Auto)) => options.transport(None),
@@ -125,29 +147,26 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         None => FarProcess::start().map(|(process, address)| (Some(process), address))?,
     };
 
-    let ask = |request: &Request| -> Result<Link> {
-        let mut link =
-            Link::connect_with(&peer, &options).with_context(|| format!("reaching {peer}"))?;
-        link.exchange(&serde_json::to_vec(request)?)?;
-        Ok(link)
-    };
-    let mut messages = ask(&Request::Job(job.clone()))?;
-    let ticket = messages.exchange(&[])?.try_into().ok().context("the peer sent no ticket")?;
-    let replies = ask(&Request::Replies { ticket: u64::from_le_bytes(ticket) })?;
-    Job { cpu: cpus.map(|[near, _]| near), ..job.clone() }.prepare(&messages)?;
-
-    let mut ends = Ends::near(&job, messages, replies)?;
-    let warm = warm_up(&mut ends)?;
-    let in_time = warm.messages as f64 * arguments.seconds / warm.elapsed.as_secs_f64();
-    let round = ends.measure(arguments.count.unwrap_or((in_time as u64).max(1)))?;
-    let report = Report::new(&job, ends.sender.link(), &round);
-    ends.close()?;
-
+    let report = match layer {
+        Layer::Ring => measure(arguments, &job, Rings::connect(&peer, &options, &job, near)?),
+        Layer::Channel => {
+            measure(arguments, &job, OneChannel::connect(&peer, &options, &job, near)?)
+        }
+    }?;
     let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-fn warm_up(ends: &mut Ends) -> Result<Round> {
+fn measure(arguments: &Arguments, job: &Job, layer: impl rounds::Layer) -> Result<Report> {
+    let mut ends = Ends::new(job, layer);
+    let warm = warm_up(&mut ends)?;
+    let in_time = warm.messages as f64 * arguments.seconds / warm.elapsed.as_secs_f64();
+    let round = ends.measure(arguments.count.unwrap_or((in_time as u64).max(1)))?;
+    let report = Report::new(job, ends.layer.way()?, &round);
+    ends.layer.close().map(|()| report)
+}
+
+fn warm_up(ends: &mut Ends<impl rounds::Layer>) -> Result<Round> {
     let (mut messages, mut long_rounds) = (1, 0);
     loop {
         let round = ends.measure(messages)?;

@@ -3,17 +3,26 @@
 use std::fmt;
 
 use serde::Serialize;
-use slipring_ring::Link;
 
 use super::job::{Job, Test};
-use super::ring::Round;
+use super::rounds::Round;
+
+/// How the messages travelled at the end.
+#[derive(Debug, Serialize)]
+pub(super) struct Way {
+    pub(super) transport: String,
+    /// Why each better transport was not used.
+    pub(super) reason: String,
+    pub(super) route: String,
+    /// How often a channel changed transport.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) moves: Option<u64>,
+}
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
-    transport: String,
-    /// Why each better transport was not used.
-    reason: String,
-    route: String,
+    #[serde(flatten)]
+    way: Way,
     size: usize,
     /// For latency, round trips.
     messages: u64,
@@ -35,14 +44,12 @@ struct Trips {
 }
 
 impl Report {
-    pub(super) fn new(job: &Job, link: &Link, round: &Round) -> Self {
+    pub(super) fn new(job: &Job, way: Way, round: &Round) -> Self {
         let (seconds, at) = (round.elapsed.as_secs_f64(), |q| round.trips.value_at_quantile(q));
         let trips =
             Trips { mean: round.trips.mean(), p50: at(0.5), p99: at(0.99), p999: at(0.999) };
         Self {
-            transport: link.transport().to_string(),
-            reason: link.reason().into(),
-            route: link.route().into(),
+            way,
             size: job.size,
             messages: round.messages,
             seconds,
@@ -74,10 +81,14 @@ fn time(nanoseconds: f64) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { transport, reason, route, size, messages, seconds, .. } = self;
+        let Self { way: Way { transport, reason, route, moves }, size, messages, seconds, .. } =
+            self;
         writeln!(f, "transport   {transport} ({route})")?;
         if !reason.is_empty() {
             writeln!(f, "passed over {reason}")?;
+        }
+        if let Some(moves @ 1..) = moves {
+            writeln!(f, "moved       {moves} times between transports")?;
         }
         writeln!(f, "checked     {messages} messages of {size} B in {seconds:.2} s")?;
         if let Some(Trips { mean, p50, p99, p999 }) = self.rtt_ns {

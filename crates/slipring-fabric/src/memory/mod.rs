@@ -165,13 +165,18 @@ impl Memory {
     /// writer and a reader that is falling asleep cannot miss each other.
     #[inline]
     pub fn publish_then_observe(&self, offset: usize, value: u64, other: &Self, at: usize) -> u64 {
-        let (mine, theirs) = (self.writable_word(offset), other.word(at));
-        let seen = ordering::publish_then_observe(mine, value, theirs);
-        if cfg!(target_arch = "aarch64") {
-            raw::device_fence();
-            return other.observe(at);
-        }
-        seen
+        self.publish(offset, value);
+        other.observe_after_publishing(at)
+    }
+
+    /// The second half of [`publish_then_observe`](Self::publish_then_observe), for all that this thread
+    /// has published before.
+    #[inline]
+    pub fn observe_after_publishing(&self, offset: usize) -> u64 {
+        raw::device_fence();
+        let value = ordering::observe_after_publishing(self.word(offset));
+        raw::after_device_write();
+        value
     }
 
     /// Hints that the byte at `offset` will be read soon. Any offset is allowed.

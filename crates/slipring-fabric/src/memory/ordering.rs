@@ -19,11 +19,10 @@ pub(super) fn observe(word: &AtomicU64) -> u64 {
     value
 }
 
-/// Publishes `mine`, then observes `theirs`. Of two sides that do this crosswise, at least one sees
-/// the other's store.
+/// Observes a word behind all that this thread has published. Of two sides that publish and then do
+/// this crosswise, at least one sees the other's store.
 #[inline]
-pub(super) fn publish_then_observe(mine: &AtomicU64, value: u64, theirs: &AtomicU64) -> u64 {
-    publish(mine, value);
+pub(super) fn observe_after_publishing(word: &AtomicU64) -> u64 {
     fence(Ordering::SeqCst);
-    observe(theirs)
+    observe(word)
 }

@@ -1,0 +1,103 @@
+//! A channel as the layer that is measured. Its first message is the job, and the answer is empty or
+//! says why the job is refused.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use slipring_channel::{Channel, Config, Context, Options, View};
+use slipring_link::Standby;
+
+use super::job::Job;
+use super::report::Way;
+use super::rounds::{Ends, Layer};
+
+/// How long a server waits for a client to say what it wants.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub(super) struct OneChannel {
+    context: Context,
+    channel: Channel,
+}
+
+impl OneChannel {
+    /// Asks `peer` to run `job`, and pins this thread to `cpu`.
+    pub(super) fn connect(
+        peer: &str,
+        options: &Options,
+        job: &Job,
+        cpu: Option<usize>,
+    ) -> Result<Self> {
+        let config =
+            Config::default().options(|_| options.clone()).tuning(|tuning| job.tune(tuning));
+        let mut context = Context::with(&config)?;
+        let channel = context.connect(peer)?;
+        context
+            .send(channel, &serde_json::to_vec(job)?)
+            .with_context(|| format!("reaching {peer}"))?;
+        let refusal = context.recv(channel)?.context("the peer sent no answer")?.to_vec();
+        ensure!(refusal.is_empty(), "the peer declined: {}", refusal.escape_ascii());
+        Job { cpu, ..job.clone() }.prepare(None)?;
+        Ok(Self { context, channel })
+    }
+}
+
+/// The far end of a whole run. With `busy`, it refuses.
+pub(crate) fn answer(standby: Standby, busy: bool) -> Result<()> {
+    let mut context =
+        Context::with(&Config::from_env()?.tuning(|tuning| tuning.timeout(PATIENCE)))?;
+    if !context.adopt(standby)? {
+        return Ok(());
+    }
+    let channel = context.accept()?;
+    if busy {
+        return Ok(context.send(channel, b"the server is busy")?);
+    }
+    let request = context.recv(channel)?.context("the client left")?.to_vec();
+    let job = serde_json::from_slice::<Job>(&request)
+        .context("the server does not know this request")
+        .and_then(|job| {
+            context.tune(|tuning| job.tune(tuning).timeout(None))?;
+            job.prepare(None).map(|()| job)
+        });
+    let refusal = job.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
+    context.send(channel, refusal.as_bytes())?;
+    Ends::new(&job?, OneChannel { context, channel }).answer()
+}
+
+impl Layer for OneChannel {
+    #[inline(always)]
+    fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut slot = self.context.reserve(self.channel, len)?;
+        fill(&mut slot);
+        slot.commit();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.context.flush()?)
+    }
+
+    #[inline(always)]
+    fn receive<T>(&mut self, read: impl FnOnce(View<'_>) -> T) -> Result<Option<T>> {
+        let Some(message) = self.context.recv(self.channel)? else { return Ok(None) };
+        Ok(Some(read(message.view())))
+    }
+
+    fn requests(&self) -> u64 {
+        self.context.usage().work_requests
+    }
+
+    fn way(&self) -> Result<Way> {
+        let status = self.context.status(self.channel)?;
+        let transport = status.transport.map_or("none".into(), |transport| transport.to_string());
+        Ok(Way { transport, reason: status.reason, route: status.route, moves: Some(status.moves) })
+    }
+
+    fn close(mut self) -> Result<()> {
+        self.context.finish(self.channel)?;
+        ensure!(self.context.recv(self.channel)?.is_none(), "the other end sent too much");
+        Ok(self.context.close(self.channel)?)
+    }
+}

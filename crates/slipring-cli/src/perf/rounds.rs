@@ -1,0 +1,206 @@
+//! The measured loops, for both ends.
+//!
+//! A run is a series of rounds. The near end announces how many messages a round has, and the far end
+//! closes it by sending what the round cost there.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hdrhistogram::Histogram;
+use rustix::time::{ClockId, clock_gettime};
+use slipring_ring::View;
+
+use super::job::{Job, Test};
+use super::payload;
+use super::report::Way;
+
+/// What a round cost one end, or both.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Cost {
+    pub(super) cpu: Duration,
+    pub(super) requests: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Round {
+    pub(super) messages: u64,
+    pub(super) elapsed: Duration,
+    pub(super) cost: Cost,
+    /// Round trips, in nanoseconds.
+    pub(super) trips: Histogram<u64>,
+}
+
+/// One process's end of a two-way connection, in the layer that is measured.
+pub(super) trait Layer {
+    /// Sends `len` bytes that `fill` writes in place.
+    fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()>;
+
+    fn flush(&mut self) -> Result<()>;
+
+    /// Gives the next message to `read`, unless the peer has finished.
+    fn receive<T>(&mut self, read: impl FnOnce(View<'_>) -> T) -> Result<Option<T>>;
+
+    /// Work requests so far.
+    fn requests(&self) -> u64;
+
+    fn way(&self) -> Result<Way>;
+
+    /// Finishes sending, and waits for the peer to finish too.
+    fn close(self) -> Result<()>;
+}
+
+#[derive(Debug)]
+pub(super) struct Ends<L> {
+    pub(super) layer: L,
+    test: Test,
+    size: usize,
+    /// For `--copy`.
+    buffer: Option<Vec<u8>>,
+    /// Messages in earlier rounds.
+    done: u64,
+}
+
+impl<L: Layer> Ends<L> {
+    pub(super) fn new(job: &Job, layer: L) -> Self {
+        let buffer = job.copy.then(|| vec![0; job.size]);
+        Self { layer, test: job.test, size: job.size, buffer, done: 0 }
+    }
+
+    fn cost(&self) -> Cost {
+        let cpu = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+        Cost { cpu, requests: self.layer.requests() }
+    }
+
+    fn cost_since(&self, before: Cost) -> Cost {
+        let now = self.cost();
+        Cost { cpu: now.cpu - before.cpu, requests: now.requests - before.requests }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, number: u64) -> Result<()> {
+        if let Some(buffer) = &mut self.buffer {
+            payload::fill(buffer, number);
+            return self.layer.send(buffer.len(), |bytes| bytes.copy_from_slice(buffer));
+        }
+        self.layer.send(
+            self.size,
+            #[inline(always)]
+            |bytes| payload::fill(bytes, number),
+        )
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, number: u64) -> Result<()> {
+        let intact = self.layer.receive(
+            #[inline(always)]
+            |view| {
+                view.len() == self.size
+                    && match &mut self.buffer {
+                        None => payload::check(view, number),
+                        Some(buffer) => {
+                            view.copy_to(buffer);
+                            payload::check_copy(buffer, number)
+                        }
+                    }
+            },
+        )?;
+        ensure!(
+            intact.context("the stream ended early")?,
+            "message {number} arrived with wrong contents"
+        );
+        Ok(())
+    }
+
+    fn send_numbers(&mut self, numbers: &[u64]) -> Result<()> {
+        for number in numbers {
+            self.layer.send(8, |bytes| bytes.copy_from_slice(&number.to_le_bytes()))?;
+        }
+        self.layer.flush()
+    }
+
+    fn receive_number(&mut self) -> Result<Option<u64>> {
+        let number = self.layer.receive(|view| view.read(0).map(u64::from_le))?;
+        number.map(|number| number.context("the peer sent a short number")).transpose()
+    }
+
+    /// The near end of a round.
+    pub(super) fn measure(&mut self, messages: u64) -> Result<Round> {
+        let mut trips = Histogram::new_with_bounds(1, 3_600_000_000_000, 3)?;
+        let numbers = self.done..self.done + messages;
+        self.send_numbers(&[messages])?;
+        let (before, started) = (self.cost(), Instant::now());
+        match self.test {
+            Test::Rate => self.stream(numbers)?,
+            Test::Latency => self.ping(numbers, &mut trips)?,
+        }
+        let mut far = || self.receive_number()?.context("the far end stopped");
+        let (far_cpu, elapsed, far_requests) = (far()?, started.elapsed(), far()?);
+        let near = self.cost_since(before);
+        self.done += messages;
+        let cpu = near.cpu + Duration::from_nanos(far_cpu);
+        let cost = Cost { cpu, requests: near.requests.saturating_add(far_requests) };
+        Ok(Round { messages, elapsed, cost, trips })
+    }
+
+    #[inline(never)]
+    fn stream(&mut self, numbers: std::ops::Range<u64>) -> Result<()> {
+        for number in numbers {
+            self.send(number)?;
+        }
+        self.layer.flush()
+    }
+
+    /// A trip runs from one flush to the next, so the clock is read while the message is away.
+    #[inline(never)]
+    fn ping(&mut self, numbers: std::ops::Range<u64>, trips: &mut Histogram<u64>) -> Result<()> {
+        let mut last = None;
+        let mut lap = || {
+            let now = Instant::now();
+            if let Some(last) = last.replace(now) {
+                trips.saturating_record((now - last).as_nanos() as u64);
+            }
+        };
+        for number in numbers {
+            self.send(number)?;
+            self.layer.flush()?;
+            lap();
+            self.receive(number)?;
+        }
+        lap();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn sink(&mut self, numbers: std::ops::Range<u64>) -> Result<()> {
+        for number in numbers {
+            self.receive(number)?;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn pong(&mut self, numbers: std::ops::Range<u64>) -> Result<()> {
+        for number in numbers {
+            self.receive(number)?;
+            self.send(number)?;
+            self.layer.flush()?;
+        }
+        Ok(())
+    }
+
+    /// The far end of a whole run.
+    pub(super) fn answer(mut self) -> Result<()> {
+        while let Some(messages) = self.receive_number()? {
+            let end = self.done.checked_add(messages).context("the round is too long")?;
+            let before = self.cost();
+            match self.test {
+                Test::Rate => self.sink(self.done..end)?,
+                Test::Latency => self.pong(self.done..end)?,
+            }
+            let cost = self.cost_since(before);
+            self.done = end;
+            self.send_numbers(&[cost.cpu.as_nanos() as u64, cost.requests])?;
+        }
+        self.layer.close()
+    }
+}
