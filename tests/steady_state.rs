@@ -1,11 +1,11 @@
-//! A ring in motion allocates nothing, and on shared memory makes no system call.
+//! A ring or channel in motion allocates nothing, and a ring on shared memory makes no system call.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use slipring_ring::{Error, Receiver, Sender, Transport};
-use slipring_tests::{filter_system_calls, patient, ring};
+use slipring_tests::{channels, filter_system_calls, patient, ring};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -52,6 +52,24 @@ fn allocates_nothing(transport: Transport) {
     let before = ALLOCATIONS.get();
     laps(&mut sender, &mut receiver, 700);
     assert_eq!(ALLOCATIONS.get(), before);
+
+    // Chores that come once a second may allocate, so one quiet stretch of several is enough.
+    let ((mut client, near), (mut server, far)) = channels::pair(&channels::config(transport));
+    let mut allocations = || {
+        let before = ALLOCATIONS.get();
+        for len in [0, 64, 700, 5000, 100_000] {
+            let mut waiting = 0;
+            while waiting < 20 && client.try_send(near, &[7; 100_000][..len]).is_ok() {
+                waiting += 1;
+            }
+            while waiting > 0 {
+                client.poll().and(server.poll()).unwrap();
+                waiting -= usize::from(server.try_recv(far).is_ok());
+            }
+        }
+        ALLOCATIONS.get() - before
+    };
+    assert!((0..30).map(|_| allocations()).collect::<Vec<_>>().windows(3).any(|run| run == [0; 3]));
 }
 
 #[test]

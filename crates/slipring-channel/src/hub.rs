@@ -91,12 +91,13 @@ pub(crate) struct Hub {
     pub(crate) throttle: Throttle,
     pub(crate) rails: SlotMap<RailId, Rail>,
     /// The channels that wait for the rail that is being opened.
-    pub(crate) rail_waiters: Option<Vec<Channel>>,
+    pub(crate) rail_waiters: Option<BTreeSet<Channel>>,
     pub(crate) peers: SlotMap<PeerId, Peer>,
     by_incarnation: BTreeMap<u128, PeerId>,
 
     pub(crate) events: VecDeque<Event>,
-    pub(crate) accepted: VecDeque<Channel>,
+    /// Each with its place in the backlog.
+    pub(crate) accepted: VecDeque<(Channel, Option<Arc<()>>)>,
     /// Channels with something to send or to report.
     pub(crate) dirty: Vec<Channel>,
     /// Shared-memory channels that are polled.
@@ -213,7 +214,7 @@ impl Hub {
                 true
             }));
         }
-        self.rail_waiters.get_or_insert_default().push(channel);
+        self.rail_waiters.get_or_insert_default().insert(channel);
         None
     }
 }

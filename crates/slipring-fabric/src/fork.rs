@@ -1,8 +1,8 @@
 //! Notices `fork` without a system call.
 #![allow(unsafe_code)]
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 
 use crate::{Error, Result};
 
@@ -41,5 +41,27 @@ impl Owner {
     #[inline]
     pub fn check(self) -> Result<()> {
         if self.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+}
+
+/// A static of which a forked child gets its own, so that it never meets a lock that a thread of its
+/// parent was holding.
+#[derive(Debug, Default)]
+pub struct PerProcess<T> {
+    value: OnceLock<T>,
+    child: OnceLock<Box<Self>>,
+}
+
+impl<T: Default> PerProcess<T> {
+    /// One whose values do not exist yet.
+    pub const fn new() -> Self {
+        Self { value: OnceLock::new(), child: OnceLock::new() }
+    }
+
+    /// The calling process's value.
+    pub fn get(&self) -> &T {
+        let ours =
+            (0..Owner::current().0).fold(self, |parent, _| parent.child.get_or_init(Box::default));
+        ours.value.get_or_init(T::default)
     }
 }

@@ -24,7 +24,7 @@ mod work;
 
 pub use domain::{Counters, Domain, Region};
 pub use error::{Error, Result};
-pub use fork::Owner;
+pub use fork::{Owner, PerProcess};
 pub use memory::{CACHE_LINE, Memory, Placement, View};
 pub use policy::{Batch, Policy, Verdict};
 pub use provider::{Capabilities, Depths, Provider, QueueId, Refused, RegionId};

@@ -93,3 +93,19 @@ fn memory_and_thread_are_bound_to_a_node() {
     let line = maps.lines().find(|line| line.starts_with(&start)).unwrap();
     assert!(line.contains("N0=1") && !line.contains("default"), "{line}");
 }
+
+#[test]
+fn guarded_memory_lies_between_pages_that_cannot_be_touched() {
+    for len in [4096, 3 << 20] {
+        let memory = Memory::guarded(len).unwrap();
+        memory.write(len - 1, &[1]);
+        let (start, maps) =
+            (memory.pointer_to(0, 0).addr(), std::fs::read_to_string("/proc/self/maps").unwrap());
+        assert!(maps.contains(&format!("-{start:x} ---p")), "nothing guards the start");
+        assert!(
+            maps.lines()
+                .any(|line| line.starts_with(&format!("{:x}-", start + len))
+                    && line.contains("---p"))
+        );
+    }
+}

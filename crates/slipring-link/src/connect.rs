@@ -4,11 +4,11 @@ use std::io;
 use std::net::{Ipv4Addr, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
-use slipring_fabric::Owner;
+use slipring_fabric::PerProcess;
 use slipring_soft::sim::{Network, Profile};
 
 use crate::handshake::{Handshake, Role, Side};
@@ -28,12 +28,9 @@ pub fn random<const N: usize>() -> slipring_fabric::Result<[u8; N]> {
 
 /// This process's random identity. A forked child draws its own.
 fn incarnation() -> Result<[u8; 16]> {
-    static DRAWN: Mutex<Option<(Owner, [u8; 16])>> = Mutex::new(None);
-    let mut drawn = DRAWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, bytes)) = drawn.filter(|(owner, _)| owner.is_current()) {
-        return Ok(bytes);
-    }
-    Ok(drawn.insert((Owner::current(), random()?)).1)
+    static DRAWN: PerProcess<OnceLock<[u8; 16]>> = PerProcess::new();
+    let fresh = random()?;
+    Ok(*DRAWN.get().get_or_init(|| fresh))
 }
 
 impl Side {

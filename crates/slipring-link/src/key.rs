@@ -91,11 +91,14 @@ impl Key {
 
     /// Reads a text file with one or two secrets, a line each. Any other file is one secret.
     ///
-    /// A byte-order mark and white space around a secret are left out. A handshake reads the file
+    /// A byte-order mark and white space around a secret are left out. A handshake reads a regular file
     /// again unless that was done within a second. If it is then unusable, the old secrets stay.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = Some((std::path::absolute(path).unwrap_or(path.into()), Instant::now()));
+        // A pipe can be read only once.
+        let file = path
+            .is_file()
+            .then(|| (std::path::absolute(path).unwrap_or(path.into()), Instant::now()));
         Ok(Self(Arc::new(Mutex::new(Held { secrets: read(path)?, file }))))
     }
 
@@ -110,16 +113,22 @@ impl Key {
     }
 
     pub(crate) fn secrets(&self) -> Vec<Secret> {
-        let Held { secrets, file } = &mut *self.held();
-        if let Some((path, read_at)) = file.as_mut().filter(|file| file.1.elapsed() >= RELOAD_AFTER)
-        {
-            *read_at = Instant::now();
-            match read(path) {
-                Ok(fresh) => *secrets = fresh,
-                Err(error) => tracing::warn!(%error, "keeping the old keys"),
-            }
+        let mut held = self.held();
+        let Some((path, read_at)) =
+            held.file.as_mut().filter(|file| file.1.elapsed() >= RELOAD_AFTER)
+        else {
+            return held.secrets.clone();
+        };
+        *read_at = Instant::now();
+        let path = path.clone();
+        drop(held);
+        let (fresh, mut held) = (read(&path), self.held());
+        match fresh {
+            Ok(fresh) if held.file.is_some() => held.secrets = fresh,
+            Ok(_) => {}
+            Err(error) => tracing::warn!(%error, "keeping the old keys"),
         }
-        secrets.clone()
+        held.secrets.clone()
     }
 }
 

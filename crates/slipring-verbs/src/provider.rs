@@ -118,19 +118,18 @@ impl Verbs {
     }
 
     fn next_completion(&mut self) -> Result<Option<Event>> {
-        while let Some(completion) = self.completions.poll()? {
-            let Some(&queue) = self.by_number.get(&completion.queue_number) else { continue };
-            self.queues[queue].release_finished();
-            let token = completion.token;
-            return Ok(Some(match completion.outcome {
-                Ok(Outcome::Done) => Event::Completed { queue, token },
-                Ok(Outcome::Received { len, immediate }) => {
-                    Event::Received { queue, token, len, immediate }
-                }
-                Err(cause) => Event::Failed { queue, token, cause },
-            }));
-        }
-        Ok(None)
+        let Some(completion) = self.completions.poll()? else { return Ok(None) };
+        // A queue pair that has not been added can still have taken a shared receive.
+        let queue = self.by_number.get(&completion.queue_number).copied().unwrap_or_default();
+        self.queues.get_mut(queue).into_iter().for_each(QueuePair::release_finished);
+        let token = completion.token;
+        Ok(Some(match completion.outcome {
+            Ok(Outcome::Done) => Event::Completed { queue, token },
+            Ok(Outcome::Received { len, immediate }) => {
+                Event::Received { queue, token, len, immediate }
+            }
+            Err(cause) => Event::Failed { queue, token, cause },
+        }))
     }
 
     fn remove(&mut self, id: QueueId) -> Option<QueuePair> {

@@ -23,7 +23,7 @@ impl Connection {
     }
 
     #[inline]
-    fn plan_review(&mut self, hub: &mut Hub) {
+    pub(super) fn plan_review(&mut self, hub: &mut Hub) {
         if self.review_at.is_none() {
             let time = hub.now + hub.config.tuning.idle_after;
             self.review_at = Some(time);
@@ -159,7 +159,7 @@ impl Connection {
     }
 
     #[inline]
-    fn note_room(&mut self, hub: &mut Hub) {
+    pub(super) fn note_room(&mut self, hub: &mut Hub) {
         if self.marks.wants_room && self.life.announced && self.outbox.credit() > 0 {
             self.marks.wants_room = false;
             self.report(Event::Writable(self.id), hub);
@@ -315,6 +315,10 @@ impl Connection {
         {
             self.lose_rdma(&error.to_string(), hub);
         }
+        let waits_on_socket = self.route == Route::Socket && self.outbox.unacknowledged_bytes() > 0;
+        if waits_on_socket {
+            self.check_socket(hub);
+        }
         let mut again = std::mem::take(&mut self.marks.busy);
         if !again {
             self.seal(hub);
@@ -327,7 +331,7 @@ impl Connection {
             again = !small || self.inbox.unread_bytes() > 0;
             self.mark_dirty(hub);
         }
-        if again || self.rdma.as_ref().is_some_and(|lane| lane.is_working()) {
+        if again || waits_on_socket || self.rdma.as_ref().is_some_and(|lane| lane.is_working()) {
             self.plan_review(hub);
         }
     }

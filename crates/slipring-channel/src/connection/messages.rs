@@ -195,7 +195,10 @@ impl Connection {
         }
         match self.inbox.peek() {
             Next::Message(len) => return Ok(Some(len)),
-            Next::End => return Ok(None),
+            Next::End => {
+                self.life.peer_finished = true;
+                return Ok(None);
+            }
             Next::Garbage => self.fail(Error::Protocol("a message overruns its segment"), hub),
             Next::Nothing => {}
         }

@@ -52,6 +52,8 @@ struct Life {
     announced: bool,
     /// The end of our stream is in the outbox.
     finished: bool,
+    /// The user has read the end of the peer's stream.
+    peer_finished: bool,
     /// The user will read no more.
     closing: bool,
     /// The user's handle is gone.
@@ -60,7 +62,7 @@ struct Life {
     leaving: bool,
     /// The first cause of its end.
     fate: Option<Error>,
-    /// For connecting, lingering or leaving.
+    /// For dialing, lingering or leaving.
     deadline: Option<Instant>,
 }
 
@@ -102,8 +104,8 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn new(id: Channel, hub: &mut Hub) -> Self {
-        let mut connection = Self {
+    fn new(id: Channel, hub: &Hub) -> Self {
+        Self {
             id,
             draft: Draft::default(),
             draft_in_ring: false,
@@ -129,9 +131,7 @@ impl Connection {
             marks: Marks::default(),
             review_at: None,
             timer: None,
-        };
-        connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
-        connection
+        }
     }
 
     /// Whether the user may name it.
@@ -218,16 +218,16 @@ impl Connection {
         if std::mem::replace(&mut self.life.announced, true) {
             return;
         }
-        self.life.deadline = self.life.released.then(|| hub.now + hub.config.tuning.linger);
         self.route = self.wanted_route();
         self.shown = self.transport(hub);
         tracing::debug!(peer = ?self.tie.peer_addr, transport = ?self.shown, reason = self.reason(), "connected");
         if self.tie.is_client {
             self.report(Event::Connected(self.id), hub);
         } else {
-            hub.accepted.push_back(self.id);
+            hub.accepted.push_back((self.id, self.tie.ticket.take()));
         }
         self.note_arrivals(hub);
+        self.note_room(hub);
         self.mark_dirty(hub);
     }
 

@@ -4,6 +4,7 @@
 //! server proves the same. Behind a load balancer it keeps dialing until it reaches that process.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slipring_link::Call;
@@ -13,7 +14,7 @@ use zerocopy::IntoBytes;
 use super::{Connection, Route, Upgrade};
 use crate::host::{Dial, Guest};
 use crate::hub::{Hub, Source};
-use crate::lane::{ShmLane, SocketLane};
+use crate::lane::{ShmLane, SocketLane, unanswered_for};
 use crate::protocol::frame::{self, Frame, Introduction, Welcome};
 use crate::protocol::{Acks, Backoff};
 use crate::{Channel, Error, Result};
@@ -33,6 +34,8 @@ pub(super) struct Tie {
     pub(super) local_ip: Option<IpAddr>,
     /// Why the handshake ruled out each better transport.
     pub(super) reason: String,
+    /// Its place in the backlog, until it is accepted.
+    pub(super) ticket: Option<Arc<()>>,
     incarnation: u128,
     /// What the client last said, with the secret.
     introduction: Introduction,
@@ -55,6 +58,7 @@ impl Connection {
     pub(crate) fn connect(id: Channel, address: String, secret: [u8; 16], hub: &mut Hub) -> Self {
         let mut connection = Self::new(id, hub);
         connection.tie.is_client = true;
+        connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
         connection.tie.introduction = Introduction {
             context: hub.mailbox.id.into(),
             max_message_bytes: (hub.config.max_message_bytes as u64).into(),
@@ -75,7 +79,8 @@ impl Connection {
     /// The server's end.
     pub(crate) fn accept(id: Channel, mut guest: Guest, hub: &mut Hub) -> Self {
         let mut connection = Self::new(id, hub);
-        connection.tie.introduction = guest.introduction;
+        (connection.tie.introduction, connection.tie.ticket) =
+            (guest.introduction, guest.ticket.take());
         connection.limit_messages(guest.introduction.max_message_bytes.get());
         let acks = Acks { limit: guest.introduction.limit, ..Acks::default() };
         let begun =
@@ -100,7 +105,8 @@ impl Connection {
         self.tcp_allowed = standby.tcp;
         self.held[0] &= standby.tcp;
         self.upgrade = standby.rdma.then(|| Box::new(Upgrade::new(hub.now)));
-        self.set_deadline(hub.now + hub.config.options.time_limit(), hub);
+        // From here on heartbeats show whether the peer is there, and it may be slow to poll.
+        self.life.deadline.take_if(|_| !self.life.released);
         if let Some(pipe) = standby.pipe.take() {
             hub.watch(&*self.shm.insert(ShmLane::new(pipe)), Source::Doorbell(self.id))?;
             self.heat(hub);
@@ -184,14 +190,17 @@ impl Connection {
             && guest.standby.peer_incarnation == self.tie.incarnation
             && guest.standby.client_knows(&self.tie.introduction.secret)
             && guest.introduction.attempt > self.tie.introduction.attempt;
-        if genuine {
-            self.tie.introduction.attempt = guest.introduction.attempt;
-            self.drop_socket(hub);
-            if let Err(error) = self.welcome(guest, hub) {
-                self.fail(error, hub);
-            }
+        if !genuine {
+            return false;
         }
-        genuine
+        self.tie.introduction.attempt = guest.introduction.attempt;
+        self.drop_socket(hub);
+        if self.life.fate.is_some() {
+            return false;
+        } else if let Err(error) = self.welcome(guest, hub) {
+            self.fail(error, hub);
+        }
+        true
     }
 
     /// Sends a control frame, if there is a socket. A new one is told all that matters again.
@@ -233,7 +242,14 @@ impl Connection {
             hub.sockets_used |= !matches!(frame, Frame::Heartbeat);
             let welcomed = socket.welcomed;
             match frame {
-                Frame::Goodbye { acks, reason } => self.handle_goodbye(acks, reason, hub)?,
+                Frame::Goodbye { acks, reason } => {
+                    // Until it has shown that it is our peer, its word on what it holds is worth nothing.
+                    self.handle_goodbye(
+                        if welcomed { acks } else { Acks::default() },
+                        reason,
+                        hub,
+                    )?;
+                }
                 Frame::Heartbeat => {}
                 _ if self.life.fate.is_some() => {}
                 Frame::Welcome(welcome) if !welcomed => self.handle_welcome(&welcome, hub)?,
@@ -299,6 +315,16 @@ impl Connection {
         tracing::debug!(peer = ?self.tie.peer_addr, "the socket broke");
         self.drop_socket(hub);
         self.redial_later(hub);
+    }
+
+    /// Replaces a socket that has stopped carrying anything although its peer is heard on others, as when
+    /// a middlebox forgets one connection. The kernel would go on trying for a quarter of an hour.
+    pub(super) fn check_socket(&mut self, hub: &mut Hub) {
+        let heard = hub.peers.get(self.peer).is_some_and(|peer| peer.silence.is_zero());
+        let unanswered = self.socket.as_ref().and_then(unanswered_for);
+        if heard && unanswered >= Some(hub.config.tuning.peer_timeout / 2) {
+            self.lose_socket(hub);
+        }
     }
 
     fn redial_later(&mut self, hub: &mut Hub) {

@@ -18,7 +18,7 @@ use slipring_link::Prepared;
 use super::{Connection, Route};
 use crate::host::Mail;
 use crate::hub::Hub;
-use crate::lane::{RdmaLane, Seat};
+use crate::lane::{Ending, RdmaLane, Seat};
 use crate::protocol::Backoff;
 use crate::protocol::frame::Frame;
 use crate::{Error, Result};
@@ -26,6 +26,8 @@ use crate::{Error, Result};
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// A lane has really worked if it has carried data and lasted this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
+
+const TOO_SLOW: &str = "the queue pair did not connect in time";
 
 /// What the peer's offer held: a token, and its address.
 type Offer = ([u8; 16], Vec<u8>);
@@ -54,6 +56,8 @@ pub(super) struct Upgrade {
     token: [u8; 16],
     offer: Option<Offer>,
     peer_ready: bool,
+    /// Another thread has a job for it, perhaps of an older generation. It never has two.
+    job_out: bool,
     backoff: Backoff,
     /// Why it first failed, since it last really worked.
     pub(super) first_cause: Option<String>,
@@ -70,6 +74,7 @@ impl Upgrade {
             token: [0; 16],
             offer: None,
             peer_ready: false,
+            job_out: false,
             backoff: RETRY,
             first_cause: None,
             gives_up_at: None,
@@ -125,7 +130,7 @@ impl Connection {
         let (Some(upgrade), Some(local_ip)) = (&mut self.upgrade, self.tie.local_ip) else {
             return;
         };
-        if !matches!(upgrade.stage, Stage::AwaitingRail) {
+        if !matches!(upgrade.stage, Stage::AwaitingRail) || upgrade.job_out {
             return;
         } else if let Some((_, why)) = failure.filter(|failure| failure.0 == local_ip) {
             return self.lose_rdma(why, hub);
@@ -152,14 +157,15 @@ impl Connection {
         let Some(upgrade) = &mut self.upgrade else { return };
         let (channel, generation, deadline) = (self.id, upgrade.generation, upgrade.deadline);
         let (host, mailbox) = (hub.host.clone(), hub.mailbox.clone());
-        upgrade.stage = Stage::Away(seat);
+        (upgrade.stage, upgrade.job_out) = (Stage::Away(seat), true);
         hub.host.run(Box::new(move || {
-            host.now() >= deadline
-                || step()
-                    .map(|result| {
-                        mailbox.post(Mail::Prepared(channel, generation, result.map(Box::new)))
-                    })
-                    .is_some()
+            let late = || slipring_fabric::Error::Unavailable(TOO_SLOW.into());
+            let Some(result) = (if host.now() < deadline { step() } else { Some(Err(late())) })
+            else {
+                return false;
+            };
+            mailbox.post(Mail::Prepared(channel, generation, result.map(Box::new)));
+            true
         }));
     }
 
@@ -178,12 +184,11 @@ impl Connection {
         result: slipring_fabric::Result<Box<Prepared>>,
         hub: &mut Hub,
     ) {
-        let Some(upgrade) =
-            self.upgrade.as_mut().filter(|upgrade| upgrade.generation == generation)
-        else {
-            return;
+        let Some(upgrade) = &mut self.upgrade else { return };
+        upgrade.job_out = false;
+        let (Stage::Away(seat), true) = (&upgrade.stage, upgrade.generation == generation) else {
+            return self.handle_rail(None, hub);
         };
-        let Stage::Away(seat) = &upgrade.stage else { return };
         let (seat, token) = (seat.clone(), upgrade.token);
         let prepared = match result {
             Ok(_) if hub.rails[seat.rail].failed => {
@@ -289,7 +294,8 @@ impl Connection {
     pub(super) fn close_rdma(&mut self, clean: bool, hub: &mut Hub) {
         if let Some(lane) = self.rdma.take() {
             let rail = &mut hub.rails[lane.seat.rail];
-            lane.close(rail, &mut hub.throttle, clean);
+            let quiet = clean && (!self.life.leaving || self.life.peer_finished);
+            lane.close(rail, &mut hub.throttle, Ending { clean, quiet });
             self.inbox.rewind();
         }
     }
@@ -322,6 +328,7 @@ impl Connection {
         }
         self.upgrade_due().into_iter().for_each(|time| self.schedule(time, hub));
         self.note_transport(hub);
+        self.plan_review(hub);
         self.mark_dirty(hub);
     }
 
@@ -360,8 +367,7 @@ impl Connection {
         if upgrade.gives_up_at.is_some_and(|time| time <= hub.now) {
             self.give_up_rdma(hub);
         } else if upgrade.is_trying() {
-            let patience = hub.config.options.time_limit() / 2;
-            self.lose_rdma(&format!("the queue pair did not connect within {patience:?}"), hub);
+            self.lose_rdma(TOO_SLOW, hub);
         } else {
             self.begin_attempt(upgrade.generation + 1, None, hub);
         }

@@ -117,7 +117,7 @@ impl Core {
 
     #[inline]
     pub(super) fn next_event(&mut self) -> Option<Event> {
-        if let Some(channel) = self.hub.accepted.pop_front() {
+        if let Some((channel, _)) = self.hub.accepted.pop_front() {
             return Some(Event::Accepted(channel));
         }
         loop {

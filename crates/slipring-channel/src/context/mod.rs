@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use driver::Core;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_link::Standby;
 
 use crate::connection::Connection;
@@ -23,7 +24,8 @@ use crate::{Channel, CloseError, Config, Error, Event, Result, Status, Tuning, U
 /// Any number of channels, driven by one thread at a time.
 ///
 /// Messages move, and acknowledgements return, only during its calls. But it need not be called to stay
-/// alive: another thread answers handshakes and sends heartbeats.
+/// alive: another thread answers handshakes and sends heartbeats. Only replacing a broken socket needs
+/// the client to be polled within [`Tuning::resume_timeout`].
 ///
 /// Methods that start with `try_` never wait. Those that do wait drive all channels meanwhile, and keep
 /// their events for [`poll`](Self::poll).
@@ -68,6 +70,8 @@ impl Context {
     }
 
     /// Starts to listen, and returns where. Port zero picks a free one.
+    ///
+    /// While 1,024 peers wait to be accepted, no more handshakes begin.
     pub fn listen(&mut self, address: impl ToSocketAddrs) -> Result<SocketAddr> {
         let addresses =
             address.to_socket_addrs().map_err(|e| Error::os("resolve the address", e))?;
@@ -86,7 +90,8 @@ impl Context {
 
     /// Waits for the next peer. It is then not reported as [`Event::Accepted`].
     pub fn accept(&mut self) -> Result<Channel> {
-        self.core_mut()?.block(|core| core.hub.accepted.pop_front().ok_or(Error::WouldBlock))
+        self.core_mut()?
+            .block(|core| core.hub.accepted.pop_front().map(|next| next.0).ok_or(Error::WouldBlock))
     }
 
     /// Takes a peer from a listener of the caller's own, which may serve other things too. It is then
@@ -101,7 +106,8 @@ impl Context {
 
     /// Starts to connect to `HOST:PORT`, and does not wait, not even to resolve the name.
     ///
-    /// [`Event::Connected`] or [`Event::Closed`] follows. Calls that wait can be made at once.
+    /// [`Event::Connected`] or [`Event::Closed`] follows, the first only once the server is
+    /// polled. Calls that wait can be made at once.
     pub fn connect(&mut self, address: impl Display) -> Result<Channel> {
         let address = address.to_string();
         if address
@@ -149,7 +155,14 @@ impl Context {
     /// Any other call on the context undoes it, so call it last.
     pub fn arm(&mut self) -> Result<bool> {
         let core = self.core_mut()?;
-        Ok(core.arm()? && !core.has_events())
+        // A descriptor that is readable already would give an edge-triggered loop no new edge.
+        let is_clear = |fd| {
+            rustix::event::poll(
+                &mut [PollFd::from_borrowed_fd(fd, PollFlags::IN)],
+                Some(&Timespec::default()),
+            ) == Ok(0)
+        };
+        Ok(core.arm()? && !core.has_events() && is_clear(Core::as_fd(core)))
     }
 
     /// Says that we will send no more. The peer reads the end of the stream, and can go on sending.

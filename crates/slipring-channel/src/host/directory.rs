@@ -31,7 +31,12 @@ pub(crate) struct Directory {
 fn guest(standby: Standby) -> slipring_link::Result<Box<Guest>> {
     let introduction = Introduction::read_from_prefix(&standby.introduction);
     let (introduction, _) = introduction.map_err(|_| slipring_link::Error::Malformed)?;
-    Ok(Box::new(Guest { introduction, wire: Wire::new(standby.socket.clone()), standby }))
+    Ok(Box::new(Guest {
+        introduction,
+        wire: Wire::new(standby.socket.clone()),
+        standby,
+        ticket: None,
+    }))
 }
 
 /// The first socket of `wires` that the peer could be reading. Those before it are dropped.

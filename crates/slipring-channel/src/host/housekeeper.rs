@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_link::{Arrival, Listener, Meeting};
 
-use super::{Dial, Directory, HEARTBEAT, Mail, Mailbox};
+use super::{Dial, Directory, HEARTBEAT, Mailbox};
 use crate::context::Core;
 use crate::{Error, Result};
 
@@ -90,6 +90,10 @@ impl Task {
                 let Some(mailbox) = mailbox.upgrade().filter(|_| alive.strong_count() > 0) else {
                     return false;
                 };
+                if mailbox.is_crowded() {
+                    *rests_until = Some(now + REST);
+                    return true;
+                }
                 let arrival = listener
                     .next(Duration::ZERO)
                     .inspect_err(|error| tracing::debug!(%error, "the listener rests"));
@@ -97,7 +101,7 @@ impl Task {
                 if let Ok(Some(Arrival::Standby(standby))) = arrival
                     && let Some(guest) = directory.receive(standby)
                 {
-                    mailbox.post(Mail::Arrived(guest));
+                    mailbox.usher(guest);
                 }
                 true
             }

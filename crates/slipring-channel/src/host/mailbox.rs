@@ -13,12 +13,16 @@ use crate::lane::Wire;
 use crate::protocol::frame::Introduction;
 use crate::{Channel, Error, Result};
 
+const MAX_BACKLOG: usize = 1024;
+
 /// A finished handshake, whose socket already carries heartbeats.
 #[derive(Debug)]
 pub(crate) struct Guest {
     pub(crate) standby: Standby,
     pub(crate) introduction: Introduction,
     pub(crate) wire: Arc<Wire>,
+    /// Its place in a listener's backlog.
+    pub(crate) ticket: Option<Arc<()>>,
 }
 
 #[derive(Debug)]
@@ -36,6 +40,8 @@ pub(crate) struct Mailbox {
     pub(crate) id: u64,
     /// Heartbeats since its context, which then had channels, was last polled. Zero if it had none.
     pub(crate) unpolled_beats: AtomicU32,
+    /// Each guest holds a clone until it is accepted.
+    backlog: Arc<()>,
     mail: Mutex<Vec<Mail>>,
     bell: OwnedFd,
 }
@@ -44,7 +50,24 @@ impl Mailbox {
     pub(crate) fn new(id: u64) -> Result<Arc<Self>> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let bell = bell.map_err(|e| Error::os("create an event descriptor", e))?;
-        Ok(Arc::new(Self { id, unpolled_beats: AtomicU32::new(0), mail: Mutex::default(), bell }))
+        Ok(Arc::new(Self {
+            id,
+            unpolled_beats: AtomicU32::new(0),
+            backlog: Arc::default(),
+            mail: Mutex::default(),
+            bell,
+        }))
+    }
+
+    /// Whether its context has as many peers waiting to be accepted as it may.
+    pub(crate) fn is_crowded(&self) -> bool {
+        Arc::strong_count(&self.backlog) > MAX_BACKLOG
+    }
+
+    /// Posts a new client.
+    pub(crate) fn usher(&self, mut guest: Box<Guest>) {
+        guest.ticket = Some(self.backlog.clone());
+        self.post(Mail::Arrived(guest));
     }
 
     pub(crate) fn post(&self, mail: Mail) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
-use slipring_fabric::Owner;
+use slipring_fabric::{Owner, PerProcess};
 use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
 
 use super::housekeeper::{Housekeeper, Order};
@@ -45,9 +45,9 @@ impl Drop for Port {
 impl Os {
     /// This process. A forked child has none of its parent's threads, and gets its own.
     pub(crate) fn current() -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Option<(Owner, Arc<Os>)>> = Mutex::new(None);
-        let mut current = lock(&CURRENT);
-        if let Some((_, os)) = current.as_ref().filter(|(owner, _)| owner.is_current()) {
+        static CURRENT: PerProcess<Mutex<Option<Arc<Os>>>> = PerProcess::new();
+        let mut current = lock(CURRENT.get());
+        if let Some(os) = &*current {
             return Ok(os.clone());
         }
         let directory = Arc::<Directory>::default();
@@ -58,7 +58,7 @@ impl Os {
             workers: Workers::default(),
             meters: Meters::default(),
         });
-        Ok(current.insert((Owner::current(), os)).1.clone())
+        Ok(current.insert(os).clone())
     }
 }
 

@@ -5,8 +5,10 @@ mod rdma;
 mod registry;
 mod shm;
 mod socket;
+mod tcp_info;
 
-pub(crate) use rail::{Rail, RailId, Seat};
+pub(crate) use rail::{Ending, Rail, RailId, Seat};
 pub(crate) use rdma::{Load, RdmaLane};
 pub(crate) use shm::ShmLane;
 pub(crate) use socket::{SocketLane, Wire};
+pub(crate) use tcp_info::unanswered_for;

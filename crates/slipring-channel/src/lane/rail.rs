@@ -32,6 +32,15 @@ pub(crate) struct Seat {
     _count: Arc<()>,
 }
 
+/// How a queue pair ends.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Ending {
+    /// Both ends have said goodbye, so it can be used again.
+    pub(crate) clean: bool,
+    /// The peer had stopped sending data.
+    pub(crate) quiet: bool,
+}
+
 /// The shared receive queue. Every credit that a lane gives out is first promised here.
 #[derive(Debug, Default)]
 struct SharedReceives {
@@ -145,9 +154,9 @@ impl Rail {
         self.shared.iter_mut().for_each(|shared| shared.promised -= count);
     }
 
-    /// Ends a queue pair that was promised `count` receives. A `clean` one can be used again.
-    pub(super) fn close(&mut self, queue: QueueId, count: usize, clean: bool) {
-        if clean {
+    /// Ends a queue pair that was promised `count` receives.
+    pub(super) fn close(&mut self, queue: QueueId, count: usize, ending: Ending) {
+        if ending.clean {
             self.domain.recycle(queue)
         } else {
             self.domain.close(queue)
@@ -156,7 +165,7 @@ impl Rail {
         self.release(count);
         if let Some(shared) = &mut self.shared {
             shared.unpolled += count;
-            shared.lost += usize::from(!clean);
+            shared.lost += usize::from(!ending.quiet);
         }
     }
 

@@ -68,6 +68,8 @@ pub(crate) struct ShmLane {
     space: RingSpace,
     /// The peer has been given a part in this ring.
     used: bool,
+    /// The end of the last part, in any ring, that the peer reads in place.
+    held_until: u64,
     headers: u64,
     /// Something waits for [`show`](Self::show).
     unpublished: bool,
@@ -105,6 +107,7 @@ impl ShmLane {
             naps: 0,
             rung_for: 0,
             used: false,
+            held_until: 0,
             headers: 0,
             unpublished: false,
             unrung: false,
@@ -161,6 +164,9 @@ impl ShmLane {
     pub(crate) fn count_part(&mut self, offset: usize, part: Part, whole: bool) {
         self.space.fill(offset, part.len, part.end(), whole);
         self.used = true;
+        if whole {
+            self.held_until = part.end();
+        }
     }
 
     /// Copies into the ring what was written elsewhere.
@@ -208,8 +214,7 @@ impl ShmLane {
         (self.ring, self.used) = (ring, false);
     }
 
-    /// Goes back to the small ring if the peer has finished with the large one, and so with all
-    /// before it. Returns whether it is there.
+    /// Goes back to the small ring if the peer has finished with every ring. Returns whether it is there.
     pub(crate) fn shrink(&mut self, acks: Acks) -> bool {
         self.space.reclaim(acks);
         self.space.shrink();
@@ -217,7 +222,8 @@ impl ShmLane {
             Growth::Offered(_) => return false,
             _ => self.growth = Growth::Possible,
         }
-        if self.ring.len() > self.ours.len() && self.used && self.space.is_empty() {
+        let finished = self.used && self.space.is_empty() && acks.released >= self.held_until;
+        if self.ring.len() > self.ours.len() && finished {
             self.jump(RETURN, Block::whole(self.ours.clone(), None));
         }
         self.ring.len() == self.ours.len()
@@ -292,6 +298,9 @@ impl ShmLane {
     pub(crate) fn read_parts(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<bool> {
         let stamp = self.theirs.observe(STAMP);
         let count = self.theirs.observe(HEADERS).wrapping_sub(self.peer_headers);
+        if count > (MOST_BYTES / Part::HEADER) as u64 {
+            return Err(Error::Protocol("it claims more parts than its rings can hold"));
+        }
         for _ in 0..count.min(MAX_HEADERS) {
             self.read_header(inbox, pool)?;
         }

@@ -11,6 +11,9 @@ use crate::{Error, Result};
 /// A peer that has never been read from may send no more than this.
 const FIRST_WINDOW_BYTES: usize = 256 << 10;
 
+/// Beyond this many spans, parts in a ring are copied, which joins them.
+const MAX_SPANS: usize = 4096;
+
 /// Room for whole segments, contiguous in memory.
 #[derive(Debug)]
 struct Span {
@@ -195,7 +198,9 @@ impl Inbox {
         let in_ring = offset <= ring.len() && part.len <= ring.len() - offset;
         let whole =
             part.position == self.arrived && part.len == part.rest && self.is_between_segments();
-        if !(in_ring && whole && part.len > 0 && self.refusal(part).is_none()) {
+        if !(in_ring && whole && part.len > 0 && self.spans.len() < MAX_SPANS)
+            || self.refusal(part).is_some()
+        {
             return self.copy_from_ring(part, ring.all().get(offset, part.len), pool);
         }
         let (start, end) = (part.position, part.end());

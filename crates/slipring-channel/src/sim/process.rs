@@ -11,7 +11,7 @@ use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 
 use super::{Fault, Listener, Profile, Relay, World};
 use crate::context::Core;
-use crate::host::{Alarm, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mail, Mailbox, lock};
+use crate::host::{Alarm, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, lock};
 use crate::memory::Meters;
 use crate::{Config, Context, Error, Result};
 
@@ -157,7 +157,7 @@ impl Simulated {
                 guest
                     .zip(mailbox.upgrade())
                     .into_iter()
-                    .for_each(|(guest, mailbox)| mailbox.post(Mail::Arrived(guest)));
+                    .for_each(|(guest, mailbox)| mailbox.usher(guest));
             }
         }
     }

@@ -63,6 +63,11 @@ impl Program {
         &mut self.context
     }
 
+    /// Falls asleep if the context allows.
+    pub(crate) fn arm(&mut self) {
+        self.asleep = self.context.arm().unwrap();
+    }
+
     pub(crate) fn send(&mut self, channel: Channel, more: u64) {
         self.asleep = false;
         let (end, context) = (self.ends.get_mut(&channel).unwrap(), &mut self.context);
@@ -115,7 +120,7 @@ impl Program {
             return false;
         }
         let Some(event) = self.call().poll().unwrap() else {
-            self.asleep = self.context.arm().unwrap();
+            self.arm();
             return true;
         };
         let (channel, end) = (event.channel(), self.ends.entry(event.channel()).or_default());

@@ -22,7 +22,7 @@ use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
-use super::{Rail, Seat};
+use super::{Ending, Rail, Seat};
 use crate::memory::Block;
 use crate::protocol::packet::{Item, PACKET_BYTES};
 use crate::protocol::{Credits, Inbox, RingSpace, Throttle};
@@ -130,7 +130,7 @@ impl RdmaLane {
             let local = rail.name(buffer, 0, PACKET_BYTES).0;
             rail.domain
                 .post_receive(queue, local, token)
-                .inspect_err(|_| rail.close(queue, 0, false))?;
+                .inspect_err(|_| rail.close(queue, Credits::LEAST as usize, Ending::default()))?;
         }
         credits.back((depths.receive as u32).saturating_sub(Credits::LEAST));
         Ok(Self {
@@ -249,9 +249,9 @@ impl RdmaLane {
         self.fetches.shrink_to(0);
     }
 
-    /// Ends the queue pair, and only then frees its memory. A `clean` one can be used again.
-    pub(crate) fn close(self, rail: &mut Rail, throttle: &mut Throttle, clean: bool) {
-        rail.close(self.queue, self.credits.backing() as usize, clean);
+    /// Ends the queue pair, and only then frees its memory.
+    pub(crate) fn close(self, rail: &mut Rail, throttle: &mut Throttle, ending: Ending) {
+        rail.close(self.queue, self.credits.backing() as usize, ending);
         let bulk = |flight: &&Flight| matches!(flight, Flight::Write { .. } | Flight::Read(..));
         throttle.outstanding -= self.flights.iter().filter(bulk).count();
     }

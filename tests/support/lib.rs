@@ -1,6 +1,8 @@
 //! What the tests share.
 #![allow(unsafe_code)]
 
+pub mod channels;
+
 use std::time::Duration;
 
 use slipring_ring::{Config, Link, Listener, Options, Receiver, Result, Sender, Transport};
@@ -8,7 +10,7 @@ use slipring_soft::sim::{Network, Profile};
 
 /// Compiles the README's examples.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
+#[doc = include_str!("../../README.md")]
 struct Readme;
 
 /// The defaults, but a wait that would never end fails the test.
