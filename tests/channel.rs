@@ -303,6 +303,25 @@ fn channels_outlive_their_sockets_behind_a_load_balancer() {
 }
 
 #[test]
+fn socket_that_a_middlebox_has_forgotten_is_replaced() {
+    let (address, server) = echo_server(&config(Transport::Tcp), 3);
+    let balancer = Balancer::start("127.0.0.1:0", vec![address]);
+    let mut context =
+        Context::with(&config(None).tuning(|tuning| tuning.peer_timeout(Duration::from_secs(4))))
+            .unwrap();
+    let channels = [(); 3].map(|()| {
+        let channel = context.connect(balancer.address).unwrap();
+        echo_all(&mut context, channel, 0..1, 64, |_| {});
+        channel
+    });
+    balancer.forget(2);
+    echo_all(&mut context, channels[2], 0..10, 64, |_| {});
+    assert_eq!(balancer.connections(), 4);
+    drop(context);
+    server.join().unwrap();
+}
+
+#[test]
 fn slow_connect_holds_up_neither_the_caller_nor_other_channels() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, server) = echo_server(&config(None), 1);

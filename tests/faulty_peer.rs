@@ -170,7 +170,7 @@ fn outcome(transport: Transport, act: impl FnOnce(&mut Mock) + Send) -> Result<V
     act(&mut mock);
     let read = server.recv(channel).map(|message| message.unwrap().to_vec());
     slipring_tests::channels::echo_all(&mut server, other, 0..5, 1000, |_| {});
-    assert!(server.usage().cache_bytes < 512 << 10, "{:?}", server.usage());
+    assert!(server.usage().cache_bytes < LIMIT as usize, "{:?}", server.usage());
     if matches!(read, Err(Error::Protocol(_))) {
         assert!(String::from_utf8_lossy(&mock.expect(9)).contains("broke the protocol"));
     }

@@ -131,6 +131,11 @@ impl Balancer {
         self.sockets.lock().unwrap().iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
+    /// Ignores all that the client of connection `index` sends from now on, without a word.
+    pub fn forget(&self, index: usize) {
+        crate::drop_incoming_packets(&self.sockets.lock().unwrap()[2 * index]);
+    }
+
     /// How many connections it has ever passed on.
     pub fn connections(&self) -> usize {
         self.sockets.lock().unwrap().len() / 2

@@ -3,6 +3,7 @@
 
 pub mod channels;
 
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use slipring_ring::{Config, Link, Listener, Options, Receiver, Result, Sender, Transport};
@@ -73,6 +74,24 @@ pub fn filter_system_calls(number: libc::c_long, matching: u32, otherwise: u32) 
     // SAFETY: the program is valid during the call, which copies it.
     let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
     assert_eq!(status, 0, "cannot install a seccomp filter");
+}
+
+/// From now on the kernel drops every packet for `socket`, and acknowledges none.
+fn drop_incoming_packets(socket: &impl AsRawFd) {
+    let mut steps = [libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 }];
+    let program = libc::sock_fprog { len: 1, filter: steps.as_mut_ptr() };
+    let (fd, len) = (socket.as_raw_fd(), size_of_val(&program) as libc::socklen_t);
+    // SAFETY: the program is valid during the call, which copies it.
+    let status = unsafe {
+        libc::setsockopt(
+            fd,
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_FILTER,
+            (&raw const program).cast(),
+            len,
+        )
+    };
+    assert_eq!(status, 0, "cannot install a socket filter");
 }
 
 /// Runs `body` in a forked child, and says whether it returned `true`.

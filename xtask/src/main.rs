@@ -32,6 +32,15 @@ enum Task {
     Check,
     /// Put known faults into the ring, and require that its proofs catch them.
     Mutate,
+    /// Run channels under random faults in the simulator, and print a seed that fails.
+    Simulate {
+        /// Run only this seed.
+        #[arg(long)]
+        seed: Option<u64>,
+        /// Try new seeds for about this long.
+        #[arg(long, default_value_t = 300, conflicts_with = "seed")]
+        seconds: u64,
+    },
     /// Measure Slipring beside its peers, and print tables.
     Bench(bench::Arguments),
     /// Run something in Soft-RoCE guests.
@@ -75,14 +84,15 @@ fn run_with_slipring(guests: Guests, script: &str) -> Result<()> {
 fn demo() -> Result<()> {
     let program = slipring()?;
     for (title, arguments) in [
-        ("Streaming 64-byte messages", "rate"),
-        ("Streaming 1 MiB messages", "rate --size 1M"),
-        ("Ping-pong", "latency"),
-        ("Ping-pong over TCP, for comparison", "latency --transport tcp"),
+        ("Streaming 64-byte messages through a bare ring", "ring rate"),
+        ("The same through a channel", "channel rate"),
+        ("Streaming 1 MiB messages", "channel rate --size 1M"),
+        ("Ping-pong", "channel latency"),
+        ("Ping-pong over TCP, for comparison", "channel latency --transport tcp"),
     ] {
-        println!("\n{title}: slipring perf ring {arguments}");
+        println!("\n{title}: slipring perf {arguments}");
         let mut perf = std::process::Command::new(&program);
-        print!("{}", perf.args(["perf", "ring"]).args(arguments.split(' ')).read()?);
+        print!("{}", perf.arg("perf").args(arguments.split(' ')).read()?);
     }
     Ok(())
 }
@@ -99,6 +109,7 @@ fn main() -> ExitCode {
         Task::Test { on_device } => test::everything(on_device),
         Task::Check => check::run(),
         Task::Mutate => mutate::run(),
+        Task::Simulate { seed, seconds } => test::simulate(seed, seconds),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Vm(VmTask::Test) => test::with_rdma(false),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),

@@ -1,6 +1,8 @@
 //! Every test: on the host, in one guest, and between two.
 
-use anyhow::Result;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Run, build, cargo, command, quote};
 use crate::vm::Guests;
@@ -39,5 +41,34 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     }
     script += include_str!("huge_pages.sh");
     crate::run_with_slipring(Guests { count: 1, seconds: 900 }, &script)?;
-    crate::run_with_slipring(Guests { count: 2, seconds: 600 }, include_str!("two_guests.sh"))
+    let programs = build(&format!("build {SELECTION} --bin failover"))?;
+    let failover =
+        programs.iter().find(|built| built.name == "failover").context("failover was not built")?;
+    let script = format!("FAILOVER={}\n{}", quote(&failover.path), include_str!("two_guests.sh"));
+    crate::run_with_slipring(Guests { count: 2, seconds: 600 }, &script)
+}
+
+/// Runs the channel's simulation on one seed, or on new ones for about `seconds`.
+pub(crate) fn simulate(seed: Option<u64>, seconds: u64) -> Result<()> {
+    const BATCH: u64 = 50;
+    let tests = build("test --release --no-run --package slipring-channel --test simulation")?;
+    let test = tests.iter().find(|built| built.is_test).context("the simulation was not built")?;
+    let run = |first: u64, count: u64| {
+        let mut simulation = std::process::Command::new(&test.path);
+        let output = simulation
+            .arg("every_message")
+            .env("SLIPRING_SEEDS", format!("{first}..{}", first + count))
+            .output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        println!("seeds {first} to {} passed", first + count - 1);
+        Ok(())
+    };
+    if let Some(seed) = seed {
+        return run(seed, 1);
+    }
+    let (started, now) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?);
+    let batches = (1000 * now.as_secs()..).step_by(BATCH as usize);
+    batches
+        .take_while(|_| started.elapsed().as_secs() < seconds)
+        .try_for_each(|first| run(first, BATCH))
 }

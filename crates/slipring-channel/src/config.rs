@@ -119,7 +119,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             window_bytes: 4 << 20,
-            max_outstanding: 64,
+            max_outstanding: 16,
             polling: Polling::default(),
             timeout: None,
             keepalive: Duration::from_secs(2),
@@ -139,7 +139,7 @@ impl Tuning {
     }
 
     /// Caps the context's READs and WRITEs under way, each of at most 64 KiB. Channels that wait take
-    /// turns. Default 64.
+    /// turns. Default 16.
     pub fn max_outstanding(self, max_outstanding: usize) -> Self {
         Self { max_outstanding, ..self }
     }

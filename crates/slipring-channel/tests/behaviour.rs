@@ -142,6 +142,7 @@ fn outstanding_work_is_capped_and_shared_fairly() {
         world.programs[far.0].pause(far.1, true);
         world.programs[near.0].call().try_send(near.1, &vec![7; 2 << 20]).unwrap();
     }
+    world.stride = MILLISECOND / 100;
     let landed = |world: &World| {
         channels.iter().map(|ends| world.status(ends[1]).unread_bytes).collect::<Vec<_>>()
     };
@@ -381,4 +382,19 @@ fn peer_that_does_not_poll_while_connecting_is_waited_for() {
         world.run_until(SECOND, |world| world.end(near).connected && world.places().len() == 2);
         world.exchange(world.places().try_into().unwrap(), 10);
     }
+}
+
+#[test]
+fn dead_link_does_not_keep_the_cap_from_other_channels() {
+    let (mut world, config) =
+        (World::new(1), Config::default().tuning(|tuning| tuning.max_outstanding(4)));
+    let [sink, doomed, sound] = [(); 3].map(|()| world.start(Some(Profile::roce()), &config));
+    let ([stuck, _], ends) = (world.connect(doomed, sink), world.connect(sound, sink));
+    world.programs[doomed].call().try_send(stuck.1, &vec![0; 8 << 20]).unwrap();
+    world.run_until(SECOND, |world| world.programs[sink].context.usage().outstanding == 4);
+    world.programs[doomed].process.inject(Fault::LinkDown);
+    world.set_longest(200_000);
+    world.send(ends[0], 100);
+    world.stride = MILLISECOND;
+    world.run_until(200 * MILLISECOND, |world| world.has_delivered(ends));
 }

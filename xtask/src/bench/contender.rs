@@ -27,10 +27,10 @@ impl From<f64> for Sample {
     }
 }
 
-/// Runs `slipring perf ring`, and returns its report.
+/// Runs `slipring perf`, and returns its report.
 pub(super) fn report(programs: &Path, arguments: &str) -> Result<Value> {
     let mut perf = Command::new(programs.join("slipring"));
-    let text = perf.args(["perf", "ring", "--json"]).args(arguments.split_whitespace()).read()?;
+    let text = perf.args(["perf", "--json"]).args(arguments.split_whitespace()).read()?;
     Ok(serde_json::from_str(&text)?)
 }
 
@@ -51,8 +51,8 @@ pub(super) fn number(program: &Path, arguments: &str) -> Result<Sample> {
     Ok(Command::new(program).args(arguments.split(' ')).read()?.trim().parse::<f64>()?.into())
 }
 
-/// Runs a server and its client on loopback. Returns the client's last line of numbers.
-fn client_and_server(server: &str, client: &str) -> Result<Vec<f64>> {
+/// Runs a server and its client on loopback. Returns what the client printed.
+fn run_pair(server: &str, client: &str) -> Result<String> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
     let mut server = command(&format!("{server} -p {port}")).stdout(Stdio::null()).spawn()?;
     let listening = format!(":{port:04X} 00000000:0000 0A");
@@ -66,16 +66,28 @@ fn client_and_server(server: &str, client: &str) -> Result<Vec<f64>> {
         server.kill()?;
     }
     server.wait()?;
+    printed
+}
+
+/// Like [`run_pair`], but returns the last line of numbers.
+fn client_and_server(server: &str, client: &str) -> Result<Vec<f64>> {
     let numbers = |line: &str| line.split_whitespace().map(|word| word.parse().ok()).collect();
-    let rows = printed?.lines().filter_map(numbers).collect::<Vec<Vec<f64>>>();
+    let rows = run_pair(server, client)?.lines().filter_map(numbers).collect::<Vec<Vec<f64>>>();
     rows.into_iter().rfind(|row| !row.is_empty()).context("the peer printed no figures")
 }
 
-/// `ucx_perftest` over shared memory: `tag_bw`, or with `latency`, `tag_lat`.
-pub(super) fn ucx(latency: bool, size: usize, [near, far]: [usize; 2]) -> Result<Sample> {
+/// `ucx_perftest` over `sm` or `tcp`: `tag_bw`, or with `latency`, `tag_lat`.
+pub(super) fn ucx(
+    transport: &str,
+    latency: bool,
+    size: usize,
+    [near, far]: [usize; 2],
+) -> Result<Sample> {
     let (test, count) =
         if latency { ("tag_lat", 200_000) } else { ("tag_bw", 1_000_000_000 / (size + 1000)) };
-    let program = "env UCX_TLS=sm UCX_LOG_LEVEL=error ucx_perftest";
+    let (count, device) =
+        if transport == "tcp" { (count / 20, "UCX_NET_DEVICES=lo") } else { (count, "") };
+    let program = format!("env UCX_TLS={transport} {device} UCX_LOG_LEVEL=error ucx_perftest");
     let client = format!("{program} -c {near} -f -t {test} -s {size} -n {count} -w {}", count / 10);
     match client_and_server(&format!("{program} -c {far}"), &client)?[..] {
         // It gives half a round trip, in microseconds.
@@ -95,4 +107,13 @@ pub(super) fn ib_write_bw(device: &str, gid_index: &str, size: usize) -> Result<
         [_, _, _, _, millions] => Ok((millions * 1e6).into()),
         _ => bail!("ib_write_bw printed no figures"),
     }
+}
+
+pub(super) fn ibv_rc_pingpong(device: &str, gid_index: &str) -> Result<Sample> {
+    let program = format!("ibv_rc_pingpong -d {device} -g {gid_index} -s 64 -n 2000");
+    let printed = run_pair(&program, &program)?;
+    let micros = printed
+        .lines()
+        .find_map(|line| line.strip_suffix(" usec/iter")?.rsplit(' ').next()?.parse::<f64>().ok());
+    Ok((1000.0 * micros.context("ibv_rc_pingpong printed no figure")?).into())
 }

@@ -4,13 +4,14 @@ mod contender;
 mod table;
 
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
-use contender::{ib_write_bw, number, slipring, ucx};
+use contender::{ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
 use table::{Table, compare};
 
 use crate::packages;
-use crate::shell::{build_release, quote};
+use crate::shell::{Run, build_release, quote};
 use crate::vm::Guests;
 
 pub(crate) const ROUNDS: usize = 9;
@@ -21,13 +22,14 @@ const PAPER: [&str; 4] =
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
-    Shm,
+    /// Shared memory and TCP.
+    Host,
     Verbs,
 }
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
-    /// Measure only this transport.
+    /// Measure only this part.
     only: Option<Part>,
     /// Use this host's adapter instead of a guest.
     #[arg(long)]
@@ -45,9 +47,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         packages::require(&[packages::PEERS])?;
         let programs = crate::slipring()?.with_file_name("");
         build_release("peers", "--package slipring-benches")?;
-        measure_shm(&programs, 3 * arguments.rounds, [arguments.cpus[0], arguments.cpus[1]])?;
+        build_release("channels", "--package slipring-benches")?;
+        measure_host(&programs, 3 * arguments.rounds, [arguments.cpus[0], arguments.cpus[1]])?;
+        scenarios(
+            &programs,
+            &["idle shm", "idle tcp", "overload shm", "overload tcp", "polling shm", "incast"],
+        )?;
     }
-    if arguments.only != Some(Part::Shm) {
+    if arguments.only != Some(Part::Host) {
         verbs(arguments.on_device, arguments.rounds)?;
     }
     Ok(())
@@ -56,6 +63,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     packages::require(&[packages::PEERS, packages::BINDINGS])?;
     let programs = crate::slipring()?.with_file_name("");
+    build_release("channels", "--package slipring-benches")?;
     build_release("ibverbs-peer", "--package slipring-benches --features ibverbs")?;
     if on_device {
         return measure_verbs(&programs, rounds);
@@ -63,7 +71,7 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     println!("\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.");
     let script =
         format!("{} measure-verbs {} {rounds}", quote(std::env::current_exe()?), quote(programs));
-    Guests { count: 1, seconds: 200 * rounds as u32 + 60 }.run(&script)
+    Guests { count: 1, seconds: 250 * rounds as u32 + 900 }.run(&script)
 }
 
 /// The paper's ring, with some of its flags replaced.
@@ -89,62 +97,87 @@ where
         ("Unaligned slots", "--slot-bytes 520", true),
     ] {
         if applies {
-            small = small.row(label, ours(format!("rate --size 512 {}", paper_but(changes))));
+            small = small.row(label, ours(format!("ring rate --size 512 {}", paper_but(changes))));
         }
     }
     let large = Table::rate("1 MiB")
-        .row("In full", ours("rate --size 1M".into()))
-        .row("No zero-copy", ours("rate --size 1M --copy".into()))
-        .row("Unaligned slots", ours("rate --size 1M --slot-bytes 1048584".into()))
-        .row("No huge pages", ours("rate --size 1M --no-huge-pages".into()));
+        .row("In full", ours("ring rate --size 1M".into()))
+        .row("No zero-copy", ours("ring rate --size 1M --copy".into()))
+        .row("Unaligned slots", ours("ring rate --size 1M --slot-bytes 1048584".into()))
+        .row("No huge pages", ours("ring rate --size 1M --no-huge-pages".into()));
     [small, large]
 }
 
-fn measure_shm(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> {
+/// Runs the measurements that print their own tables.
+fn scenarios(programs: &Path, names: &[&str]) -> Result<()> {
+    for name in names {
+        print!("{}", Command::new(programs.join("channels")).args(name.split(' ')).read()?);
+    }
+    Ok(())
+}
+
+fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> {
     let ([near, far], peers) = (cpus, &programs.join("peers"));
-    let ours = |flags: String| {
+    let on = |transport: &'static str, flags: String| {
         move || {
             slipring(
                 programs,
-                &format!("{flags} --transport shm --cpus {near},{far} --seconds 0.08"),
+                &format!("{flags} --transport {transport} --cpus {near},{far} --seconds 0.08"),
             )
         }
     };
+    let ours = |flags: String| on("shm", flags);
     let peer = |name: &'static str, size: usize| {
         move || number(peers, &format!("{name} {size} 0.08 {near} {far}"))
     };
     let mut tables = vec![
         Table::latency("64 B")
-            .row("UCX", move || ucx(true, 64, cpus))
+            .row("UCX", move || ucx("sm", true, 64, cpus))
             .row("One cache line", peer("line", 0))
-            .row("Slipring", ours("latency".into()))
-            .row("Slipring, always sleeping", ours("latency --wait sleep".into())),
+            .row("Ring", ours("ring latency".into()))
+            .row("Ring, always sleeping", ours("ring latency --wait sleep".into()))
+            .row("Channel", ours("channel latency".into()))
+            .row("Channel, always sleeping", ours("channel latency --wait sleep".into())),
         Table::rate("64 B")
-            .row("UCX", move || ucx(false, 64, cpus))
+            .row("UCX", move || ucx("sm", false, 64, cpus))
             .row("rtrb", peer("rtrb", 64))
             .row("Bare ring", peer("bare", 64))
-            .row("Slipring", ours("rate".into()))
-            .row("Slipring, always sleeping", ours("rate --wait sleep".into())),
+            .row("Ring", ours("ring rate".into()))
+            .row("Ring, always sleeping", ours("ring rate --wait sleep".into()))
+            .row("Channel", ours("channel rate".into()))
+            .row("Channel, always sleeping", ours("channel rate --wait sleep".into())),
     ];
     for (title, size) in [("512 B", 512), ("4 KiB", 4 << 10), ("1 MiB", 1 << 20)] {
         let table = Table::rate(title)
             .row("Bare ring", peer("bare", size))
-            .row("UCX", move || ucx(false, size, cpus))
-            .row("Slipring", ours(format!("rate --size {size}")));
+            .row("UCX", move || ucx("sm", false, size, cpus))
+            .row("Ring", ours(format!("ring rate --size {size}")))
+            .row("Channel", ours(format!("channel rate --size {size}")));
         tables.push(table);
     }
     tables.extend(ablations(true, ours));
+    for (table, latency, test) in
+        [(Table::latency("TCP, 64 B"), true, "latency"), (Table::rate("TCP, 64 B"), false, "rate")]
+    {
+        tables.push(
+            table
+                .row("UCX", move || ucx("tcp", latency, 64, cpus))
+                .row("Channel", on("tcp", format!("channel {test}"))),
+        );
+    }
     compare(tables, rounds, Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))))
 }
 
 pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
     // The peers use the device and GID that Slipring picks, as in "rxe0:1, GID 1 (...".
-    let report = contender::report(programs, "rate --transport verbs --count 1")?;
+    let report = contender::report(programs, "ring rate --transport verbs --count 1")?;
     let route: Vec<&str> =
         report["route"].as_str().context("no route")?.split([':', ' ']).collect();
     let (device, gid_index) = (route[0], *route.get(3).context("no GID in the route")?);
     let ours_for = |seconds: f64, flags: String| {
-        move || slipring(programs, &format!("{flags} --transport verbs --seconds {seconds}"))
+        let length =
+            if flags.contains("--count") { String::new() } else { format!("--seconds {seconds}") };
+        move || slipring(programs, &format!("{flags} --transport verbs {length}"))
     };
     let ours = |flags: String| ours_for(0.5, flags);
 
@@ -152,8 +185,15 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
     for (title, size) in [("64 B", 64), ("1 MiB", 1 << 20)] {
         let table =
             Table::rate(title).row("ib_write_bw", move || ib_write_bw(device, gid_index, size));
-        tables.push(table.row("Slipring", ours_for(2.0, format!("rate --size {size}"))));
+        let rate = |layer| ours_for(2.0, format!("{layer} rate --size {size}"));
+        tables.push(table.row("Ring", rate("ring")).row("Channel", rate("channel")));
     }
+    tables.push(
+        Table::latency("64 B")
+            .row("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
+            .row("Channel, spinning", ours("channel latency --wait spin --count 2000".into()))
+            .row("Channel", ours("channel latency --count 2000".into())),
+    );
     let ibverbs =
         move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));
     let mut rates = Table::rate("64 B with the paper's settings, spinning");
@@ -164,14 +204,17 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
         ("Pull, write twice", "--head-by-pull"),
         ("Pull, completion", "--head-by-pull --tail-by-completion"),
     ] {
-        rates = rates.row(label, ours(format!("rate --wait spin {}", paper_but(flags))));
-        trips = trips.row(label, ours_for(1.0, format!("latency --wait spin {flags}")));
+        rates = rates.row(label, ours(format!("ring rate --wait spin {}", paper_but(flags))));
+        trips = trips.row(label, ours_for(1.0, format!("ring latency --wait spin {flags}")));
     }
+    tables.push(rates.row(
+        "Push, write twice, sleeping when idle",
+        ours(format!("ring rate {}", paper_but(""))),
+    ));
     tables.push(
-        rates.row("Push, write twice, sleeping when idle", ours(format!("rate {}", paper_but("")))),
+        trips.row("Push, write twice, always sleeping", ours("ring latency --wait sleep".into())),
     );
-    tables
-        .push(trips.row("Push, write twice, always sleeping", ours("latency --wait sleep".into())));
     tables.extend(ablations(false, ours));
-    compare(tables, rounds, None)
+    compare(tables, rounds, None)?;
+    scenarios(programs, &["setup verbs", "overload verbs", "polling verbs", "idle verbs"])
 }

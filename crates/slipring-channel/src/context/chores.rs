@@ -18,8 +18,8 @@ use crate::{Error, Result};
 const TURNS_PER_CHORE: u32 = 32;
 /// How long an acknowledgement waits for a message to ride on.
 const ACK_DELAY: Duration = Duration::from_micros(20);
-/// How often a context that does not sleep asks its epoll set: when some channel can be heard only
-/// there, and otherwise. The first costs a busy channel about 1%.
+/// How often a busy context asks its epoll set: when some channel can be heard only there, and
+/// otherwise. The first costs about 1%. With nothing else to do, it asks at every chore.
 const LOOK_EAGERLY: Duration = Duration::from_micros(50);
 const LOOK_LAZILY: Duration = Duration::from_millis(1);
 /// For this long after a socket was used, every turn asks.
@@ -37,6 +37,8 @@ pub(super) struct Clock {
     coarse: Timespec,
     /// Counts the chores, so that a waiter can tell when the time is fresh.
     pub(super) readings: u64,
+    /// A polled lane has had something since the last chores.
+    pub(super) worked: bool,
     look: bool,
     sockets_hot_until: Option<Instant>,
     owed_since: Option<Instant>,
@@ -57,6 +59,7 @@ impl Clock {
             turns: 0,
             coarse: Timespec::default(),
             readings: 0,
+            worked: false,
             look: true,
             sockets_hot_until: None,
             owed_since: None,
@@ -71,10 +74,10 @@ impl Clock {
         matches!(self.alarm, Alarm::Virtual(_))
     }
 
-    /// Returns whether enough turns have passed for chores.
+    /// Counts as many turns as take about the time that has passed. Returns whether chores are due.
     #[inline]
-    pub(super) fn count_turn(&mut self) -> bool {
-        self.turns += 1;
+    pub(super) fn count_turns(&mut self, count: u32) -> bool {
+        self.turns += count;
         self.turns >= TURNS_PER_CHORE
     }
 
@@ -87,7 +90,7 @@ impl Clock {
     #[inline]
     pub(super) fn chores_are_due(&mut self) -> bool {
         let coarse = clock_gettime(ClockId::MonotonicCoarse);
-        self.count_turn();
+        self.count_turns(1);
         std::mem::replace(&mut self.coarse, coarse) != coarse
             || self.turns >= TURNS_PER_CHORE
             || self.is_virtual()
@@ -134,7 +137,11 @@ impl Core {
         clock.sockets_hot_until.take_if(|time| *time <= hub.now);
 
         let polled = hub.hot.len() + hub.rails.values().map(|rail| rail.lanes.len()).sum::<usize>();
-        let interval = if self.channels.len() > polled { LOOK_EAGERLY } else { LOOK_LAZILY };
+        let interval = match (self.channels.len() > polled, std::mem::take(&mut clock.worked)) {
+            (true, true) => LOOK_EAGERLY,
+            (true, false) => Duration::ZERO,
+            (false, _) => LOOK_LAZILY,
+        };
         // No timer may fire while its answer could be waiting.
         let timer_due = hub.timers.first().is_some_and(|timer| timer.0 <= hub.now);
         if hub.now >= clock.looked_at + interval || timer_due || clock.is_virtual() {
@@ -162,6 +169,7 @@ impl Core {
             self.hub.timers.pop_first();
             self.visit(channel, Connection::handle_time);
         }
+        self.hub.throttle.handle_time(now);
         if now >= self.clock.swept_at + SWEEP {
             self.clock.swept_at = now;
             self.cool(true);
@@ -174,6 +182,7 @@ impl Core {
                 .into_iter()
                 .for_each(|peer| self.watch_peer(peer, elapsed));
             self.trim();
+            self.hub.throttle.recount();
             self.hub.mailbox.unpolled_beats.store((!self.channels.is_empty()).into(), Relaxed);
         }
     }
@@ -231,7 +240,10 @@ impl Core {
         let ticks =
             !self.channels.is_empty() || !self.hub.rails.is_empty() || self.hub.pool.bytes() > 0;
         let tick = ticks.then(|| self.clock.ticked_at + HEARTBEAT);
-        let time = self.hub.timers.first().map(|timer| timer.0).into_iter().chain(tick).min();
-        self.clock.set_alarm(time, self.hub.host.now())
+        let (now, timer) = (self.hub.host.now(), self.hub.timers.first().map(|timer| timer.0));
+        self.clock.set_alarm(
+            [timer, tick, self.hub.throttle.handle_time(now)].into_iter().flatten().min(),
+            now,
+        )
     }
 }

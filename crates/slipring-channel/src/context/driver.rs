@@ -152,6 +152,7 @@ impl Core {
             self.begin_chores();
         }
         let mut progress = self.poll_lanes();
+        self.clock.worked |= progress;
         if self.clock.must_look(&self.hub) {
             progress |= self.look(Some(Timespec::default()))?;
         }
@@ -311,7 +312,7 @@ impl Core {
             channels: self.channels.len(),
             polled_channels: self.hub.hot.len(),
             cache_bytes: self.hub.pool.bytes(),
-            outstanding: self.hub.throttle.outstanding,
+            outstanding: self.hub.throttle.outstanding(),
             work_requests: self.past_requests,
             ..Usage::default()
         };

@@ -34,16 +34,18 @@ impl Core {
     #[inline]
     fn watch_hot(&mut self) -> bool {
         let Some(spins) = WATCHES.checked_div(self.hub.hot.len()) else { return false };
-        if self.clock.count_turn() || self.clock.sockets_are_hot() || !self.hub.rails.is_empty() {
+        if self.clock.count_turns(1) || self.clock.sockets_are_hot() || !self.hub.rails.is_empty() {
             return false;
         }
-        (0..spins).any(|_| {
-            let news = self.poll_hot();
-            if !news {
-                std::hint::spin_loop();
+        for _ in 0..spins {
+            if self.poll_hot() {
+                self.clock.worked = true;
+                return true;
             }
-            news
-        })
+            std::hint::spin_loop();
+        }
+        self.clock.count_turns(WATCHES as u32 / 2);
+        false
     }
 
     /// Repeats `attempt` until it does not block, for as long as the user's timeout allows.

@@ -1,15 +1,24 @@
 //! The cap on a context's outstanding work. Channels that wait get one request each, in turn.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use slotmap::SecondaryMap;
 
 use crate::Channel;
 
+/// No switch holds a request this long. If none ends meanwhile, they are all on dead links, and must
+/// not keep the other channels waiting until those links time out.
+const STUCK_AFTER: Duration = Duration::from_millis(20);
+
 #[derive(Debug, Default)]
 pub(crate) struct Throttle {
     pub(crate) limit: usize,
-    pub(crate) outstanding: usize,
+    outstanding: usize,
+    /// How many of those do not count.
+    excused: usize,
+    /// Since when channels have waited with no request ending.
+    stuck_since: Option<Instant>,
     line: VecDeque<Channel>,
     in_line: SecondaryMap<Channel, ()>,
     /// Whose turn it is.
@@ -17,11 +26,19 @@ pub(crate) struct Throttle {
 }
 
 impl Throttle {
+    pub(crate) fn outstanding(&self) -> usize {
+        self.outstanding
+    }
+
+    fn has_room(&self) -> bool {
+        self.outstanding - self.excused < self.limit
+    }
+
     /// Lets `channel` start one request, or puts it in line.
     pub(crate) fn admit(&mut self, channel: Channel) -> bool {
         let in_turn =
             self.served.take_if(|served| *served == channel).is_some() || self.line.is_empty();
-        if in_turn && self.outstanding < self.limit {
+        if in_turn && self.has_room() {
             self.outstanding += 1;
             return true;
         }
@@ -31,15 +48,35 @@ impl Throttle {
         false
     }
 
+    /// Counts a request as ended.
+    pub(crate) fn release(&mut self) {
+        self.outstanding -= 1;
+        (self.excused, self.stuck_since) = (self.excused.min(self.outstanding), None);
+    }
+
     #[inline]
     pub(crate) fn has_waiters(&self) -> bool {
         !self.line.is_empty()
     }
 
     /// The channel that may ask again now.
-    #[inline]
     pub(crate) fn next(&mut self) -> Option<Channel> {
-        self.served = self.line.pop_front_if(|_| self.outstanding < self.limit);
+        self.served = if self.has_room() { self.line.pop_front() } else { None };
         self.served.inspect(|&channel| _ = self.in_line.remove(channel))
+    }
+
+    /// Excuses requests that are stuck. Returns when to call it again, if channels still wait.
+    pub(crate) fn handle_time(&mut self, now: Instant) -> Option<Instant> {
+        self.stuck_since = self.stuck_since.or(Some(now)).filter(|_| self.has_waiters());
+        if self.stuck_since.take_if(|since| now >= *since + STUCK_AFTER).is_some() {
+            self.excused = self.outstanding;
+            return Some(now);
+        }
+        self.stuck_since.map(|since| since + STUCK_AFTER)
+    }
+
+    /// Counts every request again, since those that were excused may have been replaced by live ones.
+    pub(crate) fn recount(&mut self) {
+        self.excused = 0;
     }
 }

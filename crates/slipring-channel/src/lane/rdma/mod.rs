@@ -48,6 +48,14 @@ enum Flight {
     Read(usize, Option<Block>),
 }
 
+impl Flight {
+    fn end(&self, throttle: &mut Throttle) {
+        if matches!(self, Self::Write { .. } | Self::Read(..)) {
+            throttle.release();
+        }
+    }
+}
+
 /// An announced part, or what is left of it.
 #[derive(Debug)]
 struct Fetch {
@@ -209,8 +217,7 @@ impl RdmaLane {
             && let Some(flight) = self.flights.pop_front()
         {
             self.retired += 1;
-            throttle.outstanding -=
-                usize::from(matches!(flight, Flight::Write { .. } | Flight::Read(..)));
+            flight.end(throttle);
             if let Flight::Read(len, copy) = flight {
                 self.finish_read(len, copy, inbox);
             }
@@ -252,8 +259,7 @@ impl RdmaLane {
     /// Ends the queue pair, and only then frees its memory.
     pub(crate) fn close(self, rail: &mut Rail, throttle: &mut Throttle, ending: Ending) {
         rail.close(self.queue, self.credits.backing() as usize, ending);
-        let bulk = |flight: &&Flight| matches!(flight, Flight::Write { .. } | Flight::Read(..));
-        throttle.outstanding -= self.flights.iter().filter(bulk).count();
+        self.flights.iter().for_each(|flight| flight.end(throttle));
     }
 
     /// How many receives the peer should have credits for.
