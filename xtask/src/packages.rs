@@ -15,7 +15,7 @@ pub(crate) const GUESTS: &str =
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
     cmake make libudev-dev libnl-3-dev libnl-route-3-dev";
 /// The programs that the benchmarks compare with.
-pub(crate) const PEERS: &str = "ucx-utils perftest";
+pub(crate) const PEERS: &str = "ucx-utils perftest ibverbs-utils";
 
 fn succeeds(command: &mut Command) -> bool {
     command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|s| s.success())

@@ -18,7 +18,8 @@ trap ': </dev/tcp/192.0.2.1/7472' EXIT
 run() {
     echo "slipring perf $*"
     slipring perf "$@" --peer 192.0.2.1:7471 | tee /run/report
-    grep -q '^transport  *verbs' /run/report
+    # Under loss Soft-RoCE sometimes fails a READ, and a channel may then end on TCP.
+    grep -qE '^(transport +verbs|moved)' /run/report
     grep -q 'shm: the peer is on another host' /run/report
 }
 run ring rate --count 200000

@@ -237,3 +237,19 @@ fn failed_peers_give_everything_back_with_nothing_new_opened() {
         (0, 0, 0)
     );
 }
+
+#[test]
+fn read_that_an_adapter_wrongly_calls_a_success_is_not_delivered() {
+    let (mut world, mut profile) = (World::new(1), Profile::roce());
+    profile.capabilities.reads_end_early = true;
+    let [client, server] = [(); 2].map(|()| world.start(Some(profile.clone()), &Config::default()));
+    let [near, far] = world.connect(client, server);
+    inject(&world, server, Fault::ReadEndsEarly);
+    world.programs[server].pause(far.1, true);
+    world.programs[client].call().try_send(near.1, &[7; 10_000]).unwrap();
+    world.run_until(SECOND, |world| world.status(near).acknowledged == 1);
+    assert!(
+        world.programs[server].call().try_recv(far.1).unwrap().unwrap().to_vec() == [7; 10_000]
+    );
+    assert!(world.status(near).moves > 0);
+}

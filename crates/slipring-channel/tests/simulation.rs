@@ -33,7 +33,8 @@ impl Run {
         };
         let profiles =
             [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
-        let profile = random.choice(profiles).unwrap();
+        let mut profile = random.choice(profiles).unwrap();
+        profile.capabilities.reads_end_early = profile.capabilities.acknowledged && random.bool();
         let window = random.choice([4 << 10, 64 << 10, 1 << 20]).unwrap();
         let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
@@ -67,7 +68,9 @@ impl Run {
         match random.u8(..32) {
             0 => program.process.inject(Fault::LinkDown),
             1..4 => program.process.inject(Fault::LinkUp),
-            4 => program.process.inject(Fault::FailMidWrite),
+            4 => program
+                .process
+                .inject(random.choice([Fault::FailMidWrite, Fault::ReadEndsEarly]).unwrap()),
             5 => program.process.inject(Fault::FailAfterDelivery),
             6 => program.process.inject(Fault::FullAfter(random.usize(..3))),
             7 => program.process.inject(

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_slipring");
 const NOBODY: u32 = 65534;
+const LAYERS: [&str; 2] = ["ring", "channel"];
 
 fn slipring(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
@@ -55,9 +56,11 @@ impl Drop for Server {
 }
 
 fn measures(transport: &str) {
-    for (test, size, bytes) in [("rate", "0", 0), ("rate", "4KiB", 4096), ("latency", "100", 100)] {
+    let runs = [("rate", "0", 0), ("rate", "4KiB", 4096), ("latency", "100", 100)];
+    for (layer, (test, size, bytes)) in LAYERS.iter().flat_map(|layer| runs.map(|run| (layer, run)))
+    {
         let arguments =
-            format!("perf ring {test} --transport {transport} --size {size} --count 500");
+            format!("perf {layer} {test} --transport {transport} --size {size} --count 500");
         let report = report(&mut slipring(&arguments));
         assert_eq!((&report["transport"], &report["size"]), (&transport.into(), &bytes.into()));
         assert_eq!(report["messages"], 500);
@@ -92,6 +95,7 @@ fn bad_argument_is_named() {
         ("--size 2G", 1, "--size is 2147483648, but must be at most"),
         ("--cpus 0,99999", 1, "cpu is 99999, but must be one of"),
         ("--slots 1", 1, "slots is 1, but must be from 2 to"),
+        ("--window 1M", 1, "--window is for a channel"),
         ("--peer nowhere", 1, "reaching nowhere: cannot resolve the address"),
     ] {
         let error =
@@ -192,17 +196,16 @@ fn shared_memory_works_across_pid_mount_and_ipc_namespaces() {
 #[ignore = "needs root and an RDMA device"]
 fn unprivileged_user_fits_the_usual_memlock_limit_and_is_told_of_a_lower_one() {
     let (_folder, program) = public_copy();
-    let under = |kibibytes: u32, size: &str| {
-        let perf = format!("perf ring rate --transport verbs --count 9 --size {size}");
+    let under = |kibibytes: u32, layer: &str, size: &str| {
+        let perf = format!("perf {layer} rate --transport verbs --count 9 --size {size}");
         let script = format!("ulimit -l {kibibytes} && exec \"$0\" {perf}");
         Command::new("sh").args(["-c", &script]).arg(&program).uid(NOBODY).output().unwrap()
     };
-    for size in ["64", "1M"] {
-        assert!(under(8192, size).status.success());
+    for layer in LAYERS {
+        for size in ["64", "1M"] {
+            assert!(under(8192, layer, size).status.success());
+        }
+        let error = complaint(under(16, layer, "64"), 1);
+        assert!(error.contains("memlock limit") && error.contains("`ulimit -l`"), "{error}");
     }
-    let error = complaint(under(64, "64"), 1);
-    assert!(
-        error.contains("the memlock limit is 65536 bytes; raise it with `ulimit -l`"),
-        "{error}"
-    );
 }

@@ -39,6 +39,9 @@ pub struct Capabilities {
     pub polled_target: bool,
     /// The local destination of a READ needs [`Access::REMOTE_WRITE`], as on iWARP.
     pub read_needs_remote_write: bool,
+    /// A READ of several packets can be reported as a success with bytes missing, just before its queue
+    /// pair fails. Soft-RoCE does that when packets are lost. A [`Domain`](crate::Domain) makes up for it.
+    pub reads_end_early: bool,
     /// Sources up to this long are copied into the request, which saves the adapter a fetch.
     pub inline_bytes: usize,
     /// The longest request.
@@ -62,6 +65,7 @@ impl Capabilities {
             atomics: false,
             polled_target: false,
             read_needs_remote_write: false,
+            reads_end_early: false,
             inline_bytes: 0,
             max_message_bytes: 1 << 30,
             max_region_bytes: usize::MAX,

@@ -32,7 +32,6 @@ pub enum Service {
 
 /// A peer that has finished its handshake.
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "it is moved a few times for each connection")]
 pub enum Arrival {
     /// It asked for a bare link.
     Link(Link),

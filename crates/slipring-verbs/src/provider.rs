@@ -13,8 +13,9 @@ use crate::{
     SharedReceiveQueue, Slice,
 };
 
+const SOFT_ROCE: u32 = 0xff_ffff;
 /// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
-const ORDERED_VENDORS: [u32; 3] = [0x02c9, 0xff_ffff, 0x62_6d74];
+const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, 0x62_6d74];
 
 /// A port of an adapter, as a [`Provider`]. It reads the device's events itself.
 #[derive(Debug)]
@@ -60,6 +61,7 @@ impl Verbs {
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
         capabilities.read_needs_remote_write = limits.iwarp;
+        capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
         capabilities.max_message_bytes = port.status().max_message_bytes;
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();

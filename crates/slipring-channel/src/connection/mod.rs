@@ -6,6 +6,7 @@
 
 mod closing;
 mod flow;
+mod input;
 mod messages;
 mod standby;
 mod upgrade;

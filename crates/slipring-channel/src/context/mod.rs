@@ -31,6 +31,14 @@ use crate::{Channel, CloseError, Config, Error, Event, Result, Status, Tuning, U
 /// their events for [`poll`](Self::poll).
 ///
 /// Dropping it [releases](Self::release) its channels, and does not wait.
+///
+/// It can move to another thread, but cannot be shared:
+///
+/// ```compile_fail,E0277
+/// fn share(context: &'static slipring_channel::Context) {
+///     std::thread::spawn(move || context.usage());
+/// }
+/// ```
 pub struct Context {
     /// Absent only while it is being dropped.
     core: Option<Box<Core>>,

@@ -19,11 +19,13 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A context with channels that goes unpolled for this many heartbeats is reported.
 const STALL_BEATS: u32 = 10;
 
+/// A peer's incarnation and context.
+type Reader = (u128, u64);
+
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     contexts: Mutex<BTreeMap<u64, Weak<Mailbox>>>,
-    /// Sockets, by the peer's incarnation and context.
-    audiences: Mutex<BTreeMap<(u128, u64), VecDeque<Weak<Wire>>>>,
+    audiences: Mutex<BTreeMap<Reader, VecDeque<Weak<Wire>>>>,
     /// Sockets whose server has not yet said which context reads them.
     unwelcomed: Mutex<Vec<Weak<Wire>>>,
 }
@@ -76,7 +78,7 @@ impl Directory {
     }
 
     /// Notes which process and context read `wire`.
-    pub(crate) fn welcome(&self, reader: (u128, u64), wire: &Arc<Wire>) {
+    pub(crate) fn welcome(&self, reader: Reader, wire: &Arc<Wire>) {
         lock(&self.unwelcomed).retain(|other| other.as_ptr() != Arc::as_ptr(wire));
         let mut audiences = lock(&self.audiences);
         let wires = audiences.entry(reader).or_default();

@@ -37,12 +37,14 @@ pub(crate) struct Dial {
     pub(crate) channel: Channel,
 }
 
+pub(crate) type AlarmTime = Mutex<Option<Instant>>;
+
 /// Wakes a sleeping context at a time.
 #[derive(Debug)]
 pub(crate) enum Alarm {
     Timer(OwnedFd),
     /// A simulation rings the context's mailbox then.
-    Virtual(Arc<Mutex<Option<Instant>>>),
+    Virtual(Arc<AlarmTime>),
 }
 
 pub(crate) trait Host: Debug + Send + Sync {

@@ -11,13 +11,15 @@ use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 
 use super::{Fault, Listener, Profile, Relay, World};
 use crate::context::Core;
-use crate::host::{Alarm, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, lock};
+use crate::host::{
+    Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, lock,
+};
 use crate::memory::Meters;
 use crate::{Config, Context, Error, Result};
 
 /// Who gets the result of a handshake.
 enum Caller {
-    Client(Dial),
+    Client(Box<Dial>),
     Server(Weak<Mailbox>),
 }
 
@@ -25,8 +27,8 @@ enum Caller {
 struct State {
     jobs: Vec<Job>,
     meetings: Vec<(Meeting, Caller)>,
-    orphans: Vec<Box<Core>>,
-    alarms: Vec<(Arc<Mutex<Option<Instant>>>, Weak<Mailbox>)>,
+    orphans: Vec<Core>,
+    alarms: Vec<(Arc<AlarmTime>, Weak<Mailbox>)>,
     next_beat: Option<Instant>,
     /// Each rail that it opens is an adapter of the network.
     adapters: Vec<usize>,
@@ -140,7 +142,7 @@ impl Simulated {
         drop(state);
         jobs.retain_mut(|job| self.world.below(3) > 0 || !job());
         orphans.retain_mut(|core| {
-            moved |= is_ready(PollFd::new(&**core, PollFlags::IN));
+            moved |= is_ready(PollFd::new(&*core, PollFlags::IN));
             core.linger().inspect(|may_sleep| moved |= !may_sleep).is_some()
         });
         let mut state = lock(&self.state);
@@ -249,7 +251,7 @@ impl Host for Simulated {
         );
         match connected {
             Ok((socket, address)) => {
-                self.meet(socket, &dial.options.clone(), address, Caller::Client(dial))
+                self.meet(socket, &dial.options.clone(), address, Caller::Client(dial.into()))
             }
             Err(error) => self
                 .directory
@@ -287,7 +289,7 @@ impl Host for Simulated {
 
     fn adopt(&self, core: Box<Core>) {
         if !lock(&self.state).dead {
-            lock(&self.state).orphans.push(core);
+            lock(&self.state).orphans.push(*core);
         }
     }
 }

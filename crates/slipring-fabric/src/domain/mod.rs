@@ -1,6 +1,7 @@
 //! The one path by which work reaches a provider.
 
 mod ledger;
+mod posting;
 mod regions;
 
 use std::fmt;
@@ -14,8 +15,8 @@ use slab::Slab;
 use slotmap::SecondaryMap;
 
 use crate::{
-    Access, Batch, Capabilities, Depths, Error, Event, Failure, Local, Memory, Owner, Placement,
-    Policy, Provider, QueueId, Refused, RegionId, Result, Verdict, Work,
+    Access, Batch, Capabilities, Depths, Error, Event, Local, Memory, Owner, Placement, Policy,
+    Provider, QueueId, RegionId, Result, Verdict, Work,
 };
 
 /// The provider's token is a sequence number, with this bit set for a receive: a failed
@@ -49,6 +50,7 @@ struct Queue {
 /// - A full send queue is back-pressure, and unsignaled work cannot clog it for good.
 /// - The completion queue cannot overrun, even if every queue pair fails at once.
 /// - A region stays registered while work in flight names it.
+/// - A READ that is reported as a success is whole.
 /// - Events for a closed queue pair never appear, except to give back a shared receive.
 ///
 /// To sleep, call [`arm`](Self::arm), then [`poll`](Self::poll). If that finds nothing, wait until
@@ -66,7 +68,9 @@ pub struct Domain<P> {
     receives_in_flight: usize,
     /// Entries that closed queue pairs may have left in the completion queue.
     abandoned: usize,
+    /// What is being posted, and for each its entry and whether it ends one of the caller's requests.
     chain: Vec<Work>,
+    entries: Vec<(Entry, bool)>,
     policy: Option<Box<dyn Policy>>,
     held_until: Option<Instant>,
     counters: Counters,
@@ -86,6 +90,7 @@ impl<P: Provider> Domain<P> {
             receives_in_flight: 0,
             abandoned: 0,
             chain: Vec::with_capacity(MAX_CHAIN),
+            entries: Vec::with_capacity(MAX_CHAIN),
             policy: None,
             held_until: None,
             counters: Counters::default(),
@@ -179,62 +184,6 @@ impl<P: Provider> Domain<P> {
         self.abandoned += sends.len() + receives.len();
         for entry in sends.into_entries().chain(receives.into_entries()) {
             self.regions.release(entry.region);
-        }
-    }
-
-    /// Posts as many of `works` as there is room for, in order, and returns how many that was.
-    ///
-    /// Offer the rest again after polling. If one is malformed, none is posted.
-    pub fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<usize> {
-        let room = self.usable(queue)?.sends.room().min(self.completion_room()).min(MAX_CHAIN);
-        let works = &works[..works.len().min(room)];
-        for work in works {
-            self.regions.check_work(work, self.provider.capabilities())?;
-        }
-        let bytes = works.iter().map(Work::byte_count).sum();
-        if works.is_empty() || !self.ask_policy(Batch { queue, requests: works.len(), bytes })? {
-            return Ok(0);
-        }
-
-        self.build_chain(queue, works);
-        let (accepted, error) = match self.provider.post(queue, &self.chain) {
-            Ok(()) => (works.len(), None),
-            Err(Refused { accepted, error }) => (accepted, Some(error)),
-        };
-        let state = &mut self.queues[queue];
-        for (work, posted) in works.iter().zip(&self.chain).take(accepted) {
-            let region = work.local.map(|local| local.region);
-            self.regions.hold(region);
-            state.sends.push(Entry { token: work.token, region, reported: work.signaled });
-            state.unsignaled = if posted.signaled { 0 } else { state.unsignaled + 1 };
-        }
-        self.sends_in_flight += accepted;
-        self.counters.requests += accepted as u64;
-
-        match error {
-            None => Ok(accepted),
-            // Only a completion makes room, so with none to come, "full" would last for ever.
-            Some(Error::Full) if state.sends.len() > state.unsignaled => Ok(accepted),
-            Some(Error::Full) => Err(state.failure.insert(Failure::Device.into()).clone()),
-            Some(error) => Err(state.failure.insert(error).clone()),
-        }
-    }
-
-    /// Copies `works` with our own tokens, and signals often enough to get slots back.
-    fn build_chain(&mut self, queue: QueueId, works: &[Work]) {
-        let state = &self.queues[queue];
-        let interval = state.sends.depth().div_ceil(2);
-        let mut unsignaled = state.unsignaled;
-        self.chain.clear();
-        for (work, token) in works.iter().zip(state.sends.next_sequence()..) {
-            let signaled = work.signaled || unsignaled + 1 >= interval;
-            unsignaled = if signaled { 0 } else { unsignaled + 1 };
-            self.chain.push(Work { token, signaled, ..*work });
-        }
-        // Many quiet queue pairs, each short of its interval, must not use up the shared space.
-        let crowded = self.sends_in_flight + works.len() > self.capabilities().completion_depth / 8;
-        if let Some(last) = self.chain.last_mut() {
-            last.signaled |= crowded;
         }
     }
 

@@ -125,6 +125,16 @@ impl World {
 
     /// One piece of a request is placed. After the last, the request takes effect.
     pub(super) fn land(&mut self, place: Place, index: usize) {
+        let (device, id) = (&mut self.devices[place.0], place.1);
+        let work = device.queues[id].requests[index].work;
+        let long_read = index == 0 && matches!(work.op, Op::Read(_)) && work.byte_count() > 256;
+        if long_read
+            && device.profile.capabilities.reads_end_early
+            && device.take_fault(Fault::ReadEndsEarly)
+        {
+            device.complete(id, 0);
+            return device.flush(id);
+        }
         let path = self.queue(place).path;
         // Its number may have gone to another queue pair since the request was admitted.
         let peer = path.and_then(|path| {

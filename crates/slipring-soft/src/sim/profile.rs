@@ -83,6 +83,9 @@ impl Profile {
 pub enum Fault {
     /// Its next WRITE fails when only part has landed.
     FailMidWrite,
+    /// Its next long READ succeeds with bytes missing, and its queue pair then fails. This needs
+    /// [`Capabilities::reads_end_early`].
+    ReadEndsEarly,
     /// Its next request fails although it was carried out.
     FailAfterDelivery,
     /// Its next list of requests is refused as full after this many.

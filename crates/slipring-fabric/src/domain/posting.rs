@@ -1,0 +1,91 @@
+//! Turning the caller's requests into one chain for the provider.
+
+use super::ledger::Entry;
+use super::{Domain, MAX_CHAIN};
+use crate::{Batch, Error, Failure, Local, Op, Provider, QueueId, Refused, Result, Work};
+
+/// No packet is limited to less than this.
+const LEAST_MTU: usize = 256;
+
+impl<P: Provider> Domain<P> {
+    /// Posts as many of `works` as there is room for, in order, and returns how many that was.
+    ///
+    /// Offer the rest again after polling. If one is malformed, none is posted.
+    pub fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<usize> {
+        let room = self.usable(queue)?.sends.room().min(self.completion_room()).min(MAX_CHAIN);
+        let mut slots = 0;
+        let fits = |work: &&Work| {
+            slots += 1 + usize::from(self.needs_witness(work));
+            slots <= room
+        };
+        let works = &works[..works.iter().take_while(fits).count()];
+        for work in works {
+            self.regions.check_work(work, self.provider.capabilities())?;
+        }
+        let bytes = works.iter().map(Work::byte_count).sum();
+        if works.is_empty() || !self.ask_policy(Batch { queue, requests: works.len(), bytes })? {
+            return Ok(0);
+        }
+
+        self.build_chain(queue, works);
+        let (accepted, error) = match self.provider.post(queue, &self.chain) {
+            Ok(()) => (self.chain.len(), None),
+            Err(Refused { accepted, error }) => (accepted, Some(error)),
+        };
+        let state = &mut self.queues[queue];
+        for ((entry, _), posted) in self.entries.iter().zip(&self.chain).take(accepted) {
+            self.regions.hold(entry.region);
+            state.sends.push(*entry);
+            state.unsignaled = if posted.signaled { 0 } else { state.unsignaled + 1 };
+        }
+        self.sends_in_flight += accepted;
+        self.counters.requests += accepted as u64;
+        // A READ whose witness was refused is simply offered again.
+        let accepted = self.entries[..accepted].iter().filter(|(_, ends)| *ends).count();
+
+        match error {
+            None => Ok(accepted),
+            // Only a completion makes room, so with none to come, "full" would last for ever.
+            Some(Error::Full) if state.sends.len() > state.unsignaled => Ok(accepted),
+            Some(Error::Full) => Err(state.failure.insert(Failure::Device.into()).clone()),
+            Some(error) => Err(state.failure.insert(error).clone()),
+        }
+    }
+
+    /// Whether only the success of a later request can show that `work` is whole. It then takes two slots.
+    fn needs_witness(&self, work: &Work) -> bool {
+        let long_read = matches!(work.op, Op::Read(_)) && work.byte_count() > LEAST_MTU;
+        long_read && work.signaled && self.capabilities().reads_end_early
+    }
+
+    /// Copies `works` with our own tokens, and signals often enough to get slots back.
+    fn build_chain(&mut self, queue: QueueId, works: &[Work]) {
+        let state = &self.queues[queue];
+        let interval = state.sends.depth().div_ceil(2);
+        let (mut unsignaled, first) = (state.unsignaled, state.sends.next_sequence());
+        self.chain.clear();
+        self.entries.clear();
+        for work in works {
+            // It reads the first byte again. A zero-length request would break Soft-RoCE's resending.
+            let first_byte = work.local.map(|local| Local { len: 1, ..local });
+            let witness = self.needs_witness(work).then_some(Work { local: first_byte, ..*work });
+            let work = Work { signaled: work.signaled && witness.is_none(), ..*work };
+            for (work, ends) in
+                [(work, witness.is_none())].into_iter().chain(witness.zip(Some(true)))
+            {
+                let signaled = work.signaled || unsignaled + 1 >= interval;
+                unsignaled = if signaled { 0 } else { unsignaled + 1 };
+                self.chain.push(Work { token: first + self.chain.len() as u64, signaled, ..work });
+                let region = work.local.map(|local| local.region);
+                self.entries
+                    .push((Entry { token: work.token, region, reported: work.signaled }, ends));
+            }
+        }
+        // Many quiet queue pairs, each short of its interval, must not use up the shared space.
+        let crowded =
+            self.sends_in_flight + self.chain.len() > self.capabilities().completion_depth / 8;
+        if let Some(last) = self.chain.last_mut() {
+            last.signaled |= crowded;
+        }
+    }
+}
