@@ -141,3 +141,21 @@ fn failed_adapter_ends_the_ring_with_an_error_and_no_partial_message() {
         assert!(matches!(received, Err(slipring_ring::Error::PeerGone)), "{fault:?}: {received:?}");
     }
 }
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn lack_of_descriptors_is_not_taken_for_lack_of_a_device() {
+    assert!(!slipring_verbs::Device::names().unwrap().is_empty());
+    assert!(slipring_tests::in_child(|| {
+        let limit = rustix::process::Rlimit { current: Some(64), maximum: Some(64) };
+        rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+        let mut files =
+            Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+        std::iter::from_fn(|| files.pop()).take(8).all(|_still_open| {
+            match slipring_verbs::Device::names() {
+                Ok(names) => !names.is_empty(),
+                Err(error) => error.to_string().contains("Too many open files"),
+            }
+        })
+    }));
+}

@@ -30,7 +30,7 @@
 //! To serve many channels, react to [`Event`]s and use the `try_` methods, which never wait.
 //!
 //! Once its caches are warm, a context allocates nothing. On shared memory and verbs it takes no
-//! lock and makes no system call for a message, unless the peer has to be woken.
+//! lock and makes no system call for a message, unless the peer has to be woken or the adapter is software.
 
 mod config;
 mod connection;

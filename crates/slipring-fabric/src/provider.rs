@@ -42,6 +42,8 @@ pub struct Capabilities {
     /// A READ of several packets can be reported as a success with bytes missing, just before its queue
     /// pair fails. Soft-RoCE does that when packets are lost. A [`Domain`](crate::Domain) makes up for it.
     pub reads_end_early: bool,
+    /// The kernel does its work in software, so spinning without yielding can hold that up.
+    pub needs_cpu: bool,
     /// Sources up to this long are copied into the request, which saves the adapter a fetch.
     pub inline_bytes: usize,
     /// The longest request.
@@ -66,6 +68,7 @@ impl Capabilities {
             polled_target: false,
             read_needs_remote_write: false,
             reads_end_early: false,
+            needs_cpu: false,
             inline_bytes: 0,
             max_message_bytes: 1 << 30,
             max_region_bytes: usize::MAX,

@@ -63,12 +63,24 @@ fn with_devices<T>(visit: impl FnOnce(Vec<(*mut sys::ibv_device, String)>) -> T)
     let mut count = 0;
     // SAFETY: `count` is writable.
     let list = unsafe { (verbs.ibv_get_device_list)(&mut count) };
-    if list.is_null() {
-        // A kernel without RDMA answers ENOSYS.
-        let error = std::io::Error::last_os_error();
-        return match error.raw_os_error() {
-            Some(libc::ENOSYS) => Ok(visit(Vec::new())),
-            _ => Err(Error::os("list RDMA devices", error)),
+    let failed = |error| Error::os("list RDMA devices", error);
+    // A kernel without RDMA answers ENOSYS.
+    let error = std::io::Error::last_os_error();
+    if list.is_null() && error.raw_os_error() != Some(libc::ENOSYS) {
+        return Err(failed(error));
+    } else if list.is_null() || count == 0 {
+        if !list.is_null() {
+            // SAFETY: the list is live, and is not used again.
+            unsafe { (verbs.ibv_free_device_list)(list) };
+        }
+        // libibverbs also finds nothing when it is short of the two descriptors that it needs.
+        let spare = std::os::unix::net::UnixDatagram::pair();
+        return match spare
+            .err()
+            .filter(|e| matches!(e.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
+        {
+            Some(error) => Err(failed(error)),
+            None => Ok(visit(Vec::new())),
         };
     }
     // SAFETY: the list holds `count` live devices until it is freed, after `visit`.

@@ -14,8 +14,9 @@ use crate::{
 };
 
 const SOFT_ROCE: u32 = 0xff_ffff;
+const SOFT_IWARP: u32 = 0x62_6d74;
 /// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
-const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, 0x62_6d74];
+const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, SOFT_IWARP];
 
 /// A port of an adapter, as a [`Provider`]. It reads the device's events itself.
 #[derive(Debug)]
@@ -62,6 +63,7 @@ impl Verbs {
         capabilities.atomics = limits.atomics;
         capabilities.read_needs_remote_write = limits.iwarp;
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
+        capabilities.needs_cpu = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);
         capabilities.max_message_bytes = port.status().max_message_bytes;
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();

@@ -71,7 +71,7 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     println!("\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.");
     let script =
         format!("{} measure-verbs {} {rounds}", quote(std::env::current_exe()?), quote(programs));
-    Guests { count: 1, seconds: 250 * rounds as u32 + 900 }.run(&script)
+    Guests { count: 1, seconds: 250 * rounds as u32 + 1500 }.run(&script)
 }
 
 /// The paper's ring, with some of its flags replaced.
@@ -188,12 +188,12 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
         let rate = |layer| ours_for(2.0, format!("{layer} rate --size {size}"));
         tables.push(table.row("Ring", rate("ring")).row("Channel", rate("channel")));
     }
-    tables.push(
-        Table::latency("64 B")
-            .row("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
-            .row("Channel, spinning", ours("channel latency --wait spin --count 2000".into()))
-            .row("Channel", ours("channel latency --count 2000".into())),
-    );
+    let pingpong = Table::latency("64 B")
+        .row("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
+        .row("Channel, spinning", ours("channel latency --wait spin --count 2000".into()))
+        .row("Channel", ours("channel latency --count 2000".into()));
+    // Its runs differ by a factor of two.
+    compare(vec![pingpong], 3 * rounds, None)?;
     let ibverbs =
         move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));
     let mut rates = Table::rate("64 B with the paper's settings, spinning");

@@ -2,7 +2,7 @@
 # 198.51.100.$GUEST. A lone guest has dummy interfaces; two have a private link for each device.
 set -eo pipefail
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run TERM=dumb
-ulimit -l unlimited
+ulimit -l unlimited -n 20000
 ip link set lo up
 
 add_rail() {

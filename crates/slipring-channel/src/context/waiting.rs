@@ -89,6 +89,12 @@ impl Core {
             } else if spin.is_zero() || readings != self.clock.readings {
                 let quiet = self.hub.now - *quiet_since.get_or_insert(self.hub.now);
                 armed = quiet >= spin && !self.clock.is_virtual() && self.arm()?;
+                // Otherwise the kernel's thread may wait for the scheduler's next tick.
+                if !armed
+                    && self.hub.rails.values().any(|rail| rail.domain.capabilities().needs_cpu)
+                {
+                    std::thread::yield_now();
+                }
             }
             readings = self.clock.readings;
             expired = deadline.is_some_and(|deadline| self.hub.now >= deadline)
