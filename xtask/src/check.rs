@@ -5,7 +5,10 @@ use anyhow::Result;
 use crate::packages;
 use crate::shell::{Run, cargo};
 
-const FEATURES: [&str; 6] = [
+const FEATURES: [&str; 9] = [
+    "slipring",
+    "slipring --features axum",
+    "slipring --features tonic",
     "slipring-fabric --features conformance",
     "slipring-cli --features numa",
     "slipring-cli --features rdma-sys",

@@ -20,7 +20,7 @@ use vm::Guests;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Stream and ping-pong between two processes.
+    /// Compare Slipring with tokio's TCP, between two processes.
     Demo,
     /// Run every test, those that need RDMA in Soft-RoCE guests.
     Test {
@@ -84,11 +84,12 @@ fn run_with_slipring(guests: Guests, script: &str) -> Result<()> {
 fn demo() -> Result<()> {
     let program = slipring()?;
     for (title, arguments) in [
-        ("Streaming 64-byte messages through a bare ring", "ring rate"),
-        ("The same through a channel", "channel rate"),
-        ("Streaming 1 MiB messages", "channel rate --size 1M"),
-        ("Ping-pong", "channel latency"),
-        ("Ping-pong over TCP, for comparison", "channel latency --transport tcp"),
+        ("Ping-pong on tokio's TcpStream", "stream latency --plain"),
+        ("The same code on a Slipring stream", "stream latency"),
+        ("Bulk data on tokio's TcpStream", "stream rate --size 1M --plain"),
+        ("The same code on a Slipring stream", "stream rate --size 1M"),
+        ("RPC, with 64 calls in flight", "rpc rate"),
+        ("64-byte messages on a channel, with no runtime", "channel rate"),
     ] {
         println!("\n{title}: slipring perf {arguments}");
         let mut perf = std::process::Command::new(&program);

@@ -15,8 +15,26 @@ pub(crate) fn everything(on_device: bool) -> Result<()> {
     let guests = if on_device { "" } else { packages::GUESTS };
     packages::require(&[packages::NUMA, packages::BINDINGS, guests])?;
     cargo(&format!("test {SELECTION}")).run()?;
+    command("bash -ec").arg(examples(&["shm", "tcp"])?).run()?;
     mutate::run()?;
     with_rdma(on_device)
+}
+
+/// A script that runs each example that needs no input, on each of `transports`.
+fn examples(transports: &[&str]) -> Result<String> {
+    let mut script = String::new();
+    for example in build(&format!("test --no-run {SELECTION}"))? {
+        if example.path.with_file_name("").ends_with("examples") && example.name != "lines" {
+            for transport in transports {
+                let (name, path) = (&example.name, quote(&example.path));
+                script += &format!(
+                    "echo {name} on {transport}\nSLIPRING_TRANSPORT={transport} timeout 120 {path}\n"
+                );
+            }
+        }
+    }
+    ensure!(!script.is_empty(), "no example was built");
+    Ok(script)
 }
 
 pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
@@ -36,12 +54,13 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
             }
         }
     }
+    script += &examples(&["verbs"])?;
     if on_device {
         return command("bash -c").arg(script).run();
     }
     script += include_str!("huge_pages.sh");
-    crate::run_with_slipring(Guests { count: 1, seconds: 900 }, &script)?;
-    let programs = build(&format!("build {SELECTION} --bin failover"))?;
+    crate::run_with_slipring(Guests { count: 1, seconds: 1800 }, &script)?;
+    let programs = build(&format!("test --no-run {SELECTION}"))?;
     let failover =
         programs.iter().find(|built| built.name == "failover").context("failover was not built")?;
     let script = format!("FAILOVER={}\n{}", quote(&failover.path), include_str!("two_guests.sh"));

@@ -31,6 +31,8 @@ SLIPRING_RDMA_CM=true run ring rate --count 50000
 run channel rate --count 100000
 run channel rate --size 1M --count 8
 run channel latency --count 200 --wait sleep
+run stream rate --size 64k --count 100
+run rpc rate --count 5000
 SLIPRING_RDMA_CM=true run channel rate --size 5000 --count 1000
 
 tc -s qdisc show dev eth0 | tee /run/report

@@ -41,6 +41,9 @@ pub enum Error {
     /// The peer gave the channel up, for this reason.
     #[error("the peer gave the channel up: {0}")]
     Aborted(String),
+    /// This end [aborted](crate::Context::abort) the channel, for this reason.
+    #[error("this end gave the channel up: {0}")]
+    GivenUp(String),
     /// The peer's process ended, or its socket broke and could not be replaced.
     #[error("the peer exited, or its connection broke and could not be resumed")]
     PeerGone,
@@ -66,6 +69,39 @@ pub enum Error {
 impl Error {
     pub(crate) fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
         slipring_fabric::Error::os(operation, cause).into()
+    }
+}
+
+impl From<Error> for io::Error {
+    /// Its kind is the one that a TCP socket would give.
+    fn from(error: Error) -> Self {
+        use io::ErrorKind::*;
+        use slipring_fabric::Error as Fabric;
+        use slipring_link::Error as Link;
+
+        let kind = match &error {
+            Error::Fabric(cause) | Error::Connect(Link::Fabric(cause)) => match cause {
+                Fabric::Os { cause, .. } => cause.kind(),
+                Fabric::Setting { .. } => InvalidInput,
+                Fabric::MemoryLock { .. } => OutOfMemory,
+                _ => Other,
+            },
+            Error::WouldBlock => WouldBlock,
+            Error::TimedOut | Error::PeerSilent(_) | Error::Connect(Link::TimedOut(_)) => TimedOut,
+            Error::TooLong { .. } => InvalidInput,
+            Error::Finished | Error::PeerClosed => BrokenPipe,
+            Error::NoChannel => NotConnected,
+            Error::Protocol(_) | Error::Connect(Link::Foreign | Link::Malformed) => InvalidData,
+            Error::Connect(Link::NotAdmitted(_)) => PermissionDenied,
+            Error::Connect(Link::NoTransport(_) | Link::Version { .. }) => Unsupported,
+            Error::Aborted(_)
+            | Error::PeerGone
+            | Error::PeerRestarted
+            | Error::Connect(Link::HungUp) => ConnectionReset,
+            Error::Connect(_) => ConnectionRefused,
+            Error::Transport(_) | Error::GivenUp(_) => ConnectionAborted,
+        };
+        Self::new(kind, error)
     }
 }
 

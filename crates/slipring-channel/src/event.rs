@@ -13,14 +13,14 @@ slotmap::new_key_type! {
 pub enum Event {
     /// A peer has connected to one of our listeners.
     Accepted(Channel),
-    /// Our [`connect`](crate::Context::connect) has succeeded.
+    /// Our [`connect`](crate::Context::connect) or [`admit`](crate::Context::admit) has succeeded.
     Connected(Channel),
     /// Messages have arrived, or the end of them. Read until there is nothing more.
     Readable(Channel),
     /// A send would have blocked, and now there may be room.
     Writable(Channel),
-    /// [`acknowledged`](crate::Context::acknowledged) has grown. It comes only for channels that
-    /// [ask for it](crate::Context::report_acknowledgements).
+    /// [`acknowledged`](crate::Context::acknowledged) has grown, or the peer has the end of the stream.
+    /// It comes only for channels that [ask for it](crate::Context::report_acknowledgements).
     Acknowledged(Channel),
     /// It now sends on another transport. [`status`](crate::Context::status) says which, and why.
     Moved(Channel),

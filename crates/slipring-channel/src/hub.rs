@@ -109,6 +109,8 @@ pub(crate) struct Hub {
     pub(crate) timers: BTreeSet<(Instant, Channel)>,
     /// A socket has carried more than heartbeats since the last chores.
     pub(crate) sockets_used: bool,
+    /// See [`Usage::undelivered`](crate::Usage::undelivered).
+    pub(crate) undelivered: u64,
 }
 
 impl Hub {
@@ -140,6 +142,7 @@ impl Hub {
             backlogged: Vec::new(),
             timers: BTreeSet::new(),
             sockets_used: false,
+            undelivered: 0,
         };
         hub.throttle.limit = hub.config.tuning.max_outstanding;
         hub.watch(&*hub.mailbox, Source::Mailbox)?;

@@ -16,6 +16,17 @@ pub enum Lane {
     Socket,
 }
 
+/// How far all that was given to a channel has come, the end of the stream included.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    /// Some of it leaves only as the context is polled.
+    Unsent,
+    /// It is on its way.
+    Sent,
+    /// It would outlive this process: it is acknowledged, or in memory that the peer has mapped.
+    Safe,
+}
+
 /// The state of a channel.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -28,6 +39,8 @@ pub struct Status {
     pub reason: String,
     /// Where it runs, for people: on verbs, the device, port and GID.
     pub route: String,
+    /// Our end of the handshake.
+    pub local_addr: Option<SocketAddr>,
     /// The peer's end of the handshake.
     pub peer_addr: Option<SocketAddr>,
     /// How often it has changed transport.
@@ -50,6 +63,10 @@ pub struct Status {
 pub struct Usage {
     /// Channels, with those that are still saying goodbye.
     pub channels: usize,
+    /// Released channels whose messages are not yet [safe](Progress::Safe).
+    pub lingering: usize,
+    /// How many of those have ever failed, or run out of time, before they were.
+    pub undelivered: u64,
     /// Shared-memory channels that are polled. The others must ring to be noticed.
     pub polled_channels: usize,
     /// Queue pairs in use.

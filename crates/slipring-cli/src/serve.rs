@@ -57,6 +57,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
                     channel::answer(standby, running > MAX_LINKS)
                 });
             }
+            _ => {}
         }
     }
 }

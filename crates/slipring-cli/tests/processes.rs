@@ -10,7 +10,7 @@ use serde_json::Value;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_slipring");
 const NOBODY: u32 = 65534;
-const LAYERS: [&str; 2] = ["ring", "channel"];
+const LAYERS: [&str; 4] = ["ring", "channel", "stream", "rpc"];
 
 fn slipring(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
@@ -59,6 +59,7 @@ fn measures(transport: &str) {
     let runs = [("rate", "0", 0), ("rate", "4KiB", 4096), ("latency", "100", 100)];
     for (layer, (test, size, bytes)) in LAYERS.iter().flat_map(|layer| runs.map(|run| (layer, run)))
     {
+        let (size, bytes) = if (*layer, bytes) == ("stream", 0) { ("1", 1) } else { (size, bytes) };
         let arguments =
             format!("perf {layer} {test} --transport {transport} --size {size} --count 500");
         let report = report(&mut slipring(&arguments));
@@ -86,6 +87,14 @@ fn perf_measures_verbs() {
 }
 
 #[test]
+fn perf_measures_tokio_tcp_and_the_multi_thread_runtime() {
+    let plain = report(&mut slipring("perf stream latency --plain --count 50"));
+    assert_eq!(plain["route"], "tokio's TcpStream");
+    let workers = report(&mut slipring("perf rpc rate --workers 2 --in-flight 300 --count 999"));
+    assert_eq!(workers["messages"], 999);
+}
+
+#[test]
 fn bad_argument_is_named() {
     for (arguments, status, expected) in [
         ("--size 4KB", 2, "invalid value '4KB' for '--size <BYTES>'"),
@@ -96,6 +105,7 @@ fn bad_argument_is_named() {
         ("--cpus 0,99999", 1, "cpu is 99999, but must be one of"),
         ("--slots 1", 1, "slots is 1, but must be from 2 to"),
         ("--window 1M", 1, "--window is for a channel"),
+        ("--plain", 1, "--plain is for a stream"),
         ("--peer nowhere", 1, "reaching nowhere: cannot resolve the address"),
     ] {
         let error =

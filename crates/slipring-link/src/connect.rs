@@ -42,10 +42,14 @@ impl Side {
             sockopt::set_tcp_keepidle(&socket, Duration::from_secs(5))?;
             sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(2))?;
             sockopt::set_tcp_keepcnt(&socket, 4)?;
-            io::Result::Ok((socket.local_addr()?.ip(), socket.peer_addr()?))
+            io::Result::Ok((socket.local_addr()?, socket.peer_addr()?))
         };
-        let (local_ip, peer_addr) = prepare().map_err(|e| Error::os("set up the socket", e))?;
-        Ok(Self { local_ip, peer_addr, ..Self::new(role, options, socket.into(), incarnation()?) })
+        let (local_addr, peer_addr) = prepare().map_err(|e| Error::os("set up the socket", e))?;
+        Ok(Self {
+            local_addr,
+            peer_addr,
+            ..Self::new(role, options, socket.into(), incarnation()?)
+        })
     }
 
     /// An end that wants a bare link, on a socket with no address.
@@ -59,9 +63,10 @@ impl Side {
             role,
             options: options.clone(),
             service: Service::Links,
+            plain: false,
             call: None,
             stream: Stream::new(socket),
-            local_ip: Ipv4Addr::LOCALHOST.into(),
+            local_addr: (Ipv4Addr::LOCALHOST, 0).into(),
             peer_addr: (Ipv4Addr::LOCALHOST, 0).into(),
             incarnation,
             random: Box::new(|bytes| Ok(fill_random(bytes)?)),

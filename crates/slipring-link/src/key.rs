@@ -132,6 +132,13 @@ impl Key {
     }
 }
 
+impl PartialEq for Key {
+    /// Whether one is a clone of the other. Secrets are not compared.
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Key(..)")

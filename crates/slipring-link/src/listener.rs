@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -32,11 +32,14 @@ pub enum Service {
 
 /// A peer that has finished its handshake.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Arrival {
     /// It asked for a bare link.
     Link(Link),
     /// It asked for a channel.
     Standby(Standby),
+    /// It does not speak our protocol: see [`Listener::accepting_plain`]. None of its bytes have been read.
+    Plain(TcpStream, SocketAddr),
 }
 
 impl Arrival {
@@ -56,6 +59,7 @@ pub struct Listener {
     address: SocketAddr,
     options: Options,
     service: Service,
+    plain: bool,
     pending: VecDeque<Handshake>,
     /// Less than [`MAX_PENDING`] while descriptors are short.
     capacity: usize,
@@ -81,6 +85,7 @@ impl Listener {
             address,
             options: options.clone(),
             service: Service::Links,
+            plain: false,
             pending: VecDeque::new(),
             capacity: MAX_PENDING,
         })
@@ -95,6 +100,12 @@ impl Listener {
     #[must_use]
     pub fn serving(self, service: Service) -> Self {
         Self { service, ..self }
+    }
+
+    /// Also takes plain TCP clients, which no key guards. One that says nothing is taken after a second.
+    #[must_use]
+    pub fn accepting_plain(self, plain: bool) -> Self {
+        Self { plain, ..self }
     }
 
     /// Waits for the next peer to finish its handshake.
@@ -180,7 +191,8 @@ impl Listener {
             match self.socket.accept().map_err(|error| (Errno::from_io_error(&error), error)) {
                 Ok((socket, _)) => {
                     let side = Side::over_tcp(Role::Server, &self.options, socket);
-                    let side = side.map(|side| Side { service: self.service, ..side });
+                    let side =
+                        side.map(|side| Side { service: self.service, plain: self.plain, ..side });
                     self.pending.extend(side.map(|side| Handshake::new(side, now)));
                     self.capacity = MAX_PENDING;
                 }

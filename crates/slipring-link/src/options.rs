@@ -82,6 +82,11 @@ impl Options {
         Depths { send: self.send_depth, receive: crate::Link::RECEIVE_DEPTH }
     }
 
+    /// What [`transport`](Self::transport) set.
+    pub fn required_transport(&self) -> Option<Transport> {
+        self.transport
+    }
+
     /// The time that [`timeout`](Self::timeout) set.
     pub fn time_limit(&self) -> Duration {
         self.timeout

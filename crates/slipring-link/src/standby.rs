@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,7 +32,7 @@ pub struct Standby {
     /// The handshake's socket.
     pub socket: Arc<OwnedFd>,
     /// Our end of it.
-    pub local_ip: IpAddr,
+    pub local_addr: SocketAddr,
     /// The peer's end.
     pub peer_addr: SocketAddr,
     /// The peer process's random identity.
@@ -132,7 +132,7 @@ impl Meeting {
         let Stage::Talking(handshake) = &mut self.0 else { return None };
         Some(handshake.poll(now)?.and_then(|arrival| match arrival {
             Arrival::Standby(standby) => Ok(standby),
-            Arrival::Link(_) => Err(Error::Service),
+            _ => Err(Error::Service),
         }))
     }
 

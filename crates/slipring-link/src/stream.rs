@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// The longest payload. Few frames are ever unanswered, so a write always fits a socket's buffer.
 pub(crate) const MAX_PAYLOAD_BYTES: usize = 1024;
 
-const MAGIC: &[u8; 8] = b"SLIPRING";
+pub(crate) const MAGIC: &[u8; 8] = b"SLIPRING";
 const PROCEED: u8 = 1;
 const DECLINE: u8 = 2;
 

@@ -35,9 +35,13 @@ pub(super) fn report(programs: &Path, arguments: &str) -> Result<Value> {
 }
 
 pub(super) fn slipring(programs: &Path, arguments: &str) -> Result<Sample> {
-    let report = report(programs, arguments)?;
+    sample(&report(programs, arguments)?, arguments.contains("latency"))
+}
+
+/// Reads a report in the form of `slipring perf --json`.
+pub(super) fn sample(report: &Value, latency: bool) -> Result<Sample> {
     let each = |key: &str| Some(report[key].as_f64()? / report["messages"].as_f64()?);
-    let figure = report["rtt_ns"]["mean"].as_f64().or(report["msgs_per_sec"].as_f64());
+    let figure = if latency { &report["rtt_ns"]["mean"] } else { &report["msgs_per_sec"] }.as_f64();
     Ok(Sample {
         figure: figure.context("the report has no figure")?,
         p999: report["rtt_ns"]["p999"].as_f64(),

@@ -1,5 +1,6 @@
 //! What is compared with what. `docs/performance.md` gives the method.
 
+mod asynchronous;
 mod contender;
 mod table;
 
@@ -22,8 +23,11 @@ const PAPER: [&str; 4] =
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
-    /// Shared memory and TCP.
+    /// Rings and channels on shared memory and TCP.
     Host,
+    /// Streams, RPC and gRPC on shared memory and TCP.
+    Async,
+    /// Rings and channels on an adapter.
     Verbs,
 }
 
@@ -43,18 +47,23 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    if arguments.only != Some(Part::Verbs) {
+    let wanted = |part| arguments.only.is_none_or(|only| only == part);
+    let cpus = [arguments.cpus[0], arguments.cpus[1]];
+    if wanted(Part::Async) {
+        asynchronous::measure(3 * arguments.rounds, cpus)?;
+    }
+    if wanted(Part::Host) {
         packages::require(&[packages::PEERS])?;
         let programs = crate::slipring()?.with_file_name("");
         build_release("peers", "--package slipring-benches")?;
         build_release("channels", "--package slipring-benches")?;
-        measure_host(&programs, 3 * arguments.rounds, [arguments.cpus[0], arguments.cpus[1]])?;
+        measure_host(&programs, 3 * arguments.rounds, cpus)?;
         scenarios(
             &programs,
             &["idle shm", "idle tcp", "overload shm", "overload tcp", "polling shm", "incast"],
         )?;
     }
-    if arguments.only != Some(Part::Host) {
+    if wanted(Part::Verbs) {
         verbs(arguments.on_device, arguments.rounds)?;
     }
     Ok(())

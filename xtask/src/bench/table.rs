@@ -78,7 +78,9 @@ impl<'a> Table<'a> {
                 "Ratio".into(),
             ]);
         }
-        head.extend(self.latency.then(|| "p99.9".into()));
+        let has_tail =
+            self.rows.iter().flat_map(|row| &row.samples).any(|(_, sample)| sample.p999.is_some());
+        head.extend(has_tail.then(|| "p99.9".into()));
         head.push("CPU each".into());
         head.extend((!probed).then(|| "Requests each".into()));
         println!("\n| {} |\n|{}", head.join(" | "), "---|".repeat(head.len()));
@@ -98,7 +100,7 @@ impl<'a> Table<'a> {
                 cells.push(text(ratio, &|ratio| format!("{ratio:.2}")));
             }
             let near = |field| row.median(Placement::Near, field);
-            cells.extend(self.latency.then(|| text(near(|sample| sample.p999), &time)));
+            cells.extend(has_tail.then(|| text(near(|sample| sample.p999), &time)));
             cells.push(text(near(|sample| sample.cpu), &time));
             cells.extend(
                 (!probed).then(|| text(near(|s| s.requests), &|each| format!("{each:.3}"))),

@@ -77,6 +77,24 @@ impl Connection {
         Ok(())
     }
 
+    pub(crate) fn abort(&mut self, reason: &str, hub: &mut Hub) {
+        if self.life.fate.is_none() {
+            let reason = if reason.is_empty() { "no reason was given" } else { reason };
+            self.say_goodbye(reason, hub);
+            self.end(Error::GivenUp(reason.into()), false, hub);
+        }
+    }
+
+    pub(crate) fn limit_connecting(&mut self, limit: Duration, hub: &mut Hub) {
+        if !self.life.announced
+            && self.life.fate.is_none()
+            && let Some(time) = hub.now.checked_add(limit)
+        {
+            self.life.hurried = true;
+            self.set_deadline(time, hub);
+        }
+    }
+
     /// Handles the deadline for connecting, lingering or leaving.
     pub(super) fn expire(&mut self, hub: &mut Hub) {
         let connecting = slipring_link::Error::TimedOut(hub.config.options.time_limit());
@@ -98,11 +116,14 @@ impl Connection {
         }
         tracing::debug!(peer = ?self.tie.peer_addr, %cause, "closed");
         self.seal(hub);
+        let (sent, acknowledged) = self.outbox.counts();
+        let wanted = sent > acknowledged && !matches!(cause, Error::PeerClosed);
+        hub.undelivered += u64::from(wanted && self.is_lingering());
         // A client can send and leave before the server has seen its own proof arrive.
         if !self.tie.is_client && self.inbox.landed() > 0 {
             self.announce(hub);
         }
-        self.life.released |= !self.tie.is_client && !self.life.announced;
+        self.life.released |= !self.tie.awaited && !self.life.announced;
         self.life.fate = Some(cause);
         (self.upgrade, self.resume) = (None, None);
         self.note_arrivals(hub);

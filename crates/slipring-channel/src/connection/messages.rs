@@ -206,6 +206,12 @@ impl Connection {
         Err(Error::WouldBlock)
     }
 
+    /// The message that [`next_message`](Self::next_message) has just found.
+    #[inline(always)]
+    pub(crate) fn view_message(&self, len: usize) -> View<'_> {
+        self.inbox.view(len)
+    }
+
     /// Reads the message that [`next_message`](Self::next_message) has just found.
     #[inline(always)]
     pub(crate) fn take_message(&mut self, len: usize, hub: &mut Hub) -> View<'_> {

@@ -20,7 +20,7 @@ use crate::hub::{Hub, PeerId};
 use crate::lane::{RdmaLane, ShmLane, SocketLane};
 use crate::memory::Chunk;
 use crate::protocol::{Draft, Inbox, Outbox};
-use crate::{Channel, Error, Event, Lane, Result, Status, Transport};
+use crate::{Channel, Error, Event, Lane, Progress, Result, Status, Transport};
 
 /// The lane that a channel sends on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +51,8 @@ struct Marks {
 struct Life {
     /// The user has been told that it works.
     announced: bool,
+    /// Its deadline for connecting holds until then.
+    hurried: bool,
     /// The end of our stream is in the outbox.
     finished: bool,
     /// The user has read the end of the peer's stream.
@@ -219,10 +221,11 @@ impl Connection {
         if std::mem::replace(&mut self.life.announced, true) {
             return;
         }
+        self.life.deadline.take_if(|_| self.life.hurried && !self.life.released);
         self.route = self.wanted_route();
         self.shown = self.transport(hub);
         tracing::debug!(peer = ?self.tie.peer_addr, transport = ?self.shown, reason = self.reason(), "connected");
-        if self.tie.is_client {
+        if self.tie.awaited {
             self.report(Event::Connected(self.id), hub);
         } else {
             hub.accepted.push_back((self.id, self.tie.ticket.take()));
@@ -249,6 +252,29 @@ impl Connection {
         self.outbox.counts().1
     }
 
+    #[inline]
+    pub(crate) fn progress(&self) -> Result<Progress> {
+        if self.outbox.unacknowledged_bytes() == 0 && self.draft.messages() == 0 {
+            return Ok(Progress::Safe);
+        }
+        self.check_alive()?;
+        let held_up = self.marks.backlogged || self.socket.as_ref().is_none_or(|s| s.congested);
+        Ok(if self.draft.messages() > 0 || self.outbox.unsent_bytes() > 0 {
+            Progress::Unsent
+        } else if self.shm.is_some() && self.route == Route::Fast {
+            Progress::Safe
+        } else if held_up {
+            Progress::Unsent
+        } else {
+            Progress::Sent
+        })
+    }
+
+    /// Whether it has been released with messages that are not yet safe.
+    pub(crate) fn is_lingering(&self) -> bool {
+        self.life.released && matches!(self.progress(), Ok(Progress::Unsent | Progress::Sent))
+    }
+
     pub(crate) fn status(&self) -> Status {
         let (lane, route) = match (self.shown, &self.rdma) {
             (None, _) => (None, ""),
@@ -264,6 +290,7 @@ impl Connection {
             lane,
             reason: self.reason(),
             route: route.into(),
+            local_addr: self.tie.local_addr,
             peer_addr: self.tie.peer_addr,
             moves: self.moves,
             sent: self.outbox.counts().0 + self.draft.messages(),

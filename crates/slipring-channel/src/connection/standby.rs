@@ -3,7 +3,7 @@
 //! Only the client can dial. It proves to the same process that it knows the channel's secret, and the
 //! server proves the same. Behind a load balancer it keeps dialing until it reaches that process.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,8 +30,10 @@ const MAX_READS: usize = 16;
 #[derive(Debug, Default)]
 pub(super) struct Tie {
     pub(super) is_client: bool,
+    /// The user had its name before it worked, and waits to hear.
+    pub(super) awaited: bool,
     pub(super) peer_addr: Option<SocketAddr>,
-    pub(super) local_ip: Option<IpAddr>,
+    pub(super) local_addr: Option<SocketAddr>,
     /// Why the handshake ruled out each better transport.
     pub(super) reason: String,
     /// Its place in the backlog, until it is accepted.
@@ -57,7 +59,7 @@ impl Connection {
     /// The client's end.
     pub(crate) fn connect(id: Channel, address: String, secret: [u8; 16], hub: &mut Hub) -> Self {
         let mut connection = Self::new(id, hub);
-        connection.tie.is_client = true;
+        (connection.tie.is_client, connection.tie.awaited) = (true, true);
         connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
         connection.tie.introduction = Introduction {
             context: hub.mailbox.id.into(),
@@ -77,10 +79,11 @@ impl Connection {
     }
 
     /// The server's end.
-    pub(crate) fn accept(id: Channel, mut guest: Guest, hub: &mut Hub) -> Self {
+    pub(crate) fn accept(id: Channel, mut guest: Guest, awaited: bool, hub: &mut Hub) -> Self {
         let mut connection = Self::new(id, hub);
+        connection.tie.awaited = awaited;
         (connection.tie.introduction, connection.tie.ticket) =
-            (guest.introduction, guest.ticket.take());
+            (guest.introduction, guest.ticket.take().filter(|_| !awaited));
         connection.limit_messages(guest.introduction.max_message_bytes.get());
         let acks = Acks { limit: guest.introduction.limit, ..Acks::default() };
         let begun =
@@ -98,7 +101,8 @@ impl Connection {
     /// Takes what the first handshake settled.
     fn take_terms(&mut self, guest: &mut Guest, hub: &mut Hub) -> Result<()> {
         let standby = &mut guest.standby;
-        (self.tie.peer_addr, self.tie.local_ip) = (Some(standby.peer_addr), Some(standby.local_ip));
+        (self.tie.peer_addr, self.tie.local_addr) =
+            (Some(standby.peer_addr), Some(standby.local_addr));
         (self.tie.incarnation, self.tie.reason) =
             (standby.peer_incarnation, std::mem::take(&mut standby.reason));
         self.peer = hub.join_peer(standby.peer_incarnation, self.id);
@@ -106,7 +110,7 @@ impl Connection {
         self.held[0] &= standby.tcp;
         self.upgrade = standby.rdma.then(|| Box::new(Upgrade::new(hub.now)));
         // From here on heartbeats show whether the peer is there, and it may be slow to poll.
-        self.life.deadline.take_if(|_| !self.life.released);
+        self.life.deadline.take_if(|_| !self.life.released && !self.life.hurried);
         if let Some(pipe) = standby.pipe.take() {
             hub.watch(&*self.shm.insert(ShmLane::new(pipe)), Source::Doorbell(self.id))?;
             self.heat(hub);

@@ -127,7 +127,9 @@ impl Connection {
 
     /// Has a queue pair made, if there is a rail. `failure` is why one could not be opened for an address.
     pub(crate) fn handle_rail(&mut self, failure: Option<(std::net::IpAddr, &str)>, hub: &mut Hub) {
-        let (Some(upgrade), Some(local_ip)) = (&mut self.upgrade, self.tie.local_ip) else {
+        let (Some(upgrade), Some(local_ip)) =
+            (&mut self.upgrade, self.tie.local_addr.map(|local| local.ip()))
+        else {
             return;
         };
         if !matches!(upgrade.stage, Stage::AwaitingRail) || upgrade.job_out {
@@ -268,13 +270,13 @@ impl Connection {
         }
     }
 
-    fn progress(&self) -> u64 {
+    fn bytes_moved(&self) -> u64 {
         self.inbox.landed() + self.outbox.acks().landed.get()
     }
 
     /// Starts to use a lane that has just been proven.
     pub(super) fn prove_rdma(&mut self, hub: &mut Hub) {
-        let progress = self.progress();
+        let progress = self.bytes_moved();
         if let Some(upgrade) = &mut self.upgrade {
             (upgrade.stage, upgrade.gives_up_at) = (Stage::Up(hub.now, progress), None);
             self.announce(hub);
@@ -302,7 +304,7 @@ impl Connection {
 
     fn drop_rdma(&mut self, cause: &str, hub: &mut Hub) {
         self.close_rdma(false, hub);
-        let progress = self.progress();
+        let progress = self.bytes_moved();
         let Some(upgrade) = &mut self.upgrade else { return };
         if let Stage::Up(since, before) = upgrade.stage {
             if progress > before && hub.now >= since + HEALTHY_AFTER {

@@ -260,6 +260,8 @@ impl Core {
         self.hub.sockets_used = true;
         match mail {
             Mail::Arrived(guest) => self.admit(*guest),
+            // A context's own listeners take no plain clients.
+            Mail::Plain(..) => {}
             Mail::Dialed(channel, result) => {
                 _ = self.visit(channel, |connection, hub| connection.handle_dialed(result, hub))
             }
@@ -290,12 +292,19 @@ impl Core {
         }
     }
 
+    /// Makes a channel for a new client. One that is `awaited` is reported as if we had connected it.
+    pub(super) fn open_for(&mut self, guest: Guest, awaited: bool) -> Channel {
+        let channel = self
+            .channels
+            .insert_with_key(|id| Connection::accept(id, guest, awaited, &mut self.hub));
+        self.visit(channel, Connection::service);
+        channel
+    }
+
     /// Takes a client: as a new channel, or as an old one's new socket.
     pub(super) fn admit(&mut self, guest: Guest) {
         if !guest.standby.resumes() {
-            let channel =
-                self.channels.insert_with_key(|id| Connection::accept(id, guest, &mut self.hub));
-            self.visit(channel, Connection::service);
+            self.open_for(guest, false);
             return;
         }
         let channel = KeyData::from_ffi(guest.introduction.server_channel.get()).into();
@@ -310,6 +319,8 @@ impl Core {
     pub(super) fn usage(&self) -> Usage {
         let mut usage = Usage {
             channels: self.channels.len(),
+            lingering: self.channels.values().filter(|channel| channel.is_lingering()).count(),
+            undelivered: self.hub.undelivered,
             polled_channels: self.hub.hot.len(),
             cache_bytes: self.hub.pool.bytes(),
             outstanding: self.hub.throttle.outstanding(),

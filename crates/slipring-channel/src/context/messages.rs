@@ -140,4 +140,12 @@ impl Context {
     pub fn try_recv(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
         self.core_mut()?.receive(channel, false)
     }
+
+    /// Like [`try_recv`](Self::try_recv), but leaves the message in the channel.
+    #[inline(always)]
+    pub fn try_peek(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
+        let core = self.core_mut()?;
+        let len = core.next_message(channel)?;
+        Ok(len.map(|len| Msg(core.channels[channel].view_message(len))))
+    }
 }

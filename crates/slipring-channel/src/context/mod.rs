@@ -19,7 +19,9 @@ use slipring_link::Standby;
 
 use crate::connection::Connection;
 use crate::host::{Host, Listening, Os};
-use crate::{Channel, CloseError, Config, Error, Event, Result, Status, Tuning, Usage};
+use crate::{
+    Caller, Channel, CloseError, Config, Error, Event, Progress, Result, Status, Tuning, Usage,
+};
 
 /// Any number of channels, driven by one thread at a time.
 ///
@@ -84,8 +86,12 @@ impl Context {
         let addresses =
             address.to_socket_addrs().map_err(|e| Error::os("resolve the address", e))?;
         let hub = &self.core_mut()?.hub;
-        let (address, listening) =
-            hub.host.listen(&Vec::from_iter(addresses), &hub.config.options, &hub.mailbox)?;
+        let (address, listening) = hub.host.listen(
+            &Vec::from_iter(addresses),
+            &hub.config.options,
+            false,
+            &hub.mailbox,
+        )?;
         self.listeners.push((address, listening));
         Ok(address)
     }
@@ -112,6 +118,13 @@ impl Context {
         Ok(core.hub.host.directory().receive(standby).map(|guest| core.admit(*guest)).is_some())
     }
 
+    /// Takes a peer from a [`Listener`](crate::Listener). [`Event::Connected`] or [`Event::Closed`] follows.
+    pub fn admit(&mut self, caller: Caller) -> Result<Channel> {
+        let core = self.core_mut()?;
+        core.hub.now = core.hub.host.now();
+        Ok(core.open_for(*caller.0, true))
+    }
+
     /// Starts to connect to `HOST:PORT`, and does not wait, not even to resolve the name.
     ///
     /// [`Event::Connected`] or [`Event::Closed`] follows, the first only once the server is
@@ -132,6 +145,14 @@ impl Context {
         let (Core { channels, hub, .. }, secret) = (self.core_mut()?, slipring_link::random()?);
         hub.now = hub.host.now();
         Ok(channels.insert_with_key(|id| Connection::connect(id, address, secret, hub)))
+    }
+
+    /// Gives up on a channel that is connecting unless it works within `limit`, even if its server has
+    /// answered and is only slow to poll.
+    pub fn limit_connecting(&mut self, channel: Channel, limit: Duration) -> Result<()> {
+        let (connection, hub) = self.core_mut()?.channel(channel)?;
+        connection.limit_connecting(limit, hub);
+        Ok(())
     }
 
     /// Sends what has been batched, makes progress, and returns the next event. It never waits.
@@ -207,6 +228,14 @@ impl Context {
         }
     }
 
+    /// Makes a channel fail at both ends, so that the peer does not take what it has for the whole. What it
+    /// lacks is lost. The channel must still be closed or released.
+    pub fn abort(&mut self, channel: Channel, reason: &str) -> Result<()> {
+        let (connection, hub) = self.core_mut()?.channel(channel)?;
+        connection.abort(reason, hub);
+        Ok(())
+    }
+
     /// Moves a channel to TCP in both directions, or with `false` withdraws that wish. No message is lost.
     pub fn hold_on_tcp(&mut self, channel: Channel, held: bool) -> Result<()> {
         let (connection, hub) = self.core_mut()?.channel(channel)?;
@@ -219,6 +248,7 @@ impl Context {
         Ok(())
     }
 
+    #[inline]
     fn connection(&self, channel: Channel) -> Result<&Connection> {
         self.core()
             .channels
@@ -231,6 +261,12 @@ impl Context {
     /// that the peer's program has read them.
     pub fn acknowledged(&self, channel: Channel) -> Result<u64> {
         self.connection(channel).map(Connection::acknowledged)
+    }
+
+    /// How far a channel's messages have come. If some will never arrive, it gives the cause.
+    #[inline]
+    pub fn progress(&self, channel: Channel) -> Result<Progress> {
+        self.connection(channel)?.progress()
     }
 
     /// The state of a channel.

@@ -98,10 +98,13 @@ impl Task {
                     .next(Duration::ZERO)
                     .inspect_err(|error| tracing::debug!(%error, "the listener rests"));
                 *rests_until = arrival.is_err().then(|| now + REST);
-                if let Ok(Some(Arrival::Standby(standby))) = arrival
-                    && let Some(guest) = directory.receive(standby)
-                {
-                    mailbox.usher(guest);
+                match arrival {
+                    Ok(Some(Arrival::Standby(standby))) => directory
+                        .receive(standby)
+                        .into_iter()
+                        .for_each(|guest| mailbox.usher(guest)),
+                    Ok(Some(Arrival::Plain(socket, peer))) => mailbox.usher_plain(socket, peer),
+                    _ => {}
                 }
                 true
             }

@@ -1,6 +1,6 @@
-//! How other threads reach a context.
+//! How other threads reach a context or a listener.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
@@ -28,6 +28,8 @@ pub(crate) struct Guest {
 #[derive(Debug)]
 pub(crate) enum Mail {
     Arrived(Box<Guest>),
+    /// A plain TCP client, with its place in the backlog.
+    Plain(TcpStream, SocketAddr, Arc<()>),
     Dialed(Channel, slipring_link::Result<Box<Guest>>),
     Opened(IpAddr, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// The queue pair of this generation has been made, or connected.
@@ -68,6 +70,10 @@ impl Mailbox {
     pub(crate) fn usher(&self, mut guest: Box<Guest>) {
         guest.ticket = Some(self.backlog.clone());
         self.post(Mail::Arrived(guest));
+    }
+
+    pub(crate) fn usher_plain(&self, socket: TcpStream, peer: SocketAddr) {
+        self.post(Mail::Plain(socket, peer, self.backlog.clone()));
     }
 
     pub(crate) fn post(&self, mail: Mail) {

@@ -64,6 +64,7 @@ pub(crate) trait Host: Debug + Send + Sync {
         &self,
         addresses: &[SocketAddr],
         options: &Options,
+        plain: bool,
         mailbox: &Arc<Mailbox>,
     ) -> Result<(SocketAddr, Listening)>;
 

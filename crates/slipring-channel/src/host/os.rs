@@ -88,9 +88,12 @@ impl Host for Os {
         &self,
         addresses: &[SocketAddr],
         options: &Options,
+        plain: bool,
         mailbox: &Arc<Mailbox>,
     ) -> Result<(SocketAddr, Listening)> {
-        let listener = Listener::bind_with(addresses, options)?.serving(Service::Channels);
+        let listener = Listener::bind_with(addresses, options)?
+            .serving(Service::Channels)
+            .accepting_plain(plain);
         let socket =
             listener.as_fd().try_clone_to_owned().map_err(|e| Error::os("copy a descriptor", e))?;
         let (address, alive) = (listener.local_addr(), Arc::new(()));

@@ -25,6 +25,14 @@ struct Span {
     in_ring: bool,
 }
 
+impl Span {
+    /// The message of the record at `position`.
+    #[inline]
+    fn message(&self, position: u64, len: usize) -> View<'_> {
+        self.block.view(self.offset + (position - self.start) as usize + RECORD_HEADER, len)
+    }
+}
+
 /// Where the new bytes of a part go.
 #[derive(Debug)]
 pub(crate) struct Target<'a> {
@@ -288,14 +296,18 @@ impl Inbox {
         end == self.landed || self.spans.front().is_some_and(|span| span.end == end)
     }
 
-    /// Reads the message that [`peek`](Self::peek) found. The sender must not be told until the view
-    /// is gone.
+    /// The message that [`peek`](Self::peek) found.
+    #[inline]
+    pub(crate) fn view(&self, len: usize) -> View<'_> {
+        self.spans[0].message(self.read, len)
+    }
+
+    /// Reads that message. The sender must not be told until the view is gone.
     #[inline]
     pub(crate) fn take(&mut self, len: usize) -> View<'_> {
-        let span = &self.spans[0];
-        let offset = span.offset + (self.read - span.start) as usize + RECORD_HEADER;
+        let message = self.spans[0].message(self.read, len);
         self.read += record_bytes(len) as u64;
-        span.block.view(offset, len)
+        message
     }
 
     /// Counts all that has landed as read.

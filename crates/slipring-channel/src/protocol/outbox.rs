@@ -139,7 +139,7 @@ impl Outbox {
         (self.cursor, self.index) = (self.acks.landed.get(), 0);
     }
 
-    /// Takes the peer's word. Returns whether more messages are now acknowledged.
+    /// Takes the peer's word. Returns whether another segment is now acknowledged.
     #[inline]
     pub(crate) fn acknowledge(&mut self, acks: Acks) -> Result<bool> {
         if acks.landed > self.furthest || acks.released > acks.landed {
@@ -150,13 +150,13 @@ impl Outbox {
             released: self.acks.released.max(acks.released),
             limit: self.acks.limit.max(acks.limit),
         };
-        let (landed, before) = (self.acks.landed.get(), self.acknowledged);
+        let (landed, before) = (self.acks.landed.get(), self.segments.len());
         while let Some(segment) = self.segments.pop_front_if(|segment| segment.end <= landed) {
             self.acknowledged = segment.messages;
             self.index = self.index.saturating_sub(1);
         }
         self.cursor = self.cursor.max(landed);
-        Ok(self.acknowledged > before)
+        Ok(self.segments.len() < before)
     }
 
     /// Frees the bytes of a channel that has ended. The counts stay.

@@ -218,6 +218,7 @@ impl Host for Simulated {
         &self,
         addresses: &[SocketAddr],
         options: &Options,
+        _plain: bool,
         mailbox: &Arc<Mailbox>,
     ) -> Result<(SocketAddr, Listening)> {
         let (&address, alive) =

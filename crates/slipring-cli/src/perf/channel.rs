@@ -1,12 +1,14 @@
 //! A channel as the layer that is measured. Its first message is the job, and the answer is empty or
 //! says why the job is refused.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use slipring_channel::{Channel, Config, Context, Options, View};
 use slipring_link::Standby;
 
+use super::asynchronous;
 use super::job::Job;
 use super::report::Way;
 use super::rounds::{Ends, Layer};
@@ -40,12 +42,21 @@ impl OneChannel {
         Job { cpu, ..job.clone() }.prepare(None)?;
         Ok(Self { context, channel })
     }
+
+    /// Where the far end of an asynchronous job listens.
+    pub(super) fn into_address(mut self) -> Result<SocketAddr> {
+        let port = self.receive(|view| view.read(0))?.flatten().context("the peer sent no port")?;
+        let peer =
+            self.context.status(self.channel)?.peer_addr.context("the peer has no address")?;
+        Ok(SocketAddr::new(peer.ip(), u16::from_le_bytes(port)))
+    }
 }
 
 /// The far end of a whole run. With `busy`, it refuses.
 pub(crate) fn answer(standby: Standby, busy: bool) -> Result<()> {
     let mut context =
         Context::with(&Config::from_env()?.tuning(|tuning| tuning.timeout(PATIENCE)))?;
+    let local_ip = standby.local_addr.ip();
     if !context.adopt(standby)? {
         return Ok(());
     }
@@ -62,7 +73,13 @@ pub(crate) fn answer(standby: Standby, busy: bool) -> Result<()> {
         });
     let refusal = job.as_ref().err().map(|error| format!("{error:#}")).unwrap_or_default();
     context.send(channel, refusal.as_bytes())?;
-    Ends::new(&job?, OneChannel { context, channel }).answer()
+    let job = job?;
+    if job.is_asynchronous() {
+        return asynchronous::answer(&job, local_ip, move |port| {
+            Ok(context.send(channel, &port.to_le_bytes())?)
+        });
+    }
+    Ends::new(&job, OneChannel { context, channel }).answer()
 }
 
 impl Layer for OneChannel {

@@ -33,8 +33,22 @@ pub(super) enum Test {
     Latency,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Layer {
+    /// The ring buffer.
+    Ring,
+    /// A channel.
+    Channel,
+    /// A stream of bytes on tokio.
+    Stream,
+    /// Calls and replies on tokio.
+    Rpc,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Job {
+    pub(super) layer: Layer,
     pub(super) test: Test,
     pub(super) size: usize,
     /// The CPU for the far end.
@@ -42,13 +56,58 @@ pub(crate) struct Job {
     pub(super) wait: Wait,
     pub(super) copy: bool,
     pub(super) window: Option<usize>,
+    pub(super) plain: bool,
+    pub(super) in_flight: Option<u16>,
+    pub(super) workers: Option<u8>,
     pub(super) tuning: Tuning,
 }
 
 impl Job {
+    /// Refuses settings that its layer does not have.
+    pub(super) fn check(&self) -> Result<()> {
+        let (layer, size) = (self.layer, self.size);
+        ensure!(size <= MAX_SIZE, "--size is {size}, but must be at most {MAX_SIZE}");
+        ensure!(
+            size > 0 || layer != Layer::Stream,
+            "--size is 0, but a stream has no empty messages"
+        );
+        for (given, applies, rule) in [
+            (
+                self.tuning != Tuning::default(),
+                layer == Layer::Ring,
+                "the ring settings are for a ring",
+            ),
+            (self.window.is_some(), layer == Layer::Channel, "--window is for a channel"),
+            (self.copy, !self.is_asynchronous(), "--copy is for a ring or a channel"),
+            (self.plain, layer == Layer::Stream, "--plain is for a stream"),
+            (
+                self.in_flight.is_some(),
+                layer == Layer::Rpc && self.test == Test::Rate,
+                "--in-flight is for an RPC rate",
+            ),
+            (self.workers.is_some(), self.is_asynchronous(), "--workers is for a stream or RPC"),
+            (
+                self.wait == Wait::Spin,
+                !self.is_asynchronous(),
+                "--wait spin is for a ring or a channel",
+            ),
+        ] {
+            ensure!(applies || !given, rule);
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_asynchronous(&self) -> bool {
+        matches!(self.layer, Layer::Stream | Layer::Rpc)
+    }
+
+    pub(super) fn in_flight(&self) -> u16 {
+        self.in_flight.unwrap_or(64).max(1)
+    }
+
     /// Checks the job, and pins the calling thread for it, or else to the adapter's `node`.
     pub(crate) fn prepare(&self, node: Option<u32>) -> Result<()> {
-        ensure!(self.size <= MAX_SIZE, "--size is {}, but must be at most {MAX_SIZE}", self.size);
+        self.check()?;
         match (self.cpu, node) {
             (Some(cpu), _) => numa::pin_to_cpu(cpu)?,
             (None, Some(node)) if numa::ENABLED => numa::pin_to_node(node)?,
@@ -90,7 +149,7 @@ pub(super) enum Wait {
 }
 
 impl Wait {
-    fn spin(self) -> Duration {
+    pub(super) fn spin(self) -> Duration {
         match self {
             Self::Adaptive => Config::DEFAULT_SPIN,
             Self::Spin => Duration::MAX,

@@ -1,24 +1,26 @@
 //! `slipring perf`: the near end of a measurement.
 
+mod asynchronous;
 pub(crate) mod channel;
 mod job;
 mod payload;
 mod report;
 pub(crate) mod ring;
 mod rounds;
+mod rpc;
+mod stream;
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use channel::OneChannel;
 use clap::ValueEnum;
 pub(crate) use job::Request;
-use job::{Job, Test, Tuning, Wait};
+use job::{Job, Layer, Test, Tuning, Wait};
 use report::Report;
 use ring::Rings;
-use rounds::{Ends, Round};
+use rounds::{Ends, Length};
 use slipring_ring::{Options, Transport};
 
 use crate::serve::LISTENING;
@@ -28,18 +30,8 @@ pub(crate) const EXAMPLES: &str = "\
 Examples:
   slipring perf ring rate --size 4k
   slipring perf channel latency --cpus 0,1 --json
-  slipring perf ring rate --transport verbs --peer other-host:7471";
-
-/// Rounds grow until one takes this long. That warms everything up, and gives a first rate.
-const WARM_UP: Duration = Duration::from_millis(20);
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
-enum Layer {
-    /// The ring buffer.
-    Ring,
-    /// A channel.
-    Channel,
-}
+  slipring perf stream latency --plain
+  slipring perf rpc rate --transport verbs --peer other-host:7471";
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Choice {
@@ -84,6 +76,15 @@ pub(crate) struct Arguments {
     /// How far a channel's sender may run ahead of its reader [default: 4M].
     #[arg(long, value_name = "BYTES", value_parser = size::parse)]
     window: Option<usize>,
+    /// For a stream: use tokio's TcpStream instead, to compare.
+    #[arg(long, conflicts_with = "transport")]
+    plain: bool,
+    /// For an RPC rate: keep this many calls under way [default: 64].
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    in_flight: Option<u16>,
+    /// For a stream or RPC: use tokio's multi-thread runtime at each end, with this many workers.
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..), conflicts_with = "cpus")]
+    workers: Option<u8>,
     #[command(flatten)]
     tuning: Tuning,
 }
@@ -125,16 +126,13 @@ impl Drop for FarProcess {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { layer, test, size, cpus, wait, copy, window, .. } = *arguments;
+    let Arguments {
+        layer, test, size, cpus, wait, copy, window, plain, in_flight, workers, ..
+    } = *arguments;
     let (tuning, [near, cpu]) =
         (arguments.tuning.clone(), [0, 1].map(|end| cpus.map(|cpus| cpus[end])));
-    match layer {
-        Layer::Ring => ensure!(window.is_none(), "--window is for a channel; a ring has --slots"),
-        Layer::Channel => {
-            ensure!(tuning == Tuning::default(), "the ring settings do not apply to a channel")
-        }
-    }
-    let job = Job { test, size, cpu, wait, copy, window, tuning };
+    let job = Job { layer, test, size, cpu, wait, copy, window, plain, in_flight, workers, tuning };
+    job.check()?;
     let options = match (Options::from_env()?, arguments.transport) {
         (options, None) => options,
         (options, Some(Choice::Auto)) => options.transport(None),
@@ -147,34 +145,23 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         None => FarProcess::start().map(|(process, address)| (Some(process), address))?,
     };
 
+    let length = arguments.count.map_or(Length::Seconds(arguments.seconds), Length::Messages);
     let report = match layer {
-        Layer::Ring => measure(arguments, &job, Rings::connect(&peer, &options, &job, near)?),
-        Layer::Channel => {
-            measure(arguments, &job, OneChannel::connect(&peer, &options, &job, near)?)
+        Layer::Ring => measure(&job, Rings::connect(&peer, &options, &job, near)?, length),
+        Layer::Channel => measure(&job, OneChannel::connect(&peer, &options, &job, near)?, length),
+        Layer::Stream | Layer::Rpc => {
+            let address = OneChannel::connect(&peer, &options, &job, near)?.into_address()?;
+            let builder = slipring::Builder::new().transport(options.required_transport());
+            asynchronous::measure(&job, address, builder, length)
         }
     }?;
     let text = if arguments.json { serde_json::to_string(&report)? } else { report.to_string() };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-fn measure(arguments: &Arguments, job: &Job, layer: impl rounds::Layer) -> Result<Report> {
+fn measure(job: &Job, layer: impl rounds::Layer, length: Length) -> Result<Report> {
     let mut ends = Ends::new(job, layer);
-    let warm = warm_up(&mut ends)?;
-    let in_time = warm.messages as f64 * arguments.seconds / warm.elapsed.as_secs_f64();
-    let round = ends.measure(arguments.count.unwrap_or((in_time as u64).max(1)))?;
+    let round = length.measure(|messages| ends.measure(messages))?;
     let report = Report::new(job, ends.layer.way()?, &round);
     ends.layer.close().map(|()| report)
-}
-
-fn warm_up(ends: &mut Ends<impl rounds::Layer>) -> Result<Round> {
-    let (mut messages, mut long_rounds) = (1, 0);
-    loop {
-        let round = ends.measure(messages)?;
-        // The first round can be long for any reason, so it takes two in a row.
-        long_rounds = if round.elapsed >= WARM_UP { long_rounds + 1 } else { 0 };
-        if long_rounds == 2 {
-            return Ok(round);
-        }
-        messages *= 2;
-    }
 }

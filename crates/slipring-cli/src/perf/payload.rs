@@ -6,10 +6,27 @@ use wide::u64x2;
 /// Four equal vectors. Left to itself the compiler uses scalars, and this code would set the rate.
 type Line = [[u64; 2]; 4];
 
+/// Modulo 2⁶⁴, each undoes the other.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+const GATHER: u64 = 0xf1de_83e1_9937_733d;
+const _: () = assert!(SPREAD.wrapping_mul(GATHER) == 1);
+
+/// `number`, if a message of `len` bytes can tell it to [`number_of`], and otherwise zero.
+pub(super) fn fit(number: u64, len: usize) -> u64 {
+    if len < 8 { 0 } else { number }
+}
+
+/// The number that a message claims.
+pub(super) fn number_of(bytes: &[u8]) -> u64 {
+    bytes
+        .first_chunk()
+        .map_or(0, |&word| u64::from_le_bytes(word).wrapping_mul(GATHER).wrapping_sub(1))
+}
+
 /// The vector of line `index` of message `number`.
 #[inline(always)]
 fn vector(number: u64, index: usize) -> u64x2 {
-    u64x2::splat((number + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(index as u64))
+    u64x2::splat(number.wrapping_add(1).wrapping_mul(SPREAD).wrapping_add(index as u64))
 }
 
 #[inline(always)]

@@ -30,9 +30,12 @@ pub(super) struct Report {
     msgs_per_sec: f64,
     /// Both ends together, like `work_requests`.
     cpu_seconds: f64,
-    work_requests: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    work_requests: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rtt_ns: Option<Trips>,
+    #[serde(skip)]
+    test: Test,
 }
 
 #[derive(Debug, Serialize)]
@@ -56,7 +59,8 @@ impl Report {
             msgs_per_sec: round.messages as f64 / seconds,
             cpu_seconds: round.cost.cpu.as_secs_f64(),
             work_requests: round.cost.requests,
-            rtt_ns: (job.test == Test::Latency).then_some(trips),
+            rtt_ns: (!round.trips.is_empty()).then_some(trips),
+            test: job.test,
         }
     }
 }
@@ -94,12 +98,15 @@ impl fmt::Display for Report {
         if let Some(Trips { mean, p50, p99, p999 }) = self.rtt_ns {
             let [mean, p50, p99, p999] = [mean, p50 as f64, p99 as f64, p999 as f64].map(time);
             writeln!(f, "round trip  mean {mean}, p50 {p50}, p99 {p99}, p99.9 {p999}")?;
-        } else {
+        }
+        if self.test == Test::Rate {
             let [rate, bytes] = [1, *size].map(|size| scaled(self.msgs_per_sec * size as f64));
             writeln!(f, "rate        {rate}msg/s, {bytes}B/s")?;
         }
         let cpu = time(self.cpu_seconds * 1e9 / *messages as f64);
-        let requests = self.work_requests as f64 / *messages as f64;
-        write!(f, "each costs  {cpu} of CPU and {requests:.3} work requests, at both ends together")
+        let each =
+            |requests| format!(" and {:.3} work requests", requests as f64 / *messages as f64);
+        let requests = self.work_requests.map(each).unwrap_or_default();
+        write!(f, "each costs  {cpu} of CPU{requests}, at both ends together")
     }
 }

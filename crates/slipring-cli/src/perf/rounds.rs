@@ -14,11 +14,12 @@ use super::job::{Job, Test};
 use super::payload;
 use super::report::Way;
 
-/// What a round cost one end, or both.
+/// What a round cost both ends.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Cost {
     pub(super) cpu: Duration,
-    pub(super) requests: u64,
+    /// Unless the layer does not count them.
+    pub(super) requests: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -28,6 +29,42 @@ pub(super) struct Round {
     pub(super) cost: Cost,
     /// Round trips, in nanoseconds.
     pub(super) trips: Histogram<u64>,
+}
+
+impl Round {
+    pub(super) fn histogram() -> Result<Histogram<u64>> {
+        Ok(Histogram::new_with_bounds(1, 3_600_000_000_000, 3)?)
+    }
+}
+
+/// Rounds grow until one takes this long. That warms everything up, and gives a first rate.
+const WARM_UP: Duration = Duration::from_millis(20);
+
+/// How long the round that counts is.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Length {
+    Messages(u64),
+    Seconds(f64),
+}
+
+impl Length {
+    /// Warms up, and then runs the round that counts. `round` is given a number of messages.
+    pub(super) fn measure(self, mut round: impl FnMut(u64) -> Result<Round>) -> Result<Round> {
+        let (mut messages, mut long_rounds) = (1, 0);
+        let rate = loop {
+            let elapsed = round(messages)?.elapsed;
+            // The first round can be long for any reason, so it takes two in a row.
+            long_rounds = if elapsed >= WARM_UP { long_rounds + 1 } else { 0 };
+            if long_rounds == 2 {
+                break messages as f64 / elapsed.as_secs_f64();
+            }
+            messages *= 2;
+        };
+        round(match self {
+            Self::Messages(messages) => messages,
+            Self::Seconds(seconds) => ((rate * seconds) as u64).max(1),
+        })
+    }
 }
 
 /// One process's end of a two-way connection, in the layer that is measured.
@@ -66,14 +103,10 @@ impl<L: Layer> Ends<L> {
         Self { layer, test: job.test, size: job.size, buffer, done: 0 }
     }
 
-    fn cost(&self) -> Cost {
-        let cpu = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
-        Cost { cpu, requests: self.layer.requests() }
-    }
-
-    fn cost_since(&self, before: Cost) -> Cost {
-        let now = self.cost();
-        Cost { cpu: now.cpu - before.cpu, requests: now.requests - before.requests }
+    /// CPU time and work requests since those of `before`.
+    fn cost_since(&self, before: (Duration, u64)) -> (Duration, u64) {
+        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        (cpu - before.0, self.layer.requests() - before.1)
     }
 
     #[inline(always)]
@@ -125,20 +158,20 @@ impl<L: Layer> Ends<L> {
 
     /// The near end of a round.
     pub(super) fn measure(&mut self, messages: u64) -> Result<Round> {
-        let mut trips = Histogram::new_with_bounds(1, 3_600_000_000_000, 3)?;
+        let mut trips = Round::histogram()?;
         let numbers = self.done..self.done + messages;
         self.send_numbers(&[messages])?;
-        let (before, started) = (self.cost(), Instant::now());
+        let (before, started) = (self.cost_since(Default::default()), Instant::now());
         match self.test {
             Test::Rate => self.stream(numbers)?,
             Test::Latency => self.ping(numbers, &mut trips)?,
         }
         let mut far = || self.receive_number()?.context("the far end stopped");
         let (far_cpu, elapsed, far_requests) = (far()?, started.elapsed(), far()?);
-        let near = self.cost_since(before);
+        let (cpu, requests) = self.cost_since(before);
         self.done += messages;
-        let cpu = near.cpu + Duration::from_nanos(far_cpu);
-        let cost = Cost { cpu, requests: near.requests.saturating_add(far_requests) };
+        let cpu = cpu + Duration::from_nanos(far_cpu);
+        let cost = Cost { cpu, requests: Some(requests.saturating_add(far_requests)) };
         Ok(Round { messages, elapsed, cost, trips })
     }
 
@@ -192,14 +225,14 @@ impl<L: Layer> Ends<L> {
     pub(super) fn answer(mut self) -> Result<()> {
         while let Some(messages) = self.receive_number()? {
             let end = self.done.checked_add(messages).context("the round is too long")?;
-            let before = self.cost();
+            let before = self.cost_since(Default::default());
             match self.test {
                 Test::Rate => self.sink(self.done..end)?,
                 Test::Latency => self.pong(self.done..end)?,
             }
-            let cost = self.cost_since(before);
+            let (cpu, requests) = self.cost_since(before);
             self.done = end;
-            self.send_numbers(&[cost.cpu.as_nanos() as u64, cost.requests])?;
+            self.send_numbers(&[cpu.as_nanos() as u64, requests])?;
         }
         self.layer.close()
     }

@@ -66,6 +66,9 @@ impl Talk {
         let (theirs, _) = Hello::read_from_prefix(&received).map_err(|_| Error::Malformed)?;
         if self.side.role == Role::Server {
             speak()?;
+        } else if theirs.nonce == ours.nonce {
+            // It is an echo server.
+            return Err(Error::Foreign);
         }
 
         // Each end now has both greetings, so each can name the same refusal.

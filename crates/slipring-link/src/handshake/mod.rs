@@ -4,12 +4,13 @@
 //! both ends send one frame and read one. If either declines, both move on to the next transport.
 
 mod greeting;
+mod plain;
 mod rdma;
 mod shm;
 mod standby;
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -45,10 +46,12 @@ pub(crate) struct Side {
     pub(crate) role: Role,
     pub(crate) options: Options,
     pub(crate) service: Service,
+    /// A server also takes clients that do not speak our protocol.
+    pub(crate) plain: bool,
     /// What a client that wants a channel says.
     pub(crate) call: Option<Call>,
     pub(crate) stream: Stream,
-    pub(crate) local_ip: IpAddr,
+    pub(crate) local_addr: SocketAddr,
     pub(crate) peer_addr: SocketAddr,
     pub(crate) incarnation: [u8; 16],
     pub(crate) random: Random,
@@ -66,6 +69,8 @@ struct Pace {
     ticking: bool,
     /// The peer has passed the greeting.
     admitted: bool,
+    /// While it is not known whether a client speaks our protocol: when to decide that it does not.
+    plain_at: Option<Instant>,
 }
 
 #[derive(Debug, Clone)]
@@ -89,7 +94,9 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     pub(crate) fn new(side: Side, now: Instant) -> Self {
-        let clock = Clock(Arc::new(Mutex::new(Pace { now, ticking: true, admitted: false })));
+        let plain_at = side.plain.then(|| now + plain::PATIENCE.min(side.options.timeout));
+        let clock =
+            Clock(Arc::new(Mutex::new(Pace { now, ticking: true, admitted: false, plain_at })));
         Self {
             stream: side.stream.clone(),
             clock: clock.clone(),
@@ -102,8 +109,9 @@ impl Handshake {
 
     /// Goes as far as it can. Once it has given a result, it must not be polled again.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Arrival>> {
-        let admitted = self.clock.pace().admitted;
-        *self.clock.pace() = Pace { now, ticking: false, admitted };
+        let mut pace = self.clock.pace();
+        (pace.now, pace.ticking) = (now, false);
+        drop(pace);
         match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => Some(result),
             Poll::Pending => {
@@ -114,12 +122,19 @@ impl Handshake {
 
     pub(crate) fn due(&self) -> Instant {
         let pace = self.clock.pace();
-        if pace.ticking { pace.now + TICK } else { self.started + self.timeout }
+        if pace.ticking {
+            pace.now + TICK
+        } else {
+            pace.plain_at.unwrap_or(self.started + self.timeout)
+        }
     }
 
-    /// From when it may be dropped to make room: at once, unless its peer has been admitted.
+    /// From when it may be dropped to make room: at once, unless its peer has been admitted or may be
+    /// a plain client.
     pub(crate) fn expendable_from(&self) -> Instant {
-        self.started + if self.clock.pace().admitted { self.timeout / 10 } else { Duration::ZERO }
+        let pace = self.clock.pace();
+        let grace = if pace.admitted { self.timeout / 10 } else { Duration::ZERO };
+        pace.plain_at.map_or(self.started + grace, |time| time + TICK)
     }
 
     /// The socket, unless its next frame would stay unread and keep it readable.
@@ -173,6 +188,9 @@ struct Talk {
 
 impl Talk {
     async fn run(mut self) -> Result<Arrival> {
+        if let Some(socket) = self.take_plain_client().await? {
+            return Ok(Arrival::Plain(socket, self.side.peer_addr));
+        }
         let terms = self.greet().await?;
         self.clock.pace().admitted = true;
         if terms.for_channel {

@@ -44,7 +44,7 @@ impl Talk {
             Sizes { completions: COMPLETION_DEPTH, shared_receives: false, cached_queues: 0 };
         match self.side.adapter.take() {
             Some(adapter) => Ok(QueueMaker::simulated(adapter)),
-            None => QueueMaker::open(&self.side.options, self.side.local_ip, sizes),
+            None => QueueMaker::open(&self.side.options, self.side.local_addr.ip(), sizes),
         }
     }
 

@@ -32,7 +32,7 @@ impl Talk {
         }
         Ok(Standby {
             socket: self.side.stream.into_shared(),
-            local_ip: self.side.local_ip,
+            local_addr: self.side.local_addr,
             peer_addr: self.side.peer_addr,
             peer_incarnation: terms.peer_incarnation,
             introduction,

@@ -1,0 +1,32 @@
+//! Measurements of the tokio layer that `slipring perf` does not make. Each runs against other processes.
+//!
+//! `services grpc plain|shm|tcp IN_FLIGHT SECONDS CPU SERVER_CPU` prints JSON as `slipring perf` does.
+//! `services idle` and `services timers` print Markdown.
+
+mod child;
+mod grpc;
+mod streams;
+
+use anyhow::{Result, bail};
+use slipring_ring::numa::pin_to_cpu;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        ["grpc", carrier, in_flight, seconds, cpu, server_cpu] => {
+            let server = child::Child::start(&["grpc-server", carrier, server_cpu])?;
+            pin_to_cpu(cpu.parse()?)?;
+            grpc::measure(&server, carrier, in_flight.parse()?, seconds.parse()?).await
+        }
+        ["grpc-server", carrier, cpu] => {
+            pin_to_cpu(cpu.parse()?)?;
+            grpc::serve(carrier).await
+        }
+        ["idle"] => streams::idle().await,
+        ["timers"] => streams::timers().await,
+        ["echo-server"] => streams::serve().await,
+        ["busy-client", carrier, address] => streams::keep_busy(carrier, address).await,
+        _ => bail!("expected grpc with its five arguments, idle or timers"),
+    }
+}

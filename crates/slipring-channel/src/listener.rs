@@ -1,0 +1,67 @@
+//! A port that belongs to no context.
+
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+
+use crate::host::{Guest, Host, Listening, Mail, Mailbox, Os, lock};
+use crate::{Options, Result};
+
+/// A port whose peers can be spread over several contexts.
+///
+/// Handshakes run in the background. While 1,024 peers wait to be taken, no more begin.
+#[derive(Debug)]
+pub struct Listener {
+    address: SocketAddr,
+    mailbox: Arc<Mailbox>,
+    port: Mutex<Option<Listening>>,
+}
+
+/// A peer of a [`Listener`].
+#[derive(Debug)]
+pub enum Arrival {
+    /// It wants a channel.
+    Caller(Caller),
+    /// It does not speak Slipring's protocol. None of its bytes have been read.
+    Plain(TcpStream, SocketAddr),
+}
+
+/// A peer that waits for a context to [`admit`](crate::Context::admit) it.
+#[derive(Debug)]
+pub struct Caller(pub(crate) Box<Guest>);
+
+impl Listener {
+    /// Listens at the first of `addresses` that works. With `plain` it also takes plain TCP clients,
+    /// which no key guards.
+    pub fn bind(addresses: &[SocketAddr], options: &Options, plain: bool) -> Result<Self> {
+        let mailbox = Mailbox::new(0)?;
+        let (address, port) = Os::current()?.listen(addresses, options, plain, &mailbox)?;
+        Ok(Self { address, mailbox, port: Mutex::new(Some(port)) })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The peers that have arrived since the last call. It never waits.
+    pub fn take(&self) -> impl Iterator<Item = Arrival> + use<> {
+        self.mailbox.collect().into_iter().filter_map(|mail| match mail {
+            Mail::Arrived(guest) => Some(Arrival::Caller(Caller(guest))),
+            Mail::Plain(socket, peer, _place) => Some(Arrival::Plain(socket, peer)),
+            _ => None,
+        })
+    }
+
+    /// Frees the port, as dropping it does. Peers that have arrived can still be taken.
+    pub fn close(&self) {
+        lock(&self.port).take();
+    }
+}
+
+impl AsFd for Listener {
+    /// It turns readable when there is something to [`take`](Listener::take).
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.mailbox.as_fd()
+    }
+}

@@ -1,0 +1,175 @@
+//! Settings for listening and connecting.
+
+use std::io;
+use std::time::Duration;
+
+use slipring_channel::{Config, Error, Options, Tuning};
+use tokio::net::ToSocketAddrs;
+
+use crate::{Key, Listener, Stream, Transport};
+
+/// Listens and connects with settings other than the defaults.
+///
+/// What is not set here comes from the `SLIPRING_` environment variables. A value that is out of range
+/// is refused by [`bind`](Self::bind) and [`connect`](Self::connect).
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use slipring::{Builder, Key, Transport};
+///
+/// # #[tokio::main]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let builder = Builder::new()
+///     .transport(Transport::Tcp)
+///     .key(Key::new(b"sixteen or more random bytes")?)
+///     .connect_timeout(Duration::from_secs(2));
+/// let listener = builder.bind("127.0.0.1:0").await?;
+/// let stream = builder.connect(listener.local_addr()?).await?;
+/// assert_eq!(stream.transport(), Transport::Tcp);
+/// # Ok(())
+/// # }
+/// ```
+///
+/// Streams with equal settings share buffers and queues. On verbs their peers can reach those buffers,
+/// so give peers that must not see each other different keys.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[must_use]
+pub struct Builder {
+    transport: Option<Option<Transport>>,
+    device: Option<String>,
+    key: Option<Key>,
+    traffic_class: Option<u8>,
+    connect_timeout: Option<Duration>,
+    peer_timeout: Option<Duration>,
+    linger: Option<Duration>,
+    memory_budget: Option<usize>,
+    max_message_bytes: Option<usize>,
+    spin: Option<Duration>,
+    pub(crate) plain_tcp: bool,
+}
+
+/// `target`, changed if there is a `value`.
+fn set<T, V>(target: T, value: Option<V>, change: impl FnMut(T, V) -> T) -> T {
+    value.into_iter().fold(target, change)
+}
+
+impl Builder {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Requires one transport, or with `None` takes the best that works and moves when it breaks.
+    pub fn transport(self, transport: impl Into<Option<Transport>>) -> Self {
+        Self { transport: Some(transport.into()), ..self }
+    }
+
+    /// Uses this adapter, such as `mlx5_0`, or with a port `mlx5_0:2`.
+    pub fn device(self, device: impl Into<String>) -> Self {
+        Self { device: Some(device.into()), ..self }
+    }
+
+    /// Admits only peers that hold `key`. Make it once and clone it, so that streams can share buffers.
+    pub fn key(self, key: Key) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// Marks RDMA packets with four times this DSCP. It must match the network's lossless class.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { traffic_class: Some(traffic_class), ..self }
+    }
+
+    /// Limits the handshake with each address. Default 10 s.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// Gives up on a peer that is frozen or unreachable for this long. At least 3 s. Default 10 s.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// Limits how long a dropped stream goes on trying to deliver. Default 30 s.
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger: Some(linger), ..self }
+    }
+
+    /// While the process's streams together hold this many bytes, their buffers do not grow. Default 1 GiB.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// Limits a message, and an RPC's request or reply. From 64 KiB to 2 GiB. The smaller of the two ends'
+    /// limits holds. Default 64 MiB.
+    pub fn max_message_bytes(self, bytes: usize) -> Self {
+        Self { max_message_bytes: Some(bytes), ..self }
+    }
+
+    /// After traffic, polls for more for up to this long before sleeping, as long as that pays. Zero
+    /// trades latency for CPU time. Default 200 µs.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin: Some(spin), ..self }
+    }
+
+    /// Also talks to peers that do not have Slipring. [`Stream::is_plain`] tells which those are, and
+    /// **no key guards them**. Default off.
+    ///
+    /// A listener then serves plain TCP clients on its port. One that waits for the server to speak first
+    /// is accepted after a second.
+    ///
+    /// A client whose greeting is not understood connects again as plain TCP, unless it requires shared
+    /// memory or verbs. So the server first sees one or two connections with nonsense on them. If it ignores that in
+    /// silence, the client waits for [`connect_timeout`](Self::connect_timeout).
+    pub fn plain_tcp(self, allowed: bool) -> Self {
+        Self { plain_tcp: allowed, ..self }
+    }
+
+    /// Like [`Listener::bind`], with these settings.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, nothing listens.
+    pub async fn bind(&self, address: impl ToSocketAddrs) -> io::Result<Listener> {
+        Listener::bind_with(address, self).await
+    }
+
+    /// Like [`Stream::connect`], with these settings.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, the server may accept a stream that ends at once.
+    pub async fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
+        Stream::connect_with(address, self).await
+    }
+
+    pub(crate) fn settle(&self) -> io::Result<Settings> {
+        let max_message_bytes = self.max_message_bytes.unwrap_or(64 << 20);
+        if max_message_bytes < crate::stream::CHUNK_BYTES {
+            let why =
+                format!("max_message_bytes is {max_message_bytes}, but must be 64 KiB or more");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        let options = Options::from_env().map_err(Error::from)?.verbs(|verbs| {
+            let verbs = set(verbs, self.device.as_ref(), |verbs, name| verbs.device(name));
+            set(verbs, self.traffic_class, |verbs, class| verbs.traffic_class(class))
+        });
+        let options = set(options, self.transport, Options::transport);
+        let options = set(options, self.key.clone(), Options::key);
+        let options = set(options, self.connect_timeout, Options::timeout);
+        let config = set(Config::default(), self.memory_budget, Config::memory_budget)
+            .max_message_bytes(max_message_bytes)
+            .options(|_| options.clone())
+            .tuning(|tuning| set(tuning, self.peer_timeout, Tuning::peer_timeout))
+            .tuning(|tuning| set(tuning, self.linger, Tuning::linger));
+        let spin = self.spin.unwrap_or(Duration::from_micros(200));
+        Ok(Settings { options, config, max_message_bytes, spin })
+    }
+}
+
+/// A builder, with the environment and the defaults filled in.
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub(crate) options: Options,
+    pub(crate) config: Config,
+    pub(crate) max_message_bytes: usize,
+    pub(crate) spin: Duration,
+}

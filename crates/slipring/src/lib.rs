@@ -1,0 +1,65 @@
+//! Streams, messages and RPC for tokio, over shared memory, RDMA or TCP.
+//!
+//! [`Listener`] and [`Stream`] stand in for tokio's `TcpListener` and `TcpStream`. You give a host and a
+//! port, and the two ends pick the fastest transport that works between them.
+//!
+//! ```
+//! use tokio::io::{AsyncReadExt, AsyncWriteExt};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> std::io::Result<()> {
+//! let listener = slipring::Listener::bind("127.0.0.1:0").await?;
+//! let mut client = slipring::Stream::connect(listener.local_addr()?).await?;
+//! let (mut server, _peer) = listener.accept().await?;
+//!
+//! client.write_all(b"hello").await?;
+//! client.shutdown().await?;
+//! let mut text = String::new();
+//! server.read_to_string(&mut text).await?;
+//! println!("{text}, by {}", server.transport());
+//! # assert_eq!(text, "hello");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | For | See |
+//! |---|---|
+//! | Settings, and plain TCP peers | [`Builder`] |
+//! | Whole messages, filled and read in place | [`Stream::into_messages`] |
+//! | Calls and replies | [`rpc`] |
+//! | hyper's clients | `Connector`, with the feature `hyper` |
+//! | axum | `axum::serve(listener, app)`, with the feature `axum` |
+//! | gRPC | the module `tonic`, with that feature |
+//!
+//! It works on either of tokio's runtimes, and needs I/O to be enabled there. Deadlines need timers too.
+//! As with tokio's sockets, a stream fails once the runtime that made it has shut down.
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "axum")]
+mod axum;
+mod builder;
+#[cfg(feature = "hyper")]
+mod hyper;
+mod listener;
+mod messages;
+mod reactor;
+pub mod rpc;
+mod stream;
+#[cfg(feature = "tonic")]
+pub mod tonic;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use builder::Builder;
+pub use bytes::Bytes;
+#[cfg(feature = "hyper")]
+pub use hyper::Connector;
+pub use listener::Listener;
+pub use messages::{MessageReceiver, MessageSender};
+pub use slipring_channel::{Buffer, Key, Transport, View};
+pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReuniteError, Stream};
+
+/// The user's code runs under these locks only where its panic leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,261 @@
+//! Accepting streams, and draining them.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use slipring_channel::{self as channel, Arrival};
+use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::reactor::{Pool, watch_fd};
+use crate::stream::Ticket;
+use crate::{Builder, Stream};
+
+/// Streams that are ready to be accepted. About as many again can be on their way.
+const BACKLOG: usize = 1024;
+/// How often a drain looks whether dropped streams have delivered everything.
+const LOOK_EVERY: Duration = Duration::from_millis(1);
+
+/// Accepts [`Stream`]s on a TCP port, like tokio's `TcpListener`.
+///
+/// Handshakes run in the background, so a slow or foreign client holds nobody up. It is also a stream of
+/// connections, which ends after a [`drain`](Self::drain).
+///
+/// Clones share the port, which is freed when the last is dropped. Its streams go on after that, but can no
+/// longer replace a broken socket.
+pub struct Listener {
+    shared: Arc<Shared>,
+    ready: Pin<Box<async_channel::Receiver<Unaccepted>>>,
+}
+
+struct Shared {
+    port: Arc<channel::Listener>,
+    pool: Arc<Pool>,
+    /// Each stream holds a receiver, and so does the task that makes them.
+    tickets: watch::Sender<()>,
+    closing: DropGuard,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.port.close();
+    }
+}
+
+impl Listener {
+    /// Listens at the first address of the name that works. Port zero picks a free one.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, nothing listens.
+    pub async fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
+        Self::bind_with(address, &Builder::new()).await
+    }
+
+    pub(crate) async fn bind_with(
+        address: impl ToSocketAddrs,
+        builder: &Builder,
+    ) -> io::Result<Self> {
+        let pool = Pool::current(builder)?;
+        let addresses = Vec::from_iter(lookup_host(address).await?);
+        pool.check()?;
+        let port = Arc::new(channel::Listener::bind(
+            &addresses,
+            &pool.settings.options,
+            builder.plain_tcp,
+        )?);
+        let ((tickets, ticket), (sender, ready)) =
+            (watch::channel(()), async_channel::bounded(BACKLOG));
+        let closing = CancellationToken::new();
+        let usher = Usher {
+            bell: watch_fd(port.as_fd().try_clone_to_owned()?)?,
+            port: port.clone(),
+            pool: pool.clone(),
+            ticket,
+        };
+        tokio::spawn(usher.run(sender, closing.clone()));
+        tracing::debug!(target: "slipring", address = %port.local_addr(), "listening");
+        let shared = Arc::new(Shared { port, pool, tickets, closing: closing.drop_guard() });
+        Ok(Self { shared, ready: Box::pin(ready) })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.shared.port.local_addr())
+    }
+
+    /// Waits for the next stream, and gives it with its peer's address.
+    ///
+    /// It fails only after a [`drain`](Self::drain), or when its runtime has shut down.
+    ///
+    /// # Cancel safety
+    /// It is cancel safe.
+    pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
+        tokio::task::coop::consume_budget().await;
+        let closed = |_| io::Error::new(io::ErrorKind::NotConnected, "the listener has closed");
+        let stream = self.ready.recv().await.map_err(closed)?.accept();
+        let peer = stream.about().peer_addr;
+        Ok((stream, peer))
+    }
+
+    /// Frees the port, and waits until the process can exit with nothing lost: every stream from this
+    /// listener has been dropped, and what was written has been delivered.
+    ///
+    /// Clients that have already connected can still be accepted through a clone, and are otherwise reset. Ending the streams is up
+    /// to their protocol, so start its graceful shutdown too. At `deadline` it gives
+    /// [`TimedOut`](io::ErrorKind::TimedOut), and leaves them running. If a peer failed meanwhile before
+    /// it had everything, it gives [`BrokenPipe`](io::ErrorKind::BrokenPipe).
+    ///
+    /// # Cancel safety
+    /// Once it has been polled, the port is free. Dropping it only ends the wait.
+    pub async fn drain(self, deadline: impl Into<Instant>) -> io::Result<()> {
+        self.close();
+        let Self { shared, ready } = self;
+        drop(ready);
+        tracing::debug!(target: "slipring", address = %shared.port.local_addr(), "draining");
+        let lost_before = shared.pool.lingering().1;
+        let drained = async {
+            shared.tickets.closed().await;
+            while shared.pool.lingering().0 > 0 {
+                tokio::time::sleep(LOOK_EVERY).await;
+            }
+        };
+        let (in_time, (lingering, lost)) = (
+            tokio::time::timeout_at(deadline.into(), drained).await.is_ok(),
+            shared.pool.lingering(),
+        );
+        let (kind, why) = if !in_time {
+            let open = shared.tickets.receiver_count();
+            (
+                io::ErrorKind::TimedOut,
+                format!(
+                    "at the deadline, streams still open: {open}; still delivering: {lingering}"
+                ),
+            )
+        } else if lost > lost_before {
+            (
+                io::ErrorKind::BrokenPipe,
+                format!(
+                    "dropped streams that could not deliver all their data: {}",
+                    lost - lost_before
+                ),
+            )
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::new(kind, why))
+    }
+
+    /// Frees the port. Those who have connected can still be accepted.
+    pub(crate) fn close(&self) {
+        self.shared.port.close();
+        self.shared.closing.token().cancel();
+    }
+
+    /// Waits until a drain has begun.
+    pub(crate) async fn draining(&self) {
+        self.shared.closing.token().cancelled().await;
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.shared.pool
+    }
+}
+
+impl futures_util::Stream for Listener {
+    type Item = io::Result<Stream>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.ready.as_mut().poll_next(cx).map(|stream| stream.map(|stream| Ok(stream.accept())))
+    }
+}
+
+impl Clone for Listener {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), ready: Box::pin((*self.ready).clone()) }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("local", &self.shared.port.local_addr()).finish()
+    }
+}
+
+/// Dropping it resets the stream, as TCP does, so that its client does not think that it was served.
+struct Unaccepted(Option<Stream>);
+
+impl Unaccepted {
+    fn accept(mut self) -> Stream {
+        self.0.take().expect("it has its stream until now")
+    }
+}
+
+impl Drop for Unaccepted {
+    fn drop(&mut self) {
+        self.0
+            .take()
+            .into_iter()
+            .for_each(|stream| stream.reset("its listener closed before accepting"));
+    }
+}
+
+/// The task that turns arrivals into streams, so that a client need not wait for `accept`.
+struct Usher {
+    port: Arc<channel::Listener>,
+    bell: AsyncFd<OwnedFd>,
+    pool: Arc<Pool>,
+    ticket: Ticket,
+}
+
+impl Usher {
+    async fn run(self, ready: async_channel::Sender<Unaccepted>, closing: CancellationToken) {
+        let (mut opening, mut open) = (FuturesUnordered::new(), true);
+        while open || !opening.is_empty() {
+            tokio::select! {
+                () = ready.closed() => return,
+                Some(()) = opening.next() => continue,
+                () = closing.cancelled(), if open => open = false,
+                rung = self.bell.readable(), if open && opening.len() < BACKLOG => match rung {
+                    Ok(mut rung) => rung.clear_ready(),
+                    Err(_) => return,
+                },
+            }
+            opening.extend(self.port.take().map(|arrival| async {
+                match self.open(arrival).await {
+                    Ok(stream) => _ = ready.send(Unaccepted(Some(stream))).await,
+                    Err(error) => tracing::warn!(target: "slipring", %error, "lost a client"),
+                }
+            }));
+        }
+    }
+
+    async fn open(&self, arrival: Arrival) -> io::Result<Stream> {
+        let ticket = Some(self.ticket.clone());
+        match arrival {
+            Arrival::Caller(caller) => {
+                let endpoint = self.pool.open(|context| context.admit(caller))?;
+                let status = endpoint.established().await?;
+                Stream::on_channel(endpoint, &status, ticket)
+            }
+            Arrival::Plain(socket, peer) => {
+                socket.set_nonblocking(true)?;
+                Stream::on_socket(
+                    TcpStream::from_std(socket)?,
+                    peer,
+                    "the client is plain TCP".into(),
+                    ticket,
+                )
+            }
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! One channel as a task uses it.
+
+use std::sync::Arc;
+use std::task::{self, Poll, ready};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use slipring_channel::{Channel, Context, Error, Progress, Result, Status};
+use tokio::task::coop;
+
+use super::shard::{Locked, Shard};
+use super::{Luck, Side, loan};
+
+/// A task spins in place for about as long as being woken by the driver would take: on one thread, and
+/// from a worker to a thread that is in `block_on`. Nothing else runs on its thread meanwhile.
+const SPIN_ON_WORKER: Duration = Duration::from_micros(4);
+const SPIN_OFF_WORKER: Duration = Duration::from_micros(100);
+/// Polls between two readings of the clock.
+const POLLS_PER_READING: u32 = 8;
+
+/// Dropping it releases the channel.
+pub(crate) struct Endpoint {
+    shard: Arc<Shard>,
+    channel: Channel,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        shard: Arc<Shard>,
+        make: impl FnOnce(&mut Context) -> Result<Channel>,
+    ) -> io::Result<Self> {
+        let mut locked = shard.lock();
+        locked.note_use();
+        let channel = make(locked.context()?)?;
+        locked.enter(channel);
+        drop(locked);
+        Ok(Self { shard, channel })
+    }
+
+    /// Does something that never has to wait.
+    pub(crate) fn with<T>(
+        &self,
+        act: impl FnOnce(&mut Context, Channel) -> Result<T>,
+    ) -> io::Result<T> {
+        let mut shard = self.shard.lock();
+        shard.note_use();
+        let context = shard.context()?;
+        let result = act(context, self.channel);
+        context.flush()?;
+        shard.note_write(self.channel);
+        Ok(result?)
+    }
+
+    /// Ends our stream: with an error for the peer if there is a `failure`. It can be called from `drop`.
+    pub(crate) fn end(self: &Arc<Self>, failure: Option<&'static str>) {
+        if loan::is_lending() {
+            let this = self.clone();
+            return loan::put_off(move || this.end(failure));
+        }
+        let mut shard = self.shard.lock();
+        shard.note_use();
+        let context = &mut shard.state.context;
+        let ended = match failure {
+            Some(why) => context.abort(self.channel, why),
+            None => context.finish(self.channel),
+        };
+        let _ = ended.and_then(|()| context.flush());
+        shard.note_write(self.channel);
+    }
+
+    pub(crate) fn status(&self) -> io::Result<Status> {
+        Ok(self.shard.lock().context()?.status(self.channel)?)
+    }
+
+    /// Repeats `attempt` until it gives anything but [`Error::WouldBlock`], and sends what it has written.
+    #[inline]
+    pub(crate) fn poll<T>(
+        &self,
+        cx: &mut task::Context<'_>,
+        (side, luck): (Side, &mut Luck),
+        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
+    ) -> Poll<io::Result<T>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        // Declared first, so that it is not dropped under the lock.
+        let mut old_waker;
+        let mut shard = self.shard.lock();
+        shard.note_use();
+        old_waker = shard.take_waker(self.channel, side);
+
+        let mut result = match shard.context() {
+            Ok(context) => attempt(context, self.channel),
+            Err(error) => {
+                // The peer must not take a stream that we could not finish for a whole one.
+                let _ = shard.state.context.abort(self.channel, "its runtime has shut down");
+                return Poll::Ready(Err(error));
+            }
+        };
+        if matches!(result, Err(Error::WouldBlock)) && luck.dares() {
+            result = self.spin(&mut shard, attempt)?;
+            luck.note(!matches!(result, Err(Error::WouldBlock)));
+        }
+        if matches!(result, Err(Error::WouldBlock)) {
+            let waker = old_waker.take_if(|waker| waker.will_wake(cx.waker()));
+            shard.wait(self.channel, side, waker.unwrap_or_else(|| cx.waker().clone()));
+            return Poll::Pending;
+        }
+        shard.context()?.flush()?;
+        if side == Side::Writer {
+            shard.note_write(self.channel);
+        }
+        budget.made_progress();
+        Poll::Ready(Ok(result?))
+    }
+
+    /// Polls the context for a moment, unless another task has something to do.
+    #[inline]
+    fn spin<T>(
+        &self,
+        shard: &mut Locked<'_>,
+        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
+    ) -> io::Result<Result<T>> {
+        let mut deadline = None;
+        loop {
+            for _ in 0..POLLS_PER_READING {
+                if shard.poll()? == Some(self.channel) {
+                    match attempt(shard.context()?, self.channel) {
+                        Err(Error::WouldBlock) => {}
+                        result => return Ok(result),
+                    }
+                }
+                if shard.has_woken() || self.shard.is_wanted() {
+                    return Ok(Err(Error::WouldBlock));
+                }
+            }
+            let now = Instant::now();
+            if now >= *deadline.get_or_insert_with(|| now + self.longest_spin()) {
+                return Ok(Err(Error::WouldBlock));
+            }
+        }
+    }
+
+    fn longest_spin(&self) -> Duration {
+        let off_worker = self.shard.pool.has_workers && tokio::task::try_id().is_none();
+        self.shard.pool.settings.spin.min(if off_worker { SPIN_OFF_WORKER } else { SPIN_ON_WORKER })
+    }
+
+    /// Waits until the channel works.
+    pub(crate) async fn established(&self) -> io::Result<Status> {
+        let mut luck = Luck::default();
+        let check = |context: &mut Context, channel| match context.status(channel)? {
+            status @ Status { transport: Some(_), .. } => Ok(status),
+            status => Err(status.error.unwrap_or(Error::WouldBlock)),
+        };
+        std::future::poll_fn(|cx| self.poll(cx, (Side::Writer, &mut luck), check)).await
+    }
+
+    /// Ends our stream, and waits until all of it would outlive this process.
+    pub(crate) fn poll_finish(
+        &self,
+        cx: &mut task::Context<'_>,
+        luck: &mut Luck,
+    ) -> Poll<io::Result<()>> {
+        self.poll(cx, (Side::Writer, luck), |context, channel| {
+            let finished = context.finish(channel).and_then(|()| context.flush());
+            context.report_acknowledgements(channel, true)?;
+            match finished.and_then(|()| context.progress(channel)) {
+                Ok(Progress::Safe) => Ok(()),
+                Ok(_) => Err(Error::WouldBlock),
+                // A peer that has left with every message does not miss the end.
+                Err(error) => {
+                    let status = context.status(channel)?;
+                    if status.error.is_some() && status.acknowledged == status.sent {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
+                }
+            }
+        })
+    }
+}
+
+fn release(shard: &Shard, channel: Channel) {
+    let mut shard = shard.lock();
+    shard.note_use();
+    shard.leave(channel);
+    shard.state.context.release(channel);
+    let _ = shard.state.context.flush();
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if loan::is_lending() {
+            let (shard, channel) = (self.shard.clone(), self.channel);
+            return loan::put_off(move || release(&shard, channel));
+        }
+        release(&self.shard, self.channel);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.channel.fmt(f)
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs channels under tokio.
+//!
+//! A [`Pool`] holds the contexts of one runtime and one set of settings, each in a [`Shard`] behind a
+//! mutex. A task that reads or writes does so itself, through its [`Endpoint`]. Each shard's [driver]
+//! task polls for the tasks that wait, and sleeps on the context's descriptor. Its [keeper] backs that up.
+
+mod driver;
+mod endpoint;
+mod keeper;
+mod loan;
+mod luck;
+mod shard;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, Weak};
+
+pub(crate) use endpoint::Endpoint;
+pub(crate) use loan::Loan;
+pub(crate) use luck::Luck;
+pub(crate) use shard::Side;
+use shard::{Service, Shard};
+use slipring_channel::{Channel, Context};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+
+use crate::builder::Settings;
+use crate::{Builder, lock};
+
+/// Each context has its own completion queue, and this many fit the usual memlock limit.
+const MAX_SHARDS: usize = 16;
+
+static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+
+/// Has the current runtime say when `fd` turns readable.
+#[allow(
+    deprecated,
+    reason = "that is for descriptors that can be closed behind its back, and this one is owned"
+)]
+pub(crate) fn watch_fd(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    AsyncFd::with_interest(fd, Interest::READABLE)
+}
+
+/// All that decides a pool's settings, and where it runs.
+#[derive(Debug, PartialEq)]
+struct Name {
+    runtime: runtime::Id,
+    builder: Builder,
+    environment: Vec<(OsString, OsString)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    name: Name,
+    pub(crate) settings: Settings,
+    has_workers: bool,
+    /// One place for each worker, and the place whose turn is next. Their tasks own the shards.
+    shards: Mutex<(Vec<Weak<Shard>>, usize)>,
+}
+
+impl Pool {
+    /// The current runtime's pool for `builder`.
+    pub(crate) fn current(builder: &Builder) -> io::Result<Arc<Self>> {
+        let runtime = Handle::try_current().map_err(io::Error::other)?;
+        let ours = |(name, _): &(OsString, _)| name.as_encoded_bytes().starts_with(b"SLIPRING_");
+        let name = Name {
+            runtime: runtime.id(),
+            builder: builder.clone().plain_tcp(false),
+            environment: std::env::vars_os().filter(ours).collect(),
+        };
+        let mut pools = lock(&POOLS);
+        pools.retain(|pool| pool.strong_count() > 0);
+        if let Some(pool) = pools.iter().filter_map(Weak::upgrade).find(|pool| pool.name == name) {
+            return Ok(pool);
+        }
+        let places = runtime.metrics().num_workers().min(MAX_SHARDS);
+        let pool = Arc::new(Self {
+            name,
+            settings: builder.settle()?,
+            has_workers: runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
+            shards: Mutex::new(((0..places).map(|_| Weak::new()).collect(), 0)),
+        });
+        pools.push(Arc::downgrade(&pool));
+        Ok(pool)
+    }
+
+    /// The next shard in turn. It does not retire while anyone but its own tasks holds it.
+    fn shard(self: &Arc<Self>) -> io::Result<Arc<Shard>> {
+        let (places, turn) = &mut *lock(&self.shards);
+        let index = std::mem::replace(turn, (*turn + 1) % places.len());
+        if let Some(shard) = places[index].upgrade().filter(|shard| shard.lock().context().is_ok())
+        {
+            return Ok(shard);
+        }
+        let shard = driver::start(self.clone())?;
+        places[index] = Arc::downgrade(&shard);
+        Ok(shard)
+    }
+
+    /// Forgets a shard that only its own tasks hold. Returns whether that was so.
+    fn retire(&self, shard: &Arc<Shard>) -> bool {
+        let (places, _) = &mut *lock(&self.shards);
+        let unused = Arc::strong_count(shard) == Service::COUNT;
+        let is_its_place =
+            |place: &&mut Weak<Shard>| unused && place.as_ptr() == Arc::as_ptr(shard);
+        places.iter_mut().filter(is_its_place).for_each(|place| *place = Weak::new());
+        unused
+    }
+
+    /// Fails if the settings could never work.
+    pub(crate) fn check(self: &Arc<Self>) -> io::Result<()> {
+        self.shard().map(drop)
+    }
+
+    /// Has `make` start a channel in one of the contexts.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        make: impl FnOnce(&mut Context) -> slipring_channel::Result<Channel>,
+    ) -> io::Result<Endpoint> {
+        Endpoint::new(self.shard()?, make)
+    }
+
+    /// Dropped streams: how many would lose data if the process exited now, and how many have lost some.
+    pub(crate) fn lingering(&self) -> (usize, u64) {
+        let shards = Vec::from_iter(lock(&self.shards).0.iter().filter_map(Weak::upgrade));
+        let usages = shards.iter().map(|shard| shard.lock().state.context.usage());
+        usages.fold((0, 0), |sum, usage| (sum.0 + usage.lingering, sum.1 + usage.undelivered))
+    }
+}

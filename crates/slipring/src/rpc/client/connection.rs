@@ -1,0 +1,276 @@
+//! One connection of a client: its calls, and the task that reads their replies.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use slab::Slab;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::pending::{Pending, too_late};
+use crate::reactor::Pool;
+use crate::rpc::inbox::{Inbox, Message};
+use crate::rpc::outbox::Outbox;
+use crate::rpc::wire::{self, Hello, Kind};
+use crate::rpc::{Error, ErrorKind, Request, Result};
+use crate::{Builder, lock};
+
+/// A call, from when it is sent until both its caller and the server have finished with it.
+#[derive(Debug, Default)]
+pub(super) struct Entry {
+    pub(super) waker: Option<Waker>,
+    /// Present once the server has begun a stream.
+    pub(super) items: Option<VecDeque<Bytes>>,
+    /// How much more the stream may send.
+    pub(super) credit: i64,
+    /// The single reply, the end of the stream, or a failure.
+    pub(super) end: Option<Result<Option<Bytes>>>,
+    pub(super) abandoned: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) outbox: Outbox,
+    pub(super) calls: Slab<Entry>,
+    /// Calls that the server has not ended.
+    unanswered: usize,
+    open: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    state: Mutex<State>,
+    /// One for each call that may still start. It is closed when the connection takes no more.
+    pub(super) places: Semaphore,
+    max_message_bytes: usize,
+}
+
+impl Connection {
+    pub(super) async fn open(address: &str, builder: &Builder) -> io::Result<Arc<Self>> {
+        let pool = Pool::current(builder)?;
+        let (limit, max_message_bytes) =
+            (pool.settings.options.time_limit(), pool.settings.max_message_bytes);
+        let stream = builder.connect(address).await?;
+        let (span, (reader, mut writer)) = (stream.about().span.clone(), stream.into_split());
+        let mut inbox = Inbox::new(reader, max_message_bytes);
+        writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
+        let silent = |_| {
+            io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!("no RPC server answered within {limit:?}"),
+            )
+        };
+        let hello = tokio::time::timeout(limit, inbox.hello()).await.map_err(silent)??;
+        if hello.max_calls == 0 {
+            return Err(wire::foreign());
+        }
+        inbox.max_calls = hello.max_calls;
+        let connection = Arc::new(Self {
+            state: Mutex::new(State {
+                outbox: Outbox::new(writer),
+                calls: Slab::new(),
+                unanswered: 0,
+                open: true,
+            }),
+            places: Semaphore::new(hello.max_calls.into()),
+            max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
+        });
+        let mut task =
+            Task { connection: connection.clone(), inbox, woken: Vec::new(), cause: None };
+        tokio::spawn(
+            async move {
+                task.cause = poll_fn(|cx| task.poll(cx)).await.err();
+                drop(task)
+            }
+            .instrument(span),
+        );
+        Ok(connection)
+    }
+
+    #[inline]
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.places.is_closed()
+    }
+
+    /// Takes no more calls, and ends when those under way have.
+    pub(super) fn retire(&self) {
+        self.stop_taking_calls(&mut self.state());
+    }
+
+    fn stop_taking_calls(&self, state: &mut State) {
+        state.open = false;
+        self.places.close();
+        state.outbox.call_task();
+    }
+
+    /// Sends a call, unless it would have to wait or go elsewhere.
+    #[inline]
+    pub(super) fn try_start(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+        self.places.try_acquire().ok()?.forget();
+        self.start_in_place(request)
+    }
+
+    /// Sends a call when its turn comes, unless the connection has closed by then.
+    pub(super) async fn start(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+        self.places.acquire().await.ok()?.forget();
+        self.start_in_place(request)
+    }
+
+    #[inline]
+    fn start_in_place(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+        let prefix = match self.check(request) {
+            Ok(prefix) => prefix,
+            Err(error) => {
+                self.places.add_permits(1);
+                return Some(Err(error));
+            }
+        };
+        let mut state = Some(self.state()).filter(|state| state.open)?;
+        // A slab uses no key beyond the most entries that it has held.
+        let id = state.calls.insert(Entry::default()) as u16;
+        state.unanswered += 1;
+        state.outbox.push(id, Kind::Call, &[&prefix, &request.method], &request.body);
+        let alone = state.calls.len() == 1;
+        state.outbox.send(alone);
+        drop(state);
+        Some(Ok(Pending::new(self, id, request.call.deadline)))
+    }
+
+    /// What precedes the name of a request that may be sent.
+    #[inline]
+    fn check(&self, request: &Request) -> Result<[u8; 9]> {
+        let too_long = |why| Error::before(ErrorKind::TooLong, why);
+        let name_len = request.method.len().try_into();
+        let name_len =
+            name_len.map_err(|_| too_long("a method's name may have up to 255 bytes".into()))?;
+        wire::check_len("request", &request.body, self.max_message_bytes).map_err(too_long)?;
+        match request
+            .call
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(Instant::now()))
+        {
+            Some(left) if left.is_zero() => Err(too_late()),
+            left => Ok(wire::encode_call(left, name_len)),
+        }
+    }
+}
+
+/// Dropping it fails the calls that are left.
+#[derive(Debug)]
+struct Task {
+    connection: Arc<Connection>,
+    inbox: Inbox,
+    woken: Vec<Waker>,
+    cause: Option<io::Error>,
+}
+
+impl Task {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let connection = self.connection.clone();
+        loop {
+            let mut state = connection.state();
+            state.outbox.attend(cx.waker());
+            let taken = self.take_messages(&mut state);
+            let flushed = state.outbox.flush();
+            let done = !state.open && state.unanswered == 0;
+            drop(state);
+            self.woken.drain(..).for_each(Waker::wake);
+            taken?;
+            if done {
+                return Poll::Ready(Ok(()));
+            }
+            // Replies that have arrived come before a failure to write.
+            match self.inbox.poll_fill(cx)? {
+                Poll::Ready(true) => {}
+                Poll::Ready(false) => {
+                    return Poll::Ready(Err(io::Error::other("the server closed it")));
+                }
+                Poll::Pending if flushed.as_ref().is_ok_and(|more| *more) => {}
+                Poll::Pending if !tokio::task::coop::has_budget_remaining() => {
+                    return Poll::Pending;
+                }
+                Poll::Pending => {
+                    return flushed.map_or_else(|error| Poll::Ready(Err(error)), |_| Poll::Pending);
+                }
+            }
+        }
+    }
+
+    fn take_messages(&mut self, state: &mut State) -> io::Result<()> {
+        while let Some(Message { id, kind, body }) = self.inbox.next()? {
+            if kind == Kind::GoAway {
+                tracing::debug!(target: "slipring::rpc", "the server is draining");
+                self.connection.stop_taking_calls(state);
+                continue;
+            }
+            let entry = state.calls.get_mut(id.into()).filter(|entry| entry.end.is_none());
+            let entry = entry.ok_or_else(|| wire::broken("it answered no call"))?;
+            self.woken.extend(entry.waker.take());
+            entry.end = match (kind, &mut entry.items) {
+                (Kind::Reply, None) => Some(Ok(Some(body))),
+                (Kind::Begin, None) => {
+                    (entry.items, entry.credit) = (Some(VecDeque::new()), wire::STREAM_WINDOW);
+                    continue;
+                }
+                (Kind::Item, Some(items)) if entry.credit > 0 => {
+                    entry.credit -= wire::cost(&body);
+                    items.push_back(body);
+                    continue;
+                }
+                (Kind::End, Some(_)) => Some(Ok(None)),
+                (Kind::Failure, _) => {
+                    self.inbox.forget(id);
+                    Some(Err(wire::decode_failure(&body)
+                        .ok_or_else(|| wire::broken("a failure is malformed"))?))
+                }
+                _ => return Err(wire::broken("it sent a frame out of turn")),
+            };
+            state.unanswered -= 1;
+            if entry.abandoned {
+                state.calls.remove(id.into());
+                self.connection.places.add_permits(1);
+            }
+            if state.outbox.holds(id) {
+                return Err(wire::broken("it answered before the request was whole"));
+            }
+        }
+        let is_awaited =
+            |id: u16| state.calls.get(id.into()).is_some_and(|entry| entry.end.is_none());
+        if self.inbox.begun().all(is_awaited) {
+            Ok(())
+        } else {
+            Err(wire::broken("it answered no call"))
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let cause = self.cause.as_ref().map_or("it was closed here".into(), io::Error::to_string);
+        tracing::debug!(target: "slipring::rpc", cause, "closed");
+        let error =
+            Error::after(ErrorKind::Unavailable, format_args!("the connection was lost: {cause}"));
+        let mut state = self.connection.state();
+        self.connection.stop_taking_calls(&mut state);
+        let State { outbox, calls, .. } = &mut *state;
+        for (id, entry) in calls {
+            let mut error = error.clone();
+            error.0.may_have_run = !outbox.holds(id as u16);
+            entry.end.get_or_insert(Err(error));
+            self.woken.extend(entry.waker.take());
+        }
+        outbox.close();
+        drop(state);
+        self.woken.drain(..).for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,187 @@
+//! The calling end.
+
+mod connection;
+mod dialer;
+mod pending;
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use dialer::Dialer;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout_at};
+
+use super::method::{decode, encode};
+use super::{Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming};
+use crate::Builder;
+
+/// Makes calls to one address. Clones are cheap, and share the connection.
+///
+/// When the connection is lost, the calls under way fail, and the next call connects again. When the server
+/// drains, they finish while new ones go to a new connection. A call waits while the connection has
+/// [as many as the server allows](super::Server::max_calls).
+#[derive(Debug, Clone)]
+pub struct Client {
+    dialer: Arc<Dialer>,
+    timeout: Option<Duration>,
+    deadline: Option<Instant>,
+}
+
+fn encode_request<Q: Serialize>(method: &'static str, request: &Q) -> Result<Request> {
+    let body = encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).given())?;
+    Ok(Request::new(method, body))
+}
+
+fn mismatch(why: impl Display) -> Error {
+    Error::after(ErrorKind::Encoding, why).given()
+}
+
+impl Response {
+    fn into_one(self) -> Result<Bytes> {
+        let Self::One(reply) = self else { return Err(mismatch("the method streams its replies")) };
+        Ok(reply)
+    }
+}
+
+impl Client {
+    /// Connects to `HOST:PORT`, with the default settings.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, the server may see a connection with no calls.
+    pub async fn connect(address: impl Display) -> Result<Self> {
+        let client = Self::lazy(address, Builder::new());
+        client.dialer.connection().await.map_err(Error::given)?;
+        Ok(client)
+    }
+
+    /// One that connects to `HOST:PORT` at its first call. The name is resolved for each new connection.
+    pub fn lazy(address: impl Display, builder: Builder) -> Self {
+        Self {
+            dialer: Arc::new(Dialer::new(address.to_string(), builder)),
+            timeout: None,
+            deadline: None,
+        }
+    }
+
+    /// A clone that gives each call this long, for connecting, waiting and all its replies.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self.clone() }
+    }
+
+    /// A clone whose calls all end by `deadline`. A handler can pass on [its own](super::Call::deadline).
+    #[must_use]
+    pub fn with_deadline(&self, deadline: impl Into<Option<Instant>>) -> Self {
+        Self { deadline: deadline.into(), ..self.clone() }
+    }
+
+    /// Calls a method, and waits for its reply.
+    ///
+    /// # Cancel safety
+    /// Dropping it cancels the handler, which may already have run.
+    pub async fn call<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Method<Q, R>,
+        request: &Q,
+    ) -> Result<R> {
+        decode(&self.send(encode_request(method.name(), request)?).await?.into_one()?)
+            .map_err(mismatch)
+    }
+
+    /// Calls a streaming method, and waits until its handler has given the stream.
+    ///
+    /// # Cancel safety
+    /// Dropping it cancels the handler, which may already have run.
+    pub async fn stream<Q, R>(&self, method: Streaming<Q, R>, request: &Q) -> Result<Replies<R>>
+    where
+        Q: Serialize,
+        R: DeserializeOwned + 'static,
+    {
+        match self.send(encode_request(method.name(), request)?).await? {
+            Response::One(_) => Err(mismatch("the method has a single reply")),
+            Response::Many(replies) => {
+                let decode_next = |mut replies: Replies<Bytes>| async {
+                    let Some(reply) = replies.next().await else { return Ok(None) };
+                    Ok(Some((decode(&reply?).map_err(mismatch)?, replies)))
+                };
+                Ok(futures_util::stream::try_unfold(replies, decode_next).boxed())
+            }
+        }
+    }
+
+    /// Calls a method with bytes, and waits for its single reply. A short reply shares a buffer with its
+    /// neighbours, so copy one that you keep.
+    ///
+    /// # Cancel safety
+    /// Dropping it cancels the handler, which may already have run.
+    pub async fn call_raw(&self, method: &'static str, body: impl Into<Bytes>) -> Result<Bytes> {
+        self.send(Request::new(method, body)).await?.into_one()
+    }
+
+    /// Sends any request, and waits for its reply or the start of its replies.
+    ///
+    /// # Cancel safety
+    /// Dropping it cancels the handler, which may already have run.
+    pub async fn send(&self, mut request: Request) -> Result<Response> {
+        let by_timeout = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline =
+            [request.call.deadline, self.deadline, by_timeout].into_iter().flatten().min();
+        request.call.deadline = deadline;
+        let span = tracing::debug_span!(target: "slipring::rpc", "call", method = request.method());
+
+        let result = async {
+            let pending =
+                match self.dialer.current().and_then(|connection| connection.try_start(&request)) {
+                    Some(pending) => pending?,
+                    None => Box::pin(self.start_when_possible(&request)).await?,
+                };
+            drop(request);
+            pending.response().await
+        };
+        let result = result.await.map_err(Error::given);
+        match &result {
+            Ok(_) => tracing::trace!(target: "slipring::rpc", parent: &span, "answered"),
+            Err(error) => tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed"),
+        }
+        result
+    }
+
+    async fn start_when_possible(&self, request: &Request) -> Result<pending::Pending> {
+        let start = async {
+            // A server that drains every connection at once must not keep us going round.
+            for _ in 0..8 {
+                if let Some(pending) = self.dialer.connection().await?.start(request).await {
+                    return pending;
+                }
+            }
+            Err(Error::before(
+                ErrorKind::Unavailable,
+                "each new connection closed before it took the call",
+            ))
+        };
+        let Some(deadline) = request.call.deadline else { return start.await };
+        timeout_at(deadline, start).await.unwrap_or_else(|_| Err(pending::too_late()))
+    }
+}
+
+impl tower_service::Service<Request> for Client {
+    type Response = Response;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Response>>;
+
+    /// It is always ready. A call that has to wait does so in its future.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let client = self.clone();
+        Box::pin(async move { client.send(request).await })
+    }
+}

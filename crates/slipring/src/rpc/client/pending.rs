@@ -1,0 +1,122 @@
+//! A call that has been sent, as its caller holds it.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::task::coop;
+use tokio::time::{Instant, Sleep};
+
+use super::connection::{Connection, Entry, State};
+use crate::rpc::wire::{self, Kind};
+use crate::rpc::{Error, ErrorKind, Response, Result};
+
+pub(super) fn too_late() -> Error {
+    Error::before(ErrorKind::TimedOut, "the deadline passed before the call could be sent")
+}
+
+/// Dropping it cancels the call.
+#[derive(Debug)]
+pub(super) struct Pending {
+    connection: Arc<Connection>,
+    /// Absent once we have finished with the call.
+    id: Option<u16>,
+    deadline: Option<Pin<Box<Sleep>>>,
+    /// What has been read of a stream since the server was last told.
+    consumed: i64,
+}
+
+impl Pending {
+    #[inline]
+    pub(super) fn new(connection: Arc<Connection>, id: u16, deadline: Option<Instant>) -> Self {
+        let mut pending = Self { connection, id: Some(id), deadline: None, consumed: 0 };
+        pending.deadline = deadline.map(|deadline| Box::pin(tokio::time::sleep_until(deadline)));
+        pending
+    }
+
+    /// Waits for the single reply, or for the start of the stream.
+    #[inline]
+    pub(super) async fn response(mut self) -> Result<Response> {
+        let begun = |entry: &mut Entry| entry.items.as_ref().map(|_| None);
+        Ok(match poll_fn(|cx| self.poll_for(cx, begun)).await? {
+            Some(reply) => Response::One(reply),
+            None => Response::Many(Box::pin(self)),
+        })
+    }
+
+    /// Waits until `take` finds something, or the call ends.
+    #[inline]
+    fn poll_for(
+        &mut self,
+        cx: &mut Context<'_>,
+        take: impl Fn(&mut Entry) -> Option<Option<Bytes>>,
+    ) -> Poll<Result<Option<Bytes>>> {
+        let Some(id) = self.id else { return Poll::Ready(Ok(None)) };
+        let mut state = self.connection.state();
+        let entry = &mut state.calls[id.into()];
+        if let Some(found) = take(entry) {
+            return Poll::Ready(Ok(found));
+        } else if let Some(end) = entry.end.take() {
+            state.calls.remove(id.into());
+            drop(state);
+            self.id = None;
+            self.connection.places.add_permits(1);
+            return Poll::Ready(end);
+        }
+        let _old_waker = entry.waker.replace(cx.waker().clone());
+        drop(state);
+        let Some(deadline) = &mut self.deadline else { return Poll::Pending };
+        ready!(deadline.as_mut().poll(cx));
+        self.abandon();
+        Poll::Ready(Err(Error::after(ErrorKind::TimedOut, "the deadline passed")))
+    }
+
+    fn abandon(&mut self) {
+        let Some(id) = self.id.take() else { return };
+        let State { outbox, calls, .. } = &mut *self.connection.state();
+        let entry = &mut calls[id.into()];
+        if entry.end.is_some() {
+            calls.remove(id.into());
+            return self.connection.places.add_permits(1);
+        }
+        (entry.abandoned, entry.waker) = (true, None);
+        outbox.abandon(id);
+        outbox.push(id, Kind::Cancel, &[], &Bytes::new());
+        outbox.send(false);
+    }
+
+    /// Lets the server send more, once enough has been read.
+    fn note_read(&mut self, item: &[u8]) {
+        self.consumed += wire::cost(item);
+        let Some(id) = self.id.filter(|_| self.consumed >= wire::STREAM_WINDOW / 4) else { return };
+        let State { outbox, calls, .. } = &mut *self.connection.state();
+        if calls[id.into()].end.is_none() {
+            calls[id.into()].credit += self.consumed;
+            outbox.push(id, Kind::Credit, &[&(self.consumed as u32).to_le_bytes()], &Bytes::new());
+            outbox.send(true);
+        }
+        self.consumed = 0;
+    }
+}
+
+impl Stream for Pending {
+    type Item = Result<Bytes>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let next = ready!(self.poll_for(cx, |entry| entry.items.as_mut()?.pop_front().map(Some)));
+        budget.made_progress();
+        next.iter().flatten().for_each(|item| self.note_read(item));
+        Poll::Ready(next.map_err(Error::given).transpose())
+    }
+}
+
+impl Drop for Pending {
+    #[inline]
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}

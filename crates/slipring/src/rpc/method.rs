@@ -1,0 +1,72 @@
+//! Names with types.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+macro_rules! method_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        pub struct $name<Q, R>(&'static str, PhantomData<fn(Q) -> R>);
+
+        impl<Q, R> $name<Q, R> {
+            /// The method that is called `name`.
+            ///
+            /// # Panics
+            /// If that has more than 255 bytes.
+            pub const fn new(name: &'static str) -> Self {
+                assert!(name.len() <= u8::MAX as usize, "a method's name may have up to 255 bytes");
+                Self(name, PhantomData)
+            }
+
+            /// Its name.
+            pub const fn name(self) -> &'static str {
+                self.0
+            }
+        }
+
+        impl<Q, R> Clone for $name<Q, R> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<Q, R> Copy for $name<Q, R> {}
+
+        impl<Q, R> fmt::Debug for $name<Q, R> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.0).finish()
+            }
+        }
+    };
+}
+
+method_type! {
+    /// A method that takes a `Q` and gives one `R`.
+    Method
+}
+
+method_type! {
+    /// A method that takes a `Q` and gives any number of `R`.
+    Streaming
+}
+
+/// The error is a sentence for people.
+pub(super) fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
+    let encoded = postcard::to_extend(value, Vec::with_capacity(128));
+    encoded
+        .map(Bytes::from)
+        .map_err(|error| format!("cannot encode a {}: {error}", std::any::type_name::<T>()))
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let why = match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) => return Ok(value),
+        Ok((_, rest)) => format!("{} bytes are left over", rest.len()),
+        Err(error) => error.to_string(),
+    };
+    Err(format!("the peer did not send a {}: {why}", std::any::type_name::<T>()))
+}

@@ -1,0 +1,151 @@
+//! Messages on their way to the peer.
+//!
+//! Short ones are framed at once. Long ones take turns, a frame at a time, and never wait for all the short ones.
+//! The connection's task sends them. But whoever adds one sends it when it is alone or completes a batch.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::AsyncWrite;
+
+use super::wire::{FRAME_BYTES, Header, Kind};
+use crate::OwnedWriteHalf;
+
+/// Frames that leave together. Fewer cost more each, and more leave the peer idle while we fill them.
+const BATCH_FRAMES: usize = 16;
+/// Beyond this, those who can wait add nothing.
+const FULL_BYTES: usize = 1 << 20;
+
+/// The rest of a long message.
+#[derive(Debug)]
+struct Parcel {
+    id: u16,
+    kind: Kind,
+    rest: Bytes,
+}
+
+#[derive(Debug)]
+pub(super) struct Outbox {
+    /// Absent once the connection has ended.
+    writer: Option<OwnedWriteHalf>,
+    framed: BytesMut,
+    /// Frames added since the last write.
+    frames: usize,
+    parcels: VecDeque<Parcel>,
+    /// Bytes written since one of them last had a turn.
+    since_turn: usize,
+    /// Of the connection's task.
+    waker: Waker,
+    /// That task will flush without being woken.
+    attended: bool,
+}
+
+impl Outbox {
+    pub(super) fn new(writer: OwnedWriteHalf) -> Self {
+        Self {
+            writer: Some(writer),
+            framed: BytesMut::new(),
+            frames: 0,
+            parcels: VecDeque::new(),
+            since_turn: 0,
+            waker: Waker::noop().clone(),
+            attended: true,
+        }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.framed.len() >= FULL_BYTES
+    }
+
+    /// Whether a long message of this call has yet to be framed.
+    #[inline]
+    pub(super) fn holds(&self, id: u16) -> bool {
+        self.parcels.iter().any(|parcel| parcel.id == id)
+    }
+
+    /// Drops the rest of this call's long message.
+    pub(super) fn abandon(&mut self, id: u16) {
+        self.parcels.retain(|parcel| parcel.id != id);
+    }
+
+    /// Adds a message: a short `prefix`, and then `body`. It must be followed by [`send`](Self::send).
+    #[inline]
+    pub(super) fn push(&mut self, id: u16, kind: Kind, prefix: &[&[u8]], body: &Bytes) {
+        let prefix_len: usize = prefix.iter().map(|part| part.len()).sum();
+        let taken = body.len().min(FRAME_BYTES - prefix_len);
+        let more = taken < body.len();
+        self.framed.extend_from_slice(&Header { len: prefix_len + taken, id, kind, more }.encode());
+        prefix.iter().for_each(|part| self.framed.extend_from_slice(part));
+        self.framed.extend_from_slice(&body[..taken]);
+        self.frames += 1;
+        if more {
+            self.parcels.push_back(Parcel { id, kind, rest: body.slice(taken..) });
+        }
+    }
+
+    /// Sees to it that what has been added leaves. `alone` says that nothing is likely to join it.
+    #[inline]
+    pub(super) fn send(&mut self, alone: bool) {
+        // Others may be waiting for room, and only the task tells them.
+        let was_full = self.is_full();
+        if alone || self.frames >= BATCH_FRAMES {
+            // The connection's task meets an error again.
+            let _ = self.write();
+        }
+        if was_full || !self.framed.is_empty() || !self.parcels.is_empty() {
+            self.call_task();
+        }
+    }
+
+    /// Has the connection's task run.
+    pub(super) fn call_task(&mut self) {
+        if !std::mem::replace(&mut self.attended, true) {
+            self.waker.wake_by_ref();
+        }
+    }
+
+    /// For the connection's task: it is running, and will [`flush`](Self::flush).
+    #[inline]
+    pub(super) fn attend(&mut self, waker: &Waker) {
+        self.waker.clone_from(waker);
+        self.attended = true;
+    }
+
+    /// For the connection's task. Returns whether to call again at once; otherwise the task is woken.
+    pub(super) fn flush(&mut self) -> io::Result<bool> {
+        self.attended = false;
+        if (self.framed.len() < FRAME_BYTES || self.since_turn >= 2 * FRAME_BYTES)
+            && let Some(Parcel { id, kind, rest }) = self.parcels.pop_front()
+        {
+            self.since_turn = 0;
+            self.push(id, kind, &[], &rest);
+        }
+        self.write()?;
+        Ok(self.framed.is_empty() && !self.parcels.is_empty())
+    }
+
+    /// Writes what is framed. If that has to wait, it is the connection's task that is woken.
+    fn write(&mut self) -> io::Result<()> {
+        self.frames = 0;
+        while !self.framed.is_empty() {
+            let writer = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+            let Poll::Ready(len) =
+                Pin::new(writer).poll_write(&mut Context::from_waker(&self.waker), &self.framed)?
+            else {
+                break;
+            };
+            self.since_turn = self.since_turn.saturating_add(len);
+            if len == self.framed.len() { self.framed.clear() } else { self.framed.advance(len) }
+        }
+        Ok(())
+    }
+
+    /// Ends our direction, and drops what has not left.
+    pub(super) fn close(&mut self) {
+        (self.writer, self.framed, self.parcels) = Default::default();
+        self.waker = Waker::noop().clone();
+    }
+}

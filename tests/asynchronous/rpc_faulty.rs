@@ -1,0 +1,173 @@
+//! Peers that write RPC's frames by hand, and get them wrong.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use slipring::rpc::{Client, ErrorKind, Request, Response, Router, Running, Server};
+use slipring::{Builder, Listener, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::common::{bytes, on_each_runtime, until};
+
+const CALL: u8 = 2;
+const REPLY: u8 = 3;
+const BEGIN: u8 = 4;
+const ITEM: u8 = 5;
+const FAILURE: u8 = 7;
+const CREDIT: u8 = 9;
+
+fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
+}
+
+/// From a peer that speaks only `version`, and takes four calls of up to 64 KiB.
+fn hello(version: u8) -> Vec<u8> {
+    frame(0, 1, false, &[b'S', b'R', b'P', b'C', version, 0, version, 0, 4, 0, 0, 0, 1, 0])
+}
+
+fn call(id: u16, name: &[u8], body: &[u8]) -> Vec<u8> {
+    frame(id, CALL, false, &[&[0xff; 8][..], &[name.len() as u8], name, body].concat())
+}
+
+/// Its address, and how often it has echoed.
+async fn server() -> (Running, String, Arc<AtomicUsize>) {
+    let listener = Builder::new().max_message_bytes(64 << 10).bind("127.0.0.1:0").await.unwrap();
+    let (address, echoes) =
+        (listener.local_addr().unwrap().to_string(), Arc::new(AtomicUsize::new(0)));
+    let counted = echoes.clone();
+    let router =
+        Router::new().raw("never", |_| std::future::pending()).raw("echo", move |request| {
+            counted.fetch_add(1, SeqCst);
+            async { Ok(Response::One(request.into_body())) }
+        });
+    (Server::new(router).max_calls(4).spawn(listener), address, echoes)
+}
+
+/// Sends `bytes`, and returns what the server says until it hangs up.
+async fn say(address: &str, bytes: &[u8], then_finish: bool) -> Vec<u8> {
+    let (mut stream, mut said) = (Stream::connect(address).await.unwrap(), Vec::new());
+    let _ = stream.write_all(bytes).await;
+    if then_finish {
+        let _ = stream.shutdown().await;
+    }
+    stream.read_to_end(&mut said).await.unwrap();
+    said
+}
+
+#[test]
+fn wire_format_is_as_documented() {
+    on_each_runtime(async || {
+        let (_server, address, _) = server().await;
+        let said =
+            say(&address, &[hello(1), call(3, b"echo", b"hi"), call(0, b"x", b"")].concat(), true)
+                .await;
+        let failure = [&[2, 1, 0, 0, 0, 0][..], b"the server has no method \"x\""].concat();
+        assert_eq!(
+            said,
+            [hello(1), frame(3, REPLY, false, b"hi"), frame(0, FAILURE, false, &failure)].concat()
+        );
+    });
+}
+
+#[test]
+fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
+    on_each_runtime(async || {
+        let (_server, address, _) = server().await;
+        let honest = Client::connect(&address).await.unwrap();
+        assert_eq!(say(&address, b"GET / HTTP/1.1\r\n\r\n", false).await, hello(1));
+        assert_eq!(say(&address, &hello(2), false).await, hello(1));
+        for lie in [
+            hello(1),
+            frame(0, 99, false, b""),
+            frame(0, REPLY, false, b""),
+            frame(0, CALL, false, b"short"),
+            frame(0, CALL, false, &[0xff; 10]),
+            frame(0, CALL, false, &[0; 32 * 1024 + 1]),
+            frame(0, CALL, true, &[0; 30_000]).repeat(3),
+            frame(0, CREDIT, false, b"x"),
+            frame(0, CREDIT, true, b"four"),
+            call(0, b"\xff", b""),
+            call(4, b"echo", b""),
+            call(1, b"never", b"").repeat(2),
+        ] {
+            assert_eq!(say(&address, &[hello(1), lie].concat(), false).await, hello(1));
+        }
+        for seed in 0..100 {
+            let random = |part| {
+                frame(
+                    fastrand::u16(..5),
+                    fastrand::u8(2..11),
+                    part % 5 == 0,
+                    &bytes(seed, part % 20),
+                )
+            };
+            let frames = (0..10).flat_map(|_| random(fastrand::usize(..)));
+            assert!(
+                say(&address, &Vec::from_iter(hello(1).into_iter().chain(frames)), true)
+                    .await
+                    .starts_with(&hello(1))
+            );
+        }
+        assert_eq!(honest.call_raw("echo", "still here").await.unwrap(), "still here");
+    });
+}
+
+#[test]
+fn server_stops_answering_a_client_that_does_not_read() {
+    on_each_runtime(async || {
+        let (_server, address, echoes) = server().await;
+        let mut stream = Stream::connect(address).await.unwrap();
+        stream.write_all(&hello(1)).await.unwrap();
+        let request = call(0, b"echo", &[0; 30_000]);
+        // Each is sent when the last has been answered, so that only the lack of reading is wrong.
+        for sent in 1..200 {
+            stream.write_all(&request).await.unwrap();
+            let answered = until(|| echoes.load(SeqCst) == sent);
+            if tokio::time::timeout(Duration::from_secs(1), answered).await.is_err() {
+                return assert!(sent > 8);
+            }
+        }
+        panic!("its answers pile up");
+    });
+}
+
+#[test]
+fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
+    on_each_runtime(async || {
+        let listener = Listener::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::lazy(listener.local_addr().unwrap(), Builder::new());
+        let flood =
+            [frame(0, BEGIN, false, b""), frame(0, ITEM, false, &[0; 30_000]).repeat(20)].concat();
+        for (greeting, lie, expected) in [
+            (b"220 mail.example ready\r\n".to_vec(), vec![], "does not speak Slipring's RPC"),
+            (hello(2), vec![], "upgrade the older end"),
+            (hello(1), frame(1, REPLY, false, b""), "it answered no call"),
+            (hello(1), frame(1, REPLY, true, b""), "it answered no call"),
+            (hello(1), frame(0, ITEM, false, b""), "out of turn"),
+            (hello(1), frame(0, FAILURE, false, b"x"), "a failure is malformed"),
+            (hello(1), flood, "out of turn"),
+        ] {
+            let server = async {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                stream.write_all(&greeting).await.unwrap();
+                if stream.read_exact(&mut vec![0; hello(1).len() + 1]).await.is_ok() {
+                    let _ = stream.write_all(&lie).await;
+                    let _ = stream.read_to_end(&mut Vec::new()).await;
+                }
+            };
+            let error = match tokio::join!(server, client.send(Request::new("any", ""))).1 {
+                Ok(Response::Many(replies)) => {
+                    replies.collect::<Vec<_>>().await.pop().unwrap().unwrap_err()
+                }
+                result => result.unwrap_err(),
+            };
+            assert!(
+                error.kind() == ErrorKind::Unavailable && error.to_string().contains(expected),
+                "{error}"
+            );
+            assert_eq!(error.may_have_run(), greeting == hello(1));
+        }
+    });
+}
