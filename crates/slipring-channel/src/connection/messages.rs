@@ -184,13 +184,18 @@ impl Connection {
         }
     }
 
+    #[inline]
+    pub(crate) fn owes_credit(&self, hub: &Hub) -> bool {
+        self.inbox.owed_bytes() >= self.ack_bytes(hub)
+    }
+
     fn look_further(&mut self, hub: &mut Hub) -> Result<Option<usize>> {
         if self.life.closing {
             return Err(Error::Finished);
         }
         self.inbox.tidy();
         // A reader that never polls between messages must still give credit back.
-        if self.inbox.owed_bytes() >= self.ack_bytes(hub) {
+        if self.owes_credit(hub) {
             self.transmit_or_fail(hub);
         }
         match self.inbox.peek() {

@@ -127,6 +127,16 @@ impl Context {
         self.core_mut().map(Core::flush)
     }
 
+    /// Like [`flush`](Self::flush), but only if so much of a channel has been read that its peer may need to know.
+    #[inline]
+    pub fn flush_credit(&mut self, channel: Channel) -> Result<()> {
+        let core = self.core_mut()?;
+        if core.channel(channel).is_ok_and(|(connection, hub)| connection.owes_credit(hub)) {
+            core.flush();
+        }
+        Ok(())
+    }
+
     /// Waits for a channel's next message. `None` means that the peer has finished.
     ///
     /// When a channel fails, the messages that had arrived come first, and then the error.

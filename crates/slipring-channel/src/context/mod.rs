@@ -167,6 +167,13 @@ impl Context {
         Ok(core.next_event())
     }
 
+    /// Spins on busy shared-memory channels for up to a microsecond, which notices a message sooner than
+    /// [`poll`](Self::poll) does. Returns whether something came. It does not replace polling.
+    #[inline]
+    pub fn watch(&mut self) -> Result<bool> {
+        Ok(self.core_mut()?.watch_hot())
+    }
+
     /// Like [`poll`](Self::poll), but waits for an event, or until `timeout` has passed.
     #[inline]
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {

@@ -32,7 +32,7 @@ impl Core {
     /// Spins on the polled rings alone, which notices a message sooner than whole turns would. Returns
     /// whether one had news.
     #[inline]
-    fn watch_hot(&mut self) -> bool {
+    pub(super) fn watch_hot(&mut self) -> bool {
         let Some(spins) = WATCHES.checked_div(self.hub.hot.len()) else { return false };
         if self.clock.count_turns(1) || self.clock.sockets_are_hot() || !self.hub.rails.is_empty() {
             return false;

@@ -49,7 +49,7 @@ pub(super) struct End<S> {
 impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> End<S> {
     pub(super) fn new(job: &Job, stream: S) -> Self {
         // A flood of short messages is read in bulk, as a real reader would.
-        let bulk = if job.test == Test::Rate && job.size < 16 << 10 { 64 << 10 } else { 0 };
+        let bulk = if job.test == Test::Rate && job.size < 16 << 10 { 64 << 10 } else { 1 };
         Self {
             stream: BufReader::with_capacity(bulk, stream),
             test: job.test,

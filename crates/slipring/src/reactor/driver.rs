@@ -17,7 +17,9 @@ use super::shard::{Pace, Service, Shard};
 use super::{Luck, Pool, watch_fd};
 
 /// The longest that another task waits for a driver that finds nothing.
-const SLICE: Duration = Duration::from_micros(2);
+const SLICE: Duration = Duration::from_micros(10);
+/// A yield that takes this long has let another thread run.
+const CROWDED: Duration = Duration::from_micros(5);
 
 /// Makes a shard, and spawns its driver and its keeper on the current runtime.
 pub(super) fn start(pool: Arc<Pool>) -> io::Result<Arc<Shard>> {
@@ -25,7 +27,8 @@ pub(super) fn start(pool: Arc<Pool>) -> io::Result<Arc<Shard>> {
     let bell = watch_fd(context.as_fd().try_clone_to_owned()?)?;
     let shard = Arc::new(Shard::new(pool, context, Timer::new()?));
     let [service, keeping] = [(); Service::COUNT].map(|()| Service(shard.clone()));
-    let mut driver = Driver { service, bell, spinning_since: None, luck: Luck::default() };
+    let mut driver =
+        Driver { service, bell, spinning_since: None, luck: Luck::default(), crowded: false };
     let note = |error: io::Error| tracing::trace!(target: "slipring", %error, "a context stops");
     tokio::spawn(async move { keeper::keep(&keeping).await.map_err(note) });
     tokio::spawn(async move { driver.run().await.map_err(note) });
@@ -39,6 +42,8 @@ struct Driver {
     bell: AsyncFd<OwnedFd>,
     spinning_since: Option<Instant>,
     luck: Luck,
+    /// Another thread wants this core, and may well be the peer.
+    crowded: bool,
 }
 
 impl Driver {
@@ -59,7 +64,7 @@ impl Driver {
 
     /// Polls, and decides what to do next.
     fn step(&mut self) -> io::Result<Pace> {
-        let Self { service: Service(shard), bell, spinning_since, luck } = self;
+        let Self { service: Service(shard), bell, spinning_since, luck, crowded } = self;
         let Some(mut locked) = shard.try_lock() else {
             std::thread::yield_now();
             return Ok(Pace::Polling);
@@ -73,7 +78,9 @@ impl Driver {
         locked.take_events()?;
         let awaited = locked.is_awaited();
         let spins = awaited && in_time == Some(true);
-        while spins && !(locked.has_woken() || shard.is_wanted() || started.elapsed() >= SLICE) {
+        // After a use, other tasks may be ready to run.
+        let slice = if used || *crowded { Duration::ZERO } else { SLICE };
+        while spins && !(locked.has_woken() || shard.is_wanted() || started.elapsed() >= slice) {
             locked.take_events()?;
         }
         if locked.has_woken() {
@@ -84,10 +91,14 @@ impl Driver {
             (locked.state.pace, *spinning_since) = (Pace::StandingBy, None);
             return Ok(Pace::StandingBy);
         } else if spins {
-            spinning_since.iter_mut().filter(|_| used).for_each(|since| *since = started);
             drop(locked);
-            // The peer may need this very core.
-            std::thread::yield_now();
+            if used {
+                *spinning_since = Some(started);
+            } else {
+                let before = Instant::now();
+                std::thread::yield_now();
+                *crowded = before.elapsed() >= CROWDED;
+            }
             return Ok(Pace::Polling);
         } else if in_time == Some(false) {
             luck.note(false);

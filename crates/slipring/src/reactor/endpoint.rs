@@ -15,8 +15,11 @@ use super::{Luck, Side, loan};
 /// from a worker to a thread that is in `block_on`. Nothing else runs on its thread meanwhile.
 const SPIN_ON_WORKER: Duration = Duration::from_micros(4);
 const SPIN_OFF_WORKER: Duration = Duration::from_micros(100);
+/// After this many quick answers in a row, a task sits out one slow one: a peer that yields to its runtime.
+const STREAK: u8 = 8;
+const SPIN_IN_STREAK: Duration = Duration::from_micros(20);
 /// Polls between two readings of the clock.
-const POLLS_PER_READING: u32 = 8;
+const POLLS_PER_READING: u32 = 2;
 
 /// Dropping it releases the channel.
 pub(crate) struct Endpoint {
@@ -96,7 +99,7 @@ impl Endpoint {
             }
         };
         if matches!(result, Err(Error::WouldBlock)) && luck.dares() {
-            result = self.spin(&mut shard, attempt)?;
+            result = self.spin(&mut shard, luck, attempt)?;
             luck.note(!matches!(result, Err(Error::WouldBlock)));
         }
         if matches!(result, Err(Error::WouldBlock)) {
@@ -104,9 +107,11 @@ impl Endpoint {
             shard.wait(self.channel, side, waker.unwrap_or_else(|| cx.waker().clone()));
             return Poll::Pending;
         }
-        shard.context()?.flush()?;
         if side == Side::Writer {
+            shard.state.context.flush()?;
             shard.note_write(self.channel);
+        } else {
+            shard.state.context.flush_credit(self.channel)?;
         }
         budget.made_progress();
         Poll::Ready(Ok(result?))
@@ -117,13 +122,17 @@ impl Endpoint {
     fn spin<T>(
         &self,
         shard: &mut Locked<'_>,
+        luck: &mut Luck,
         mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
     ) -> io::Result<Result<T>> {
         let mut deadline = None;
         loop {
             for _ in 0..POLLS_PER_READING {
-                if shard.poll()? == Some(self.channel) {
-                    match attempt(shard.context()?, self.channel) {
+                let polled = shard.poll()?;
+                if polled == Some(self.channel)
+                    || polled.is_none() && shard.state.context.watch()?
+                {
+                    match attempt(&mut shard.state.context, self.channel) {
                         Err(Error::WouldBlock) => {}
                         result => return Ok(result),
                     }
@@ -133,8 +142,12 @@ impl Endpoint {
                 }
             }
             let now = Instant::now();
-            if now >= *deadline.get_or_insert_with(|| now + self.longest_spin()) {
-                return Ok(Err(Error::WouldBlock));
+            let end = deadline.get_or_insert_with(|| now + self.longest_spin());
+            if now >= *end {
+                if std::mem::take(&mut luck.streak) < STREAK {
+                    return Ok(Err(Error::WouldBlock));
+                }
+                *end += SPIN_IN_STREAK.min(self.shard.pool.settings.spin);
             }
         }
     }

@@ -8,6 +8,8 @@ const MAX_LOSSES: u8 = 9;
 pub(crate) struct Luck {
     losses: u8,
     skips: u8,
+    /// Spins in a row that have paid quickly.
+    pub(super) streak: u8,
 }
 
 impl Luck {
@@ -18,7 +20,13 @@ impl Luck {
         dares
     }
 
+    /// Has the next wait go without a spin, since other tasks are about to run.
+    pub(crate) fn skip_next(&mut self) {
+        self.skips = self.skips.max(1);
+    }
+
     pub(super) fn note(&mut self, won: bool) {
+        self.streak = if won { self.streak.saturating_add(1) } else { 0 };
         if won {
             self.losses = self.losses.saturating_sub(1);
         } else {

@@ -184,10 +184,10 @@ pub(super) struct Locked<'a> {
 }
 
 impl Locked<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn context(&mut self) -> io::Result<&mut Context> {
         if self.state.closed {
-            return Err(io::Error::other("the runtime that made this stream has shut down"));
+            return Err(shut_down());
         }
         Ok(&mut self.state.context)
     }
@@ -302,6 +302,11 @@ impl Locked<'_> {
         }
         Ok(())
     }
+}
+
+#[cold]
+fn shut_down() -> io::Error {
+    io::Error::other("the runtime that made this stream has shut down")
 }
 
 #[inline]

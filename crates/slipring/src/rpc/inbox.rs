@@ -70,6 +70,11 @@ impl Inbox {
             .map_ok(|len| len > 0)
     }
 
+    /// Notes that other tasks are about to run, so the next read should not keep them waiting.
+    pub(super) fn make_way(&mut self) {
+        self.reader.luck.skip_next();
+    }
+
     /// Drops the part of a message that has come. Returns whether there was one.
     pub(super) fn forget(&mut self, id: u16) -> bool {
         self.partial.remove(&id).is_some()

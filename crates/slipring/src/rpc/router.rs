@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::{BoxFuture, ready};
-use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -101,7 +101,10 @@ impl Router {
     where
         F: Future<Output = Result<Response>> + Send + 'static,
     {
-        self.add(name, move |request| handler(request).map_err(Error::given).boxed())
+        self.add(name, move |request| {
+            let response = handler(request);
+            Box::pin(async { response.await.map_err(Error::given) })
+        })
     }
 }
 

@@ -24,7 +24,7 @@ pub struct OwnedReadHalf {
     pub(super) carrier: Carrier<tcp::OwnedReadHalf>,
     /// After the carrier, so that a drain outlasts that.
     pub(super) about: Arc<About>,
-    luck: Luck,
+    pub(crate) luck: Luck,
     /// How much of the channel's next message has been read.
     offset: usize,
     buffer: Box<[u8]>,

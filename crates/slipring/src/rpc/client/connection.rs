@@ -18,8 +18,16 @@ use crate::reactor::Pool;
 use crate::rpc::inbox::{Inbox, Message};
 use crate::rpc::outbox::Outbox;
 use crate::rpc::wire::{self, Hello, Kind};
-use crate::rpc::{Error, ErrorKind, Request, Result};
+use crate::rpc::{Error, ErrorKind, Result};
 use crate::{Builder, lock};
+
+/// A call that has yet to be sent.
+#[derive(Debug)]
+pub(super) struct Outgoing<'a> {
+    pub(super) method: &'a str,
+    pub(super) body: &'a Bytes,
+    pub(super) deadline: Option<Instant>,
+}
 
 /// A call, from when it is sent until both its caller and the server have finished with it.
 #[derive(Debug, Default)]
@@ -115,19 +123,19 @@ impl Connection {
 
     /// Sends a call, unless it would have to wait or go elsewhere.
     #[inline]
-    pub(super) fn try_start(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+    pub(super) fn try_start(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
         self.places.try_acquire().ok()?.forget();
         self.start_in_place(request)
     }
 
     /// Sends a call when its turn comes, unless the connection has closed by then.
-    pub(super) async fn start(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+    pub(super) async fn start(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
         self.places.acquire().await.ok()?.forget();
         self.start_in_place(request)
     }
 
     #[inline]
-    fn start_in_place(self: Arc<Self>, request: &Request) -> Option<Result<Pending>> {
+    fn start_in_place(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
         let prefix = match self.check(request) {
             Ok(prefix) => prefix,
             Err(error) => {
@@ -139,26 +147,24 @@ impl Connection {
         // A slab uses no key beyond the most entries that it has held.
         let id = state.calls.insert(Entry::default()) as u16;
         state.unanswered += 1;
-        state.outbox.push(id, Kind::Call, &[&prefix, &request.method], &request.body);
+        state.outbox.push(id, Kind::Call, &[&prefix, request.method.as_bytes()], request.body);
         let alone = state.calls.len() == 1;
         state.outbox.send(alone);
+        // It then polls for the reply.
+        state.outbox.call_task();
         drop(state);
-        Some(Ok(Pending::new(self, id, request.call.deadline)))
+        Some(Ok(Pending::new(self, id, request.deadline)))
     }
 
     /// What precedes the name of a request that may be sent.
     #[inline]
-    fn check(&self, request: &Request) -> Result<[u8; 9]> {
+    fn check(&self, request: &Outgoing<'_>) -> Result<[u8; 9]> {
         let too_long = |why| Error::before(ErrorKind::TooLong, why);
         let name_len = request.method.len().try_into();
         let name_len =
             name_len.map_err(|_| too_long("a method's name may have up to 255 bytes".into()))?;
-        wire::check_len("request", &request.body, self.max_message_bytes).map_err(too_long)?;
-        match request
-            .call
-            .deadline
-            .map(|deadline| deadline.saturating_duration_since(Instant::now()))
-        {
+        wire::check_len("request", request.body, self.max_message_bytes).map_err(too_long)?;
+        match request.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
             Some(left) if left.is_zero() => Err(too_late()),
             left => Ok(wire::encode_call(left, name_len)),
         }
@@ -181,13 +187,21 @@ impl Task {
             let mut state = connection.state();
             state.outbox.attend(cx.waker());
             let taken = self.take_messages(&mut state);
-            let flushed = state.outbox.flush();
             let done = !state.open && state.unanswered == 0;
+            // Callers often call again, and their calls can then leave together.
+            let comes_back = self.woken.len() > 1;
+            let flushed = if comes_back { Ok(false) } else { state.outbox.flush() };
+            if self.woken.len() == 1 || state.unanswered == 0 {
+                self.inbox.make_way();
+            }
             drop(state);
             self.woken.drain(..).for_each(Waker::wake);
             taken?;
             if done {
                 return Poll::Ready(Ok(()));
+            } else if comes_back {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
             // Replies that have arrived come before a failure to write.
             match self.inbox.poll_fill(cx)? {

@@ -5,11 +5,13 @@ mod dialer;
 mod pending;
 
 use std::fmt::Display;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use connection::Outgoing;
 use dialer::Dialer;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
@@ -33,9 +35,8 @@ pub struct Client {
     deadline: Option<Instant>,
 }
 
-fn encode_request<Q: Serialize>(method: &'static str, request: &Q) -> Result<Request> {
-    let body = encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).given())?;
-    Ok(Request::new(method, body))
+fn encode_request(request: &impl Serialize) -> Result<Bytes> {
+    encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).given())
 }
 
 fn mismatch(why: impl Display) -> Error {
@@ -43,6 +44,7 @@ fn mismatch(why: impl Display) -> Error {
 }
 
 impl Response {
+    #[inline]
     fn into_one(self) -> Result<Bytes> {
         let Self::One(reply) = self else { return Err(mismatch("the method streams its replies")) };
         Ok(reply)
@@ -90,7 +92,7 @@ impl Client {
         method: Method<Q, R>,
         request: &Q,
     ) -> Result<R> {
-        decode(&self.send(encode_request(method.name(), request)?).await?.into_one()?)
+        decode(&self.exchange(method.name(), &encode_request(request)?, None).await?.into_one()?)
             .map_err(mismatch)
     }
 
@@ -103,7 +105,7 @@ impl Client {
         Q: Serialize,
         R: DeserializeOwned + 'static,
     {
-        match self.send(encode_request(method.name(), request)?).await? {
+        match self.exchange(method.name(), &encode_request(request)?, None).await? {
             Response::One(_) => Err(mismatch("the method has a single reply")),
             Response::Many(replies) => {
                 let decode_next = |mut replies: Replies<Bytes>| async {
@@ -120,43 +122,56 @@ impl Client {
     ///
     /// # Cancel safety
     /// Dropping it cancels the handler, which may already have run.
-    pub async fn call_raw(&self, method: &'static str, body: impl Into<Bytes>) -> Result<Bytes> {
-        self.send(Request::new(method, body)).await?.into_one()
+    pub async fn call_raw(&self, method: &str, body: impl Into<Bytes>) -> Result<Bytes> {
+        self.exchange(method, &body.into(), None).await?.into_one()
     }
 
     /// Sends any request, and waits for its reply or the start of its replies.
     ///
     /// # Cancel safety
     /// Dropping it cancels the handler, which may already have run.
-    pub async fn send(&self, mut request: Request) -> Result<Response> {
-        let by_timeout = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let deadline =
-            [request.call.deadline, self.deadline, by_timeout].into_iter().flatten().min();
-        request.call.deadline = deadline;
-        let span = tracing::debug_span!(target: "slipring::rpc", "call", method = request.method());
-
-        let result = async {
-            let pending =
-                match self.dialer.current().and_then(|connection| connection.try_start(&request)) {
-                    Some(pending) => pending?,
-                    None => Box::pin(self.start_when_possible(&request)).await?,
-                };
-            drop(request);
-            pending.response().await
-        };
-        let result = result.await.map_err(Error::given);
-        match &result {
-            Ok(_) => tracing::trace!(target: "slipring::rpc", parent: &span, "answered"),
-            Err(error) => tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed"),
-        }
-        result
+    pub async fn send(&self, request: Request) -> Result<Response> {
+        self.exchange(request.method(), &request.body, request.call.deadline).await
     }
 
-    async fn start_when_possible(&self, request: &Request) -> Result<pending::Pending> {
+    #[inline]
+    async fn exchange(
+        &self,
+        method: &str,
+        body: &Bytes,
+        deadline: Option<Instant>,
+    ) -> Result<Response> {
+        let span = tracing::debug_span!(target: "slipring::rpc", "call", method);
+        let failed = |error: Error| {
+            tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed");
+            error.given()
+        };
+        let call = Outgoing { method, body, deadline: self.deadline_with(deadline) };
+        let mut pending =
+            match self.dialer.current().and_then(|connection| connection.try_start(&call)) {
+                Some(pending) => pending,
+                None => Box::pin(self.start_when_possible(&call)).await,
+            }
+            .map_err(failed)?;
+        let reply = poll_fn(|cx| pending.poll_response(cx)).await.map_err(failed)?;
+        tracing::trace!(target: "slipring::rpc", parent: &span, "answered");
+        Ok(reply.map_or_else(|| Response::Many(pending.boxed()), Response::One))
+    }
+
+    /// The earliest of our limits and the call's own.
+    #[inline]
+    fn deadline_with(&self, own: Option<Instant>) -> Option<Instant> {
+        let earlier =
+            |a: Option<Instant>, b: Option<Instant>| a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b);
+        let by_timeout = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        earlier(earlier(own, self.deadline), by_timeout)
+    }
+
+    async fn start_when_possible(&self, call: &Outgoing<'_>) -> Result<pending::Pending> {
         let start = async {
             // A server that drains every connection at once must not keep us going round.
             for _ in 0..8 {
-                if let Some(pending) = self.dialer.connection().await?.start(request).await {
+                if let Some(pending) = self.dialer.connection().await?.start(call).await {
                     return pending;
                 }
             }
@@ -165,7 +180,7 @@ impl Client {
                 "each new connection closed before it took the call",
             ))
         };
-        let Some(deadline) = request.call.deadline else { return start.await };
+        let Some(deadline) = call.deadline else { return start.await };
         timeout_at(deadline, start).await.unwrap_or_else(|_| Err(pending::too_late()))
     }
 }

@@ -1,6 +1,5 @@
 //! A call that has been sent, as its caller holds it.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -12,7 +11,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::connection::{Connection, Entry, State};
 use crate::rpc::wire::{self, Kind};
-use crate::rpc::{Error, ErrorKind, Response, Result};
+use crate::rpc::{Error, ErrorKind, Result};
 
 pub(super) fn too_late() -> Error {
     Error::before(ErrorKind::TimedOut, "the deadline passed before the call could be sent")
@@ -37,14 +36,10 @@ impl Pending {
         pending
     }
 
-    /// Waits for the single reply, or for the start of the stream.
+    /// Waits for the single reply. `None` means that a stream has begun instead.
     #[inline]
-    pub(super) async fn response(mut self) -> Result<Response> {
-        let begun = |entry: &mut Entry| entry.items.as_ref().map(|_| None);
-        Ok(match poll_fn(|cx| self.poll_for(cx, begun)).await? {
-            Some(reply) => Response::One(reply),
-            None => Response::Many(Box::pin(self)),
-        })
+    pub(super) fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
+        self.poll_for(cx, |entry| entry.items.as_ref().map(|_| None))
     }
 
     /// Waits until `take` finds something, or the call ends.
@@ -117,6 +112,8 @@ impl Stream for Pending {
 impl Drop for Pending {
     #[inline]
     fn drop(&mut self) {
-        self.abandon();
+        if self.id.is_some() {
+            self.abandon();
+        }
     }
 }

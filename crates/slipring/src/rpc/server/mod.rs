@@ -2,6 +2,8 @@
 
 mod answer;
 mod connection;
+mod dispatch;
+mod pacer;
 
 use std::io;
 use std::time::Duration;

@@ -1,0 +1,191 @@
+//! Handing one connection's calls to its service.
+
+use std::collections::VecDeque;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::{self, AbortHandle, Abortable};
+use tokio::task::coop;
+use tokio::time::Instant;
+use tower_service::Service;
+use tracing::Instrument;
+
+use super::BoxError;
+use super::answer::{Answer, Handler, State, panicked};
+use super::pacer::Pacer;
+use crate::lock;
+use crate::rpc::wire::{self, Kind};
+use crate::rpc::{Error, ErrorKind, Request, Response, Result};
+
+pub(super) struct Dispatcher<S: Service<Request>> {
+    state: Arc<Mutex<State>>,
+    service: S,
+    /// Calls that the service is not yet ready for.
+    waiting: VecDeque<(u16, Request)>,
+    /// Why the service takes no more calls.
+    failure: Option<Error>,
+    /// Room for a call's future. It is used again unless the call moves to a task.
+    room: Pin<Box<Option<S::Future>>>,
+    pacer: Pacer,
+    /// A task has been spawned since this was last cleared.
+    pub(super) spawned: bool,
+}
+
+fn service_error(error: impl Into<BoxError>) -> Error {
+    Error::of_service(error.into())
+}
+
+impl<S> Dispatcher<S>
+where
+    S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
+{
+    pub(super) fn new(state: Arc<Mutex<State>>, service: S) -> Self {
+        let (waiting, failure, pacer, spawned) = Default::default();
+        Self { state, service, waiting, failure, room: Box::pin(None), pacer, spawned }
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// Starts a call, or keeps it until its turn.
+    #[inline]
+    pub(super) fn offer(
+        &mut self,
+        id: u16,
+        request: Request,
+        cx: &mut Context<'_>,
+    ) -> io::Result<()> {
+        if self.waiting.is_empty() && self.may_start(cx) {
+            return self.start(id, request, cx);
+        }
+        self.waiting.push_back((id, request));
+        Ok(())
+    }
+
+    pub(super) fn start_waiting(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        while !self.waiting.is_empty()
+            && self.may_start(cx)
+            && let Some((id, request)) = self.waiting.pop_front()
+        {
+            self.start(id, request, cx)?;
+        }
+        Ok(())
+    }
+
+    /// Drops a call that has not started. Returns whether there was one.
+    pub(super) fn withdraw(&mut self, id: u16) -> bool {
+        let place = self.waiting.iter().position(|waiting| waiting.0 == id);
+        let found = place.and_then(|index| self.waiting.remove(index)).is_some();
+        if found && self.waiting.is_empty() {
+            self.give_up_place();
+        }
+        found
+    }
+
+    /// Asking a service whether it is ready can reserve a place in a limit that all connections share.
+    fn give_up_place(&mut self) {
+        self.service = self.service.clone();
+    }
+
+    /// Whether the service is ready or has failed. If not, the task will be woken: by the service, or when
+    /// its budget is spent, by its next read or write.
+    #[inline]
+    fn may_start(&mut self, cx: &mut Context<'_>) -> bool {
+        if !coop::has_budget_remaining() || self.failure.is_some() {
+            return self.failure.is_some();
+        }
+        self.failure = Some(match catch_unwind(AssertUnwindSafe(|| self.service.poll_ready(cx))) {
+            Ok(Poll::Pending) => return false,
+            Ok(Poll::Ready(Ok(()))) => return true,
+            Ok(Poll::Ready(Err(error))) => Error::before(ErrorKind::Failed, error.into()),
+            Err(payload) => Error::before(ErrorKind::Panicked, panicked(&*payload)),
+        });
+        // By tower's rules it is now of no use. The client's next connection gets another clone.
+        lock(&self.state).outbox.push(0, Kind::GoAway, &[], &Bytes::new());
+        true
+    }
+
+    #[inline]
+    fn start(&mut self, id: u16, request: Request, cx: &mut Context<'_>) -> io::Result<()> {
+        let span =
+            tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
+        let (_entered, deadline) = (span.enter(), request.call.deadline);
+        if let Some(failure) = &self.failure {
+            return self.end(id, Err(failure.clone()));
+        } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            self.give_up_place();
+            let why = "the deadline passed before the call could start";
+            return self.end(id, Err(Error::before(ErrorKind::TimedOut, why)));
+        }
+        let Self { service, room, pacer, .. } = self;
+        let polled = catch_unwind(AssertUnwindSafe(|| {
+            pacer.run(cx, |cx, in_place| {
+                room.set(Some(service.call(request)));
+                let future = room.as_mut().as_pin_mut().filter(|_| in_place);
+                let polled = future.map_or(Poll::Pending, |future| future.poll(cx));
+                if polled.is_ready() {
+                    room.set(None);
+                }
+                polled.map_err(service_error)
+            })
+        }));
+        match polled {
+            Ok(Poll::Ready(Ok(Response::One(reply)))) => self.end(id, Ok(Some(reply))),
+            Ok(Poll::Ready(Err(error))) => self.end(id, Err(error)),
+            Ok(Poll::Ready(many)) => self.spawn(id, future::ready(many), deadline),
+            Ok(Poll::Pending) => {
+                let mut room = std::mem::replace(&mut self.room, Box::pin(None));
+                let response = async move {
+                    room.as_mut().as_pin_mut().expect("it is pending").await.map_err(service_error)
+                };
+                self.spawn(id, response, deadline)
+            }
+            Err(payload) => {
+                self.room.set(None);
+                self.end(id, Err(panicked(&*payload)))
+            }
+        }
+    }
+
+    /// The state, if no call is using the number `id`.
+    #[inline]
+    fn claim(&self, id: u16) -> io::Result<MutexGuard<'_, State>> {
+        let state = lock(&self.state);
+        if state.handlers.contains_key(&id) || state.outbox.holds(id) {
+            return Err(wire::broken("two calls have one number"));
+        }
+        Ok(state)
+    }
+
+    /// Ends a call that has no task.
+    #[inline]
+    pub(super) fn end(&self, id: u16, end: Result<Option<Bytes>>) -> io::Result<()> {
+        let mut state = self.claim(id)?;
+        state.end(id, end);
+        state.outbox.send(false);
+        Ok(())
+    }
+
+    fn spawn(
+        &mut self,
+        id: u16,
+        response: impl Future<Output = Result<Response>> + Send + 'static,
+        deadline: Option<Instant>,
+    ) -> io::Result<()> {
+        let (abort, registration) = AbortHandle::new_pair();
+        self.claim(id)?
+            .handlers
+            .insert(id, Handler { abort, credit: wire::STREAM_WINDOW, waker: None });
+        let answer = Answer { state: self.state.clone(), id, end: None };
+        tokio::spawn(
+            Abortable::new(answer.give(response, deadline), registration).in_current_span(),
+        );
+        self.spawned = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! Keeping handlers that compute from holding up their connection, and their thread.
+
+use std::task::Context;
+use std::time::{Duration, Instant};
+
+use tokio::task::coop;
+
+/// One call in this many is timed. Reading the clock costs a tenth of a short call.
+const TIMED_ONE_IN: u32 = 7;
+/// After a call that takes this long without waiting, the next ones get tasks of their own.
+const SLOW: Duration = Duration::from_micros(20);
+const SPAWNS_AFTER_SLOW: u32 = 256;
+/// Time in handlers costs one unit of tokio's cooperative budget for each of these.
+const BUDGET_UNIT: Duration = Duration::from_micros(4);
+
+#[derive(Debug, Default)]
+pub(super) struct Pacer {
+    /// Calls until the next that is timed.
+    untimed: u32,
+    /// Those get their own tasks.
+    spawning: bool,
+}
+
+impl Pacer {
+    /// Starts a call. `start` is told whether to poll it in place.
+    #[inline]
+    pub(super) fn run<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        start: impl FnOnce(&mut Context<'_>, bool) -> T,
+    ) -> T {
+        let started = (self.untimed == 0).then(Instant::now);
+        let result = start(cx, started.is_some() || !self.spawning);
+        match started {
+            Some(started) => self.note(started.elapsed(), cx),
+            None => self.untimed -= 1,
+        }
+        result
+    }
+
+    fn note(&mut self, time: Duration, cx: &mut Context<'_>) {
+        self.spawning = time >= SLOW;
+        self.untimed = if self.spawning { SPAWNS_AFTER_SLOW } else { TIMED_ONE_IN - 1 };
+        for _ in 0..(time.min(SLOW) * TIMED_ONE_IN).as_nanos() / BUDGET_UNIT.as_nanos() {
+            let _ = coop::poll_proceed(cx).map(|unit| unit.made_progress());
+        }
+    }
+}
