@@ -15,7 +15,7 @@ use super::wire::{FRAME_BYTES, Header, Kind};
 use crate::OwnedWriteHalf;
 
 /// Frames that leave together. Fewer cost more each, and more leave the peer idle while we fill them.
-const BATCH_FRAMES: usize = 16;
+const BATCH_FRAMES: usize = 32;
 /// Beyond this, those who can wait add nothing.
 const FULL_BYTES: usize = 1 << 20;
 

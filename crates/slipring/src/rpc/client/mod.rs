@@ -3,6 +3,7 @@
 mod connection;
 mod dialer;
 mod pending;
+mod task;
 
 use std::fmt::Display;
 use std::future::poll_fn;

@@ -1,0 +1,138 @@
+//! The task that reads a connection's replies.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use super::connection::{Connection, State};
+use crate::rpc::inbox::{Inbox, Message};
+use crate::rpc::wire::{self, Kind};
+use crate::rpc::{Error, ErrorKind};
+
+/// Dropping it fails the calls that are left.
+#[derive(Debug)]
+pub(super) struct Task {
+    connection: Arc<Connection>,
+    inbox: Inbox,
+    woken: Vec<Waker>,
+    cause: Option<io::Error>,
+}
+
+impl Task {
+    pub(super) fn new(connection: Arc<Connection>, inbox: Inbox) -> Self {
+        Self { connection, inbox, woken: Vec::new(), cause: None }
+    }
+
+    pub(super) async fn run(mut self) {
+        self.cause = poll_fn(|cx| self.poll(cx)).await.err();
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let connection = self.connection.clone();
+        loop {
+            let mut state = connection.state();
+            state.outbox.attend(cx.waker());
+            let taken = self.take_messages(&mut state);
+            let done = !state.open && state.unanswered == 0;
+            // Callers often call again, and their calls can then leave together.
+            let comes_back = self.woken.len() > 1;
+            let flushed = if comes_back { Ok(false) } else { state.outbox.flush() };
+            if self.woken.len() == 1 || state.unanswered == 0 {
+                self.inbox.make_way();
+            }
+            drop(state);
+            self.woken.drain(..).for_each(Waker::wake);
+            taken?;
+            if done {
+                return Poll::Ready(Ok(()));
+            } else if comes_back {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            // Replies that have arrived come before a failure to write.
+            match self.inbox.poll_fill(cx)? {
+                Poll::Ready(true) => {}
+                Poll::Ready(false) => {
+                    return Poll::Ready(Err(io::Error::other("the server closed it")));
+                }
+                Poll::Pending if flushed.as_ref().is_ok_and(|more| *more) => {}
+                Poll::Pending if !tokio::task::coop::has_budget_remaining() => {
+                    return Poll::Pending;
+                }
+                Poll::Pending => {
+                    return flushed.map_or_else(|error| Poll::Ready(Err(error)), |_| Poll::Pending);
+                }
+            }
+        }
+    }
+
+    fn take_messages(&mut self, state: &mut State) -> io::Result<()> {
+        while let Some(Message { id, kind, body }) = self.inbox.next()? {
+            if kind == Kind::GoAway {
+                tracing::debug!(target: "slipring::rpc", "the server is draining");
+                self.connection.stop_taking_calls(state);
+                continue;
+            }
+            let entry = state.calls.get_mut(id.into()).filter(|entry| entry.end.is_none());
+            let entry = entry.ok_or_else(|| wire::broken("it answered no call"))?;
+            self.woken.extend(entry.waker.take());
+            entry.end = match (kind, &mut entry.items) {
+                (Kind::Reply, None) => Some(Ok(Some(body))),
+                (Kind::Begin, None) => {
+                    (entry.items, entry.credit) = (Some(VecDeque::new()), wire::STREAM_WINDOW);
+                    continue;
+                }
+                (Kind::Item, Some(items)) if entry.credit > 0 => {
+                    entry.credit -= wire::cost(&body);
+                    items.push_back(body);
+                    continue;
+                }
+                (Kind::End, Some(_)) => Some(Ok(None)),
+                (Kind::Failure, _) => {
+                    self.inbox.forget(id);
+                    Some(Err(wire::decode_failure(&body)
+                        .ok_or_else(|| wire::broken("a failure is malformed"))?))
+                }
+                _ => return Err(wire::broken("it sent a frame out of turn")),
+            };
+            state.unanswered -= 1;
+            if entry.abandoned {
+                state.calls.remove(id.into());
+                self.connection.places.add_permits(1);
+            }
+            if state.outbox.holds(id) {
+                return Err(wire::broken("it answered before the request was whole"));
+            }
+        }
+        let is_awaited =
+            |id: u16| state.calls.get(id.into()).is_some_and(|entry| entry.end.is_none());
+        if self.inbox.begun().all(is_awaited) {
+            Ok(())
+        } else {
+            Err(wire::broken("it answered no call"))
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let cause = self.cause.as_ref().map_or("it was closed here".into(), io::Error::to_string);
+        tracing::debug!(target: "slipring::rpc", cause, "closed");
+        let error =
+            Error::after(ErrorKind::Unavailable, format_args!("the connection was lost: {cause}"));
+        let mut state = self.connection.state();
+        self.connection.stop_taking_calls(&mut state);
+        let State { outbox, calls, .. } = &mut *state;
+        for (id, entry) in calls {
+            let mut error = error.clone();
+            error.0.may_have_run = !outbox.holds(id as u16);
+            entry.end.get_or_insert(Err(error));
+            self.woken.extend(entry.waker.take());
+        }
+        outbox.close();
+        drop(state);
+        self.woken.drain(..).for_each(Waker::wake);
+    }
+}
