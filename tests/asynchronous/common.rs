@@ -12,7 +12,7 @@ use tokio::runtime;
 use tokio::time::Instant;
 
 /// Long enough for an emulated CPU. Only a failing test waits for it.
-const PATIENCE: Duration = Duration::from_secs(24);
+const PATIENCE: Duration = Duration::from_secs(240);
 
 pub(crate) fn deadline() -> Instant {
     Instant::now() + PATIENCE / 2

@@ -11,13 +11,15 @@ use tokio::task::coop;
 use super::shard::{Locked, Shard};
 use super::{Luck, Side, loan};
 
-/// A task spins in place for about as long as being woken by the driver would take: on one thread, and
-/// from a worker to a thread that is in `block_on`. Nothing else runs on its thread meanwhile.
-const SPIN_ON_WORKER: Duration = Duration::from_micros(4);
-const SPIN_OFF_WORKER: Duration = Duration::from_micros(100);
-/// After this many quick answers in a row, a task sits out one slow one: a peer that yields to its runtime.
+/// A task spins in place for about as long as being woken by the driver would take. Nothing else runs on its
+/// thread meanwhile.
+const SPIN: Duration = Duration::from_micros(4);
+/// After this many quick answers in a row, it sits out one slow one: a peer that yields to its runtime.
 const STREAK: u8 = 8;
 const SPIN_IN_STREAK: Duration = Duration::from_micros(20);
+/// A multi-thread runtime's `block_on` has a thread to itself, and waking that is slow. It spins for as long as
+/// the settings allow, up to this.
+const SPIN_OFF_WORKER: Duration = Duration::from_micros(200);
 /// Polls between two readings of the clock.
 const POLLS_PER_READING: u32 = 2;
 
@@ -99,7 +101,10 @@ impl Endpoint {
             }
         };
         if matches!(result, Err(Error::WouldBlock)) && luck.dares() {
-            result = self.spin(&mut shard, luck, attempt)?;
+            result = self.spin(&mut shard, luck, &mut attempt)?;
+            if matches!(result, Err(Error::WouldBlock)) && self.is_off_worker() {
+                (shard, result) = self.spin_on(shard, attempt)?;
+            }
             luck.note(!matches!(result, Err(Error::WouldBlock)));
         }
         if matches!(result, Err(Error::WouldBlock)) {
@@ -142,7 +147,7 @@ impl Endpoint {
                 }
             }
             let now = Instant::now();
-            let end = deadline.get_or_insert_with(|| now + self.longest_spin());
+            let end = deadline.get_or_insert_with(|| now + SPIN.min(self.shard.pool.settings.spin));
             if now >= *end {
                 if std::mem::take(&mut luck.streak) < STREAK {
                     return Ok(Err(Error::WouldBlock));
@@ -152,9 +157,35 @@ impl Endpoint {
         }
     }
 
-    fn longest_spin(&self) -> Duration {
-        let off_worker = self.shard.pool.has_workers && tokio::task::try_id().is_none();
-        self.shard.pool.settings.spin.min(if off_worker { SPIN_OFF_WORKER } else { SPIN_ON_WORKER })
+    fn is_off_worker(&self) -> bool {
+        self.shard.pool.has_workers && tokio::task::try_id().is_none()
+    }
+
+    /// Goes on spinning, and in between lets go of the lock and the core. The peer may need either.
+    #[cold]
+    fn spin_on<'a, T>(
+        &'a self,
+        mut shard: Locked<'a>,
+        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
+    ) -> io::Result<(Locked<'a>, Result<T>)> {
+        let deadline = Instant::now() + SPIN_OFF_WORKER.min(self.shard.pool.settings.spin);
+        while !shard.has_woken() && Instant::now() < deadline {
+            drop(shard);
+            std::thread::yield_now();
+            shard = self.shard.lock();
+            shard.note_use();
+            // Another thread may have taken our event.
+            let result = match attempt(shard.context()?, self.channel) {
+                Err(Error::WouldBlock) => {
+                    self.spin(&mut shard, &mut Luck::default(), &mut attempt)?
+                }
+                result => result,
+            };
+            if !matches!(result, Err(Error::WouldBlock)) {
+                return Ok((shard, result));
+            }
+        }
+        Ok((shard, Err(Error::WouldBlock)))
     }
 
     /// Waits until the channel works.
