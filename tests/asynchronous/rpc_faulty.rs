@@ -60,14 +60,18 @@ async fn say(address: &str, bytes: &[u8], then_finish: bool) -> Vec<u8> {
 fn wire_format_is_as_documented() {
     on_each_runtime(async || {
         let (_server, address, _) = server().await;
-        let said =
-            say(&address, &[hello(1), call(3, b"echo", b"hi"), call(0, b"x", b"")].concat(), true)
-                .await;
+        let mut stream = Stream::connect(address).await.unwrap();
         let failure = [&[2, 1, 0, 0, 0, 0][..], b"the server has no method \"x\""].concat();
-        assert_eq!(
-            said,
-            [hello(1), frame(3, REPLY, false, b"hi"), frame(0, FAILURE, false, &failure)].concat()
-        );
+        for (sent, expected) in [
+            (hello(1), hello(1)),
+            (call(3, b"echo", b"hi"), frame(3, REPLY, false, b"hi")),
+            (call(0, b"x", b""), frame(0, FAILURE, false, &failure)),
+        ] {
+            let mut said = vec![0; expected.len()];
+            stream.write_all(&sent).await.unwrap();
+            stream.read_exact(&mut said).await.unwrap();
+            assert_eq!(said, expected);
+        }
     });
 }
 

@@ -17,7 +17,11 @@ trap ': </dev/tcp/192.0.2.1/7472' EXIT
 # No transport is named: the handshake must pass over shm and prove verbs.
 run() {
     echo "slipring perf $*"
-    slipring perf "$@" --peer 192.0.2.1:7471 | tee /run/report
+    local tries=0
+    # By chance a long WRITE can use up the adapter's seven tries. That rightly ends a bare ring.
+    until slipring perf "$@" --peer 192.0.2.1:7471 2>&1 | tee /run/report; do
+        [ "$1" = ring ] && grep -q 'adapter does not answer' /run/report && ((++tries < 5)) || exit
+    done
     # Under loss Soft-RoCE sometimes fails a READ, and a channel may then end on TCP.
     grep -qE '^(transport +verbs|moved)' /run/report
     grep -q 'shm: the peer is on another host' /run/report

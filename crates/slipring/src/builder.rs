@@ -120,7 +120,7 @@ impl Builder {
     ///
     /// A client whose greeting is not understood connects again as plain TCP, unless it requires shared
     /// memory or verbs. So the server first sees one or two connections with nonsense on them. If it ignores that in
-    /// silence, the client waits for [`connect_timeout`](Self::connect_timeout).
+    /// silence, the client waits for [`connect_timeout`](Self::connect_timeout). Falling back needs the runtime's timers.
     pub fn plain_tcp(self, allowed: bool) -> Self {
         Self { plain_tcp: allowed, ..self }
     }

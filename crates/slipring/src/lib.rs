@@ -47,6 +47,7 @@ pub mod rpc;
 mod stream;
 #[cfg(feature = "tonic")]
 pub mod tonic;
+mod usher;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,28 +1,22 @@
 //! Accepting streams, and draining them.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, io};
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use slipring_channel::{self as channel, Arrival};
-use tokio::io::unix::AsyncFd;
-use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
+use slipring_channel as channel;
+use tokio::net::{ToSocketAddrs, lookup_host};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::reactor::{Pool, watch_fd};
-use crate::stream::Ticket;
+use crate::reactor::Pool;
+use crate::usher::{self, Unaccepted};
 use crate::{Builder, Stream};
 
-/// Streams that are ready to be accepted. About as many again can be on their way.
-const BACKLOG: usize = 1024;
 /// How often a drain looks whether dropped streams have delivered everything.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 
@@ -35,7 +29,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// longer replace a broken socket.
 pub struct Listener {
     shared: Arc<Shared>,
-    ready: Pin<Box<async_channel::Receiver<Unaccepted>>>,
+    ready: Pin<Box<async_channel::Receiver<Unaccepted<Stream>>>>,
 }
 
 struct Shared {
@@ -73,16 +67,8 @@ impl Listener {
             &pool.settings.options,
             builder.plain_tcp,
         )?);
-        let ((tickets, ticket), (sender, ready)) =
-            (watch::channel(()), async_channel::bounded(BACKLOG));
-        let closing = CancellationToken::new();
-        let usher = Usher {
-            bell: watch_fd(port.as_fd().try_clone_to_owned()?)?,
-            port: port.clone(),
-            pool: pool.clone(),
-            ticket,
-        };
-        tokio::spawn(usher.run(sender, closing.clone()));
+        let ((tickets, ticket), closing) = (watch::channel(()), CancellationToken::new());
+        let ready = usher::start(port.clone(), pool.clone(), ticket, closing.clone())?;
         tracing::debug!(target: "slipring", address = %port.local_addr(), "listening");
         let shared = Arc::new(Shared { port, pool, tickets, closing: closing.drop_guard() });
         Ok(Self { shared, ready: Box::pin(ready) })
@@ -108,12 +94,12 @@ impl Listener {
     }
 
     /// Frees the port, and waits until the process can exit with nothing lost: every stream from this
-    /// listener has been dropped, and what was written has been delivered.
+    /// listener has been dropped, and no dropped stream with its runtime and settings is still delivering.
     ///
     /// Clients that have already connected can still be accepted through a clone, and are otherwise reset. Ending the streams is up
     /// to their protocol, so start its graceful shutdown too. At `deadline` it gives
-    /// [`TimedOut`](io::ErrorKind::TimedOut), and leaves them running. If a peer failed meanwhile before
-    /// it had everything, it gives [`BrokenPipe`](io::ErrorKind::BrokenPipe).
+    /// [`TimedOut`](io::ErrorKind::TimedOut), and leaves them running. If a dropped stream fails
+    /// meanwhile with data undelivered, it gives [`BrokenPipe`](io::ErrorKind::BrokenPipe).
     ///
     /// # Cancel safety
     /// Once it has been polled, the port is free. Dropping it only ends the wait.
@@ -188,74 +174,5 @@ impl Clone for Listener {
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Listener").field("local", &self.shared.port.local_addr()).finish()
-    }
-}
-
-/// Dropping it resets the stream, as TCP does, so that its client does not think that it was served.
-struct Unaccepted(Option<Stream>);
-
-impl Unaccepted {
-    fn accept(mut self) -> Stream {
-        self.0.take().expect("it has its stream until now")
-    }
-}
-
-impl Drop for Unaccepted {
-    fn drop(&mut self) {
-        self.0
-            .take()
-            .into_iter()
-            .for_each(|stream| stream.reset("its listener closed before accepting"));
-    }
-}
-
-/// The task that turns arrivals into streams, so that a client need not wait for `accept`.
-struct Usher {
-    port: Arc<channel::Listener>,
-    bell: AsyncFd<OwnedFd>,
-    pool: Arc<Pool>,
-    ticket: Ticket,
-}
-
-impl Usher {
-    async fn run(self, ready: async_channel::Sender<Unaccepted>, closing: CancellationToken) {
-        let (mut opening, mut open) = (FuturesUnordered::new(), true);
-        while open || !opening.is_empty() {
-            tokio::select! {
-                () = ready.closed() => return,
-                Some(()) = opening.next() => continue,
-                () = closing.cancelled(), if open => open = false,
-                rung = self.bell.readable(), if open && opening.len() < BACKLOG => match rung {
-                    Ok(mut rung) => rung.clear_ready(),
-                    Err(_) => return,
-                },
-            }
-            opening.extend(self.port.take().map(|arrival| async {
-                match self.open(arrival).await {
-                    Ok(stream) => _ = ready.send(Unaccepted(Some(stream))).await,
-                    Err(error) => tracing::warn!(target: "slipring", %error, "lost a client"),
-                }
-            }));
-        }
-    }
-
-    async fn open(&self, arrival: Arrival) -> io::Result<Stream> {
-        let ticket = Some(self.ticket.clone());
-        match arrival {
-            Arrival::Caller(caller) => {
-                let endpoint = self.pool.open(|context| context.admit(caller))?;
-                let status = endpoint.established().await?;
-                Stream::on_channel(endpoint, &status, ticket)
-            }
-            Arrival::Plain(socket, peer) => {
-                socket.set_nonblocking(true)?;
-                Stream::on_socket(
-                    TcpStream::from_std(socket)?,
-                    peer,
-                    "the client is plain TCP".into(),
-                    ticket,
-                )
-            }
-        }
     }
 }

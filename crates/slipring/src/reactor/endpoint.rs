@@ -49,7 +49,7 @@ impl Endpoint {
     ) -> io::Result<T> {
         let mut shard = self.shard.lock();
         shard.note_use();
-        let context = shard.context()?;
+        let context = shard.context_for(self.channel)?;
         let result = act(context, self.channel);
         context.flush()?;
         shard.note_write(self.channel);
@@ -92,14 +92,7 @@ impl Endpoint {
         shard.note_use();
         old_waker = shard.take_waker(self.channel, side);
 
-        let mut result = match shard.context() {
-            Ok(context) => attempt(context, self.channel),
-            Err(error) => {
-                // The peer must not take a stream that we could not finish for a whole one.
-                let _ = shard.state.context.abort(self.channel, "its runtime has shut down");
-                return Poll::Ready(Err(error));
-            }
-        };
+        let mut result = attempt(shard.context_for(self.channel)?, self.channel);
         if matches!(result, Err(Error::WouldBlock)) && luck.dares() {
             result = self.spin(&mut shard, luck, &mut attempt)?;
             if matches!(result, Err(Error::WouldBlock)) && self.is_off_worker() {
@@ -175,7 +168,7 @@ impl Endpoint {
             shard = self.shard.lock();
             shard.note_use();
             // Another thread may have taken our event.
-            let result = match attempt(shard.context()?, self.channel) {
+            let result = match attempt(shard.context_for(self.channel)?, self.channel) {
                 Err(Error::WouldBlock) => {
                     self.spin(&mut shard, &mut Luck::default(), &mut attempt)?
                 }

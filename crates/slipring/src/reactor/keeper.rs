@@ -5,7 +5,6 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::time::{
@@ -59,14 +58,13 @@ pub(super) async fn keep(Service(shard): &Service) -> io::Result<()> {
             continue;
         }
         let just_fell_asleep = std::mem::take(&mut locked.state.kept);
-        if Arc::strong_count(shard) > Service::COUNT || locked.context()?.usage().channels > 0 {
-            continue;
-        } else if just_fell_asleep {
-            shard.timer.set(RETIRE_AFTER);
+        if locked.context()?.usage().channels > 0 {
             continue;
         }
+        // Under the lock, so that it cannot replace a sooner time.
+        shard.timer.set(RETIRE_AFTER);
         drop(locked);
-        if shard.pool.retire(shard) {
+        if !just_fell_asleep && shard.pool.retire(shard) {
             return Ok(());
         }
     }

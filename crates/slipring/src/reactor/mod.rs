@@ -56,8 +56,17 @@ pub(crate) struct Pool {
     name: Name,
     pub(crate) settings: Settings,
     has_workers: bool,
-    /// One place for each worker, and the place whose turn is next. Their tasks own the shards.
-    shards: Mutex<(Vec<Weak<Shard>>, usize)>,
+    shards: Mutex<Shards>,
+}
+
+#[derive(Debug)]
+struct Shards {
+    /// One for each worker. Their own tasks keep them alive.
+    places: Vec<Weak<Shard>>,
+    /// The place whose turn is next.
+    turn: usize,
+    /// Dropped streams that lost data in shards that have retired.
+    undelivered: u64,
 }
 
 impl Pool {
@@ -80,7 +89,11 @@ impl Pool {
             name,
             settings: builder.settle()?,
             has_workers: runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
-            shards: Mutex::new(((0..places).map(|_| Weak::new()).collect(), 0)),
+            shards: Mutex::new(Shards {
+                places: (0..places).map(|_| Weak::new()).collect(),
+                turn: 0,
+                undelivered: 0,
+            }),
         });
         pools.push(Arc::downgrade(&pool));
         Ok(pool)
@@ -88,7 +101,7 @@ impl Pool {
 
     /// The next shard in turn. It does not retire while anyone but its own tasks holds it.
     fn shard(self: &Arc<Self>) -> io::Result<Arc<Shard>> {
-        let (places, turn) = &mut *lock(&self.shards);
+        let Shards { places, turn, .. } = &mut *lock(&self.shards);
         let index = std::mem::replace(turn, (*turn + 1) % places.len());
         if let Some(shard) = places[index].upgrade().filter(|shard| shard.lock().context().is_ok())
         {
@@ -101,12 +114,19 @@ impl Pool {
 
     /// Forgets a shard that only its own tasks hold. Returns whether that was so.
     fn retire(&self, shard: &Arc<Shard>) -> bool {
-        let (places, _) = &mut *lock(&self.shards);
-        let unused = Arc::strong_count(shard) == Service::COUNT;
-        let is_its_place =
-            |place: &&mut Weak<Shard>| unused && place.as_ptr() == Arc::as_ptr(shard);
-        places.iter_mut().filter(is_its_place).for_each(|place| *place = Weak::new());
-        unused
+        let Shards { places, undelivered, .. } = &mut *lock(&self.shards);
+        if Arc::strong_count(shard) > Service::COUNT {
+            return false;
+        }
+        let usage = shard.lock().state.context.usage();
+        if usage.channels == 0 {
+            *undelivered += usage.undelivered;
+            places
+                .iter_mut()
+                .filter(|place| place.as_ptr() == Arc::as_ptr(shard))
+                .for_each(|place| *place = Weak::new());
+        }
+        usage.channels == 0
     }
 
     /// Fails if the settings could never work.
@@ -124,8 +144,11 @@ impl Pool {
 
     /// Dropped streams: how many would lose data if the process exited now, and how many have lost some.
     pub(crate) fn lingering(&self) -> (usize, u64) {
-        let shards = Vec::from_iter(lock(&self.shards).0.iter().filter_map(Weak::upgrade));
-        let usages = shards.iter().map(|shard| shard.lock().state.context.usage());
-        usages.fold((0, 0), |sum, usage| (sum.0 + usage.lingering, sum.1 + usage.undelivered))
+        let Shards { places, undelivered, .. } = &*lock(&self.shards);
+        let usages =
+            places.iter().filter_map(Weak::upgrade).map(|shard| shard.lock().state.context.usage());
+        usages.fold((0, *undelivered), |sum, usage| {
+            (sum.0 + usage.lingering, sum.1 + usage.undelivered)
+        })
     }
 }

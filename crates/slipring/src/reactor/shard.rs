@@ -192,6 +192,16 @@ impl Locked<'_> {
         Ok(&mut self.state.context)
     }
 
+    /// The context, for an operation on `channel`. If that cannot go on, its peer must not take what it has
+    /// for the whole.
+    #[inline(always)]
+    pub(super) fn context_for(&mut self, channel: Channel) -> io::Result<&mut Context> {
+        if self.state.closed {
+            let _ = self.state.context.abort(channel, "its runtime has shut down");
+        }
+        self.context()
+    }
+
     /// Notes that the driver is not asleep.
     #[inline]
     pub(super) fn set_polling(&mut self) {

@@ -42,7 +42,7 @@ impl Stream {
                 context.limit_connecting(channel, limit).map(|()| channel)
             })?;
             let error = match endpoint.established().await {
-                Ok(status) => return Self::on_channel(endpoint, &status, None),
+                Ok(status) => return Self::on_channel(endpoint.into(), &status, None),
                 // One that has finished a handshake is not plain.
                 Err(error) if !may_be_plain || endpoint.status()?.peer_addr.is_some() => {
                     return Err(error);

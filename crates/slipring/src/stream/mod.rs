@@ -34,7 +34,8 @@ enum Carrier<H> {
 ///
 /// - A write leaves at once. Flushing does nothing.
 /// - `shutdown` ends our direction, and waits until what was written would outlive this process.
-/// - Dropping it never waits. What was written still arrives, while the process lives.
+/// - Dropping it never waits. What was written still arrives, while the process lives. After its
+///   runtime has shut down, that waits until the runtime's other streams have been dropped too.
 /// - A peer that dies gives an error, never a clean end.
 ///
 /// # Cancel safety
@@ -59,12 +60,11 @@ impl Stream {
 
     /// `status` is that of the channel when it had come to work.
     pub(crate) fn on_channel(
-        endpoint: Endpoint,
+        endpoint: Arc<Endpoint>,
         status: &slipring_channel::Status,
         ticket: Option<Ticket>,
     ) -> io::Result<Self> {
         let about = About::channel(status, ticket)?;
-        let endpoint = Arc::new(endpoint);
         Ok(Self::new(Carrier::Channel(endpoint.clone()), Carrier::Channel(endpoint), about))
     }
 
@@ -93,7 +93,7 @@ impl Stream {
     }
 
     /// Ends it so that the peer gets an error, and not a clean end.
-    pub(crate) fn reset(self, why: &'static str) {
+    pub(crate) fn abort(self, why: &'static str) {
         match &self.reader.carrier {
             Carrier::Channel(endpoint) => endpoint.end(Some(why)),
             Carrier::Plain(half) => _ = rustix::net::connect_unspec(half.as_ref()),

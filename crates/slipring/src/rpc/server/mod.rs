@@ -22,8 +22,8 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Runs a [`Router`](super::Router), or any tower service, for all clients of a listener.
 ///
 /// Each connection gets a clone of the service. A call starts on its connection's task, which saves a spawn
-/// when it can be answered at once, and moves to a task of its own when it has to wait. After one that computes
-/// for long without waiting, the next ones get their own tasks from the start.
+/// when it can be answered at once, and moves to a task of its own when it has to wait. Some calls are timed:
+/// while they compute for long without waiting, nearly all get their own tasks from the start.
 #[derive(Debug)]
 #[must_use]
 pub struct Server<S> {
@@ -97,7 +97,7 @@ pub struct Running {
 
 impl Running {
     /// Frees the port, asks each client to take new calls elsewhere, and waits for those under way. When it
-    /// succeeds, every call has been answered and the process can exit.
+    /// succeeds, every call of a client that is still there has been answered, and the process can exit.
     ///
     /// At `deadline` it cancels what is left, and gives [`TimedOut`](io::ErrorKind::TimedOut). A client whose
     /// runtime does not run keeps it waiting until then.
