@@ -109,3 +109,18 @@ fn guarded_memory_lies_between_pages_that_cannot_be_touched() {
         );
     }
 }
+
+#[test]
+fn long_copy_is_whole_wherever_its_ends_lie_in_their_pages() {
+    let bytes = Vec::from_iter((0..10_001).map(|index| (index % 251) as u8));
+    let (from, to) = (Memory::new(20_000).unwrap(), Memory::new(20_000).unwrap());
+    from.write(8, &bytes);
+    for offset in 0..100 {
+        to.write(0, &[0; 20_000]);
+        to.write_view(offset, from.view(8, bytes.len()));
+        assert!(
+            to.view(offset, bytes.len() + 1).to_vec() == [&bytes[..], &[0]].concat(),
+            "at {offset}"
+        );
+    }
+}

@@ -15,6 +15,9 @@ use zerocopy::FromBytes;
 
 type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
 
+/// For more than this, glibc may copy with `rep movsb`.
+const PIECE_BYTES: usize = 2048;
+
 /// Copies `len` bytes.
 ///
 /// # Safety
@@ -22,9 +25,20 @@ type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c
 #[inline]
 pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     static MEMMOVE: Memmove = libc::memmove;
-    // SAFETY: the static is initialized, and the caller vouches for both ranges. Loading the
-    // pointer as volatile hides which foreign function is called.
-    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
+    // SAFETY: the static is initialized. Loading it as volatile hides which foreign function is called.
+    let memmove = unsafe { (&raw const MEMMOVE).read_volatile() };
+    // On some AMD processors `rep movsb` is many times slower when the destination lies a few bytes further
+    // into its page than the source. A large `Vec` and a message in a block of its own are just so.
+    let ahead = to.addr().wrapping_sub(from.addr());
+    if len <= PIECE_BYTES || !(1..64).contains(&(ahead % 4096)) || ahead < len {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { memmove(to.cast(), from.cast(), len) };
+        return;
+    }
+    for done in (0..len).step_by(PIECE_BYTES) {
+        // SAFETY: each piece lies within both ranges.
+        unsafe { memmove(to.add(done).cast(), from.add(done).cast(), PIECE_BYTES.min(len - done)) };
+    }
 }
 
 /// The widest load that every CPU of the target has.
