@@ -92,9 +92,12 @@ fn server_that_echoes_the_clients_proof_is_not_trusted() {
     let now = Instant::now();
     let [client, mirror] = sides(&Network::new(1), keyed(&[1; 16]), Options::default());
     let mut client = Handshake::new(client, now);
-    for _greeting_then_proof in 0..2 {
+    // The greeting gets another nonce, or it would be taken for an echo server's.
+    for change in [1, 0] {
         assert!(client.poll(now).is_none());
-        rustix::io::write(&mirror.stream, &drain(&mirror.stream)).unwrap();
+        let mut said = drain(&mirror.stream);
+        *said.last_mut().unwrap() ^= change;
+        rustix::io::write(&mirror.stream, &said).unwrap();
     }
     assert!(matches!(client.poll(now), Some(Err(Error::NotAdmitted(_)))));
 }
