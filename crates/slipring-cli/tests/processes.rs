@@ -218,4 +218,9 @@ fn unprivileged_user_fits_the_usual_memlock_limit_and_is_told_of_a_lower_one() {
         let error = complaint(under(16, layer, "64"), 1);
         assert!(error.contains("memlock limit") && error.contains("`ulimit -l`"), "{error}");
     }
+    let error = complaint(under(64, "ring", "64"), 1);
+    assert!(
+        error.contains("the memlock limit is 65536 bytes; raise it with `ulimit -l`"),
+        "{error}"
+    );
 }
