@@ -88,7 +88,7 @@ impl Registry {
         Error::Unavailable(format!(
             "the budget of {} bytes of registered memory is spent; raise the memlock limit \
              (`ulimit -l`) or memory_budget",
-            self.budget.locked_limit
+            self.budget.locked_limit(Need::Essential)
         ))
     }
 

@@ -11,6 +11,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 pub(crate) struct Meters {
     mapped: Arc<AtomicUsize>,
     locked: Arc<AtomicUsize>,
+    /// The highest limit on `locked` that a context has had.
+    most_locked: Arc<AtomicUsize>,
 }
 
 /// Bytes that are counted until this is dropped.
@@ -46,14 +48,16 @@ pub(crate) enum Need {
 pub(crate) struct Budget {
     meters: Meters,
     mapped_limit: usize,
-    pub(crate) locked_limit: usize,
+    locked_limit: usize,
 }
 
 impl Budget {
     pub(crate) fn new(meters: Meters, bytes: usize, memlock: Option<usize>) -> Self {
         // The rest of the limit is for the adapter's own queues.
         let lockable = memlock.map_or(usize::MAX, |limit| limit / 4 * 3);
-        Self { meters, mapped_limit: bytes, locked_limit: bytes.min(lockable) }
+        let locked_limit = bytes.min(lockable);
+        meters.most_locked.fetch_max(locked_limit, Relaxed);
+        Self { meters, mapped_limit: bytes, locked_limit }
     }
 
     /// This process's limit on locked memory, if one binds it.
@@ -68,9 +72,17 @@ impl Budget {
         (self.locked_limit / 16).clamp(32 << 10, 4 << 20)
     }
 
+    /// What is essential may use the process's largest budget. Otherwise one context, well within its
+    /// own, could keep another with a smaller one from connecting at all.
+    pub(crate) fn locked_limit(&self, need: Need) -> usize {
+        match need {
+            Need::Essential => self.meters.most_locked.load(Relaxed),
+            Need::Speed => self.locked_limit - self.locked_limit / 4,
+        }
+    }
+
     pub(crate) fn lock(&self, bytes: usize, need: Need) -> Option<Charge> {
-        let reserve = if need == Need::Speed { self.locked_limit / 4 } else { 0 };
-        Charge::within(&self.meters.locked, bytes, self.locked_limit - reserve)
+        Charge::within(&self.meters.locked, bytes, self.locked_limit(need))
     }
 
     /// Counts memory that we can do without.
@@ -87,5 +99,22 @@ impl Budget {
     #[inline]
     pub(crate) fn is_spent(&self) -> bool {
         self.meters.mapped.load(Relaxed) > self.mapped_limit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn context_with_a_small_budget_can_make_a_lane_beside_one_with_a_large_budget() {
+        let meters = Meters::default();
+        let small = Budget::new(meters.clone(), 1 << 20, None);
+        assert!(small.lock(2 << 20, Need::Essential).is_none());
+        let large = Budget::new(meters, 64 << 20, None);
+        let _rings = large.lock(48 << 20, Need::Speed).unwrap();
+        assert!(small.lock(4096, Need::Speed).is_none());
+        assert!(small.lock(4096, Need::Essential).is_some());
+        assert!(small.lock(17 << 20, Need::Essential).is_none());
     }
 }
