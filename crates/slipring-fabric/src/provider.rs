@@ -35,6 +35,8 @@ pub struct Capabilities {
     pub immediate_data: bool,
     /// The two atomics work.
     pub atomics: bool,
+    /// It has memory windows: see [`Provider::bind`].
+    pub memory_windows: bool,
     /// A peer's work proceeds only while this side polls, and all of it wakes [`Provider::fd`].
     pub polled_target: bool,
     /// The local destination of a READ needs [`Access::REMOTE_WRITE`], as on iWARP.
@@ -65,6 +67,7 @@ impl Capabilities {
             acknowledged: false,
             immediate_data: false,
             atomics: false,
+            memory_windows: false,
             polled_target: false,
             read_needs_remote_write: false,
             reads_end_early: false,
@@ -86,6 +89,8 @@ pub struct Depths {
     /// Posted receives.
     pub receive: usize,
 }
+
+const NO_WINDOWS: Error = Error::Invalid("this provider has no memory windows");
 
 /// A list of requests that was not wholly accepted.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -114,6 +119,18 @@ pub trait Provider: Send {
 
     /// Revokes a region. Once this succeeds, no peer can reach the memory.
     fn deregister(&mut self, region: RegionId) -> Result<()>;
+
+    /// Posts a signaled request that opens `range` to the peer of `queue` alone. Its region needs
+    /// [`Access::BIND`]. The returned place works from the request's completion, until it is unbound or the
+    /// queue pair ends.
+    fn bind(&mut self, _queue: QueueId, _range: Local, _access: Access, _token: u64) -> Result<Remote> {
+        Err(NO_WINDOWS)
+    }
+
+    /// Posts a signaled request that revokes a key from [`bind`](Self::bind). A later one may have that key.
+    fn unbind(&mut self, _queue: QueueId, _key: u32, _token: u64) -> Result<()> {
+        Err(NO_WINDOWS)
+    }
 
     /// Posts `works` in order, behind one doorbell.
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused>;

@@ -95,6 +95,14 @@ impl Provider for AnyProvider {
         forward!(&mut self.0, deregister(region))
     }
 
+    fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
+        forward!(&mut self.0, bind(queue, range, access, token))
+    }
+
+    fn unbind(&mut self, queue: QueueId, key: u32, token: u64) -> Result<()> {
+        forward!(&mut self.0, unbind(queue, key, token))
+    }
+
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
         forward!(&mut self.0, post(queue, works))
     }

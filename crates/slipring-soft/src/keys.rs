@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use slipring_fabric::{Access, Error, Local, Memory, RegionId, Remote, Result, View};
+use slipring_fabric::{Access, Error, Local, Memory, QueueId, RegionId, Remote, Result, View};
 
 #[derive(Debug)]
 struct Entry {
@@ -11,11 +11,21 @@ struct Entry {
     key: u32,
 }
 
+/// Part of a region, for the peer of one queue pair.
+#[derive(Debug)]
+struct Window {
+    queue: QueueId,
+    range: Local,
+    /// None, until its binding has been carried out.
+    access: Access,
+}
+
 /// Regions by name and by key. A peer addresses a region from zero, so no pointer is revealed.
 #[derive(Debug, Default)]
 pub(crate) struct Keys {
     regions: BTreeMap<RegionId, Entry>,
     by_key: BTreeMap<u32, RegionId>,
+    windows: BTreeMap<u32, Window>,
 }
 
 impl Keys {
@@ -24,19 +34,55 @@ impl Keys {
         &mut self,
         memory: &Memory,
         mut access: Access,
-        mut key: u32,
+        key: u32,
     ) -> Result<(RegionId, Remote)> {
         if access.writes() && !memory.is_writable() {
             return Err(Error::Invalid("read-only memory cannot be registered for writing"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
-        while key == 0 || self.by_key.contains_key(&key) {
-            key = key.wrapping_add(1);
-        }
-        let id = RegionId::fresh();
+        let (id, key) = (RegionId::fresh(), self.free_key(key));
         self.regions.insert(id, Entry { memory: memory.clone(), access, key });
         self.by_key.insert(key, id);
         Ok((id, Remote { key, address: 0 }))
+    }
+
+    fn free_key(&self, mut key: u32) -> u32 {
+        while key == 0 || self.by_key.contains_key(&key) || self.windows.contains_key(&key) {
+            key = key.wrapping_add(1);
+        }
+        key
+    }
+
+    /// Takes the lowest free key for a window that is not yet open.
+    pub(crate) fn reserve_window(&mut self, queue: QueueId, range: Local) -> Remote {
+        let key = self.free_key(1);
+        self.windows.insert(key, Window { queue, range, access: Access::empty() });
+        Remote { key, address: range.offset as u64 }
+    }
+
+    /// Opens a window, or with `None` frees its key.
+    pub(crate) fn set_window(&mut self, key: u32, access: Option<Access>) {
+        match (access, self.windows.get_mut(&key)) {
+            (Some(access), Some(window)) => window.access = access,
+            _ => _ = self.windows.remove(&key),
+        }
+    }
+
+    pub(crate) fn free_windows(&mut self, queue: QueueId) {
+        self.windows.retain(|_, window| window.queue != queue);
+    }
+
+    pub(crate) fn has_window_on(&self, region: RegionId) -> bool {
+        self.windows.values().any(|window| window.range.region == region)
+    }
+
+    /// Like [`resolve`](Self::resolve), for a request on `queue`, which may name a window.
+    pub(crate) fn resolve_on(&self, queue: QueueId, at: Remote, len: usize, need: Access) -> Option<Local> {
+        let Some(window) = self.windows.get(&at.key) else { return self.resolve(at, len, need) };
+        let local = Local { offset: at.address.try_into().ok()?, len, ..window.range };
+        let skipped = local.offset.checked_sub(window.range.offset)?;
+        let inside = skipped.checked_add(len).is_some_and(|end| end <= window.range.len);
+        (inside && window.queue == queue && window.access.contains(need)).then_some(local)
     }
 
     pub(crate) fn remove(&mut self, region: RegionId) -> Result<()> {
@@ -77,14 +123,10 @@ impl Keys {
     }
 
     /// Replaces the word at `at` for a peer, and returns what it held.
-    pub(crate) fn atomic(&self, at: Remote, update: impl FnOnce(u64) -> u64) -> Option<u64> {
+    pub(crate) fn atomic(&self, at: Remote, update: impl Fn(u64) -> u64) -> Option<u64> {
         let local = self.resolve(at, 8, Access::REMOTE_ATOMIC)?;
         let memory = self.memory(local, Access::REMOTE_ATOMIC)?;
-        local.offset.is_multiple_of(8).then(|| {
-            let old = memory.observe(local.offset);
-            memory.publish(local.offset, update(old));
-            old
-        })
+        memory.pointer_to(local.offset, 8).addr().is_multiple_of(8).then(|| memory.update(local.offset, update))
     }
 }
 

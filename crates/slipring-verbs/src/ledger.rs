@@ -81,6 +81,8 @@ pub(crate) struct Ledger {
     next: usize,
     /// In an ordered queue, how many slots before `next` are not yet released.
     held: usize,
+    /// In an ordered queue, how many slots have ever been released.
+    released: u64,
 }
 
 impl Ledger {
@@ -94,7 +96,7 @@ impl Ledger {
             closed: AtomicBool::new(false),
         };
         let (regions, uses) = (vec![None; depth].into(), vec![0; depth].into());
-        Self { board: Arc::new(board), regions, uses, next: 0, held: 0 }
+        Self { board: Arc::new(board), regions, uses, next: 0, held: 0, released: 0 }
     }
 
     pub(crate) fn board(&self) -> &Arc<Board> {
@@ -103,6 +105,11 @@ impl Ledger {
 
     pub(crate) fn depth(&self) -> usize {
         self.regions.len()
+    }
+
+    /// In an ordered queue, how many slots have ever been released, and how many taken.
+    pub(crate) fn counts(&self) -> (u64, u64) {
+        (self.released, self.released + self.held as u64)
     }
 
     fn is_busy(&self, index: usize) -> bool {
@@ -156,7 +163,7 @@ impl Ledger {
                 break;
             }
             self.regions[oldest] = None;
-            self.held -= 1;
+            (self.held, self.released) = (self.held - 1, self.released + 1);
         }
     }
 

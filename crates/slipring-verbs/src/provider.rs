@@ -5,8 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::event::epoll;
 use slipring_fabric::{Capabilities, Event, Local, Provider, QueueId, RegionId, Work};
-use slotmap::SlotMap;
+use slotmap::{SecondaryMap, SlotMap};
 
+use crate::window::WindowCache;
 use crate::{
     Access, AsyncEvent, CompletionChannel, CompletionQueue, Error, Failure, Memory, MemoryRegion,
     Outcome, Port, ProtectionDomain, QueueMaker, QueuePair, Refused, Remote, Request, Result,
@@ -23,6 +24,7 @@ const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, SOFT_IWARP];
 pub struct Verbs {
     queues: SlotMap<QueueId, QueuePair>,
     by_number: BTreeMap<u32, QueueId>,
+    windows: SecondaryMap<QueueId, WindowCache>,
     regions: BTreeMap<RegionId, MemoryRegion>,
     completions: CompletionQueue,
     channel: CompletionChannel,
@@ -61,6 +63,7 @@ impl Verbs {
         capabilities.acknowledged = !limits.iwarp;
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
+        capabilities.memory_windows = limits.memory_windows;
         capabilities.read_needs_remote_write = limits.iwarp;
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
         capabilities.needs_cpu = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);
@@ -72,6 +75,7 @@ impl Verbs {
         Ok(Self {
             queues: SlotMap::with_key(),
             by_number: BTreeMap::new(),
+            windows: SecondaryMap::new(),
             regions: BTreeMap::new(),
             maker: QueueMaker::new(&domain, &port, &completions),
             completions,
@@ -138,6 +142,7 @@ impl Verbs {
 
     fn remove(&mut self, id: QueueId) -> Option<QueuePair> {
         let queue = self.queues.get_mut(id)?;
+        self.windows.remove(id);
         // Destruction may purge its completions, and the shared receives in them would be lost.
         if queue.has_shared_receives() && queue.fail().is_ok() {
             while let Ok(Some(event)) = self.next_completion() {
@@ -169,10 +174,24 @@ impl Provider for Verbs {
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
         self.shared_receives.iter_mut().for_each(SharedReceiveQueue::release_finished);
-        if self.regions.get(&region).ok_or(NO_REGION)?.is_shared() {
+        let held = self.regions.get(&region).ok_or(NO_REGION)?;
+        if held.is_shared() {
+            self.windows.iter_mut().for_each(|(id, windows)| windows.trim(&self.queues[id]));
+        }
+        if held.is_shared() {
             return Err(Error::RegionBusy);
         }
         self.regions.remove(&region).ok_or(NO_REGION)?.deregister().map(drop)
+    }
+
+    fn bind(&mut self, id: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
+        let (queue, range) = (self.queues.get_mut(id).ok_or(NO_QUEUE)?, slice(&self.regions, range).ok_or(NO_REGION)?);
+        self.windows.entry(id).ok_or(NO_QUEUE)?.or_default().bind(queue, (range, access), token)
+    }
+
+    fn unbind(&mut self, id: QueueId, key: u32, token: u64) -> Result<()> {
+        let queue = self.queues.get_mut(id).ok_or(NO_QUEUE)?;
+        self.windows.entry(id).ok_or(NO_QUEUE)?.or_default().unbind(queue, key, token)
     }
 
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {

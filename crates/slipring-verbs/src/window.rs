@@ -1,6 +1,7 @@
 //! Type 2 memory windows: keys that can be given and taken back without a system call.
 #![allow(unsafe_code)]
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::memory::access_flags;
@@ -132,3 +133,37 @@ impl MemoryWindow {
 }
 
 const FOREIGN: Error = Error::Invalid("the window belongs to another queue pair");
+
+/// The windows that a provider has made for one queue pair.
+#[derive(Debug, Default)]
+pub(crate) struct WindowCache {
+    bound: BTreeMap<u32, MemoryWindow>,
+    /// Oldest first, each with the number of requests that must have completed before it is idle.
+    spare: VecDeque<(u64, MemoryWindow)>,
+}
+
+impl WindowCache {
+    pub(crate) fn bind(
+        &mut self,
+        queue: &mut QueuePair,
+        (slice, access): (Slice<'_>, Access),
+        token: u64,
+    ) -> Result<Remote> {
+        let spare = self.spare.pop_front_if(|(unbound_by, _)| queue.has_completed(*unbound_by));
+        let mut window = spare.map_or_else(|| MemoryWindow::new(queue), |spare| Ok(spare.1))?;
+        let remote = window.bind(queue, slice, access, token)?;
+        self.bound.insert(remote.key, window);
+        Ok(remote)
+    }
+
+    pub(crate) fn unbind(&mut self, queue: &mut QueuePair, key: u32, token: u64) -> Result<()> {
+        self.bound.get_mut(&key).ok_or(Error::Invalid("no window has that key"))?.invalidate(queue, token)?;
+        self.spare.extend(self.bound.remove(&key).map(|window| (queue.posted(), window)));
+        Ok(())
+    }
+
+    /// Frees the idle windows, which still hold their last regions.
+    pub(crate) fn trim(&mut self, queue: &QueuePair) {
+        self.spare.retain(|(unbound_by, _)| !queue.has_completed(*unbound_by));
+    }
+}

@@ -27,6 +27,7 @@ macro_rules! conformance_tests {
             protection::range_outside_the_region_is_refused,
             protection::missing_right_is_refused,
             protection::revoked_key_is_refused,
+            protection::window_opens_a_range_until_it_is_unbound_or_is_refused,
             protection::misaligned_atomic_is_refused,
             protection::send_longer_than_its_receive_fails,
             protection::send_without_a_receive_fails,

@@ -106,3 +106,22 @@ pub fn bad_local_range_posts_nothing<P: Provider>(connect: &impl Fn() -> Pair<P>
     assert_eq!(pair.near.domain.counters().requests, 0);
     assert_eq!(pair.run(write(0, 8)), Ok(()));
 }
+
+/// A window holds its region, and a late WRITE changes nothing.
+pub fn window_opens_a_range_until_it_is_unbound_or_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
+    let mut pair = connect();
+    let (source, queue) = (pair.near.region(&[1, 2], Access::empty()), pair.far.queue);
+    let target = pair.far.region(&[0; 64], Access::LOCAL_WRITE | Access::BIND);
+    let bound = pair.far.domain.bind(queue, target.local(8, 8), Access::REMOTE_WRITE, 1);
+    assert_eq!(bound.is_ok(), pair.far.domain.capabilities().memory_windows);
+    let Ok(window) = bound else { return };
+    pair.poll_until(|pair| pair.far.events.len() == 1);
+    assert_eq!(pair.run(Work::new(Op::Write(window), source.local(0, 1))), Ok(()));
+    assert!(matches!(pair.far.domain.deregister(&target), Err(Error::RegionBusy)));
+
+    pair.far.domain.unbind(queue, window.key, 2).unwrap();
+    pair.poll_until(|pair| pair.far.events.len() == 2);
+    assert_eq!(pair.run(Work::new(Op::Write(window), source.local(1, 1))), Err(Failure::RemoteAccess));
+    assert_eq!(contents(&target)[7..10], [0, 1, 0]);
+    pair.far.domain.deregister(&target).unwrap();
+}

@@ -3,7 +3,9 @@
 mod ledger;
 mod posting;
 mod regions;
+mod windows;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -42,6 +44,8 @@ struct Queue {
     receives: Ledger,
     /// Requests posted since the last signaled one.
     unsignaled: usize,
+    /// The region of each bound window, by key.
+    windows: BTreeMap<u32, RegionId>,
     failure: Option<Error>,
 }
 
@@ -49,7 +53,7 @@ struct Queue {
 ///
 /// - A full send queue is back-pressure, and unsignaled work cannot clog it for good.
 /// - The completion queue cannot overrun, even if every queue pair fails at once.
-/// - A region stays registered while work in flight names it.
+/// - A region stays registered while work in flight or a window names it.
 /// - A READ that is reported as a success is whole.
 /// - Events for a closed queue pair never appear, except to give back a shared receive.
 ///
@@ -154,7 +158,8 @@ impl<P: Provider> Domain<P> {
     /// Takes charge of a new queue pair that the provider made with `depths`.
     pub fn adopt(&mut self, queue: QueueId, depths: Depths) {
         let (sends, receives) = (Ledger::new(depths.send), Ledger::new(depths.receive));
-        self.queues.insert(queue, Queue { sends, receives, unsignaled: 0, failure: None });
+        let windows = BTreeMap::new();
+        self.queues.insert(queue, Queue { sends, receives, unsignaled: 0, windows, failure: None });
     }
 
     /// Whether `queue` certainly has nothing in flight, so that every later event is for later work.
@@ -177,8 +182,9 @@ impl<P: Provider> Domain<P> {
         if !self.owner.is_current() {
             return;
         }
-        let Some(Queue { sends, receives, .. }) = self.queues.remove(queue) else { return };
+        let Some(Queue { sends, receives, windows, .. }) = self.queues.remove(queue) else { return };
         how(&mut self.provider, queue);
+        windows.into_values().for_each(|region| self.regions.release(Some(region)));
         self.sends_in_flight -= sends.len();
         self.receives_in_flight -= receives.len();
         self.abandoned += sends.len() + receives.len();

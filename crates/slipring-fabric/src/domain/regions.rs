@@ -72,14 +72,20 @@ impl Regions {
     }
 
     /// Checks that `local` lies in a region that has the rights `need`.
-    pub(super) fn check(&self, local: Local, need: Access, caps: &Capabilities) -> Result<()> {
+    pub(super) fn check_range(&self, local: Local, need: Access) -> Result<()> {
         let record = self.record(local.region)?;
         if local.offset > record.len || local.len > record.len - local.offset {
             return Err(Error::Invalid("the local range is outside its region"));
         }
         if !record.access.contains(need) {
-            return Err(Error::Invalid("the local region was registered without write access"));
+            return Err(Error::Invalid("the local region was registered without the access that this needs"));
         }
+        Ok(())
+    }
+
+    /// Checks also that one request can move it.
+    pub(super) fn check(&self, local: Local, need: Access, caps: &Capabilities) -> Result<()> {
+        self.check_range(local, need)?;
         Error::check_range("a request's length", local.len, 0..=caps.max_message_bytes)
     }
 

@@ -63,6 +63,11 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Pages that are not expected to be touched.
+    pub(super) fn unreserved(len: usize) -> Result<Self> {
+        Self::anonymous(len, MapFlags::NORESERVE)
+    }
+
     /// A cgroup or a node can refuse huge pages that `mmap` has promised, so only having faulted them
     /// in counts as success.
     fn reserved_huge(len: usize, placement: Placement) -> Result<Self> {

@@ -2,10 +2,11 @@
 //!
 //! The safety comments cite these rules:
 //!
-//! 1. A `Memory` keeps its pages mapped. They hold nothing else.
+//! 1. A `Memory` keeps its bytes mapped, and nothing else in the process uses them.
 //! 2. Safe code gets no reference to them. Bytes go through [`raw`], and words through atomics.
 #![allow(unsafe_code)]
 
+mod backing;
 mod mapping;
 mod memfd;
 mod ordering;
@@ -16,6 +17,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
 
+use backing::Backing;
 use mapping::Mapping;
 pub use view::View;
 
@@ -35,7 +37,8 @@ pub struct Placement {
     pub numa_node: Option<u32>,
 }
 
-/// Whole pages of zeroed memory, apart from the heap. Clones share the pages.
+/// Bytes that an adapter may use. Those that it maps itself are whole, zeroed pages, apart from the heap.
+/// Clones share them.
 ///
 /// Methods that take an offset panic when it is out of bounds, as slices do, and those that write
 /// panic on memory from [`attach`](Self::attach).
@@ -52,7 +55,7 @@ pub struct Memory {
     start: *mut u8,
     len: usize,
     writable: bool,
-    _mapping: Arc<Mapping>,
+    backing: Arc<Backing>,
 }
 
 // SAFETY: rule 1 holds on any thread, and by rule 2 a race only mixes bytes, on the assumption that
@@ -98,7 +101,14 @@ impl Memory {
     }
 
     fn over(mapping: Mapping, len: usize, writable: bool) -> Self {
-        Self { start: mapping.start(), len, writable, _mapping: Arc::new(mapping) }
+        Self { start: mapping.start(), len, writable, backing: Backing::Mapped { _pages: mapping }.into() }
+    }
+
+    /// The `len` bytes at `offset`, of which there must be some. They keep all the rest alive.
+    #[must_use]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        assert!(len > 0, "memory cannot be empty");
+        Self { start: self.pointer_to(offset, len), len, ..self.clone() }
     }
 
     /// The number of bytes, which is never zero.
@@ -159,6 +169,11 @@ impl Memory {
         ordering::publish(self.writable_word(offset), value);
     }
 
+    /// Atomically replaces the aligned word at `offset` by `change` of it, and returns what it held.
+    pub fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> u64 {
+        ordering::update(self.writable_word(offset), change)
+    }
+
     /// Publishes a word here, then observes one in `other`.
     ///
     /// Of two sides that do this crosswise, at least one sees the other's store. That is how a
@@ -199,10 +214,11 @@ impl Memory {
 
     #[inline]
     fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset.is_multiple_of(8), "the word is not aligned");
-        // SAFETY: the word is in bounds, aligned since the mapping starts a page, and mapped while
-        // `self` lives (rule 1). On read-only pages it is only ever loaded, with relaxed order.
-        unsafe { AtomicU64::from_ptr(self.pointer_to(offset, 8).cast()) }
+        let word = self.pointer_to(offset, 8).cast::<u64>();
+        assert!(word.addr().is_multiple_of(8), "the word is not aligned");
+        // SAFETY: the word is in bounds, aligned, and mapped while `self` lives (rule 1). On read-only
+        // pages it is only ever loaded, with relaxed order.
+        unsafe { AtomicU64::from_ptr(word) }
     }
 }
 

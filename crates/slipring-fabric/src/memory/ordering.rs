@@ -26,3 +26,9 @@ pub(super) fn observe_after_publishing(word: &AtomicU64) -> u64 {
     fence(Ordering::SeqCst);
     observe(word)
 }
+
+/// Changes a word in one step, which both observes and publishes. Returns the old value.
+pub(super) fn update(word: &AtomicU64, change: impl Fn(u64) -> u64) -> u64 {
+    let changed = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |old| Some(change(old)));
+    changed.unwrap_or_else(|old| old)
+}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, Gid, GidEntry, GidHints, GidKind, Path, choose_gid};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Provider, QueueId, Refused,
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId, Refused,
     RegionId, Remote, Result, Work,
 };
 
@@ -192,9 +192,19 @@ impl Device {
             stage: Stage::Waiting,
             completed: false,
             transit: Transit::default(),
+            window: None,
         });
         if queue.failed {
             self.flush(id);
+        }
+        Ok(())
+    }
+
+    /// Posts a request that never leaves the adapter.
+    fn post_window(&mut self, id: QueueId, window: (u32, Option<Access>), token: u64) -> Result<()> {
+        self.post(id, &Work::new(Op::Write(Remote::default()), None).signaled(token))?;
+        if let Some(request) = self.queues[id].requests.back_mut() {
+            (request.stage, request.window) = (Stage::Landed, Some(window));
         }
         Ok(())
     }
@@ -213,7 +223,29 @@ impl Provider for Adapter {
         if world.locked_memory() + need > limit {
             return Err(Error::MemoryLock { need, limit });
         }
-        world.devices[self.index].keys.insert(memory, access, 1)
+        if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
+            return Err(Error::Invalid("a dma-buf cannot have memory windows"));
+        }
+        world.devices[self.index].keys.insert(&memory.as_device_sees_it()?, access, 1)
+    }
+
+    fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
+        let mut world = self.network.world();
+        let device = &mut world.devices[self.index];
+        if !self.profile.capabilities.memory_windows || device.keys.memory(range, Access::BIND).is_none() {
+            return Err(Error::Invalid("no window can be bound to that range"));
+        }
+        let remote = device.keys.reserve_window(queue, range);
+        device.post_window(queue, (remote.key, Some(access)), token).inspect_err(|_| device.keys.set_window(remote.key, None))?;
+        world.serve_sleepers();
+        Ok(remote)
+    }
+
+    fn unbind(&mut self, queue: QueueId, key: u32, token: u64) -> Result<()> {
+        let mut world = self.network.world();
+        world.devices[self.index].post_window(queue, (key, None), token)?;
+        world.serve_sleepers();
+        Ok(())
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
@@ -223,7 +255,7 @@ impl Provider for Adapter {
                 queue.requests.iter().filter(|r| !r.completed).filter_map(|r| r.work.local);
             requests.chain(queue.receives.iter().map(|r| r.0)).any(|local| local.region == region)
         });
-        if in_use {
+        if in_use || device.keys.has_window_on(region) {
             device.violations.push("a region was deregistered while posted work used it");
         }
         device.keys.remove(region)

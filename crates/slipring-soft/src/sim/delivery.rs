@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use slipring_fabric::route::Path;
-use slipring_fabric::{Access, Event, Failure, Local, Op, Work};
+use slipring_fabric::{Access, Event, Failure, Local, Memory, Op, Work};
 
 use super::adapter::routable_gid;
 use super::device::Stage;
@@ -86,7 +86,7 @@ impl World {
             device.not_ready += u64::from(queue.receives.is_empty());
         }
         let receive = device.queues[id].receives.front().ok_or(Failure::ReceiverNotReady);
-        let resolve = |at, need| device.keys.resolve(at, len, need).ok_or(Failure::RemoteAccess);
+        let resolve = |at, need| device.keys.resolve_on(id, at, len, need).ok_or(Failure::RemoteAccess);
         if work.op.immediate().is_some() {
             receive?;
         }
@@ -104,7 +104,9 @@ impl World {
                 Err(Failure::InvalidRequest)
             }
             Op::FetchAdd(at, _) | Op::CompareSwap { at, .. } => {
-                resolve(at, Access::REMOTE_ATOMIC).map(Some)
+                let word = resolve(at, Access::REMOTE_ATOMIC)?;
+                let aligned = |memory: &&Memory| memory.pointer_to(word.offset, 8).addr().is_multiple_of(8);
+                device.keys.memory(word, Access::empty()).filter(aligned).map(|_| Some(word)).ok_or(Failure::InvalidRequest)
             }
         }
     }
@@ -168,17 +170,22 @@ impl World {
         if let (Some(local), Some(at)) = (work.local, at) {
             let ours = near.keys.memory(local, Access::empty());
             let theirs = far.keys.memory(at, Access::empty()).ok_or(Failure::RemoteAccess)?;
+            // A key is checked for each packet, and may have been revoked since the first.
+            let named = |remote| far.keys.resolve_on(peer.1, remote, at.len, Access::empty());
+            if work.op.remote().is_some_and(|remote| named(remote) != Some(at)) {
+                return Err(Failure::RemoteAccess);
+            }
             let copied = request.completed || local.len <= near.profile.capabilities.inline_bytes;
             let Range { start, end } = piece.unwrap_or_default();
             let (here, there, len) = (local.offset + start, at.offset + start, end - start);
-            let update = |remote, update: &dyn Fn(u64) -> u64| {
-                let old = far.keys.atomic(remote, update).ok_or(Failure::RemoteAccess)?;
+            let update = |update: &dyn Fn(u64) -> u64| {
+                let old = theirs.update(at.offset, update);
                 ours.ok_or(Failure::Device).map(|ours| ours.write(here, &old.to_ne_bytes()))
             };
             match work.op {
-                Op::FetchAdd(remote, add) => update(remote, &|old| old.wrapping_add(add))?,
-                Op::CompareSwap { at, expect, swap } => {
-                    update(at, &|old| if old == expect { swap } else { old })?;
+                Op::FetchAdd(_, add) => update(&|old| old.wrapping_add(add))?,
+                Op::CompareSwap { expect, swap, .. } => {
+                    update(&|old| if old == expect { swap } else { old })?;
                 }
                 Op::Read(_) => {
                     ours.ok_or(Failure::Device)?.write_view(here, theirs.view(there, len))
@@ -220,6 +227,7 @@ impl World {
 
     pub(super) fn destroy(&mut self, (index, id): Place) {
         let Some(queue) = self.devices[index].queues.remove(id) else { return };
+        self.devices[index].keys.free_windows(id);
         // The contract keeps the completions of shared receives.
         if self.random.bool() && (queue.depths.receive > 0 || self.devices[index].shared_depth == 0)
         {
@@ -252,7 +260,7 @@ impl World {
         if stale.meant_for != Some(place) {
             device.violations.push("a new queue pair accepted an old one's packet");
         }
-        let at = device.keys.resolve(stale.at, stale.bytes.len(), Access::REMOTE_WRITE);
+        let at = device.keys.resolve_on(place.1, stale.at, stale.bytes.len(), Access::REMOTE_WRITE);
         if let Some((at, memory)) =
             at.and_then(|at| Some((at, device.keys.memory(at, Access::empty())?)))
         {

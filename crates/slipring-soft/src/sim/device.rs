@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use slipring_fabric::route::{Address, Path};
-use slipring_fabric::{Depths, Event, Failure, Local, QueueId, Work};
+use slipring_fabric::{Access, Depths, Event, Failure, Local, QueueId, Work};
 use slotmap::SlotMap;
 
 use super::switch::Transit;
@@ -36,6 +36,8 @@ pub(super) struct Request {
     /// Its poster has been told. On iWARP that happens before it lands.
     pub(super) completed: bool,
     pub(super) transit: Transit,
+    /// It only opens the window with this key, or with `None` closes it.
+    pub(super) window: Option<(u32, Option<Access>)>,
 }
 
 #[derive(Debug)]
@@ -156,6 +158,7 @@ impl Device {
         let queue = &mut self.queues[id];
         let request = &mut queue.requests[index];
         request.completed = true;
+        request.window.into_iter().for_each(|(key, access)| self.keys.set_window(key, access));
         let Work { op, local, token, signaled, .. } = request.work;
         let copied = op.fetches() || request.bytes.len() <= self.profile.capabilities.inline_bytes;
         let source = local.and_then(|local| self.keys.view(local)).filter(|_| !copied);

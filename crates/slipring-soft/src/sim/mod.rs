@@ -11,8 +11,9 @@
 //!   ends, a missing route header, or one of the decoys in the GID table.
 //! - A destroyed queue pair's completions are purged or kept at random, and its WRITEs may still
 //!   land. Keys and queue pair numbers are reused at once.
+//! - A memory window works only on its own queue pair and within its bounds.
 //! - Work completes between a poll and arming, and descriptors wake for nothing.
-//! - On iWARP there are no immediates or atomics, a WRITE completes before it lands, a READ needs a
+//! - On iWARP there are no immediates, atomics or windows, a WRITE completes before it lands, a READ needs a
 //!   remotely writable destination, and the connecting side must send first.
 //!
 //! The same seed and the same calls give the same run.

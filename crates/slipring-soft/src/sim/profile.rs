@@ -39,6 +39,7 @@ impl Profile {
         capabilities.acknowledged = true;
         capabilities.immediate_data = true;
         capabilities.atomics = true;
+        capabilities.memory_windows = true;
         capabilities.inline_bytes = 64;
         capabilities.max_message_bytes = 256 << 10;
         Self {
@@ -65,6 +66,7 @@ impl Profile {
         profile.capabilities.acknowledged = false;
         profile.capabilities.immediate_data = false;
         profile.capabilities.atomics = false;
+        profile.capabilities.memory_windows = false;
         profile.capabilities.read_needs_remote_write = true;
         profile
     }

@@ -191,6 +191,16 @@ impl QueuePair {
         self.sends.board().serial
     }
 
+    /// How many requests have ever been posted.
+    pub(crate) fn posted(&self) -> u64 {
+        self.sends.counts().1
+    }
+
+    /// Whether the first `count` of them are known to have completed.
+    pub(crate) fn has_completed(&self, count: u64) -> bool {
+        self.sends.counts().0 >= count
+    }
+
     pub(crate) fn has_shared_receives(&self) -> bool {
         self.parents.1.is_some()
     }
