@@ -2,6 +2,7 @@ use std::io;
 use std::time::Duration;
 
 use crate::Buffer;
+use crate::remote::Refusal;
 
 /// The result of a call on a [`Context`](crate::Context).
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -61,6 +62,9 @@ pub enum Error {
     /// The peer sent something impossible.
     #[error("the peer broke the protocol: {0}")]
     Protocol(&'static str),
+    /// A request or a grant was refused, and the channel lives.
+    #[error(transparent)]
+    Remote(#[from] Refusal),
     /// A setting is bad, or the system refused something.
     #[error(transparent)]
     Fabric(#[from] slipring_fabric::Error),
@@ -88,7 +92,13 @@ impl From<Error> for io::Error {
             },
             Error::WouldBlock => WouldBlock,
             Error::TimedOut | Error::PeerSilent(_) | Error::Connect(Link::TimedOut(_)) => TimedOut,
-            Error::TooLong { .. } => InvalidInput,
+            Error::TooLong { .. } | Error::Remote(Refusal::OutOfRange | Refusal::Misaligned) => {
+                InvalidInput
+            }
+            Error::Remote(Refusal::Revoked | Refusal::Stale | Refusal::Forbidden) => {
+                PermissionDenied
+            }
+            Error::Remote(_) => Other,
             Error::Finished | Error::PeerClosed => BrokenPipe,
             Error::NoChannel => NotConnected,
             Error::Protocol(_) | Error::Connect(Link::Foreign | Link::Malformed) => InvalidData,

@@ -24,6 +24,8 @@ pub enum Event {
     Acknowledged(Channel),
     /// It now sends on another transport. [`status`](crate::Context::status) says which, and why.
     Moved(Channel),
+    /// Something has happened to its [remote memory](crate::remote). [`News`](crate::remote::News) says what.
+    Memory(Channel),
     /// It has ended, or could not be made. What had arrived can still be read. Then
     /// [`close`](crate::Context::close) or [`release`](crate::Context::release) it.
     Closed(Channel),
@@ -45,6 +47,7 @@ impl Event {
             Self::Acknowledged(channel) => (channel, 8),
             Self::Moved(channel) => (channel, 16),
             Self::Closed(channel) => (channel, 32),
+            Self::Memory(channel) => (channel, 64),
         }
     }
 }

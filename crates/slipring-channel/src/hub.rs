@@ -11,9 +11,10 @@ use slipring_link::Sizes;
 use slotmap::{Key, KeyData, SlotMap};
 
 use crate::host::{Host, Mail, Mailbox};
-use crate::lane::{Rail, RailId, Seat};
+use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
 use crate::protocol::Throttle;
+use crate::protocol::frame::Frame;
 use crate::{Channel, Config, Error, Event, Result};
 
 /// The depth of a context's first completion queue. Each further one is four times as deep.
@@ -37,6 +38,18 @@ pub(crate) struct Peer {
     pub(crate) suspect: bool,
     /// Which channel was last probed, and how long ago.
     pub(crate) probed: (Channel, Duration),
+}
+
+/// Something to do for a channel's companion or link, which its connection cannot reach.
+#[derive(Debug)]
+pub(crate) enum Errand {
+    Run,
+    /// The peer has offered or accepted the companion, or with `false` wants one.
+    Greet(bool),
+    /// Whole frames for the companion.
+    Relay(Vec<u8>),
+    FollowSocket,
+    CheckSocket,
 }
 
 /// What made the epoll set readable.
@@ -100,6 +113,9 @@ pub(crate) struct Hub {
     pub(crate) accepted: VecDeque<(Channel, Option<Arc<()>>)>,
     /// Channels with something to send or to report.
     pub(crate) dirty: Vec<Channel>,
+    pub(crate) errands: VecDeque<(Channel, Errand)>,
+    /// An empty buffer for the next [`Errand::Relay`].
+    pub(crate) spare_frames: Vec<u8>,
     /// Shared-memory channels that are polled.
     pub(crate) hot: Vec<Channel>,
     /// Channels whose acknowledgements wait for a message to ride on.
@@ -137,6 +153,8 @@ impl Hub {
             events: VecDeque::new(),
             accepted: VecDeque::new(),
             dirty: Vec::new(),
+            errands: VecDeque::new(),
+            spare_frames: Vec::new(),
             hot: Vec::new(),
             owing: Vec::new(),
             backlogged: Vec::new(),
@@ -161,11 +179,28 @@ impl Hub {
             .map_err(|e| Error::os("watch a descriptor", e))
     }
 
-    /// Changes whether a socket's having room is an event too.
-    pub(crate) fn watch_room(&self, fd: impl AsFd, channel: Channel, wanted: bool) -> Result<()> {
-        let flags = EventFlags::IN | if wanted { EventFlags::OUT } else { EventFlags::empty() };
-        epoll::modify(&self.epoll, fd, Source::Socket(channel).encode(), flags)
-            .map_err(|e| Error::os("watch a socket", e))
+    /// Changes whether a socket's having room is an event too. For a companion's, nothing else is.
+    pub(crate) fn watch_room(&self, socket: &SocketLane, channel: Channel) -> Result<()> {
+        let (epoll, source) = (&self.epoll, Source::Socket(channel).encode());
+        let watched = match (socket.is_companions(), socket.congested) {
+            (false, false) => epoll::modify(epoll, socket, source, EventFlags::IN),
+            (false, true) => epoll::modify(epoll, socket, source, EventFlags::IN | EventFlags::OUT),
+            (true, false) => epoll::delete(epoll, socket),
+            (true, true) => epoll::add(epoll, socket, source, EventFlags::OUT),
+        };
+        watched.map_err(|e| Error::os("watch a socket", e))
+    }
+
+    /// Passes on a frame that is for `channel`'s companion.
+    pub(crate) fn relay(&mut self, channel: Channel, frame: Frame<'_>) {
+        if let Some((last, Errand::Relay(frames))) = self.errands.back_mut()
+            && *last == channel
+        {
+            return frame.encode(0, frames);
+        }
+        let mut frames = std::mem::take(&mut self.spare_frames);
+        frame.encode(0, &mut frames);
+        self.errands.push_back((channel, Errand::Relay(frames)));
     }
 
     pub(crate) fn unwatch(&self, fd: impl AsFd) {

@@ -27,6 +27,8 @@
 //! # Ok::<(), slipring_channel::Error>(())
 //! ```
 //!
+//! A channel also gives one-sided access to its peer's memory: see [`remote`].
+//!
 //! To serve many channels, react to [`Event`]s and use the `try_` methods, which never wait.
 //!
 //! Once its caches are warm, a context allocates nothing. On shared memory and verbs it takes no
@@ -44,6 +46,7 @@ mod listener;
 mod memory;
 mod message;
 mod protocol;
+pub mod remote;
 pub mod sim;
 mod status;
 

@@ -123,7 +123,13 @@ pub trait Provider: Send {
     /// Posts a signaled request that opens `range` to the peer of `queue` alone. Its region needs
     /// [`Access::BIND`]. The returned place works from the request's completion, until it is unbound or the
     /// queue pair ends.
-    fn bind(&mut self, _queue: QueueId, _range: Local, _access: Access, _token: u64) -> Result<Remote> {
+    fn bind(
+        &mut self,
+        _queue: QueueId,
+        _range: Local,
+        _access: Access,
+        _token: u64,
+    ) -> Result<Remote> {
         Err(NO_WINDOWS)
     }
 

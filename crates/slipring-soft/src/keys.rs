@@ -77,7 +77,13 @@ impl Keys {
     }
 
     /// Like [`resolve`](Self::resolve), for a request on `queue`, which may name a window.
-    pub(crate) fn resolve_on(&self, queue: QueueId, at: Remote, len: usize, need: Access) -> Option<Local> {
+    pub(crate) fn resolve_on(
+        &self,
+        queue: QueueId,
+        at: Remote,
+        len: usize,
+        need: Access,
+    ) -> Option<Local> {
         let Some(window) = self.windows.get(&at.key) else { return self.resolve(at, len, need) };
         let local = Local { offset: at.address.try_into().ok()?, len, ..window.range };
         let skipped = local.offset.checked_sub(window.range.offset)?;
@@ -126,7 +132,11 @@ impl Keys {
     pub(crate) fn atomic(&self, at: Remote, update: impl Fn(u64) -> u64) -> Option<u64> {
         let local = self.resolve(at, 8, Access::REMOTE_ATOMIC)?;
         let memory = self.memory(local, Access::REMOTE_ATOMIC)?;
-        memory.pointer_to(local.offset, 8).addr().is_multiple_of(8).then(|| memory.update(local.offset, update))
+        memory
+            .pointer_to(local.offset, 8)
+            .addr()
+            .is_multiple_of(8)
+            .then(|| memory.update(local.offset, update))
     }
 }
 

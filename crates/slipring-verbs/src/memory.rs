@@ -50,18 +50,22 @@ impl ProtectionDomain {
             return Err(Error::Invalid("read-only memory cannot be registered for writing"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
-        let (address, flags, verbs) = (start.addr() as u64, access_flags(access), self.device().verbs());
+        let (address, flags, verbs) =
+            (start.addr() as u64, access_flags(access), self.device().verbs());
         let (raw, operation) = match memory.as_dma_buf() {
             Some((file, offset)) => {
                 let (register, file) = (verbs.ibv_reg_dmabuf_mr, file.as_raw_fd());
                 // SAFETY: the domain and the descriptor are live, and `address` is only a name.
-                let raw = unsafe { register(self.raw()?, offset, len, address, file, flags as i32) };
+                let raw =
+                    unsafe { register(self.raw()?, offset, len, address, file, flags as i32) };
                 (raw, "register a dma-buf")
             }
             None => {
                 // SAFETY: the pages stay mapped until deregistration, since the region holds `memory`.
                 // An adapter may write them at will, because `Memory` lends no references.
-                let raw = unsafe { (verbs.ibv_reg_mr_iova2)(self.raw()?, start.cast(), len, address, flags) };
+                let raw = unsafe {
+                    (verbs.ibv_reg_mr_iova2)(self.raw()?, start.cast(), len, address, flags)
+                };
                 (raw, "register memory")
             }
         };

@@ -185,7 +185,10 @@ impl Provider for Verbs {
     }
 
     fn bind(&mut self, id: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
-        let (queue, range) = (self.queues.get_mut(id).ok_or(NO_QUEUE)?, slice(&self.regions, range).ok_or(NO_REGION)?);
+        let (queue, range) = (
+            self.queues.get_mut(id).ok_or(NO_QUEUE)?,
+            slice(&self.regions, range).ok_or(NO_REGION)?,
+        );
         self.windows.entry(id).ok_or(NO_QUEUE)?.or_default().bind(queue, (range, access), token)
     }
 

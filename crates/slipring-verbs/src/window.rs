@@ -157,7 +157,10 @@ impl WindowCache {
     }
 
     pub(crate) fn unbind(&mut self, queue: &mut QueuePair, key: u32, token: u64) -> Result<()> {
-        self.bound.get_mut(&key).ok_or(Error::Invalid("no window has that key"))?.invalidate(queue, token)?;
+        self.bound
+            .get_mut(&key)
+            .ok_or(Error::Invalid("no window has that key"))?
+            .invalidate(queue, token)?;
         self.spare.extend(self.bound.remove(&key).map(|window| (queue.posted(), window)));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Streams, messages and RPC for tokio, over shared memory, RDMA or TCP.
+//! Streams, messages, RPC and remote memory for tokio, over shared memory, RDMA or TCP.
 //!
 //! [`Listener`] and [`Stream`] stand in for tokio's `TcpListener` and `TcpStream`. You give a host and a
 //! port, and the two ends pick the fastest transport that works between them.
@@ -27,6 +27,7 @@
 //! | Settings, and plain TCP peers | [`Builder`] |
 //! | Whole messages, filled and read in place | [`Stream::into_messages`] |
 //! | Calls and replies | [`rpc`] |
+//! | Reading and writing a peer's memory | [`remote`] |
 //! | hyper's clients | `Connector`, with the feature `hyper` |
 //! | axum | `axum::serve(listener, app)`, with the feature `axum` |
 //! | gRPC | the module `tonic`, with that feature |
@@ -43,6 +44,7 @@ mod hyper;
 mod listener;
 mod messages;
 mod reactor;
+pub mod remote;
 pub mod rpc;
 mod stream;
 #[cfg(feature = "tonic")]

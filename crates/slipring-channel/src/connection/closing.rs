@@ -20,6 +20,8 @@ impl Connection {
                 self.fail(error, hub);
             }
             self.inbox.discard();
+            self.kin.awaits_companion = self.kin.has_companion;
+            self.stir(hub);
             self.mark_dirty(hub);
         }
         let ((sent, acknowledged), error) = (self.outbox.counts(), self.life.fate.clone()?);
@@ -44,6 +46,7 @@ impl Connection {
         if self.life.fate.is_some()
             || self.outbox.unacknowledged_bytes() > 0
             || self.resume.is_some()
+            || self.kin.awaits_companion
         {
             return;
         }
@@ -128,6 +131,7 @@ impl Connection {
         (self.upgrade, self.resume) = (None, None);
         self.note_arrivals(hub);
         self.report(Event::Closed(self.id), hub);
+        self.stir(hub);
     }
 
     /// Frees all but the messages that can still be read. A `clean` queue pair can be used again.

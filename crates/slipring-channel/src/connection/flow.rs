@@ -135,7 +135,7 @@ impl Connection {
         socket.transmit(acks, data.then_some(&mut self.outbox));
         hub.sockets_used |= data;
         if socket.congested != std::mem::replace(&mut socket.watches_room, socket.congested) {
-            hub.watch_room(&*socket, self.id, socket.congested)?;
+            hub.watch_room(socket, self.id)?;
         }
         Ok(())
     }
@@ -208,6 +208,7 @@ impl Connection {
         self.seal(hub);
         self.held[0] = held;
         self.say(Frame::Hold(held), hub);
+        self.stir(hub);
         Ok(())
     }
 }

@@ -5,6 +5,7 @@
 //! waits until all is acknowledged. When it loses the lane, it sends again what is not.
 
 mod closing;
+mod companion;
 mod flow;
 mod input;
 mod messages;
@@ -13,6 +14,8 @@ mod upgrade;
 
 use std::time::Instant;
 
+pub(crate) use companion::AdapterUse;
+use companion::Kin;
 use standby::{Resume, Tie};
 use upgrade::Upgrade;
 
@@ -98,6 +101,7 @@ pub(crate) struct Connection {
 
     peer: PeerId,
     tie: Tie,
+    kin: Kin,
     resume: Option<Resume>,
     life: Life,
     marks: Marks,
@@ -107,16 +111,16 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn new(id: Channel, hub: &Hub) -> Self {
+    pub(crate) fn new(id: Channel, max_message_bytes: usize) -> Self {
         Self {
             id,
             draft: Draft::default(),
             draft_in_ring: false,
             chunk: Chunk::default(),
             outbox: Outbox::default(),
-            inbox: Inbox::new(hub.config.max_message_bytes),
+            inbox: Inbox::new(max_message_bytes),
             noted: 0,
-            max_message_bytes: hub.config.max_message_bytes,
+            max_message_bytes,
             reports_acks: false,
             socket: None,
             shm: None,
@@ -129,6 +133,7 @@ impl Connection {
             moves: 0,
             peer: PeerId::default(),
             tie: Tie::default(),
+            kin: Kin::default(),
             resume: None,
             life: Life::default(),
             marks: Marks::default(),
@@ -151,7 +156,7 @@ impl Connection {
 
     /// Gives the first cause of its end, if it has ended.
     #[inline]
-    fn check_alive(&self) -> Result<()> {
+    pub(crate) fn check_alive(&self) -> Result<()> {
         self.life.fate.as_ref().map_or(Ok(()), |fate| Err(fate.clone()))
     }
 
@@ -161,10 +166,10 @@ impl Connection {
     }
 
     #[inline]
-    fn report(&mut self, event: Event, hub: &mut Hub) {
+    pub(crate) fn report(&mut self, event: Event, hub: &mut Hub) {
         if !self.has_reported(event) {
             self.marks.events |= event.parts().1;
-            hub.events.push_back(event);
+            if self.is_companion() { self.stir(hub) } else { hub.events.push_back(event) }
         }
     }
 
@@ -334,7 +339,16 @@ impl Connection {
         if self.review_at.take_if(|time| *time <= hub.now).is_some() && self.life.fate.is_none() {
             self.review(hub);
         }
-        let due = [self.life.deadline, self.review_at, self.resume_due(), self.upgrade_due()];
+        if self.kin.stir_at.take_if(|time| *time <= hub.now).is_some() {
+            self.stir(hub);
+        }
+        let due = [
+            self.life.deadline,
+            self.review_at,
+            self.kin.stir_at,
+            self.resume_due(),
+            self.upgrade_due(),
+        ];
         if let Some(time) = due.into_iter().flatten().min() {
             self.schedule(time, hub);
         }

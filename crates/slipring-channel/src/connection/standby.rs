@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::{Connection, Route, Upgrade};
 use crate::host::{Dial, Guest};
-use crate::hub::{Hub, Source};
+use crate::hub::{Errand, Hub, Source};
 use crate::lane::{ShmLane, SocketLane, unanswered_for};
 use crate::protocol::frame::{self, Frame, Introduction, Welcome};
 use crate::protocol::{Acks, Backoff};
@@ -38,11 +38,18 @@ pub(super) struct Tie {
     pub(super) reason: String,
     /// Its place in the backlog, until it is accepted.
     pub(super) ticket: Option<Arc<()>>,
-    incarnation: u128,
+    pub(super) incarnation: u128,
     /// What the client last said, with the secret.
     introduction: Introduction,
     /// What the server's welcome must hold.
     countersign: [u8; 32],
+}
+
+impl Tie {
+    pub(super) fn for_companion(&self) -> Self {
+        let Self { is_client, peer_addr, local_addr, incarnation, .. } = *self;
+        Self { is_client, awaited: true, peer_addr, local_addr, incarnation, ..Self::default() }
+    }
 }
 
 /// The search for a new socket.
@@ -58,7 +65,7 @@ pub(super) struct Resume {
 impl Connection {
     /// The client's end.
     pub(crate) fn connect(id: Channel, address: String, secret: [u8; 16], hub: &mut Hub) -> Self {
-        let mut connection = Self::new(id, hub);
+        let mut connection = Self::new(id, hub.config.max_message_bytes);
         (connection.tie.is_client, connection.tie.awaited) = (true, true);
         connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
         connection.tie.introduction = Introduction {
@@ -80,7 +87,7 @@ impl Connection {
 
     /// The server's end.
     pub(crate) fn accept(id: Channel, mut guest: Guest, awaited: bool, hub: &mut Hub) -> Self {
-        let mut connection = Self::new(id, hub);
+        let mut connection = Self::new(id, hub.config.max_message_bytes);
         connection.tie.awaited = awaited;
         (connection.tie.introduction, connection.tie.ticket) =
             (guest.introduction, guest.ticket.take().filter(|_| !awaited));
@@ -141,7 +148,7 @@ impl Connection {
     }
 
     /// Starts to use a socket that both ends have taken, and says again what the last one may have lost.
-    fn use_socket(&mut self, hub: &mut Hub) {
+    pub(super) fn use_socket(&mut self, hub: &mut Hub) {
         self.socket.iter_mut().for_each(|socket| socket.welcomed = true);
         let resumed = self.resume.take().is_some();
         if resumed {
@@ -150,6 +157,7 @@ impl Connection {
         if resumed || self.held[0] {
             self.say(Frame::Hold(self.held[0]), hub);
         }
+        self.call_for_companion(hub);
         if self.upgrade.is_some() {
             self.continue_upgrade(resumed, hub)
         } else {
@@ -220,6 +228,9 @@ impl Connection {
 
     /// Reads the socket, and goes on writing to it.
     pub(crate) fn handle_socket(&mut self, buffer: &mut [u8], hub: &mut Hub) {
+        if self.is_companion() {
+            return self.mark_dirty(hub);
+        }
         for _ in 0..MAX_READS {
             let Some(socket) = &mut self.socket else { return };
             let known = socket.decoder.leftover.len();
@@ -237,15 +248,21 @@ impl Connection {
         }
     }
 
-    fn take_frames(&mut self, mut bytes: &[u8], hub: &mut Hub) -> Result<()> {
+    pub(super) fn take_frames(&mut self, mut bytes: &[u8], hub: &mut Hub) -> Result<()> {
         while let Some(socket) = &mut self.socket {
             let Some(frame) = socket.decoder.next(&mut bytes)? else {
                 socket.decoder.leftover.extend(bytes);
                 break;
             };
             hub.sockets_used |= !matches!(frame, Frame::Heartbeat);
-            let welcomed = socket.welcomed;
+            let (welcomed, tagged) = (socket.welcomed, socket.decoder.tagged);
             match frame {
+                _ if tagged && welcomed && self.kin.has_companion => hub.relay(self.id, frame),
+                _ if tagged => {
+                    return Err(Error::Protocol(
+                        "it sent a frame for a companion that there is not",
+                    ));
+                }
                 Frame::Goodbye { acks, reason } => {
                     // Until it has shown that it is our peer, its word on what it holds is worth nothing.
                     self.handle_goodbye(
@@ -261,7 +278,14 @@ impl Connection {
                 _ if !welcomed => return Err(Error::Protocol("it sent no welcome")),
                 Frame::Data(part, bytes) => self.inbox.copy(part, bytes, &mut hub.pool)?,
                 Frame::Acks(acks) => self.take_acks(acks, hub)?,
-                Frame::Hold(held) => self.held[1] = held,
+                Frame::Hold(held) => {
+                    self.held[1] = held;
+                    self.stir(hub);
+                }
+                Frame::Companion(_) if self.is_companion() => {}
+                Frame::Companion(offered) => {
+                    hub.errands.push_back((self.id, Errand::Greet(offered)))
+                }
                 Frame::Offer { generation, token, offer } => {
                     self.handle_offer(generation, token, offer, hub)?
                 }
@@ -293,8 +317,13 @@ impl Connection {
     }
 
     /// Closes the socket, and undoes all that depended on it.
-    fn drop_socket(&mut self, hub: &mut Hub) {
+    pub(super) fn drop_socket(&mut self, hub: &mut Hub) {
         self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
+        hub.errands
+            .retain(|errand| !matches!(errand, (channel, Errand::Greet(_)) if *channel == self.id));
+        if self.kin.has_companion {
+            hub.errands.push_back((self.id, Errand::FollowSocket));
+        }
         if self.route == Route::Socket {
             self.outbox.rewind();
         }
@@ -323,7 +352,10 @@ impl Connection {
 
     /// Replaces a socket that has stopped carrying anything although its peer is heard on others, as when
     /// a middlebox forgets one connection. The kernel would go on trying for a quarter of an hour.
-    pub(super) fn check_socket(&mut self, hub: &mut Hub) {
+    pub(crate) fn check_socket(&mut self, hub: &mut Hub) {
+        if let Some(principal) = self.kin.principal {
+            return hub.errands.push_back((principal, Errand::CheckSocket));
+        }
         let heard = hub.peers.get(self.peer).is_some_and(|peer| peer.silence.is_zero());
         let unanswered = self.socket.as_ref().and_then(unanswered_for);
         if heard && unanswered >= Some(hub.config.tuning.peer_timeout / 2) {
@@ -338,13 +370,19 @@ impl Connection {
         self.resume_due().into_iter().for_each(|time| self.schedule(time, hub));
     }
 
+    /// A companion leaves that to its principal.
+    fn seeks_socket(&self) -> bool {
+        self.socket.is_none() && !self.is_companion()
+    }
+
     pub(super) fn resume_due(&self) -> Option<Instant> {
-        let resume = self.resume.as_ref().filter(|_| self.socket.is_none())?;
+        let resume = self.resume.as_ref().filter(|_| self.seeks_socket())?;
         Some(resume.dial_at.map_or(resume.deadline, |time| time.min(resume.deadline)))
     }
 
     pub(super) fn handle_resume_time(&mut self, hub: &mut Hub) {
-        let Some(resume) = self.resume.as_mut().filter(|_| self.socket.is_none()) else { return };
+        let seeks_socket = self.seeks_socket();
+        let Some(resume) = self.resume.as_mut().filter(|_| seeks_socket) else { return };
         if hub.now >= resume.deadline {
             let cause = if resume.restarted { Error::PeerRestarted } else { Error::PeerGone };
             self.end(cause, false, hub);

@@ -18,7 +18,7 @@ use slipring_link::Prepared;
 use super::{Connection, Route};
 use crate::host::Mail;
 use crate::hub::Hub;
-use crate::lane::{Ending, RdmaLane, Seat};
+use crate::lane::{Ending, Making, RdmaLane, Seat, TOO_SLOW};
 use crate::protocol::Backoff;
 use crate::protocol::frame::Frame;
 use crate::{Error, Result};
@@ -26,8 +26,6 @@ use crate::{Error, Result};
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// A lane has really worked if it has carried data and lasted this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
-
-const TOO_SLOW: &str = "the queue pair did not connect in time";
 
 /// What the peer's offer held: a token, and its address.
 type Offer = ([u8; 16], Vec<u8>);
@@ -139,43 +137,18 @@ impl Connection {
         }
         let Some(seat) = hub.seat(self.id, local_ip) else { return };
         let (maker, depths) = (hub.rails[seat.rail].maker.clone(), hub.rails[seat.rail].depths());
-        let (offer, again) = (upgrade.offer.clone(), upgrade.first_cause.is_some());
-        self.send_away(seat, hub, move || {
-            let fresh = if again { maker.refresh() } else { Ok(()) };
-            Some(
-                fresh
-                    .and_then(|()| maker.prepare(depths, offer.as_ref().map(|offer| &offer.1[..]))),
-            )
-        });
+        let answering = upgrade.offer.clone().map(|offer| offer.1);
+        let making =
+            Making::Prepare { maker, depths, answering, refresh: upgrade.first_cause.is_some() };
+        self.send_away(seat, making, hub);
     }
 
-    /// Runs `step` on another thread until it gives a result, or the attempt's time is up.
-    fn send_away(
-        &mut self,
-        seat: Seat,
-        hub: &Hub,
-        mut step: impl FnMut() -> Option<slipring_fabric::Result<Prepared>> + Send + 'static,
-    ) {
+    fn send_away(&mut self, seat: Seat, making: Making, hub: &Hub) {
         let Some(upgrade) = &mut self.upgrade else { return };
-        let (channel, generation, deadline) = (self.id, upgrade.generation, upgrade.deadline);
-        let (host, mailbox) = (hub.host.clone(), hub.mailbox.clone());
+        let (channel, generation) = (self.id, upgrade.generation);
         (upgrade.stage, upgrade.job_out) = (Stage::Away(seat), true);
-        hub.host.run(Box::new(move || {
-            let late = || slipring_fabric::Error::Unavailable(TOO_SLOW.into());
-            let Some(result) = (if host.now() < deadline { step() } else { Some(Err(late())) })
-            else {
-                return false;
-            };
-            mailbox.post(Mail::Prepared(channel, generation, result.map(Box::new)));
-            true
-        }));
-    }
-
-    fn join(&mut self, seat: Seat, prepared: Prepared, offer: Vec<u8>, hub: &Hub) {
-        let mut pending = Some(prepared);
-        self.send_away(seat, hub, move || match pending.take()?.join(&offer) {
-            Ok(queue) if !queue.is_connected() => pending.replace(queue).and(None),
-            result => Some(result),
+        making.start(upgrade.deadline, hub, move |result| {
+            Mail::Prepared(channel, generation, result)
         });
     }
 
@@ -202,7 +175,7 @@ impl Connection {
         if !prepared.is_connected() {
             let ours = prepared.offer().to_vec();
             match upgrade.offer.clone() {
-                Some((_, theirs)) => self.join(seat, *prepared, theirs, hub),
+                Some((_, theirs)) => self.send_away(seat, Making::Join(prepared, theirs), hub),
                 None => upgrade.stage = Stage::Offered(seat, prepared),
             }
             return self.say(Frame::Offer { generation, token, offer: &ours }, hub);
@@ -245,7 +218,7 @@ impl Connection {
                 std::mem::replace(&mut upgrade.stage, Stage::Proving)
         {
             upgrade.offer = Some((token, Vec::new()));
-            self.join(seat, *prepared, offer.to_vec(), hub);
+            self.send_away(seat, Making::Join(prepared, offer.to_vec()), hub);
         }
         Ok(())
     }
@@ -281,6 +254,7 @@ impl Connection {
             (upgrade.stage, upgrade.gives_up_at) = (Stage::Up(hub.now, progress), None);
             self.announce(hub);
             self.note_transport(hub);
+            self.stir(hub);
         }
     }
 

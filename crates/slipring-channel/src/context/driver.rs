@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use slipring_fabric::Owner;
-use slotmap::{KeyData, SlotMap};
+use slotmap::{KeyData, SecondaryMap, SlotMap};
 
 use super::chores::Clock;
 use crate::connection::Connection;
@@ -17,6 +17,7 @@ use crate::hub::{Hub, Source};
 use crate::lane::{Rail, RailId, SocketLane};
 use crate::protocol::Acks;
 use crate::protocol::frame::Frame;
+use crate::remote::Link;
 use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
 
 /// What one read of a socket can take.
@@ -26,6 +27,8 @@ const MAX_READY: usize = 256;
 pub(crate) struct Core {
     pub(super) channels: SlotMap<Channel, Connection>,
     pub(super) hub: Hub,
+    /// After the hub, so that no memory is let go while a queue pair could touch it.
+    pub(super) links: SecondaryMap<Channel, Box<Link>>,
     pub(super) clock: Clock,
     pub(super) owner: Owner,
     /// Requests that rails posted before they were closed.
@@ -40,6 +43,7 @@ impl Core {
             channels: SlotMap::with_key(),
             clock: Clock::new(&hub)?,
             hub,
+            links: SecondaryMap::new(),
             owner: Owner::current(),
             past_requests: 0,
             buffer: vec![0; BUFFER_BYTES].into(),
@@ -81,6 +85,8 @@ impl Core {
 
     #[cold]
     fn remove(&mut self, channel: Channel) {
+        self.end_link(channel, Error::NoChannel);
+        self.links.remove(channel);
         self.channels.remove(channel);
         // A user who only makes calls that wait never takes events.
         if self.hub.events.len() > 16 * (self.channels.len() + 1) {
@@ -95,7 +101,8 @@ impl Core {
 
     pub(super) fn release_all(&mut self) {
         self.hub.now = self.hub.host.now();
-        for channel in Vec::from_iter(self.channels.keys()) {
+        let principals = self.channels.iter().filter(|(_, connection)| !connection.is_companion());
+        for channel in Vec::from_iter(principals.map(|(channel, _)| channel)) {
             self.visit(channel, Connection::release);
         }
         self.flush();
@@ -132,14 +139,25 @@ impl Core {
     /// Sends all that can go.
     #[inline(always)]
     pub(super) fn flush(&mut self) {
-        if !self.hub.dirty.is_empty() || self.hub.throttle.has_waiters() {
+        if !self.hub.dirty.is_empty()
+            || !self.hub.errands.is_empty()
+            || self.hub.throttle.has_waiters()
+        {
             self.service();
         }
     }
 
     fn service(&mut self) {
-        while let Some(channel) = self.hub.throttle.next().or_else(|| self.hub.dirty.pop()) {
-            self.visit(channel, Connection::service);
+        loop {
+            // Errands first, so that a link's answers and its companion's acknowledgements leave together.
+            if let Some((channel, errand)) = self.hub.errands.pop_front() {
+                self.do_errand(channel, errand);
+            } else if let Some(channel) = self.hub.throttle.next().or_else(|| self.hub.dirty.pop())
+            {
+                self.visit(channel, Connection::service);
+            } else {
+                return;
+            }
         }
     }
 
@@ -188,6 +206,12 @@ impl Core {
             // This ends, since peers get no new credits until the next flush.
             while let Some(rail) = self.hub.rails.get_mut(id).filter(|rail| !rail.failed) {
                 match rail.poll(&mut self.buffer) {
+                    Ok(Some(event)) if let Some(&channel) = rail.one_sided.get(event.queue()) => {
+                        self.stir(channel)
+                            .into_iter()
+                            .for_each(|(link, hub)| link.handle_completion(id, event, hub));
+                        progress = true;
+                    }
                     Ok(Some(event)) => {
                         let channel = rail.lanes.get(event.queue()).copied().unwrap_or_default();
                         self.visit_with_buffer(channel, |connection, buffer, hub| {
@@ -213,6 +237,11 @@ impl Core {
         self.hub.unwatch(&self.hub.rails[id].domain);
         for channel in Vec::from_iter(self.hub.rails[id].lanes.values().copied()) {
             self.visit(channel, |connection, hub| connection.lose_rdma(&error.to_string(), hub));
+        }
+        for channel in Vec::from_iter(self.hub.rails[id].one_sided.values().copied()) {
+            self.stir(channel)
+                .into_iter()
+                .for_each(|(link, hub)| link.lose_rail(Some(id), &error.to_string(), hub));
         }
     }
 
@@ -270,6 +299,11 @@ impl Core {
                     connection.handle_prepared(generation, result, hub)
                 });
             }
+            Mail::PreparedForMemory(channel, lane, result) => {
+                if let Some((link, hub)) = self.stir(channel) {
+                    link.handle_prepared(lane, result, hub);
+                }
+            }
             Mail::Opened(local_ip, result) => {
                 let hub = &mut self.hub;
                 let failure = result.map_err(Error::from).and_then(|opened| {
@@ -287,6 +321,15 @@ impl Core {
                     self.visit(channel, |connection, hub| {
                         connection.handle_rail(failure.as_deref().map(|why| (local_ip, why)), hub)
                     });
+                    let ours = self
+                        .channels
+                        .get(channel)
+                        .is_some_and(|connection| connection.local_ip() == local_ip);
+                    if let (Some((link, hub)), Some(why), true) =
+                        (self.stir(channel), &failure, ours)
+                    {
+                        link.lose_rail(None, why, hub);
+                    }
                 }
             }
         }
@@ -318,7 +361,7 @@ impl Core {
 
     pub(super) fn usage(&self) -> Usage {
         let mut usage = Usage {
-            channels: self.channels.len(),
+            channels: self.channels.values().filter(|channel| !channel.is_companion()).count(),
             lingering: self.channels.values().filter(|channel| channel.is_lingering()).count(),
             undelivered: self.hub.undelivered,
             polled_channels: self.hub.hot.len(),
@@ -331,7 +374,7 @@ impl Core {
             let (cached, locked) = rail.bytes();
             usage.cache_bytes += cached;
             usage.locked_bytes += locked;
-            usage.queue_pairs += rail.lanes.len();
+            usage.queue_pairs += rail.lanes.len() + rail.one_sided.len();
             usage.cached_queue_pairs += rail.maker.cached();
             usage.work_requests += rail.domain.counters().requests;
         }

@@ -2,7 +2,9 @@
 
 mod chores;
 mod driver;
+mod links;
 mod messages;
+mod remote;
 mod waiting;
 
 use std::cell::Cell;
@@ -245,8 +247,12 @@ impl Context {
 
     /// Moves a channel to TCP in both directions, or with `false` withdraws that wish. No message is lost.
     pub fn hold_on_tcp(&mut self, channel: Channel, held: bool) -> Result<()> {
-        let (connection, hub) = self.core_mut()?.channel(channel)?;
-        connection.hold_on_tcp(held, hub)
+        let core = self.core_mut()?;
+        let (connection, hub) = core.channel(channel)?;
+        connection.hold_on_tcp(held, hub)?;
+        let companion = core.links.get(channel).map(|link| link.companion).unwrap_or_default();
+        core.visit(companion, |companion, hub| companion.hold_on_tcp(held, hub));
+        Ok(())
     }
 
     /// Turns a channel's [`Event::Acknowledged`] on or off.

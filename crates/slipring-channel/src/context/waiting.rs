@@ -23,7 +23,10 @@ impl Core {
             }
         }
         // What completed just before arming wakes nobody.
-        let quiet = self.hub.hot.is_empty() && !self.poll_lanes() && self.hub.dirty.is_empty();
+        let quiet = self.hub.hot.is_empty()
+            && !self.poll_lanes()
+            && self.hub.dirty.is_empty()
+            && self.hub.errands.is_empty();
         self.set_alarm()?;
         self.clock.hurry(true);
         Ok(quiet)

@@ -11,6 +11,7 @@ use slipring_link::{AnyProvider, Prepared, QueueMaker, Standby};
 use super::lock;
 use crate::lane::Wire;
 use crate::protocol::frame::Introduction;
+use crate::remote::{LaneId, Role};
 use crate::{Channel, Error, Result};
 
 const MAX_BACKLOG: usize = 1024;
@@ -34,6 +35,8 @@ pub(crate) enum Mail {
     Opened(IpAddr, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// The queue pair of this generation has been made, or connected.
     Prepared(Channel, u32, slipring_fabric::Result<Box<Prepared>>),
+    /// The same for a queue pair of the channel's link.
+    PreparedForMemory(Channel, (Role, LaneId), slipring_fabric::Result<Box<Prepared>>),
 }
 
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! The ways in which a stream's bytes can travel. None keeps anything that the outbox does not.
 
+mod making;
 mod rail;
 mod rdma;
 mod registry;
@@ -7,7 +8,8 @@ mod shm;
 mod socket;
 mod tcp_info;
 
-pub(crate) use rail::{Ending, Rail, RailId, Seat};
+pub(crate) use making::{Making, TOO_SLOW};
+pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};
 pub(crate) use rdma::{Load, RdmaLane};
 pub(crate) use shm::ShmLane;
 pub(crate) use socket::{SocketLane, Wire};

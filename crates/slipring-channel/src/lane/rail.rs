@@ -6,14 +6,15 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use slipring_fabric::{Depths, Domain, Error, Event, Local, QueueId, Remote, Result};
-use slipring_link::{AnyProvider, QueueMaker};
+use slipring_fabric::{Depths, Domain, Error, Event, Failure, Local, QueueId, Remote, Result};
+use slipring_link::{AnyProvider, Prepared, QueueMaker};
 use slotmap::SecondaryMap;
 
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
 use crate::protocol::packet::PACKET_BYTES;
+use crate::remote::Store;
 
 slotmap::new_key_type! {
     pub(crate) struct RailId;
@@ -22,6 +23,9 @@ slotmap::new_key_type! {
 /// One less than a power of two, which is what Soft-RoCE and mlx5 round up to.
 pub(super) const SEND_DEPTH: usize = 15;
 pub(super) const RECEIVE_DEPTH: usize = 7;
+/// A queue pair for remote memory fills a seat too. With no receive of its own it would draw on the shared ones.
+pub(crate) const ONE_SIDED_DEPTHS: Depths =
+    Depths { send: SEND_DEPTH + RECEIVE_DEPTH - 1, receive: 1 };
 /// Marks the token of a shared receive.
 const SHARED: u64 = 1 << 63;
 
@@ -57,6 +61,8 @@ pub(crate) struct Rail {
     pub(crate) domain: Domain<AnyProvider>,
     pub(crate) maker: QueueMaker,
     pub(crate) lanes: SecondaryMap<QueueId, Channel>,
+    /// The queue pairs of remote memory.
+    pub(crate) one_sided: SecondaryMap<QueueId, Channel>,
     pub(crate) failed: bool,
     /// For how many ticks no seat has been held.
     pub(crate) idle_ticks: u32,
@@ -78,6 +84,7 @@ impl Rail {
             domain: Domain::new(provider),
             maker,
             lanes: SecondaryMap::new(),
+            one_sided: SecondaryMap::new(),
             failed: false,
             idle_ticks: 0,
             local_ip,
@@ -112,7 +119,7 @@ impl Rail {
     }
 
     /// A block that the adapter and peers can write, if the budget allows.
-    pub(super) fn spare(&mut self, len: usize) -> Option<Block> {
+    pub(crate) fn spare(&mut self, len: usize) -> Option<Block> {
         let fits = len <= self.domain.capabilities().max_region_bytes / 2;
         fits.then(|| self.registry.take(&mut self.domain, len, Need::Speed).ok()?)?
     }
@@ -128,8 +135,38 @@ impl Rail {
     }
 
     /// Names bytes of a block that is its own, or exposed.
-    pub(super) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
+    pub(crate) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
         self.registry.name(block, offset, len)
+    }
+
+    /// Names bytes of the user's, whose store is registered at its first use. The error says why it cannot be.
+    pub(crate) fn name_in_store(
+        &mut self,
+        store: &Arc<Store>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Local, &str> {
+        self.registry.store(&mut self.domain, store).map(|region| region.local(offset, len))
+    }
+
+    /// Takes a connected queue pair for `channel`'s remote memory.
+    pub(crate) fn add_one_sided(
+        &mut self,
+        prepared: Prepared,
+        channel: Channel,
+    ) -> Result<QueueId> {
+        if self.failed {
+            return Err(Failure::Device.into());
+        }
+        let queue = self.domain.provider_mut().add(prepared)?;
+        self.domain.adopt(queue, ONE_SIDED_DEPTHS);
+        self.one_sided.insert(queue, channel);
+        Ok(queue)
+    }
+
+    pub(crate) fn close_one_sided(&mut self, queue: QueueId) {
+        self.domain.close(queue);
+        self.one_sided.remove(queue);
     }
 
     pub(super) fn has_shared_receives(&self) -> bool {

@@ -1,7 +1,8 @@
 //! The memory that one adapter can reach.
 //!
 //! Its own cache is registered as it grows, and peers can write it. Regions of the context's cache are
-//! registered when a lane first sends from them, and peers can only read them.
+//! registered when a lane first sends from them, and peers can only read them. The user's stores are
+//! registered with no right for peers, and outside the budget.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -10,6 +11,7 @@ use slipring_fabric::{Access, Domain, Error, Local, Region, Remote, Result};
 use slipring_link::AnyProvider;
 
 use crate::memory::{Block, Budget, Charge, Need, Pool, Slab};
+use crate::remote::Store;
 
 #[derive(Debug)]
 struct Entry {
@@ -25,6 +27,8 @@ pub(super) struct Registry {
     pool: Pool,
     budget: Budget,
     entries: BTreeMap<usize, Entry>,
+    /// A refusal is remembered until the next trim.
+    stores: BTreeMap<u64, (Weak<Store>, Result<Region, String>)>,
     /// The adapter has refused memory since the last trim, so only what is essential is tried.
     refused: bool,
 }
@@ -39,6 +43,7 @@ impl Registry {
             pool: Pool::new(budget.clone()),
             budget: budget.clone(),
             entries: BTreeMap::new(),
+            stores: BTreeMap::new(),
             refused: false,
         }
     }
@@ -102,6 +107,30 @@ impl Registry {
                     .is_some_and(|charge| self.register(domain, slab, false, charge).is_ok())
     }
 
+    pub(super) fn store(
+        &mut self,
+        domain: &mut Domain<AnyProvider>,
+        store: &Arc<Store>,
+    ) -> Result<&Region, &str> {
+        if !self.stores.contains_key(&store.id) {
+            // Buffers that are used once must not pile up, pinned, until the next trim.
+            self.forget_dropped_stores(domain);
+            let windows = domain.capabilities().memory_windows && !store.is_on_device();
+            let access = Access::LOCAL_WRITE | if windows { Access::BIND } else { Access::empty() };
+            let region =
+                domain.register(store.memory.clone(), access).map_err(|error| error.to_string());
+            self.stores.insert(store.id, (Arc::downgrade(store), region));
+        }
+        self.stores[&store.id].1.as_ref().map_err(String::as_str)
+    }
+
+    fn forget_dropped_stores(&mut self, domain: &mut Domain<AnyProvider>) {
+        self.stores.retain(|_, (store, region)| {
+            store.strong_count() > 0
+                || region.as_ref().is_ok_and(|region| domain.deregister(region).is_err())
+        });
+    }
+
     pub(super) fn owns(&self, block: &Block) -> bool {
         self.entries.get(&key(block.slab())).is_some_and(|entry| entry.own)
     }
@@ -119,11 +148,15 @@ impl Registry {
         self.entries.retain(|_, entry| {
             entry.slab.strong_count() > 0 || domain.deregister(&entry.region).is_err()
         });
+        self.forget_dropped_stores(domain);
+        self.stores.retain(|_, (_, region)| region.is_ok());
         self.refused = false;
     }
 
     /// The size of its cache, and of all that is registered.
     pub(super) fn bytes(&self) -> (usize, usize) {
-        (self.pool.bytes(), self.entries.values().map(|entry| entry.region.memory().len()).sum())
+        let stores = self.stores.values().filter_map(|(_, region)| region.as_ref().ok());
+        let regions = self.entries.values().map(|entry| &entry.region).chain(stores);
+        (self.pool.bytes(), regions.map(|region| region.memory().len()).sum())
     }
 }

@@ -119,6 +119,10 @@ impl ShmLane {
         }
     }
 
+    pub(crate) fn socket(&mut self) -> &mut Socket {
+        &mut self.socket
+    }
+
     /// Messages are published when they fill this much.
     #[inline]
     pub(crate) fn batch_bytes(&self) -> usize {

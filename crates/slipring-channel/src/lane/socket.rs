@@ -7,7 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use crate::protocol::frame::{DATA, Decoder, Frame};
+use crate::protocol::frame::{COMPANION, DATA, Decoder, Frame};
 use crate::protocol::{Outbox, Part};
 
 /// Data is gathered up to this much for one system call.
@@ -52,7 +52,7 @@ impl Wire {
     pub(crate) fn beat(&self) {
         let mut unsent = self.unsent();
         if unsent.is_empty() {
-            Frame::Heartbeat.encode(&mut unsent);
+            Frame::Heartbeat.encode(0, &mut unsent);
         }
         self.write(&mut unsent);
     }
@@ -68,6 +68,8 @@ pub(crate) struct SocketLane {
     pub(crate) congested: bool,
     /// The epoll set waits for that room.
     pub(crate) watches_room: bool,
+    /// A companion only writes. Its own descriptor lets it wait for room by itself.
+    companions_fd: Option<OwnedFd>,
 }
 
 impl SocketLane {
@@ -78,13 +80,27 @@ impl SocketLane {
             welcomed: false,
             congested: false,
             watches_room: false,
+            companions_fd: None,
         }
+    }
+
+    pub(crate) fn for_companion(&self) -> crate::Result<Self> {
+        let fd = self.wire.fd.try_clone().map_err(|e| crate::Error::os("copy a descriptor", e))?;
+        Ok(Self { companions_fd: Some(fd), ..Self::new(self.wire.clone()) })
+    }
+
+    pub(crate) fn is_companions(&self) -> bool {
+        self.companions_fd.is_some()
+    }
+
+    fn tag(&self) -> u8 {
+        if self.is_companions() { COMPANION } else { 0 }
     }
 
     /// Sends a control frame. Returns the bytes that now wait.
     pub(crate) fn say(&mut self, frame: Frame<'_>) -> usize {
         let mut unsent = self.wire.unsent();
-        frame.encode(&mut unsent);
+        frame.encode(self.tag(), &mut unsent);
         self.congested = !self.wire.write(&mut unsent);
         unsent.len()
     }
@@ -100,13 +116,13 @@ impl SocketLane {
         if self.congested {
             return;
         }
-        first().into_iter().for_each(|frame| frame.encode(&mut unsent));
+        first().into_iter().for_each(|frame| frame.encode(self.tag(), &mut unsent));
         loop {
             while let Some(outbox) = data.as_mut().filter(|_| unsent.len() < WRITE_BYTES)
                 && let Some(piece) = outbox.peek()
             {
                 let part = Part { len: piece.part.len.min(WRITE_BYTES), ..piece.part };
-                unsent.extend(part.to_bytes(DATA));
+                unsent.extend(part.to_bytes(DATA | self.tag()));
                 piece.block.view(piece.offset, part.len).append_to(&mut unsent);
                 outbox.advance(part.len);
             }
@@ -139,6 +155,6 @@ impl SocketLane {
 
 impl AsFd for SocketLane {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire.fd.as_fd()
+        self.companions_fd.as_ref().unwrap_or(&self.wire.fd).as_fd()
     }
 }

@@ -9,6 +9,8 @@ use super::{Acks, Part};
 use crate::{Error, Result};
 
 pub(crate) const DATA: u8 = 1;
+/// Added to the kind of a companion's frames.
+pub(crate) const COMPANION: u8 = 0x80;
 const MAX_BODY_BYTES: usize = 1024;
 const MALFORMED: Error = Error::Protocol("it sent a malformed frame");
 
@@ -66,6 +68,8 @@ pub(crate) enum Frame<'a> {
         acks: Acks,
         reason: &'a [u8],
     },
+    /// The client's offer of a companion or the server's acceptance, or with `false` the server's wish for one.
+    Companion(bool),
 }
 
 fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
@@ -78,15 +82,17 @@ pub(crate) fn text(bytes: &[u8]) -> String {
 }
 
 impl<'a> Frame<'a> {
-    pub(crate) fn encode(self, out: &mut Vec<u8>) {
-        let mut put = |kind, fields: &[&[u8]]| {
+    /// `tag` is zero or [`COMPANION`].
+    pub(crate) fn encode(self, tag: u8, out: &mut Vec<u8>) {
+        let mut put = |kind: u8, fields: &[&[u8]]| {
             let len = fields.iter().map(|field| field.len()).sum::<usize>().min(MAX_BODY_BYTES);
-            out.extend(Part { len, ..Part::default() }.to_bytes(kind));
+            out.extend(Part { len, ..Part::default() }.to_bytes(kind | tag));
             out.extend(fields.iter().copied().flatten().take(len));
         };
         match self {
             Self::Data(part, bytes) => {
-                out.extend([&part.to_bytes(DATA), bytes].into_iter().flatten())
+                out.extend(part.to_bytes(DATA | tag));
+                out.extend(bytes);
             }
             Self::Acks(acks) => put(2, &[acks.as_bytes()]),
             Self::Heartbeat => put(3, &[]),
@@ -98,6 +104,7 @@ impl<'a> Frame<'a> {
             Self::Down { generation, reason } => put(7, &[&generation.to_le_bytes(), reason]),
             Self::Hold(held) => put(8, &[&[held.into()]]),
             Self::Goodbye { acks, reason } => put(9, &[acks.as_bytes(), reason]),
+            Self::Companion(offered) => put(10, &[&[offered.into()]]),
         }
     }
 
@@ -114,6 +121,7 @@ impl<'a> Frame<'a> {
             7 => numbered().map(|(generation, reason)| Self::Down { generation, reason }),
             8 => Ok(Self::Hold(split::<u8>(body)?.0 != 0)),
             9 => split(body).map(|(acks, reason)| Self::Goodbye { acks, reason }),
+            10 => Ok(Self::Companion(split::<u8>(body)?.0 != 0)),
             _ => Err(MALFORMED),
         }
     }
@@ -124,6 +132,8 @@ impl<'a> Frame<'a> {
 pub(crate) struct Decoder {
     /// What is still to come of a data frame.
     data: Part,
+    /// The latest frame is for the companion.
+    pub(crate) tagged: bool,
     /// The start of a frame that is not yet whole.
     pub(crate) leftover: Vec<u8>,
 }
@@ -134,6 +144,8 @@ impl Decoder {
         while self.data.len == 0 {
             let Some((header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
             let (kind, part) = Part::from_bytes(*header);
+            self.tagged = kind & COMPANION != 0;
+            let kind = kind & !COMPANION;
             if kind == DATA && part.len <= part.rest && part.position < 1 << 63 {
                 (self.data, *bytes) = (part, rest);
                 continue;

@@ -108,7 +108,9 @@ pub fn bad_local_range_posts_nothing<P: Provider>(connect: &impl Fn() -> Pair<P>
 }
 
 /// A window holds its region, and a late WRITE changes nothing.
-pub fn window_opens_a_range_until_it_is_unbound_or_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
+pub fn window_opens_a_range_until_it_is_unbound_or_is_refused<P: Provider>(
+    connect: &impl Fn() -> Pair<P>,
+) {
     let mut pair = connect();
     let (source, queue) = (pair.near.region(&[1, 2], Access::empty()), pair.far.queue);
     let target = pair.far.region(&[0; 64], Access::LOCAL_WRITE | Access::BIND);
@@ -121,7 +123,10 @@ pub fn window_opens_a_range_until_it_is_unbound_or_is_refused<P: Provider>(conne
 
     pair.far.domain.unbind(queue, window.key, 2).unwrap();
     pair.poll_until(|pair| pair.far.events.len() == 2);
-    assert_eq!(pair.run(Work::new(Op::Write(window), source.local(1, 1))), Err(Failure::RemoteAccess));
+    assert_eq!(
+        pair.run(Work::new(Op::Write(window), source.local(1, 1))),
+        Err(Failure::RemoteAccess)
+    );
     assert_eq!(contents(&target)[7..10], [0, 1, 0]);
     pair.far.domain.deregister(&target).unwrap();
 }

@@ -182,7 +182,9 @@ impl<P: Provider> Domain<P> {
         if !self.owner.is_current() {
             return;
         }
-        let Some(Queue { sends, receives, windows, .. }) = self.queues.remove(queue) else { return };
+        let Some(Queue { sends, receives, windows, .. }) = self.queues.remove(queue) else {
+            return;
+        };
         how(&mut self.provider, queue);
         windows.into_values().for_each(|region| self.regions.release(Some(region)));
         self.sends_in_flight -= sends.len();

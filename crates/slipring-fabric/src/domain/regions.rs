@@ -78,7 +78,9 @@ impl Regions {
             return Err(Error::Invalid("the local range is outside its region"));
         }
         if !record.access.contains(need) {
-            return Err(Error::Invalid("the local region was registered without the access that this needs"));
+            return Err(Error::Invalid(
+                "the local region was registered without the access that this needs",
+            ));
         }
         Ok(())
     }

@@ -6,7 +6,13 @@ use crate::{Access, Error, Local, Provider, QueueId, RegionId, Remote, Result};
 
 impl<P: Provider> Domain<P> {
     /// See [`Provider::bind`]. Fails with [`Error::Full`] if there is no room.
-    pub fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
+    pub fn bind(
+        &mut self,
+        queue: QueueId,
+        range: Local,
+        access: Access,
+        token: u64,
+    ) -> Result<Remote> {
         let writes = if access.writes() { Access::LOCAL_WRITE } else { Access::empty() };
         self.regions.check_range(range, Access::BIND | writes)?;
         let sequence = self.next_slot(queue)?;
@@ -32,7 +38,9 @@ impl<P: Provider> Domain<P> {
 
     fn next_slot(&self, queue: QueueId) -> Result<u64> {
         let sends = &self.usable(queue)?.sends;
-        (sends.room().min(self.completion_room()) > 0).then(|| sends.next_sequence()).ok_or(Error::Full)
+        (sends.room().min(self.completion_room()) > 0)
+            .then(|| sends.next_sequence())
+            .ok_or(Error::Full)
     }
 
     fn take_slot(&mut self, queue: QueueId, token: u64, region: Option<RegionId>) {

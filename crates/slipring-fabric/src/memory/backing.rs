@@ -12,10 +12,18 @@ use crate::{Error, Result};
 
 #[derive(Debug)]
 pub(super) enum Backing {
-    Mapped { _pages: Mapping },
-    Foreign { _owner: Foreign },
+    Mapped {
+        _pages: Mapping,
+    },
+    Foreign {
+        _owner: Foreign,
+    },
     /// The mapping only gives the adapter an address to count from.
-    DmaBuf { addresses: Mapping, file: OwnedFd, first_page: u64 },
+    DmaBuf {
+        addresses: Mapping,
+        file: OwnedFd,
+        first_page: u64,
+    },
 }
 
 /// A box that is left alone until it is dropped. Even moving a `Box` would claim its contents.
@@ -52,15 +60,22 @@ impl Memory {
     /// them: the methods here act on unrelated pages.
     pub fn dma_buf(file: OwnedFd, offset: u64, len: usize) -> Result<Self> {
         check_len(len)?;
-        let size = fs::seek(&file, fs::SeekFrom::End(0)).map_err(|e| Error::os("measure a dma-buf", e))?;
+        let size =
+            fs::seek(&file, fs::SeekFrom::End(0)).map_err(|e| Error::os("measure a dma-buf", e))?;
         if offset.checked_add(len as u64).is_none_or(|end| end > size) {
             return Err(Error::Invalid("the range is outside the dma-buf"));
         }
         // An adapter needs the address and the offset to lie alike within their pages.
         let skipped = (offset % page_size() as u64) as usize;
         let addresses = Mapping::unreserved(skipped + len)?;
-        let (start, first_page) = (addresses.start().wrapping_add(skipped), offset - skipped as u64);
-        Ok(Self { start, len, writable: true, backing: Backing::DmaBuf { addresses, file, first_page }.into() })
+        let (start, first_page) =
+            (addresses.start().wrapping_add(skipped), offset - skipped as u64);
+        Ok(Self {
+            start,
+            len,
+            writable: true,
+            backing: Backing::DmaBuf { addresses, file, first_page }.into(),
+        })
     }
 
     /// The dma-buf that it stands for, and where it starts there.

@@ -53,7 +53,5 @@ pub(super) fn attach(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
     }
     // A mapping of huge pages can only be undone in whole ones.
     let mapped_bytes = len.next_multiple_of(usize::try_from(stat.st_blksize).unwrap_or(1).max(1));
-    let mapping = Mapping::of_file(file, mapped_bytes, ProtFlags::READ)?;
-    mapping.populate(len, Advice::LinuxPopulateRead)?;
-    Ok(mapping)
+    Mapping::of_file(file, mapped_bytes, ProtFlags::READ)
 }

@@ -13,12 +13,13 @@ mod ordering;
 mod raw;
 mod view;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
 
 use backing::Backing;
 use mapping::Mapping;
+use rustix::mm::Advice;
 pub use view::View;
 
 use crate::{Error, Result};
@@ -96,12 +97,24 @@ impl Memory {
     /// [`shared`](Self::shared). A file that could shrink under the mapping is refused.
     pub fn attach(file: impl AsFd, len: usize) -> Result<Self> {
         check_len(len)?;
-        let file: BorrowedFd<'_> = file.as_fd();
-        Ok(Self::over(memfd::attach(file, len)?, len, false))
+        let mapping = memfd::attach(file.as_fd(), len)?;
+        mapping.populate(len, Advice::LinuxPopulateRead)?;
+        Ok(Self::over(mapping, len, false))
+    }
+
+    /// Like [`attach`](Self::attach), but each page is mapped only when it is first read.
+    pub fn attach_lazily(file: impl AsFd, len: usize) -> Result<Self> {
+        check_len(len)?;
+        Ok(Self::over(memfd::attach(file.as_fd(), len)?, len, false))
     }
 
     fn over(mapping: Mapping, len: usize, writable: bool) -> Self {
-        Self { start: mapping.start(), len, writable, backing: Backing::Mapped { _pages: mapping }.into() }
+        Self {
+            start: mapping.start(),
+            len,
+            writable,
+            backing: Backing::Mapped { _pages: mapping }.into(),
+        }
     }
 
     /// The `len` bytes at `offset`, of which there must be some. They keep all the rest alive.

@@ -65,7 +65,12 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        let sent = net::sendmsg(&self.fd, &[IoSlice::new(&[kind])], &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        let sent = net::sendmsg(
+            &self.fd,
+            &[IoSlice::new(&[kind])],
+            &mut control,
+            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
+        );
         sent.map(drop).map_err(|e| Error::os("pass shared memory to the peer", e))
     }
 
@@ -96,7 +101,12 @@ impl Socket {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
             let buffers = &mut [IoSliceMut::new(&mut byte)];
-            match net::recvmsg(&self.fd, buffers, &mut control, RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT) {
+            match net::recvmsg(
+                &self.fd,
+                buffers,
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT,
+            ) {
                 Err(Errno::AGAIN | Errno::INTR) => return,
                 Ok(packet) if packet.bytes > 0 => {}
                 _ => return self.hung_up = true,

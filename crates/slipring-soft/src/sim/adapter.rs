@@ -8,8 +8,8 @@ use std::sync::Arc;
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, Gid, GidEntry, GidHints, GidKind, Path, choose_gid};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId, Refused,
-    RegionId, Remote, Result, Work,
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId,
+    Refused, RegionId, Remote, Result, Work,
 };
 
 use super::device::{Device, Queue, Request, Stage};
@@ -201,7 +201,12 @@ impl Device {
     }
 
     /// Posts a request that never leaves the adapter.
-    fn post_window(&mut self, id: QueueId, window: (u32, Option<Access>), token: u64) -> Result<()> {
+    fn post_window(
+        &mut self,
+        id: QueueId,
+        window: (u32, Option<Access>),
+        token: u64,
+    ) -> Result<()> {
         self.post(id, &Work::new(Op::Write(Remote::default()), None).signaled(token))?;
         if let Some(request) = self.queues[id].requests.back_mut() {
             (request.stage, request.window) = (Stage::Landed, Some(window));
@@ -232,11 +237,15 @@ impl Provider for Adapter {
     fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
         let mut world = self.network.world();
         let device = &mut world.devices[self.index];
-        if !self.profile.capabilities.memory_windows || device.keys.memory(range, Access::BIND).is_none() {
+        if !self.profile.capabilities.memory_windows
+            || device.keys.memory(range, Access::BIND).is_none()
+        {
             return Err(Error::Invalid("no window can be bound to that range"));
         }
         let remote = device.keys.reserve_window(queue, range);
-        device.post_window(queue, (remote.key, Some(access)), token).inspect_err(|_| device.keys.set_window(remote.key, None))?;
+        device
+            .post_window(queue, (remote.key, Some(access)), token)
+            .inspect_err(|_| device.keys.set_window(remote.key, None))?;
         world.serve_sleepers();
         Ok(remote)
     }

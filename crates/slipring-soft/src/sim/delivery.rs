@@ -86,7 +86,8 @@ impl World {
             device.not_ready += u64::from(queue.receives.is_empty());
         }
         let receive = device.queues[id].receives.front().ok_or(Failure::ReceiverNotReady);
-        let resolve = |at, need| device.keys.resolve_on(id, at, len, need).ok_or(Failure::RemoteAccess);
+        let resolve =
+            |at, need| device.keys.resolve_on(id, at, len, need).ok_or(Failure::RemoteAccess);
         if work.op.immediate().is_some() {
             receive?;
         }
@@ -105,8 +106,14 @@ impl World {
             }
             Op::FetchAdd(at, _) | Op::CompareSwap { at, .. } => {
                 let word = resolve(at, Access::REMOTE_ATOMIC)?;
-                let aligned = |memory: &&Memory| memory.pointer_to(word.offset, 8).addr().is_multiple_of(8);
-                device.keys.memory(word, Access::empty()).filter(aligned).map(|_| Some(word)).ok_or(Failure::InvalidRequest)
+                let aligned =
+                    |memory: &&Memory| memory.pointer_to(word.offset, 8).addr().is_multiple_of(8);
+                device
+                    .keys
+                    .memory(word, Access::empty())
+                    .filter(aligned)
+                    .map(|_| Some(word))
+                    .ok_or(Failure::InvalidRequest)
             }
         }
     }

@@ -124,7 +124,9 @@ impl QueuePair {
 
         let flag = |on: bool, flag: u32| if on { flag } else { 0 };
         let in_reach = |slice: Slice<'_>| slice.region.memory().as_dma_buf().is_none();
-        let inline = !op.fetches() && (1..=self.inline_bytes).contains(&len) && request.local.is_some_and(in_reach);
+        let inline = !op.fetches()
+            && (1..=self.inline_bytes).contains(&len)
+            && request.local.is_some_and(in_reach);
         let mut raw = sys::ibv_send_wr {
             // Some adapters read a length of zero as 2 GiB.
             num_sge: (len > 0).into(),

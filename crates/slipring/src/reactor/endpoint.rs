@@ -1,6 +1,7 @@
 //! One channel as a task uses it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -25,8 +26,10 @@ const POLLS_PER_READING: u32 = 2;
 
 /// Dropping it releases the channel.
 pub(crate) struct Endpoint {
-    shard: Arc<Shard>,
-    channel: Channel,
+    pub(super) shard: Arc<Shard>,
+    pub(super) channel: Channel,
+    /// Requests for remote memory whose results have not been taken.
+    pub(crate) transfers: AtomicUsize,
 }
 
 impl Endpoint {
@@ -39,7 +42,7 @@ impl Endpoint {
         let channel = make(locked.context()?)?;
         locked.enter(channel);
         drop(locked);
-        Ok(Self { shard, channel })
+        Ok(Self { shard, channel, transfers: AtomicUsize::new(0) })
     }
 
     /// Does something that never has to wait.
@@ -93,12 +96,8 @@ impl Endpoint {
         old_waker = shard.take_waker(self.channel, side);
 
         let mut result = attempt(shard.context_for(self.channel)?, self.channel);
-        if matches!(result, Err(Error::WouldBlock)) && luck.dares() {
-            result = self.spin(&mut shard, luck, &mut attempt)?;
-            if matches!(result, Err(Error::WouldBlock)) && self.is_off_worker() {
-                (shard, result) = self.spin_on(shard, attempt)?;
-            }
-            luck.note(!matches!(result, Err(Error::WouldBlock)));
+        if matches!(result, Err(Error::WouldBlock)) {
+            (shard, result) = self.try_luck(shard, luck, attempt)?;
         }
         if matches!(result, Err(Error::WouldBlock)) {
             let waker = old_waker.take_if(|waker| waker.will_wake(cx.waker()));
@@ -113,6 +112,25 @@ impl Endpoint {
         }
         budget.made_progress();
         Poll::Ready(Ok(result?))
+    }
+
+    /// Spins for an attempt that would block, if that has been paying.
+    #[inline(always)]
+    pub(super) fn try_luck<'a, T>(
+        &'a self,
+        mut shard: Locked<'a>,
+        luck: &mut Luck,
+        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
+    ) -> io::Result<(Locked<'a>, Result<T>)> {
+        let mut result = Err(Error::WouldBlock);
+        if luck.dares() {
+            result = self.spin(&mut shard, luck, &mut attempt)?;
+            if matches!(result, Err(Error::WouldBlock)) && self.is_off_worker() {
+                (shard, result) = self.spin_on(shard, attempt)?;
+            }
+            luck.note(!matches!(result, Err(Error::WouldBlock)));
+        }
+        Ok((shard, result))
     }
 
     /// Polls the context for a moment, unless another task has something to do.
@@ -150,7 +168,7 @@ impl Endpoint {
         }
     }
 
-    fn is_off_worker(&self) -> bool {
+    pub(super) fn is_off_worker(&self) -> bool {
         self.shard.pool.has_workers && tokio::task::try_id().is_none()
     }
 

@@ -9,6 +9,7 @@ mod endpoint;
 mod keeper;
 mod loan;
 mod luck;
+mod memory;
 mod shard;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use std::sync::{Arc, Mutex, Weak};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use loan::Loan;
 pub(crate) use luck::Luck;
+pub(crate) use memory::Topic;
 pub(crate) use shard::Side;
 use shard::{Service, Shard};
 use slipring_channel::{Channel, Context};

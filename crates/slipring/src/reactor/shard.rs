@@ -4,20 +4,23 @@
 //!
 //! 1. A task leaves its waker under the same lock under which it found that it must wait.
 //! 2. Any use of the context undoes its arming, so any use rouses a driver that is [`Pace::Asleep`].
-//! 3. A driver is [`Pace::StandingBy`] only while no task waits and nothing is unsent. Either rouses it.
+//! 3. A driver is [`Pace::StandingBy`] only while no task waits, nothing is unsent and no channel uses remote
+//!    memory. Each of those rouses it.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
 
+use slipring_channel::remote;
 use slipring_channel::{Channel, Context, Event, Progress};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::keeper::{LOOK_IN, Timer};
-use super::{Pool, loan};
+use super::{Luck, Pool, Topic, loan};
 
 /// Events taken in one go, so that a flood cannot keep the thread.
 const MAX_EVENTS: usize = 256;
@@ -45,6 +48,16 @@ struct Waiters {
     wakers: [Option<Waker>; 2],
     /// The channel is on the list of those with unsent data.
     unsent: bool,
+    /// Present once it uses remote memory.
+    memory: Option<Box<MemoryWaiters>>,
+}
+
+#[derive(Debug, Default)]
+struct MemoryWaiters {
+    wakers: BTreeMap<Topic, Waker>,
+    luck: Luck,
+    /// The context keeps news for them.
+    reported: bool,
 }
 
 #[derive(Debug)]
@@ -60,7 +73,7 @@ pub(super) struct State {
     /// A task has used the context since the driver, or while that stands by the keeper, last looked.
     pub(super) used: bool,
     waiters: SecondaryMap<Channel, Waiters>,
-    /// The number of wakers among them.
+    /// The number of readers and writers that wait, and of channels that use remote memory.
     waiting: usize,
     unsent: Vec<Channel>,
 }
@@ -99,7 +112,10 @@ impl Shard {
 
     #[inline]
     fn locked<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
-        Locked { state, news: News { shard: self, wakers: SmallVec::new(), rouse: false } }
+        Locked {
+            state,
+            news: News { shard: self, wakers: SmallVec::new(), rouse: false, served: false },
+        }
     }
 
     #[inline]
@@ -149,7 +165,7 @@ impl Drop for Service {
         shard.rouse();
         self.0.timer.set(LOOK_IN);
         for channel in Vec::from_iter(shard.state.waiters.keys()) {
-            shard.wake(channel, &[Side::Reader, Side::Writer]);
+            shard.wake_all(channel);
         }
     }
 }
@@ -160,6 +176,8 @@ struct News<'a> {
     shard: &'a Shard,
     wakers: SmallVec<[Waker; 4]>,
     rouse: bool,
+    /// The context has done work for a peer.
+    served: bool,
 }
 
 impl Drop for News<'_> {
@@ -254,9 +272,58 @@ impl Locked<'_> {
     }
 
     pub(super) fn leave(&mut self, channel: Channel) {
-        self.wake(channel, &[Side::Reader, Side::Writer]);
-        if self.state.waiters.remove(channel).is_some_and(|waiters| waiters.unsent) {
+        self.wake_all(channel);
+        let Waiters { unsent, memory, .. } = self.state.waiters.remove(channel).unwrap_or_default();
+        self.state.waiting -= usize::from(memory.is_some());
+        if unsent {
             self.state.unsent.retain(|other| *other != channel);
+        }
+    }
+
+    /// Has the driver look after a channel's remote memory from now on, since the peer may need it to.
+    pub(super) fn use_memory(&mut self, channel: Channel) {
+        if !std::mem::replace(&mut self.memory(channel).reported, true) {
+            // If this fails, so does whatever the caller does next.
+            let _ = self.state.context.report_news(channel);
+        }
+    }
+
+    fn memory(&mut self, channel: Channel) -> &mut MemoryWaiters {
+        if self.state.waiters[channel].memory.is_none() {
+            self.state.waiting += 1;
+            self.rouse();
+        }
+        self.state.waiters[channel].memory.get_or_insert_default()
+    }
+
+    pub(super) fn memory_luck(&mut self, channel: Channel) -> &mut Luck {
+        &mut self.memory(channel).luck
+    }
+
+    pub(super) fn wait_for_memory(&mut self, channel: Channel, topic: Topic, waker: Waker) {
+        self.memory(channel).wakers.insert(topic, waker);
+    }
+
+    pub(super) fn take_memory_waker(&mut self, channel: Channel, topic: Topic) -> Option<Waker> {
+        self.state.waiters.get_mut(channel)?.memory.as_mut()?.wakers.remove(&topic)
+    }
+
+    fn take_news(&mut self, channel: Channel) {
+        while let Some(news) = self.state.context.next_news(channel) {
+            let waker = self.take_memory_waker(channel, Topic::News(news));
+            self.news.wakers.extend(waker);
+            if news == remote::News::Served {
+                (self.news.served, self.state.used) = (true, true);
+            }
+        }
+    }
+
+    fn wake_all(&mut self, channel: Channel) {
+        self.wake(channel, &[Side::Reader, Side::Writer]);
+        if let Some(memory) =
+            self.state.waiters.get_mut(channel).and_then(|waiters| waiters.memory.as_mut())
+        {
+            self.news.wakers.extend(std::mem::take(&mut memory.wakers).into_values());
         }
     }
 
@@ -284,22 +351,24 @@ impl Locked<'_> {
         }
     }
 
-    /// Whether some task will be woken when the lock is released.
+    /// Whether some task will be woken when the lock is released, or polling has paid as well by serving a peer.
     #[inline]
     pub(super) fn has_woken(&self) -> bool {
-        !self.news.wakers.is_empty()
+        !self.news.wakers.is_empty() || self.news.served
     }
 
     /// Polls the context once, and acts on its event. Returns the channel that that was about.
     #[inline]
     pub(super) fn poll(&mut self) -> io::Result<Option<Channel>> {
         let Some(event) = self.context()?.poll()? else { return Ok(None) };
-        let sides: &[Side] = match event {
-            Event::Readable(_) => &[Side::Reader],
-            Event::Writable(_) | Event::Acknowledged(_) => &[Side::Writer],
-            _ => &[Side::Reader, Side::Writer],
-        };
-        self.wake(event.channel(), sides);
+        match event {
+            Event::Readable(channel) => self.wake(channel, &[Side::Reader]),
+            Event::Writable(channel) | Event::Acknowledged(channel) => {
+                self.wake(channel, &[Side::Writer])
+            }
+            Event::Memory(channel) => self.take_news(channel),
+            _ => self.wake_all(event.channel()),
+        }
         Ok(Some(event.channel()))
     }
 

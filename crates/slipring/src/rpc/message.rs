@@ -9,6 +9,7 @@ use futures_util::stream::BoxStream;
 use tokio::time::Instant;
 
 use super::Result;
+use crate::remote::{Peer, WeakPeer};
 
 /// A call's replies, one by one. It ends after an error. Dropping it cancels the call.
 ///
@@ -16,10 +17,11 @@ use super::Result;
 pub type Replies<T> = BoxStream<'static, Result<T>>;
 
 /// What a handler can know about its call.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Call {
     pub(super) deadline: Option<Instant>,
     pub(super) peer_addr: Option<SocketAddr>,
+    pub(super) peer: WeakPeer,
 }
 
 impl Call {
@@ -31,6 +33,11 @@ impl Call {
     /// The caller's address, unless the request was made in this process.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.peer_addr
+    }
+
+    /// The caller, for [remote memory](crate::remote).
+    pub fn remote(&self) -> std::io::Result<Peer> {
+        self.peer.upgrade()
     }
 }
 
@@ -66,8 +73,8 @@ impl Request {
     }
 
     /// Its deadline and its caller.
-    pub fn call(&self) -> Call {
-        self.call
+    pub fn call(&self) -> &Call {
+        &self.call
     }
 
     /// Its bytes.

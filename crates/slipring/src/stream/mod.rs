@@ -18,6 +18,7 @@ use tokio::net::{TcpStream, ToSocketAddrs};
 pub use write::OwnedWriteHalf;
 
 use crate::reactor::Endpoint;
+use crate::remote::{Peer, WeakPeer};
 use crate::{Builder, MessageReceiver, MessageSender, Transport, messages};
 
 /// The most that one write takes. Both ends then copy at once, and each copy stays in the cache.
@@ -147,6 +148,25 @@ impl Stream {
         self.reader.peek(buffer).await
     }
 
+    /// The peer, for [remote memory](crate::remote). It fails for a [plain](Self::is_plain) stream.
+    pub fn remote(&self) -> io::Result<Peer> {
+        self.endpoint("remote memory needs").cloned().map(Peer::new)
+    }
+
+    /// Gives the [peer](Self::remote) later, without keeping the connection open.
+    pub(crate) fn weak_peer(&self) -> WeakPeer {
+        WeakPeer(self.endpoint("").map(Arc::downgrade).unwrap_or_default())
+    }
+
+    /// The error begins with `needs`.
+    fn endpoint(&self, needs: &str) -> io::Result<&Arc<Endpoint>> {
+        let Carrier::Channel(endpoint) = &self.reader.carrier else {
+            let why = format!("{needs} Slipring at both ends, but {}", self.reason());
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        };
+        Ok(endpoint)
+    }
+
     /// Its two directions, to use at once within one task.
     pub fn split(&mut self) -> (&mut OwnedReadHalf, &mut OwnedWriteHalf) {
         (&mut self.reader, &mut self.writer)
@@ -180,10 +200,7 @@ impl Stream {
     /// # }
     /// ```
     pub fn into_messages(self) -> io::Result<(MessageSender, MessageReceiver)> {
-        let Carrier::Channel(endpoint) = &self.reader.carrier else {
-            let why = format!("messages need Slipring at both ends, but {}", self.reason());
-            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
-        };
+        let endpoint = self.endpoint("messages need")?;
         if self.reader.is_within_message() {
             let why = "part of a message has been read as bytes";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, why));

@@ -15,6 +15,7 @@ use tracing::Instrument;
 use super::pending::{Pending, too_late};
 use super::task::Task;
 use crate::reactor::Pool;
+use crate::remote::WeakPeer;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::outbox::Outbox;
 use crate::rpc::wire::{self, Hello, Kind};
@@ -57,6 +58,7 @@ pub(super) struct Connection {
     /// One for each call that may still start. It is closed when the connection takes no more.
     pub(super) places: Semaphore,
     max_message_bytes: usize,
+    pub(super) peer: WeakPeer,
 }
 
 impl Connection {
@@ -65,7 +67,8 @@ impl Connection {
         let (limit, max_message_bytes) =
             (pool.settings.options.time_limit(), pool.settings.max_message_bytes);
         let stream = builder.connect(address).await?;
-        let (span, (reader, mut writer)) = (stream.about().span.clone(), stream.into_split());
+        let (span, peer) = (stream.about().span.clone(), stream.weak_peer());
+        let (reader, mut writer) = stream.into_split();
         let mut inbox = Inbox::new(reader, max_message_bytes);
         writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
         let silent = |_| {
@@ -88,6 +91,7 @@ impl Connection {
             }),
             places: Semaphore::new(hello.max_calls.into()),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
+            peer,
         });
         tokio::spawn(Task::new(connection.clone(), inbox).run().instrument(span));
         Ok(connection)

@@ -23,6 +23,7 @@ use tokio::time::{Instant, timeout_at};
 use super::method::{decode, encode};
 use super::{Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming};
 use crate::Builder;
+use crate::remote::Peer;
 
 /// Makes calls to one address. Clones are cheap, and share the connection.
 ///
@@ -82,6 +83,16 @@ impl Client {
     #[must_use]
     pub fn with_deadline(&self, deadline: impl Into<Option<Instant>>) -> Self {
         Self { deadline: deadline.into(), ..self.clone() }
+    }
+
+    /// The server, for [remote memory](crate::remote), on the connection that calls now use. It connects if
+    /// there is none. A grant is of one connection, so after a new one, ask again.
+    ///
+    /// # Cancel safety
+    /// It is cancel safe.
+    pub async fn remote(&self) -> Result<Peer> {
+        let peer = self.dialer.connection().await.map_err(Error::given)?.peer.upgrade();
+        peer.map_err(|error| Error::before(ErrorKind::Unavailable, error).given())
     }
 
     /// Calls a method, and waits for its reply.

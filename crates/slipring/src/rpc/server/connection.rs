@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -39,7 +38,12 @@ where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
     let Terms { max_calls, max_message_bytes, patience, draining } = terms;
-    let (peer_addr, (reader, mut writer)) = (stream.about().peer_addr, stream.into_split());
+    let call = Call {
+        deadline: None,
+        peer_addr: Some(stream.about().peer_addr),
+        peer: stream.weak_peer(),
+    };
+    let (reader, mut writer) = stream.into_split();
     let served = async {
         let mut inbox = Inbox::new(reader, max_message_bytes);
         writer.write_all(&Hello { max_calls, max_message_bytes }.frame()).await?;
@@ -52,12 +56,8 @@ where
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
         };
         let state = Arc::new(Mutex::new(state));
-        let mut connection = Connection {
-            dispatcher: Dispatcher::new(state.clone(), service),
-            state,
-            inbox,
-            peer_addr,
-        };
+        let mut connection =
+            Connection { dispatcher: Dispatcher::new(state.clone(), service), state, inbox, call };
         let mut draining = pin!(future::maybe_done(draining.cancelled()));
         poll_fn(|cx| {
             if draining.as_mut().output_mut().is_none() && draining.as_mut().poll(cx).is_ready() {
@@ -76,7 +76,8 @@ struct Connection<S: Service<Request>> {
     state: Arc<Mutex<State>>,
     inbox: Inbox,
     dispatcher: Dispatcher<S>,
-    peer_addr: SocketAddr,
+    /// What all its calls have in common.
+    call: Call,
 }
 
 impl<S> Connection<S>
@@ -123,7 +124,7 @@ where
                 let (timeout, method, body) =
                     wire::decode_call(body).ok_or_else(|| wire::broken("a call is malformed"))?;
                 let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-                let call = Call { deadline, peer_addr: Some(self.peer_addr) };
+                let call = Call { deadline, ..self.call.clone() };
                 self.dispatcher.offer(id, Request { method, body, call }, cx)
             }
             Kind::Cancel => self.cancel(id),

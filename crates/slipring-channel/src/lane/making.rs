@@ -1,0 +1,53 @@
+//! The steps in making a queue pair that can block, and so run on another thread.
+
+use std::time::Instant;
+
+use slipring_fabric::{Depths, Error, Result};
+use slipring_link::{Prepared, QueueMaker};
+
+use crate::host::Mail;
+use crate::hub::Hub;
+
+pub(crate) const TOO_SLOW: &str = "the queue pair did not connect in time";
+
+#[derive(Debug)]
+pub(crate) enum Making {
+    /// With `refresh`, the port's addresses are read again first.
+    Prepare { maker: QueueMaker, depths: Depths, answering: Option<Vec<u8>>, refresh: bool },
+    /// To the peer that made this offer.
+    Join(Box<Prepared>, Vec<u8>),
+}
+
+impl Making {
+    /// Gives the result, or itself to be tried again.
+    fn step(self) -> Result<Result<Box<Prepared>>, Self> {
+        match self {
+            Self::Prepare { maker, depths, answering, refresh } => {
+                let fresh = if refresh { maker.refresh() } else { Ok(()) };
+                Ok(fresh.and_then(|()| maker.prepare(depths, answering.as_deref())).map(Box::new))
+            }
+            Self::Join(queue, offer) => match queue.join(&offer).map(Box::new) {
+                Ok(queue) if !queue.is_connected() => Err(Self::Join(queue, offer)),
+                result => Ok(result),
+            },
+        }
+    }
+
+    /// Runs until there is a result or `deadline` has come, and then posts `mail` to the context.
+    pub(crate) fn start(
+        self,
+        deadline: Instant,
+        hub: &Hub,
+        mail: impl Fn(Result<Box<Prepared>>) -> Mail + Send + 'static,
+    ) {
+        let (host, mailbox, mut pending) = (hub.host.clone(), hub.mailbox.clone(), Some(self));
+        hub.host.run(Box::new(move || {
+            let in_time = pending.take().filter(|_| host.now() < deadline);
+            match in_time.map_or_else(|| Ok(Err(Error::Unavailable(TOO_SLOW.into()))), Self::step) {
+                Ok(result) => mailbox.post(mail(result)),
+                Err(again) => pending = Some(again),
+            }
+            pending.is_none()
+        }));
+    }
+}

@@ -1,0 +1,357 @@
+//! The peer's grants as we know them, and our requests from submission to their end.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+
+use slipring_fabric::{Memory, Remote};
+use slotmap::SlotMap;
+
+use super::desk::{Desk, Note};
+use super::direct::Lane;
+use super::owner::MAX_GRANTS;
+use crate::hub::Hub;
+use crate::remote::posting::MAX_LANES;
+use crate::remote::queue::{Batch, Piece, Queue};
+use crate::remote::request::Action;
+use crate::remote::wire::{LaneId, MALFORMED, Mapped, Message, Order};
+use crate::remote::{
+    Admission, Failed, Grant, Local, News, Outcome, Posting, Refusal, Request, Ticket,
+};
+use crate::{Error, Result, View};
+
+/// A request, from its submission until nothing touches its memory and its user has done with it.
+#[derive(Debug)]
+pub(super) struct Job {
+    pub(super) grant: Grant,
+    pub(super) local: Option<Local>,
+    /// Those that wait or are in flight.
+    pub(super) pieces: usize,
+    pub(super) started: bool,
+    pub(super) previous: u64,
+    pub(super) error: Option<Error>,
+    pub(super) abandoned: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Terms {
+    /// The user has it before the owner's word has come. If it has not by this many syncs, it never will.
+    Awaited(u64),
+    Open(Grant, Mapped),
+    Closed,
+}
+
+#[derive(Debug)]
+pub(super) struct Borrowed {
+    pub(super) terms: Terms,
+    pub(super) queue: Queue,
+    pub(super) keys: [Option<Remote>; MAX_LANES],
+    /// Those allow atomics.
+    pub(super) atomics: bool,
+    /// No more will come.
+    pub(super) keyless: bool,
+    /// A piece has failed or been dropped since the last notice.
+    pub(super) incomplete: bool,
+    pub(super) in_line: bool,
+}
+
+impl Borrowed {
+    fn new(terms: Terms) -> Self {
+        let (queue, keys, atomics, keyless, incomplete, in_line) = Default::default();
+        Self { terms, queue, keys, atomics, keyless, incomplete, in_line }
+    }
+
+    fn join_line(&mut self, id: u64, line: &mut VecDeque<u64>) {
+        if !std::mem::replace(&mut self.in_line, true) {
+            line.push_back(id);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Borrower {
+    pub(super) posting: Posting,
+    pub(crate) admission: Option<Box<dyn Admission>>,
+    pub(super) jobs: SlotMap<Ticket, Job>,
+    pub(super) grants: BTreeMap<u64, Borrowed>,
+    /// The grants that have pieces waiting, or are to be forgotten. They take turns.
+    pub(super) line: VecDeque<u64>,
+    /// The pieces that the owner has yet to answer, oldest first.
+    pub(super) ordered: VecDeque<Piece>,
+    pub(super) pieces_in_flight: usize,
+    pub(super) lanes: Vec<Lane>,
+    pub(super) batch: Batch,
+
+    incarnation: Option<u64>,
+    /// The latest grant that the owner has opened, and how many it has opened and closed.
+    latest: u64,
+    opens: u64,
+    pub(super) closes: u64,
+    /// How many syncs have been sent, and answered.
+    syncs: u64,
+    pub(super) synced: u64,
+}
+
+impl Borrower {
+    pub(crate) fn set_posting(&mut self, posting: Posting) -> Result<()> {
+        posting.check().map(|()| self.posting = posting)
+    }
+
+    pub(crate) fn submit(&mut self, request: Request, desk: &mut Desk) -> Result<Ticket, Failed> {
+        let id = request.grant.id;
+        if let Err(error) = desk.check_alive().and_then(|()| self.find(request.grant, desk)) {
+            return Err(request.refuse(error));
+        }
+        let Some(borrowed) = self.grants.get_mut(&id) else {
+            return Err(request.refuse(Refusal::Revoked.into()));
+        };
+        borrowed.join_line(id, &mut self.line);
+        let Request { grant, action, ref local, ref spans } = request;
+        let place = local.as_ref().map(Local::place);
+        let (store, base, on_device) =
+            place.map_or((0, 0, false), |(store, base)| (store.id, base, store.is_on_device()));
+        let blank = Piece {
+            ticket: Ticket::default(),
+            grant: id,
+            action,
+            remote: 0,
+            len: 0,
+            store,
+            local: 0,
+            on_device,
+        };
+
+        let checked = spans.as_slice().iter().try_for_each(|span| {
+            let end = span.local.checked_add(span.len);
+            let inside =
+                local.as_ref().is_none_or(|local| end.is_some_and(|end| end <= local.len()));
+            grant
+                .check(action.needs(), span.remote, span.len as u64)
+                .and(inside.then_some(()).ok_or(Refusal::OutOfRange))
+        });
+        if let Err(refusal) = checked {
+            // A later notice must not vouch for it.
+            borrowed.queue.push(blank);
+            return Err(request.refuse(refusal.into()));
+        }
+        let Request { local, spans, .. } = request;
+        let spans = spans.as_slice().iter().filter(|span| span.len > 0 || !action.is_transfer());
+        let pieces = spans.clone().count();
+        let ticket = self.jobs.insert(Job {
+            grant,
+            local,
+            pieces,
+            started: false,
+            previous: 0,
+            error: None,
+            abandoned: false,
+        });
+        for span in spans {
+            borrowed.queue.push(Piece {
+                ticket,
+                remote: span.remote,
+                len: span.len,
+                local: base + span.local,
+                ..blank
+            });
+        }
+        if pieces == 0 {
+            desk.tell(News::Completed(ticket));
+        }
+        desk.stats.requests += 1;
+        Ok(ticket)
+    }
+
+    /// Refuses a grant that is known to be no good, and asks about one that is unknown.
+    fn find(&mut self, grant: Grant, desk: &mut Desk) -> Result<()> {
+        if self.incarnation.is_some_and(|incarnation| incarnation != grant.incarnation) {
+            return Err(Refusal::Stale.into());
+        }
+        match self.grants.get(&grant.id).map(|borrowed| borrowed.terms) {
+            Some(Terms::Closed) => return Err(Refusal::Revoked.into()),
+            None if grant.id > self.latest => {
+                self.syncs += 1;
+                desk.say(Message::Sync);
+                self.grants.insert(grant.id, Borrowed::new(Terms::Awaited(self.syncs)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Fails with [`Error::WouldBlock`] until the request has ended, and then gives its result.
+    pub(crate) fn complete(&mut self, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
+        let unknown = || slipring_fabric::Error::Invalid("the channel has no such request");
+        if self.jobs.get(ticket).filter(|job| !job.abandoned).ok_or_else(unknown)?.pieces > 0 {
+            return Err(Error::WouldBlock);
+        }
+        let Job { local, started, previous, error, .. } =
+            self.jobs.remove(ticket).ok_or_else(unknown)?;
+        let region = local.and_then(Local::into_region);
+        Ok(match error {
+            None => Ok(Outcome { region, previous }),
+            Some(error) => Err(Failed { error, started, region }),
+        })
+    }
+
+    pub(crate) fn abandon(&mut self, ticket: Ticket, desk: &mut Desk) {
+        match self.jobs.get_mut(ticket).filter(|job| !job.abandoned) {
+            Some(job) if job.pieces > 0 => {
+                job.abandoned = true;
+                desk.stats.quarantined_bytes += job.local.as_ref().map_or(0, Local::len);
+            }
+            Some(_) => _ = self.jobs.remove(ticket),
+            None => {}
+        }
+    }
+
+    /// Takes a piece out of flight.
+    pub(super) fn land(&mut self, piece: &Piece, desk: &mut Desk) {
+        self.pieces_in_flight -= 1;
+        desk.stats.in_flight_bytes -= piece.len;
+        self.admission.iter_mut().for_each(|admission| admission.landed(piece.len));
+        if let Some(borrowed) = self.grants.get_mut(&piece.grant) {
+            borrowed.queue.finish(piece);
+        }
+    }
+
+    /// Has a piece that is in flight start again.
+    pub(super) fn repeat(&mut self, piece: Piece, desk: &mut Desk) {
+        self.land(&piece, desk);
+        if let Some(borrowed) = self.grants.get_mut(&piece.grant) {
+            borrowed.queue.repeat(piece);
+            borrowed.join_line(piece.grant, &mut self.line);
+        }
+    }
+
+    /// Ends a piece that is in flight.
+    pub(super) fn finish(&mut self, piece: &Piece, result: Result<u64, Refusal>, desk: &mut Desk) {
+        self.land(piece, desk);
+        match (result, self.jobs.get_mut(piece.ticket)) {
+            (Ok(previous), Some(job)) => {
+                job.previous = previous;
+                self.count_off(piece.ticket, desk);
+            }
+            (result, _) => self.give_up(piece, result.err().map(Error::from), desk),
+        }
+    }
+
+    /// Ends a piece that is not in flight, and has not been done.
+    pub(super) fn give_up(&mut self, piece: &Piece, error: Option<Error>, desk: &mut Desk) {
+        if let Some(borrowed) = self.grants.get_mut(&piece.grant) {
+            borrowed.incomplete |= !matches!(piece.action, Action::Notify(_));
+        }
+        if let Some(job) = self.jobs.get_mut(piece.ticket) {
+            job.error = job.error.take().or(error);
+            self.count_off(piece.ticket, desk);
+        }
+    }
+
+    fn count_off(&mut self, ticket: Ticket, desk: &mut Desk) {
+        let job = &mut self.jobs[ticket];
+        job.pieces -= 1;
+        if job.pieces == 0 && job.abandoned {
+            desk.stats.quarantined_bytes -= job.local.as_ref().map_or(0, Local::len);
+            self.jobs.remove(ticket);
+        } else if job.pieces == 0 {
+            desk.tell(News::Completed(ticket));
+        }
+    }
+
+    /// The store of a transfer's piece.
+    pub(super) fn memory(&self, piece: &Piece) -> Option<&Memory> {
+        Some(&self.jobs.get(piece.ticket)?.local.as_ref()?.place().0.memory)
+    }
+
+    /// The bytes that must follow an order.
+    pub(super) fn payload(&self, order: &Order, piece: &Piece) -> Option<View<'_>> {
+        let inline = order.action == Action::Write && order.source.store == 0;
+        self.memory(piece).filter(|_| inline).map(|memory| memory.view(piece.local, piece.len))
+    }
+
+    pub(super) fn handle_done(
+        &mut self,
+        result: Result<u64, Refusal>,
+        data: View<'_>,
+        desk: &mut Desk,
+    ) -> Result<()> {
+        let piece = *self.ordered.front().ok_or(MALFORMED)?;
+        let expected = if piece.action == Action::Read && result.is_ok() { piece.len } else { 0 };
+        if data.len() != expected || self.ordered.len() <= desk.unsent_orders {
+            return Err(MALFORMED);
+        }
+        self.memory(&piece).into_iter().for_each(|memory| memory.write_view(piece.local, data));
+        self.ordered.pop_front();
+        self.finish(&piece, result, desk);
+        Ok(())
+    }
+
+    pub(super) fn handle_hello(&mut self, incarnation: u64) {
+        self.incarnation.get_or_insert(incarnation);
+    }
+
+    pub(super) fn handle_open(&mut self, grant: Grant, mapped: Mapped) -> Result<()> {
+        // An owner stops counting a grant before we hear that it is closed, but never the other way round.
+        if grant.id <= self.latest || self.opens - self.closes >= MAX_GRANTS as u64 {
+            return Err(MALFORMED);
+        }
+        let terms =
+            Terms::Open(Grant { incarnation: self.incarnation.ok_or(MALFORMED)?, ..grant }, mapped);
+        (self.latest, self.opens) = (grant.id, self.opens + 1);
+        self.grants.entry(grant.id).or_insert_with(|| Borrowed::new(terms)).terms = terms;
+        Ok(())
+    }
+
+    pub(super) fn handle_close(&mut self, id: u64) -> Result<()> {
+        let open =
+            self.grants.get_mut(&id).filter(|borrowed| matches!(borrowed.terms, Terms::Open(..)));
+        let borrowed = open.ok_or(MALFORMED)?;
+        borrowed.terms = Terms::Closed;
+        borrowed.join_line(id, &mut self.line);
+        self.closes += 1;
+        Ok(())
+    }
+
+    /// Forgets a grant that is not open, once nothing of it is left.
+    pub(super) fn forget(&mut self, id: u64, desk: &mut Desk) {
+        if self.grants.remove(&id).is_some_and(|borrowed| borrowed.terms == Terms::Closed) {
+            desk.answer(Note::Say(Message::Closed { id }));
+        }
+    }
+
+    pub(super) fn handle_synced(&mut self) {
+        self.synced += 1;
+    }
+
+    pub(super) fn handle_key(&mut self, id: u64, lane: LaneId, remote: Remote, atomics: bool) {
+        let current = self
+            .lanes
+            .get(lane.index)
+            .is_some_and(|ours| ours.line.id == lane && !ours.line.is_idle());
+        if let Some(borrowed) = self.grants.get_mut(&id).filter(|_| current) {
+            (borrowed.keys[lane.index], borrowed.atomics) = (Some(remote), atomics);
+        }
+    }
+
+    pub(super) fn handle_no_key(&mut self, id: u64, reason: &str, desk: &mut Desk) {
+        self.grants.entry(id).and_modify(|borrowed| borrowed.keyless = true);
+        desk.explain(&format!("at the peer, {reason}"));
+    }
+
+    pub(super) fn end(&mut self, cause: &Error, desk: &mut Desk, hub: &mut Hub) {
+        self.lanes.drain(..).for_each(|mut lane| lane.line.close(hub));
+        (self.grants, self.line, self.ordered) = Default::default();
+        (desk.stats.in_flight_bytes, desk.stats.quarantined_bytes) = (0, 0);
+        self.jobs.retain(|_, job| !job.abandoned);
+        for (ticket, job) in self.jobs.iter_mut().filter(|(_, job)| job.pieces > 0) {
+            job.pieces = 0;
+            job.error.get_or_insert_with(|| cause.clone());
+            desk.tell(News::Completed(ticket));
+        }
+    }
+}
+
+impl fmt::Debug for Borrower {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Borrower").field("jobs", &self.jobs.len()).finish_non_exhaustive()
+    }
+}

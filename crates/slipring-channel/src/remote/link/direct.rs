@@ -1,0 +1,412 @@
+//! Our queue pairs to the peer's memory: posting on them, and replacing them.
+//!
+//! When one breaks, its pieces are suspended until the owner says that its end is gone too, since until then they
+//! may still land. Reads and writes are then repeated. An atomic never is.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use slipring_fabric::{Capabilities, Event as Completion, Failure, Local, Op, Remote, Work};
+use slipring_link::Prepared;
+
+use super::borrower::Borrower;
+use super::desk::Desk;
+use super::keys::CROWDED_PAUSE;
+use super::line::{Line, Role};
+use crate::connection::AdapterUse;
+use crate::hub::Hub;
+use crate::lane::{ONE_SIDED_DEPTHS, Rail, RailId};
+use crate::memory::Block;
+use crate::protocol::Backoff;
+use crate::remote::Refusal;
+use crate::remote::queue::{Piece, Run};
+use crate::remote::request::Action;
+use crate::remote::wire::{LaneId, Message, PIECE_BYTES};
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+
+/// One work request.
+#[derive(Debug)]
+struct Flight {
+    pieces: usize,
+    /// Where its bytes are, unless they are in place.
+    copy: Option<Block>,
+    slots: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    pub(super) line: Line,
+    flights: VecDeque<Flight>,
+    /// Those of the flights, in order. While the line is idle they are suspended.
+    pieces: VecDeque<Piece>,
+    /// What the provider has not yet taken, and whether a completion has been asked for all of it.
+    unposted: Vec<Work>,
+    signaled: bool,
+    retired: u64,
+    slots: usize,
+    bytes: usize,
+    /// It is to be closed when its work is done.
+    draining: bool,
+    backoff: Backoff,
+    retry_at: Option<Instant>,
+}
+
+impl Lane {
+    fn new(index: usize) -> Self {
+        let (flights, pieces, unposted, retired, slots, bytes, draining, retry_at) =
+            Default::default();
+        let line = Line::new(Role::Borrower, index);
+        Self {
+            line,
+            flights,
+            pieces,
+            unposted,
+            signaled: true,
+            retired,
+            slots,
+            bytes,
+            draining,
+            backoff: RETRY,
+            retry_at,
+        }
+    }
+
+    pub(super) fn takes_work(&self) -> bool {
+        !self.draining && self.line.place().is_some()
+    }
+
+    /// Whether keys for it are worth waiting for.
+    pub(super) fn is_promising(&self) -> bool {
+        self.takes_work() || !self.draining && self.backoff.failures == 0 && !self.line.is_idle()
+    }
+
+    /// The least loaded lane gets the next batch. A full one comes last.
+    pub(super) fn load(&self) -> (bool, usize) {
+        (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.bytes)
+    }
+
+    /// Asks for a completion behind all that has been launched, and rings the doorbell.
+    fn post(&mut self, desk: &mut Desk, hub: &mut Hub) -> slipring_fabric::Result<()> {
+        let (Some(last), Some((rail, queue))) = (self.unposted.last_mut(), self.line.place())
+        else {
+            return Ok(());
+        };
+        let domain = &mut hub.rails[rail].domain;
+        if !std::mem::replace(&mut self.signaled, true) {
+            // Without acknowledgements, only a READ behind a WRITE shows that it has landed.
+            if last.op.fetches() || domain.capabilities().acknowledged {
+                last.signaled = true;
+            } else {
+                let witness = Work::new(Op::Read(Remote::default()), None).signaled(last.token);
+                self.unposted.push(witness);
+            }
+        }
+        let before = domain.counters().requests;
+        let posted = domain.post(queue, &self.unposted)?;
+        desk.stats.work_requests += domain.counters().requests - before;
+        desk.stats.doorbells += u64::from(posted > 0);
+        self.unposted.drain(..posted);
+        if !self.unposted.is_empty() {
+            desk.run_again(domain.held_until().unwrap_or(hub.now + CROWDED_PAUSE));
+        }
+        Ok(())
+    }
+}
+
+/// The send slots that a work request may take, with its witness.
+fn slots_for(action: Action, caps: &Capabilities) -> usize {
+    1 + usize::from(if action == Action::Read { caps.reads_end_early } else { !caps.acknowledged })
+}
+
+impl Borrower {
+    /// Starts a batch of one grant's pieces on a lane. Returns whether any has started.
+    pub(super) fn fill_lane(
+        &mut self,
+        index: usize,
+        id: u64,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) -> bool {
+        let (Some((rail, _)), Some(key)) =
+            (self.lanes[index].line.place(), self.grants[&id].keys[index])
+        else {
+            return false;
+        };
+        let caps = hub.rails[rail].domain.capabilities();
+        let longest = PIECE_BYTES.min(caps.max_message_bytes);
+        let merge_bytes = if self.posting.merging { longest } else { 0 };
+        let (mut batch, mut dearest) = (std::mem::take(&mut self.batch), 1);
+        batch.clear();
+        while batch.bytes() < PIECE_BYTES
+            && let Some(piece) = self.next_piece(id, longest, desk)
+            && self.suits(index, &piece, hub)
+            && self.admits(&piece, desk)
+        {
+            dearest = dearest.max(slots_for(piece.action, caps));
+            if !batch.add(
+                piece,
+                merge_bytes,
+                (ONE_SIDED_DEPTHS.send - self.lanes[index].slots) / dearest,
+            ) {
+                break;
+            }
+            self.start(&piece, desk);
+        }
+
+        let mut moved = false;
+        for (run, pieces) in batch.runs() {
+            if self.lanes[index].line.place().is_some()
+                && self.launch(index, (run, key), pieces.clone(), desk, &mut hub.rails[rail])
+            {
+                moved = true;
+                if !self.posting.chaining {
+                    self.post_lane(index, desk, hub);
+                }
+            } else if self.is_working() && !run.whole.on_device {
+                pieces.for_each(|piece| self.repeat(piece, desk));
+            } else {
+                moved = true;
+                pieces.for_each(|piece| self.go_without_adapter(piece, desk));
+            }
+        }
+        self.batch = batch;
+        moved
+    }
+
+    /// Makes a work request of a run. Returns `false` if there is no registered memory for it.
+    fn launch(
+        &mut self,
+        index: usize,
+        (run, key): (Run, Remote),
+        pieces: impl Iterator<Item = Piece> + Clone,
+        desk: &mut Desk,
+        rail: &mut Rail,
+    ) -> bool {
+        let Run { whole: Piece { action, remote, len, .. }, .. } = run;
+        let (local, copy) = if let Some(local) = self.in_place(&run, desk, rail) {
+            desk.stats.registered_bytes += len as u64;
+            (local, None)
+        } else if run.whole.on_device {
+            return false;
+        } else if let Some(copy) = rail.spare(len.next_power_of_two()) {
+            for piece in pieces.clone().filter(|_| action == Action::Write) {
+                let bytes = self.memory(&piece).map(|memory| memory.view(piece.local, piece.len));
+                bytes
+                    .into_iter()
+                    .for_each(|bytes| copy.write_view((piece.remote - remote) as usize, bytes));
+            }
+            desk.stats.copied_bytes += len as u64;
+            (rail.name(&copy, 0, len).0, Some(copy))
+        } else {
+            if !self.is_working() {
+                desk.explain("the budget has no registered memory left to copy through");
+            }
+            return false;
+        };
+        let at = Remote { address: key.address.wrapping_add(remote), ..key };
+        let op = match action {
+            Action::Write => Op::Write(at),
+            Action::FetchAdd(add) => Op::FetchAdd(at, add),
+            Action::CompareSwap(expect, swap) => Op::CompareSwap { at, expect, swap },
+            Action::Read | Action::Notify(_) => Op::Read(at),
+        };
+        let (lane, slots) = (&mut self.lanes[index], slots_for(action, rail.domain.capabilities()));
+        lane.unposted
+            .push(Work { token: lane.retired + lane.flights.len() as u64, ..Work::new(op, local) });
+        lane.flights.push_back(Flight { pieces: run.pieces, copy, slots });
+        lane.pieces.extend(pieces);
+        (lane.slots, lane.bytes, lane.signaled) = (lane.slots + slots, lane.bytes + len, false);
+        true
+    }
+
+    /// Names a run's bytes where they lie, if they are worth registering and can be.
+    fn in_place(&self, run: &Run, desk: &mut Desk, rail: &mut Rail) -> Option<Local> {
+        let store = self.jobs[run.whole.ticket].local.as_ref()?.place().0;
+        let worth_it = store.is_pool()
+            || store.is_on_device()
+            || store.memory.len() >= self.posting.register_bytes;
+        // There a READ would give the peer a key that writes the whole store.
+        let exposes =
+            run.whole.action == Action::Read && rail.domain.capabilities().read_needs_remote_write;
+        let named = (run.contiguous && worth_it && !exposes)
+            .then(|| rail.name_in_store(store, run.whole.local, run.whole.len))?;
+        named.inspect_err(|reason| desk.explain(reason)).ok()
+    }
+
+    fn post_lane(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) {
+        if let Err(error) = self.lanes[index].post(desk, hub) {
+            self.close_lane(index, &error.to_string(), desk, hub);
+            desk.run_again(hub.now);
+        }
+    }
+
+    pub(super) fn post_all(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        (0..self.lanes.len()).for_each(|index| self.post_lane(index, desk, hub));
+    }
+
+    pub(super) fn handle_completion(
+        &mut self,
+        rail: RailId,
+        completion: Completion,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        let place = Some((rail, completion.queue()));
+        let Some(index) = self.lanes.iter().position(|lane| lane.line.place() == place) else {
+            return;
+        };
+        match completion {
+            Completion::Completed { token, .. } => {
+                while self.lanes[index].retired <= token && !self.lanes[index].flights.is_empty() {
+                    self.retire(index, desk);
+                }
+            }
+            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
+                self.close_lane(index, &cause.to_string(), desk, hub)
+            }
+            Completion::Received { .. } => {}
+        }
+    }
+
+    /// Ends a lane's oldest flight, which has succeeded.
+    fn retire(&mut self, index: usize, desk: &mut Desk) {
+        let lane = &mut self.lanes[index];
+        let Some(Flight { pieces, copy, slots }) = lane.flights.pop_front() else { return };
+        (lane.retired, lane.slots, lane.backoff) = (lane.retired + 1, lane.slots - slots, RETRY);
+        lane.line.note_progress();
+        let mut offset = 0;
+        for _ in 0..pieces {
+            let Some(piece) = self.lanes[index].pieces.pop_front() else { return };
+            let fetched = copy
+                .as_ref()
+                .filter(|_| piece.action != Action::Write)
+                .map(|copy| copy.view(offset, piece.len));
+            let previous =
+                fetched.filter(|_| piece.action.is_atomic()).and_then(|word| word.read(0));
+            self.memory(&piece)
+                .zip(fetched)
+                .into_iter()
+                .for_each(|(memory, bytes)| memory.write_view(piece.local, bytes));
+            offset += piece.len;
+            self.finish(&piece, Ok(previous.unwrap_or(0)), desk);
+        }
+        self.lanes[index].bytes -= offset;
+    }
+
+    /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
+    fn close_lane(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+        let lane = &mut self.lanes[index];
+        lane.line.close(hub);
+        desk.say(Message::Down(lane.line.id));
+        lane.flights.clear();
+        lane.unposted.clear();
+        (lane.signaled, lane.slots, lane.bytes) = (true, 0, 0);
+        self.grants.values_mut().for_each(|borrowed| borrowed.keys[index] = None);
+        if !cause.is_empty() {
+            lane.retry_at = Some(hub.now + lane.backoff.fail(&mut hub.random));
+            desk.explain(cause);
+        }
+    }
+
+    pub(super) fn handle_gone(&mut self, id: LaneId, reason: &str, desk: &mut Desk, hub: &mut Hub) {
+        let Some(lane) = self.lanes.get(id.index).filter(|lane| lane.line.id == id) else { return };
+        if !lane.line.is_idle() {
+            let cause =
+                if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
+            self.close_lane(id.index, &cause, desk, hub);
+        }
+        while let Some(piece) = self.lanes[id.index].pieces.pop_back() {
+            if piece.action.is_atomic() {
+                self.finish(&piece, Err(Refusal::OutcomeUnknown), desk);
+            } else {
+                self.repeat(piece, desk);
+            }
+        }
+    }
+
+    /// Opens the lanes that are wanted, and closes the others.
+    pub(super) fn tend_lanes(&mut self, adapter: AdapterUse, desk: &mut Desk, hub: &mut Hub) {
+        let wanted = if adapter == AdapterUse::Unwanted { 0 } else { self.posting.queue_pairs };
+        let may_begin = adapter == AdapterUse::Working && !self.grants.is_empty();
+        while may_begin && self.lanes.len() < wanted {
+            self.lanes.push(Lane::new(self.lanes.len()));
+        }
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            lane.draining = index >= wanted;
+            lane.retry_at.take_if(|time| *time <= hub.now);
+            if lane.line.is_idle()
+                && may_begin
+                && !lane.draining
+                && lane.retry_at.is_none()
+                && lane.pieces.is_empty()
+            {
+                lane.line.begin(lane.line.id.generation + 1, None, hub);
+            }
+            if let Err(cause) = lane.line.tend(desk, hub) {
+                self.close_lane(index, &cause, desk, hub);
+            } else if lane.draining && !lane.line.is_idle() && lane.flights.is_empty() {
+                self.close_lane(index, "", desk, hub);
+            }
+        }
+    }
+
+    pub(super) fn handle_prepared(
+        &mut self,
+        id: LaneId,
+        result: slipring_fabric::Result<Box<Prepared>>,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        if let Some(Err(cause)) = self
+            .lanes
+            .get_mut(id.index)
+            .map(|lane| lane.line.handle_prepared(id, result, desk, hub))
+        {
+            self.close_lane(id.index, &cause, desk, hub);
+        }
+    }
+
+    pub(super) fn handle_answer(&mut self, id: LaneId, offer: Vec<u8>, desk: &Desk, hub: &Hub) {
+        if let Some(lane) = self.lanes.get_mut(id.index) {
+            lane.line.handle_answer(id, offer, desk, hub);
+        }
+    }
+
+    pub(super) fn lose_rail(
+        &mut self,
+        rail: Option<RailId>,
+        cause: &str,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        for index in 0..self.lanes.len() {
+            if self.lanes[index].line.depends_on(rail) {
+                self.close_lane(index, cause, desk, hub);
+            }
+        }
+    }
+
+    pub(super) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            if lane.line.is_stuck(!lane.flights.is_empty(), hub) {
+                self.close_lane(index, &Failure::Unreachable.to_string(), desk, hub);
+            }
+        }
+    }
+
+    /// Whether a completion, or else a review, is sure to come.
+    pub(super) fn is_working(&self) -> bool {
+        self.lanes.iter().any(|lane| !lane.flights.is_empty())
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.lanes.iter().flat_map(|lane| [lane.line.due(), lane.retry_at]).flatten().min()
+    }
+
+    pub(super) fn queue_pairs(&self) -> usize {
+        self.lanes.iter().filter(|lane| lane.takes_work()).count()
+    }
+}

@@ -1,0 +1,190 @@
+//! Starting the pieces that wait, each on the best path that it has.
+
+use super::borrower::{Borrower, Terms};
+use super::desk::{Desk, Note};
+use crate::hub::Hub;
+use crate::remote::Refusal;
+use crate::remote::queue::Piece;
+use crate::remote::request::Action;
+use crate::remote::wire::{MAX_PIECES, Mapped, Order, PIECE_BYTES};
+
+/// What one call may copy out of mappings, so that the context's other channels do not wait long.
+const COPY_BUDGET_BYTES: usize = 8 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Path {
+    Wait,
+    Lane(usize),
+    Owner,
+}
+
+impl Borrower {
+    pub(super) fn dispatch(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        let (budget, mut idle_turns) = (desk.stats.mapped_bytes + COPY_BUDGET_BYTES as u64, 0);
+        while idle_turns < self.line.len()
+            && let Some(id) = self.line.pop_front()
+        {
+            let moved = self.take_turn(id, desk, hub);
+            let Some(borrowed) = self.grants.get_mut(&id) else { continue };
+            let done = borrowed.queue.front().is_none();
+            match borrowed.terms {
+                Terms::Open(..) if done => borrowed.in_line = false,
+                _ if done && !borrowed.queue.has_started() => self.forget(id, desk),
+                _ => {
+                    self.line.push_back(id);
+                    idle_turns += 1;
+                }
+            }
+            if moved {
+                idle_turns = 0;
+            }
+            if desk.stats.mapped_bytes >= budget {
+                desk.run_again(hub.now);
+                break;
+            }
+        }
+        self.post_all(desk, hub);
+    }
+
+    /// Starts a piece or a batch of one grant. Returns whether there was one.
+    fn take_turn(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) -> bool {
+        let Some(piece) = self.next_piece(id, PIECE_BYTES, desk) else { return false };
+        match self.choose_path(&piece, hub) {
+            Path::Wait => false,
+            Path::Lane(index) => self.fill_lane(index, id, desk, hub),
+            Path::Owner if self.admits(&piece, desk) => {
+                self.start(&piece, desk);
+                self.go_without_adapter(piece, desk);
+                true
+            }
+            Path::Owner => false,
+        }
+    }
+
+    /// Up to `longest` bytes of a grant that may start. It first drops the pieces that never will.
+    pub(super) fn next_piece(&mut self, id: u64, longest: usize, desk: &mut Desk) -> Option<Piece> {
+        loop {
+            let borrowed = self.grants.get_mut(&id)?;
+            let job = self
+                .jobs
+                .get(borrowed.queue.front()?.ticket)
+                .filter(|job| !job.abandoned && job.error.is_none());
+            let refusal = match (job, borrowed.terms) {
+                (None, _) => None,
+                (_, Terms::Awaited(syncs)) if syncs > self.synced => return None,
+                (_, Terms::Closed) => Some(Refusal::Revoked),
+                (Some(job), Terms::Open(grant, _)) if job.grant == grant => {
+                    let piece = borrowed.queue.next(longest)?;
+                    if !(matches!(piece.action, Action::Notify(_))
+                        && std::mem::take(&mut borrowed.incomplete))
+                    {
+                        return Some(piece);
+                    }
+                    Some(Refusal::Incomplete)
+                }
+                _ => Some(Refusal::Stale),
+            };
+            let piece = borrowed.queue.skip()?;
+            self.give_up(&piece, refusal.map(Into::into), desk);
+        }
+    }
+
+    fn choose_path(&self, piece: &Piece, hub: &Hub) -> Path {
+        let borrowed = &self.grants[&piece.grant];
+        let wants_adapter = piece.action.is_transfer()
+            || piece.action.is_atomic()
+                && self.jobs[piece.ticket]
+                    .grant
+                    .rights()
+                    .contains(crate::remote::Rights::ADAPTER_ATOMIC);
+        if !wants_adapter || self.lanes.is_empty() {
+            return Path::Owner;
+        }
+        let keyed = self
+            .lanes
+            .iter()
+            .zip(&borrowed.keys)
+            .filter(|(lane, key)| key.is_some() && lane.takes_work());
+        match keyed.map(|(lane, _)| lane).min_by_key(|lane| lane.load()) {
+            Some(lane) if self.suits(lane.line.id.index, piece, hub) => {
+                Path::Lane(lane.line.id.index)
+            }
+            None if !borrowed.keyless && self.lanes.iter().any(|lane| lane.is_promising()) => {
+                Path::Wait
+            }
+            _ => Path::Owner,
+        }
+    }
+
+    /// Whether a connected lane can carry `piece`.
+    pub(super) fn suits(&self, index: usize, piece: &Piece, hub: &Hub) -> bool {
+        let has_atomics = || {
+            self.lanes[index]
+                .line
+                .place()
+                .is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics)
+        };
+        piece.action.is_transfer()
+            || piece.action.is_atomic() && self.grants[&piece.grant].atomics && has_atomics()
+    }
+
+    pub(super) fn admits(&mut self, piece: &Piece, desk: &Desk) -> bool {
+        let in_flight = desk.stats.in_flight_bytes;
+        self.pieces_in_flight == 0
+            || self.pieces_in_flight < MAX_PIECES
+                && match &mut self.admission {
+                    Some(admission) => admission.admits(in_flight, piece.len),
+                    None => in_flight + piece.len <= self.posting.window_bytes,
+                }
+    }
+
+    /// Puts in flight what [`next_piece`](Self::next_piece) has given.
+    pub(super) fn start(&mut self, piece: &Piece, desk: &mut Desk) {
+        let cut =
+            self.grants.get_mut(&piece.grant).is_some_and(|borrowed| borrowed.queue.start(piece));
+        let job = &mut self.jobs[piece.ticket];
+        (job.pieces, job.started) = (job.pieces + usize::from(cut), true);
+        self.pieces_in_flight += 1;
+        desk.stats.in_flight_bytes += piece.len;
+    }
+
+    /// Carries a piece that is in flight by a mapping, or else by a message.
+    pub(super) fn go_without_adapter(&mut self, piece: Piece, desk: &mut Desk) {
+        if piece.on_device {
+            return self.finish(&piece, Err(Refusal::Unreachable), desk);
+        } else if piece.action == Action::Read && self.read_mapped(&piece, desk).is_some() {
+            desk.stats.mapped_bytes += piece.len as u64;
+            return self.finish(&piece, Ok(0), desk);
+        }
+        let store = self.jobs[piece.ticket].local.as_ref().map(|local| local.place().0);
+        let mut source = Mapped::default();
+        if piece.action == Action::Write && store.is_some_and(|store| desk.maps.offer(store)) {
+            source = Mapped { store: piece.store, offset: piece.local as u64 };
+            desk.stats.mapped_bytes += piece.len as u64;
+        } else if piece.action.is_transfer() {
+            desk.stats.message_bytes += piece.len as u64;
+        }
+        let order = Order {
+            action: piece.action,
+            id: piece.grant,
+            offset: piece.remote,
+            len: piece.len,
+            source,
+        };
+        desk.push(Note::Order(order, piece));
+        self.ordered.push_back(piece);
+    }
+
+    /// Copies out of the owner's pool, unless the owner may have begun to use the bytes for something else.
+    fn read_mapped(&self, piece: &Piece, desk: &Desk) -> Option<()> {
+        let Terms::Open(_, at) = self.grants.get(&piece.grant)?.terms else { return None };
+        let (bytes, memory) = (desk.maps.view(at, piece.remote, piece.len)?, self.memory(piece)?);
+        let unchanged = || (desk.maps.peer_closes() == Some(self.closes)).then_some(());
+        unchanged()?;
+        memory.write_view(piece.local, bytes);
+        unchanged().or_else(|| {
+            memory.write(piece.local, &vec![0; piece.len]);
+            None
+        })
+    }
+}

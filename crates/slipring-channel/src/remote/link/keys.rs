@@ -1,0 +1,328 @@
+//! The keys by which a peer's adapter reaches our grants, and our ends of the queue pairs that it uses.
+//!
+//! Where the adapter has memory windows, a grant's store is registered once and each key is a window. Otherwise
+//! the grant is registered by itself.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use slipring_fabric::{Access, Error, Event as Completion, Failure, Region, Remote};
+use slipring_link::Prepared;
+
+use super::desk::{Desk, Note};
+use super::line::{Line, Role};
+use super::owner::{Lent, Owner, Stage};
+use crate::hub::Hub;
+use crate::lane::RailId;
+use crate::remote::Rights;
+use crate::remote::posting::MAX_LANES;
+use crate::remote::wire::{LaneId, Message, PIECE_BYTES};
+
+/// How soon to try again when the completion queue had no room.
+pub(super) const CROWDED_PAUSE: Duration = Duration::from_millis(1);
+
+/// A grant's key on one queue pair.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Key {
+    #[default]
+    None,
+    Wanted,
+    Binding(Remote),
+    /// The peer has been told of these two.
+    Window(u32),
+    Registered,
+    Unbinding,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Keys {
+    lanes: [Key; MAX_LANES],
+    registrations: Vec<(RailId, Region)>,
+    /// The peer has been told that it will get none.
+    refused: bool,
+}
+
+impl Keys {
+    /// The queue pairs on which the peer has a key.
+    pub(super) fn told(&self) -> impl Iterator<Item = usize> {
+        (0..MAX_LANES)
+            .filter(|&index| matches!(self.lanes[index], Key::Window(_) | Key::Registered))
+    }
+
+    /// Starts to invalidate those of grant `id`. Returns whether they are all gone.
+    pub(super) fn take_back(&mut self, id: u64, gates: &mut [Gate], hub: &mut Hub) -> bool {
+        for (key, gate) in self.lanes.iter_mut().zip(gates) {
+            match *key {
+                Key::Wanted | Key::Registered => *key = Key::None,
+                Key::Window(window) => {
+                    gate.chores.push_back((id, Some(window)));
+                    *key = Key::Unbinding;
+                }
+                Key::None | Key::Binding(_) | Key::Unbinding => {}
+            }
+        }
+        self.lanes == [Key::None; MAX_LANES] && self.deregister(hub)
+    }
+
+    /// Returns whether the device allowed it. A rail that is gone has taken its registrations with it.
+    pub(super) fn deregister(&mut self, hub: &mut Hub) -> bool {
+        self.registrations.retain(|(rail, region)| {
+            hub.rails.get_mut(*rail).is_some_and(|rail| rail.domain.deregister(region).is_err())
+        });
+        self.registrations.is_empty()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Gate {
+    pub(super) line: Line,
+    /// Grants that need a key here, or to have this one invalidated.
+    chores: VecDeque<(u64, Option<u32>)>,
+    posted: usize,
+}
+
+fn access(rights: Rights) -> Access {
+    let pairs = [
+        (Rights::READ, Access::REMOTE_READ),
+        (Rights::WRITE, Access::REMOTE_WRITE),
+        (Rights::ADAPTER_ATOMIC, Access::REMOTE_ATOMIC),
+    ];
+    pairs
+        .into_iter()
+        .filter(|(right, _)| rights.contains(*right))
+        .map(|(_, access)| access)
+        .collect()
+}
+
+impl Lent {
+    /// Makes a key for the connected queue pair of `line`.
+    fn make_key(&mut self, line: &Line, desk: &mut Desk, hub: &mut Hub) -> Result<Key, Error> {
+        let (id, queue) = line.place().ok_or(Failure::Flushed)?;
+        let (rail, (store, offset), len) =
+            (&mut hub.rails[id], self.memory.place(), self.memory.len());
+        let mut access = access(self.grant.rights());
+        access.set(
+            Access::REMOTE_ATOMIC,
+            access.contains(Access::REMOTE_ATOMIC) && rail.domain.capabilities().atomics,
+        );
+        let known = self.keys.registrations.iter().find(|(rail, _)| *rail == id);
+        let remote = if let Some((_, region)) = known {
+            region.remote()
+        } else if rail.domain.capabilities().memory_windows
+            && !store.is_on_device()
+            && let Ok(range) = rail.name_in_store(store, offset, len)
+        {
+            return rail.domain.bind(queue, range, access, self.grant.id).map(Key::Binding);
+        } else {
+            let region = rail.domain.register(store.memory.slice(offset, len), access)?;
+            self.keys.registrations.push_mut((id, region)).1.remote()
+        };
+        self.tell_key(line, remote, desk, hub);
+        Ok(Key::Registered)
+    }
+
+    fn tell_key(&self, line: &Line, Remote { key, address }: Remote, desk: &mut Desk, hub: &Hub) {
+        let atomics = self.grant.rights().contains(Rights::ADAPTER_ATOMIC)
+            && line.place().is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics);
+        desk.answer(Note::Say(Message::Key {
+            id: self.grant.id,
+            lane: line.id,
+            key,
+            address,
+            atomics,
+        }));
+    }
+}
+
+impl Owner {
+    /// Sees to it that an open grant has a key on some queue pair, and a long one on all.
+    pub(super) fn give_keys(&mut self, id: u64) {
+        let Some(lent) =
+            self.lent.get_mut(&id).filter(|lent| lent.stage == Stage::Open && !lent.keys.refused)
+        else {
+            return;
+        };
+        let count = self.gates.len();
+        for index in (0..count).map(|step| (id as usize + step) % count) {
+            let (gate, keys) = (&mut self.gates[index], &mut lent.keys.lanes);
+            let wanted = lent.memory.len() > PIECE_BYTES || *keys == [Key::None; MAX_LANES];
+            if wanted && keys[index] == Key::None && gate.line.place().is_some() {
+                keys[index] = Key::Wanted;
+                gate.chores.push_back((id, None));
+            }
+        }
+    }
+
+    fn give_all_keys(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        for id in Vec::from_iter(self.lent.keys().copied()) {
+            self.give_keys(id);
+            self.settle(id, desk, hub);
+        }
+    }
+
+    pub(super) fn tend_gate(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) {
+        if let Err(cause) =
+            self.gates[index].line.tend(desk, hub).and_then(|()| self.do_chores(index, desk, hub))
+        {
+            self.close_gate(index, &cause, desk, hub);
+            // Its grants' new keys may be for queue pairs that have had their turn.
+            desk.run_again(hub.now);
+        }
+    }
+
+    fn do_chores(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) -> Result<(), String> {
+        let gate = &mut self.gates[index];
+        while let (Some(&(id, window)), Some((rail, queue))) =
+            (gate.chores.front(), gate.line.place())
+        {
+            let lent = self.lent.get_mut(&id).filter(|lent| lent.keys.lanes[index] == Key::Wanted);
+            let done = match (window, lent) {
+                (Some(key), _) => hub.rails[rail].domain.unbind(queue, key, id).map(|()| true),
+                (None, None) => Ok(false),
+                (None, Some(lent)) => match lent.make_key(&gate.line, desk, hub) {
+                    Err(error @ (Error::Full | Error::Broken(_))) => Err(error),
+                    Err(error) => {
+                        (lent.keys.lanes[index], lent.keys.refused) = (Key::None, true);
+                        desk.answer(Note::text(
+                            Message::NoKey { id },
+                            error.to_string().as_bytes(),
+                        ));
+                        Ok(false)
+                    }
+                    Ok(key) => {
+                        lent.keys.lanes[index] = key;
+                        Ok(key != Key::Registered)
+                    }
+                },
+            };
+            match done {
+                Ok(posted) => gate.posted += usize::from(posted),
+                Err(Error::Full) => return Ok(desk.run_again(hub.now + CROWDED_PAUSE)),
+                Err(error) => return Err(error.to_string()),
+            }
+            gate.chores.pop_front();
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle_completion(
+        &mut self,
+        rail: RailId,
+        completion: Completion,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        let place = Some((rail, completion.queue()));
+        let Some(index) = self.gates.iter().position(|gate| gate.line.place() == place) else {
+            return;
+        };
+        let (gate, id) = match completion {
+            Completion::Completed { token, .. } => (&mut self.gates[index], token),
+            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
+                return self.close_gate(index, &cause.to_string(), desk, hub);
+            }
+            Completion::Received { .. } => return,
+        };
+        gate.posted -= 1;
+        gate.line.note_progress();
+        let Some(lent) = self.lent.get_mut(&id) else { return };
+        lent.keys.lanes[index] = match lent.keys.lanes[index] {
+            Key::Binding(remote) if lent.stage == Stage::Open => {
+                lent.tell_key(&gate.line, remote, desk, hub);
+                Key::Window(remote.key)
+            }
+            Key::Binding(remote) => {
+                gate.chores.push_back((id, Some(remote.key)));
+                Key::Unbinding
+            }
+            _ => Key::None,
+        };
+        self.settle(id, desk, hub);
+    }
+
+    /// Destroys a queue pair, and tells the peer. An empty `cause` means that nothing is wrong with it.
+    pub(super) fn close_gate(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+        let gate = &mut self.gates[index];
+        let was_up = gate.line.place().is_some();
+        gate.line.close(hub);
+        (gate.chores, gate.posted) = (VecDeque::new(), 0);
+        desk.answer(Note::text(Message::Gone(gate.line.id), cause.as_bytes()));
+        if was_up {
+            self.lent.values_mut().for_each(|lent| lent.keys.lanes[index] = Key::None);
+            self.give_all_keys(desk, hub);
+        }
+    }
+
+    pub(super) fn handle_offer(
+        &mut self,
+        id: LaneId,
+        offer: Vec<u8>,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        while self.gates.len() <= id.index {
+            let line = Line::new(Role::Owner, self.gates.len());
+            self.gates.push(Gate { line, chores: VecDeque::new(), posted: 0 });
+        }
+        if !self.gates[id.index].line.is_idle() {
+            self.close_gate(id.index, "", desk, hub);
+        }
+        self.gates[id.index].line.begin(id.generation, Some(offer), hub);
+    }
+
+    pub(super) fn handle_down(&mut self, id: LaneId, desk: &mut Desk, hub: &mut Hub) {
+        if self.gates.get(id.index).is_some_and(|gate| gate.line.id == id && !gate.line.is_idle()) {
+            self.close_gate(id.index, "", desk, hub);
+        }
+    }
+
+    pub(super) fn handle_prepared(
+        &mut self,
+        id: LaneId,
+        result: slipring_fabric::Result<Box<Prepared>>,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        match self
+            .gates
+            .get_mut(id.index)
+            .map(|gate| gate.line.handle_prepared(id, result, desk, hub))
+        {
+            Some(Ok(true)) => self.give_all_keys(desk, hub),
+            Some(Err(cause)) => self.close_gate(id.index, &cause, desk, hub),
+            _ => {}
+        }
+    }
+
+    pub(super) fn lose_rail(
+        &mut self,
+        rail: Option<RailId>,
+        cause: &str,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        for index in 0..self.gates.len() {
+            if self.gates[index].line.depends_on(rail) {
+                self.close_gate(index, cause, desk, hub);
+            }
+        }
+    }
+
+    pub(super) fn is_working(&self) -> bool {
+        !self.gates.is_empty() && !self.lent.is_empty()
+    }
+
+    /// Gives up queue pairs that are stuck, and tries again where a device refused to deregister.
+    pub(super) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        for index in 0..self.gates.len() {
+            let gate = &mut self.gates[index];
+            if gate.line.is_stuck(gate.posted > 0, hub) {
+                self.close_gate(index, &Failure::Device.to_string(), desk, hub);
+            }
+        }
+        let fencing = self.lent.values().filter(|lent| lent.stage == Stage::Fencing);
+        Vec::from_iter(fencing.map(|lent| lent.grant.id))
+            .into_iter()
+            .for_each(|id| self.settle(id, desk, hub));
+    }
+}

@@ -1,0 +1,165 @@
+//! Making one queue pair for remote memory. The borrower offers, and the owner answers.
+
+use std::time::Instant;
+
+use slipring_fabric::QueueId;
+use slipring_link::Prepared;
+
+use super::desk::{Desk, Note};
+use crate::host::Mail;
+use crate::hub::Hub;
+use crate::lane::{Making, ONE_SIDED_DEPTHS, RailId, Seat, TOO_SLOW};
+use crate::remote::wire::{LaneId, Message};
+
+/// Whose end of a queue pair it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Owner,
+    Borrower,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Idle,
+    AwaitingRail,
+    /// Another thread has the queue pair.
+    Away(Seat),
+    Offered(Seat, Box<Prepared>),
+    Up(Seat, QueueId),
+}
+
+#[derive(Debug)]
+pub(super) struct Line {
+    pub(super) id: LaneId,
+    role: Role,
+    stage: Stage,
+    deadline: Option<Instant>,
+    /// The peer's, until it has been used.
+    offer: Option<Vec<u8>>,
+    /// Another thread has a job for it, perhaps of an older generation. It never has two.
+    job_out: bool,
+    /// Reviews since its work last made progress.
+    stuck_reviews: u32,
+}
+
+impl Line {
+    pub(super) fn new(role: Role, index: usize) -> Self {
+        let id = LaneId { index, generation: 0 };
+        Self {
+            id,
+            role,
+            stage: Stage::Idle,
+            deadline: None,
+            offer: None,
+            job_out: false,
+            stuck_reviews: 0,
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        matches!(self.stage, Stage::Idle)
+    }
+
+    /// Its queue pair, if that is connected.
+    #[inline]
+    pub(super) fn place(&self) -> Option<(RailId, QueueId)> {
+        if let Stage::Up(seat, queue) = &self.stage { Some((seat.rail, *queue)) } else { None }
+    }
+
+    /// Whether it is connected on `rail`, or with `None` waits for a rail.
+    pub(super) fn depends_on(&self, rail: Option<RailId>) -> bool {
+        rail.map_or(matches!(self.stage, Stage::AwaitingRail), |rail| {
+            self.place().is_some_and(|place| place.0 == rail)
+        })
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Starts an idle line. The owner gives the peer's offer.
+    pub(super) fn begin(&mut self, generation: u64, offer: Option<Vec<u8>>, hub: &Hub) {
+        (self.id.generation, self.offer, self.stage) = (generation, offer, Stage::AwaitingRail);
+        self.deadline = Some(hub.host.now() + hub.config.options.time_limit() / 2);
+    }
+
+    /// Goes on connecting. The error is a cause to close it.
+    pub(super) fn tend(&mut self, desk: &Desk, hub: &mut Hub) -> Result<(), String> {
+        if self.deadline.is_some_and(|deadline| deadline <= hub.now) {
+            return Err(TOO_SLOW.into());
+        }
+        if matches!(self.stage, Stage::AwaitingRail)
+            && !self.job_out
+            && let Some(seat) = hub.seat(desk.channel, desk.local_ip)
+        {
+            let (maker, answering) = (hub.rails[seat.rail].maker.clone(), self.offer.clone());
+            let making =
+                Making::Prepare { maker, depths: ONE_SIDED_DEPTHS, answering, refresh: false };
+            self.send_away(seat, making, desk, hub);
+        }
+        Ok(())
+    }
+
+    fn send_away(&mut self, seat: Seat, making: Making, desk: &Desk, hub: &Hub) {
+        let (channel, name) = (desk.channel, (self.role, self.id));
+        (self.stage, self.job_out) = (Stage::Away(seat), true);
+        making.start(self.deadline.unwrap_or(hub.now), hub, move |result| {
+            Mail::PreparedForMemory(channel, name, result)
+        });
+    }
+
+    /// Takes a queue pair back from another thread. Returns whether it is now connected.
+    pub(super) fn handle_prepared(
+        &mut self,
+        id: LaneId,
+        result: slipring_fabric::Result<Box<Prepared>>,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) -> Result<bool, String> {
+        self.job_out = false;
+        let (Stage::Away(seat), true) = (&self.stage, id == self.id) else { return Ok(false) };
+        let (seat, prepared) = (seat.clone(), result.map_err(|error| error.to_string())?);
+        if prepared.is_connected() {
+            let added = hub.rails[seat.rail].add_one_sided(*prepared, desk.channel);
+            let queue = added.map_err(|error| error.to_string())?;
+            (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(seat, queue), None, 0);
+            return Ok(true);
+        }
+        match self.offer.take() {
+            Some(theirs) => {
+                desk.answer(Note::text(Message::Answer(id), prepared.offer()));
+                self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
+            }
+            None => {
+                desk.push(Note::text(Message::Offer(id), prepared.offer()));
+                self.stage = Stage::Offered(seat, prepared);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn handle_answer(&mut self, id: LaneId, theirs: Vec<u8>, desk: &Desk, hub: &Hub) {
+        if id == self.id
+            && matches!(self.stage, Stage::Offered(..))
+            && let Stage::Offered(seat, prepared) = std::mem::replace(&mut self.stage, Stage::Idle)
+        {
+            self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
+        }
+    }
+
+    pub(super) fn note_progress(&mut self) {
+        self.stuck_reviews = 0;
+    }
+
+    /// Counts a review. Returns whether its work has gone too long with neither a completion nor an error.
+    pub(super) fn is_stuck(&mut self, working: bool, hub: &Hub) -> bool {
+        self.stuck_reviews = if working { self.stuck_reviews + 1 } else { 0 };
+        super::REVIEW * self.stuck_reviews > hub.config.tuning.peer_timeout / 2
+    }
+
+    /// Destroys the queue pair. Nothing can then pass through it, in either direction.
+    pub(super) fn close(&mut self, hub: &mut Hub) {
+        self.place().into_iter().for_each(|(rail, queue)| hub.rails[rail].close_one_sided(queue));
+        (self.stage, self.deadline, self.offer) = (Stage::Idle, None, None);
+    }
+}

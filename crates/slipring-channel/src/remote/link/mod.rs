@@ -1,0 +1,218 @@
+//! One end of a channel's remote memory: an [`Owner`] for our grants, and a [`Borrower`] for the peer's.
+//!
+//! The two ends talk on the channel's companion, so their messages arrive once and in order through any
+//! failover, and never wait behind the user's. A request takes one of three paths:
+//!
+//! - **An adapter**, on queue pairs that carry nothing else and are simply replaced when they break.
+//! - **A mapping**, on shared memory. Each process writes only its own memory: a reader copies out of the
+//!   owner's pool, and for a write the owner copies out of the writer's.
+//! - **Messages**, which the owner carries out. That always works, except for a dma-buf.
+
+mod borrower;
+mod desk;
+mod direct;
+mod dispatch;
+mod keys;
+mod line;
+mod mapping;
+mod owner;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use borrower::Borrower;
+use desk::{Desk, Note};
+pub(crate) use line::Role;
+use owner::Owner;
+use slipring_fabric::Event as Completion;
+use slipring_link::Prepared;
+
+use super::Stats;
+use super::wire::{HEADER, LaneId, Message};
+use crate::connection::Connection;
+use crate::hub::Hub;
+use crate::lane::RailId;
+use crate::{Channel, Error, Result, Slot, View};
+
+/// How often stuck queue pairs and dropped pools are looked for.
+const REVIEW: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub(crate) companion: Channel,
+    pub(crate) desk: Desk,
+    pub(crate) owner: Owner,
+    pub(crate) borrower: Borrower,
+    /// It is among the hub's errands.
+    pub(crate) stirred: bool,
+    review_at: Option<Instant>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        channel: Channel,
+        companion: Channel,
+        local_ip: IpAddr,
+        incarnation: u64,
+    ) -> Self {
+        let mut desk = Desk::new(channel, local_ip);
+        desk.say(Message::Hello { incarnation });
+        let (owner, borrower) = (Owner::new(incarnation), Borrower::default());
+        Self { companion, desk, owner, borrower, stirred: false, review_at: None }
+    }
+
+    /// Does all that can be done now.
+    pub(crate) fn run(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
+        self.receive(companion, hub)?;
+        if self.review_at.take_if(|time| *time <= hub.now).is_some() {
+            self.desk.review_mappings();
+            self.owner.review(&mut self.desk, hub);
+            self.borrower.review(&mut self.desk, hub);
+        }
+        self.owner.tend(&mut self.desk, hub);
+        self.borrower.tend_lanes(companion.adapter_use(), &mut self.desk, hub);
+        self.borrower.dispatch(&mut self.desk, hub);
+        self.send(companion, hub)?;
+
+        if self.desk.maps.has_offers() || self.owner.is_working() || self.borrower.is_working() {
+            self.review_at.get_or_insert(hub.now + REVIEW);
+        }
+        let due =
+            [self.review_at, self.owner.due(), self.borrower.due(), self.desk.again_at.take()];
+        due.into_iter().flatten().min().into_iter().for_each(|time| companion.stir_at(time, hub));
+        Ok(())
+    }
+
+    /// Acts on the messages that have arrived.
+    pub(crate) fn receive(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
+        loop {
+            let len = match companion.next_message(hub) {
+                Err(Error::WouldBlock) => return Ok(()),
+                next => next?.ok_or(Error::Protocol("it ended the companion's stream"))?,
+            };
+            let (message, rest) = Message::decode(companion.take_message(len, hub))?;
+            if let Message::Map { store, len } = message {
+                self.desk.map(store, len, companion.shm_socket());
+            } else {
+                self.handle(message, rest, hub)?;
+            }
+            self.desk.check_backlog()?;
+        }
+    }
+
+    fn handle(&mut self, message: Message, rest: View<'_>, hub: &mut Hub) -> Result<()> {
+        let Self { desk, owner, borrower, .. } = self;
+        let text = || crate::protocol::frame::text(&rest.to_vec());
+        match message {
+            Message::Hello { incarnation } => borrower.handle_hello(incarnation),
+            Message::Open(grant, mapped) => borrower.handle_open(grant, mapped)?,
+            Message::Close { id } => borrower.handle_close(id)?,
+            Message::Synced => borrower.handle_synced(),
+            Message::Done(result) => borrower.handle_done(result, rest, desk)?,
+            Message::Answer(lane) => borrower.handle_answer(lane, rest.to_vec(), desk, hub),
+            Message::Gone(lane) => borrower.handle_gone(lane, &text(), desk, hub),
+            Message::Key { id, lane, key, address, atomics } => {
+                borrower.handle_key(id, lane, slipring_fabric::Remote { key, address }, atomics)
+            }
+            Message::NoKey { id } => borrower.handle_no_key(id, &text(), desk),
+            Message::Closed { id } => owner.handle_closed(id, desk, hub),
+            Message::Sync => desk.answer(Note::Say(Message::Synced)),
+            Message::Order(order) => owner.serve(order, rest, desk)?,
+            Message::Offer(lane) => owner.handle_offer(lane, rest.to_vec(), desk, hub),
+            Message::Down(lane) => owner.handle_down(lane, desk, hub),
+            Message::MapAnswer { store, mapped } => desk.handle_map_answer(store, mapped),
+            Message::Unmap { store } => desk.maps.unmap(store),
+            Message::Map { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// Gives the companion as many notes as it has room for.
+    fn send(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
+        self.desk.offer_next_store(companion.shm_socket());
+        while let Some(note) = self.desk.next_note() {
+            let (message, text, data) = match note {
+                Note::Say(message) => (*message, &[][..], None),
+                Note::Text(message, text) => (*message, &text[..], None),
+                Note::Order(order, piece) => {
+                    (Message::Order(*order), &[][..], self.borrower.payload(order, piece))
+                }
+                Note::Read(order) => {
+                    let bytes = self.owner.read(order);
+                    (Message::Done(bytes.map(|_| 0)), &[][..], bytes.ok())
+                }
+            };
+            let len = HEADER + data.map_or(text.len(), View::len);
+            if !companion.draft.fits(len) {
+                match companion.open(len, hub) {
+                    Err(Error::WouldBlock) => break,
+                    opened => opened?,
+                }
+            }
+            let mut slot = Slot::new(companion.draft_for_writing(hub), len);
+            slot[..HEADER].copy_from_slice(&message.encode());
+            match data {
+                Some(data) => data.copy_to(&mut slot[HEADER..]),
+                None => slot[HEADER..].copy_from_slice(text),
+            }
+            slot.commit();
+            self.desk.pop_note();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn handle_completion(
+        &mut self,
+        rail: RailId,
+        completion: Completion,
+        hub: &mut Hub,
+    ) {
+        let Self { desk, owner, borrower, .. } = self;
+        borrower.handle_completion(rail, completion, desk, hub);
+        owner.handle_completion(rail, completion, desk, hub);
+    }
+
+    pub(crate) fn handle_prepared(
+        &mut self,
+        (role, lane): (Role, LaneId),
+        result: slipring_fabric::Result<Box<Prepared>>,
+        hub: &mut Hub,
+    ) {
+        match role {
+            Role::Owner => self.owner.handle_prepared(lane, result, &mut self.desk, hub),
+            Role::Borrower => self.borrower.handle_prepared(lane, result, &mut self.desk, hub),
+        }
+    }
+
+    /// Gives up the queue pairs on `rail`, or with `None` those that wait for one.
+    pub(crate) fn lose_rail(&mut self, rail: Option<RailId>, cause: &str, hub: &mut Hub) {
+        self.borrower.lose_rail(rail, cause, &mut self.desk, hub);
+        self.owner.lose_rail(rail, cause, &mut self.desk, hub);
+    }
+
+    /// Destroys every queue pair, and only then lets go of all memory.
+    pub(crate) fn end(&mut self, cause: Error, hub: &mut Hub) {
+        if self.desk.fate.is_none() {
+            self.desk.close(cause.clone());
+            self.owner.end(&mut self.desk, hub);
+            self.borrower.end(&cause, &mut self.desk, hub);
+        }
+    }
+
+    /// Whether there is news that the user has not been told of.
+    pub(crate) fn take_fresh_news(&mut self) -> bool {
+        std::mem::take(&mut self.desk.has_fresh_news)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let (grants, revoking_bytes) = self.owner.holdings();
+        Stats {
+            grants,
+            revoking_bytes,
+            queue_pairs: self.borrower.queue_pairs(),
+            ..self.desk.stats.clone()
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! Our grants: opening them, carrying out orders on them, and taking them back.
+//!
+//! From the moment that revocation begins, orders are refused. If the peer has been given no key, that is all.
+//! Otherwise it is asked to finish, and its keys are then invalidated. If it does not answer in time, the queue
+//! pairs on which it has keys are destroyed, because a key that is merely invalid could be given out again.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::desk::{Desk, Note};
+use super::keys::{Gate, Keys};
+use crate::hub::Hub;
+use crate::remote::request::Action;
+use crate::remote::wire::{MALFORMED, Mapped, Message, Order};
+use crate::remote::{Grant, News, Refusal, Rights, Shared};
+use crate::{Error, Result, View};
+
+pub(super) const MAX_GRANTS: usize = 1 << 16;
+const MAX_NOTICES: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Open,
+    /// The peer has until then, or for ever, to say that it has finished.
+    Asked(Option<Instant>),
+    /// The keys are being taken back.
+    Fencing,
+}
+
+/// A grant that holds its memory.
+#[derive(Debug)]
+pub(super) struct Lent {
+    pub(super) grant: Grant,
+    pub(super) memory: Shared,
+    pub(super) stage: Stage,
+    pub(super) keys: Keys,
+}
+
+#[derive(Debug)]
+pub(crate) struct Owner {
+    incarnation: u64,
+    latest: u64,
+    pub(super) lent: BTreeMap<u64, Lent>,
+    /// Those that the user has not taken. They outlast the channel, but not a revocation.
+    notices: BTreeMap<u64, VecDeque<u64>>,
+    deadlines: BTreeSet<(Instant, u64)>,
+    /// Our ends of the peer's queue pairs.
+    pub(super) gates: Vec<Gate>,
+}
+
+impl Owner {
+    pub(super) fn new(incarnation: u64) -> Self {
+        let (lent, notices, deadlines, gates) = Default::default();
+        Self { incarnation, latest: 0, lent, notices, deadlines, gates }
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        memory: &Shared,
+        rights: Rights,
+        desk: &mut Desk,
+    ) -> Result<Grant> {
+        desk.check_alive()?;
+        let (store, offset) = memory.place();
+        if memory.is_empty() {
+            return Err(Refusal::OutOfRange.into());
+        } else if rights.contains(Rights::ATOMIC)
+            && !store.memory.pointer_to(offset, 0).addr().is_multiple_of(8)
+        {
+            return Err(Refusal::Misaligned.into());
+        } else if self.lent.len() >= MAX_GRANTS || desk.unsent() >= 2 * MAX_GRANTS {
+            return Err(Refusal::TooMany.into());
+        }
+        self.latest += 1;
+        let grant = Grant {
+            incarnation: self.incarnation,
+            id: self.latest,
+            len: memory.len() as u64,
+            rights: rights.bits(),
+        };
+        let mut mapped = Mapped::default();
+        if rights.contains(Rights::READ) && store.file.is_some() {
+            desk.maps.offer(store);
+            mapped = Mapped { store: store.id, offset: offset as u64 };
+        }
+        desk.say(Message::Open(grant, mapped));
+        self.lent.insert(
+            grant.id,
+            Lent { grant, memory: memory.clone(), stage: Stage::Open, keys: Keys::default() },
+        );
+        self.give_keys(grant.id);
+        Ok(grant)
+    }
+
+    fn check_ours(&self, grant: Grant) -> Result<()> {
+        let ours = grant.incarnation == self.incarnation && (1..=self.latest).contains(&grant.id);
+        ours.then_some(()).ok_or(Refusal::Stale.into())
+    }
+
+    /// Gives [`Error::WouldBlock`] until the grant has let go of its memory.
+    pub(crate) fn revoke(
+        &mut self,
+        grant: Grant,
+        patience: Duration,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) -> Result<()> {
+        self.check_ours(grant)?;
+        self.notices.remove(&grant.id);
+        let Some(lent) = self.lent.get_mut(&grant.id) else { return Ok(()) };
+        if lent.stage == Stage::Open {
+            desk.maps.count_close();
+            desk.say(Message::Close { id: grant.id });
+            lent.stage = Stage::Asked(None);
+        }
+        if let (Stage::Asked(old), Some(new)) = (lent.stage, hub.now.checked_add(patience))
+            && old.is_none_or(|old| new < old)
+        {
+            old.into_iter().for_each(|old| _ = self.deadlines.remove(&(old, grant.id)));
+            self.deadlines.insert((new, grant.id));
+            lent.stage = Stage::Asked(Some(new));
+        }
+        self.settle(grant.id, desk, hub);
+        self.force_overdue(desk, hub);
+        self.check_revoked(grant)
+    }
+
+    pub(crate) fn check_revoked(&self, grant: Grant) -> Result<()> {
+        if self.lent.contains_key(&grant.id) { Err(Error::WouldBlock) } else { Ok(()) }
+    }
+
+    pub(super) fn handle_closed(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) {
+        self.stop_asking(id);
+        self.settle(id, desk, hub);
+    }
+
+    fn stop_asking(&mut self, id: u64) {
+        if let Some(lent) = self.lent.get_mut(&id)
+            && let Stage::Asked(deadline) = lent.stage
+        {
+            deadline.into_iter().for_each(|time| _ = self.deadlines.remove(&(time, id)));
+            lent.stage = Stage::Fencing;
+        }
+    }
+
+    /// Takes a revocation as far as it can go.
+    pub(super) fn settle(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) {
+        if self.lent.get(&id).is_some_and(|lent| lent.keys.told().next().is_none()) {
+            self.stop_asking(id);
+        }
+        if let Some(lent) = self.lent.get_mut(&id).filter(|lent| lent.stage == Stage::Fencing)
+            && lent.keys.take_back(id, &mut self.gates, hub)
+        {
+            desk.tell(News::Revoked(lent.grant));
+            self.lent.remove(&id);
+        }
+    }
+
+    fn force_overdue(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        while let Some(&(time, id)) = self.deadlines.first()
+            && time <= hub.now
+        {
+            self.deadlines.pop_first();
+            for index in
+                Vec::from_iter(self.lent.get(&id).into_iter().flat_map(|lent| lent.keys.told()))
+            {
+                self.close_gate(index, "", desk, hub);
+            }
+        }
+    }
+
+    pub(crate) fn next_notice(&mut self, grant: Grant, desk: &Desk) -> Result<u64> {
+        self.check_ours(grant)?;
+        if let Some(value) = self.notices.get_mut(&grant.id).and_then(VecDeque::pop_front) {
+            return Ok(value);
+        }
+        desk.check_alive()?;
+        Err(self.open(grant.id).map_or_else(Error::from, |_| Error::WouldBlock))
+    }
+
+    fn open(&self, id: u64) -> Result<&Lent, Refusal> {
+        self.lent.get(&id).filter(|lent| lent.stage == Stage::Open).ok_or(Refusal::Revoked)
+    }
+
+    /// The bytes that an order names, if it may use them.
+    fn target(&self, order: &Order) -> Result<(&slipring_fabric::Memory, usize), Refusal> {
+        let lent = self.open(order.id)?;
+        lent.grant.check(order.action.needs(), order.offset, order.len as u64)?;
+        let (store, offset) = lent.memory.place();
+        if store.is_on_device() {
+            return Err(Refusal::Unreachable);
+        }
+        Ok((&store.memory, offset + order.offset as usize))
+    }
+
+    pub(super) fn read(&self, order: &Order) -> Result<View<'_>, Refusal> {
+        self.target(order).map(|(memory, offset)| memory.view(offset, order.len))
+    }
+
+    /// Carries out an order. `data` is what followed it.
+    pub(super) fn serve(&mut self, order: Order, data: View<'_>, desk: &mut Desk) -> Result<()> {
+        let update = |change: &dyn Fn(u64) -> u64| {
+            self.target(&order).map(|(memory, at)| memory.update(at, change))
+        };
+        let result = match order.action {
+            Action::Read => None,
+            Action::Write if order.source.store == 0 => Some(self.write(&order, data)?),
+            // A writer that has given up may be using those bytes for something else.
+            Action::Write if desk.maps.peer_closes().is_none() => Some(Err(Refusal::Revoked)),
+            Action::Write => Some(
+                self.write(&order, desk.maps.view(order.source, 0, order.len).ok_or(MALFORMED)?)?,
+            ),
+            Action::FetchAdd(add) => Some(update(&|old| old.wrapping_add(add))),
+            Action::CompareSwap(expect, swap) => {
+                Some(update(&|old| if old == expect { swap } else { old }))
+            }
+            Action::Notify(value) => Some(self.take_notice(order.id, value, desk)),
+        };
+        desk.answer(result.map_or(Note::Read(order), |result| Note::Say(Message::Done(result))));
+        desk.tell(News::Served);
+        Ok(())
+    }
+
+    fn write(&self, order: &Order, bytes: View<'_>) -> Result<Result<u64, Refusal>> {
+        if bytes.len() != order.len {
+            return Err(MALFORMED);
+        }
+        Ok(self.target(order).map(|(memory, offset)| memory.write_view(offset, bytes)).map(|()| 0))
+    }
+
+    fn take_notice(&mut self, id: u64, value: u64, desk: &mut Desk) -> Result<u64, Refusal> {
+        let (grant, notices) = (self.open(id)?.grant, self.notices.entry(id).or_default());
+        if notices.len() == MAX_NOTICES {
+            return Err(Refusal::TooMany);
+        }
+        notices.push_back(value);
+        desk.tell(News::Notified(grant));
+        Ok(0)
+    }
+
+    pub(super) fn tend(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        self.force_overdue(desk, hub);
+        (0..self.gates.len()).for_each(|index| self.tend_gate(index, desk, hub));
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.gates
+            .iter()
+            .filter_map(|gate| gate.line.due())
+            .chain(self.deadlines.first().map(|first| first.0))
+            .min()
+    }
+
+    pub(super) fn end(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        self.gates.drain(..).for_each(|mut gate| gate.line.close(hub));
+        self.deadlines.clear();
+        for (_, Lent { grant, memory, mut keys, .. }) in std::mem::take(&mut self.lent) {
+            if !keys.deregister(hub) {
+                std::mem::forget(memory);
+            }
+            desk.tell(News::Notified(grant));
+            desk.tell(News::Revoked(grant));
+        }
+    }
+
+    /// How many grants hold memory, and the bytes of those that are being revoked.
+    pub(super) fn holdings(&self) -> (usize, u64) {
+        let revoking = self.lent.values().filter(|lent| lent.stage != Stage::Open);
+        (self.lent.len(), revoking.map(|lent| lent.grant.len).sum())
+    }
+}

@@ -1,0 +1,125 @@
+//! A borrower that has been made to believe in more than it was granted, so that only the owner's side checks.
+
+use std::time::{Duration, Instant};
+
+use super::borrower::Terms;
+use crate::remote::wire::Mapped;
+use crate::remote::{Failed, Grant, Outcome, Refusal, Region, Request, Rights};
+use crate::sim::{Profile, Simulation};
+use crate::{Channel, Config, Context, Error, Transport};
+
+struct Pair {
+    owner: Context,
+    borrower: Context,
+    simulation: Option<Simulation>,
+}
+
+impl Pair {
+    fn until<T>(&mut self, mut found: impl FnMut(&mut Self) -> Option<T>) -> T {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        loop {
+            if let Some(value) = found(self) {
+                return value;
+            }
+            assert!(Instant::now() < deadline, "stalled");
+            match &self.simulation {
+                Some(simulation) if !simulation.step() => {
+                    simulation.advance(Duration::from_micros(100))
+                }
+                _ => std::thread::yield_now(),
+            }
+        }
+    }
+
+    fn run(&mut self, channel: Channel, request: Request) -> Result<Outcome, Failed> {
+        let ticket = self.borrower.submit(channel, request)?;
+        self.until(|pair| {
+            pair.owner.poll().and(pair.borrower.poll()).unwrap();
+            Some(pair.borrower.try_complete(channel, ticket)).filter(|result| {
+                !result.as_ref().is_err_and(|failed| matches!(failed.error(), Error::WouldBlock))
+            })
+        })
+    }
+}
+
+fn faulty_borrower_touches_nothing(mut pair: Pair) {
+    let near = pair.borrower.connect(pair.owner.listen("127.0.0.1:0").unwrap()).unwrap();
+    let far = pair.until(|pair| pair.borrower.poll().and(pair.owner.poll()).unwrap()).channel();
+    pair.until(|pair| {
+        pair.owner.poll().and(pair.borrower.poll()).unwrap();
+        pair.borrower.status(near).unwrap().transport
+    });
+    type Fault = fn(Grant) -> Request;
+    let faults: [(Rights, u64, Fault, Refusal); 6] = [
+        (Rights::READ, 0, |grant| Request::write(grant, 0, vec![1; 8]), Refusal::Forbidden),
+        (Rights::READ, 0, |grant| Request::fetch_add(grant, 0, 1), Refusal::Forbidden),
+        (Rights::WRITE, 0, |grant| Request::read(grant, 0, vec![1; 8]), Refusal::Forbidden),
+        (Rights::WRITE, 0, |grant| Request::write(grant, 4092, vec![1; 8]), Refusal::OutOfRange),
+        (
+            Rights::WRITE,
+            0,
+            |grant| Request::write(grant, u64::MAX - 8, vec![1; 8]),
+            Refusal::OutOfRange,
+        ),
+        (Rights::WRITE, 1000, |grant| Request::write(grant, 0, vec![1; 8]), Refusal::Revoked),
+    ];
+    for (rights, shift, fault, expected) in faults {
+        let memory = Region::new(4096).unwrap().share();
+        let grant = pair.owner.grant(far, &memory, rights).unwrap();
+        let honest = if rights == Rights::READ { Request::read } else { Request::write };
+        pair.run(near, honest(grant, 0, vec![0])).unwrap();
+
+        let forged = Grant { id: grant.id + shift, len: u64::MAX, rights: u8::MAX, ..grant };
+        let grants = &mut pair.borrower.link(near).borrower.grants;
+        let mut borrowed = grants.remove(&grant.id).unwrap();
+        (borrowed.terms, borrowed.atomics, borrowed.keyless) =
+            (Terms::Open(forged, Mapped::default()), true, true);
+        borrowed.keys.iter_mut().flatten().for_each(|remote| remote.key += (shift as u32) << 8);
+        grants.insert(forged.id, borrowed);
+
+        let refusal = pair.run(near, fault(forged)).unwrap_err().refusal();
+        assert!(
+            refusal == Some(expected) || refusal == Some(Refusal::OutcomeUnknown),
+            "{refusal:?}"
+        );
+        assert_eq!(memory.view().to_vec(), [0; 4096]);
+        // The next one must meet the adapter's checks too.
+        let lanes = if pair.borrower.usage().queue_pairs > 0 { 4 } else { 0 };
+        pair.until(|pair| {
+            pair.owner.poll().and(pair.borrower.poll()).unwrap();
+            (pair.borrower.remote_stats(near).unwrap().queue_pairs == lanes).then_some(())
+        });
+    }
+    assert_eq!(pair.owner.status(far).unwrap().moves, 0);
+}
+
+fn real(transport: Transport) -> Pair {
+    let config = Config::from_env()
+        .unwrap()
+        .options(|options| options.transport(transport).timeout(Duration::from_secs(60)));
+    let [owner, borrower] = [(); 2].map(|()| Context::with(&config).unwrap());
+    Pair { owner, borrower, simulation: None }
+}
+
+#[test]
+fn owner_refuses_a_faulty_borrower() {
+    faulty_borrower_touches_nothing(real(Transport::Shm));
+    faulty_borrower_touches_nothing(real(Transport::Tcp));
+}
+
+#[test]
+fn simulated_adapter_refuses_a_faulty_borrower() {
+    for profile in [Profile::roce(), Profile::iwarp()] {
+        let simulation = Simulation::new(1);
+        let [owner, borrower] = [(); 2].map(|()| {
+            simulation.process(Some(profile.clone())).context(&Config::default()).unwrap()
+        });
+        faulty_borrower_touches_nothing(Pair { owner, borrower, simulation: Some(simulation) });
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn adapter_refuses_a_faulty_borrower() {
+    faulty_borrower_touches_nothing(real(Transport::Verbs));
+}

@@ -1,0 +1,134 @@
+//! The user's memory, and who may touch it when.
+//!
+//! 1. A [`Store`]'s bytes are reached only through its regions, of which no two overlap.
+//! 2. A request that holds a [`Region`] or a [`Shared`] lets go only when no adapter can touch it any more.
+//!    So does a grant.
+//! 3. A store as a whole is never registered with a right for peers, and its file is sealed against their
+//!    writes.
+#![allow(unsafe_code)]
+
+mod pool;
+mod shared;
+mod space;
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+pub use pool::Pool;
+pub use shared::Shared;
+use slipring_fabric::Memory;
+use space::Space;
+
+use crate::Result;
+use crate::host::lock;
+
+/// What is registered, or mapped by a peer, as a whole.
+#[derive(Debug)]
+pub(crate) struct Store {
+    /// Counted from one, and never used again in this process.
+    pub(crate) id: u64,
+    pub(crate) memory: Memory,
+    /// With this, a peer on this host can read it.
+    pub(crate) file: Option<OwnedFd>,
+    /// What is free, if it is a pool.
+    space: Option<Mutex<Space>>,
+}
+
+impl Store {
+    fn new(memory: Memory, file: Option<OwnedFd>, space: Option<Space>) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Arc::new(Self {
+            id: NEXT.fetch_add(1, Relaxed),
+            memory,
+            file,
+            space: space.map(Mutex::new),
+        })
+    }
+
+    pub(crate) fn is_pool(&self) -> bool {
+        self.space.is_some()
+    }
+
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.memory.as_dma_buf().is_some()
+    }
+}
+
+/// Bytes that only their holder can change. It acts as a slice.
+///
+/// A request takes it and gives it back. One from a [`Pool`] returns there when it is dropped.
+pub struct Region {
+    pub(crate) store: Arc<Store>,
+    pub(crate) offset: usize,
+    pub(super) len: usize,
+}
+
+impl Region {
+    /// Maps `len` zeros, whose pages cost nothing until they are used.
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self::whole(Memory::guarded(len.max(1))?, len))
+    }
+
+    /// Another allocator's bytes, of which there must be some. `owner` is dropped once this is, and no adapter
+    /// has them registered.
+    pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
+        let memory = Memory::from_owner(owner)?;
+        let len = memory.len();
+        Ok(Self::whole(memory, len))
+    }
+
+    fn whole(memory: Memory, len: usize) -> Self {
+        Self { store: Store::new(memory, None, None), offset: 0, len }
+    }
+
+    /// Gives up the slice, so that grants and several requests can use the bytes at once.
+    pub fn share(self) -> Shared {
+        Shared::new(self)
+    }
+}
+
+impl From<Vec<u8>> for Region {
+    /// Takes its bytes where they are.
+    fn from(mut bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        bytes.resize(len.max(1), 0);
+        Self::whole(Memory::from_owner(bytes).expect("it is not empty, and fits in memory"), len)
+    }
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: by rules 1 to 3, only this region can write the bytes.
+        unsafe { self.store.memory.view(self.offset, self.len).as_slice() }
+    }
+}
+
+impl DerefMut for Region {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let start = self.store.memory.pointer_to(self.offset, self.len);
+        // SAFETY: the range is checked, writable and initialized. By rules 1 to 3 nothing else in this
+        // process touches it, and no peer writes it.
+        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(space) = &self.store.space {
+            lock(space).give(self.offset, self.len);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("len", &self.len).finish_non_exhaustive()
+    }
+}

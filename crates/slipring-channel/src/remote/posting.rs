@@ -1,0 +1,112 @@
+//! How a channel's requests are posted, and what has come of that.
+
+use slipring_fabric::Error;
+
+use crate::Result;
+
+/// The most queue pairs for one end's requests.
+pub(super) const MAX_LANES: usize = 8;
+
+/// How our requests on one channel are posted. The defaults are RDMAbox's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct Posting {
+    pub(super) merging: bool,
+    pub(super) chaining: bool,
+    pub(super) window_bytes: usize,
+    pub(super) register_bytes: usize,
+    pub(super) queue_pairs: usize,
+}
+
+impl Default for Posting {
+    fn default() -> Self {
+        Self {
+            merging: true,
+            chaining: true,
+            window_bytes: 7 << 20,
+            register_bytes: 928 << 10,
+            queue_pairs: 4,
+        }
+    }
+}
+
+impl Posting {
+    /// Joins waiting requests that are adjacent in the peer's memory into one work request. Default on.
+    pub fn merging(self, merging: bool) -> Self {
+        Self { merging, ..self }
+    }
+
+    /// Posts all that wait for a queue pair behind one doorbell. Default on.
+    pub fn chaining(self, chaining: bool) -> Self {
+        Self { chaining, ..self }
+    }
+
+    /// Holds requests back while this many bytes are in flight, unless an [`Admission`] decides. Default 7 MiB.
+    pub fn window_bytes(self, window_bytes: usize) -> Self {
+        Self { window_bytes, ..self }
+    }
+
+    /// Registers memory that is not a pool's if it is at least this long, and otherwise copies it. Default 928 KiB.
+    pub fn register_bytes(self, register_bytes: usize) -> Self {
+        Self { register_bytes, ..self }
+    }
+
+    /// Spreads requests over this many queue pairs, from 1 to 8. Default 4.
+    pub fn queue_pairs(self, queue_pairs: usize) -> Self {
+        Self { queue_pairs, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        Ok(Error::check_range("queue_pairs", self.queue_pairs, 1..=MAX_LANES)?)
+    }
+}
+
+/// Decides how much may be in flight, in place of [`Posting::window_bytes`]. What waits goes on merging.
+///
+/// It runs within the context, so it must be quick, and must not use the context or a stream.
+pub trait Admission: Send {
+    /// Whether `bytes` more, at most 256 KiB, may start. A refusal holds until something lands, so with
+    /// nothing in flight it is not asked.
+    fn admits(&mut self, in_flight: usize, bytes: usize) -> bool;
+
+    /// Learns that `bytes` are no longer in flight.
+    fn landed(&mut self, _bytes: usize) {}
+}
+
+impl<F: FnMut(usize, usize) -> bool + Send> Admission for F {
+    fn admits(&mut self, in_flight: usize, bytes: usize) -> bool {
+        self(in_flight, bytes)
+    }
+}
+
+/// The state of one end's remote memory on a channel. All but the first two fields are about its own requests.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Its grants that hold memory.
+    pub grants: usize,
+    /// The bytes of those that are being revoked.
+    pub revoking_bytes: u64,
+    /// Requests ever submitted.
+    pub requests: u64,
+    /// Reads, writes and atomics ever posted to an adapter.
+    pub work_requests: u64,
+    /// The calls that posted them.
+    pub doorbells: u64,
+    /// Bytes that adapters have moved in place.
+    pub registered_bytes: u64,
+    /// Bytes that adapters have moved, with a copy at this end.
+    pub copied_bytes: u64,
+    /// Bytes that were copied once, out of a [mappable](super::Pool::mappable) pool.
+    pub mapped_bytes: u64,
+    /// Bytes that travelled in messages.
+    pub message_bytes: u64,
+    /// Bytes under way.
+    pub in_flight_bytes: usize,
+    /// The memory of abandoned requests, which is held until nothing can touch it.
+    pub quarantined_bytes: usize,
+    /// Queue pairs that work.
+    pub queue_pairs: usize,
+    /// For people: the latest cause for a request to take a slower path than its transport has.
+    pub reason: String,
+}

@@ -1,0 +1,259 @@
+//! The merge queue of one grant: what may start, and what can share a work request. It has no I/O.
+//!
+//! Pieces start in order. One that overlaps a piece in flight waits for it, unless both only read. So all that
+//! are in flight are independent: they can merge, take any path, and be repeated.
+
+use std::collections::VecDeque;
+
+use super::Ticket;
+use super::request::Action;
+
+/// Pieces that are not adjacent in our memory too merge by a copy, if none is longer than this.
+const COPY_BYTES: usize = 16 << 10;
+/// And they come to at most this.
+const COPIED_RUN_BYTES: usize = 128 << 10;
+
+/// Contiguous bytes of a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Piece {
+    pub(super) ticket: Ticket,
+    pub(super) grant: u64,
+    pub(super) action: Action,
+    pub(super) remote: u64,
+    pub(super) len: usize,
+    /// Our side: a store, the offset there, and whether it is a dma-buf.
+    pub(super) store: u64,
+    pub(super) local: usize,
+    pub(super) on_device: bool,
+}
+
+impl Piece {
+    fn end(&self) -> u64 {
+        self.remote + self.len as u64
+    }
+
+    fn busy(&self) -> (u64, u64, bool) {
+        (self.remote, self.end(), self.action != Action::Read)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Queue {
+    waiting: VecDeque<Piece>,
+    /// The start and end of each piece in flight, and whether it writes. They are sorted.
+    busy: Vec<(u64, u64, bool)>,
+    /// None of those is longer.
+    longest: u64,
+}
+
+impl Queue {
+    pub(super) fn push(&mut self, piece: Piece) {
+        self.waiting.push_back(piece);
+    }
+
+    pub(super) fn front(&self) -> Option<&Piece> {
+        self.waiting.front()
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    /// Removes the front piece without starting it.
+    pub(super) fn skip(&mut self) -> Option<Piece> {
+        self.waiting.pop_front()
+    }
+
+    /// Up to `longest` bytes of the front piece, if they may start.
+    pub(super) fn next(&self, longest: usize) -> Option<Piece> {
+        let front = self.waiting.front()?;
+        let piece = Piece { len: front.len.min(longest), ..*front };
+        if matches!(piece.action, Action::Notify(_)) {
+            return self.busy.is_empty().then_some(piece);
+        }
+        let (start, end, writes) = piece.busy();
+        let first =
+            self.busy.partition_point(|other| other.0.saturating_add(self.longest) <= start);
+        let mut near = self.busy[first..].iter().take_while(|other| other.0 < end);
+        (!near.any(|other| other.1 > start && (writes || other.2))).then_some(piece)
+    }
+
+    /// Starts what [`next`](Self::next) has given. Returns whether that has cut the front piece in two.
+    pub(super) fn start(&mut self, piece: &Piece) -> bool {
+        self.busy.insert(self.busy.partition_point(|other| *other < piece.busy()), piece.busy());
+        self.longest = self.longest.max(piece.len as u64);
+        let Some(rest) = self.waiting.front_mut().filter(|front| front.len > piece.len) else {
+            self.waiting.pop_front();
+            return false;
+        };
+        (rest.remote, rest.local, rest.len) =
+            (piece.end(), piece.local + piece.len, rest.len - piece.len);
+        true
+    }
+
+    pub(super) fn finish(&mut self, piece: &Piece) {
+        if let Ok(index) = self.busy.binary_search(&piece.busy()) {
+            self.busy.remove(index);
+        }
+        if self.busy.is_empty() {
+            self.longest = 0;
+        }
+    }
+
+    /// Has a finished piece start again, before any that it may have held up.
+    pub(super) fn repeat(&mut self, piece: Piece) {
+        self.waiting.push_front(piece);
+    }
+}
+
+/// Pieces that are adjacent in the peer's memory, for one work request.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Run {
+    /// All of them as one. Its local side is that of the lowest.
+    pub(super) whole: Piece,
+    pub(super) pieces: usize,
+    /// They are adjacent in our memory too.
+    pub(super) contiguous: bool,
+    copyable: bool,
+}
+
+impl Run {
+    fn new(piece: Piece) -> Self {
+        Self {
+            whole: piece,
+            pieces: 1,
+            contiguous: true,
+            copyable: piece.len <= COPY_BYTES && !piece.on_device,
+        }
+    }
+
+    /// This and `other` as one, if they can be.
+    fn join(self, other: Self, longest: usize) -> Option<Self> {
+        let (low, high) =
+            if self.whole.remote < other.whole.remote { (self, other) } else { (other, self) };
+        let (a, b, len) = (low.whole, high.whole, low.whole.len + high.whole.len);
+        let adjacent =
+            a.action == b.action && a.action.is_transfer() && a.end() == b.remote && len <= longest;
+        let contiguous =
+            low.contiguous && high.contiguous && a.store == b.store && a.local + a.len == b.local;
+        let copyable = low.copyable && high.copyable;
+        (adjacent && (contiguous || copyable && len <= COPIED_RUN_BYTES)).then_some(Self {
+            whole: Piece { len, ..a },
+            pieces: low.pieces + high.pieces,
+            contiguous,
+            copyable,
+        })
+    }
+}
+
+/// Pieces that start together.
+#[derive(Debug, Default)]
+pub(super) struct Batch {
+    runs: Vec<Run>,
+    /// Each with the index of its run.
+    pieces: Vec<(usize, Piece)>,
+    bytes: usize,
+}
+
+impl Batch {
+    pub(super) fn clear(&mut self) {
+        self.runs.clear();
+        self.pieces.clear();
+        self.bytes = 0;
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Adds `piece` to a run that stays within `merge_bytes`, or else as one of at most `room` runs.
+    pub(super) fn add(&mut self, piece: Piece, merge_bytes: usize, room: usize) -> bool {
+        let mut runs = self.runs.iter().enumerate().rev();
+        let index = match runs
+            .find_map(|(index, run)| Some((index, run.join(Run::new(piece), merge_bytes)?)))
+        {
+            Some((index, joined)) => {
+                self.runs[index] = joined;
+                index
+            }
+            None if self.runs.len() < room => {
+                self.runs.push(Run::new(piece));
+                self.runs.len() - 1
+            }
+            None => return false,
+        };
+        self.pieces.push((index, piece));
+        self.bytes += piece.len;
+        true
+    }
+
+    /// Each run with its pieces.
+    pub(super) fn runs(
+        &mut self,
+    ) -> impl Iterator<Item = (Run, impl Iterator<Item = Piece> + Clone)> {
+        self.pieces.sort_unstable_by_key(|(run, piece)| (*run, piece.remote));
+        let groups = self.pieces.chunk_by(|a, b| a.0 == b.0);
+        self.runs.iter().copied().zip(groups.map(|group| group.iter().map(|(_, piece)| *piece)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn piece(action: Action, remote: u64, local: usize, len: usize) -> Piece {
+        Piece {
+            ticket: Ticket::default(),
+            grant: 1,
+            action,
+            remote,
+            len,
+            store: 1,
+            local,
+            on_device: false,
+        }
+    }
+
+    #[test]
+    fn overlapping_pieces_wait_unless_both_read() {
+        let (read, write) = (piece(Action::Read, 0, 0, 100), piece(Action::Write, 99, 0, 1));
+        let mut queue = Queue::default();
+        [read, read, piece(Action::Write, 100, 0, 1), write]
+            .into_iter()
+            .for_each(|piece| queue.push(piece));
+        for _ in 0..3 {
+            queue.start(&queue.next(100).unwrap());
+        }
+        for _ in 0..2 {
+            assert_eq!(queue.next(100), None);
+            queue.finish(&read);
+        }
+        assert_eq!(queue.next(100), Some(write));
+    }
+
+    #[test]
+    fn neighbours_merge_from_both_sides_and_long_ones_only_in_place() {
+        let mut batch = Batch::default();
+        for (action, remote, local, len) in [
+            (Action::Write, 10, 500, 10),
+            (Action::Read, 20, 510, 10),
+            (Action::Write, 0, 900, 10),
+            (Action::Write, 100_000, 0, 20_000),
+            (Action::Write, 120_000, 20_000, 20_000),
+            (Action::Write, 140_000, 0, 20_000),
+        ] {
+            assert!(batch.add(piece(action, remote, local, len), 1 << 20, 4));
+        }
+        assert!(!batch.add(piece(Action::Write, 50, 0, 1), 1 << 20, 4));
+        let runs = batch
+            .runs()
+            .map(|(run, pieces)| (run.whole.remote, run.whole.len, run.contiguous, pieces.count()));
+        let expected = [
+            (0, 20, false, 2),
+            (20, 10, true, 1),
+            (100_000, 40_000, true, 2),
+            (140_000, 20_000, true, 1),
+        ];
+        assert_eq!(Vec::from_iter(runs), expected);
+    }
+}

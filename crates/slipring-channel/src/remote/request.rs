@@ -1,0 +1,277 @@
+//! What is asked of a peer's memory, and what comes of it.
+
+use std::io;
+use std::sync::Arc;
+
+use super::{Grant, Region, Rights, Shared, Store};
+use crate::Error;
+
+slotmap::new_key_type! {
+    /// Names a request on one channel, until it is completed or abandoned.
+    pub struct Ticket;
+}
+
+/// Our side of a transfer. The request holds it for as long as anything could touch it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Local {
+    /// It is given back afterwards.
+    Region(Region),
+    /// It is let go afterwards.
+    Shared(Shared),
+}
+
+impl From<Region> for Local {
+    fn from(region: Region) -> Self {
+        Self::Region(region)
+    }
+}
+
+impl From<Vec<u8>> for Local {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Region(bytes.into())
+    }
+}
+
+impl From<Shared> for Local {
+    fn from(shared: Shared) -> Self {
+        Self::Shared(shared)
+    }
+}
+
+impl Local {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Region(region) => region.len,
+            Self::Shared(shared) => shared.len(),
+        }
+    }
+
+    /// Its store, and where it starts there.
+    pub(super) fn place(&self) -> (&Arc<Store>, usize) {
+        match self {
+            Self::Region(region) => (&region.store, region.offset),
+            Self::Shared(shared) => shared.place(),
+        }
+    }
+
+    pub(super) fn into_region(self) -> Option<Region> {
+        if let Self::Region(region) = self { Some(region) } else { None }
+    }
+}
+
+/// One entry of a scatter list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    /// Where the bytes start in our memory.
+    pub local: usize,
+    /// Where they start in the grant.
+    pub remote: u64,
+    /// How many there are.
+    pub len: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Action {
+    Read,
+    Write,
+    FetchAdd(u64),
+    CompareSwap(u64, u64),
+    Notify(u64),
+}
+
+impl Action {
+    pub(super) fn needs(self) -> Rights {
+        match self {
+            Self::Read => Rights::READ,
+            Self::Write => Rights::WRITE,
+            Self::FetchAdd(_) | Self::CompareSwap(..) => Rights::ATOMIC,
+            Self::Notify(_) => Rights::empty(),
+        }
+    }
+
+    pub(super) fn is_transfer(self) -> bool {
+        matches!(self, Self::Read | Self::Write)
+    }
+
+    pub(super) fn is_atomic(self) -> bool {
+        self.needs() == Rights::ATOMIC
+    }
+}
+
+/// A list that needs no allocation for one entry.
+#[derive(Debug)]
+pub(super) enum Spans {
+    One(Span),
+    Many(Vec<Span>),
+}
+
+impl Spans {
+    pub(super) fn as_slice(&self) -> &[Span] {
+        match self {
+            Self::One(span) => std::slice::from_ref(span),
+            Self::Many(spans) => spans,
+        }
+    }
+}
+
+/// Something to do to a peer's memory. If any of it is out of bounds or not allowed, none of it is done.
+#[derive(Debug)]
+#[must_use = "a request does nothing until it is submitted"]
+pub struct Request {
+    pub(super) grant: Grant,
+    pub(super) action: Action,
+    pub(super) local: Option<Local>,
+    pub(super) spans: Spans,
+}
+
+impl Request {
+    /// Fills `into` from `offset` of the grant.
+    pub fn read(grant: Grant, offset: u64, into: impl Into<Local>) -> Self {
+        Self::transfer(grant, Action::Read, offset, into.into())
+    }
+
+    /// Copies `from` to `offset` of the grant.
+    pub fn write(grant: Grant, offset: u64, from: impl Into<Local>) -> Self {
+        Self::transfer(grant, Action::Write, offset, from.into())
+    }
+
+    /// Reads each of `spans`, whose local ranges should not overlap.
+    pub fn read_spans(grant: Grant, spans: Vec<Span>, into: impl Into<Local>) -> Self {
+        Self { spans: Spans::Many(spans), ..Self::read(grant, 0, into) }
+    }
+
+    /// Writes each of `spans`.
+    pub fn write_spans(grant: Grant, spans: Vec<Span>, from: impl Into<Local>) -> Self {
+        Self { spans: Spans::Many(spans), ..Self::write(grant, 0, from) }
+    }
+
+    /// Adds to the 64-bit word at `offset`, a multiple of 8. The word has the owner's byte order.
+    pub fn fetch_add(grant: Grant, offset: u64, add: u64) -> Self {
+        Self::bare(grant, Action::FetchAdd(add), offset, 8)
+    }
+
+    /// Replaces that word by `swap` if it holds `expect`.
+    pub fn compare_swap(grant: Grant, offset: u64, expect: u64, swap: u64) -> Self {
+        Self::bare(grant, Action::CompareSwap(expect, swap), offset, 8)
+    }
+
+    /// Gives the owner `value`, once every earlier request on this grant has landed.
+    ///
+    /// If one of those since the last notice has failed or been cut short, this fails as
+    /// [`Refusal::Incomplete`], and the owner is told nothing.
+    pub fn notify(grant: Grant, value: u64) -> Self {
+        Self::bare(grant, Action::Notify(value), 0, 0)
+    }
+
+    fn transfer(grant: Grant, action: Action, offset: u64, local: Local) -> Self {
+        let len = local.len();
+        Self { local: Some(local), ..Self::bare(grant, action, offset, len) }
+    }
+
+    fn bare(grant: Grant, action: Action, remote: u64, len: usize) -> Self {
+        Self { grant, action, local: None, spans: Spans::One(Span { local: 0, remote, len }) }
+    }
+
+    pub(crate) fn refuse(self, error: Error) -> Failed {
+        Failed { region: self.local.and_then(Local::into_region), ..error.into() }
+    }
+}
+
+/// What a request gives when it has succeeded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The region that it was given.
+    pub region: Option<Region>,
+    /// For an atomic, what the word held before.
+    pub previous: u64,
+}
+
+/// Why a request failed although its channel lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The owner has taken the grant back.
+    #[error("the grant has been revoked")]
+    Revoked,
+    /// The grant was not made on this channel.
+    #[error("the grant is not of this connection; its owner may have restarted")]
+    Stale,
+    /// A range lies outside the grant, or outside our own memory.
+    #[error("a range lies outside the grant or the local memory")]
+    OutOfRange,
+    /// The grant lacks the right.
+    #[error("the grant does not allow that")]
+    Forbidden,
+    /// An atomic's word does not start at a multiple of 8.
+    #[error("an atomic's word must start at a multiple of 8")]
+    Misaligned,
+    /// An adapter's atomic was under way when its queue pair ended. It is never repeated.
+    #[error("the queue pair ended under the atomic, which may or may not have happened")]
+    OutcomeUnknown,
+    /// A notice was withheld.
+    #[error("an earlier request on the grant did not finish, so the owner was not notified")]
+    Incomplete,
+    /// One side is a dma-buf, and no adapter can carry the request. [`Stats::reason`](super::Stats) says why.
+    #[error("only an RDMA adapter can reach a dma-buf, and none can carry this request")]
+    Unreachable,
+    /// A channel has 65,536 grants, or a grant has 1,024 notices that its owner has not taken.
+    #[error("there are too many grants, or too many notices that wait")]
+    TooMany,
+}
+
+/// A request that did not succeed. Nothing can touch our side of it any more.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct Failed {
+    pub(super) error: Error,
+    pub(super) started: bool,
+    pub(super) region: Option<Region>,
+}
+
+impl Failed {
+    /// For a layer above that can no longer wait for a request, which may go on.
+    #[doc(hidden)]
+    pub fn cut_short(error: Error) -> Self {
+        Self { started: true, ..error.into() }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The cause, unless that is the channel's end.
+    pub fn refusal(&self) -> Option<Refusal> {
+        if let Error::Remote(refusal) = self.error { Some(refusal) } else { None }
+    }
+
+    /// Whether some or all of it may have been done. The bytes that it was to change are then unspecified.
+    pub fn may_have_landed(&self) -> bool {
+        self.started
+    }
+
+    /// The region that it was given.
+    pub fn into_region(self) -> Option<Region> {
+        self.region
+    }
+}
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        Self { error, started: false, region: None }
+    }
+}
+
+impl From<Failed> for Error {
+    fn from(failed: Failed) -> Self {
+        failed.error
+    }
+}
+
+impl From<Failed> for io::Error {
+    fn from(failed: Failed) -> Self {
+        failed.error.into()
+    }
+}

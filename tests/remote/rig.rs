@@ -1,0 +1,266 @@
+//! An owner and a borrower on one thread. Each acts only on events, and sleeps whenever its context lets it,
+//! so a lost wake-up is a stall.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use slipring_channel::remote::{
+    Failed, Grant, News, Outcome, Refusal, Region, Request, Rights, Shared, Stats, Ticket,
+};
+use slipring_channel::sim::{Process, Profile, Simulation};
+use slipring_channel::{Channel, Config, Context, Error, Event, Transport};
+use slipring_tests::channels::config;
+
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const READ_WRITE: Rights = Rights::READ.union(Rights::WRITE);
+
+/// What a test runs on.
+#[derive(Debug, Clone)]
+pub(crate) enum Bed {
+    Real(Transport),
+    Sim(u64, Profile),
+}
+
+impl Bed {
+    /// For each seed, RoCE with and without windows, iWARP, and InfiniBand that places WRITEs in any order.
+    pub(crate) fn simulated(seeds: Range<u64>) -> impl Iterator<Item = Self> {
+        let mut no_windows = Profile::roce();
+        no_windows.capabilities.memory_windows = false;
+        let profiles =
+            [Profile::roce(), no_windows, Profile::iwarp(), Profile::infiniband().unordered()];
+        seeds.flat_map(move |seed| profiles.clone().map(|profile| Self::Sim(seed, profile)))
+    }
+
+    pub(crate) fn has_adapter(&self) -> bool {
+        matches!(self, Self::Sim(..) | Self::Real(Transport::Verbs))
+    }
+}
+
+pub(crate) fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub(crate) fn refusal<T: std::fmt::Debug>(result: Result<T, Failed>) -> Option<Refusal> {
+    result.unwrap_err().refusal()
+}
+
+#[derive(Debug)]
+pub(crate) struct End {
+    pub(crate) context: Context,
+    pub(crate) channel: Channel,
+    pub(crate) process: Option<Process>,
+    pub(crate) news: BTreeSet<News>,
+    /// It does not poll.
+    pub(crate) paused: bool,
+    connected: bool,
+    asleep: bool,
+}
+
+impl End {
+    /// Makes a call, which undoes the context's arming.
+    pub(crate) fn call<T>(&mut self, act: impl FnOnce(&mut Context, Channel) -> T) -> T {
+        self.asleep = false;
+        act(&mut self.context, self.channel)
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.context.remote_stats(self.channel).unwrap()
+    }
+
+    /// Returns whether it did anything.
+    fn step(&mut self) -> bool {
+        let fds = &mut [PollFd::new(&self.context, PollFlags::IN)];
+        if self.paused
+            || self.asleep && rustix::event::poll(fds, Some(&Timespec::default())) == Ok(0)
+        {
+            return false;
+        }
+        match self.call(|context, _| context.poll()).unwrap() {
+            None => self.asleep = self.context.arm().unwrap(),
+            Some(Event::Accepted(channel) | Event::Connected(channel)) => {
+                (self.channel, self.connected) = (channel, true)
+            }
+            Some(Event::Memory(channel)) => {
+                self.news.extend(std::iter::from_fn(|| self.context.next_news(channel)))
+            }
+            Some(_) => {}
+        }
+        true
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Rig {
+    pub(crate) owner: End,
+    pub(crate) borrower: End,
+    pub(crate) simulation: Option<Simulation>,
+    pub(crate) bed: Bed,
+    epoch: Instant,
+    idle_steps: u32,
+}
+
+impl Rig {
+    pub(crate) fn new(bed: Bed) -> Self {
+        let transport = if let Bed::Real(transport) = bed { Some(transport) } else { None };
+        Self::with(bed, &config(transport))
+    }
+
+    pub(crate) fn with(bed: Bed, config: &Config) -> Self {
+        println!("{bed:?}");
+        let (simulation, profile, swapped) = match &bed {
+            Bed::Real(_) => (None, None, fastrand::bool()),
+            Bed::Sim(seed, profile) => (Some(Simulation::new(*seed)), Some(profile), seed % 2 == 1),
+        };
+        let [mut server, mut client] = [(); 2].map(|()| {
+            let process =
+                simulation.as_ref().map(|simulation| simulation.process(profile.cloned()));
+            let context = process
+                .as_ref()
+                .map_or_else(|| Context::with(config), |process| process.context(config));
+            let (channel, news, paused, connected, asleep) = Default::default();
+            End { context: context.unwrap(), channel, process, news, paused, connected, asleep }
+        });
+        client.context.connect(server.context.listen("127.0.0.1:0").unwrap()).unwrap();
+        let (owner, borrower) = if swapped { (client, server) } else { (server, client) };
+        let mut rig =
+            Self { owner, borrower, simulation, bed, epoch: Instant::now(), idle_steps: 0 };
+        rig.run_until(|rig| rig.owner.connected && rig.borrower.connected);
+        rig
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        self.simulation
+            .as_ref()
+            .map_or(self.epoch.elapsed(), |simulation| simulation.network().now())
+    }
+
+    pub(crate) fn step(&mut self) {
+        let moved = self.simulation.as_ref().is_some_and(Simulation::step)
+            | self.owner.step()
+            | self.borrower.step();
+        self.idle_steps = if moved { 0 } else { self.idle_steps + 1 };
+        let pause = Duration::from_nanos(250 << (2 * self.idle_steps).min(16));
+        match &self.simulation {
+            Some(simulation) => simulation.advance(pause),
+            None if !moved => std::thread::sleep(pause.min(SECOND / 2000)),
+            None => {}
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
+        let deadline = self.now() + 120 * SECOND;
+        while !done(self) {
+            let describe = |end: &End| {
+                (end.context.status(end.channel), end.context.remote_stats(end.channel))
+            };
+            assert!(
+                self.now() < deadline,
+                "stalled: {:#?}",
+                [&self.owner, &self.borrower].map(describe)
+            );
+            self.step();
+        }
+    }
+
+    pub(crate) fn run_for(&mut self, time: Duration) {
+        let end = self.now() + time;
+        self.run_until(|rig| rig.now() >= end);
+    }
+
+    pub(crate) fn grant(&mut self, memory: &Shared, rights: Rights) -> Grant {
+        self.owner
+            .call(|context, channel| {
+                context.report_news(channel).and_then(|()| context.grant(channel, memory, rights))
+            })
+            .unwrap()
+    }
+
+    /// Grants `len` zeros, and waits until the borrower has all that it needs to use them.
+    pub(crate) fn lend(&mut self, len: usize, rights: Rights) -> (Shared, Grant) {
+        let memory = Region::new(len).unwrap().share();
+        let grant = self.grant(&memory, rights);
+        self.warm(grant);
+        (memory, grant)
+    }
+
+    pub(crate) fn warm(&mut self, grant: Grant) {
+        if self.bed.has_adapter() {
+            self.run_until(|rig| rig.borrower.stats().queue_pairs == 4);
+        }
+        if grant.rights().contains(Rights::READ) {
+            self.run(Request::read(grant, 0, vec![0])).unwrap();
+        }
+    }
+
+    pub(crate) fn try_submit(&mut self, request: Request) -> Result<Ticket, Failed> {
+        self.borrower.call(|context, channel| {
+            let _ = context.report_news(channel);
+            context.submit(channel, request)
+        })
+    }
+
+    pub(crate) fn submit(&mut self, request: Request) -> Ticket {
+        self.try_submit(request).unwrap()
+    }
+
+    /// Submits a request and starts it, but takes nothing that has arrived.
+    pub(crate) fn start(&mut self, request: Request) -> Ticket {
+        let ticket = self.submit(request);
+        self.borrower.call(|context, _| context.flush()).unwrap();
+        ticket
+    }
+
+    #[track_caller]
+    pub(crate) fn wait(&mut self, ticket: Ticket) -> Result<Outcome, Failed> {
+        self.run_until(|rig| rig.borrower.news.contains(&News::Completed(ticket)));
+        self.borrower.news.remove(&News::Completed(ticket));
+        self.borrower.call(|context, channel| context.try_complete(channel, ticket))
+    }
+
+    #[track_caller]
+    pub(crate) fn run(&mut self, request: Request) -> Result<Outcome, Failed> {
+        let ticket = self.try_submit(request)?;
+        self.wait(ticket)
+    }
+
+    #[track_caller]
+    pub(crate) fn revoke(&mut self, grant: Grant, patience: Duration) {
+        match self.owner.call(|context, channel| context.try_revoke(channel, grant, patience)) {
+            Err(Error::WouldBlock) => {
+                self.run_until(|rig| rig.owner.news.contains(&News::Revoked(grant)))
+            }
+            result => result.unwrap(),
+        }
+    }
+
+    /// Requires that the channel still carries messages, and on the transport that it began with.
+    pub(crate) fn assert_channel_survives(&mut self) {
+        self.borrower.call(|context, channel| context.try_send(channel, b"alive")).unwrap();
+        self.run_until(|rig| rig.owner.context.status(rig.owner.channel).unwrap().unread_bytes > 0);
+        assert_eq!(
+            self.owner.call(|context, channel| context
+                .try_recv(channel)
+                .unwrap()
+                .unwrap()
+                .to_vec()),
+            b"alive"
+        );
+        assert_eq!(
+            [&self.owner, &self.borrower].map(|end| end.context.status(end.channel).unwrap().moves),
+            [0, 0]
+        );
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if let Some(simulation) = self.simulation.as_ref().filter(|_| !std::thread::panicking()) {
+            assert_eq!(simulation.network().violations(), [""; 0]);
+        }
+    }
+}
