@@ -12,6 +12,7 @@ mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=524288 host /h
 for mounted in proc:proc sysfs:sys devtmpfs:dev tmpfs:run; do
     mount -t "${mounted%:*}" guest "/host/${mounted#*:}"
 done
+mount -t cgroup2 guest /host/sys/fs/cgroup
 mkdir -p /host/dev/shm
 mount -t tmpfs guest /host/dev/shm
 ln -s /proc/self/fd /host/dev/fd

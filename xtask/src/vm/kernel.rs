@@ -13,7 +13,7 @@ use crate::shell::{Run, command};
 const CANDIDATES: [&str; 3] =
     ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
-const MODULES: [&str; 9] = [
+const MODULES: [&str; 11] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
@@ -24,6 +24,8 @@ const MODULES: [&str; 9] = [
     "crc32_generic",
     "rdma_rxe",
     "rdma_ucm",
+    "fuse",
+    "nbd",
 ];
 
 /// A kernel image, and the modules that a guest loads, numbered in loading order.
@@ -37,7 +39,7 @@ impl Kernel {
         let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
         let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
         let cache = cache.context("neither XDG_CACHE_HOME nor HOME is set")?.join("slipring");
-        let folder = cache.join("guest-kernel");
+        let folder = cache.join(format!("guest-kernel-with-{}-modules", MODULES.len()));
         if !folder.exists() {
             fs::create_dir_all(&cache)?;
             let scratch = tempfile::tempdir_in(&cache)?;

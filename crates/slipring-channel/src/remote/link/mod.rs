@@ -131,7 +131,9 @@ impl Link {
 
     /// Gives the companion as many notes as it has room for.
     fn send(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
-        self.desk.offer_next_store(companion.shm_socket());
+        if companion.check_connected().is_ok() {
+            self.desk.offer_next_store(companion.shm_socket());
+        }
         while let Some(note) = self.desk.next_note() {
             let (message, text, data) = match note {
                 Note::Say(message) => (*message, &[][..], None),
