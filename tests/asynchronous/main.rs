@@ -5,6 +5,7 @@ mod common;
 
 mod messages;
 mod migration;
+mod remote;
 mod rpc;
 mod rpc_faulty;
 mod runtime;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod far;
 mod mutate;
 mod packages;
 mod shell;
@@ -51,12 +52,17 @@ enum Task {
     /// The part of `bench` that runs beside the adapter, with programs already built.
     #[command(hide = true)]
     MeasureVerbs { programs: PathBuf, rounds: usize },
+    /// The workload that pages on far memory.
+    #[command(hide = true)]
+    Paging(far::paging::Arguments),
 }
 
 #[derive(Subcommand)]
 enum VmTask {
     /// Run the tests that need RDMA.
     Test,
+    /// Run only the tests of the far file system and the paging device.
+    Far,
     /// Run the benchmarks that need RDMA.
     Bench,
     /// Run a command, or one quoted bash script, with `slipring` on the path.
@@ -120,6 +126,8 @@ fn main() -> ExitCode {
                 run_with_slipring(guests, &words.iter().map(quote).collect::<Vec<_>>().join(" "))
             }
         },
+        Task::Vm(VmTask::Far) => far::test(),
+        Task::Paging(arguments) => far::paging::run(arguments),
         Task::Bindgen => bindgen(),
         Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),
     };

@@ -14,6 +14,8 @@ pub(crate) const GUESTS: &str =
 /// To build rdma-sys, the ibverbs crate and our own declarations.
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
     cmake make libudev-dev libnl-3-dev libnl-route-3-dev";
+/// To use far memory in a guest.
+pub(crate) const FAR: &str = "fio nbd-client";
 /// The programs that the benchmarks compare with.
 pub(crate) const PEERS: &str = "ucx-utils perftest ibverbs-utils";
 

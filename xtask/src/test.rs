@@ -60,6 +60,7 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     }
     script += include_str!("huge_pages.sh");
     crate::run_with_slipring(Guests { count: 1, seconds: 1800 }, &script)?;
+    crate::far::test()?;
     let programs = build(&format!("test --no-run {SELECTION}"))?;
     let failover =
         programs.iter().find(|built| built.name == "failover").context("failover was not built")?;

@@ -1,6 +1,7 @@
 //! The `slipring` command.
 #![forbid(unsafe_code)]
 
+mod far;
 mod perf;
 mod serve;
 mod size;
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Measures Slipring between two processes.
+/// Measures Slipring, and serves and uses far memory.
 #[derive(Debug, Parser)]
 #[command(name = "slipring", version, after_help = AFTER_HELP)]
 enum Command {
@@ -18,6 +19,9 @@ enum Command {
     Perf(Box<perf::Arguments>),
     /// Be the far end for `slipring perf --peer`.
     Serve(serve::Arguments),
+    /// Use another host's memory as a file system, or to swap on.
+    #[command(subcommand, after_help = far::EXAMPLES)]
+    Far(far::Command),
 }
 
 const AFTER_HELP: &str = "\
@@ -31,6 +35,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Perf(arguments) => perf::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Far(command) => far::run(command),
     };
     result.map_or_else(
         |error| {

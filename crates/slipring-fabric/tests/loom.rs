@@ -74,3 +74,14 @@ fn release_and_acquire_alone_would_lose_the_wake_up() {
         observe(theirs)
     });
 }
+
+#[test]
+fn two_updates_of_one_word_both_count() {
+    loom::model(|| {
+        let word = Arc::new(AtomicU64::new(0));
+        let theirs = word.clone();
+        let other = thread::spawn(move || ordering::update(&theirs, |old| old + 1));
+        let seen = ordering::update(&word, |old| old + 1) + other.join().unwrap();
+        assert_eq!((seen, ordering::observe(&word)), (1, 2));
+    });
+}

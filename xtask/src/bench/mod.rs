@@ -12,10 +12,11 @@ use contender::{ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
 use table::{Table, compare};
 
 use crate::packages;
-use crate::shell::{Run, build_release, quote};
+use crate::shell::{Run, build_release, command, quote};
 use crate::vm::Guests;
 
 pub(crate) const ROUNDS: usize = 9;
+const EMULATED: &str = "\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.";
 
 /// The paper's ring: 128 slots of one message, α = 32, β = 16, γ = 32.
 const PAPER: [&str; 4] =
@@ -29,6 +30,10 @@ enum Part {
     Async,
     /// Rings and channels on an adapter.
     Verbs,
+    /// Remote memory, on shared memory and on an adapter.
+    Remote,
+    /// The far file system and paging, always in a guest.
+    Far,
 }
 
 #[derive(Debug, clap::Args)]
@@ -66,7 +71,24 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if wanted(Part::Verbs) {
         verbs(arguments.on_device, arguments.rounds)?;
     }
+    if wanted(Part::Remote) {
+        remote(arguments.on_device, arguments.rounds, cpus)?;
+    }
+    if wanted(Part::Far) {
+        crate::far::bench()?;
+    }
     Ok(())
+}
+
+fn remote(on_device: bool, rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
+    let services = quote(build_release("services", "--package slipring-benches")?);
+    command("sh -c").arg(format!("{services} remote-shm {} {near} {far}", 3 * rounds)).run()?;
+    let script = format!("{services} remote-verbs {rounds}");
+    if on_device {
+        return command("sh -c").arg(script).run();
+    }
+    println!("{EMULATED}");
+    Guests { count: 1, seconds: 100 * rounds as u32 + 300 }.run(&script)
 }
 
 pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
@@ -77,7 +99,7 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     if on_device {
         return measure_verbs(&programs, rounds);
     }
-    println!("\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.");
+    println!("{EMULATED}");
     let script =
         format!("{} measure-verbs {} {rounds}", quote(std::env::current_exe()?), quote(programs));
     Guests { count: 1, seconds: 250 * rounds as u32 + 1500 }.run(&script)

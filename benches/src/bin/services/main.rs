@@ -1,10 +1,11 @@
 //! Measurements of the tokio layer that `slipring perf` does not make. Each runs against other processes.
 //!
 //! `services grpc plain|shm|tcp IN_FLIGHT SECONDS CPU SERVER_CPU` prints JSON as `slipring perf` does.
-//! `services idle` and `services timers` print Markdown.
+//! `services idle`, `timers`, `remote-shm ROUNDS CPU OWNER_CPU` and `remote-verbs ROUNDS` print Markdown.
 
 mod child;
 mod grpc;
+mod remote;
 mod streams;
 
 use anyhow::{Result, bail};
@@ -23,10 +24,18 @@ async fn main() -> Result<()> {
             pin_to_cpu(cpu.parse()?)?;
             grpc::serve(carrier).await
         }
+        ["remote-shm", rounds, cpu, owners_cpu] => {
+            remote::on_shm(rounds.parse()?, [cpu, owners_cpu]).await
+        }
+        ["remote-verbs", rounds] => remote::on_adapter(rounds.parse()?).await,
+        ["remote-owner", cpu] => {
+            cpu.parse().map_or(Ok(()), pin_to_cpu)?;
+            remote::serve().await
+        }
         ["idle"] => streams::idle().await,
         ["timers"] => streams::timers().await,
         ["echo-server"] => streams::serve().await,
         ["busy-client", carrier, address] => streams::keep_busy(carrier, address).await,
-        _ => bail!("expected grpc with its five arguments, idle or timers"),
+        _ => bail!("expected grpc, idle, timers, remote-shm or remote-verbs, with its arguments"),
     }
 }

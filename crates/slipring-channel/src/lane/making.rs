@@ -1,5 +1,6 @@
 //! The steps in making a queue pair that can block, and so run on another thread.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
 
 use slipring_fabric::{Depths, Error, Result};
@@ -20,15 +21,17 @@ pub(crate) enum Making {
 
 impl Making {
     /// Gives the result, or itself to be tried again.
-    fn step(self) -> Result<Result<Box<Prepared>>, Self> {
+    fn step(self) -> ControlFlow<Result<Box<Prepared>>, Self> {
         match self {
             Self::Prepare { maker, depths, answering, refresh } => {
                 let fresh = if refresh { maker.refresh() } else { Ok(()) };
-                Ok(fresh.and_then(|()| maker.prepare(depths, answering.as_deref())).map(Box::new))
+                Break(
+                    fresh.and_then(|()| maker.prepare(depths, answering.as_deref())).map(Box::new),
+                )
             }
             Self::Join(queue, offer) => match queue.join(&offer).map(Box::new) {
-                Ok(queue) if !queue.is_connected() => Err(Self::Join(queue, offer)),
-                result => Ok(result),
+                Ok(queue) if !queue.is_connected() => Continue(Self::Join(queue, offer)),
+                result => Break(result),
             },
         }
     }
@@ -43,9 +46,11 @@ impl Making {
         let (host, mailbox, mut pending) = (hub.host.clone(), hub.mailbox.clone(), Some(self));
         hub.host.run(Box::new(move || {
             let in_time = pending.take().filter(|_| host.now() < deadline);
-            match in_time.map_or_else(|| Ok(Err(Error::Unavailable(TOO_SLOW.into()))), Self::step) {
-                Ok(result) => mailbox.post(mail(result)),
-                Err(again) => pending = Some(again),
+            match in_time
+                .map_or_else(|| Break(Err(Error::Unavailable(TOO_SLOW.into()))), Self::step)
+            {
+                Break(result) => mailbox.post(mail(result)),
+                Continue(again) => pending = Some(again),
             }
             pending.is_none()
         }));

@@ -1,6 +1,8 @@
 use std::fmt::Display;
 use std::io;
 
+use crate::remote::{Failed, NotLent};
+
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -99,5 +101,18 @@ impl From<io::Error> for Error {
     /// Lets a handler use `?` on I/O.
     fn from(error: io::Error) -> Self {
         Self::after(ErrorKind::Failed, error)
+    }
+}
+
+impl From<Failed> for Error {
+    /// Lets a handler use `?` on remote memory.
+    fn from(failed: Failed) -> Self {
+        Self::after(ErrorKind::Failed, failed)
+    }
+}
+
+impl From<NotLent> for Error {
+    fn from(refused: NotLent) -> Self {
+        refused.error.into()
     }
 }

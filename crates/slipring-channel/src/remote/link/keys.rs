@@ -197,7 +197,10 @@ impl Owner {
             };
             match done {
                 Ok(posted) => gate.posted += usize::from(posted),
-                Err(Error::Full) => return Ok(desk.run_again(hub.now + CROWDED_PAUSE)),
+                Err(Error::Full) => {
+                    desk.run_again(hub.now + CROWDED_PAUSE);
+                    break;
+                }
                 Err(error) => return Err(error.to_string()),
             }
             gate.chores.pop_front();

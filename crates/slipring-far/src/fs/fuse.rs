@@ -1,0 +1,301 @@
+//! The kernel's requests, one at a time.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty,
+    ReplyEntry, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+};
+use tokio::runtime::Handle;
+
+use super::pages::Pages;
+use super::tree::{Entry, MAX_NAME_BYTES, Node, Result, Tree};
+use crate::{PAGE, lock};
+
+/// Every change comes through the kernel, so what it remembers stays true.
+const REMEMBER: Duration = Duration::from_secs(3600);
+/// There is no limit but this process's memory, and some programs take zero for full.
+const FREE_NODES: u64 = 1 << 32;
+
+#[derive(Debug)]
+pub(super) struct Fuse {
+    runtime: Handle,
+    state: Mutex<(Tree, Pages)>,
+    failure_logged: AtomicBool,
+}
+
+fn reply_entry(reply: ReplyEntry, result: Result<FileAttr>) {
+    match result {
+        Ok(attr) => reply.entry(&REMEMBER, &attr, Generation(0)),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn reply_attr(reply: ReplyAttr, result: Result<FileAttr>) {
+    match result {
+        Ok(attr) => reply.attr(&REMEMBER, &attr),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn reply_empty(reply: ReplyEmpty, result: Result<()>) {
+    match result {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+impl Fuse {
+    pub(super) fn new(runtime: Handle, tree: Tree, pages: Pages) -> Self {
+        Self { runtime, state: Mutex::new((tree, pages)), failure_logged: AtomicBool::new(false) }
+    }
+
+    /// Waits for work on far memory.
+    fn wait<T>(&self, work: impl Future<Output = io::Result<T>>) -> Result<T> {
+        self.runtime.block_on(work).map_err(|error| match error.kind() {
+            io::ErrorKind::StorageFull => Errno::ENOSPC,
+            io::ErrorKind::FileTooLarge => Errno::EFBIG,
+            _ => {
+                if !self.failure_logged.swap(true, Relaxed) {
+                    tracing::error!(%error, "the files' contents cannot be reached");
+                }
+                Errno::EIO
+            }
+        })
+    }
+
+    fn make(
+        &self,
+        entry: Entry<'_>,
+        (kind, mode, owner): (FileType, u32, Owner),
+        reply: ReplyEntry,
+        fill: impl FnOnce(&mut Node),
+    ) {
+        let tree = &mut lock(&self.state).0;
+        let made = tree.create(entry, kind, mode, (owner.uid, owner.gid)).map(|node| {
+            fill(node);
+            node.attr()
+        });
+        reply_entry(reply, made);
+    }
+}
+
+impl Filesystem for Fuse {
+    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        reply_entry(reply, lock(&self.state).0.look_up((parent, name)));
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
+        let (tree, pages) = &mut *lock(&self.state);
+        if let Some(mut contents) = tree.forget(ino, count) {
+            let _ = self.wait(contents.truncate(0, pages));
+        }
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        reply_attr(reply, lock(&self.state).0.node(ino).map(|node| node.attr()));
+    }
+
+    fn setattr(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _ctime: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _crtime: Option<SystemTime>,
+        _chgtime: Option<SystemTime>,
+        _bkuptime: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        let ((tree, pages), now) = (&mut *lock(&self.state), SystemTime::now());
+        let settle = |time| if let TimeOrNow::SpecificTime(time) = time { time } else { now };
+        let changed = tree.node(ino).and_then(|node| {
+            if let Some(size) = size {
+                self.wait(node.contents.truncate(size, pages))?;
+                node.touch();
+            }
+            let attr = &mut node.attr;
+            attr.perm = mode.map_or(attr.perm, |mode| mode as u16 & 0o7777);
+            (attr.uid, attr.gid) = (uid.unwrap_or(attr.uid), gid.unwrap_or(attr.gid));
+            (attr.atime, attr.mtime, attr.ctime) =
+                (atime.map_or(attr.atime, settle), mtime.map_or(attr.mtime, settle), now);
+            Ok(node.attr())
+        });
+        reply_attr(reply, changed);
+    }
+
+    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        match lock(&self.state).0.node(ino) {
+            Ok(node) => reply.data(node.target.as_bytes()),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn mknod(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _umask: u32,
+        _rdev: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        let kind = match mode >> 12 {
+            0o10 => FileType::RegularFile,
+            0o01 => FileType::NamedPipe,
+            0o14 => FileType::Socket,
+            _ => return reply.error(Errno::EPERM),
+        };
+        self.make((parent, name), (kind, mode, owner), reply, |_| {});
+    }
+
+    fn mkdir(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _umask: u32,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make((parent, name), (FileType::Directory, mode, owner), reply, |_| {});
+    }
+
+    fn symlink(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        owner: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make((parent, name), (FileType::Symlink, 0o777, owner), reply, |node| {
+            node.target = target.into()
+        });
+    }
+
+    fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        reply_entry(reply, lock(&self.state).0.link(ino, (parent, name)));
+    }
+
+    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        reply_empty(reply, lock(&self.state).0.remove((parent, name)));
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.unlink(request, parent, name, reply);
+    }
+
+    fn rename(
+        &self,
+        _: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        reply_empty(
+            reply,
+            lock(&self.state).0.rename((parent, name), (new_parent, new_name), flags),
+        );
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let (tree, pages) = &mut *lock(&self.state);
+        match tree
+            .node(ino)
+            .and_then(|node| self.wait(node.contents.read(offset, len as usize, pages)))
+        {
+            Ok(bytes) => reply.data(&bytes),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (tree, pages) = &mut *lock(&self.state);
+        match tree.node(ino).and_then(|node| {
+            self.wait(node.contents.write(offset, data, pages)).map(|()| node.touch())
+        }) {
+            Ok(()) => reply.written(data.len() as u32),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn readdir(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        after: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        let tree = &lock(&self.state).0;
+        match tree.list(ino, after).map(|mut entries| {
+            entries.any(|(place, ino, kind, name)| reply.add(ino, place, kind, name))
+        }) {
+            Ok(_) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let (tree, pages) = &*lock(&self.state);
+        let (nodes, page) = (tree.len() as u64 + FREE_NODES, PAGE as u32);
+        match self.wait(pages.counts()) {
+            Ok((used, free)) => reply.statfs(
+                used + free,
+                free,
+                free,
+                nodes,
+                FREE_NODES,
+                page,
+                MAX_NAME_BYTES as u32,
+                page,
+            ),
+            Err(errno) => reply.error(errno),
+        }
+    }
+}

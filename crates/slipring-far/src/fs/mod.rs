@@ -1,0 +1,73 @@
+//! A file system whose contents are in far memory. Its names and attributes stay in this process.
+
+mod contents;
+mod fuse;
+mod pages;
+mod tree;
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use fuser::{Config, MountOption, Session};
+use pages::Pages;
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+use crate::client::Client;
+
+/// A file system that is mounted, and starts empty. Dropping it unmounts it.
+#[derive(Debug)]
+pub struct Mount {
+    unmounter: fuser::SessionUnmounter,
+    session: tokio::task::JoinHandle<io::Result<()>>,
+}
+
+impl Mount {
+    /// Mounts memory from `server` on `folder`. It takes that memory as files grow, and gives `ENOSPC` when
+    /// the server is full. It needs the multi-thread runtime, and root or `fusermount3`.
+    pub async fn new(server: &str, folder: &Path) -> io::Result<Self> {
+        let runtime = Handle::current();
+        if runtime.runtime_flavor() == RuntimeFlavor::CurrentThread {
+            return Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                "a mount needs tokio's multi-thread runtime",
+            ));
+        }
+        let explain = |error: io::Error| {
+            io::Error::new(error.kind(), format!("cannot mount on {}: {error}", folder.display()))
+        };
+        let below = std::fs::metadata(folder.join(".")).map_err(explain)?;
+        let (pages, tree) = (
+            Pages::new(Client::connect(server).await?)?,
+            tree::Tree::new(below.uid(), below.gid()),
+        );
+        let mut config = Config::default();
+        config.mount_options = vec![
+            MountOption::FSName(server.into()),
+            MountOption::Subtype("slipring".into()),
+            MountOption::DefaultPermissions,
+        ];
+        let mut session = Session::new(fuse::Fuse::new(runtime, tree, pages), folder, &config)
+            .map_err(explain)?;
+        Ok(Self {
+            unmounter: session.unmount_callable(),
+            session: tokio::task::spawn_blocking(|| session.run()),
+        })
+    }
+
+    /// Waits until someone else has unmounted it. Once that has returned, it must not be called again.
+    ///
+    /// # Cancel safety
+    /// It is cancel safe.
+    pub async fn unmounted(&mut self) -> io::Result<()> {
+        (&mut self.session).await?
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        if let Err(error) = self.unmounter.unmount() {
+            tracing::warn!(%error, "cannot unmount");
+        }
+    }
+}

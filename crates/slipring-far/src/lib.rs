@@ -1,0 +1,40 @@
+//! Far memory: another host's RAM as a file system, or as a disk to swap on.
+//!
+//! A [server](router) only hands out [grants](slipring::remote::Grant). A [`Mount`] or a [`Disk`] then moves its
+//! data by one-sided reads and writes.
+//!
+//! **This memory is volatile.** It is lost when the server stops, when its client stops, and when their
+//! connection cannot be resumed. From then on I/O fails with `EIO`.
+//!
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> std::io::Result<()> {
+//! let listener = slipring::Listener::bind("127.0.0.1:0").await?;
+//! let address = listener.local_addr()?.to_string();
+//! let _server = slipring::rpc::Server::new(slipring_far::router(1 << 20)).spawn(listener);
+//!
+//! let too_large = slipring_far::Disk::connect(&[&address], 2 << 20).await;
+//! assert_eq!(too_large.unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+//! # Ok(())
+//! # }
+//! ```
+#![forbid(unsafe_code)]
+
+mod client;
+mod disk;
+mod fs;
+mod server;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use disk::Disk;
+pub use fs::Mount;
+pub use server::router;
+
+/// The unit in which memory is handed out.
+const PAGE: usize = 4096;
+
+/// No lock here guards a rule that a panic could leave broken.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

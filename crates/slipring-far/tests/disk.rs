@@ -1,0 +1,167 @@
+//! The disk as an NBD client sees it, on servers that can be killed.
+
+use std::io::ErrorKind;
+
+use slipring::rpc::Server;
+use slipring_far::{Disk, router};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::runtime::Runtime;
+
+const READ: u16 = 0;
+const WRITE: u16 = 1;
+const FLUSH: u16 = 3;
+const EIO: u32 = 5;
+
+/// A memory server on a runtime of its own, which stops it.
+fn server(capacity: u64) -> (Runtime, String) {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let listener = runtime.block_on(slipring::Listener::bind("127.0.0.1:0")).unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    runtime.spawn(async move {
+        let _running = Server::new(router(capacity)).spawn(listener);
+        std::future::pending::<()>().await;
+    });
+    (runtime, address)
+}
+
+struct Nbd(DuplexStream);
+
+impl Nbd {
+    async fn greet(disk: &Disk) -> (Self, tokio::task::JoinHandle<std::io::Result<()>>) {
+        let ((mut client, far), disk) = (tokio::io::duplex(1 << 16), disk.clone());
+        let served = tokio::spawn(async move { disk.serve(far).await });
+        let mut greeting = [0; 18];
+        client.read_exact(&mut greeting).await.unwrap();
+        assert_eq!(greeting, *b"NBDMAGICIHAVEOPT\0\x03");
+        client.write_u32(3).await.unwrap();
+        (Self(client), served)
+    }
+
+    async fn open(disk: &Disk, len: u64) -> Self {
+        let Self(mut client) = Self::greet(disk).await.0;
+        client.write_all(b"IHAVEOPT\0\0\0\x08\0\0\0\0IHAVEOPT\0\0\0\x01\0\0\0\x01x").await.unwrap();
+        let mut refusal = [0; 20];
+        client.read_exact(&mut refusal).await.unwrap();
+        assert_eq!(refusal[8..], [0, 0, 0, 8, 0x80, 0, 0, 1, 0, 0, 0, 0]);
+        assert_eq!(
+            (client.read_u64().await.unwrap(), client.read_u16().await.unwrap() & 1),
+            (len, 1)
+        );
+        Self(client)
+    }
+
+    async fn ask(
+        &mut self,
+        command: u16,
+        offset: u64,
+        len: usize,
+        data: &[u8],
+    ) -> Result<Vec<u8>, u32> {
+        let header = [
+            &b"\x25\x60\x95\x13\0\0"[..],
+            &command.to_be_bytes(),
+            b"a cookie",
+            &offset.to_be_bytes(),
+            &(len as u32).to_be_bytes(),
+        ];
+        self.0.write_all(&[&header.concat(), data].concat()).await.unwrap();
+        let (magic, error, cookie) =
+            (self.0.read_u32().await, self.0.read_u32().await.unwrap(), self.0.read_u64().await);
+        assert_eq!((magic.unwrap(), cookie.unwrap().to_be_bytes()), (0x6744_6698, *b"a cookie"));
+        let mut bytes = vec![0; if command == READ && error == 0 { len } else { 0 }];
+        self.0.read_exact(&mut bytes).await.unwrap();
+        if error == 0 { Ok(bytes) } else { Err(error) }
+    }
+}
+
+#[test]
+fn mirrored_disk_loses_nothing_with_one_server_and_gives_eio_with_none() {
+    for first_to_die in 0..2 {
+        let (mut servers, addresses): (Vec<_>, Vec<_>) = (0..2).map(|_| server(4 << 20)).unzip();
+        Runtime::new().unwrap().block_on(async {
+            let disk = Disk::connect(&addresses, 4 << 20).await.unwrap();
+            let (mut nbd, mut model, mut random) =
+                (Nbd::open(&disk, 4 << 20).await, vec![0; 4 << 20], fastrand::Rng::with_seed(1));
+            for round in 0..400 {
+                if round == 200 {
+                    servers.remove(first_to_die).shutdown_background();
+                }
+                let (offset, len) = (
+                    random.usize(..1 << 20),
+                    random.usize(..=[8192, 3 << 20][usize::from(round % 50 == 0)]),
+                );
+                if random.bool() {
+                    random.fill(&mut model[offset..][..len]);
+                    nbd.ask(WRITE, offset as u64, len, &model[offset..][..len]).await.unwrap();
+                }
+                assert!(
+                    nbd.ask(READ, offset as u64, len, &[]).await.unwrap() == model[offset..][..len]
+                );
+            }
+            assert!(nbd.ask(READ, 0, 4 << 20, &[]).await.unwrap() == model);
+
+            servers.remove(0).shutdown_background();
+            disk.watch().await;
+            for (command, data) in [(READ, &[][..]), (WRITE, &[1]), (FLUSH, &[])] {
+                assert_eq!(nbd.ask(command, 0, 1, data).await, Err(EIO));
+            }
+        });
+    }
+}
+
+#[test]
+fn bad_requests_are_refused_and_one_across_two_extents_is_whole() {
+    let ((_server, address), len) = (server(1 << 30), (256 << 20) + 4096);
+    Runtime::new().unwrap().block_on(async {
+        let disk = Disk::connect(&[address], len).await.unwrap();
+        let mut nbd = Nbd::open(&disk, len).await;
+        nbd.ask(WRITE, (256 << 20) - 2, 4, b"seam").await.unwrap();
+        assert_eq!(nbd.ask(READ, (256 << 20) - 3, 6, &[]).await.unwrap(), b"\0seam\0");
+        assert_eq!(nbd.ask(WRITE, len - 1, 2, b"no").await, Err(28));
+        for (command, offset, len) in
+            [(READ, len, 1), (READ, u64::MAX, 2), (READ, 0, 33 << 20), (99, 0, 0)]
+        {
+            assert_eq!(nbd.ask(command, offset, len, &[]).await, Err(22));
+        }
+        assert_eq!(nbd.ask(READ, len - 1, 1, &[]).await.unwrap(), [0]);
+
+        let (mut faulty, served) = Nbd::greet(&disk).await;
+        faulty.0.write_all(b"IHAVEOPT\0\0\0\x07\xff\xff\xff\xff").await.unwrap();
+        assert_eq!(served.await.unwrap().unwrap_err().kind(), ErrorKind::InvalidData);
+    });
+}
+
+#[test]
+fn server_is_full_until_a_client_leaves_and_the_next_sees_zeros() {
+    let (_server, address) = server(1 << 20);
+    Runtime::new().unwrap().block_on(async {
+        let first = Disk::connect(&[&address], 1 << 20).await.unwrap();
+        Nbd::open(&first, 1 << 20).await.ask(WRITE, 0, 6, b"secret").await.unwrap();
+        let full = Disk::connect(&[&address], 4096).await.unwrap_err();
+        assert!(
+            full.kind() == ErrorKind::StorageFull && full.to_string().contains("full"),
+            "{full}"
+        );
+        drop(first);
+        let second = tokio::time::timeout(std::time::Duration::from_secs(60), async {
+            loop {
+                if let Ok(disk) = Disk::connect(&[&address], 1 << 20).await {
+                    return disk;
+                }
+            }
+        });
+        assert_eq!(
+            Nbd::open(&second.await.unwrap(), 1 << 20).await.ask(READ, 0, 6, &[]).await.unwrap(),
+            [0; 6]
+        );
+        for (servers, len) in
+            [(&[&address][..], 100), (&[&address], 0), (&[], 4096), (&[&address, &address], 4096)]
+        {
+            assert_eq!(
+                Disk::connect(servers, len).await.unwrap_err().kind(),
+                ErrorKind::InvalidInput
+            );
+        }
+    });
+}
