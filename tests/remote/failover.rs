@@ -1,7 +1,7 @@
 //! What becomes of grants and requests when the path under them changes.
 
 use slipring_channel::Transport;
-use slipring_channel::remote::{Refusal, Request, Rights};
+use slipring_channel::remote::{Refusal, Region, Request, Rights};
 use slipring_channel::sim::{Fault, Profile};
 
 use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern, refusal};
@@ -103,5 +103,22 @@ fn notice_succeeds_although_the_owner_closes_at_once() {
         rig.owner.call(|context, channel| context.release(channel));
         rig.wait(ticket).unwrap();
         rig.run_until(|rig| rig.owner.context.usage().channels == 0);
+    }
+}
+
+#[test]
+fn first_use_during_an_outage_does_not_end_a_channel_that_requires_verbs() {
+    for seed in 0..16 {
+        let mut rig = Rig::with(
+            Bed::Sim(seed, Profile::roce()),
+            &slipring_tests::channels::config(Transport::Verbs),
+        );
+        inject(&rig, Fault::LinkDown);
+        let grant = rig.grant(&Region::new(8).unwrap().share(), READ_WRITE);
+        (0..8 * seed).for_each(|_| rig.step());
+        rig.simulation.as_ref().unwrap().cut_socket();
+        rig.run_for(3 * SECOND);
+        inject(&rig, Fault::LinkUp);
+        rig.run(Request::write(grant, 0, vec![1])).unwrap();
     }
 }

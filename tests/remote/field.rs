@@ -22,6 +22,7 @@ on_each_bed!(
     grant_of_an_earlier_connection_is_stale,
     changed_grant_and_bad_range_touch_nothing,
     end_of_the_channel_fails_requests_and_returns_all_memory,
+    close_does_not_wait_for_a_borrower_that_never_stops,
 );
 
 fn timed_out_read_is_quarantined_counted_and_reclaimed(bed: Bed) {
@@ -165,8 +166,10 @@ fn notice_follows_every_stripe(bed: Bed) {
 
 fn notice_is_withheld_after_a_failure(bed: Bed) {
     let mut rig = Rig::new(bed);
-    let (_memory, grant) = rig.lend(KIB, READ_WRITE);
+    // The borrower has the grant before it has heard of it from the owner.
+    let grant = rig.grant(&Region::new(KIB).unwrap().share(), READ_WRITE);
     assert!(rig.try_submit(Request::write(grant, 1, vec![0; KIB])).is_err());
+    rig.run_for(SECOND / 20);
     assert_eq!(refusal(rig.run(Request::notify(grant, 1))), Some(Refusal::Incomplete));
     let dropped = rig.submit(Request::write(grant, 0, vec![0; KIB]));
     rig.borrower.call(|context, channel| context.abandon(channel, dropped));
@@ -273,4 +276,20 @@ fn end_of_the_channel_fails_requests_and_returns_all_memory(bed: Bed) {
     rig.run_until(|rig| {
         [&rig.owner, &rig.borrower].iter().all(|end| end.context.usage().queue_pairs == 0)
     });
+}
+
+fn close_does_not_wait_for_a_borrower_that_never_stops(bed: Bed) {
+    let mut rig = Rig::new(bed);
+    let (memory, grant) = rig.lend(64, Rights::READ | Rights::ATOMIC);
+    for step in 0..100_000 {
+        if step == 100 {
+            rig.owner.call(|context, channel| context.release(channel));
+        }
+        if let Err(failed) = rig.try_submit(Request::fetch_add(grant, step % 8 * 8, 1)) {
+            assert!(matches!(failed.error(), Error::PeerClosed | Error::PeerGone), "{failed}");
+            return rig.run_until(|_| memory.is_unique());
+        }
+        rig.step();
+    }
+    panic!("the channel is still open");
 }

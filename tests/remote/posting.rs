@@ -40,7 +40,7 @@ macro_rules! on_adapters {
 on_adapters!(
     neighbours_merge_and_others_chain,
     long_buffer_is_registered_and_short_one_copied,
-    pool_is_registered_once_for_any_number_of_grants,
+    grants_come_and_go_without_registering_more,
     owner_need_not_poll
 );
 
@@ -126,12 +126,14 @@ fn long_buffer_is_registered_and_short_one_copied(bed: Bed) {
     );
 }
 
-fn pool_is_registered_once_for_any_number_of_grants(bed: Bed) {
+fn grants_come_and_go_without_registering_more(bed: Bed) {
+    // Soft-RoCE's windows reach their whole region, so there a part of a pool would not get one.
+    let len = if matches!(bed, Bed::Sim(..)) { 4096 } else { 4 << 20 };
     let (mut rig, pool) = (Rig::new(bed), Pool::new(4 << 20).unwrap());
     let (_memory, first) = rig.lend(8, READ_WRITE);
-    // More than a window has keys.
-    for number in 0..1100 {
-        let page = pool.take(4096).unwrap().share();
+    // Grants that are long take a window on each queue pair. Each window runs through all its keys.
+    for number in 0..if len == 4096 { 1100 } else { 300 } {
+        let page = pool.take(len).unwrap().share();
         let grant = rig.grant(&page, Rights::WRITE);
         rig.run(Request::write(grant, 0, pattern(number, 64))).unwrap();
         assert!((4 << 20..6 << 20).contains(&rig.owner.context.usage().locked_bytes));

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
 use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use slipring_far::{Disk, Mount};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -92,6 +93,8 @@ fn announce(words: &str, place: impl std::fmt::Display) -> Result<()> {
 async fn work(command: Command) -> Result<()> {
     match command {
         Command::Serve { listen, capacity } => {
+            let files = getrlimit(Resource::Nofile);
+            let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
             let listener = slipring::Listener::bind(&listen)
                 .await
                 .with_context(|| format!("--listen {listen}"))?;

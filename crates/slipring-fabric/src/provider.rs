@@ -37,6 +37,8 @@ pub struct Capabilities {
     pub atomics: bool,
     /// It has memory windows: see [`Provider::bind`].
     pub memory_windows: bool,
+    /// A window's key reaches all of its region. Soft-RoCE does not check the bounds.
+    pub windows_overreach: bool,
     /// A peer's work proceeds only while this side polls, and all of it wakes [`Provider::fd`].
     pub polled_target: bool,
     /// The local destination of a READ needs [`Access::REMOTE_WRITE`], as on iWARP.
@@ -68,6 +70,7 @@ impl Capabilities {
             immediate_data: false,
             atomics: false,
             memory_windows: false,
+            windows_overreach: false,
             polled_target: false,
             read_needs_remote_write: false,
             reads_end_early: false,

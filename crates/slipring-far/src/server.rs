@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use rustix::process::{Resource, getrlimit};
 use slipring::remote::{Grant, Peer, Pool, Rights};
 use slipring::rpc::{Error, Method, Result, Router};
 use tokio::sync::oneshot;
@@ -28,6 +29,8 @@ pub(crate) const MAX_EXTENT_BYTES: u64 = 256 << 20;
 struct Books {
     capacity: u64,
     used: u64,
+    /// Each extent holds a descriptor, and connections need the others.
+    spare_descriptors: u64,
     /// Each extent's task, which is sent whom to tell when it has finished.
     extents: HashMap<Grant, oneshot::Sender<oneshot::Sender<()>>>,
 }
@@ -38,7 +41,7 @@ struct Share(Arc<Mutex<Books>>, u64);
 
 impl Share {
     fn take(books: &Arc<Mutex<Books>>, len: u64) -> Result<Self> {
-        let Books { capacity, used, .. } = &mut *lock(books);
+        let Books { capacity, used, spare_descriptors, .. } = &mut *lock(books);
         if len > *capacity - *used {
             return Err(Error::new(
                 FULL,
@@ -47,14 +50,17 @@ impl Share {
                 ),
             ));
         }
-        *used += len;
+        let few = || Error::new(FULL, "it is full: raise its limit on open files");
+        (*spare_descriptors, *used) =
+            (spare_descriptors.checked_sub(1).ok_or_else(few)?, *used + len);
         Ok(Self(books.clone(), len))
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        lock(&self.0).used -= self.1;
+        let mut books = lock(&self.0);
+        (books.used, books.spare_descriptors) = (books.used - self.1, books.spare_descriptors + 1);
     }
 }
 
@@ -62,7 +68,13 @@ impl Drop for Share {
 ///
 /// Each extent is fresh memory that only one client ever sees. It returns when that client's connection ends.
 pub fn router(capacity: u64) -> Router {
-    let books = Arc::new(Mutex::new(Books { capacity, used: 0, extents: HashMap::new() }));
+    let spare_descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2;
+    let books = Arc::new(Mutex::new(Books {
+        capacity,
+        used: 0,
+        spare_descriptors,
+        extents: HashMap::new(),
+    }));
     let (for_free, for_available) = (books.clone(), books.clone());
     Router::new()
         .method(ALLOCATE, move |len, call| {

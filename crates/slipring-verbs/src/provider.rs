@@ -64,6 +64,7 @@ impl Verbs {
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
         capabilities.memory_windows = limits.memory_windows;
+        capabilities.windows_overreach = limits.vendor_id == SOFT_ROCE;
         capabilities.read_needs_remote_write = limits.iwarp;
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
         capabilities.needs_cpu = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);

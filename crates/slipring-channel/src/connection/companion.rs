@@ -62,6 +62,10 @@ impl Connection {
         }
     }
 
+    pub(crate) fn is_closing(&self) -> bool {
+        self.life.closing
+    }
+
     pub(crate) fn is_client(&self) -> bool {
         self.tie.is_client
     }
@@ -87,6 +91,8 @@ impl Connection {
                 Source::Doorbell(companion.id),
             )?;
             companion.heat(hub);
+            // Taking the file has emptied the doorbell.
+            self.heat(hub);
         }
         if !self.tie.is_client {
             self.say(Frame::Companion(true), hub);

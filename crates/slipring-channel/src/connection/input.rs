@@ -36,7 +36,7 @@ impl Connection {
 
     /// Has the context poll the shared-memory lane, so that the peer need not ring.
     #[inline]
-    pub(super) fn heat(&mut self, hub: &mut Hub) {
+    pub(crate) fn heat(&mut self, hub: &mut Hub) {
         self.marks.warm = true;
         if let Some(lane) = self.shm.as_mut().filter(|_| !self.marks.hot) {
             lane.wake();

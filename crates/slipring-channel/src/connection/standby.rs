@@ -198,6 +198,7 @@ impl Connection {
     /// Gives this channel a client's new socket, if that client is its other end.
     pub(crate) fn handle_resumer(&mut self, guest: &Guest, hub: &mut Hub) -> bool {
         let genuine = !self.tie.is_client
+            && !self.is_companion()
             && self.life.fate.is_none()
             && guest.standby.peer_incarnation == self.tie.incarnation
             && guest.standby.client_knows(&self.tie.introduction.secret)

@@ -308,11 +308,11 @@ impl Connection {
         self.mark_dirty(hub);
     }
 
-    /// Lets a new channel start on TCP, if it may.
+    /// Lets a new channel start on TCP, if it may. If not it fails, but a companion is as patient as its principal.
     fn settle_without_rdma(&mut self, hub: &mut Hub) {
         if self.tcp_allowed {
             self.announce(hub)
-        } else if !self.life.announced {
+        } else if !self.life.announced && !self.is_companion() {
             self.give_up_rdma(hub)
         }
     }

@@ -92,6 +92,7 @@ impl Core {
             self.channels.get_disjoint_mut([channel, link.companion])
         {
             companion.forget_all();
+            link.closing = connection.is_closing();
             result = connection.check_alive().and_then(|()| link.run(companion, hub));
             connection.follow_companion(
                 Some(companion).filter(|_| result.is_ok()),

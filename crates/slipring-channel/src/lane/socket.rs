@@ -17,8 +17,21 @@ const WRITE_BYTES: usize = 128 << 10;
 #[derive(Debug)]
 pub(crate) struct Wire {
     fd: Arc<OwnedFd>,
+    unsent: Mutex<Unsent>,
+}
+
+#[derive(Debug, Default)]
+struct Unsent {
     /// The end of a frame, and then whole frames.
-    unsent: Mutex<Vec<u8>>,
+    bytes: Vec<u8>,
+    /// How many have ever left.
+    before: u64,
+}
+
+impl Unsent {
+    fn end(&self) -> u64 {
+        self.before + self.bytes.len() as u64
+    }
 }
 
 impl Wire {
@@ -26,20 +39,21 @@ impl Wire {
         Arc::new(Self { fd, unsent: Mutex::default() })
     }
 
-    fn unsent(&self) -> MutexGuard<'_, Vec<u8>> {
+    fn unsent(&self) -> MutexGuard<'_, Unsent> {
         self.unsent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns whether all of `unsent` has left.
-    fn write(&self, unsent: &mut Vec<u8>) -> bool {
-        if !unsent.is_empty() {
-            match send(&self.fd, unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
-                Ok(len) => drop(unsent.drain(..len)),
-                // Reading reports a dead connection, after what the peer last sent.
-                Err(_) => return false,
-            }
+    /// Sends what it can. Returns whether the bytes before `end` have all left.
+    fn write(&self, unsent: &mut Unsent, end: u64) -> bool {
+        // Reading reports a dead connection, after what the peer last sent.
+        if !unsent.bytes.is_empty()
+            && let Ok(len) =
+                send(&self.fd, &unsent.bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+        {
+            unsent.bytes.drain(..len);
+            unsent.before += len as u64;
         }
-        unsent.is_empty()
+        unsent.before >= end
     }
 
     /// Whether the peer could still be reading.
@@ -51,10 +65,10 @@ impl Wire {
     /// Shows the peer that this process runs. Any bytes do that.
     pub(crate) fn beat(&self) {
         let mut unsent = self.unsent();
-        if unsent.is_empty() {
-            Frame::Heartbeat.encode(0, &mut unsent);
+        if unsent.bytes.is_empty() {
+            Frame::Heartbeat.encode(0, &mut unsent.bytes);
         }
-        self.write(&mut unsent);
+        self.write(&mut unsent, 0);
     }
 }
 
@@ -64,7 +78,9 @@ pub(crate) struct SocketLane {
     pub(crate) decoder: Decoder,
     /// The server has taken it for this channel.
     pub(crate) welcomed: bool,
-    /// Some of our bytes wait for room.
+    /// Where our own bytes end. Only those hold us up, so a channel and its companion take turns.
+    end: u64,
+    /// Some of them wait for room.
     pub(crate) congested: bool,
     /// The epoll set waits for that room.
     pub(crate) watches_room: bool,
@@ -78,6 +94,7 @@ impl SocketLane {
             wire,
             decoder: Decoder::default(),
             welcomed: false,
+            end: 0,
             congested: false,
             watches_room: false,
             companions_fd: None,
@@ -100,9 +117,10 @@ impl SocketLane {
     /// Sends a control frame. Returns the bytes that now wait.
     pub(crate) fn say(&mut self, frame: Frame<'_>) -> usize {
         let mut unsent = self.wire.unsent();
-        frame.encode(self.tag(), &mut unsent);
-        self.congested = !self.wire.write(&mut unsent);
-        unsent.len()
+        frame.encode(self.tag(), &mut unsent.bytes);
+        self.end = unsent.end();
+        self.congested = !self.wire.write(&mut unsent, self.end);
+        unsent.bytes.len()
     }
 
     /// Sends what waits, then the frame that `first` gives, and then data, until the socket is full.
@@ -112,22 +130,28 @@ impl SocketLane {
         mut data: Option<&mut Outbox>,
     ) {
         let mut unsent = self.wire.unsent();
-        self.congested = !self.wire.write(&mut unsent);
+        self.congested = !self.wire.write(&mut unsent, self.end);
         if self.congested {
             return;
         }
-        first().into_iter().for_each(|frame| frame.encode(self.tag(), &mut unsent));
+        let mut start = unsent.end();
+        first().into_iter().for_each(|frame| frame.encode(self.tag(), &mut unsent.bytes));
         loop {
-            while let Some(outbox) = data.as_mut().filter(|_| unsent.len() < WRITE_BYTES)
+            let is_full = |unsent: &Unsent| unsent.end() - start >= WRITE_BYTES as u64;
+            while let Some(outbox) = data.as_mut().filter(|_| !is_full(&unsent))
                 && let Some(piece) = outbox.peek()
             {
                 let part = Part { len: piece.part.len.min(WRITE_BYTES), ..piece.part };
-                unsent.extend(part.to_bytes(DATA | self.tag()));
-                piece.block.view(piece.offset, part.len).append_to(&mut unsent);
+                unsent.bytes.extend(part.to_bytes(DATA | self.tag()));
+                piece.block.view(piece.offset, part.len).append_to(&mut unsent.bytes);
                 outbox.advance(part.len);
             }
-            let more = unsent.len() >= WRITE_BYTES;
-            self.congested = !self.wire.write(&mut unsent);
+            if unsent.end() == start {
+                return;
+            }
+            let more = is_full(&unsent);
+            (start, self.end) = (unsent.end(), unsent.end());
+            self.congested = !self.wire.write(&mut unsent, self.end);
             if self.congested || !more {
                 return;
             }
@@ -149,12 +173,37 @@ impl SocketLane {
     }
 
     pub(crate) fn shrink(&mut self) {
-        self.wire.unsent().shrink_to(128);
+        self.wire.unsent().bytes.shrink_to(128);
     }
 }
 
 impl AsFd for SocketLane {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.companions_fd.as_ref().unwrap_or(&self.wire.fd).as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use slipring_fabric::Memory;
+
+    use super::*;
+    use crate::memory::Block;
+
+    #[test]
+    fn companion_gets_its_turn_on_a_socket_that_its_principal_keeps_full() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let principal = SocketLane::new(Wire::new(Arc::new(near.into())));
+        let (companion, block) =
+            (principal.for_companion().unwrap(), Block::whole(Memory::new(8 << 20).unwrap(), None));
+        let mut senders = [principal, companion].map(|lane| (lane, Outbox::default()));
+        senders.iter_mut().for_each(|(_, outbox)| outbox.push(&block, 0, block.len(), 1));
+        while senders[0].1.unsent_bytes() > 0 {
+            senders.iter_mut().for_each(|(lane, outbox)| lane.transmit(|| None, Some(outbox)));
+            recv(&far, &mut vec![0; 64 << 10][..], RecvFlags::empty()).unwrap();
+        }
+        assert!(senders[1].1.unsent_bytes() < 2 << 20);
     }
 }

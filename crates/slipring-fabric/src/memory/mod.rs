@@ -102,9 +102,13 @@ impl Memory {
         Ok(Self::over(mapping, len, false))
     }
 
-    /// Like [`attach`](Self::attach), but each page is mapped only when it is first read.
+    /// Like [`attach`](Self::attach), but each page is mapped only when it is first read. A sparse file
+    /// is refused, since reading its holes would fill them at our cost.
     pub fn attach_lazily(file: impl AsFd, len: usize) -> Result<Self> {
         check_len(len)?;
+        if !rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_blocks as u64 >= len as u64 / 512) {
+            return Err(Error::Invalid("the peer's shared memory is not reserved"));
+        }
         Ok(Self::over(memfd::attach(file.as_fd(), len)?, len, false))
     }
 

@@ -9,8 +9,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use fuser::{Config, MountOption, Session};
+use fuser::{Config, MountOption, Session, SessionACL};
 use pages::Pages;
+use rustix::process::{getegid, geteuid};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 use crate::client::Client;
@@ -37,11 +38,16 @@ impl Mount {
             io::Error::new(error.kind(), format!("cannot mount on {}: {error}", folder.display()))
         };
         let below = std::fs::metadata(folder.join(".")).map_err(explain)?;
-        let (pages, tree) = (
-            Pages::new(Client::connect(server).await?)?,
-            tree::Tree::new(below.uid(), below.gid()),
-        );
-        let mut config = Config::default();
+        let (user, mut config) = (geteuid(), Config::default());
+        // Root mounts it for all, and the permissions decide. Anyone else's mount is theirs alone.
+        config.acl = if user.is_root() { SessionACL::All } else { SessionACL::Owner };
+        let (uid, gid) = if user.is_root() {
+            (below.uid(), below.gid())
+        } else {
+            (user.as_raw(), getegid().as_raw())
+        };
+        let (pages, tree) =
+            (Pages::new(Client::connect(server).await?)?, tree::Tree::new(uid, gid));
         config.mount_options = vec![
             MountOption::FSName(server.into()),
             MountOption::Subtype("slipring".into()),

@@ -223,6 +223,9 @@ impl Drop for QueuePair {
         let regions = [self.sends.close(), self.receives.close()];
         let held = (regions, self.domain.clone(), self.parents.clone());
         // SAFETY: the matching destructor, on the last use. The regions go only after it.
-        unsafe { self.handle.destroy(self.domain.device().verbs().ibv_destroy_qp, &held) };
+        if !unsafe { self.handle.destroy(self.domain.device().verbs().ibv_destroy_qp, &held) } {
+            // It must at least stop touching memory.
+            let _ = self.fail();
+        }
     }
 }

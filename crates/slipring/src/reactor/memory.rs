@@ -36,8 +36,8 @@ impl Endpoint {
         let mut shard = self.shard.lock();
         shard.note_use();
         shard.context_for(self.channel)?;
-        shard.use_memory(self.channel);
         let result = act(&mut shard.state.context, self.channel);
+        shard.use_memory(self.channel);
         if urgent {
             // It fails only where `act` has.
             let _ = shard.state.context.flush();

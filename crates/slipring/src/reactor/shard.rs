@@ -282,9 +282,8 @@ impl Locked<'_> {
 
     /// Has the driver look after a channel's remote memory from now on, since the peer may need it to.
     pub(super) fn use_memory(&mut self, channel: Channel) {
-        if !std::mem::replace(&mut self.memory(channel).reported, true) {
-            // If this fails, so does whatever the caller does next.
-            let _ = self.state.context.report_news(channel);
+        if !self.memory(channel).reported {
+            self.memory(channel).reported = self.state.context.report_news(channel).is_ok();
         }
     }
 

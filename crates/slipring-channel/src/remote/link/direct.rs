@@ -10,7 +10,7 @@ use slipring_fabric::{Capabilities, Event as Completion, Failure, Local, Op, Rem
 use slipring_link::Prepared;
 
 use super::borrower::Borrower;
-use super::desk::Desk;
+use super::desk::{Desk, Note};
 use super::keys::CROWDED_PAUSE;
 use super::line::{Line, Role};
 use crate::connection::AdapterUse;
@@ -298,7 +298,7 @@ impl Borrower {
     fn close_lane(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
         let lane = &mut self.lanes[index];
         lane.line.close(hub);
-        desk.say(Message::Down(lane.line.id));
+        desk.answer(Note::Say(Message::Down(lane.line.id)));
         lane.flights.clear();
         lane.unposted.clear();
         (lane.signaled, lane.slots, lane.bytes) = (true, 0, 0);

@@ -70,8 +70,9 @@ impl Borrower {
                 .get(borrowed.queue.front()?.ticket)
                 .filter(|job| !job.abandoned && job.error.is_none());
             let refusal = match (job, borrowed.terms) {
-                (None, _) => None,
+                // Even a piece that is to be dropped waits, or the grant would be forgotten with that mark.
                 (_, Terms::Awaited(syncs)) if syncs > self.synced => return None,
+                (None, _) => None,
                 (_, Terms::Closed) => Some(Refusal::Revoked),
                 (Some(job), Terms::Open(grant, _)) if job.grant == grant => {
                     let piece = borrowed.queue.next(longest)?;

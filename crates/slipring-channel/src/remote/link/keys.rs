@@ -1,6 +1,6 @@
 //! The keys by which a peer's adapter reaches our grants, and our ends of the queue pairs that it uses.
 //!
-//! Where the adapter has memory windows, a grant's store is registered once and each key is a window. Otherwise
+//! Where the adapter has sound memory windows, a grant's store is registered once and each key is a window. Otherwise
 //! the grant is registered by itself.
 
 use std::collections::VecDeque;
@@ -14,10 +14,12 @@ use super::line::{Line, Role};
 use super::owner::{Lent, Owner, Stage};
 use crate::hub::Hub;
 use crate::lane::RailId;
-use crate::remote::Rights;
 use crate::remote::posting::MAX_LANES;
 use crate::remote::wire::{LaneId, Message, PIECE_BYTES};
+use crate::remote::{News, Rights};
 
+/// mlx5 refuses to bind more.
+const MAX_WINDOW_BYTES: usize = 1 << 31;
 /// How soon to try again when the completion queue had no room.
 pub(super) const CROWDED_PAUSE: Duration = Duration::from_millis(1);
 
@@ -49,8 +51,8 @@ impl Keys {
             .filter(|&index| matches!(self.lanes[index], Key::Window(_) | Key::Registered))
     }
 
-    /// Starts to invalidate those of grant `id`. Returns whether they are all gone.
-    pub(super) fn take_back(&mut self, id: u64, gates: &mut [Gate], hub: &mut Hub) -> bool {
+    /// Starts to invalidate the windows of grant `id`. Returns whether they are all gone.
+    pub(super) fn take_back(&mut self, id: u64, gates: &mut [Gate]) -> bool {
         for (key, gate) in self.lanes.iter_mut().zip(gates) {
             match *key {
                 Key::Wanted | Key::Registered => *key = Key::None,
@@ -61,15 +63,7 @@ impl Keys {
                 Key::None | Key::Binding(_) | Key::Unbinding => {}
             }
         }
-        self.lanes == [Key::None; MAX_LANES] && self.deregister(hub)
-    }
-
-    /// Returns whether the device allowed it. A rail that is gone has taken its registrations with it.
-    pub(super) fn deregister(&mut self, hub: &mut Hub) -> bool {
-        self.registrations.retain(|(rail, region)| {
-            hub.rails.get_mut(*rail).is_some_and(|rail| rail.domain.deregister(region).is_err())
-        });
-        self.registrations.is_empty()
+        self.lanes == [Key::None; MAX_LANES]
     }
 }
 
@@ -95,6 +89,20 @@ fn access(rights: Rights) -> Access {
 }
 
 impl Lent {
+    /// Lets go of the memory, whose windows are gone. If a device will not deregister it, it is leaked.
+    pub(super) fn release(self, desk: &mut Desk, hub: &mut Hub) {
+        for (rail, region) in &self.keys.registrations {
+            // A rail that is gone has taken its registrations with it.
+            if let Some(Err(error)) =
+                hub.rails.get_mut(*rail).map(|rail| rail.domain.deregister(region))
+            {
+                tracing::error!(%error, "cannot take a grant back from the adapter; leaking its memory");
+                std::mem::forget(self.memory.clone());
+            }
+        }
+        desk.tell(News::Revoked(self.grant));
+    }
+
     /// Makes a key for the connected queue pair of `line`.
     fn make_key(&mut self, line: &Line, desk: &mut Desk, hub: &mut Hub) -> Result<Key, Error> {
         let (id, queue) = line.place().ok_or(Failure::Flushed)?;
@@ -105,14 +113,25 @@ impl Lent {
             Access::REMOTE_ATOMIC,
             access.contains(Access::REMOTE_ATOMIC) && rail.domain.capabilities().atomics,
         );
+        let caps = rail.domain.capabilities();
         let known = self.keys.registrations.iter().find(|(rail, _)| *rail == id);
+        let by_window = caps.memory_windows
+            && (!caps.windows_overreach || len == store.memory.len())
+            && len <= MAX_WINDOW_BYTES
+            && !store.is_on_device()
+            && known.is_none();
+        if by_window && let Ok(range) = rail.name_in_store(store, offset, len) {
+            match rail.domain.bind(queue, range, access, self.grant.id) {
+                result @ (Ok(_) | Err(Error::Full | Error::Broken(_))) => {
+                    return result.map(Key::Binding);
+                }
+                Err(error) => {
+                    tracing::debug!(%error, "no memory window; registering the grant instead")
+                }
+            }
+        }
         let remote = if let Some((_, region)) = known {
             region.remote()
-        } else if rail.domain.capabilities().memory_windows
-            && !store.is_on_device()
-            && let Ok(range) = rail.name_in_store(store, offset, len)
-        {
-            return rail.domain.bind(queue, range, access, self.grant.id).map(Key::Binding);
         } else {
             let region = rail.domain.register(store.memory.slice(offset, len), access)?;
             self.keys.registrations.push_mut((id, region)).1.remote()
@@ -312,10 +331,10 @@ impl Owner {
     }
 
     pub(super) fn is_working(&self) -> bool {
-        !self.gates.is_empty() && !self.lent.is_empty()
+        self.gates.iter().any(|gate| gate.posted > 0)
     }
 
-    /// Gives up queue pairs that are stuck, and tries again where a device refused to deregister.
+    /// Gives up queue pairs that are stuck.
     pub(super) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
         for index in 0..self.gates.len() {
             let gate = &mut self.gates[index];
@@ -323,9 +342,5 @@ impl Owner {
                 self.close_gate(index, &Failure::Device.to_string(), desk, hub);
             }
         }
-        let fencing = self.lent.values().filter(|lent| lent.stage == Stage::Fencing);
-        Vec::from_iter(fencing.map(|lent| lent.grant.id))
-            .into_iter()
-            .for_each(|id| self.settle(id, desk, hub));
     }
 }

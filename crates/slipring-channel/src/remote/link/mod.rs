@@ -31,7 +31,7 @@ use slipring_link::Prepared;
 
 use super::Stats;
 use super::wire::{HEADER, LaneId, Message};
-use crate::connection::Connection;
+use crate::connection::{AdapterUse, Connection};
 use crate::hub::Hub;
 use crate::lane::RailId;
 use crate::{Channel, Error, Result, Slot, View};
@@ -47,6 +47,8 @@ pub(crate) struct Link {
     pub(crate) borrower: Borrower,
     /// It is among the hub's errands.
     pub(crate) stirred: bool,
+    /// The channel waits only for what has already been said, so nothing new is taken on.
+    pub(crate) closing: bool,
     review_at: Option<Instant>,
 }
 
@@ -60,7 +62,7 @@ impl Link {
         let mut desk = Desk::new(channel, local_ip);
         desk.say(Message::Hello { incarnation });
         let (owner, borrower) = (Owner::new(incarnation), Borrower::default());
-        Self { companion, desk, owner, borrower, stirred: false, review_at: None }
+        Self { companion, desk, owner, borrower, stirred: false, closing: false, review_at: None }
     }
 
     /// Does all that can be done now.
@@ -72,8 +74,11 @@ impl Link {
             self.borrower.review(&mut self.desk, hub);
         }
         self.owner.tend(&mut self.desk, hub);
-        self.borrower.tend_lanes(companion.adapter_use(), &mut self.desk, hub);
-        self.borrower.dispatch(&mut self.desk, hub);
+        let adapter = if self.closing { AdapterUse::Unwanted } else { companion.adapter_use() };
+        self.borrower.tend_lanes(adapter, &mut self.desk, hub);
+        if !self.closing {
+            self.borrower.dispatch(&mut self.desk, hub);
+        }
         self.send(companion, hub)?;
 
         if self.desk.maps.has_offers() || self.owner.is_working() || self.borrower.is_working() {
@@ -93,8 +98,12 @@ impl Link {
                 next => next?.ok_or(Error::Protocol("it ended the companion's stream"))?,
             };
             let (message, rest) = Message::decode(companion.take_message(len, hub))?;
-            if let Message::Map { store, len } = message {
+            if self.closing {
+                continue;
+            } else if let Message::Map { store, len } = message {
                 self.desk.map(store, len, companion.shm_socket());
+                // Taking the file has emptied the doorbell.
+                companion.heat(hub);
             } else {
                 self.handle(message, rest, hub)?;
             }

@@ -149,10 +149,10 @@ impl Owner {
             self.stop_asking(id);
         }
         if let Some(lent) = self.lent.get_mut(&id).filter(|lent| lent.stage == Stage::Fencing)
-            && lent.keys.take_back(id, &mut self.gates, hub)
+            && lent.keys.take_back(id, &mut self.gates)
+            && let Some(lent) = self.lent.remove(&id)
         {
-            desk.tell(News::Revoked(lent.grant));
-            self.lent.remove(&id);
+            lent.release(desk, hub);
         }
     }
 
@@ -254,12 +254,9 @@ impl Owner {
     pub(super) fn end(&mut self, desk: &mut Desk, hub: &mut Hub) {
         self.gates.drain(..).for_each(|mut gate| gate.line.close(hub));
         self.deadlines.clear();
-        for (_, Lent { grant, memory, mut keys, .. }) in std::mem::take(&mut self.lent) {
-            if !keys.deregister(hub) {
-                std::mem::forget(memory);
-            }
-            desk.tell(News::Notified(grant));
-            desk.tell(News::Revoked(grant));
+        for lent in std::mem::take(&mut self.lent).into_values() {
+            desk.tell(News::Notified(lent.grant));
+            lent.release(desk, hub);
         }
     }
 

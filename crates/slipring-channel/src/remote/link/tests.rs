@@ -64,8 +64,10 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         (Rights::WRITE, 1000, |grant| Request::write(grant, 0, vec![1; 8]), Refusal::Revoked),
     ];
     for (rights, shift, fault, expected) in faults {
-        let memory = Region::new(4096).unwrap().share();
-        let grant = pair.owner.grant(far, &memory, rights).unwrap();
+        // Its neighbours lie in the same registration, unless the grant is meant to cover that.
+        let memory =
+            Region::new(if expected == Refusal::OutOfRange { 8192 } else { 4096 }).unwrap().share();
+        let grant = pair.owner.grant(far, &memory.slice(..4096), rights).unwrap();
         let honest = if rights == Rights::READ { Request::read } else { Request::write };
         pair.run(near, honest(grant, 0, vec![0])).unwrap();
 
@@ -82,7 +84,7 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
             refusal == Some(expected) || refusal == Some(Refusal::OutcomeUnknown),
             "{refusal:?}"
         );
-        assert_eq!(memory.view().to_vec(), [0; 4096]);
+        assert!(memory.view().chunks::<u8>().all(|byte| byte == 0));
         // The next one must meet the adapter's checks too.
         let lanes = if pair.borrower.usage().queue_pairs > 0 { 4 } else { 0 };
         pair.until(|pair| {

@@ -34,7 +34,8 @@ impl Pool {
         Ok(Self::over(memory, Some(file)))
     }
 
-    /// Uses another allocator's bytes. `owner` is dropped after the pool, its regions and its registrations.
+    /// Uses another allocator's bytes. `owner` is dropped after the pool and its regions, and otherwise as in
+    /// [`Region::from_owner`].
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
         Ok(Self::over(Memory::from_owner(owner)?, None))
     }
