@@ -9,6 +9,12 @@ fails_with() {
     grep -q "$1" /run/error || { cat /run/error; false; }
 }
 
+# A dying process's adapter still answers for a moment.
+crash() {
+    kill -9 "$1"
+    wait "$1" 2>/dev/null || true
+}
+
 echo "far: a file system"
 start server serve --listen 127.0.0.1:7472 --capacity 48M
 mkdir /run/far /run/near
@@ -57,7 +63,7 @@ fails_with 'full' slipring far disk --server 127.0.0.1:7472 --size 1M --socket /
 rm /run/far/large
 until [ "$(stat -f -c %f /run/far)" -gt 10000 ]; do sleep 0.1; done
 dd if=/dev/zero of=/run/far/large bs=1M count=8 status=none
-kill -9 "$server"
+crash "$server"
 fails_with 'Input/output error' cat /run/far/kept
 stop "$mount"
 [ -z "$(ls /run/far)" ]
@@ -78,7 +84,7 @@ swapoff /dev/nbd0
 
 echo "far: with no copy left"
 dd if=/dev/nbd0 of=/dev/null bs=4k count=1 iflag=direct status=none
-kill -9 "$second"
+crash "$second"
 fails_with 'Input/output error' dd if=/dev/nbd0 bs=4k count=1 iflag=direct
 fails_with 'Input/output error' dd if=/dev/zero of=/dev/nbd0 bs=4k count=1 oflag=direct
 nbd-client -disconnect /dev/nbd0 >/dev/null
