@@ -94,15 +94,17 @@ impl Bench {
             (&self.memory[usize::from(load.mappable)], self.peer.stats()?);
         let (next, started, grant, time) =
             (Arc::new(AtomicU64::new(0)), Instant::now(), *grant, self.time);
+        // Many tasks take long to start and to drain.
+        let time = time * if load.tasks > 100 { 5 } else { 1 };
         let offset_of = move |number: u64| number * (load.stride * load.size) as u64 % grant.len();
         let tasks = (0..load.tasks).map(|_| {
             let (peer, next, pooled) = (self.peer.clone(), next.clone(), pool.take(load.size));
             tokio::spawn(async move {
                 let mut buffer = pooled.context("the pool is too small")?;
-                let mut spare = Spare::new(load.size);
+                let mut spare = (load.source == Source::Fresh).then(|| Spare::new(load.size));
                 while started.elapsed() < time {
                     let offset = offset_of(next.fetch_add(1, Relaxed));
-                    if load.source == Source::Fresh {
+                    if let Some(spare) = &mut spare {
                         buffer = spare.lend()?;
                     }
                     if load.reads {

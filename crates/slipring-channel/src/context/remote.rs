@@ -83,6 +83,16 @@ impl Context {
         }
     }
 
+    /// Like [`flush`](Self::flush), but only if a channel's requests would gain nothing by waiting for more.
+    #[doc(hidden)]
+    pub fn flush_if_starved(&mut self, channel: Channel) {
+        if let Ok(core) = self.core_mut()
+            && core.links.get(channel).is_some_and(|link| link.borrower.is_starved())
+        {
+            core.flush();
+        }
+    }
+
     /// Waits for a request to end. After [`Error::TimedOut`] it goes on, and its ticket still holds.
     pub fn complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Outcome, Failed> {
         self.core_mut()?.block(|core| core.complete(channel, ticket))?

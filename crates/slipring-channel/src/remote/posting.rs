@@ -65,7 +65,7 @@ impl Posting {
 ///
 /// It runs, and is dropped, within the context, so it must be quick, and must not use the context or a stream.
 pub trait Admission: Send {
-    /// Whether `bytes` more, at most 256 KiB, may start. A refusal holds until something lands, so with
+    /// Whether `bytes` more, at most 1 MiB, may start. A refusal holds until something lands, so with
     /// nothing in flight it is not asked.
     fn admits(&mut self, in_flight: usize, bytes: usize) -> bool;
 

@@ -8,6 +8,8 @@ use crate::{Error, Result, View};
 pub(super) const HEADER: usize = 48;
 /// The most that one message or work request moves.
 pub(super) const PIECE_BYTES: usize = 256 << 10;
+/// The most that an owner is asked to copy out of a mapping at once. Shorter copies are slower.
+pub(super) const PULL_BYTES: usize = 1 << 20;
 pub(crate) const MAX_MESSAGE_BYTES: usize = HEADER + PIECE_BYTES;
 /// Pieces that one end may have under way.
 pub(super) const MAX_PIECES: usize = 4096;
@@ -163,9 +165,10 @@ impl Message {
             let valid = a < super::posting::MAX_LANES as u64;
             valid.then_some(LaneId { index: a as usize, generation: b }).ok_or(MALFORMED)
         };
-        let order = |action, offset, len: u64, source| {
+        let order = |action, offset, len: u64, source: Mapped| {
             let order = Order { action, id: a, offset, len: len as usize, source };
-            (len <= PIECE_BYTES as u64).then_some(Self::Order(order)).ok_or(MALFORMED)
+            let longest = if source.store == 0 { PIECE_BYTES } else { PULL_BYTES };
+            (len <= longest as u64).then_some(Self::Order(order)).ok_or(MALFORMED)
         };
         let (mapped, none) = (Mapped { store: d, offset: e }, Mapped::default());
         let message = match kind {

@@ -85,7 +85,8 @@ impl Driver {
         }
         if locked.has_woken() {
             in_time.into_iter().for_each(|won| luck.note(won));
-            *spinning_since = None;
+            // A peer that has been served will soon ask again, and no task will use the context meanwhile.
+            *spinning_since = (locked.has_served() && !longest.is_zero()).then(Instant::now);
             return Ok(Pace::Polling);
         } else if !awaited && used {
             (locked.state.pace, *spinning_since) = (Pace::StandingBy, None);

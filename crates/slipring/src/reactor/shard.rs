@@ -312,7 +312,7 @@ impl Locked<'_> {
             let waker = self.take_memory_waker(channel, Topic::News(news));
             self.news.wakers.extend(waker);
             if news == remote::News::Served {
-                (self.news.served, self.state.used) = (true, true);
+                self.news.served = true;
             }
         }
     }
@@ -354,6 +354,10 @@ impl Locked<'_> {
     #[inline]
     pub(super) fn has_woken(&self) -> bool {
         !self.news.wakers.is_empty() || self.news.served
+    }
+
+    pub(super) fn has_served(&self) -> bool {
+        self.news.served
     }
 
     /// Polls the context once, and acts on its event. Returns the channel that that was about.

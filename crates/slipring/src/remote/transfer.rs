@@ -31,9 +31,10 @@ fn stopped(error: std::io::Error) -> Error {
 
 impl Transfer {
     pub(super) fn new(endpoint: &Arc<Endpoint>, request: Request) -> Self {
-        let alone = endpoint.transfers.fetch_add(1, Relaxed) == 0;
-        let ticket =
-            endpoint.with_memory(alone, |context, channel| context.submit(channel, request));
+        endpoint.transfers.fetch_add(1, Relaxed);
+        let ticket = endpoint.with_memory(false, |context, channel| {
+            context.submit(channel, request).inspect(|_| context.flush_if_starved(channel))
+        });
         Self {
             endpoint: endpoint.clone(),
             ticket: Some(ticket.unwrap_or_else(|error| Err(stopped(error).into()))),

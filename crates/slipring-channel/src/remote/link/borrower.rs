@@ -78,6 +78,8 @@ pub(crate) struct Borrower {
     /// The pieces that the owner has yet to answer, oldest first.
     pub(super) ordered: VecDeque<Piece>,
     pub(super) pieces_in_flight: usize,
+    /// Requests submitted since the last dispatch.
+    pub(super) fresh: usize,
     pub(super) lanes: Vec<Lane>,
     pub(super) batch: Batch,
 
@@ -158,7 +160,15 @@ impl Borrower {
             desk.tell(News::Completed(ticket));
         }
         desk.stats.requests += 1;
+        self.fresh += 1;
         Ok(ticket)
+    }
+
+    /// Whether the path is idle although half of the requests that have been in use are ready for it. Waiting for the
+    /// rest would merge more, but then their users and the adapter would never work at the same time.
+    pub(crate) fn is_starved(&self) -> bool {
+        let nothing_to_gain = !self.posting.merging && !self.posting.chaining;
+        nothing_to_gain || self.pieces_in_flight == 0 && 2 * self.fresh >= self.jobs.len()
     }
 
     /// Refuses a grant that is known to be no good, and asks about one that is unknown.

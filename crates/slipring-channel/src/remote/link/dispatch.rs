@@ -3,10 +3,11 @@
 use super::borrower::{Borrower, Terms};
 use super::desk::{Desk, Note};
 use crate::hub::Hub;
-use crate::remote::Refusal;
+use crate::protocol::FRAGMENT_BYTES;
 use crate::remote::queue::Piece;
 use crate::remote::request::Action;
-use crate::remote::wire::{MAX_PIECES, Mapped, Order, PIECE_BYTES};
+use crate::remote::wire::{MAX_PIECES, Mapped, Order, PIECE_BYTES, PULL_BYTES};
+use crate::remote::{Refusal, Rights};
 
 /// What one call may copy out of mappings, so that the context's other channels do not wait long.
 const COPY_BUDGET_BYTES: usize = 8 << 20;
@@ -43,6 +44,7 @@ impl Borrower {
                 break;
             }
         }
+        self.fresh = 0;
         self.post_all(desk, hub);
     }
 
@@ -52,13 +54,32 @@ impl Borrower {
         match self.choose_path(&piece, hub) {
             Path::Wait => false,
             Path::Lane(index) => self.fill_lane(index, id, desk, hub),
-            Path::Owner if self.admits(&piece, desk) => {
+            Path::Owner => {
+                let piece = self.next_piece(id, self.longest_without_adapter(&piece, desk), desk);
+                let Some(piece) = piece.filter(|piece| self.admits(piece, desk)) else {
+                    return false;
+                };
                 self.start(&piece, desk);
                 self.go_without_adapter(piece, desk);
                 true
             }
-            Path::Owner => false,
         }
+    }
+
+    /// What is not mapped is copied twice, and short pieces let both ends copy at once.
+    fn longest_without_adapter(&self, piece: &Piece, desk: &mut Desk) -> usize {
+        match (piece.action, self.grants[&piece.grant].terms) {
+            (Action::Read, Terms::Open(_, at)) if at.store != 0 => PIECE_BYTES,
+            _ if self.can_be_pulled(piece, desk) => PULL_BYTES,
+            _ => FRAGMENT_BYTES,
+        }
+    }
+
+    /// Whether it is a write from a pool that the owner has mapped.
+    fn can_be_pulled(&self, piece: &Piece, desk: &mut Desk) -> bool {
+        let local =
+            self.jobs[piece.ticket].local.as_ref().filter(|_| piece.action == Action::Write);
+        local.is_some_and(|local| desk.maps.offer(local.place().0))
     }
 
     /// Up to `longest` bytes of a grant that may start. It first drops the pieces that never will.
@@ -94,10 +115,7 @@ impl Borrower {
         let borrowed = &self.grants[&piece.grant];
         let wants_adapter = piece.action.is_transfer()
             || piece.action.is_atomic()
-                && self.jobs[piece.ticket]
-                    .grant
-                    .rights()
-                    .contains(crate::remote::Rights::ADAPTER_ATOMIC);
+                && self.jobs[piece.ticket].grant.rights().contains(Rights::ADAPTER_ATOMIC);
         if !wants_adapter || self.lanes.is_empty() {
             return Path::Owner;
         }
@@ -157,9 +175,8 @@ impl Borrower {
             desk.stats.mapped_bytes += piece.len as u64;
             return self.finish(&piece, Ok(0), desk);
         }
-        let store = self.jobs[piece.ticket].local.as_ref().map(|local| local.place().0);
         let mut source = Mapped::default();
-        if piece.action == Action::Write && store.is_some_and(|store| desk.maps.offer(store)) {
+        if self.can_be_pulled(&piece, desk) {
             source = Mapped { store: piece.store, offset: piece.local as u64 };
             desk.stats.mapped_bytes += piece.len as u64;
         } else if piece.action.is_transfer() {

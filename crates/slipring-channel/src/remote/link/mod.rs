@@ -30,7 +30,7 @@ use slipring_fabric::Event as Completion;
 use slipring_link::Prepared;
 
 use super::Stats;
-use super::wire::{HEADER, LaneId, Message};
+use super::wire::{HEADER, LaneId, Message, PIECE_BYTES};
 use crate::connection::{AdapterUse, Connection};
 use crate::hub::Hub;
 use crate::lane::RailId;
@@ -108,6 +108,11 @@ impl Link {
                 self.handle(message, rest, hub)?;
             }
             self.desk.check_backlog()?;
+            // Its next request can then be on its way during our next long copy.
+            if matches!(message, Message::Order(order) if order.len > PIECE_BYTES) {
+                self.send(companion, hub)?;
+                companion.service(hub);
+            }
         }
     }
 
