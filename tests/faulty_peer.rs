@@ -292,3 +292,27 @@ fn socket_is_replaced_only_by_a_newer_attempt_that_knows_the_secret() {
     });
     assert!(matches!(events[..], [Event::Accepted(_), Event::Readable(_)]), "{events:?}");
 }
+
+/// A companion has no secret of its own, and its name is easy to guess.
+#[test]
+fn companion_cannot_be_resumed_and_ends_its_channel_on_nonsense() {
+    let events = against_server(Transport::Tcp, |address| {
+        let mut first = Mock::connect(address, Transport::Tcp, 0);
+        let [context, channel] =
+            [0, 8].map(|at| u64::from_le_bytes(first.welcome[at..][..8].try_into().unwrap()));
+        first.say(10, &[1]);
+        assert_eq!(first.expect(10), [1]);
+        let thief = meet(
+            address,
+            Transport::Tcp,
+            [context, channel + 1, 1],
+            Some((first.incarnation, [0; 16])),
+        );
+        assert!(Mock::on(thief).expect(9).ends_with(b"no longer has this channel"));
+
+        let unknown_kind = [header(0x81, 0, 56, 56), words(&[48, 99, 0, 0, 0, 0, 0])].concat();
+        first.socket.write_all(&unknown_kind).unwrap();
+        assert!(first.expect(9).ends_with(b"malformed message about remote memory"));
+    });
+    assert!(matches!(events[..], [Event::Accepted(_), ..]), "{events:?}");
+}

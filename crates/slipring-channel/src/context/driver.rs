@@ -8,15 +8,13 @@ use std::sync::Arc;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use slipring_fabric::Owner;
-use slotmap::{KeyData, SecondaryMap, SlotMap};
+use slotmap::{SecondaryMap, SlotMap};
 
 use super::chores::Clock;
 use crate::connection::Connection;
-use crate::host::{Guest, Host, Mail};
+use crate::host::Host;
 use crate::hub::{Hub, Source};
-use crate::lane::{Rail, RailId, SocketLane};
-use crate::protocol::Acks;
-use crate::protocol::frame::Frame;
+use crate::lane::RailId;
 use crate::remote::Link;
 use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
 
@@ -283,80 +281,6 @@ impl Core {
         progress |= self.hub.sockets_used;
         self.hub.sockets_used |= used_before;
         Ok(progress)
-    }
-
-    fn handle_mail(&mut self, mail: Mail) {
-        self.hub.sockets_used = true;
-        match mail {
-            Mail::Arrived(guest) => self.admit(*guest),
-            // A context's own listeners take no plain clients.
-            Mail::Plain(..) => {}
-            Mail::Dialed(channel, result) => {
-                _ = self.visit(channel, |connection, hub| connection.handle_dialed(result, hub))
-            }
-            Mail::Prepared(channel, generation, result) => {
-                self.visit(channel, |connection, hub| {
-                    connection.handle_prepared(generation, result, hub)
-                });
-            }
-            Mail::PreparedForMemory(channel, lane, result) => {
-                if let Some((link, hub)) = self.stir(channel) {
-                    link.handle_prepared(lane, result, hub);
-                }
-            }
-            Mail::Opened(local_ip, result) => {
-                let hub = &mut self.hub;
-                let failure = result.map_err(Error::from).and_then(|opened| {
-                    let id = hub.rails.insert(Rail::new(
-                        opened,
-                        local_ip,
-                        hub.config.shared_receives,
-                        &hub.budget,
-                    ));
-                    hub.watch(&hub.rails[id].domain, Source::Rail(id))
-                        .inspect_err(|_| _ = hub.rails.remove(id))
-                });
-                let failure = failure.err().map(|error| error.to_string());
-                for channel in self.hub.rail_waiters.take().unwrap_or_default() {
-                    self.visit(channel, |connection, hub| {
-                        connection.handle_rail(failure.as_deref().map(|why| (local_ip, why)), hub)
-                    });
-                    let ours = self
-                        .channels
-                        .get(channel)
-                        .is_some_and(|connection| connection.local_ip() == local_ip);
-                    if let (Some((link, hub)), Some(why), true) =
-                        (self.stir(channel), &failure, ours)
-                    {
-                        link.lose_rail(None, why, hub);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Makes a channel for a new client. One that is `awaited` is reported as if we had connected it.
-    pub(super) fn open_for(&mut self, guest: Guest, awaited: bool) -> Channel {
-        let channel = self
-            .channels
-            .insert_with_key(|id| Connection::accept(id, guest, awaited, &mut self.hub));
-        self.visit(channel, Connection::service);
-        channel
-    }
-
-    /// Takes a client: as a new channel, or as an old one's new socket.
-    pub(super) fn admit(&mut self, guest: Guest) {
-        if !guest.standby.resumes() {
-            self.open_for(guest, false);
-            return;
-        }
-        let channel = KeyData::from_ffi(guest.introduction.server_channel.get()).into();
-        if self.visit(channel, |connection, hub| connection.handle_resumer(&guest, hub))
-            != Some(true)
-        {
-            let reason = b"it no longer has this channel";
-            SocketLane::new(guest.wire).say(Frame::Goodbye { acks: Acks::default(), reason });
-        }
     }
 
     pub(super) fn usage(&self) -> Usage {

@@ -3,6 +3,7 @@
 mod chores;
 mod driver;
 mod links;
+mod mail;
 mod messages;
 mod remote;
 mod waiting;

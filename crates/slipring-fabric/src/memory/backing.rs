@@ -45,7 +45,7 @@ impl Drop for Foreign {
 impl Memory {
     /// The bytes of `owner`, which is dropped with the last clone.
     ///
-    /// Where libibverbs has to guard against `fork`, before Linux 5.12, registering them hides their
+    /// On older kernels, where libibverbs has to guard against `fork`, registering them hides their
     /// whole pages from a child.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
         let owner = Foreign(Box::into_raw(Box::new(owner)));

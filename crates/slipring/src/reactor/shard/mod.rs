@@ -7,20 +7,21 @@
 //! 3. A driver is [`Pace::StandingBy`] only while no task waits, nothing is unsent and no channel uses remote
 //!    memory. Each of those rouses it.
 
-use std::collections::BTreeMap;
+mod memory;
+
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
 
-use slipring_channel::remote;
+use memory::MemoryWaiters;
 use slipring_channel::{Channel, Context, Event, Progress};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::keeper::{LOOK_IN, Timer};
-use super::{Luck, Pool, Topic, loan};
+use super::{Pool, loan};
 
 /// Events taken in one go, so that a flood cannot keep the thread.
 const MAX_EVENTS: usize = 256;
@@ -50,14 +51,6 @@ struct Waiters {
     unsent: bool,
     /// Present once it uses remote memory.
     memory: Option<Box<MemoryWaiters>>,
-}
-
-#[derive(Debug, Default)]
-struct MemoryWaiters {
-    wakers: BTreeMap<Topic, Waker>,
-    luck: Luck,
-    /// The context keeps news for them.
-    reported: bool,
 }
 
 #[derive(Debug)]
@@ -277,43 +270,6 @@ impl Locked<'_> {
         self.state.waiting -= usize::from(memory.is_some());
         if unsent {
             self.state.unsent.retain(|other| *other != channel);
-        }
-    }
-
-    /// Has the driver look after a channel's remote memory from now on, since the peer may need it to.
-    pub(super) fn use_memory(&mut self, channel: Channel) {
-        if !self.memory(channel).reported {
-            self.memory(channel).reported = self.state.context.report_news(channel).is_ok();
-        }
-    }
-
-    fn memory(&mut self, channel: Channel) -> &mut MemoryWaiters {
-        if self.state.waiters[channel].memory.is_none() {
-            self.state.waiting += 1;
-            self.rouse();
-        }
-        self.state.waiters[channel].memory.get_or_insert_default()
-    }
-
-    pub(super) fn memory_luck(&mut self, channel: Channel) -> &mut Luck {
-        &mut self.memory(channel).luck
-    }
-
-    pub(super) fn wait_for_memory(&mut self, channel: Channel, topic: Topic, waker: Waker) {
-        self.memory(channel).wakers.insert(topic, waker);
-    }
-
-    pub(super) fn take_memory_waker(&mut self, channel: Channel, topic: Topic) -> Option<Waker> {
-        self.state.waiters.get_mut(channel)?.memory.as_mut()?.wakers.remove(&topic)
-    }
-
-    fn take_news(&mut self, channel: Channel) {
-        while let Some(news) = self.state.context.next_news(channel) {
-            let waker = self.take_memory_waker(channel, Topic::News(news));
-            self.news.wakers.extend(waker);
-            if news == remote::News::Served {
-                self.news.served = true;
-            }
         }
     }
 

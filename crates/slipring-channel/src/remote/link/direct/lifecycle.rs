@@ -1,0 +1,138 @@
+//! Opening our queue pairs, and replacing them.
+//!
+//! When one breaks, its pieces are suspended until the owner says that its end is gone too, since until then they
+//! may still land. Reads and writes are then repeated. An atomic never is.
+
+use slipring_fabric::Failure;
+use slipring_link::Prepared;
+
+use super::Lane;
+use crate::connection::AdapterUse;
+use crate::hub::Hub;
+use crate::lane::RailId;
+use crate::remote::Refusal;
+use crate::remote::link::borrower::Borrower;
+use crate::remote::link::desk::{Desk, Note};
+use crate::remote::wire::{LaneId, Message};
+
+impl Borrower {
+    /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
+    pub(super) fn close_lane(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+        let lane = &mut self.lanes[index];
+        lane.line.close(hub);
+        desk.answer(Note::Say(Message::Down(lane.line.id)));
+        lane.flights.clear();
+        lane.unposted.clear();
+        (lane.signaled, lane.slots, lane.bytes) = (true, 0, 0);
+        self.grants.values_mut().for_each(|borrowed| borrowed.keys[index] = None);
+        if !cause.is_empty() {
+            lane.retry_at = Some(hub.now + lane.backoff.fail(&mut hub.random));
+            desk.explain(cause);
+        }
+    }
+
+    pub(in crate::remote::link) fn handle_gone(
+        &mut self,
+        id: LaneId,
+        reason: &str,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        let Some(lane) = self.lanes.get(id.index).filter(|lane| lane.line.id == id) else { return };
+        if !lane.line.is_idle() {
+            let cause =
+                if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
+            self.close_lane(id.index, &cause, desk, hub);
+        }
+        while let Some(piece) = self.lanes[id.index].pieces.pop_back() {
+            if piece.action.is_atomic() {
+                self.finish(&piece, Err(Refusal::OutcomeUnknown), desk);
+            } else {
+                self.repeat(piece, desk);
+            }
+        }
+    }
+
+    /// Opens the lanes that are wanted, and closes the others.
+    pub(in crate::remote::link) fn tend_lanes(
+        &mut self,
+        adapter: AdapterUse,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        let wanted = if adapter == AdapterUse::Unwanted { 0 } else { self.posting.queue_pairs };
+        let may_begin = adapter == AdapterUse::Working && !self.grants.is_empty();
+        while may_begin && self.lanes.len() < wanted {
+            self.lanes.push(Lane::new(self.lanes.len()));
+        }
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            lane.draining = index >= wanted;
+            lane.retry_at.take_if(|time| *time <= hub.now);
+            if lane.line.is_idle()
+                && may_begin
+                && !lane.draining
+                && lane.retry_at.is_none()
+                && lane.pieces.is_empty()
+            {
+                lane.line.begin(lane.line.id.generation + 1, None, hub);
+            }
+            if let Err(cause) = lane.line.tend(desk, hub) {
+                self.close_lane(index, &cause, desk, hub);
+            } else if lane.draining && !lane.line.is_idle() && lane.flights.is_empty() {
+                self.close_lane(index, "", desk, hub);
+            }
+        }
+    }
+
+    pub(in crate::remote::link) fn handle_prepared(
+        &mut self,
+        id: LaneId,
+        result: slipring_fabric::Result<Box<Prepared>>,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        if let Some(Err(cause)) = self
+            .lanes
+            .get_mut(id.index)
+            .map(|lane| lane.line.handle_prepared(id, result, desk, hub))
+        {
+            self.close_lane(id.index, &cause, desk, hub);
+        }
+    }
+
+    pub(in crate::remote::link) fn handle_answer(
+        &mut self,
+        id: LaneId,
+        offer: Vec<u8>,
+        desk: &Desk,
+        hub: &Hub,
+    ) {
+        if let Some(lane) = self.lanes.get_mut(id.index) {
+            lane.line.handle_answer(id, offer, desk, hub);
+        }
+    }
+
+    pub(in crate::remote::link) fn lose_rail(
+        &mut self,
+        rail: Option<RailId>,
+        cause: &str,
+        desk: &mut Desk,
+        hub: &mut Hub,
+    ) {
+        for index in 0..self.lanes.len() {
+            if self.lanes[index].line.depends_on(rail) {
+                self.close_lane(index, cause, desk, hub);
+            }
+        }
+    }
+
+    pub(in crate::remote::link) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            if lane.line.is_stuck(!lane.flights.is_empty(), hub) {
+                self.close_lane(index, &Failure::Unreachable.to_string(), desk, hub);
+            }
+        }
+    }
+}
