@@ -30,6 +30,13 @@ fn timed_out_read_is_quarantined_counted_and_reclaimed(bed: Bed) {
     let (memory, grant) = rig.lend(64 * KIB, Rights::READ);
     memory.write(0, &[0xee; 64 * KIB]);
     let ticket = rig.start(Request::read(grant, 0, pool.take(64 * KIB).unwrap()));
+    let early =
+        rig.borrower.call(|context, channel| context.try_complete(channel, ticket)).unwrap_err();
+    assert!(
+        matches!(early.error(), Error::WouldBlock)
+            && early.may_have_landed()
+            && early.into_region().is_none()
+    );
     rig.borrower.call(|context, channel| context.abandon(channel, ticket));
     assert_eq!((rig.borrower.stats().quarantined_bytes, pool.available()), (64 * KIB, 192 * KIB));
 

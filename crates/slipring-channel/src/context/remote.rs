@@ -95,12 +95,12 @@ impl Context {
 
     /// Waits for a request to end. After [`Error::TimedOut`] it goes on, and its ticket still holds.
     pub fn complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Outcome, Failed> {
-        self.core_mut()?.block(|core| core.complete(channel, ticket))?
+        self.core_mut()?.block(|core| core.complete(channel, ticket)).map_err(Failed::cut_short)?
     }
 
     /// Like [`complete`](Self::complete), without waiting. [`News::Completed`] follows an [`Error::WouldBlock`].
     pub fn try_complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Outcome, Failed> {
-        self.core_mut()?.complete(channel, ticket)?
+        self.core_mut()?.complete(channel, ticket).map_err(Failed::cut_short)?
     }
 
     /// Gives up on a request. What has not started is dropped, and what has may still land. Its memory is

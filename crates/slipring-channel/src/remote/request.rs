@@ -221,7 +221,7 @@ pub enum Refusal {
     TooMany,
 }
 
-/// A request that did not succeed. Nothing can touch our side of it any more.
+/// A request that has not succeeded. It gives its region back only if nothing can touch that any more.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct Failed {
@@ -231,7 +231,7 @@ pub struct Failed {
 }
 
 impl Failed {
-    /// For a layer above that can no longer wait for a request, which may go on.
+    /// For a wait that has ended while its request may go on.
     #[doc(hidden)]
     pub fn cut_short(error: Error) -> Self {
         Self { started: true, ..error.into() }
