@@ -18,12 +18,11 @@ use slipring_link::Prepared;
 use super::{Connection, Route};
 use crate::host::Mail;
 use crate::hub::Hub;
-use crate::lane::{Ending, Making, RdmaLane, Seat, TOO_SLOW};
+use crate::lane::{Ending, Making, RETRY, RdmaLane, Seat, TOO_SLOW};
 use crate::protocol::Backoff;
 use crate::protocol::frame::Frame;
 use crate::{Error, Result};
 
-const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 /// A lane has really worked if it has carried data and lasted this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
 

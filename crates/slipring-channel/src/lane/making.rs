@@ -1,14 +1,17 @@
 //! The steps in making a queue pair that can block, and so run on another thread.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slipring_fabric::{Depths, Error, Result};
 use slipring_link::{Prepared, QueueMaker};
 
 use crate::host::Mail;
 use crate::hub::Hub;
+use crate::protocol::Backoff;
 
+/// Between attempts at a queue pair.
+pub(crate) const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 pub(crate) const TOO_SLOW: &str = "the queue pair did not connect in time";
 
 #[derive(Debug)]

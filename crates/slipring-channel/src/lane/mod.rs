@@ -8,7 +8,7 @@ mod shm;
 mod socket;
 mod tcp_info;
 
-pub(crate) use making::{Making, TOO_SLOW};
+pub(crate) use making::{Making, RETRY, TOO_SLOW};
 pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};
 pub(crate) use rdma::{Load, RdmaLane};
 pub(crate) use shm::ShmLane;

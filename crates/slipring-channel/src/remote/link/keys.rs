@@ -108,12 +108,10 @@ impl Lent {
         let (id, queue) = line.place().ok_or(Failure::Flushed)?;
         let (rail, (store, offset), len) =
             (&mut hub.rails[id], self.memory.place(), self.memory.len());
-        let mut access = access(self.grant.rights());
-        access.set(
-            Access::REMOTE_ATOMIC,
-            access.contains(Access::REMOTE_ATOMIC) && rail.domain.capabilities().atomics,
-        );
-        let caps = rail.domain.capabilities();
+        let (mut access, caps) = (access(self.grant.rights()), rail.domain.capabilities());
+        if !caps.atomics {
+            access.remove(Access::REMOTE_ATOMIC);
+        }
         let known = self.keys.registrations.iter().find(|(rail, _)| *rail == id);
         let by_window = caps.memory_windows
             && (!caps.windows_overreach || len == store.memory.len())

@@ -3,7 +3,7 @@
 mod lifecycle;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slipring_fabric::{Capabilities, Event as Completion, Local, Op, Remote, Work};
 
@@ -12,14 +12,12 @@ use super::desk::Desk;
 use super::keys::CROWDED_PAUSE;
 use super::line::{Line, Role};
 use crate::hub::Hub;
-use crate::lane::{ONE_SIDED_DEPTHS, Rail, RailId};
+use crate::lane::{ONE_SIDED_DEPTHS, RETRY, Rail, RailId};
 use crate::memory::Block;
 use crate::protocol::Backoff;
 use crate::remote::queue::{Piece, Run};
 use crate::remote::request::Action;
 use crate::remote::wire::PIECE_BYTES;
-
-const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
 /// One work request.
 #[derive(Debug)]
