@@ -1,0 +1,3 @@
+//! The experiments of the LEFT paper.
+
+fn main() {}
