@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use slipring_channel::{Channel, Config, Context, Transport};
 use slipring_tests::channels::{Balancer, echo, echo_all};
+use slipring_tests::shell;
 
 const FRONT: &str = "198.51.100.1:7480";
 const BACKENDS: [&str; 2] = ["198.51.100.1:7481", "198.51.100.1:7482"];
@@ -16,11 +17,6 @@ fn context(shared_receives: bool) -> Context {
     let config = Config::default()
         .options(|options| options.verbs(|verbs| verbs.device("rxe0").retry_timeout(15)));
     Context::with(&config.shared_receives(shared_receives)).unwrap()
-}
-
-fn shell(script: &str) {
-    println!("{script}");
-    assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
 }
 
 fn serve() {
@@ -60,6 +56,7 @@ fn transfer(context: &mut Context, channels: [Channel; 2], script: &str, transpo
             echo_all(context, channel, first..first + 30, 100_000, |_| {
                 calls += 1;
                 if calls == 20 {
+                    println!("{script}");
                     shell(script);
                 }
             });

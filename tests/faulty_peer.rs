@@ -83,9 +83,9 @@ impl Mock {
             QueueMaker::open(&Options::from_env().unwrap(), address.ip(), sizes).unwrap();
         let depths = Depths { send: 8, receive: 8 };
         let prepared = maker.prepare(depths, None).unwrap();
-        mock.say(5, &[&[1, 0, 0, 0], &[0; 16][..], prepared.offer()].concat());
+        mock.say(5, &[&[1, 0, 0, 0, 0, 1], &[0; 16][..], prepared.offer()].concat());
         let mut answer = mock.expect(5);
-        let queue = provider.add(prepared.join(&answer[20..]).unwrap()).unwrap();
+        let queue = provider.add(prepared.join(&answer[22..]).unwrap()).unwrap();
         let mut domain = Domain::new(provider);
         domain.adopt(queue, depths);
         let region = domain.register(Memory::new(8 << 10).unwrap(), Access::LOCAL_WRITE).unwrap();
@@ -93,8 +93,8 @@ impl Mock {
             .for_each(|token| domain.post_receive(queue, region.local(4096, 4096), token).unwrap());
         mock.rdma = Some((domain, queue, region));
         mock.expect(6);
-        answer[4] ^= flip;
-        mock.packet([0; 3], &[header(4, 0, 0, 0), answer[4..20].into()].concat());
+        answer[6] ^= flip;
+        mock.packet([0; 3], &[header(4, 0, 0, 0), answer[6..22].into()].concat());
         mock
     }
 
@@ -226,7 +226,21 @@ fn lies_are_refused_on_verbs() {
     let beyond_ring =
         [header(5, 0, 0, 0), words(&[0, 0]), header(2, 0, 16, 16), words(&[u64::MAX - 7, 0])]
             .concat();
-    for (items, complaint) in [(in_ring, "not lent"), (beyond_ring, "outside the ring")] {
+    let label = |number, position| [header(8, position, 16, 16), words(&[number, 0])].concat();
+    let bytes = |position| [header(1, position, 16, 16), words(&[8, 0])].concat();
+    let striped = [label(1, 16), bytes(16), label(0, 0), bytes(0)].concat();
+    assert_eq!(outcome(Transport::Verbs, |mock| mock.packet([0; 3], &striped)).unwrap(), [0; 8]);
+    for (items, complaint) in [
+        (in_ring, "not lent"),
+        (beyond_ring, "outside the ring"),
+        (label(1024, 0), "beyond the window"),
+        (label(0, u64::MAX - 7), "beyond the window"),
+        ([label(0, 0), label(1, 16)].concat(), "out of turn"),
+        ([label(0, 0), bytes(16)].concat(), "not the next"),
+        ([label(1, 16), bytes(16), label(2, 24), bytes(24)].concat(), "overlap"),
+        ([label(0, 16), bytes(16)].concat(), "skipped"),
+        ([header(9, 0, 0, 0), words(&[1, 0])].concat(), "never sent"),
+    ] {
         let error = outcome(Transport::Verbs, |mock| mock.packet([0; 3], &items)).unwrap_err();
         assert!(error.to_string().contains(complaint), "{error}");
     }

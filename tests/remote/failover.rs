@@ -36,7 +36,7 @@ fn grant_outlives_a_link_that_goes_down_and_comes_back() {
 
 #[test]
 fn channel_that_is_held_on_tcp_uses_no_adapter() {
-    grant_follows_the_channel_to_tcp_and_back(Bed::Sim(0, Profile::roce()), |rig, held| {
+    grant_follows_the_channel_to_tcp_and_back(Bed::Sim(0, vec![Profile::roce()]), |rig, held| {
         rig.owner.call(|context, channel| context.hold_on_tcp(channel, held)).unwrap();
     });
 }
@@ -67,7 +67,7 @@ fn atomic_is_never_done_twice() {
     for (rights, expected) in
         [(Rights::ADAPTER_ATOMIC, Some(Refusal::OutcomeUnknown)), (Rights::ATOMIC, None)]
     {
-        let mut rig = Rig::new(Bed::Sim(0, Profile::roce()));
+        let mut rig = Rig::new(Bed::Sim(0, vec![Profile::roce()]));
         let (memory, grant) = rig.lend(8, Rights::READ | rights);
         rig.run_for(SECOND / 10);
         inject(&rig, Fault::FailAfterDelivery);
@@ -82,7 +82,7 @@ fn atomic_is_never_done_twice() {
 
 #[test]
 fn killed_owner_fails_every_request_and_frees_every_queue_pair() {
-    let mut rig = Rig::new(Bed::Sim(0, Profile::roce()));
+    let mut rig = Rig::new(Bed::Sim(0, vec![Profile::roce()]));
     let (_memory, grant) = rig.lend(8, Rights::READ | Rights::ATOMIC);
     rig.owner.paused = true;
     rig.owner.process.as_ref().unwrap().kill();
@@ -110,7 +110,7 @@ fn notice_succeeds_although_the_owner_closes_at_once() {
 fn first_use_during_an_outage_does_not_end_a_channel_that_requires_verbs() {
     for seed in 0..16 {
         let mut rig = Rig::with(
-            Bed::Sim(seed, Profile::roce()),
+            Bed::Sim(seed, vec![Profile::roce()]),
             &slipring_tests::channels::config(Transport::Verbs),
         );
         inject(&rig, Fault::LinkDown);

@@ -216,8 +216,8 @@ fn lengths_around_two_and_four_gibibytes_are_never_cut(bed: Bed) {
 /// The new owner's first grant has the same number, and in the simulator the same address and key too.
 fn grant_of_an_earlier_connection_is_stale(bed: Bed) {
     let old = Rig::new(bed.clone()).lend(KIB, READ_WRITE).1;
-    let mut rig = Rig::new(if let Bed::Sim(seed, profile) = bed {
-        Bed::Sim(seed + 100, profile)
+    let mut rig = Rig::new(if let Bed::Sim(seed, profiles) = bed {
+        Bed::Sim(seed + 100, profiles)
     } else {
         bed
     });

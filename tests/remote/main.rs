@@ -4,6 +4,7 @@ mod failover;
 mod field;
 mod model;
 mod posting;
+mod rails;
 mod rig;
 
 /// Makes four tests of each function that takes a [`rig::Bed`].

@@ -172,13 +172,17 @@ fn any_mix_acts_like_a_byte_array_through_faults() {
         compare(&mut rig, seed, 160, Rights::ATOMIC, |rig, random| {
             let end = if random.bool() { &mut rig.owner } else { &mut rig.borrower };
             let process = end.process.clone().unwrap();
+            // A fault strikes both of a host's adapters, or one.
+            let adapters = random.choice([0..2, 0..1, 1..2]).unwrap();
+            let inject =
+                |fault| adapters.clone().for_each(|adapter| process.inject_on(adapter, fault));
             match random.u8(..120) {
-                0 => process.inject(Fault::FailMidWrite),
-                1 => process.inject(Fault::FailAfterDelivery),
-                2 => process.inject(Fault::QueuePairsFatal),
-                3 => process.inject(Fault::Hang),
-                4 => process.inject(Fault::DeviceFatal),
-                5 => process.inject(Fault::LinkDown),
+                0 => inject(Fault::FailMidWrite),
+                1 => inject(Fault::FailAfterDelivery),
+                2 => inject(Fault::QueuePairsFatal),
+                3 => inject(Fault::Hang),
+                4 => inject(Fault::DeviceFatal),
+                5 => inject(Fault::LinkDown),
                 6..12 => process.inject(Fault::LinkUp),
                 12..15 => end
                     .call(|context, channel| context.hold_on_tcp(channel, random.u8(..4) == 0))

@@ -25,7 +25,7 @@ macro_rules! on_adapters {
 
             #[test]
             fn sim() {
-                super::$test(Bed::Sim(0, Profile::roce()));
+                super::$test(Bed::Sim(0, vec![Profile::roce()]));
             }
 
             #[test]
@@ -187,7 +187,7 @@ fn transfer_beyond_the_devices_limits_is_split_or_takes_another_path() {
     let mut profile = Profile::roce();
     (profile.capabilities.max_region_bytes, profile.capabilities.max_message_bytes) =
         (1 << 20, 100 << 10);
-    let (mut rig, pool) = (Rig::new(Bed::Sim(0, profile)), Pool::new(5 << 20).unwrap());
+    let (mut rig, pool) = (Rig::new(Bed::Sim(0, vec![profile])), Pool::new(5 << 20).unwrap());
     let mut source = pool.take(5 << 20).unwrap();
     source.copy_from_slice(&pattern(1, 5 << 20));
     let (source, target) = (source.share(), Region::new(5 << 20).unwrap().share());
@@ -244,7 +244,8 @@ fn dma_buf(bytes: &[u8]) -> (Shared, std::fs::File) {
 
 #[test]
 fn dma_buf_is_reached_by_adapters_alone() {
-    for bed in [Bed::Sim(0, Profile::roce()), Bed::Real(Transport::Shm), Bed::Real(Transport::Tcp)]
+    for bed in
+        [Bed::Sim(0, vec![Profile::roce()]), Bed::Real(Transport::Shm), Bed::Real(Transport::Tcp)]
     {
         let mut rig = Rig::new(bed);
         let ((source, _), (target, file)) = (dma_buf(&pattern(1, 300_000)), dma_buf(&[0; 400_000]));

@@ -20,17 +20,20 @@ pub(crate) const READ_WRITE: Rights = Rights::READ.union(Rights::WRITE);
 #[derive(Debug, Clone)]
 pub(crate) enum Bed {
     Real(Transport),
-    Sim(u64, Profile),
+    /// A seed, and each end's adapters.
+    Sim(u64, Vec<Profile>),
 }
 
 impl Bed {
-    /// For each seed, RoCE with and without windows, iWARP, and InfiniBand that places WRITEs in any order.
+    /// For each seed, RoCE with and without windows, iWARP, and InfiniBand that places WRITEs in any order. Two
+    /// seeds in four have two rails.
     pub(crate) fn simulated(seeds: Range<u64>) -> impl Iterator<Item = Self> {
         let mut no_windows = Profile::roce();
         no_windows.capabilities.memory_windows = false;
         let profiles =
             [Profile::roce(), no_windows, Profile::iwarp(), Profile::infiniband().unordered()];
-        seeds.flat_map(move |seed| profiles.clone().map(|profile| Self::Sim(seed, profile)))
+        let bed = |seed, profile| Self::Sim(seed, vec![profile; 1 + (seed as usize / 2 % 2)]);
+        seeds.flat_map(move |seed| profiles.clone().map(|profile| bed(seed, profile)))
     }
 
     pub(crate) fn has_adapter(&self) -> bool {
@@ -99,6 +102,8 @@ pub(crate) struct Rig {
     pub(crate) borrower: End,
     pub(crate) simulation: Option<Simulation>,
     pub(crate) bed: Bed,
+    /// The most virtual time that passes at once.
+    pub(crate) stride: Duration,
     epoch: Instant,
     idle_steps: u32,
 }
@@ -111,13 +116,15 @@ impl Rig {
 
     pub(crate) fn with(bed: Bed, config: &Config) -> Self {
         println!("{bed:?}");
-        let (simulation, profile, swapped) = match &bed {
-            Bed::Real(_) => (None, None, fastrand::bool()),
-            Bed::Sim(seed, profile) => (Some(Simulation::new(*seed)), Some(profile), seed % 2 == 1),
+        let (simulation, profiles, swapped) = match &bed {
+            Bed::Real(_) => (None, &[][..], fastrand::bool()),
+            Bed::Sim(seed, profiles) => {
+                (Some(Simulation::new(*seed)), &profiles[..], seed % 2 == 1)
+            }
         };
         let [mut server, mut client] = [(); 2].map(|()| {
             let process =
-                simulation.as_ref().map(|simulation| simulation.process(profile.cloned()));
+                simulation.as_ref().map(|simulation| simulation.process(profiles.to_vec()));
             let context = process
                 .as_ref()
                 .map_or_else(|| Context::with(config), |process| process.context(config));
@@ -126,8 +133,15 @@ impl Rig {
         });
         client.context.connect(server.context.listen("127.0.0.1:0").unwrap()).unwrap();
         let (owner, borrower) = if swapped { (client, server) } else { (server, client) };
-        let mut rig =
-            Self { owner, borrower, simulation, bed, epoch: Instant::now(), idle_steps: 0 };
+        let mut rig = Self {
+            owner,
+            borrower,
+            simulation,
+            bed,
+            stride: SECOND,
+            epoch: Instant::now(),
+            idle_steps: 0,
+        };
         rig.run_until(|rig| rig.owner.connected && rig.borrower.connected);
         rig
     }
@@ -145,7 +159,7 @@ impl Rig {
         self.idle_steps = if moved { 0 } else { self.idle_steps + 1 };
         let pause = Duration::from_nanos(250 << (2 * self.idle_steps).min(16));
         match &self.simulation {
-            Some(simulation) => simulation.advance(pause),
+            Some(simulation) => simulation.advance(pause.min(self.stride)),
             None if !moved => std::thread::sleep(pause.min(SECOND / 2000)),
             None => {}
         }
@@ -191,9 +205,25 @@ impl Rig {
     pub(crate) fn warm(&mut self, grant: Grant) {
         if self.bed.has_adapter() {
             self.run_until(|rig| rig.borrower.stats().queue_pairs == 4);
+            self.let_rails_settle();
         }
         if grant.rights().contains(Rights::READ) {
             self.run(Request::read(grant, 0, vec![0])).unwrap();
+        }
+    }
+
+    /// Waits until a further rail has had the time to be found, and to take its share of the queue pairs.
+    fn let_rails_settle(&mut self) {
+        let quiet = if self.simulation.is_some() { SECOND / 100 } else { SECOND / 2 };
+        let requests = |rig: &Self| rig.borrower.context.usage().work_requests;
+        let (mut seen, mut since) = (requests(self), self.now());
+        while self.now() < since + quiet {
+            self.step();
+            if std::mem::replace(&mut seen, requests(self)) != seen
+                || self.borrower.stats().queue_pairs < 4
+            {
+                since = self.now();
+            }
         }
     }
 

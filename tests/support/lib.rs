@@ -51,6 +51,14 @@ pub fn ring(transport: Transport, config: &Config) -> (Sender, Receiver) {
     (sender.unwrap(), receiver.unwrap())
 }
 
+/// Runs a script, which must succeed.
+pub fn shell(script: &str) {
+    assert!(
+        std::process::Command::new("sh").args(["-ec", script]).status().unwrap().success(),
+        "{script}"
+    );
+}
+
 /// Message `number` of a stream: its length and its bytes follow from the number.
 pub fn message(number: u64, longest: usize) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(number);

@@ -87,6 +87,13 @@ fn run_with_slipring(guests: Guests, script: &str) -> Result<()> {
     guests.run(&format!("PATH={}:$PATH\n{script}", quote(slipring()?.with_file_name(""))))
 }
 
+/// Runs `program`, which is tests/two_rails.rs, between two guests.
+fn two_rails(program: &str, arguments: &str, seconds: u32) -> Result<()> {
+    let script =
+        format!("if [ $GUEST = 1 ]; then {program} server; else {program} {arguments}; fi");
+    Guests { count: 2, seconds }.run(&script)
+}
+
 fn demo() -> Result<()> {
     let program = slipring()?;
     for (title, arguments) in [

@@ -62,9 +62,12 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     crate::run_with_slipring(Guests { count: 1, seconds: 1800 }, &script)?;
     crate::far::test()?;
     let programs = build(&format!("test --no-run {SELECTION}"))?;
-    let failover =
-        programs.iter().find(|built| built.name == "failover").context("failover was not built")?;
-    let script = format!("FAILOVER={}\n{}", quote(&failover.path), include_str!("two_guests.sh"));
+    let path = |name| {
+        let built = programs.iter().find(|built| built.name == name);
+        built.map(|built| quote(&built.path)).with_context(|| format!("{name} was not built"))
+    };
+    crate::two_rails(&path("two-rails")?, "flaps 4", 600)?;
+    let script = format!("FAILOVER={}\n{}", path("failover")?, include_str!("two_guests.sh"));
     crate::run_with_slipring(Guests { count: 2, seconds: 600 }, &script)
 }
 

@@ -138,7 +138,7 @@ impl Tuning {
         Self { window_bytes, ..self }
     }
 
-    /// Caps the context's READs and WRITEs under way, each of at most 64 KiB. Channels that wait take
+    /// Caps the context's READs and WRITEs under way on each port, each of at most 64 KiB. Channels that wait take
     /// turns. Default 16.
     pub fn max_outstanding(self, max_outstanding: usize) -> Self {
         Self { max_outstanding, ..self }

@@ -1,7 +1,6 @@
 //! All that a context's channels share.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,11 +9,11 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_link::Sizes;
 use slotmap::{Key, KeyData, SlotMap};
 
-use crate::host::{Host, Mail, Mailbox};
+use crate::host::{Host, Mail, Mailbox, Urgency};
 use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
-use crate::protocol::Throttle;
 use crate::protocol::frame::Frame;
+use crate::protocol::{Ports, Reorderers, Site, Throttles};
 use crate::{Channel, Config, Error, Event, Result};
 
 /// The depth of a context's first completion queue. Each further one is four times as deep.
@@ -101,7 +100,15 @@ pub(crate) struct Hub {
 
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
-    pub(crate) throttle: Throttle,
+    pub(crate) throttles: Throttles,
+    pub(crate) reorderers: Reorderers,
+    pub(crate) ports: Ports,
+    /// A path has failed since the ports were last surveyed.
+    pub(crate) ports_in_doubt: bool,
+    /// The channels that wait for the survey that is under way.
+    pub(crate) port_waiters: Option<BTreeSet<Channel>>,
+    /// How many channels have a queue pair.
+    pub(crate) channels_on_rails: usize,
     pub(crate) rails: SlotMap<RailId, Rail>,
     /// The channels that wait for the rail that is being opened.
     pub(crate) rail_waiters: Option<BTreeSet<Channel>>,
@@ -122,6 +129,8 @@ pub(crate) struct Hub {
     pub(crate) owing: Vec<Channel>,
     /// Channels with work that their provider had no room for.
     pub(crate) backlogged: Vec<Channel>,
+    /// Channels with stripes that have landed in this turn.
+    pub(crate) sorting: Vec<Channel>,
     pub(crate) timers: BTreeSet<(Instant, Channel)>,
     /// A socket has carried more than heartbeats since the last chores.
     pub(crate) sockets_used: bool,
@@ -140,12 +149,17 @@ impl Hub {
             now: host.now(),
             random: fastrand::Rng::with_seed(host.random()?),
             pool: Pool::new(budget.clone()),
+            ports: Ports::new(config.options.spread()),
             host,
             mailbox,
             config,
             epoll,
             budget,
-            throttle: Throttle::default(),
+            throttles: Throttles::default(),
+            reorderers: Reorderers::default(),
+            ports_in_doubt: false,
+            port_waiters: None,
+            channels_on_rails: 0,
             rails: SlotMap::with_key(),
             rail_waiters: None,
             peers: SlotMap::with_key(),
@@ -158,11 +172,12 @@ impl Hub {
             hot: Vec::new(),
             owing: Vec::new(),
             backlogged: Vec::new(),
+            sorting: Vec::new(),
             timers: BTreeSet::new(),
             sockets_used: false,
             undelivered: 0,
         };
-        hub.throttle.limit = hub.config.tuning.max_outstanding;
+        hub.throttles.set_limit(hub.config.tuning.max_outstanding);
         hub.watch(&*hub.mailbox, Source::Mailbox)?;
         Ok(hub)
     }
@@ -233,26 +248,45 @@ impl Hub {
         }
     }
 
+    /// Has the host's ports looked at, and `waiter` called back.
+    pub(crate) fn survey(&mut self, waiter: Option<Channel>) {
+        if self.port_waiters.is_none() {
+            let (options, cpu) = (self.config.options.clone(), rustix::thread::sched_getcpu());
+            self.ask(move |host| Mail::Surveyed(host.survey(&options, cpu)));
+        }
+        self.port_waiters.get_or_insert_default().extend(waiter);
+    }
+
     /// A seat on a rail. If there is none, one is opened, and `channel` is called back.
-    pub(crate) fn seat(&mut self, channel: Channel, local_ip: IpAddr) -> Option<Seat> {
-        if let Some(seat) = self.rails.iter().find_map(|(id, rail)| rail.seat(id, local_ip)) {
+    pub(crate) fn seat(&mut self, channel: Channel, site: Site) -> Option<Seat> {
+        if let Some(seat) = self.rails.iter().find_map(|(id, rail)| rail.seat(id, site)) {
             return Some(seat);
         }
         if self.rail_waiters.is_none() {
+            let beside =
+                self.rails.values().filter(|rail| !rail.failed && rail.site.port == site.port);
             let sizes = Sizes {
-                completions: FIRST_COMPLETIONS
-                    << (2 * self.rails.values().filter(|rail| !rail.failed).count().min(3)),
+                completions: FIRST_COMPLETIONS << (2 * beside.count().min(3)),
                 shared_receives: self.config.shared_receives,
                 cached_queues: self.config.cached_queue_pairs,
             };
-            let (host, mailbox, options) =
-                (self.host.clone(), self.mailbox.clone(), self.config.options.clone());
-            self.host.run(Box::new(move || {
-                mailbox.post(Mail::Opened(local_ip, host.open_adapter(&options, local_ip, sizes)));
-                true
-            }));
+            let (options, port) =
+                (self.config.options.clone(), self.ports.name(site.port).to_owned());
+            self.ask(move |host| {
+                Mail::Opened(site, host.open_adapter(&options, (&port, site.ip), sizes))
+            });
         }
         self.rail_waiters.get_or_insert_default().insert(channel);
         None
+    }
+
+    /// Has another thread do something that can block, and post its result.
+    fn ask(&self, job: impl Fn(&dyn Host) -> Mail + Send + 'static) {
+        let (host, mailbox) = (self.host.clone(), self.mailbox.clone());
+        let job = move || {
+            mailbox.post(job(&*host));
+            true
+        };
+        self.host.run(Urgency::Needed, Box::new(job));
     }
 }

@@ -58,4 +58,4 @@ pub use listener::{Arrival, Caller, Listener};
 pub use message::{Buffer, Msg, Slot};
 pub use slipring_fabric::View;
 pub use slipring_link::{Error as ConnectError, Key, Options, Transport};
-pub use status::{Lane, Progress, Status, Usage};
+pub use status::{Lane, PathStatus, Progress, Status, Usage};

@@ -27,6 +27,22 @@ pub enum Progress {
     Safe,
 }
 
+/// One of a channel's queue pairs, or the place for one.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PathStatus {
+    /// Our port, as in `mlx5_0:1`. It is empty until one has been chosen.
+    pub port: String,
+    /// Why it carries nothing now. After a failure this gives the first cause.
+    pub trouble: Option<String>,
+    /// The bytes of our stripes that it has delivered. A channel that has only ever had one path sends none.
+    pub sent_bytes: u64,
+    /// Those of the peer's.
+    pub received_bytes: u64,
+    /// How fast it has lately drained our stripes. That is less than it could, unless it was kept full.
+    pub bytes_per_second: f64,
+}
+
 /// The state of a channel.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -37,12 +53,16 @@ pub struct Status {
     pub lane: Option<Lane>,
     /// Why each better transport is not in use. After a failure this gives the first cause.
     pub reason: String,
-    /// Where it runs, for people: on verbs, the device, port and GID.
+    /// Where it runs, for people: on verbs, the device, port and GID of its first working path.
     pub route: String,
     /// Our end of the handshake.
     pub local_addr: Option<SocketAddr>,
     /// The peer's end of the handshake.
     pub peer_addr: Option<SocketAddr>,
+    /// Its paths through RDMA adapters.
+    pub paths: Vec<PathStatus>,
+    /// Bytes that it has sent on a path again, since the one that had them failed or fell silent.
+    pub resent_bytes: u64,
     /// How often it has changed transport.
     pub moves: u64,
     /// Messages given to it.

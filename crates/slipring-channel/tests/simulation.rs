@@ -1,4 +1,4 @@
-//! Many channels under random faults, from a seed. `cargo xtask simulate` runs other seeds.
+//! Many channels, on one lane or many, under random faults, from a seed. `cargo xtask simulate` runs other seeds.
 //!
 //! Every message is checked as it is read, and memory all along. Then the faults stop, and every channel
 //! must return to its best transport, move data with no help from a timer, and close leaving nothing.
@@ -39,16 +39,32 @@ impl Run {
         let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
         let cap = random.choice([1, 4, 64]).unwrap();
+        let (most_adapters, subnets) = (random.choice([1, 2, 3, 3]).unwrap(), random.u8(1..=3));
         for _ in 0..3 {
+            let random = &mut world.random;
+            let adapters = Vec::from_iter(
+                (0..random.u8(1..=most_adapters).max(most_adapters - 1)).map(|index| {
+                    let (mut profile, mut switch) = (profile.clone(), Switch::default());
+                    (switch.bytes_per_second, switch.delay) =
+                        (1e9, Duration::from_micros(random.u64(..100)));
+                    (profile.subnet, profile.switch) =
+                        (index % subnets, (random.u8(..4) == 0).then_some(switch));
+                    profile
+                }),
+            );
+            let (rails, queue_pairs) =
+                (random.choice([1, 2, 3, 3]).unwrap(), random.choice([1, 1, 1, 2]).unwrap());
             let config = Config::default()
-                .options(|options| options.transport(required))
+                .options(|options| {
+                    options.transport(required).rails(rails).queue_pairs(queue_pairs)
+                })
                 .memory_budget(budget)
                 .shared_receives(world.random.bool())
                 .tuning(|tuning| {
                     tuning.window_bytes(window).max_outstanding(cap).idle_after(100 * MILLISECOND)
                 })
                 .tuning(|tuning| tuning.peer_timeout(40 * SECOND).resume_timeout(40 * SECOND));
-            world.start(Some(profile.clone()), &config);
+            world.start(adapters, &config);
         }
         world.set_longest(longest);
         let channels =
@@ -65,15 +81,19 @@ impl Run {
         let (program, channel) =
             self.channels[random.usize(..self.channels.len())][random.usize(..2)];
         let program = &mut programs[program];
+        // A fault strikes all of a host's adapters, or one.
+        let adapter = random.usize(..4);
+        let inject = |fault| match adapter {
+            3 => program.process.inject(fault),
+            adapter => program.process.inject_on(adapter, fault),
+        };
         match random.u8(..32) {
-            0 => program.process.inject(Fault::LinkDown),
+            0 | 17 => inject(Fault::LinkDown),
             1..4 => program.process.inject(Fault::LinkUp),
-            4 => program
-                .process
-                .inject(random.choice([Fault::FailMidWrite, Fault::ReadEndsEarly]).unwrap()),
-            5 => program.process.inject(Fault::FailAfterDelivery),
-            6 => program.process.inject(Fault::FullAfter(random.usize(..3))),
-            7 => program.process.inject(
+            4 => inject(random.choice([Fault::FailMidWrite, Fault::ReadEndsEarly]).unwrap()),
+            5 | 18 => inject(Fault::FailAfterDelivery),
+            6 => inject(Fault::FullAfter(random.usize(..3))),
+            7 | 19 => inject(
                 random.choice([Fault::QueuePairsFatal, Fault::DeviceFatal, Fault::Hang]).unwrap(),
             ),
             8 | 9 => simulation.cut_socket(),
@@ -134,8 +154,12 @@ impl Run {
         self.world.stride = 50 * MILLISECOND;
         // Arranged faults and hung queue pairs show only under traffic, so it takes a round with none.
         for _ in 0..20 {
-            let moves =
-                |run: &Self| run.places().map(|place| run.world.status(place).moves).sum::<u64>();
+            let moves = |run: &Self| {
+                run.places()
+                    .map(|place| run.world.status(place))
+                    .map(|status| status.moves + status.resent_bytes)
+                    .sum::<u64>()
+            };
             let (before, places, best) =
                 (moves(self), Vec::from_iter(self.places()), Some(self.best));
             self.deliver(40, 60 * SECOND);

@@ -25,7 +25,7 @@ enum Command {
 }
 
 const AFTER_HELP: &str = "\
-SLIPRING_TRANSPORT, SLIPRING_KEY_FILE, SLIPRING_DEVICE and SLIPRING_GID set defaults.
+SLIPRING_TRANSPORT, SLIPRING_KEY_FILE, SLIPRING_DEVICE, SLIPRING_RAILS and SLIPRING_GID set defaults.
 The exit status is 0 on success, 1 if the run failed, and 2 for bad arguments.";
 
 fn main() -> ExitCode {

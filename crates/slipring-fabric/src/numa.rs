@@ -3,6 +3,10 @@
 //! Placement by node needs the feature `numa`, and with it libhwloc. Without the feature those
 //! calls fail with an error that says so.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{Error, Result};
@@ -31,6 +35,26 @@ pub fn pin_to_cpu(cpu: usize) -> Result<()> {
 /// Pins the calling thread to the CPUs of a NUMA node.
 pub fn pin_to_node(node: u32) -> Result<()> {
     hwloc::pin_to_node(node)
+}
+
+/// How far each NUMA node is from `cpu`, as the firmware has it: 10 is local. It is empty if the system does
+/// not say. This needs no feature.
+pub fn distances(cpu: usize) -> BTreeMap<u32, u32> {
+    distances_under(Path::new("/sys/devices/system/node"), cpu).unwrap_or_default()
+}
+
+fn distances_under(folder: &Path, cpu: usize) -> Option<BTreeMap<u32, u32>> {
+    let number =
+        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
+    let nodes: BTreeSet<u32> = fs::read_dir(folder).ok()?.flatten().filter_map(number).collect();
+    let mut folders = nodes.iter().map(|node| folder.join(format!("node{node}")));
+    let home = folders.find(|node| node.join(format!("cpu{cpu}")).exists())?;
+    let row = fs::read_to_string(home.join("distance")).ok()?;
+    nodes
+        .into_iter()
+        .zip(row.split_whitespace())
+        .map(|(node, far)| Some((node, far.parse().ok()?)))
+        .collect()
 }
 
 pub(crate) use hwloc::bind_pages;
@@ -92,5 +116,23 @@ mod hwloc {
 
     pub(crate) fn bind_pages(_: &[MaybeUninit<u8>], node: u32) -> Result<()> {
         pin_to_node(node)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distances_are_those_of_the_cpus_own_node_even_if_numbers_have_gaps() {
+        let folder = tempfile::tempdir().unwrap();
+        for (node, cpu, row) in [(0, 0, "10 21 32\n"), (2, 1, "21 10 12\n"), (10, 2, "32 12 10\n")]
+        {
+            let node = folder.path().join(format!("node{node}"));
+            fs::create_dir_all(node.join(format!("cpu{cpu}"))).unwrap();
+            fs::write(node.join("distance"), row).unwrap();
+        }
+        assert_eq!(distances_under(folder.path(), 1), Some([(0, 21), (2, 10), (10, 12)].into()));
+        assert_eq!(distances_under(folder.path(), 3), None);
     }
 }

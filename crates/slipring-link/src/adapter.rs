@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use slipring_fabric::route::{Address, GidHints, GidKind, Path};
+use slipring_fabric::route::{Address, GidHints, GidKind, Path, PortSummary};
 use slipring_fabric::{Depths, Error, QueueId, Result};
 use slipring_soft::sim;
 use slipring_verbs::cm::{self, Progress};
@@ -57,6 +57,16 @@ impl<'a> Offer<'a> {
 }
 
 impl QueueMaker {
+    /// Describes each port that `options` allow. It fails if none can be used.
+    pub fn survey(options: &Options) -> Result<Vec<PortSummary>> {
+        Port::survey(&options.verbs)
+    }
+
+    /// The GID that an offer comes from.
+    pub fn origin(offer: &[u8]) -> Result<IpAddr> {
+        Offer::read(offer).map(|offer| offer.address.gid.ip())
+    }
+
     /// Opens the adapter that `options` name, or else the one that suits `local_ip`.
     pub fn open(options: &Options, local_ip: IpAddr, sizes: Sizes) -> Result<(AnyProvider, Self)> {
         let port = Port::open(&options.verbs, Some(local_ip))?;

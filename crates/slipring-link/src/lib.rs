@@ -36,7 +36,7 @@ pub use error::{Error, Result};
 pub use key::Key;
 pub use link::Link;
 pub use listener::{Arrival, Listener, Service};
-pub use options::Options;
+pub use options::{Options, Spread};
 pub use provider::{AnyProvider, Transport};
 pub use slipring_verbs::Settings as VerbsSettings;
 pub use standby::{Call, Meeting, Standby};

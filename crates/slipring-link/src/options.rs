@@ -6,6 +6,21 @@ use slipring_verbs::Port;
 
 use crate::{Key, Result, Transport, VerbsSettings};
 
+/// How many rails a channel can have, and how many queue pairs on each.
+const WIDTHS: RangeInclusive<usize> = 1..=8;
+
+/// How far a channel spreads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Spread {
+    /// The most ports that it uses at once.
+    pub rails: usize,
+    /// Its queue pairs on each.
+    pub queue_pairs: usize,
+    /// The user has named the devices.
+    pub named: bool,
+}
+
 /// How to connect and whom to admit.
 #[derive(Debug, Clone)]
 #[must_use]
@@ -15,6 +30,8 @@ pub struct Options {
     pub(crate) timeout: Duration,
     pub(crate) verbs: VerbsSettings,
     pub(crate) send_depth: usize,
+    pub(crate) rails: Option<usize>,
+    pub(crate) queue_pairs: usize,
     pub(crate) versions: RangeInclusive<u16>,
 }
 
@@ -26,14 +43,16 @@ impl Default for Options {
             timeout: Duration::from_secs(10),
             verbs: VerbsSettings::default(),
             send_depth: 256,
+            rails: None,
+            queue_pairs: 1,
             versions: 1..=1,
         }
     }
 }
 
 impl Options {
-    /// The defaults, changed by `SLIPRING_TRANSPORT`, `SLIPRING_KEY_FILE` and the variables of
-    /// [`VerbsSettings`].
+    /// The defaults, changed by `SLIPRING_TRANSPORT`, `SLIPRING_KEY_FILE`, `SLIPRING_RAILS`,
+    /// `SLIPRING_QUEUE_PAIRS` and the variables of [`VerbsSettings`].
     pub fn from_env() -> Result<Self> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let transport = variable("SLIPRING_TRANSPORT").unwrap_or("auto".into());
@@ -45,7 +64,18 @@ impl Options {
             })?),
         };
         let key = variable("SLIPRING_KEY_FILE").map(Key::from_file).transpose()?;
-        Ok(Self { transport, key, verbs: VerbsSettings::from_env()?, ..Self::default() })
+        let count = |name: &'static str| {
+            let parsed = variable(name).map(|text| {
+                let count =
+                    text.to_string_lossy().trim().parse().ok().filter(|n| WIDTHS.contains(n));
+                count.ok_or_else(|| Error::setting(name, format_args!("{text:?}"), "from 1 to 8"))
+            });
+            parsed.transpose()
+        };
+        let (rails, queue_pairs) =
+            (count("SLIPRING_RAILS")?, count("SLIPRING_QUEUE_PAIRS")?.unwrap_or(1));
+        let verbs = VerbsSettings::from_env()?;
+        Ok(Self { transport, key, verbs, rails, queue_pairs, ..Self::default() })
     }
 
     /// Requires one transport, or with `None` takes the best that works.
@@ -78,8 +108,32 @@ impl Options {
         Self { send_depth, ..self }
     }
 
+    /// Lets a channel use up to this many ports at once, from 1 to 8. The smaller of its ends' limits holds.
+    /// The default is 2, or as many as [`VerbsSettings::device`] names if that is more. `SLIPRING_RAILS`.
+    pub fn rails(self, rails: usize) -> Self {
+        Self { rails: Some(rails), ..self }
+    }
+
+    /// Gives each channel that we connect this many queue pairs on each port, from 1 to 8. Switches can give
+    /// each another path. Default 1. `SLIPRING_QUEUE_PAIRS`.
+    pub fn queue_pairs(self, queue_pairs: usize) -> Self {
+        Self { queue_pairs, ..self }
+    }
+
+    /// What [`rails`](Self::rails), [`queue_pairs`](Self::queue_pairs) and the choice of devices come to.
+    pub fn spread(&self) -> Spread {
+        let named = self.verbs.ports().map_or(0, |ports| ports.len());
+        let rails = self.rails.unwrap_or(named.clamp(2, *WIDTHS.end()));
+        Spread { rails, queue_pairs: self.queue_pairs, named: named > 0 }
+    }
+
     pub(crate) fn depths(&self) -> Depths {
         Depths { send: self.send_depth, receive: crate::Link::RECEIVE_DEPTH }
+    }
+
+    /// What [`verbs`](Self::verbs) set.
+    pub fn verbs_settings(&self) -> &VerbsSettings {
+        &self.verbs
     }
 
     /// What [`transport`](Self::transport) set.
@@ -95,6 +149,8 @@ impl Options {
     /// Refuses at once what could never work.
     pub fn check(&self) -> Result<()> {
         Error::check_range("send_depth", self.send_depth, 2..=512)?;
+        Error::check_range("rails", self.spread().rails, WIDTHS)?;
+        Error::check_range("queue_pairs", self.queue_pairs, WIDTHS)?;
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.timeout) {
             let value = format_args!("{:?}", self.timeout);
             return Err(Error::setting("timeout", value, "from 1 ms to 1 hour").into());

@@ -86,6 +86,17 @@ fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
     Some(GidEntry { index: row.gid_index.try_into().ok()?, gid, kind, local })
 }
 
+/// Says why none of `ports` can be used.
+pub(crate) fn explain(settings: &Settings, ports: &[(String, Result<Port>)]) -> Error {
+    let lone = settings.device.is_some() && ports.len() == 1;
+    let problems = ports.iter().filter_map(|(name, port)| {
+        let error = port.as_ref().err()?;
+        Some(if lone { error.to_string() } else { format!("{name}: {error}") })
+    });
+    let text = Vec::from_iter(problems).join("; ");
+    Error::Unavailable(if text.is_empty() { "this host has no RDMA device".into() } else { text })
+}
+
 /// An active port with a chosen GID: the local end of a route.
 #[derive(Debug, Clone)]
 pub struct Port {
@@ -93,6 +104,8 @@ pub struct Port {
     number: u8,
     status: PortStatus,
     gid: GidChoice,
+    /// The address that it was asked to have.
+    wanted_ip: Option<IpAddr>,
     pub(crate) settings: Settings,
 }
 
@@ -102,37 +115,37 @@ impl Port {
     /// `reaches_peer` is a local address known to reach the peer, such as that of a TCP connection
     /// to it. The best port has that address; failing that, it is the first that is active.
     pub fn open(settings: &Settings, reaches_peer: Option<IpAddr>) -> Result<Self> {
+        let mut ports = Vec::new();
+        for (name, port) in Self::each(settings, reaches_peer)? {
+            match port {
+                Ok(port) if port.has_address(reaches_peer) => return Ok(port),
+                port => ports.push((name, port)),
+            }
+        }
+        let usable = ports.iter().find_map(|(_, port)| port.as_ref().ok());
+        usable.cloned().ok_or_else(|| explain(settings, &ports))
+    }
+
+    /// Tries each port that `settings` allow, and gives it with its name.
+    pub(crate) fn each(
+        settings: &Settings,
+        reaches_peer: Option<IpAddr>,
+    ) -> Result<impl Iterator<Item = (String, Result<Self>)>> {
         settings.check()?;
-        let (names, number) = match settings.device.as_deref().map(|d| (d, d.split_once(':'))) {
-            None => (Device::names()?, None),
-            Some((name, None)) => (vec![name.to_owned()], None),
-            Some((whole, Some((name, number)))) => {
-                let malformed = |_| Error::setting("device", whole, "like mlx5_0 or mlx5_0:1");
-                (vec![name.to_owned()], Some(number.parse::<u8>().map_err(malformed)?))
-            }
-        };
-        let (mut first, mut problems) = (None, Vec::new());
-        for name in &names {
-            let ports = match Device::open(name) {
-                Ok(device) => number
-                    .map_or(1..=device.limits().port_count, |number| number..=number)
-                    .map(|number| Self::on(&device, number, settings, reaches_peer))
-                    .collect(),
-                Err(error) => vec![Err(error)],
-            };
-            for port in ports {
-                match port {
-                    Ok(port) if port.has_address(reaches_peer) => return Ok(port),
-                    Ok(port) => drop(first.get_or_insert(port)),
-                    Err(error) if settings.device.is_some() => problems.push(error.to_string()),
-                    Err(error) => problems.push(format!("{name}: {error}")),
-                }
-            }
+        let mut wanted = settings.ports()?;
+        if wanted.is_empty() {
+            wanted.extend(Device::names()?.into_iter().map(|name| (name, None)));
         }
-        if problems.is_empty() {
-            problems.push("this host has no RDMA device".into());
-        }
-        first.ok_or_else(|| Error::Unavailable(problems.join("; ")))
+        Ok(wanted.into_iter().flat_map(move |(name, number)| {
+            let device = Device::open(&name);
+            let count = device.as_ref().map_or(1, |device| device.limits().port_count);
+            number.map_or(1..=count, |number| number..=number).map(move |number| {
+                let device = device.as_ref().map_err(Error::clone);
+                let port =
+                    device.and_then(|device| Self::on(device, number, settings, reaches_peer));
+                (format!("{name}:{number}"), port)
+            })
+        }))
     }
 
     fn on(device: &Device, number: u8, settings: &Settings, ip: Option<IpAddr>) -> Result<Self> {
@@ -142,12 +155,19 @@ impl Port {
         }
         let hints = GidHints { index: settings.gid_index_of(device.name()), reaches_peer: ip };
         let gid = choose_gid(&device.gid_table(number)?, hints)?;
-        Ok(Self { device: device.clone(), number, status, gid, settings: settings.clone() })
+        Ok(Self {
+            device: device.clone(),
+            number,
+            status,
+            gid,
+            wanted_ip: ip,
+            settings: settings.clone(),
+        })
     }
 
     /// The same port as it is now. Its GID table and MTU can change when its link flaps.
     pub(crate) fn reopen(&self) -> Result<Self> {
-        Self::on(&self.device, self.number, &self.settings, Some(self.gid.entry.gid.ip()))
+        Self::on(&self.device, self.number, &self.settings, self.wanted_ip)
     }
 
     /// The same port, on a context that no other handle shares.

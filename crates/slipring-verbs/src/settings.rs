@@ -66,7 +66,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Uses this device, as `mlx5_0` or with a port as `mlx5_0:2`. `SLIPRING_DEVICE`.
+    /// Uses this device, as `mlx5_0` or with a port as `mlx5_0:2`, or those of a list such as
+    /// `mlx5_0,mlx5_3`. `SLIPRING_DEVICE`.
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
     }
@@ -116,6 +117,31 @@ impl Settings {
         Self { rdma_cm, ..self }
     }
 
+    /// The devices that [`device`](Self::device) has named, each with its port if it was given one.
+    pub fn ports(&self) -> Result<Vec<(String, Option<u8>)>> {
+        let Some(list) = &self.device else { return Ok(Vec::new()) };
+        let malformed = || {
+            Error::setting(
+                "device",
+                format_args!("{list:?}"),
+                "like mlx5_0, mlx5_0:1 or mlx5_0,mlx5_1",
+            )
+        };
+        let mut ports = Vec::new();
+        for item in list.split(',') {
+            let (name, number) =
+                item.split_once(':').map_or((item, None), |(name, n)| (name, Some(n)));
+            let number = number.map(|text| text.trim().parse().map_err(|_| malformed()));
+            let port = (name.trim().to_owned(), number.transpose()?);
+            if port.0.is_empty() {
+                return Err(malformed());
+            } else if !ports.contains(&port) {
+                ports.push(port);
+            }
+        }
+        Ok(ports)
+    }
+
     pub(crate) fn gid_index_of(&self, device: &str) -> Option<u8> {
         let latest = |wanted: Option<&str>| {
             self.gid_indexes.iter().rfind(|(name, _)| name.as_deref() == wanted)
@@ -131,7 +157,7 @@ impl Settings {
             let allowed = "a power of two from 256 to 4096";
             return Err(Error::setting("max_mtu_bytes", self.max_mtu_bytes, allowed));
         }
-        Ok(())
+        self.ports().map(drop)
     }
 }
 
@@ -153,6 +179,16 @@ mod tests {
         let indexes = ["mlx5_0", "mlx5_1", "mlx5_2"].map(|name| settings.gid_index_of(name));
         assert_eq!(indexes, [Some(3), Some(7), Some(1)]);
         assert_eq!(with("SLIPRING_GID", "").unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn devices_can_be_listed_with_or_without_ports() {
+        let ports = |list| with("SLIPRING_DEVICE", list).unwrap().ports();
+        let expected = [("mlx5_0".into(), Some(2)), ("mlx5_3".into(), None)];
+        assert_eq!(ports("mlx5_0:2, mlx5_3,mlx5_3").unwrap(), expected);
+        for list in ["mlx5_0,", "mlx5_0:x", ":1"] {
+            assert!(ports(list).unwrap_err().to_string().contains(list));
+        }
     }
 
     #[test]

@@ -95,6 +95,31 @@ fn port_with_the_address_that_reaches_the_peer_is_preferred() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn survey_gives_each_port_a_subnet_and_keeps_a_misspelt_name() {
+    let (port, ports) = (port(), Port::survey(&Settings::default()).unwrap());
+    let name = format!("{}:{}", port.device().name(), port.number());
+    let subnet = ports.iter().find(|summary| summary.name == name).unwrap().subnets[0];
+    assert!(subnet.ip == port.gid().entry.gid.ip() && subnet.prefix <= 127, "{subnet:?}");
+    let named = Port::survey(&Settings::default().device(format!("mxl5_0,{name}"))).unwrap();
+    let usable = named.iter().map(|summary| (&*summary.name, !summary.subnets.is_empty()));
+    assert_eq!(Vec::from_iter(usable), [("mxl5_0:1", false), (&*name, true)]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn queue_pairs_on_one_adapter_differ_in_flow_label() {
+    let mut hosts = [(); 2].map(|()| Host::with(|settings| settings));
+    let queues = (0..8).flat_map(|_| connect(hosts.each_mut().map(Host::queue)));
+    let labels: std::collections::BTreeSet<_> =
+        queues.map(|queue| queue.terms().unwrap().flow_label).collect();
+    assert!(
+        labels.len() == 16 && labels.iter().all(|label| (1..1 << 14).contains(label)),
+        "{labels:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn unequal_mtus_settle_on_the_smaller_and_carry_every_size_both_ways() {
     let mut hosts = [4096, 1024].map(|mtu| Host::with(|settings| settings.max_mtu_bytes(mtu)));
     let mut queues = connect(hosts.each_mut().map(Host::queue));

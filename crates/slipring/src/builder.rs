@@ -38,6 +38,8 @@ use crate::{Key, Listener, Stream, Transport};
 pub struct Builder {
     transport: Option<Option<Transport>>,
     device: Option<String>,
+    rails: Option<usize>,
+    queue_pairs: Option<usize>,
     key: Option<Key>,
     traffic_class: Option<u8>,
     connect_timeout: Option<Duration>,
@@ -65,9 +67,20 @@ impl Builder {
         Self { transport: Some(transport.into()), ..self }
     }
 
-    /// Uses this adapter, such as `mlx5_0`, or with a port `mlx5_0:2`.
+    /// Uses this adapter, such as `mlx5_0`, or with a port `mlx5_0:2`, or those of a list such as `mlx5_0,mlx5_3`.
     pub fn device(self, device: impl Into<String>) -> Self {
         Self { device: Some(device.into()), ..self }
+    }
+
+    /// Lets a stream use up to this many ports at once, from 1 to 8. The default is 2, or as many as
+    /// [`device`](Self::device) names if that is more.
+    pub fn rails(self, rails: usize) -> Self {
+        Self { rails: Some(rails), ..self }
+    }
+
+    /// Gives each stream that we connect this many queue pairs on each port, from 1 to 8. Default 1.
+    pub fn queue_pairs(self, queue_pairs: usize) -> Self {
+        Self { queue_pairs: Some(queue_pairs), ..self }
     }
 
     /// Admits only peers that hold `key`. Make it once and clone it, so that streams can share buffers.
@@ -153,6 +166,8 @@ impl Builder {
             set(verbs, self.traffic_class, |verbs, class| verbs.traffic_class(class))
         });
         let options = set(options, self.transport, Options::transport);
+        let options = set(options, self.rails, Options::rails);
+        let options = set(options, self.queue_pairs, Options::queue_pairs);
         let options = set(options, self.key.clone(), Options::key);
         let options = set(options, self.connect_timeout, Options::timeout);
         let config = set(Config::default(), self.memory_budget, Config::memory_budget)

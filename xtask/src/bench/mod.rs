@@ -12,11 +12,14 @@ use contender::{ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
 use table::{Table, compare};
 
 use crate::packages;
-use crate::shell::{Run, build_release, command, quote};
+use crate::shell::{Run, build_release, cargo, command, quote};
 use crate::vm::Guests;
 
 pub(crate) const ROUNDS: usize = 9;
 const EMULATED: &str = "\nSoft-RoCE on an emulated CPU: only ratios and counts mean anything.";
+
+/// The peers use one port, so we do too.
+const ONE_RAIL: &str = "SLIPRING_RAILS=1";
 
 /// The paper's ring: 128 slots of one message, α = 32, β = 16, γ = 32.
 const PAPER: [&str; 4] =
@@ -32,6 +35,8 @@ enum Part {
     Verbs,
     /// Remote memory, on shared memory and on an adapter.
     Remote,
+    /// Reordering, LEFT's experiment, and two rails on the simulator and between guests.
+    Rails,
     /// The far file system and paging, always in a guest.
     Far,
 }
@@ -74,16 +79,32 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if wanted(Part::Remote) {
         remote(arguments.on_device, arguments.rounds, cpus)?;
     }
+    if wanted(Part::Rails) {
+        rails(arguments.rounds.div_ceil(3))?;
+    }
     if wanted(Part::Far) {
         crate::far::bench()?;
     }
     Ok(())
 }
 
+fn rails(rounds: usize) -> Result<()> {
+    cargo("bench --package slipring-reorder-benches --bench per_packet").run()?;
+    cargo("run --release --package slipring-reorder-benches").run()?;
+    scenarios(
+        &build_release("channels", "--package slipring-benches")?.with_file_name(""),
+        &["rails"],
+    )?;
+    let program = quote(build_release("two-rails", "--package slipring-tests")?);
+    println!("{EMULATED}");
+    crate::two_rails(&program, &format!("rates {rounds}"), 300 * rounds as u32 + 100)?;
+    crate::two_rails(&program, "flaps 20", 1200)
+}
+
 fn remote(on_device: bool, rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
     let services = quote(build_release("services", "--package slipring-benches")?);
     command("sh -c").arg(format!("{services} remote-shm {} {near} {far}", 3 * rounds)).run()?;
-    let script = format!("{services} remote-verbs {rounds}");
+    let script = format!("{ONE_RAIL} {services} remote-verbs {rounds}");
     if on_device {
         return command("sh -c").arg(script).run();
     }
@@ -96,12 +117,15 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     let programs = crate::slipring()?.with_file_name("");
     build_release("channels", "--package slipring-benches")?;
     build_release("ibverbs-peer", "--package slipring-benches --features ibverbs")?;
+    let script = format!(
+        "{ONE_RAIL} {} measure-verbs {} {rounds}",
+        quote(std::env::current_exe()?),
+        quote(programs)
+    );
     if on_device {
-        return measure_verbs(&programs, rounds);
+        return command("sh -c").arg(script).run();
     }
     println!("{EMULATED}");
-    let script =
-        format!("{} measure-verbs {} {rounds}", quote(std::env::current_exe()?), quote(programs));
     Guests { count: 1, seconds: 250 * rounds as u32 + 1500 }.run(&script)
 }
 

@@ -9,17 +9,17 @@ use slipring_channel::{Config, Context, Event};
 const MESSAGE_BYTES: usize = 256 << 10;
 const STEP: Duration = Duration::from_micros(2);
 
-/// Lets all that can happen now happen, and then a little time pass. Returns the receiver's events.
-fn step(
+/// Lets all that can happen now happen, and then `time` pass. Returns the receiver's events.
+pub(crate) fn step(
     simulation: &Simulation,
-    receiver: &mut Context,
-    senders: &mut Context,
+    [receiver, senders]: [&mut Context; 2],
+    time: Duration,
 ) -> Result<Vec<Event>> {
     while simulation.step() {}
     while senders.poll()?.is_some() {}
     let events = std::iter::from_fn(|| receiver.poll().transpose()).collect::<Result<_, _>>()?;
     while simulation.network().step() {}
-    simulation.advance(STEP);
+    simulation.advance(time);
     Ok(events)
 }
 
@@ -37,13 +37,13 @@ fn incast(count: usize, cap: usize) -> Result<(f64, u64)> {
         .iter()
         .any(|&channel| senders.status(channel).is_ok_and(|status| status.transport.is_none()))
     {
-        step(&simulation, &mut receiver, &mut senders)?;
+        step(&simulation, [&mut receiver, &mut senders], STEP)?;
     }
 
     let (started, mut received) = (simulation.network().now(), 0);
     channels.iter().try_for_each(|&channel| senders.try_send(channel, &[7; MESSAGE_BYTES]))?;
     while received < count {
-        for event in step(&simulation, &mut receiver, &mut senders)? {
+        for event in step(&simulation, [&mut receiver, &mut senders], STEP)? {
             if let Ok(Some(message)) = receiver.try_recv(event.channel()) {
                 ensure!(message.to_vec() == [7; MESSAGE_BYTES], "a message is wrong");
                 received += 1;

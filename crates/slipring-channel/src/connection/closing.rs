@@ -128,7 +128,8 @@ impl Connection {
         }
         self.life.released |= !self.tie.awaited && !self.life.announced;
         self.life.fate = Some(cause);
-        (self.upgrade, self.resume) = (None, None);
+        self.resume = None;
+        self.stop_upgrading(hub);
         self.note_arrivals(hub);
         self.report(Event::Closed(self.id), hub);
         self.stir(hub);
@@ -137,7 +138,9 @@ impl Connection {
     /// Frees all but the messages that can still be read. A `clean` queue pair can be used again.
     pub(crate) fn end(&mut self, cause: Error, clean: bool, hub: &mut Hub) {
         self.seal_fate(cause, hub);
-        self.close_rdma(clean, hub);
+        (0..self.paths.len()).for_each(|index| self.close_rdma(index, clean, hub));
+        self.upgrade = None;
+        self.stop_striping(hub);
         self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
         self.shm.take().into_iter().for_each(|lane| hub.unwatch(&lane));
         (self.draft, self.chunk) = (Draft::default(), Chunk::default());

@@ -4,12 +4,11 @@
 //! tag. So it needs no listener, and is resumed with its principal. On each socket the client offers it, and
 //! the server accepts. A server that wants one asks for that offer.
 
-use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use slipring_soft::shm::{HalfPipe, Socket};
 
-use super::{Connection, Upgrade};
+use super::Connection;
 use crate::hub::{Errand, Hub, Source};
 use crate::lane::ShmLane;
 use crate::protocol::frame::Frame;
@@ -49,7 +48,7 @@ impl Connection {
         companion.kin.pipe = proposal.transpose()?.map(Box::new);
         (companion.kin.principal, companion.tie) = (Some(self.id), self.tie.for_companion());
         (companion.tcp_allowed, companion.held[0]) = (self.tcp_allowed, self.held[0]);
-        companion.upgrade = self.upgrade.as_ref().map(|_| Box::new(Upgrade::new(hub.now)));
+        companion.upgrade = self.upgrade.as_ref().map(|_| Box::default());
         companion.peer = hub.join_peer(self.tie.incarnation, id);
         self.kin.has_companion = true;
         Ok(companion)
@@ -165,10 +164,6 @@ impl Connection {
     pub(crate) fn check_connected(&self) -> Result<()> {
         self.check_alive()?;
         self.life.announced.then_some(()).ok_or(Error::WouldBlock)
-    }
-
-    pub(crate) fn local_ip(&self) -> IpAddr {
-        self.tie.local_addr.map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
     }
 
     pub(crate) fn shm_socket(&mut self) -> Option<&mut Socket> {

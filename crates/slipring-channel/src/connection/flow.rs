@@ -2,7 +2,6 @@
 
 use super::{Connection, Route};
 use crate::hub::Hub;
-use crate::lane::Load;
 use crate::memory::Chunk;
 use crate::protocol::frame::Frame;
 use crate::protocol::{Draft, RECORD_HEADER};
@@ -65,7 +64,7 @@ impl Connection {
         let route = sends.then_some(self.route);
         let owed = self.inbox.owed_bytes();
         let due = owed >= self.ack_bytes(hub) || owed > 0 && self.marks.acks_due;
-        let fast_acks = wanted == Route::Fast && self.has_fast_lane();
+        let fast_acks = wanted != Route::Socket && self.has_fast_lane();
 
         if let Some(lane) = &mut self.shm {
             if route == Some(Route::Fast) {
@@ -81,8 +80,8 @@ impl Connection {
             if sends && self.marks.hot {
                 self.open_in_ring(RECORD_HEADER);
             }
-        } else if self.rdma.is_some() {
-            self.transmit_rdma(route == Some(Route::Fast), due && fast_acks, hub);
+        } else if !self.paths.is_empty() {
+            self.transmit_rdma(sends, due && fast_acks, hub);
         }
         let data = route == Some(Route::Socket) && self.outbox.unsent_bytes() > 0;
         if data
@@ -92,7 +91,7 @@ impl Connection {
             self.transmit_socket(data, data || due && !fast_acks, hub)?;
         }
 
-        if self.inbox.owed_bytes() == 0 {
+        if !self.owes_anything() {
             self.marks.acks_due = false;
         } else if !self.marks.acks_due && !std::mem::replace(&mut self.marks.owing, true) {
             hub.owing.push(self.id);
@@ -110,20 +109,9 @@ impl Connection {
         }
     }
 
-    fn transmit_rdma(&mut self, data: bool, acks_due: bool, hub: &mut Hub) {
-        let Some(lane) = &mut self.rdma else { return };
-        let outbox = (data && lane.is_proven()).then_some(&mut self.outbox);
-        let load =
-            Load { outbox, inbox: &mut self.inbox, window_bytes: hub.window_bytes(), acks_due };
-        if let Err(error) = lane.transmit(load, &mut hub.rails[lane.seat.rail], &mut hub.throttle) {
-            return self.lose_rdma(&error.to_string(), hub);
-        }
-        if lane.is_backlogged() && !std::mem::replace(&mut self.marks.backlogged, true) {
-            hub.backlogged.push(self.id);
-        }
-        if lane.is_working() {
-            self.plan_review(hub);
-        }
+    #[inline]
+    fn owes_anything(&self) -> bool {
+        self.inbox.owed_bytes() > 0 || self.untold_bytes() > 0
     }
 
     fn transmit_socket(&mut self, data: bool, acks: bool, hub: &mut Hub) -> Result<()> {
@@ -143,7 +131,7 @@ impl Connection {
     /// Sends acknowledgements that found nothing to ride on.
     pub(crate) fn pay_acks(&mut self, hub: &mut Hub) {
         self.marks.owing = false;
-        if self.inbox.owed_bytes() > 0 {
+        if self.owes_anything() {
             self.marks.acks_due = true;
             self.mark_dirty(hub);
         }
@@ -163,19 +151,20 @@ impl Connection {
         }
     }
 
-    /// Has the queue pair probe its peer. Returns whether there is one.
-    pub(crate) fn probe(&mut self, hub: &mut Hub) -> bool {
+    /// Has each queue pair probe its peer.
+    pub(crate) fn probe(&mut self, hub: &mut Hub) {
         self.mark_dirty(hub);
-        self.rdma.as_mut().map(|lane| lane.probe()).is_some()
+        self.lanes_mut().for_each(|lane| lane.probe());
     }
 
     /// Looks for stuck work, and gives back what a quiet channel does not need.
     pub(super) fn review(&mut self, hub: &mut Hub) {
         let patience = hub.config.tuning.peer_timeout / 2;
-        if let Some(Err(error)) =
-            self.rdma.as_mut().map(|lane| lane.check_progress(hub.now, patience))
-        {
-            self.lose_rdma(&error.to_string(), hub);
+        for index in 0..self.paths.len() {
+            let lane = self.paths[index].lane.as_mut();
+            if let Some(Err(error)) = lane.map(|lane| lane.check_progress(hub.now, patience)) {
+                self.lose_rdma(index, &error.to_string(), hub);
+            }
         }
         let waits_on_socket = self.route == Route::Socket && self.outbox.unacknowledged_bytes() > 0;
         if waits_on_socket {
@@ -188,12 +177,14 @@ impl Connection {
             self.inbox.shrink();
             self.outbox.shrink();
             self.socket.iter_mut().for_each(|socket| socket.shrink());
-            self.rdma.iter_mut().for_each(|lane| lane.shrink());
+            self.lanes_mut().for_each(|lane| lane.shrink());
+            self.spray.iter_mut().for_each(|spray| spray.shrink());
+            self.sorter.iter_mut().for_each(|sorter| sorter.shrink(self.inbox.landed()));
             let small = self.shm.as_mut().is_none_or(|lane| lane.shrink(self.outbox.acks()));
             again = !small || self.inbox.unread_bytes() > 0;
             self.mark_dirty(hub);
         }
-        if again || waits_on_socket || self.rdma.as_ref().is_some_and(|lane| lane.is_working()) {
+        if again || waits_on_socket || self.lanes().any(|lane| lane.is_working()) {
             self.plan_review(hub);
         }
     }

@@ -4,6 +4,7 @@ use slipring_fabric::Event as Completion;
 
 use super::Connection;
 use crate::hub::Hub;
+use crate::lane::{RailId, Sink};
 use crate::protocol::Acks;
 use crate::protocol::packet::PACKET_BYTES;
 use crate::{Error, Event, Result};
@@ -14,7 +15,7 @@ impl Connection {
         if self.outbox.acknowledge(acks)? && self.reports_acks {
             self.report(Event::Acknowledged(self.id), hub);
         }
-        if let Some(lane) = &mut self.rdma {
+        if let Some(lane) = self.paths.first_mut().and_then(|path| path.lane.as_mut()) {
             lane.acknowledge(self.outbox.acks().landed.get());
         }
         self.note_room(hub);
@@ -104,43 +105,71 @@ impl Connection {
         }
     }
 
-    /// Handles an event of the queue pair. For a shared receive, `buffer` already holds the packet.
+    /// Handles an event of a queue pair. For a shared receive, `buffer` already holds the packet.
     pub(crate) fn handle_completion(
         &mut self,
+        id: RailId,
         completion: Completion,
         buffer: &mut [u8],
         hub: &mut Hub,
     ) {
-        let Some(lane) = &mut self.rdma else { return };
-        let was_proven = lane.is_proven();
+        let lanes = self.paths.iter_mut().map(|path| path.lane.as_mut());
+        let mut lanes = lanes.enumerate().filter_map(|(index, lane)| Some((index, lane?)));
+        let Some((index, lane)) = lanes.find(|(_, lane)| lane.is_at(id, completion.queue())) else {
+            return;
+        };
+        let (rail, was_proven, was_doubted) = (&mut hub.rails[id], lane.is_proven(), lane.doubted);
+        let (inbox, mut words) = (&mut self.inbox, None);
         let result = match completion {
             Completion::Completed { token, .. } => {
-                lane.complete(token, &mut self.inbox, &mut hub.throttle);
+                let plain = index == 0 && self.sorter.is_none();
+                lane.complete(token, plain.then_some(inbox), hub.throttles.of(rail.site.port));
+                lane.doubted = false;
                 Ok(())
             }
             Completion::Received { .. } if self.life.fate.is_some() => Ok(()),
             Completion::Received { token, len, .. } => {
-                let (rail, packet) =
-                    (&mut hub.rails[lane.seat.rail], &mut buffer[..len.min(PACKET_BYTES)]);
-                let acks = lane
+                let packet = &mut buffer[..len.min(PACKET_BYTES)];
+                let sink = Sink {
+                    inbox,
+                    sorter: &mut self.sorter,
+                    pool: &mut hub.pool,
+                    is_first: index == 0,
+                };
+                let received = lane
                     .collect(token, packet, rail)
-                    .and_then(|()| lane.receive(packet, &mut self.inbox, rail, &mut hub.pool));
-                acks.and_then(|acks| self.take_acks(acks, hub))
+                    .and_then(|()| lane.receive(packet, sink, rail));
+                received.map(|received| words = Some(received))
             }
             Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
                 Err(slipring_fabric::Error::from(cause).into())
             }
         };
+        let (proven, trusted) = (!was_proven && lane.is_proven(), was_doubted && !lane.doubted);
+        let result = result.and_then(|()| {
+            let Some((acks, taken)) = words else { return Ok(()) };
+            self.take_acks(acks, hub)?;
+            taken.map_or(Ok(()), |count| self.handle_taken(index, count, hub))
+        });
+        let landed = result.is_ok() && self.collect_stripes(index, hub);
         // A completion shows only that the peer's adapter answers.
-        if matches!(completion, Completion::Received { .. }) || self.inbox.landed() > self.noted {
+        if matches!(completion, Completion::Received { .. })
+            || landed
+            || self.inbox.landed() > self.noted
+        {
             self.note_input(hub);
         }
         self.mark_dirty(hub);
         match result {
-            Ok(()) if !was_proven && self.has_fast_lane() => self.prove_rdma(hub),
-            Ok(()) => {}
+            Ok(()) if proven && self.life.fate.is_none() => self.prove_rdma(index, hub),
+            Ok(()) => {
+                let hand = self.spray.as_mut().and_then(|spray| spray.hand_mut(index));
+                if hand.is_some_and(|hand| std::mem::take(&mut hand.stalled)) || trusted {
+                    self.stir(hub);
+                }
+            }
             Err(error @ Error::Protocol(_)) => self.fail(error, hub),
-            Err(error) => self.lose_rdma(&error.to_string(), hub),
+            Err(error) => self.lose_rdma(index, &error.to_string(), hub),
         }
     }
 }

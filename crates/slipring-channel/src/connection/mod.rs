@@ -1,35 +1,41 @@
 //! One channel: its two streams, and the lanes that carry them.
 //!
-//! It always has a socket, or is replacing one. Beside that it may have a *fast* lane, in shared memory
-//! or on a queue pair. It takes data from every lane, but sends on one. To change lanes by choice it
-//! waits until all is acknowledged. When it loses the lane, it sends again what is not.
+//! It always has a socket, or is replacing one. Beside that it may have *fast* lanes: one in shared memory,
+//! or a queue pair on each of its *paths*. It takes data from every lane, but sends by one route. To change
+//! routes by choice it waits until all is acknowledged. When it loses a lane, it sends again what is not.
 
+mod attempt;
 mod closing;
 mod companion;
 mod flow;
 mod input;
 mod messages;
+mod paths;
 mod standby;
-mod upgrade;
+mod striping;
 
 use std::time::Instant;
 
 pub(crate) use companion::AdapterUse;
 use companion::Kin;
+pub(crate) use paths::Beside;
+use paths::{Path, Upgrade};
 use standby::{Resume, Tie};
-use upgrade::Upgrade;
 
 use crate::hub::{Hub, PeerId};
-use crate::lane::{RdmaLane, ShmLane, SocketLane};
+use crate::lane::{ShmLane, SocketLane};
 use crate::memory::Chunk;
-use crate::protocol::{Draft, Inbox, Outbox};
+use crate::protocol::{Draft, Inbox, Outbox, Sorter, Spray};
 use crate::{Channel, Error, Event, Lane, Progress, Result, Status, Transport};
 
-/// The lane that a channel sends on.
+/// How a channel sends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Route {
     Socket,
+    /// On shared memory, or on the first path.
     Fast,
+    /// On all paths, once any other than the first has been proven.
+    Striped,
 }
 
 /// The lists of the hub that a channel is on, and what it waits to be told.
@@ -39,6 +45,7 @@ struct Marks {
     hot: bool,
     owing: bool,
     backlogged: bool,
+    sorting: bool,
     /// Its acknowledgements have waited long enough.
     acks_due: bool,
     wants_room: bool,
@@ -88,7 +95,10 @@ pub(crate) struct Connection {
 
     socket: Option<SocketLane>,
     shm: Option<ShmLane>,
-    rdma: Option<Box<RdmaLane>>,
+    paths: Vec<Path>,
+    /// Present once we, and the peer, send stripes.
+    spray: Option<Box<Spray>>,
+    sorter: Option<Box<Sorter>>,
     /// Absent if there will never be a queue pair.
     upgrade: Option<Box<Upgrade>>,
     route: Route,
@@ -124,7 +134,9 @@ impl Connection {
             reports_acks: false,
             socket: None,
             shm: None,
-            rdma: None,
+            paths: Vec::new(),
+            spray: None,
+            sorter: None,
             upgrade: None,
             route: Route::Socket,
             tcp_allowed: true,
@@ -188,26 +200,24 @@ impl Connection {
 
     #[inline]
     fn has_fast_lane(&self) -> bool {
-        self.shm.is_some() || self.rdma.as_ref().is_some_and(|lane| lane.is_proven())
+        self.shm.is_some() || self.upgrade.as_ref().is_some_and(|upgrade| upgrade.proven > 0)
     }
 
     #[inline]
     fn wanted_route(&self) -> Route {
         if !self.tcp_allowed || self.held == [false; 2] && self.has_fast_lane() {
-            Route::Fast
+            if self.spray.is_none() { Route::Fast } else { Route::Striped }
         } else {
             Route::Socket
         }
     }
 
     fn transport(&self, hub: &Hub) -> Option<Transport> {
-        match (self.route, &self.rdma) {
+        match (self.route, self.paths.iter().find_map(Path::proven)) {
             _ if !self.life.announced => None,
             (Route::Socket, _) => Some(Transport::Tcp),
-            (Route::Fast, Some(lane)) if lane.is_proven() => {
-                Some(hub.rails[lane.seat.rail].domain.provider().transport())
-            }
-            (Route::Fast, _) => self.shm.as_ref().map(|_| Transport::Shm),
+            (_, Some(lane)) => Some(hub.rails[lane.seat.rail].domain.provider().transport()),
+            (_, None) => self.shm.as_ref().map(|_| Transport::Shm),
         }
     }
 
@@ -241,7 +251,7 @@ impl Connection {
     }
 
     fn reason(&self) -> String {
-        let cause = self.upgrade.as_ref().and_then(|upgrade| upgrade.first_cause.as_ref());
+        let cause = self.first_cause().filter(|_| self.life.fate.is_none());
         let verbs = cause.filter(|_| !self.has_fast_lane()).map(|cause| format!("verbs: {cause}"));
         let held = match self.held {
             [true, _] => Some("it is held on TCP".into()),
@@ -263,7 +273,10 @@ impl Connection {
             return Ok(Progress::Safe);
         }
         self.check_alive()?;
-        let held_up = self.marks.backlogged || self.socket.as_ref().is_none_or(|s| s.congested);
+        let held_up = self.marks.backlogged
+            || self.route == Route::Striped
+                && self.spray.as_ref().is_some_and(|spray| spray.has_unsent())
+            || self.socket.as_ref().is_none_or(|s| s.congested);
         Ok(if self.draft.messages() > 0 || self.outbox.unsent_bytes() > 0 {
             Progress::Unsent
         } else if self.shm.is_some() && self.route == Route::Fast {
@@ -280,14 +293,19 @@ impl Connection {
         self.life.released && matches!(self.progress(), Ok(Progress::Unsent | Progress::Sent))
     }
 
-    pub(crate) fn status(&self) -> Status {
-        let (lane, route) = match (self.shown, &self.rdma) {
+    pub(crate) fn status(&self, hub: &Hub) -> Status {
+        let (lane, route) = match (self.shown, self.paths.iter().find_map(Path::proven)) {
             (None, _) => (None, ""),
             (Some(Transport::Tcp), _) => (Some(Lane::Socket), "the handshake's socket"),
             (Some(Transport::Shm), _) => (Some(Lane::Ring), "sealed memfd"),
-            (_, Some(lane)) => {
-                (Some(if lane.has_ring() { Lane::Ring } else { Lane::SendReceive }), &*lane.route)
-            }
+            (_, Some(lane)) => (
+                Some(if self.lanes().any(|lane| lane.has_ring()) {
+                    Lane::Ring
+                } else {
+                    Lane::SendReceive
+                }),
+                &*lane.route,
+            ),
             (_, None) => (None, ""),
         };
         Status {
@@ -297,6 +315,8 @@ impl Connection {
             route: route.into(),
             local_addr: self.tie.local_addr,
             peer_addr: self.tie.peer_addr,
+            paths: self.path_statuses(hub),
+            resent_bytes: self.spray.as_ref().map_or(0, |spray| spray.resent_bytes),
             moves: self.moves,
             sent: self.outbox.counts().0 + self.draft.messages(),
             acknowledged: self.acknowledged(),

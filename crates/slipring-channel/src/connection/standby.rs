@@ -11,7 +11,7 @@ use slipring_link::Call;
 use slotmap::Key;
 use zerocopy::IntoBytes;
 
-use super::{Connection, Route, Upgrade};
+use super::{Connection, Route};
 use crate::host::{Dial, Guest};
 use crate::hub::{Errand, Hub, Source};
 use crate::lane::{ShmLane, SocketLane, unanswered_for};
@@ -115,7 +115,7 @@ impl Connection {
         self.peer = hub.join_peer(standby.peer_incarnation, self.id);
         self.tcp_allowed = standby.tcp;
         self.held[0] &= standby.tcp;
-        self.upgrade = standby.rdma.then(|| Box::new(Upgrade::new(hub.now)));
+        self.upgrade = standby.rdma.then(Box::default);
         // From here on heartbeats show whether the peer is there, and it may be slow to poll.
         self.life.deadline.take_if(|_| !self.life.released && !self.life.hurried);
         if let Some(pipe) = standby.pipe.take() {
@@ -159,7 +159,7 @@ impl Connection {
         }
         self.call_for_companion(hub);
         if self.upgrade.is_some() {
-            self.continue_upgrade(resumed, hub)
+            self.continue_upgrade(hub)
         } else {
             self.announce(hub)
         }
@@ -287,13 +287,11 @@ impl Connection {
                 Frame::Companion(offered) => {
                     hub.errands.push_back((self.id, Errand::Greet(offered)))
                 }
-                Frame::Offer { generation, token, offer } => {
-                    self.handle_offer(generation, token, offer, hub)?
+                Frame::Offer { id, insists, token, offer } => {
+                    self.handle_offer(id, (insists, token), offer, hub)?
                 }
-                Frame::Ready { generation } => self.handle_ready(generation),
-                Frame::Down { generation, reason } => {
-                    self.handle_down(generation, &frame::text(reason), hub)
-                }
+                Frame::Ready(id) => self.handle_ready(id),
+                Frame::Down { id, reason } => self.handle_down(id, &frame::text(reason), hub),
             }
         }
         Ok(())

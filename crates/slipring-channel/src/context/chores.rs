@@ -12,6 +12,7 @@ use super::Core;
 use crate::connection::Connection;
 use crate::host::{Alarm, HEARTBEAT, lock};
 use crate::hub::{Hub, PeerId, Source};
+use crate::protocol::Throttle;
 use crate::{Error, Result};
 
 /// Turns between two readings of the precise clock.
@@ -29,6 +30,10 @@ const SWEEP: Duration = Duration::from_millis(10);
 /// A rail with no lanes, and its cached queue pairs, go after this many ticks.
 const RAIL_IDLE_TICKS: u32 = 10;
 
+/// How soon the ports are surveyed again after a path has failed, and while one has never been seen to work.
+const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
+const SURVEY_DORMANT: Duration = Duration::from_secs(20);
+
 #[derive(Debug)]
 pub(super) struct Clock {
     alarm: Alarm,
@@ -45,6 +50,7 @@ pub(super) struct Clock {
     looked_at: Instant,
     swept_at: Instant,
     ticked_at: Instant,
+    surveyed_at: Instant,
 }
 
 impl Clock {
@@ -66,6 +72,7 @@ impl Clock {
             looked_at: hub.now,
             swept_at: hub.now,
             ticked_at: hub.now,
+            surveyed_at: hub.now,
         })
     }
 
@@ -136,7 +143,7 @@ impl Core {
         }
         clock.sockets_hot_until.take_if(|time| *time <= hub.now);
 
-        let polled = hub.hot.len() + hub.rails.values().map(|rail| rail.lanes.len()).sum::<usize>();
+        let polled = hub.hot.len() + hub.channels_on_rails;
         let interval = match (self.channels.len() > polled, std::mem::take(&mut clock.worked)) {
             (true, true) => LOOK_EAGERLY,
             (true, false) => Duration::ZERO,
@@ -169,7 +176,7 @@ impl Core {
             self.hub.timers.pop_first();
             self.visit(channel, Connection::handle_time);
         }
-        self.hub.throttle.handle_time(now);
+        self.hub.throttles.handle_time(now);
         if now >= self.clock.swept_at + SWEEP {
             self.clock.swept_at = now;
             self.cool(true);
@@ -182,7 +189,8 @@ impl Core {
                 .into_iter()
                 .for_each(|peer| self.watch_peer(peer, elapsed));
             self.trim();
-            self.hub.throttle.recount();
+            self.hub.throttles.each().for_each(Throttle::recount);
+            self.keep_ports_current();
             self.hub.mailbox.unpolled_beats.store((!self.channels.is_empty()).into(), Relaxed);
         }
     }
@@ -221,7 +229,18 @@ impl Core {
         }
     }
 
+    fn keep_ports_current(&mut self) {
+        let (hub, age) = (&mut self.hub, self.clock.ticked_at - self.clock.surveyed_at);
+        let wanted = hub.ports_in_doubt && age >= SURVEY_IN_DOUBT
+            || age >= SURVEY_DORMANT && hub.ports.has_dormant();
+        if wanted && !hub.ports.is_empty() && !self.channels.is_empty() {
+            (hub.ports_in_doubt, self.clock.surveyed_at) = (false, hub.now);
+            hub.survey(None);
+        }
+    }
+
     fn trim(&mut self) {
+        self.hub.reorderers.trim();
         self.hub.pool.trim();
         self.hub.rails.retain(|_, rail| {
             rail.trim();
@@ -242,7 +261,7 @@ impl Core {
         let tick = ticks.then(|| self.clock.ticked_at + HEARTBEAT);
         let (now, timer) = (self.hub.host.now(), self.hub.timers.first().map(|timer| timer.0));
         self.clock.set_alarm(
-            [timer, tick, self.hub.throttle.handle_time(now)].into_iter().flatten().min(),
+            [timer, tick, self.hub.throttles.handle_time(now)].into_iter().flatten().min(),
             now,
         )
     }

@@ -15,7 +15,7 @@ use crate::connection::Connection;
 use crate::host::Host;
 use crate::hub::{Hub, Source};
 use crate::lane::RailId;
-use crate::remote::Link;
+use crate::remote::{Link, Loss};
 use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
 
 /// What one read of a socket can take.
@@ -139,7 +139,7 @@ impl Core {
     pub(super) fn flush(&mut self) {
         if !self.hub.dirty.is_empty()
             || !self.hub.errands.is_empty()
-            || self.hub.throttle.has_waiters()
+            || self.hub.throttles.has_waiters()
         {
             self.service();
         }
@@ -150,7 +150,7 @@ impl Core {
             // Errands first, so that a link's answers and its companion's acknowledgements leave together.
             if let Some((channel, errand)) = self.hub.errands.pop_front() {
                 self.do_errand(channel, errand);
-            } else if let Some(channel) = self.hub.throttle.next().or_else(|| self.hub.dirty.pop())
+            } else if let Some(channel) = self.hub.throttles.next().or_else(|| self.hub.dirty.pop())
             {
                 self.visit(channel, Connection::service);
             } else {
@@ -213,13 +213,20 @@ impl Core {
                     Ok(Some(event)) => {
                         let channel = rail.lanes.get(event.queue()).copied().unwrap_or_default();
                         self.visit_with_buffer(channel, |connection, buffer, hub| {
-                            connection.handle_completion(event, buffer, hub)
+                            connection.handle_completion(id, event, buffer, hub)
                         });
                         progress = true;
                     }
                     Ok(None) => break,
                     Err(error) => self.fail_rail(id, &error),
                 }
+            }
+        }
+        // The queues are empty, so nothing is gained by gathering longer.
+        if !self.hub.sorting.is_empty() {
+            self.hub.reorderers.flush();
+            while let Some(channel) = self.hub.sorting.pop() {
+                self.visit(channel, Connection::sort);
             }
         }
         for _ in 0..self.hub.backlogged.len() {
@@ -234,12 +241,14 @@ impl Core {
         self.hub.rails[id].failed = true;
         self.hub.unwatch(&self.hub.rails[id].domain);
         for channel in Vec::from_iter(self.hub.rails[id].lanes.values().copied()) {
-            self.visit(channel, |connection, hub| connection.lose_rdma(&error.to_string(), hub));
+            self.visit(channel, |connection, hub| {
+                connection.lose_rail(id, &error.to_string(), hub)
+            });
         }
         for channel in Vec::from_iter(self.hub.rails[id].one_sided.values().copied()) {
             self.stir(channel)
                 .into_iter()
-                .for_each(|(link, hub)| link.lose_rail(Some(id), &error.to_string(), hub));
+                .for_each(|(link, hub)| link.lose_rail(Loss::Rail(id), &error.to_string(), hub));
         }
     }
 
@@ -290,7 +299,7 @@ impl Core {
             undelivered: self.hub.undelivered,
             polled_channels: self.hub.hot.len(),
             cache_bytes: self.hub.pool.bytes(),
-            outstanding: self.hub.throttle.outstanding(),
+            outstanding: self.hub.throttles.outstanding(),
             work_requests: self.past_requests,
             ..Usage::default()
         };

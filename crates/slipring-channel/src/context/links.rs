@@ -27,13 +27,13 @@ impl Core {
     }
 
     fn make_link(&mut self, channel: Channel) -> Result<()> {
-        let (hub, local_ip) = (&mut self.hub, self.channels[channel].local_ip());
+        let hub = &mut self.hub;
         let incarnation = hub.host.random()?;
         let id = self.channels.insert_with_key(|id| Connection::new(id, 0));
         self.channels[id] = self.channels[channel]
             .make_companion(id, hub)
             .inspect_err(|_| _ = self.channels.remove(id))?;
-        self.links.insert(channel, Box::new(Link::new(channel, id, local_ip, incarnation)));
+        self.links.insert(channel, Box::new(Link::new(channel, id, incarnation)));
         self.stir(channel);
         Ok(())
     }

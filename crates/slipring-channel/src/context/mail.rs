@@ -1,5 +1,6 @@
 //! What other threads bring a context: peers, adapters and queue pairs.
 
+use slipring_link::{AnyProvider, QueueMaker};
 use slotmap::KeyData;
 
 use super::Core;
@@ -7,8 +8,9 @@ use crate::connection::Connection;
 use crate::host::{Guest, Mail};
 use crate::hub::Source;
 use crate::lane::{Rail, SocketLane};
-use crate::protocol::Acks;
 use crate::protocol::frame::Frame;
+use crate::protocol::{Acks, Site, Survey};
+use crate::remote::Loss;
 use crate::{Channel, Error};
 
 impl Core {
@@ -21,43 +23,52 @@ impl Core {
             Mail::Dialed(channel, result) => {
                 _ = self.visit(channel, |connection, hub| connection.handle_dialed(result, hub))
             }
-            Mail::Prepared(channel, generation, result) => {
-                self.visit(channel, |connection, hub| {
-                    connection.handle_prepared(generation, result, hub)
-                });
+            Mail::Prepared(channel, id, result) => {
+                self.visit(channel, |connection, hub| connection.handle_prepared(id, result, hub));
             }
             Mail::PreparedForMemory(channel, lane, result) => {
                 if let Some((link, hub)) = self.stir(channel) {
                     link.handle_prepared(lane, result, hub);
                 }
             }
-            Mail::Opened(local_ip, result) => {
-                let hub = &mut self.hub;
-                let failure = result.map_err(Error::from).and_then(|opened| {
-                    let id = hub.rails.insert(Rail::new(
-                        opened,
-                        local_ip,
-                        hub.config.shared_receives,
-                        &hub.budget,
-                    ));
-                    hub.watch(&hub.rails[id].domain, Source::Rail(id))
-                        .inspect_err(|_| _ = hub.rails.remove(id))
-                });
-                let failure = failure.err().map(|error| error.to_string());
-                for channel in self.hub.rail_waiters.take().unwrap_or_default() {
-                    self.visit(channel, |connection, hub| {
-                        connection.handle_rail(failure.as_deref().map(|why| (local_ip, why)), hub)
-                    });
-                    let ours = self
-                        .channels
-                        .get(channel)
-                        .is_some_and(|connection| connection.local_ip() == local_ip);
-                    if let (Some((link, hub)), Some(why), true) =
-                        (self.stir(channel), &failure, ours)
-                    {
-                        link.lose_rail(None, why, hub);
-                    }
-                }
+            Mail::Surveyed(result) => self.take_survey(result),
+            Mail::Opened(site, result) => self.take_rail(site, result),
+        }
+    }
+
+    fn take_survey(&mut self, result: slipring_fabric::Result<Survey>) {
+        let waiters = self.hub.port_waiters.take().unwrap_or_default();
+        let changed =
+            result.map(|survey| self.hub.ports.update(survey)).map_err(|error| error.to_string());
+        let failure = changed.as_ref().err().map(|why| (None, why.as_str()));
+        for channel in waiters {
+            self.visit(channel, |connection, hub| connection.handle_rail(failure, hub));
+        }
+        if changed == Ok(true) {
+            self.channels
+                .values_mut()
+                .for_each(|connection| connection.plan_staffing(&mut self.hub));
+        }
+    }
+
+    fn take_rail(
+        &mut self,
+        site: Site,
+        result: slipring_fabric::Result<(AnyProvider, QueueMaker)>,
+    ) {
+        let hub = &mut self.hub;
+        let added = result.map_err(Error::from).and_then(|opened| {
+            let id =
+                hub.rails.insert(Rail::new(opened, site, hub.config.shared_receives, &hub.budget));
+            hub.watch(&hub.rails[id].domain, Source::Rail(id))
+                .inspect_err(|_| _ = hub.rails.remove(id))
+        });
+        let why = added.err().map(|error| error.to_string());
+        let failure = why.as_deref().map(|why| (Some(site), why));
+        for channel in self.hub.rail_waiters.take().unwrap_or_default() {
+            self.visit(channel, |connection, hub| connection.handle_rail(failure, hub));
+            if let (Some((link, hub)), Some(why)) = (self.stir(channel), &why) {
+                link.lose_rail(Loss::Site(site), why, hub);
             }
         }
     }

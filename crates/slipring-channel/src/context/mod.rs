@@ -285,7 +285,7 @@ impl Context {
 
     /// The state of a channel.
     pub fn status(&self, channel: Channel) -> Result<Status> {
-        self.connection(channel).map(Connection::status)
+        self.connection(channel).map(|connection| connection.status(&self.core().hub))
     }
 
     /// What the context holds now.
@@ -298,7 +298,8 @@ impl Context {
         let hub = &mut self.core_mut()?.hub;
         let tuning = change(hub.config.tuning);
         tuning.check()?;
-        (hub.config.tuning, hub.throttle.limit) = (tuning, tuning.max_outstanding);
+        hub.config.tuning = tuning;
+        hub.throttles.set_limit(tuning.max_outstanding);
         Ok(())
     }
 }

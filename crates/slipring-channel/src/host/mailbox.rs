@@ -1,6 +1,6 @@
 //! How other threads reach a context or a listener.
 
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
@@ -10,7 +10,8 @@ use slipring_link::{AnyProvider, Prepared, QueueMaker, Standby};
 
 use super::lock;
 use crate::lane::Wire;
-use crate::protocol::frame::Introduction;
+use crate::protocol::frame::{Introduction, PairId};
+use crate::protocol::{Site, Survey};
 use crate::remote::{LaneId, Role};
 use crate::{Channel, Error, Result};
 
@@ -32,9 +33,10 @@ pub(crate) enum Mail {
     /// A plain TCP client, with its place in the backlog.
     Plain(TcpStream, SocketAddr, Arc<()>),
     Dialed(Channel, slipring_link::Result<Box<Guest>>),
-    Opened(IpAddr, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
-    /// The queue pair of this generation has been made, or connected.
-    Prepared(Channel, u32, slipring_fabric::Result<Box<Prepared>>),
+    Surveyed(slipring_fabric::Result<Survey>),
+    Opened(Site, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
+    /// This queue pair has been made, or connected.
+    Prepared(Channel, PairId, slipring_fabric::Result<Box<Prepared>>),
     /// The same for a queue pair of the channel's link.
     PreparedForMemory(Channel, (Role, LaneId), slipring_fabric::Result<Box<Prepared>>),
 }

@@ -19,10 +19,19 @@ use slipring_link::{AnyProvider, Call, Options, QueueMaker, Sizes};
 
 use crate::context::Core;
 use crate::memory::Meters;
+use crate::protocol::Survey;
 use crate::{Channel, Result};
 
 /// Work that may block. It is called again soon until it returns `true`.
 pub(crate) type Job = Box<dyn FnMut() -> bool + Send>;
+
+/// Whether anything waits for a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    Needed,
+    /// It is for a channel that works without it, perhaps on a dead rail, where it can block for a second.
+    Spare,
+}
 
 /// It listens until this is dropped.
 pub(crate) type Listening = Box<dyn Debug + Send>;
@@ -70,13 +79,16 @@ pub(crate) trait Host: Debug + Send + Sync {
 
     fn dial(self: Arc<Self>, dial: Dial);
 
-    fn run(&self, job: Job);
+    fn run(&self, urgency: Urgency, job: Job);
 
-    /// It can block.
+    /// The ports that `options` allow, as seen from `cpu`. It can block.
+    fn survey(&self, options: &Options, cpu: usize) -> slipring_fabric::Result<Survey>;
+
+    /// Opens the port with this name, on this address if it has that. It can block.
     fn open_adapter(
         &self,
         options: &Options,
-        local_ip: IpAddr,
+        port: (&str, IpAddr),
         sizes: Sizes,
     ) -> slipring_fabric::Result<(AnyProvider, QueueMaker)>;
 

@@ -12,9 +12,10 @@ use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
 
 use super::housekeeper::{Housekeeper, Order};
 use super::workers::Workers;
-use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, lock};
+use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, Urgency, lock};
 use crate::context::Core;
 use crate::memory::{Budget, Meters};
+use crate::protocol::Survey;
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -110,30 +111,38 @@ impl Host for Os {
             return self.housekeeper.order(Order::Dial(vec![address], dial.into()));
         }
         let (os, mut dial) = (self.clone(), Some(dial));
-        self.run(Box::new(move || {
-            let Some(dial) = dial.take() else { return true };
-            let failed = |e: io::Error| slipring_fabric::Error::os("resolve the address", e).into();
-            match dial.address.to_socket_addrs() {
-                Ok(addresses) => {
-                    os.housekeeper.order(Order::Dial(addresses.collect(), dial.into()))
+        self.run(
+            Urgency::Needed,
+            Box::new(move || {
+                let Some(dial) = dial.take() else { return true };
+                let failed =
+                    |e: io::Error| slipring_fabric::Error::os("resolve the address", e).into();
+                match dial.address.to_socket_addrs() {
+                    Ok(addresses) => {
+                        os.housekeeper.order(Order::Dial(addresses.collect(), dial.into()))
+                    }
+                    Err(error) => os.directory.dialed(&dial, Err(failed(error))),
                 }
-                Err(error) => os.directory.dialed(&dial, Err(failed(error))),
-            }
-            true
-        }));
+                true
+            }),
+        );
     }
 
-    fn run(&self, job: Job) {
-        self.workers.run(job);
+    fn run(&self, urgency: Urgency, job: Job) {
+        self.workers.run(urgency, job);
+    }
+
+    fn survey(&self, options: &Options, cpu: usize) -> slipring_fabric::Result<Survey> {
+        Ok((QueueMaker::survey(options)?, slipring_fabric::numa::distances(cpu)))
     }
 
     fn open_adapter(
         &self,
         options: &Options,
-        local_ip: IpAddr,
+        (port, ip): (&str, IpAddr),
         sizes: Sizes,
     ) -> slipring_fabric::Result<(AnyProvider, QueueMaker)> {
-        QueueMaker::open(options, local_ip, sizes)
+        QueueMaker::open(&options.clone().verbs(|verbs| verbs.device(port)), ip, sizes)
     }
 
     fn adopt(&self, core: Box<Core>) {

@@ -6,18 +6,30 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::{Job, lock};
+use super::{Job, Urgency, lock};
 
 const MAX_THREADS: usize = 4;
+/// So that thousands of attempts on a dead rail do not keep new channels from connecting.
+const MAX_ON_SPARE_JOBS: usize = 2;
 const EXIT_AFTER: Duration = Duration::from_secs(1);
 /// The pause before an unfinished job's next call.
 const AGAIN_AFTER: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 struct State {
-    jobs: VecDeque<Job>,
+    /// By urgency.
+    jobs: [VecDeque<Job>; 2],
     threads: usize,
     waiting: usize,
+    on_spare_jobs: usize,
+}
+
+impl State {
+    /// How many jobs could start now.
+    fn ready(&self) -> usize {
+        let [needed, spare] = self.jobs.each_ref().map(VecDeque::len);
+        needed + spare.min(MAX_ON_SPARE_JOBS - self.on_spare_jobs)
+    }
 }
 
 #[derive(Default, Clone)]
@@ -25,10 +37,10 @@ pub(super) struct Workers(Arc<(Mutex<State>, Condvar)>);
 
 impl Workers {
     /// If no thread can be started, the job waits for a later call. Its channel times out.
-    pub(super) fn run(&self, job: Job) {
+    pub(super) fn run(&self, urgency: Urgency, job: Job) {
         let mut state = lock(&self.0.0);
-        state.jobs.push_back(job);
-        if state.jobs.len() > state.waiting && state.threads < MAX_THREADS {
+        state.jobs[urgency as usize].push_back(job);
+        if state.ready() > state.waiting && state.threads < MAX_THREADS {
             let workers = self.clone();
             match std::thread::Builder::new()
                 .name("slipring-worker".into())
@@ -42,28 +54,64 @@ impl Workers {
     }
 
     fn work(&self) {
-        while let Some(mut job) = self.next() {
-            if !job() {
-                std::thread::sleep(AGAIN_AFTER);
-                lock(&self.0.0).jobs.push_back(job);
+        while let Some((urgency, mut job)) = self.next() {
+            let unfinished = (!job()).then_some(job).inspect(|_| std::thread::sleep(AGAIN_AFTER));
+            let mut state = lock(&self.0.0);
+            state.jobs[urgency as usize].extend(unfinished);
+            state.on_spare_jobs -= usize::from(urgency == Urgency::Spare);
+            // This thread may turn to a needed job, and leave a spare one that could now start.
+            if state.ready() > 1 {
+                self.0.1.notify_one();
             }
         }
     }
 
-    fn next(&self) -> Option<Job> {
+    fn next(&self) -> Option<(Urgency, Job)> {
         let mut state = lock(&self.0.0);
         state.waiting += 1;
-        let woken = self.0.1.wait_timeout_while(state, EXIT_AFTER, |state| state.jobs.is_empty());
+        let woken = self.0.1.wait_timeout_while(state, EXIT_AFTER, |state| state.ready() == 0);
         let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
-        let job = state.jobs.pop_front();
+        let urgency = if state.jobs[Urgency::Needed as usize].is_empty() {
+            Urgency::Spare
+        } else {
+            Urgency::Needed
+        };
+        let job = (state.ready() > 0).then(|| state.jobs[urgency as usize].pop_front()).flatten();
         state.waiting -= 1;
         state.threads -= usize::from(job.is_none());
-        job
+        state.on_spare_jobs += usize::from(job.is_some() && urgency == Urgency::Spare);
+        Some(urgency).zip(job)
     }
 }
 
 impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Workers").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn spare_jobs_that_block_leave_threads_for_needed_ones_and_all_run_in_the_end() {
+        let (workers, gate, (done, results)) =
+            (Workers::default(), Arc::new(Mutex::new(())), mpsc::channel());
+        let closed = lock(&gate);
+        for urgency in [Urgency::Spare; 20].into_iter().chain([Urgency::Needed]) {
+            let (gate, done) = (gate.clone(), done.clone());
+            let job = move || {
+                drop((urgency == Urgency::Spare).then(|| lock(&gate)));
+                done.send(urgency).is_ok()
+            };
+            workers.run(urgency, Box::new(job));
+        }
+        let next = || results.recv_timeout(Duration::from_secs(60)).unwrap();
+        assert_eq!(next(), Urgency::Needed);
+        drop(closed);
+        assert!((0..20).all(|_| next() == Urgency::Spare));
     }
 }

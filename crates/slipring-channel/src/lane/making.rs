@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use slipring_fabric::{Depths, Error, Result};
 use slipring_link::{Prepared, QueueMaker};
 
-use crate::host::Mail;
+use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
 use crate::protocol::Backoff;
 
@@ -42,20 +42,23 @@ impl Making {
     /// Runs until there is a result or `deadline` has come, and then posts `mail` to the context.
     pub(crate) fn start(
         self,
-        deadline: Instant,
+        (deadline, urgency): (Instant, Urgency),
         hub: &Hub,
         mail: impl Fn(Result<Box<Prepared>>) -> Mail + Send + 'static,
     ) {
         let (host, mailbox, mut pending) = (hub.host.clone(), hub.mailbox.clone(), Some(self));
-        hub.host.run(Box::new(move || {
-            let in_time = pending.take().filter(|_| host.now() < deadline);
-            match in_time
-                .map_or_else(|| Break(Err(Error::Unavailable(TOO_SLOW.into()))), Self::step)
-            {
-                Break(result) => mailbox.post(mail(result)),
-                Continue(again) => pending = Some(again),
-            }
-            pending.is_none()
-        }));
+        hub.host.run(
+            urgency,
+            Box::new(move || {
+                let in_time = pending.take().filter(|_| host.now() < deadline);
+                match in_time
+                    .map_or_else(|| Break(Err(Error::Unavailable(TOO_SLOW.into()))), Self::step)
+                {
+                    Break(result) => mailbox.post(mail(result)),
+                    Continue(again) => pending = Some(again),
+                }
+                pending.is_none()
+            }),
+        );
     }
 }

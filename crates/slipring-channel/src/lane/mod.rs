@@ -10,7 +10,7 @@ mod tcp_info;
 
 pub(crate) use making::{Making, RETRY, TOO_SLOW};
 pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};
-pub(crate) use rdma::{Load, RdmaLane};
+pub(crate) use rdma::{Cargo, Load, RdmaLane, Sink};
 pub(crate) use shm::ShmLane;
 pub(crate) use socket::{SocketLane, Wire};
 pub(crate) use tcp_info::unanswered_for;

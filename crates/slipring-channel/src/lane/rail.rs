@@ -3,7 +3,6 @@
 //! A rail seats only as many lanes as its completion queue could hold if all failed at once. A context
 //! that needs more opens a larger rail beside it.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use slipring_fabric::{Depths, Domain, Error, Event, Failure, Local, QueueId, Remote, Result};
@@ -13,6 +12,7 @@ use slotmap::SecondaryMap;
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
+use crate::protocol::Site;
 use crate::protocol::packet::PACKET_BYTES;
 use crate::remote::Store;
 
@@ -66,7 +66,7 @@ pub(crate) struct Rail {
     pub(crate) failed: bool,
     /// For how many ticks no seat has been held.
     pub(crate) idle_ticks: u32,
-    local_ip: IpAddr,
+    pub(crate) site: Site,
     seats: Arc<()>,
     shared: Option<SharedReceives>,
     // After the domain, so that no buffer is freed before its queue pair.
@@ -76,7 +76,7 @@ pub(crate) struct Rail {
 impl Rail {
     pub(crate) fn new(
         (provider, maker): (AnyProvider, QueueMaker),
-        local_ip: IpAddr,
+        site: Site,
         shared: bool,
         budget: &Budget,
     ) -> Self {
@@ -87,7 +87,7 @@ impl Rail {
             one_sided: SecondaryMap::new(),
             failed: false,
             idle_ticks: 0,
-            local_ip,
+            site,
             seats: Arc::default(),
             shared: shared.then(SharedReceives::default),
             registry: Registry::new(budget),
@@ -102,20 +102,20 @@ impl Rail {
         Arc::strong_count(&self.seats) - 1
     }
 
-    /// A seat, if there is one for a channel whose socket has `local_ip`.
-    pub(crate) fn seat(&self, rail: RailId, local_ip: IpAddr) -> Option<Seat> {
+    /// A seat, if there is one and it is at `site`.
+    pub(crate) fn seat(&self, rail: RailId, site: Site) -> Option<Seat> {
         let depth = self.domain.capabilities().completion_depth;
         let worn = self.shared.as_ref().is_some_and(|shared| shared.lost > depth / 8);
         let free = self.seats_taken() < (depth / (SEND_DEPTH + RECEIVE_DEPTH)).max(1);
-        (free && !worn && !self.failed && local_ip == self.local_ip)
+        (free && !worn && !self.failed && site == self.site)
             .then(|| Seat { rail, _count: self.seats.clone() })
     }
 
     /// A buffer for one packet, without which a lane cannot exist.
-    pub(super) fn packet_buffer(&mut self) -> Result<Block> {
+    pub(super) fn packet_buffer(&mut self, need: Need) -> Result<Block> {
         self.registry
-            .take(&mut self.domain, PACKET_BYTES, Need::Essential)?
-            .ok_or_else(|| self.registry.spent())
+            .take(&mut self.domain, PACKET_BYTES, need)?
+            .ok_or_else(|| self.registry.spent(need))
     }
 
     /// A block that the adapter and peers can write, if the budget allows.
@@ -129,9 +129,9 @@ impl Rail {
         self.registry.expose(&mut self.domain, block)
     }
 
-    /// Whether `block` came from this rail.
-    pub(super) fn owns(&self, block: &Block) -> bool {
-        self.registry.owns(block)
+    /// Whether the adapter can READ into `block`.
+    pub(super) fn reach(&mut self, block: &Block) -> bool {
+        self.registry.reach(&mut self.domain, block)
     }
 
     /// Names bytes of a block that is its own, or exposed.
@@ -178,7 +178,8 @@ impl Rail {
         while let Some(shared) = &self.shared
             && shared.buffers.len() < shared.promised + shared.unpolled + shared.lost + count
         {
-            let (token, buffer) = (SHARED | shared.buffers.len() as u64, self.packet_buffer()?);
+            let (token, buffer) =
+                (SHARED | shared.buffers.len() as u64, self.packet_buffer(Need::Essential)?);
             self.domain.post_shared_receive(self.name(&buffer, 0, PACKET_BYTES).0, token)?;
             self.shared.iter_mut().for_each(|shared| shared.buffers.push(buffer.clone()));
         }

@@ -1,6 +1,7 @@
 //! The memory that one adapter can reach.
 //!
-//! Its own cache is registered as it grows, and peers can write it. Regions of the context's cache are
+//! Its own cache is registered as it grows, and peers can write it, as they can those parts of other rails' caches
+//! that it READs into. Regions of the context's cache are
 //! registered when a lane first sends from them, and peers can only read them. The user's stores are
 //! registered with no right for peers, and outside the budget.
 
@@ -18,7 +19,6 @@ struct Entry {
     /// It also keeps the slab's address, which is the entry's key, from being used again.
     slab: Weak<Slab>,
     region: Region,
-    own: bool,
     _charge: Charge,
 }
 
@@ -39,8 +39,10 @@ fn key(slab: &Arc<Slab>) -> usize {
 
 impl Registry {
     pub(super) fn new(budget: &Budget) -> Self {
+        let mut pool = Pool::new(budget.clone());
+        pool.for_peers = true;
         Self {
-            pool: Pool::new(budget.clone()),
+            pool,
             budget: budget.clone(),
             entries: BTreeMap::new(),
             stores: BTreeMap::new(),
@@ -56,14 +58,14 @@ impl Registry {
         &mut self,
         domain: &mut Domain<AnyProvider>,
         slab: &Arc<Slab>,
-        own: bool,
         charge: Charge,
     ) -> Result<()> {
-        let access = Access::REMOTE_READ | if own { Access::REMOTE_WRITE } else { Access::empty() };
+        let access = Access::REMOTE_READ
+            | if slab.for_peers { Access::REMOTE_WRITE } else { Access::empty() };
         let region =
             domain.register(slab.memory.clone(), access).inspect_err(|_| self.refused = true)?;
         self.entries
-            .insert(key(slab), Entry { slab: Arc::downgrade(slab), region, own, _charge: charge });
+            .insert(key(slab), Entry { slab: Arc::downgrade(slab), region, _charge: charge });
         Ok(())
     }
 
@@ -81,7 +83,7 @@ impl Registry {
         for bytes in [self.pool.next_region_bytes(len), Pool::least_region_bytes(len)] {
             let Some(charge) = self.charge(bytes, need) else { continue };
             let slab = self.pool.map(len, bytes)?;
-            match self.register(domain, &slab, true, charge) {
+            match self.register(domain, &slab, charge) {
                 Ok(()) => return Ok(Some(self.pool.add(len, slab))),
                 Err(error) => failure = Some(error),
             }
@@ -89,22 +91,31 @@ impl Registry {
         failure.map_or(Ok(None), Err)
     }
 
-    pub(super) fn spent(&self) -> Error {
+    pub(super) fn spent(&self, need: Need) -> Error {
         Error::Unavailable(format!(
             "the budget of {} bytes of registered memory is spent; raise the memlock limit \
              (`ulimit -l`) or memory_budget",
-            self.budget.locked_limit(Need::Essential)
+            self.budget.locked_limit(need)
         ))
     }
 
     /// Registers a block of the context's cache, if it is not yet and the budget allows.
     pub(super) fn expose(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
+        self.entries.contains_key(&key(block.slab()))
+            || self.admit(domain, block.slab(), Need::Speed)
+    }
+
+    /// Whether the adapter can write a block. One of another rail's cache is registered here too, if the budget allows.
+    pub(super) fn reach(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
         let slab = block.slab();
-        self.entries.contains_key(&key(slab))
-            || slab.memory.len() <= domain.capabilities().max_region_bytes
-                && self
-                    .charge(slab.memory.len(), Need::Speed)
-                    .is_some_and(|charge| self.register(domain, slab, false, charge).is_ok())
+        slab.for_peers
+            && (self.entries.contains_key(&key(slab)) || self.admit(domain, slab, Need::Spare))
+    }
+
+    fn admit(&mut self, domain: &mut Domain<AnyProvider>, slab: &Arc<Slab>, need: Need) -> bool {
+        let fits = slab.memory.len() <= domain.capabilities().max_region_bytes;
+        let charge = fits.then(|| self.charge(slab.memory.len(), need)).flatten();
+        charge.is_some_and(|charge| self.register(domain, slab, charge).is_ok())
     }
 
     pub(super) fn store(
@@ -129,10 +140,6 @@ impl Registry {
             store.strong_count() > 0
                 || region.as_ref().is_ok_and(|region| domain.deregister(region).is_err())
         });
-    }
-
-    pub(super) fn owns(&self, block: &Block) -> bool {
-        self.entries.get(&key(block.slab())).is_some_and(|entry| entry.own)
     }
 
     /// Bytes of a registered block, as this adapter and as its peers name them.

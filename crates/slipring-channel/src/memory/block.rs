@@ -12,6 +12,8 @@ use super::Charge;
 #[derive(Debug)]
 pub(crate) struct Slab {
     pub(crate) memory: Memory,
+    /// It never holds a message that the user fills, so peers may be allowed to write it.
+    pub(crate) for_peers: bool,
     block_bytes: usize,
     /// A bit for each block that nobody holds.
     free: Box<[AtomicU64]>,
@@ -21,11 +23,17 @@ pub(crate) struct Slab {
 }
 
 impl Slab {
-    pub(super) fn new(memory: Memory, block_bytes: usize, charge: Option<Charge>) -> Arc<Self> {
+    pub(super) fn new(
+        memory: Memory,
+        block_bytes: usize,
+        charge: Option<Charge>,
+        for_peers: bool,
+    ) -> Arc<Self> {
         let count = memory.len() / block_bytes;
         let bits = |first: usize| AtomicU64::new(u64::MAX >> (64 - (count - first).min(64)));
         Arc::new(Self {
             memory,
+            for_peers,
             block_bytes,
             free: (0..count).step_by(64).map(bits).collect(),
             holders: (0..count).map(|_| AtomicU32::new(0)).collect(),
@@ -60,7 +68,7 @@ impl Block {
     /// All of `memory`, which belongs to no pool.
     pub(crate) fn whole(memory: Memory, charge: Option<Charge>) -> Self {
         let len = memory.len();
-        Slab::new(memory, len, charge).take().expect("a new slab has a free block")
+        Slab::new(memory, len, charge, false).take().expect("a new slab has a free block")
     }
 
     #[inline]

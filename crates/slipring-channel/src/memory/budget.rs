@@ -42,6 +42,8 @@ pub(crate) enum Need {
     Essential,
     /// It only adds speed, so it leaves a quarter of the budget for new lanes.
     Speed,
+    /// It is for a further rail, so it leaves half.
+    Spare,
 }
 
 #[derive(Debug, Clone)]
@@ -78,6 +80,7 @@ impl Budget {
         match need {
             Need::Essential => self.meters.most_locked.load(Relaxed),
             Need::Speed => self.locked_limit - self.locked_limit / 4,
+            Need::Spare => self.locked_limit / 2,
         }
     }
 

@@ -25,6 +25,8 @@ struct Class {
 pub(crate) struct Pool {
     classes: BTreeMap<usize, Class>,
     budget: Budget,
+    /// Peers may be allowed to write its regions.
+    pub(crate) for_peers: bool,
 }
 
 /// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
@@ -34,7 +36,7 @@ fn class_of(len: usize) -> usize {
 
 impl Pool {
     pub(crate) fn new(budget: Budget) -> Self {
-        Self { classes: BTreeMap::new(), budget }
+        Self { classes: BTreeMap::new(), budget, for_peers: false }
     }
 
     /// A block of at least `len` bytes.
@@ -70,7 +72,8 @@ impl Pool {
 
     /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
     pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
-        Ok(Slab::new(Memory::guarded(bytes)?, class_of(len), Some(self.budget.map_anyway(bytes))))
+        let charge = Some(self.budget.map_anyway(bytes));
+        Ok(Slab::new(Memory::guarded(bytes)?, class_of(len), charge, self.for_peers))
     }
 
     /// Keeps a new region, and gives its first block.
@@ -111,6 +114,11 @@ pub(crate) struct Chunk {
 impl Chunk {
     /// Things up to this long share a chunk. Longer ones would leave too much of it empty.
     pub(crate) const LONGEST: usize = CHUNK_BYTES / 4 + 64;
+
+    /// Whether a segment gets a block of its own. One that is `fetched` then needs no copy.
+    pub(crate) fn is_too_long(len: usize, fetched: bool) -> bool {
+        len > if fetched { 2 << 10 } else { Self::LONGEST }
+    }
 
     /// A block, and an offset with at least `len` free bytes behind it.
     pub(crate) fn room(&mut self, len: usize, pool: &mut Pool) -> Result<(&Block, usize)> {

@@ -11,6 +11,8 @@ use crate::{Error, Result};
 pub(crate) const DATA: u8 = 1;
 /// Added to the kind of a companion's frames.
 pub(crate) const COMPANION: u8 = 0x80;
+/// The most places for queue pairs that a channel has.
+pub(crate) const MAX_PATHS: usize = 64;
 const MAX_BODY_BYTES: usize = 1024;
 const MALFORMED: Error = Error::Protocol("it sent a malformed frame");
 
@@ -40,7 +42,27 @@ pub(crate) struct Welcome {
     pub(crate) countersign: [u8; 32],
 }
 
-/// Frames about a queue pair give its generation, so that a late one cannot touch a newer pair.
+/// Names a queue pair. With the generation, a late frame cannot touch a newer pair on the same path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PairId {
+    pub(crate) path: usize,
+    pub(crate) generation: u32,
+}
+
+impl PairId {
+    fn to_bytes(self) -> [u8; 5] {
+        let [a, b, c, d] = self.generation.to_le_bytes();
+        [a, b, c, d, self.path as u8]
+    }
+
+    fn split(bytes: &[u8]) -> Result<(Self, &[u8])> {
+        let (generation, rest) = split::<U32>(bytes)?;
+        let (path, rest) = split::<u8>(rest)?;
+        let id = Self { path: path.into(), generation: generation.get() };
+        (id.path < MAX_PATHS).then_some((id, rest)).ok_or(MALFORMED)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
     Data(Part, &'a [u8]),
@@ -48,17 +70,17 @@ pub(crate) enum Frame<'a> {
     Heartbeat,
     Welcome(Welcome),
     /// The client's queue pair, or the server's answer. The peer's first packet must show `token`.
+    /// If the client `insists`, a port on another subnet may answer.
     Offer {
-        generation: u32,
+        id: PairId,
+        insists: bool,
         token: [u8; 16],
         offer: &'a [u8],
     },
     /// The server has posted its receives.
-    Ready {
-        generation: u32,
-    },
+    Ready(PairId),
     Down {
-        generation: u32,
+        id: PairId,
         reason: &'a [u8],
     },
     /// Whether this end wants the channel on TCP.
@@ -97,11 +119,11 @@ impl<'a> Frame<'a> {
             Self::Acks(acks) => put(2, &[acks.as_bytes()]),
             Self::Heartbeat => put(3, &[]),
             Self::Welcome(welcome) => put(4, &[welcome.as_bytes()]),
-            Self::Offer { generation, token, offer } => {
-                put(5, &[&generation.to_le_bytes(), &token, offer])
+            Self::Offer { id, insists, token, offer } => {
+                put(5, &[&id.to_bytes(), &[insists.into()], &token, offer])
             }
-            Self::Ready { generation } => put(6, &[&generation.to_le_bytes()]),
-            Self::Down { generation, reason } => put(7, &[&generation.to_le_bytes(), reason]),
+            Self::Ready(id) => put(6, &[&id.to_bytes()]),
+            Self::Down { id, reason } => put(7, &[&id.to_bytes(), reason]),
             Self::Hold(held) => put(8, &[&[held.into()]]),
             Self::Goodbye { acks, reason } => put(9, &[acks.as_bytes(), reason]),
             Self::Companion(offered) => put(10, &[&[offered.into()]]),
@@ -109,16 +131,17 @@ impl<'a> Frame<'a> {
     }
 
     fn decode(kind: u8, body: &'a [u8]) -> Result<Self> {
-        let numbered = || split::<U32>(body).map(|(generation, rest)| (generation.get(), rest));
         match kind {
             2 => Ok(Self::Acks(split(body)?.0)),
             3 => Ok(Self::Heartbeat),
             4 => Ok(Self::Welcome(split(body)?.0)),
-            5 => numbered().and_then(|(generation, rest)| {
-                split(rest).map(|(token, offer)| Self::Offer { generation, token, offer })
-            }),
-            6 => numbered().map(|(generation, _)| Self::Ready { generation }),
-            7 => numbered().map(|(generation, reason)| Self::Down { generation, reason }),
+            5 => {
+                let (id, rest) = PairId::split(body)?;
+                let ([insists, token @ ..], offer) = split::<[u8; 17]>(rest)?;
+                Ok(Self::Offer { id, insists: insists != 0, token, offer })
+            }
+            6 => Ok(Self::Ready(PairId::split(body)?.0)),
+            7 => PairId::split(body).map(|(id, reason)| Self::Down { id, reason }),
             8 => Ok(Self::Hold(split::<u8>(body)?.0 != 0)),
             9 => split(body).map(|(acks, reason)| Self::Goodbye { acks, reason }),
             10 => Ok(Self::Companion(split::<u8>(body)?.0 != 0)),

@@ -14,6 +14,8 @@ const FIRST_WINDOW_BYTES: usize = 256 << 10;
 /// Beyond this many spans, parts in a ring are copied, which joins them.
 const MAX_SPANS: usize = 4096;
 
+pub(super) const SKIPPED: &str = "it skipped bytes of the stream";
+
 /// Room for whole segments, contiguous in memory.
 #[derive(Debug)]
 struct Span {
@@ -98,16 +100,25 @@ impl Inbox {
     /// What is wrong with a part.
     #[inline]
     fn refusal(&self, part: Part) -> Option<&'static str> {
+        if part.position > self.arrived { Some(SKIPPED) } else { self.excess(part) }
+    }
+
+    #[inline]
+    fn excess(&self, part: Part) -> Option<&'static str> {
         let overshoot = (self.longest_segment + RECORD_HEADER) as u64;
-        if part.position > self.arrived {
-            Some("it skipped bytes of the stream")
-        } else if part.len > part.rest || part.rest > self.longest_segment {
+        if part.len > part.rest || part.rest > self.longest_segment {
             Some("it sent a message that is over the limit")
-        } else if part.position + part.rest as u64 > self.told.limit.get() + overshoot {
+        } else if part.position.saturating_add(part.rest as u64) > self.told.limit.get() + overshoot
+        {
             Some("it sent beyond the window")
         } else {
             None
         }
+    }
+
+    /// Refuses a part that could not be taken even in its turn.
+    pub(super) fn check_bounds(&self, part: Part) -> Result<()> {
+        self.excess(part).map_or(Ok(()), |why| Err(Error::Protocol(why)))
     }
 
     /// Whether the next byte starts a segment.
@@ -138,7 +149,7 @@ impl Inbox {
         }
         let part = part.after((self.arrived - part.position) as usize);
         if self.is_between_segments() {
-            let alone = part.rest > if fetched { 2 << 10 } else { Chunk::LONGEST };
+            let alone = Chunk::is_too_long(part.rest, fetched);
             self.add_span(part, alone.then(|| preferred(part.rest)), pool)?;
         } else if self.spans.back().is_some_and(|span| part.end() > span.end) {
             return Err(Error::Protocol("it sent a part that overruns its segment"));
@@ -209,7 +220,7 @@ impl Inbox {
         if !(in_ring && whole && part.len > 0 && self.spans.len() < MAX_SPANS)
             || self.refusal(part).is_some()
         {
-            return self.copy_from_ring(part, ring.all().get(offset, part.len), pool);
+            return self.copy_view(part, ring.all().get(offset, part.len), pool);
         }
         let (start, end) = (part.position, part.end());
         match self.spans.back_mut() {
@@ -228,21 +239,44 @@ impl Inbox {
         Ok(())
     }
 
-    #[inline(never)]
-    fn copy_from_ring(
+    /// Takes a part that lies at `offset` of a block, which has room behind it for the rest of its segment. It is read
+    /// there, unless that segment has begun elsewhere.
+    pub(super) fn adopt(
         &mut self,
         part: Part,
-        bytes: Option<View<'_>>,
+        block: &Block,
+        offset: usize,
         pool: &mut Pool,
     ) -> Result<()> {
+        let (start, end) = (part.position, part.position + part.rest as u64);
+        let (next, between) =
+            (start == self.arrived && self.excess(part).is_none(), self.is_between_segments());
+        let (count, last) = (self.spans.len(), self.spans.back_mut().filter(|_| next));
+        match last.filter(|last| {
+            last.block.is(block) && last.offset + (start - last.start) as usize == offset
+        }) {
+            Some(last) if between || last.end == end => last.end = end,
+            None if next && between && count < MAX_SPANS => self.spans.push_back(Span {
+                block: block.clone(),
+                offset,
+                start,
+                end,
+                in_ring: false,
+            }),
+            _ => return self.copy_view(part, block.all().get(offset, part.len), pool),
+        }
+        self.arrive(part);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn copy_view(&mut self, part: Part, bytes: Option<View<'_>>, pool: &mut Pool) -> Result<()> {
         let bytes = bytes.ok_or(Error::Protocol("it named bytes outside the ring"))?;
         if let Some(Target { block, offset, part: new }) =
             self.place(part, false, pool, |_| None)?
         {
-            bytes
-                .get(part.len - new.len, new.len)
-                .into_iter()
-                .for_each(|bytes| block.write_view(offset, bytes));
+            let new = bytes.get(part.len - new.len, new.len);
+            new.into_iter().for_each(|bytes| block.write_view(offset, bytes));
         }
         Ok(())
     }

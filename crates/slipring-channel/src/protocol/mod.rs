@@ -9,25 +9,46 @@
 //! ```text
 //! released ≤ landed ≤ arrived ≤ the furthest byte sent ≤ the end of the outbox
 //! ```
+//!
+//! A channel that has had a second queue pair also cuts its stream into numbered *stripes*, so that the parts can
+//! arrive in any order. One that never has keeps no state for that, and sends no byte more.
 #![forbid(unsafe_code)]
 
 mod backoff;
 mod credits;
 mod draft;
 pub(crate) mod frame;
+mod gauge;
+mod hand;
 mod inbox;
+mod intake;
 mod outbox;
 pub(crate) mod packet;
+mod ports;
+mod reorderers;
 mod ring;
+mod sorter;
+mod spray;
+#[cfg(test)]
+mod tests;
 mod throttle;
+
+use std::ops::Range;
 
 pub(crate) use backoff::Backoff;
 pub(crate) use credits::Credits;
 pub(crate) use draft::Draft;
-pub(crate) use inbox::{Inbox, Next};
+pub(crate) use gauge::{Gauge, Stamp};
+pub(crate) use hand::Hand;
+pub(crate) use inbox::{Inbox, Next, Target};
+pub(crate) use intake::Intake;
 pub(crate) use outbox::{Outbox, Piece};
+pub(crate) use ports::{Ports, Site, Survey, Wish};
+pub(crate) use reorderers::{Reorderers, Turn};
 pub(crate) use ring::RingSpace;
-pub(crate) use throttle::Throttle;
+pub(crate) use sorter::Sorter;
+pub(crate) use spray::{Pulse, Spray};
+pub(crate) use throttle::{Throttle, Throttles};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -36,6 +57,9 @@ pub(crate) const RECORD_HEADER: usize = 8;
 pub(crate) const END: u32 = u32::MAX;
 /// The most that one READ or WRITE moves.
 pub(crate) const FRAGMENT_BYTES: usize = 64 << 10;
+
+/// A stripe's number is less than this far beyond the oldest that has not been taken.
+pub(crate) const STRIPE_WINDOW: u32 = 1024;
 
 /// The room that a message of `len` bytes takes in the stream.
 #[inline]
@@ -99,5 +123,21 @@ impl Part {
     #[inline]
     pub(crate) fn end(self) -> u64 {
         self.position + self.len as u64
+    }
+}
+
+/// Says what a stripe is. Its bytes follow on the same lane, in one or more parts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Label {
+    /// It wraps.
+    pub(crate) number: u32,
+    /// Where its segment starts: not after the part.
+    pub(crate) start: u64,
+    pub(crate) part: Part,
+}
+
+impl Label {
+    fn segment(self) -> Range<u64> {
+        self.start..self.part.position + self.part.rest as u64
     }
 }

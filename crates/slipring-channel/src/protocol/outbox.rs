@@ -16,7 +16,20 @@ struct Segment {
     messages: u64,
 }
 
-/// The unsent rest of a segment.
+impl Segment {
+    #[inline]
+    fn piece(&self, position: u64) -> Option<Piece<'_>> {
+        let ((block, offset), rest) = (self.place.as_ref()?, (self.end - position) as usize);
+        Some(Piece {
+            block,
+            offset: offset + (position - self.start) as usize,
+            part: Part { position, rest, len: rest },
+            whole: position == self.start,
+        })
+    }
+}
+
+/// The unsent rest of a segment, or of a stripe.
 #[derive(Debug)]
 pub(crate) struct Piece<'a> {
     pub(crate) block: &'a Block,
@@ -115,15 +128,14 @@ impl Outbox {
     /// What to send next.
     #[inline]
     pub(crate) fn peek(&self) -> Option<Piece<'_>> {
-        let segment = self.segments.get(self.index)?;
-        let ((block, offset), rest) =
-            (segment.place.as_ref()?, (segment.end - self.cursor) as usize);
-        Some(Piece {
-            block,
-            offset: offset + (self.cursor - segment.start) as usize,
-            part: Part { position: self.cursor, rest, len: rest },
-            whole: self.cursor == segment.start,
-        })
+        self.segments.get(self.index)?.piece(self.cursor)
+    }
+
+    /// Where the segment starts that holds `position`, and its rest from there.
+    pub(crate) fn find(&self, position: u64) -> Option<(u64, Piece<'_>)> {
+        let segment =
+            self.segments.get(self.segments.partition_point(|segment| segment.end <= position))?;
+        Some((segment.start, (segment.start <= position).then(|| segment.piece(position))??))
     }
 
     /// Counts the first `len` bytes of the piece as sent.

@@ -4,7 +4,7 @@ use slipring_fabric::Remote;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Acks, Part};
+use super::{Acks, Label, Part};
 use crate::memory::Block;
 use crate::{Error, Result};
 
@@ -41,6 +41,10 @@ pub(crate) enum Item<'a> {
     Ring(usize, Remote),
     /// Nothing more will be written to the ring.
     RingDone,
+    /// The parts that follow are this stripe.
+    Stripe(Label),
+    /// So many stripes have landed from this lane.
+    Taken(u64),
 }
 
 /// Reads a packet's header, and returns the rest.
@@ -69,6 +73,11 @@ impl<'a> Item<'a> {
             5 => Ok(Self::WantRing),
             6 => Ok(Self::Ring(part.len, remote)),
             7 => Ok(Self::RingDone),
+            8 => {
+                let start = part.position.checked_sub(remote.key.into()).ok_or(MALFORMED)?;
+                Ok(Self::Stripe(Label { number: words as u32, start, part }))
+            }
+            9 => Ok(Self::Taken(words as u64)),
             _ => Err(MALFORMED),
         }
     }
@@ -84,10 +93,6 @@ pub(crate) struct Packet {
 impl Packet {
     pub(crate) fn new(block: Block) -> Self {
         Self { block, len: size_of::<Header>() }
-    }
-
-    pub(crate) fn has_items(&self) -> bool {
-        self.len > size_of::<Header>()
     }
 
     pub(crate) fn room(&self) -> usize {
@@ -113,6 +118,10 @@ impl Packet {
             Item::WantRing => (5, none, 0),
             Item::Ring(len, at) => (6, Part { len, ..none }, place(at)),
             Item::RingDone => (7, none, 0),
+            Item::Stripe(Label { number, start, part }) => {
+                (8, part, u128::from(number) | u128::from(part.position - start) << 64)
+            }
+            Item::Taken(count) => (9, none, count.into()),
         };
         self.append([part.to_bytes(kind), body.to_le_bytes()].as_flattened());
     }

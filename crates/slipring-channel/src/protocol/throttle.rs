@@ -13,7 +13,7 @@ const STUCK_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
 pub(crate) struct Throttle {
-    pub(crate) limit: usize,
+    limit: usize,
     outstanding: usize,
     /// How many of those do not count.
     excused: usize,
@@ -26,10 +26,6 @@ pub(crate) struct Throttle {
 }
 
 impl Throttle {
-    pub(crate) fn outstanding(&self) -> usize {
-        self.outstanding
-    }
-
     fn has_room(&self) -> bool {
         self.outstanding - self.excused < self.limit
     }
@@ -55,7 +51,7 @@ impl Throttle {
     }
 
     #[inline]
-    pub(crate) fn has_waiters(&self) -> bool {
+    fn has_waiters(&self) -> bool {
         !self.line.is_empty()
     }
 
@@ -78,5 +74,52 @@ impl Throttle {
     /// Counts every request again, since those that were excused may have been replaced by live ones.
     pub(crate) fn recount(&mut self) {
         self.excused = 0;
+    }
+}
+
+/// One for each port, since that is where an incast fills a switch's queue.
+#[derive(Debug, Default)]
+pub(crate) struct Throttles {
+    limit: usize,
+    ports: Vec<Throttle>,
+}
+
+impl Throttles {
+    pub(crate) fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+        self.each().for_each(|throttle| throttle.limit = limit);
+    }
+
+    #[inline]
+    pub(crate) fn of(&mut self, port: usize) -> &mut Throttle {
+        while self.ports.len() <= port {
+            self.ports.push(Throttle { limit: self.limit, ..Throttle::default() });
+        }
+        &mut self.ports[port]
+    }
+
+    #[inline]
+    pub(crate) fn each(&mut self) -> impl Iterator<Item = &mut Throttle> {
+        self.ports.iter_mut()
+    }
+
+    /// A channel that may ask again now.
+    #[inline]
+    pub(crate) fn next(&mut self) -> Option<Channel> {
+        self.each().find_map(Throttle::next)
+    }
+
+    pub(crate) fn outstanding(&self) -> usize {
+        self.ports.iter().map(|throttle| throttle.outstanding).sum()
+    }
+
+    #[inline]
+    pub(crate) fn has_waiters(&self) -> bool {
+        self.ports.iter().any(Throttle::has_waiters)
+    }
+
+    /// See [`Throttle::handle_time`].
+    pub(crate) fn handle_time(&mut self, now: Instant) -> Option<Instant> {
+        self.each().filter_map(|throttle| throttle.handle_time(now)).min()
     }
 }

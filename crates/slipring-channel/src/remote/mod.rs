@@ -46,7 +46,7 @@ mod request;
 mod wire;
 
 pub use grant::{Grant, Rights};
-pub(crate) use link::{Link, Role};
+pub(crate) use link::{Link, Loss, Role};
 pub(crate) use memory::Store;
 pub use memory::{Pool, Region, Shared};
 pub use posting::{Admission, Posting, Stats};

@@ -2,6 +2,7 @@
 
 use super::request::Action;
 use super::{Grant, Refusal};
+use crate::protocol::frame::MAX_PATHS;
 use crate::{Error, Result, View};
 
 /// A kind, and five words.
@@ -91,8 +92,8 @@ pub(super) enum Message {
     Unmap {
         store: u64,
     },
-    /// Borrower. An offer follows.
-    Offer(LaneId),
+    /// Borrower: it is to use the ports of this path of the companion. An offer follows.
+    Offer(LaneId, usize),
     /// Owner. An offer follows.
     Answer(LaneId),
     /// Borrower: its end of the queue pair is destroyed.
@@ -140,7 +141,7 @@ impl Message {
             Self::Map { store, len } => [13, store, len, 0, 0, 0],
             Self::MapAnswer { store, mapped } => [14, store, mapped.into(), 0, 0, 0],
             Self::Unmap { store } => [15, store, 0, 0, 0, 0],
-            Self::Offer(lane) => of_lane(16, lane),
+            Self::Offer(lane, path) => [16, lane.index as u64, lane.generation, path as u64, 0, 0],
             Self::Answer(lane) => of_lane(17, lane),
             Self::Down(lane) => of_lane(18, lane),
             Self::Gone(lane) => of_lane(19, lane),
@@ -188,7 +189,7 @@ impl Message {
             13 => Self::Map { store: a, len: b },
             14 => Self::MapAnswer { store: a, mapped: b != 0 },
             15 => Self::Unmap { store: a },
-            16 => Self::Offer(lane()?),
+            16 if c < MAX_PATHS as u64 => Self::Offer(lane()?, c as usize),
             17 => Self::Answer(lane()?),
             18 => Self::Down(lane()?),
             19 => Self::Gone(lane()?),

@@ -85,11 +85,12 @@ impl Simulation {
         &self.world.network
     }
 
-    /// Starts a process on a host of its own, which has an adapter if it is given one.
+    /// Starts a process on a host of its own, which has the adapters that it is given, each with one port.
+    /// They are called `sim0:1`, `sim1:1` and so on, and it runs on NUMA node 0.
     ///
     /// Two processes share memory only if a context requires that transport.
-    pub fn process(&self, adapter: Option<Profile>) -> Process {
-        let process = Process::new(self.world.clone(), adapter);
+    pub fn process(&self, adapters: impl IntoIterator<Item = Profile>) -> Process {
+        let process = Process::new(self.world.clone(), adapters.into_iter().collect());
         lock(&self.processes).push(process.0.clone());
         process
     }

@@ -1,5 +1,6 @@
 //! A simulated process as a context's host. Its housekeeper and its workers run when it is stepped.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -12,9 +13,10 @@ use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 use super::{Fault, Listener, Profile, Relay, World};
 use crate::context::Core;
 use crate::host::{
-    Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, lock,
+    Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, Urgency, lock,
 };
 use crate::memory::Meters;
+use crate::protocol::Survey;
 use crate::{Config, Context, Error, Result};
 
 /// Who gets the result of a handshake.
@@ -30,9 +32,9 @@ struct State {
     orphans: Vec<Core>,
     alarms: Vec<(Arc<AlarmTime>, Weak<Mailbox>)>,
     next_beat: Option<Instant>,
-    /// Each rail that it opens is an adapter of the network.
-    adapters: Vec<usize>,
-    link_down: bool,
+    /// Each rail that it opens is an adapter of the network. These are its port, and its index there.
+    adapters: Vec<(usize, usize)>,
+    links_down: BTreeSet<usize>,
     frozen: bool,
     isolated: bool,
     dead: bool,
@@ -41,7 +43,7 @@ struct State {
 pub(super) struct Simulated {
     this: Weak<Self>,
     world: Arc<World>,
-    profile: Option<Profile>,
+    profiles: Vec<Profile>,
     incarnation: u128,
     directory: Directory,
     meters: Meters,
@@ -53,13 +55,13 @@ pub(super) struct Simulated {
 pub struct Process(pub(super) Arc<Simulated>);
 
 impl Process {
-    pub(super) fn new(world: Arc<World>, profile: Option<Profile>) -> Self {
+    pub(super) fn new(world: Arc<World>, profiles: Vec<Profile>) -> Self {
         let (incarnation, (directory, meters, state)) =
             (world.network.random().into(), Default::default());
         Self(Arc::new_cyclic(|this| Simulated {
             this: this.clone(),
             world,
-            profile,
+            profiles,
             incarnation,
             directory,
             meters,
@@ -72,13 +74,21 @@ impl Process {
         Context::on(self.0.clone(), config)
     }
 
-    /// Arranges a fault on its adapter.
+    /// Arranges a fault on each of its adapters.
     pub fn inject(&self, fault: Fault) {
+        (0..self.0.profiles.len()).for_each(|adapter| self.inject_on(adapter, fault));
+    }
+
+    /// Arranges a fault on one, counted from zero.
+    pub fn inject_on(&self, adapter: usize, fault: Fault) {
         let mut state = lock(&self.0.state);
-        if matches!(fault, Fault::LinkDown | Fault::LinkUp) {
-            state.link_down = fault == Fault::LinkDown;
+        match fault {
+            Fault::LinkDown => _ = state.links_down.insert(adapter),
+            Fault::LinkUp => _ = state.links_down.remove(&adapter),
+            _ => {}
         }
-        state.adapters.iter().for_each(|&adapter| self.0.world.network.inject(adapter, fault));
+        let opened = state.adapters.iter().filter(|(port, _)| *port == adapter);
+        opened.for_each(|&(_, index)| self.0.world.network.inject(index, fault));
     }
 
     /// Stops or continues its heartbeats and handshakes. The caller stops polling its contexts.
@@ -172,10 +182,18 @@ impl Simulated {
         caller: Caller,
     ) {
         let call = if let Caller::Client(dial) = &caller { Some(dial.call.clone()) } else { None };
-        let identity = (self.incarnation, self.profile.is_some());
+        let identity = (self.incarnation, !self.profiles.is_empty());
         let meeting =
             Meeting::simulated((socket, address), options, call, identity, self.world.now());
         lock(&self.state).meetings.push((meeting, caller));
+    }
+
+    fn port(&self, name: &str) -> slipring_fabric::Result<(usize, &Profile)> {
+        let found =
+            self.profiles.iter().enumerate().find(|(port, _)| name == format!("sim{port}:1"));
+        found.ok_or_else(|| {
+            slipring_fabric::Error::Unavailable(format!("this host has no port {name}"))
+        })
     }
 
     /// The live listener that a call to `address` reaches.
@@ -260,29 +278,47 @@ impl Host for Simulated {
         }
     }
 
-    fn run(&self, job: Job) {
+    fn run(&self, _: Urgency, job: Job) {
         let mut state = lock(&self.state);
         if !state.dead {
             state.jobs.push(job);
         }
     }
 
+    fn survey(&self, options: &Options, _: usize) -> slipring_fabric::Result<Survey> {
+        let named = options.verbs_settings().ports()?;
+        let names = match &named[..] {
+            [] => Vec::from_iter((0..self.profiles.len()).map(|port| format!("sim{port}:1"))),
+            named => named
+                .iter()
+                .map(|(name, number)| format!("{name}:{}", number.unwrap_or(1)))
+                .collect(),
+        };
+        let ports = names.into_iter().map(|name| {
+            let mut summary =
+                self.port(&name).map(|(_, profile)| profile.summary()).unwrap_or_default();
+            summary.name = name;
+            summary
+        });
+        let nodes = self.profiles.iter().filter_map(|profile| profile.capabilities.numa_node);
+        Ok((ports.collect(), nodes.map(|node| (node, node.saturating_add(10))).collect()))
+    }
+
     fn open_adapter(
         &self,
         _: &Options,
-        _: IpAddr,
+        (name, _): (&str, IpAddr),
         sizes: Sizes,
     ) -> slipring_fabric::Result<(AnyProvider, QueueMaker)> {
-        let profile = self
-            .profile
-            .clone()
-            .ok_or(slipring_fabric::Error::Invalid("this host has no adapter"))?;
+        let (port, profile) = self.port(name)?;
         let shared =
             if sizes.shared_receives { profile.capabilities.completion_depth / 2 } else { 0 };
-        let (adapter, mut state) =
-            (self.world.network.adapter(profile).with_shared_receives(shared), lock(&self.state));
-        state.adapters.push(adapter.index());
-        if state.link_down {
+        let (adapter, mut state) = (
+            self.world.network.adapter(profile.clone()).with_shared_receives(shared),
+            lock(&self.state),
+        );
+        state.adapters.push((port, adapter.index()));
+        if state.links_down.contains(&port) {
             self.world.network.inject(adapter.index(), Fault::LinkDown);
         }
         Ok(QueueMaker::simulated(adapter))

@@ -30,6 +30,13 @@ pub(crate) fn message(number: u64, longest: usize) -> Vec<u8> {
     bytes
 }
 
+/// A RoCE adapter on `subnet`.
+pub(crate) fn rail(subnet: u8) -> Profile {
+    let mut profile = Profile::roce();
+    profile.subnet = subnet;
+    profile
+}
+
 /// One end of a channel.
 #[derive(Debug, Default)]
 pub(crate) struct End {
@@ -37,6 +44,7 @@ pub(crate) struct End {
     pub(crate) quota: u64,
     pub(crate) sent: u64,
     pub(crate) received: u64,
+    pub(crate) received_bytes: u64,
     pub(crate) paused: bool,
     pub(crate) connected: bool,
     /// It has read the end of the stream.
@@ -108,6 +116,7 @@ impl Program {
                 end.received
             );
             end.received += 1;
+            end.received_bytes += bytes.len() as u64;
         }
     }
 
@@ -171,8 +180,12 @@ impl World {
     }
 
     /// Starts a program that listens at its [address](Self::address).
-    pub(crate) fn start(&mut self, adapter: Option<Profile>, config: &Config) -> usize {
-        let process = self.simulation.process(adapter);
+    pub(crate) fn start(
+        &mut self,
+        adapters: impl IntoIterator<Item = Profile>,
+        config: &Config,
+    ) -> usize {
+        let process = self.simulation.process(adapters);
         let mut context = process.context(config).unwrap();
         context.listen(Self::address(self.programs.len())).unwrap();
         self.programs.push(Program {

@@ -34,7 +34,8 @@ pub(super) fn cpu_time() -> Duration {
 
 pub(super) fn way_of(stream: &slipring::Stream) -> Way {
     let (transport, reason) = (stream.transport().to_string(), stream.reason());
-    Way { transport, reason, route: "a Slipring stream".into(), moves: None }
+    let paths = super::report::Path::list(stream.paths());
+    Way { transport, reason, route: "a Slipring stream".into(), moves: None, paths }
 }
 
 fn runtime(job: &Job) -> Result<Runtime> {

@@ -109,7 +109,8 @@ impl Layer for OneChannel {
     fn way(&self) -> Result<Way> {
         let status = self.context.status(self.channel)?;
         let transport = status.transport.map_or("none".into(), |transport| transport.to_string());
-        Ok(Way { transport, reason: status.reason, route: status.route, moves: Some(status.moves) })
+        let (moves, paths) = (Some(status.moves), super::report::Path::list(status.paths));
+        Ok(Way { transport, reason: status.reason, route: status.route, moves, paths })
     }
 
     fn close(mut self) -> Result<()> {

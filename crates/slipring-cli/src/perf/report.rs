@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
+use slipring::PathStatus;
 
 use super::job::{Job, Test};
 use super::rounds::Round;
@@ -17,6 +18,27 @@ pub(super) struct Way {
     /// How often a channel changed transport.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) moves: Option<u64>,
+    /// Its paths through adapters, if it has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) paths: Vec<Path>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Path {
+    port: String,
+    sent_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trouble: Option<String>,
+}
+
+impl Path {
+    pub(super) fn list(paths: Vec<PathStatus>) -> Vec<Self> {
+        let several = paths.len() > 1;
+        let paths = paths.into_iter().filter(|_| several);
+        paths
+            .map(|PathStatus { port, sent_bytes, trouble, .. }| Self { port, sent_bytes, trouble })
+            .collect()
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -85,11 +107,20 @@ fn time(nanoseconds: f64) -> String {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { way: Way { transport, reason, route, moves }, size, messages, seconds, .. } =
-            self;
+        let Self {
+            way: Way { transport, reason, route, moves, paths },
+            size,
+            messages,
+            seconds,
+            ..
+        } = self;
         writeln!(f, "transport   {transport} ({route})")?;
         if !reason.is_empty() {
             writeln!(f, "passed over {reason}")?;
+        }
+        for Path { port, sent_bytes, trouble } in paths {
+            let trouble = trouble.as_ref().map_or(String::new(), |why| format!("; {why}"));
+            writeln!(f, "path        {port} carried {:.1} MB{trouble}", *sent_bytes as f64 / 1e6)?;
         }
         if let Some(moves @ 1..) = moves {
             writeln!(f, "moved       {moves} times between transports")?;

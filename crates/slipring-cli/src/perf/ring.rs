@@ -80,6 +80,7 @@ impl Layer for Rings {
             reason: link.reason().into(),
             route: link.route().into(),
             moves: None,
+            paths: Vec::new(),
         })
     }
 

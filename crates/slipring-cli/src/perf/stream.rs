@@ -33,6 +33,7 @@ pub(super) async fn connect_plain(job: &Job, address: SocketAddr) -> Result<(End
         reason: String::new(),
         route: "tokio's TcpStream".into(),
         moves: None,
+        paths: Vec::new(),
     };
     Ok((End::new(job, socket), way))
 }

@@ -1,9 +1,11 @@
-//! How two adapters find each other: the choice of a GID, and the terms of a connection.
+//! How two adapters find each other: the choice of a port and a GID, and the terms of a connection.
 //!
 //! This is plain logic, shared by real and simulated adapters.
 
 mod gid;
 mod path;
+mod port;
 
 pub use gid::{Gid, GidChoice, GidEntry, GidHints, GidKind, choose_gid};
 pub use path::{Address, Path};
+pub use port::{PortSummary, Subnet};

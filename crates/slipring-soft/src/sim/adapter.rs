@@ -1,12 +1,12 @@
 //! The provider contract on a simulated adapter.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
-use slipring_fabric::route::{Address, Gid, GidEntry, GidHints, GidKind, Path, choose_gid};
+use slipring_fabric::route::{Address, GidEntry, GidHints, GidKind, Path, choose_gid};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId,
     Refused, RegionId, Remote, Result, Work,
@@ -17,11 +17,6 @@ use super::switch::Transit;
 use super::{Fault, Kind, Network, Profile};
 
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
-
-/// The one GID of RoCE adapter `index` that reaches the others.
-pub(super) fn routable_gid(index: usize) -> Gid {
-    IpAddr::from(Ipv4Addr::from_bits(0x0a00_0001 + index as u32)).into()
-}
 
 /// One simulated adapter on a [`Network`].
 #[derive(Debug)]
@@ -86,16 +81,17 @@ impl QueueMaker {
     pub fn gid_table(&self) -> Vec<GidEntry> {
         let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, self.index as u16 + 1);
         let link_local = IpAddr::from(link_local).into();
+        let routable = self.profile.address(self.index).into();
         let row = |index, gid, kind, local| GidEntry { index, gid, kind, local };
         if self.profile.kind != Kind::Roce {
-            return vec![row(0, link_local, GidKind::InfiniBand, false)];
+            return vec![row(0, routable, GidKind::InfiniBand, false)];
         }
         vec![
             row(0, link_local, GidKind::RoceV1, true),
             row(1, link_local, GidKind::RoceV2, true),
             row(3, IpAddr::from([10, 255, 0, 1]).into(), GidKind::RoceV2, false),
-            row(6, routable_gid(self.index), GidKind::RoceV1, true),
-            row(7, routable_gid(self.index), GidKind::RoceV2, true),
+            row(6, routable, GidKind::RoceV1, true),
+            row(7, routable, GidKind::RoceV2, true),
         ]
     }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use slipring_fabric::route::Path;
 use slipring_fabric::{Access, Event, Failure, Local, Memory, Op, Work};
 
-use super::adapter::routable_gid;
 use super::device::Stage;
 use super::world::{Place, StalePacket, World};
 use super::{Fault, Kind};
@@ -16,12 +15,13 @@ pub(super) const RETRY_TIME: Duration = Duration::from_millis(1880);
 
 impl World {
     /// The live queue pair that is connected back to `place`, if packets can get there.
-    fn peer_of(&mut self, place: Place) -> Option<Place> {
+    pub(super) fn peer_of(&mut self, place: Place) -> Option<Place> {
         let (address, path) = (self.queue(place).address, self.queue(place).path?);
         let peer = self.find(&path.peer)?;
         let (near, far) = (&self.devices[place.0], &self.devices[peer.0]);
         let (failed, back) = (far.queues[peer.1].failed, far.queues[peer.1].path?);
-        if failed || !near.link_up || !far.link_up || back.peer != address {
+        let apart = near.profile.subnet != far.profile.subnet;
+        if failed || apart || !near.link_up || !far.link_up || back.peer != address {
             return None;
         }
         let roce = near.profile.kind == Kind::Roce;
@@ -36,7 +36,9 @@ impl World {
         } else if roce && path.hop_limit.is_none_or(|hops| hops < 2) {
             "RoCE needs a route header whose hop limit crosses a router"
         } else if roce
-            && [(address, place), (path.peer, peer)].iter().any(|(a, p)| a.gid != routable_gid(p.0))
+            && [(address, place.0), (path.peer, peer.0)]
+                .iter()
+                .any(|(end, index)| end.gid.ip() != self.devices[*index].profile.address(*index))
         {
             "the GID does not reach the peer"
         } else {
@@ -50,7 +52,7 @@ impl World {
     pub(super) fn admit(&mut self, place: Place, index: usize) {
         let work = self.queue(place).requests[index].work;
         let peer = self.peer_of(place);
-        if self.is_delayed(place, index, peer) {
+        if peer.is_none() && self.keeps_trying(place, index) {
             return;
         }
         let stage = match peer {

@@ -1,4 +1,9 @@
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use slipring_fabric::Capabilities;
+use slipring_fabric::route::{PortSummary, Subnet};
+
+use super::Switch;
 
 /// A family of adapters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +34,10 @@ pub struct Profile {
     pub first_packet: Option<u32>,
     /// How many queue pairs it can have.
     pub max_queues: usize,
+    /// It reaches only adapters with the same number here.
+    pub subnet: u8,
+    /// The switch that its packets come through, in place of the network's if that has one.
+    pub switch: Option<Switch>,
 }
 
 impl Profile {
@@ -50,6 +59,8 @@ impl Profile {
             traffic_class: 0,
             first_packet: None,
             max_queues: usize::MAX,
+            subnet: 0,
+            switch: None,
         }
     }
 
@@ -76,6 +87,26 @@ impl Profile {
     pub fn unordered(mut self) -> Self {
         self.capabilities.ordered_placement = false;
         self
+    }
+
+    /// Its port as a survey would find it, but with no name.
+    pub fn summary(&self) -> PortSummary {
+        let mut summary = PortSummary::default();
+        summary.roce = self.kind == Kind::Roce;
+        summary.subnets =
+            vec![Subnet { ip: self.address(0), prefix: if summary.roce { 16 } else { 64 } }];
+        summary.numa_node = self.capabilities.numa_node;
+        summary
+    }
+
+    /// The one GID of adapter `index` that reaches the others.
+    pub(super) fn address(&self, index: usize) -> IpAddr {
+        let host = (index as u16).wrapping_add(1);
+        if self.kind == Kind::Roce {
+            Ipv4Addr::from_bits(10 << 24 | u32::from(self.subnet) << 16 | u32::from(host)).into()
+        } else {
+            Ipv6Addr::new(0xfe80, 0, 0, self.subnet.into(), 0, 0, 0, host).into()
+        }
     }
 }
 

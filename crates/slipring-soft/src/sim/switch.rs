@@ -13,7 +13,7 @@ pub struct Switch {
     pub bytes_per_second: f64,
     /// What each port can hold. An empty port takes a request of any length.
     pub queue_bytes: usize,
-    /// The time to cross it when it is empty.
+    /// The time to cross it, one way, when it is empty.
     pub delay: Duration,
     /// The share of requests that it loses anyway.
     pub loss: f64,
@@ -39,44 +39,51 @@ impl Default for Switch {
 pub(super) struct Transit {
     /// Nothing happens to it before this.
     pub(super) due: Duration,
-    queued: bool,
+    /// The switch has taken it, so the next can follow.
+    pub(super) queued: bool,
+    /// When its acknowledgement is back.
+    pub(super) answered: Duration,
     /// Since when its target has not answered.
     unanswered: Option<Duration>,
 }
 
 impl World {
-    /// Whether a request for `peer` must wait before it arrives, or fails for want of a peer.
-    pub(super) fn is_delayed(&mut self, place: Place, index: usize, peer: Option<Place>) -> bool {
-        let Some(switch) = self.switch else {
-            self.now += if peer.is_none() { RETRY_TIME } else { Duration::ZERO };
-            return false;
+    /// A request leaves its adapter. A READ's bytes take the place of its answer.
+    pub(super) fn enter(&mut self, place: Place, index: usize) {
+        let Some(peer) = self.peer_of(place) else {
+            let given_up = !self.keeps_trying(place, index);
+            return self.queue(place).requests[index].transit.queued = given_up;
         };
-        let now = self.now;
-        let request = &mut self.queue(place).requests[index];
-        let (work, transit) = (request.work, &mut request.transit);
-        let Some(peer) = peer else {
-            transit.due = now + RETRY_TIME / 7;
-            return now < *transit.unanswered.get_or_insert(now) + RETRY_TIME;
-        };
-        if transit.queued {
-            return false;
-        }
-
+        let (now, work) = (self.now, self.queue(place).requests[index].work);
+        let port = &mut self.devices[if work.op.fetches() { place.0 } else { peer.0 }];
+        let switch = port.profile.switch.or(self.switch).unwrap_or_default();
         let lost = self.random.f64() < switch.loss;
-        let port = if work.op.fetches() { place.0 } else { peer.0 };
-        let busy_until = &mut self.devices[port].port_busy_until;
-        let held = busy_until.saturating_sub(now).as_secs_f64() * switch.bytes_per_second;
+        let held = port.port_busy_until.saturating_sub(now).as_secs_f64() * switch.bytes_per_second;
         let len = work.byte_count() as f64;
-        let queued = !lost && (held == 0.0 || held + len <= switch.queue_bytes as f64);
-        let due = if queued {
-            *busy_until =
-                now.max(*busy_until) + Duration::from_secs_f64(len / switch.bytes_per_second);
-            *busy_until + switch.delay
+        let mut transit = Transit { due: now + switch.resend_after, ..Transit::default() };
+        if !lost && (held == 0.0 || held + len <= switch.queue_bytes as f64) {
+            port.port_busy_until = now.max(port.port_busy_until)
+                + Duration::from_secs_f64(len / switch.bytes_per_second);
+            (transit.queued, transit.answered) = (true, port.port_busy_until + 2 * switch.delay);
+            transit.due = transit.answered - switch.delay * u32::from(!work.op.fetches());
         } else {
             self.drops += 1;
-            now + switch.resend_after
-        };
-        self.queue(place).requests[index].transit = Transit { due, queued, unanswered: None };
-        true
+        }
+        self.queue(place).requests[index].transit = transit;
+    }
+
+    /// Whether a request that has found no peer is to be sent again.
+    pub(super) fn keeps_trying(&mut self, place: Place, index: usize) -> bool {
+        if self.switch.is_none() {
+            self.now += RETRY_TIME;
+            return false;
+        }
+        let now = self.now;
+        let transit = &mut self.queue(place).requests[index].transit;
+        let again = now < *transit.unanswered.get_or_insert(now) + RETRY_TIME;
+        if again {
+            (transit.due, transit.queued) = (now + RETRY_TIME / 7, false);
+        }
+        again
     }
 }

@@ -6,7 +6,7 @@ use slipring_fabric::route::Address;
 use slipring_fabric::{Access, Op, QueueId, Remote};
 
 use super::Switch;
-use super::device::{Device, Queue, Stage};
+use super::device::{Device, Queue, Request, Stage};
 
 /// A queue pair, by its device's index and its name there.
 pub(super) type Place = (usize, QueueId);
@@ -24,6 +24,7 @@ pub(super) struct StalePacket {
 
 #[derive(Debug, Clone, Copy)]
 enum Step {
+    Enter(Place, usize),
     Admit(Place, usize),
     Land(Place, usize),
     Complete(Place, usize),
@@ -98,6 +99,9 @@ impl World {
         let mut steps: Vec<Step> = (0..self.stale.len()).map(Step::Replay).collect();
         for (index, device) in self.devices.iter().enumerate() {
             for (id, queue) in device.queues.iter().filter(|(_, q)| !q.failed && !q.hung) {
+                steps.extend(
+                    self.next_to_leave(queue).map(|request| Step::Enter((index, id), request)),
+                );
                 self.possible_steps((index, id), queue, &mut steps);
             }
         }
@@ -106,6 +110,7 @@ impl World {
             self.now += Duration::from_nanos(self.random.u64(20..500));
         }
         match step {
+            Step::Enter(place, index) => self.enter(place, index),
             Step::Admit(place, index) => self.admit(place, index),
             Step::Land(place, index) => self.land(place, index),
             Step::Complete((device, id), index) => self.devices[device].complete(id, index),
@@ -113,6 +118,18 @@ impl World {
             Step::Replay(index) => self.replay(index),
         }
         true
+    }
+
+    /// Requests follow each other through the switch, without waiting for answers.
+    fn next_to_leave(&self, queue: &Queue) -> Option<usize> {
+        let path = queue.path.filter(|_| self.switch.is_some() && queue.may_send)?;
+        let unsent = |request: &Request| request.stage == Stage::Waiting && !request.transit.queued;
+        let index = queue.requests.iter().position(unsent)?;
+        let Request { work, transit, .. } = &queue.requests[index];
+        let fetching = queue.requests.range(..index).filter(|r| r.work.op.fetches()).count();
+        let held = work.op.fetches() && fetching >= usize::from(path.read_depth)
+            || work.fenced && fetching > 0;
+        (!held && transit.due <= self.now).then_some(index)
     }
 
     /// This is where the ordering rules of a reliable connection live.
@@ -136,7 +153,9 @@ impl World {
                         op if op.fetches() => !placing && fetching == 0,
                         _ => !placing,
                     };
-                    if in_turn && !fenced_in && queue.may_send && request.transit.due <= self.now {
+                    let arrived = self.switch.is_none()
+                        || request.transit.queued && request.transit.due <= self.now;
+                    if in_turn && !fenced_in && queue.may_send && arrived {
                         steps.push(Step::Admit(place, index));
                     }
                     return;
@@ -150,7 +169,11 @@ impl World {
                         only_writes &= matches!(work.op, Op::Write(_));
                     }
                 }
-                Stage::Landed | Stage::Refused(_) if index == 0 => steps.push(Step::Retire(place)),
+                Stage::Landed | Stage::Refused(_)
+                    if index == 0 && request.transit.answered <= self.now =>
+                {
+                    steps.push(Step::Retire(place))
+                }
                 Stage::Landed | Stage::Refused(_) => {}
             }
             if matches!(request.stage, Stage::Refused(_)) {

@@ -1,5 +1,8 @@
 //! Connecting a queue pair by an exchange of addresses.
 
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use slipring_fabric::route::Path;
 
 use super::QueuePair;
@@ -13,6 +16,14 @@ pub(crate) const RETRIES: u8 = 6;
 
 /// How long a peer that retries waits after finding no receive: 0.64 ms. Zero would mean 655 ms.
 pub(crate) const RNR_TIMER: u8 = 12;
+
+/// Switches choose a path by the UDP source port, which is the flow label folded into 14 bits. So labels stay
+/// within those bits and follow each other, from a start that differs among processes. Zero would mean a hash
+/// of the queue pairs' numbers, which can be the same for two of one channel.
+fn next_flow_label() -> u32 {
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| getrandom::u32().unwrap_or(0).into());
+    1 + NEXT.fetch_add(1, Relaxed) % 0x3fff
+}
 
 /// A queue pair that can take receives, but cannot yet send.
 #[derive(Debug)]
@@ -103,8 +114,7 @@ impl UnconnectedQueuePair {
         let (path, settings) = (Path::between(&self.address, peer)?, &self.port.settings);
         let route = sys::ibv_global_route {
             dgid: sys::ibv_gid { raw: peer.gid.0 },
-            // Zero spreads queue pairs over a network's paths by a hash of their numbers.
-            flow_label: 0,
+            flow_label: next_flow_label(),
             sgid_index: self.port.gid().entry.index,
             hop_limit: path.hop_limit.unwrap_or(0),
             traffic_class: settings.traffic_class,

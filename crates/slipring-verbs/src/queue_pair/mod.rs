@@ -31,6 +31,8 @@ pub struct Terms {
     pub traffic_class: u8,
     /// Their service level.
     pub service_level: u8,
+    /// Their flow label, by which switches choose among equal paths.
+    pub flow_label: u32,
     /// Whether it is in the error state.
     pub failed: bool,
 }
@@ -178,6 +180,7 @@ impl QueuePair {
             mtu_bytes: crate::port::mtu_bytes(attr.path_mtu),
             traffic_class: attr.ah_attr.grh.traffic_class,
             service_level: attr.ah_attr.sl,
+            flow_label: attr.ah_attr.grh.flow_label,
             failed: attr.qp_state == sys::IBV_QPS_ERR,
         })
     }

@@ -19,7 +19,7 @@ pub use write::OwnedWriteHalf;
 
 use crate::reactor::Endpoint;
 use crate::remote::{Peer, WeakPeer};
-use crate::{Builder, MessageReceiver, MessageSender, Transport, messages};
+use crate::{Builder, MessageReceiver, MessageSender, PathStatus, Transport, messages};
 
 /// The most that one write takes. Both ends then copy at once, and each copy stays in the cache.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
@@ -118,6 +118,11 @@ impl Stream {
     /// Why each better transport is not in use, for people. It is empty on shared memory.
     pub fn reason(&self) -> String {
         self.status().map_or_else(|| self.about().reason.clone(), |status| status.reason)
+    }
+
+    /// Its paths through RDMA adapters: what each has carried, and what is wrong with it.
+    pub fn paths(&self) -> Vec<PathStatus> {
+        self.status().map(|status| status.paths).unwrap_or_default()
     }
 
     /// Whether the peer does not have Slipring: see [`Builder::plain_tcp`].

@@ -5,6 +5,8 @@
 //! - Under backlog the receiver lends a ring. The sender WRITEs segments there, and the packet behind
 //!   them is the tail. So the lane needs no order among WRITEs, and nobody polls an idle ring.
 //!
+//! A stripe is a label, and then its bytes in any of those ways.
+//!
 //! Three things are counted apart: the peer's receives in [`Credits`], the send queue's slots in
 //! `flights`, and completion space by the [`Rail`].
 //!
@@ -17,15 +19,16 @@ mod send;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub(crate) use send::Load;
+pub(crate) use receive::Sink;
+pub(crate) use send::{Cargo, Load};
 use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
-use super::{Ending, Rail, Seat};
-use crate::memory::Block;
+use super::{Ending, Rail, RailId, Seat};
+use crate::memory::{Block, Need};
 use crate::protocol::packet::{Item, PACKET_BYTES};
-use crate::protocol::{Credits, Inbox, RingSpace, Throttle};
+use crate::protocol::{Credits, Inbox, Intake, RingSpace, Throttle};
 use crate::{Channel, Result};
 
 /// Parts that may be announced and not yet acknowledged.
@@ -68,6 +71,13 @@ struct Fetch {
     started: usize,
 }
 
+/// What frees an announced part: the stream's having landed up to here, or so many stripes' having been taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Until {
+    Landed(u64),
+    Taken(u64),
+}
+
 /// The peer's ring, as its sender knows it.
 #[derive(Debug)]
 enum Ring {
@@ -105,26 +115,33 @@ pub(crate) struct RdmaLane {
     /// A value of `retired`, and when it was first seen with work in flight.
     waiting_since: Option<(u64, Instant)>,
 
-    /// Where each announced part ends, and its copy if it needed one.
-    announced: VecDeque<(u64, Option<Block>)>,
+    /// Each announced part, and its copy if it needed one.
+    announced: VecDeque<(Until, Option<Block>)>,
     ring: Ring,
     fetches: VecDeque<Fetch>,
+    /// How many have ended.
+    fetched: u64,
     own_ring: Option<Block>,
+    intake: Intake,
+    /// Packets that have arrived.
+    packets: u64,
+    /// Something on its rail has failed, and it has not completed any work since.
+    pub(crate) doubted: bool,
 }
 
 impl RdmaLane {
     /// Takes a connected queue pair, and posts its receives. `proofs` are ours and the peer's.
     pub(crate) fn new(
         channel: Channel,
-        seat: Seat,
+        (seat, need): (Seat, Need),
         rail: &mut Rail,
         prepared: Prepared,
         proofs: [[u8; 16]; 2],
     ) -> Result<Self> {
         let (route, depths, reserve) =
-            (prepared.route().to_owned(), rail.depths(), rail.packet_buffer()?);
+            (prepared.route().to_owned(), rail.depths(), rail.packet_buffer(need)?);
         let receives =
-            (0..depths.receive).map(|_| rail.packet_buffer()).collect::<Result<Vec<_>, _>>()?;
+            (0..depths.receive).map(|_| rail.packet_buffer(need)).collect::<Result<Vec<_>, _>>()?;
         let mut credits = Credits::new();
         rail.promise(Credits::LEAST as usize)?;
         let queue = rail
@@ -159,7 +176,11 @@ impl RdmaLane {
             announced: VecDeque::new(),
             ring: Ring::Absent(0),
             fetches: VecDeque::new(),
+            fetched: 0,
             own_ring: None,
+            intake: Intake::default(),
+            packets: 0,
+            doubted: false,
         })
     }
 
@@ -172,6 +193,29 @@ impl RdmaLane {
     #[inline]
     pub(crate) fn is_proven(&self) -> bool {
         self.expected_proof.is_none() && self.retired > 0
+    }
+
+    pub(crate) fn is_at(&self, rail: RailId, queue: QueueId) -> bool {
+        self.queue == queue && self.seat.rail == rail
+    }
+
+    /// A count that grows while it works.
+    pub(crate) fn events(&self) -> u64 {
+        self.retired + self.packets
+    }
+
+    /// Whether a packet with no data could go now.
+    pub(crate) fn may_speak(&self) -> bool {
+        self.credits.may_send_control() && self.flights.len() < SEND_DEPTH
+    }
+
+    pub(crate) fn untold_bytes(&self) -> u64 {
+        self.intake.untold_bytes()
+    }
+
+    /// The number and length of the next stripe that has landed.
+    pub(crate) fn next_stripe(&mut self) -> Option<(u32, usize)> {
+        self.intake.take(self.fetched)
     }
 
     pub(crate) fn has_ring(&self) -> bool {
@@ -211,15 +255,21 @@ impl RdmaLane {
         Ok(())
     }
 
-    /// Handles the completion of the request with `token`, and so of all before it.
-    pub(crate) fn complete(&mut self, token: u64, inbox: &mut Inbox, throttle: &mut Throttle) {
+    /// Handles the completion of the request with `token`, and so of all before it. There is an `inbox`
+    /// unless the peer sends stripes.
+    pub(crate) fn complete(
+        &mut self,
+        token: u64,
+        mut inbox: Option<&mut Inbox>,
+        throttle: &mut Throttle,
+    ) {
         while self.retired <= token
             && let Some(flight) = self.flights.pop_front()
         {
             self.retired += 1;
             flight.end(throttle);
             if let Flight::Read(len, copy) = flight {
-                self.finish_read(len, copy, inbox);
+                self.finish_read(len, copy, inbox.as_deref_mut());
             }
         }
     }
@@ -254,6 +304,7 @@ impl RdmaLane {
         self.ring = Ring::Absent(0);
         self.announced.shrink_to(0);
         self.fetches.shrink_to(0);
+        self.intake.shrink();
     }
 
     /// Ends the queue pair, and only then frees its memory.

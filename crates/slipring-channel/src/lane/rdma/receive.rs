@@ -2,12 +2,71 @@
 
 use slipring_fabric::{Op, Remote};
 
-use super::{Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring};
+use super::{Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until};
 use crate::lane::Rail;
 use crate::memory::{Block, Pool};
 use crate::protocol::packet::{self, Item, PACKET_BYTES};
-use crate::protocol::{Acks, FRAGMENT_BYTES, Inbox, Part, RingSpace, Throttle};
+use crate::protocol::{
+    Acks, FRAGMENT_BYTES, Inbox, Label, Part, RingSpace, Sorter, Target, Throttle,
+};
 use crate::{Error, Result};
+
+/// Where a channel's incoming bytes go.
+#[derive(Debug)]
+pub(crate) struct Sink<'a> {
+    pub(crate) inbox: &'a mut Inbox,
+    /// Absent until the peer's first stripe.
+    pub(crate) sorter: &'a mut Option<Box<Sorter>>,
+    pub(crate) pool: &'a mut Pool,
+    /// The lane is on the first path, the only one that may carry parts with no label.
+    pub(crate) is_first: bool,
+}
+
+impl Sink<'_> {
+    /// Whether to take a part that has no label. After a stripe, it comes from a lane that the peer has given up.
+    #[inline]
+    fn takes_plain(&self) -> Result<bool> {
+        self.is_first
+            .then_some(self.sorter.is_none())
+            .ok_or(Error::Protocol("it sent a part outside any stripe"))
+    }
+
+    fn announce(&mut self, label: Label) -> Result<()> {
+        let sorter = self.sorter.get_or_insert_with(|| {
+            self.inbox.rewind();
+            Box::default()
+        });
+        sorter.announce(label, self.inbox)
+    }
+
+    /// Finds the place for what is new in a part.
+    #[inline]
+    fn place(
+        &mut self,
+        (part, label): (Part, Option<Label>),
+        fetched: bool,
+        preferred: impl FnOnce(usize) -> Option<Block>,
+    ) -> Result<Option<Target<'_>>> {
+        if label.is_none() && self.takes_plain()? {
+            return self.inbox.place(part, fetched, self.pool, preferred);
+        }
+        let Some((label, sorter)) = label.zip(self.sorter.as_mut()) else { return Ok(None) };
+        sorter.place(label, (fetched, self.inbox.landed()), self.pool, preferred)
+    }
+
+    fn borrow(
+        &mut self,
+        (part, label): (Part, Option<Label>),
+        ring: &Block,
+        offset: usize,
+    ) -> Result<()> {
+        if label.is_none() && self.takes_plain()? {
+            return self.inbox.borrow(part, ring, offset, self.pool);
+        }
+        let Some((label, sorter)) = label.zip(self.sorter.as_mut()) else { return Ok(()) };
+        sorter.borrow(label, (ring, offset), self.inbox.landed(), self.pool)
+    }
+}
 
 impl RdmaLane {
     /// Copies the packet in our own receive `token` to `packet`, and posts that receive again.
@@ -17,14 +76,13 @@ impl RdmaLane {
         Ok(rail.domain.post_receive(self.queue, rail.name(buffer, 0, PACKET_BYTES).0, token)?)
     }
 
-    /// Acts on a packet, and returns its acknowledgements.
+    /// Acts on a packet. Returns its acknowledgements, and its count of our stripes if it has one.
     pub(crate) fn receive(
         &mut self,
         packet: &[u8],
-        inbox: &mut Inbox,
+        mut sink: Sink<'_>,
         rail: &mut Rail,
-        pool: &mut Pool,
-    ) -> Result<Acks> {
+    ) -> Result<(Acks, Option<u64>)> {
         if let Some(token) = self.expected_proof {
             let first = packet::open(packet).and_then(|(_, mut items)| Item::next(&mut items));
             if first.ok() != Some(Item::Proof(token)) {
@@ -39,17 +97,33 @@ impl RdmaLane {
         self.credits.receive(header.number.get(), header.grant.get())?;
         rail.release((backing - self.credits.backing()) as usize);
 
+        self.packets += 1;
+        let mut taken = None;
         while !items.is_empty() {
             match Item::next(&mut items)? {
-                Item::Inline(part, bytes) => inbox.copy(part, bytes, pool)?,
+                Item::Inline(part, bytes) => {
+                    if let Some(new) =
+                        sink.place((part, self.intake.label(part)?), false, |_| None)?
+                    {
+                        new.block.write(new.offset, &bytes[part.len - new.part.len..]);
+                    }
+                }
                 Item::InRing(part, offset) => {
                     let ring = self
                         .own_ring
                         .as_ref()
                         .ok_or(Error::Protocol("it wrote to a ring that it was not lent"))?;
-                    inbox.borrow(part, ring, offset, pool)?;
+                    sink.borrow((part, self.intake.label(part)?), ring, offset)?;
                 }
-                Item::Fetch(part, from) => self.plan_fetch(part, from, inbox, rail, pool)?,
+                Item::Fetch(part, from) => self.plan_fetch(part, from, &mut sink, rail)?,
+                Item::Stripe(label) => {
+                    sink.announce(label)?;
+                    self.intake.begin(label, self.planned())?;
+                }
+                Item::Taken(count) => {
+                    self.free_announced(Until::Taken(count));
+                    taken = Some(count);
+                }
                 Item::Proof(_) => {}
                 Item::WantRing => self.lend_ring(rail)?,
                 Item::Ring(len, at) if matches!(self.ring, Ring::Wanted) => {
@@ -77,7 +151,7 @@ impl RdmaLane {
                 Err(_) => break,
             }
         }
-        Ok(header.acks)
+        Ok((header.acks, taken))
     }
 
     fn lend_ring(&mut self, rail: &mut Rail) -> Result<()> {
@@ -92,21 +166,27 @@ impl RdmaLane {
         Ok(())
     }
 
+    /// How many fetches it has ever had.
+    fn planned(&self) -> u64 {
+        self.fetched + self.fetches.len() as u64
+    }
+
     fn plan_fetch(
         &mut self,
         part: Part,
         from: Remote,
-        inbox: &mut Inbox,
+        sink: &mut Sink<'_>,
         rail: &mut Rail,
-        pool: &mut Pool,
     ) -> Result<()> {
         if self.fetches.len() == MAX_ANNOUNCED {
             return Err(Error::Protocol("it announced too much at once"));
         }
-        if let Some(target) = inbox.place(part, true, pool, |len| rail.spare(len))? {
+        let label = self.intake.label(part)?;
+        if let Some(target) = sink.place((part, label), true, |len| rail.spare(len))? {
             let (Part { position, len, .. }, offset) = (target.part, target.offset);
             let (from, block) = (from.at(part.len - len), target.block.clone());
             self.fetches.push_back(Fetch { position, from, block, offset, len, started: 0 });
+            self.intake.await_fetches(self.planned());
         }
         Ok(())
     }
@@ -118,7 +198,7 @@ impl RdmaLane {
         {
             let fetch = &self.fetches[index];
             let mut len = longest.min(fetch.len - fetch.started);
-            let (local, copy) = if rail.owns(&fetch.block) {
+            let (local, copy) = if rail.reach(&fetch.block) {
                 (rail.name(&fetch.block, fetch.offset + fetch.started, len).0, None)
             } else {
                 let Some(copy) = self.buffer(rail, len) else { return };
@@ -138,7 +218,12 @@ impl RdmaLane {
     }
 
     /// READs complete in order, so this one is the start of the oldest fetch.
-    pub(super) fn finish_read(&mut self, len: usize, copy: Option<Block>, inbox: &mut Inbox) {
+    pub(super) fn finish_read(
+        &mut self,
+        len: usize,
+        copy: Option<Block>,
+        inbox: Option<&mut Inbox>,
+    ) {
         let fetch = &mut self.fetches[0];
         if let Some(copy) = copy {
             fetch.block.write_view(fetch.offset, copy.view(0, len));
@@ -146,7 +231,9 @@ impl RdmaLane {
         (fetch.position, fetch.from, fetch.offset) =
             (fetch.position + len as u64, fetch.from.at(len), fetch.offset + len);
         (fetch.len, fetch.started) = (fetch.len - len, fetch.started - len);
-        self.fetches.pop_front_if(|fetch| fetch.len == 0);
-        inbox.fetched_up_to(self.fetches.front().map(|fetch| fetch.position));
+        self.fetched += u64::from(self.fetches.pop_front_if(|fetch| fetch.len == 0).is_some());
+        if let Some(inbox) = inbox {
+            inbox.fetched_up_to(self.fetches.front().map(|fetch| fetch.position));
+        }
     }
 }

@@ -2,23 +2,41 @@
 
 use slipring_fabric::Op;
 
-use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, SEND_DEPTH};
+use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until};
 use crate::Result;
 use crate::lane::Rail;
 use crate::memory::Block;
 use crate::protocol::packet::{EAGER_BYTES, ITEM_BYTES, Item, PACKET_BYTES, Packet};
-use crate::protocol::{FRAGMENT_BYTES, Inbox, Outbox, Part, Piece, Throttle};
+use crate::protocol::{Acks, FRAGMENT_BYTES, Hand, Inbox, Outbox, Part, Piece, Throttle};
 
 /// Signs of backlog after which a ring is asked for. One burst is not worth it.
 const PROMOTE_AFTER: u32 = 4;
 /// Copies that may wait for the peer to READ them.
 const MAX_COPIES: usize = 16;
 
+/// The bytes that a lane is to carry.
+#[derive(Debug)]
+pub(crate) enum Cargo<'a> {
+    Stream(&'a mut Outbox),
+    Stripes(&'a mut Hand),
+}
+
+impl Cargo<'_> {
+    fn has_unsent(&self) -> bool {
+        match self {
+            Self::Stream(outbox) => outbox.unsent_bytes() > 0,
+            Self::Stripes(hand) => hand.has_unsent(),
+        }
+    }
+}
+
 /// What a channel has for its lane.
 #[derive(Debug)]
 pub(crate) struct Load<'a> {
     /// Nothing, unless this lane is to carry data.
-    pub(crate) outbox: Option<&'a mut Outbox>,
+    pub(crate) cargo: Option<Cargo<'a>>,
+    /// The peer's latest word.
+    pub(crate) acks: Acks,
     pub(crate) inbox: &'a mut Inbox,
     pub(crate) window_bytes: usize,
     /// Acknowledgements must go even if nothing else does.
@@ -37,15 +55,17 @@ impl RdmaLane {
             return Ok(());
         }
         self.start_reads(rail, throttle);
+        if let Ring::Lent(_, space) = &mut self.ring {
+            space.reclaim(load.acks);
+        }
         loop {
-            let mut outbox = load.outbox.as_deref_mut().filter(|outbox| outbox.unsent_bytes() > 0);
-            if outbox.is_some() && !self.credits.may_send_data() {
+            let mut cargo = load.cargo.as_mut().filter(|cargo| cargo.has_unsent());
+            if cargo.is_some() && !self.credits.may_send_data() {
                 self.note_backlog();
-                outbox = None;
+                cargo = None;
             }
             let control = load.acks_due || self.credits.must_return() || !self.notes.is_empty();
-            let possible = self.credits.may_send_control() && self.flights.len() < SEND_DEPTH;
-            let buffer = ((control || outbox.is_some()) && possible)
+            let buffer = ((control || cargo.is_some()) && self.may_speak())
                 .then(|| self.buffer(rail, PACKET_BYTES));
             let Some(mut packet) = buffer.flatten().map(Packet::new) else { break };
 
@@ -55,12 +75,20 @@ impl RdmaLane {
                 }
                 packet.push(note);
             }
-            if let Some(outbox) = outbox {
-                self.fill(&mut packet, outbox, rail, throttle);
+            self.intake.news().into_iter().for_each(|count| packet.push(Item::Taken(count)));
+            let bare = packet.len;
+            match cargo {
+                Some(Cargo::Stream(outbox)) => self.fill(&mut packet, outbox, rail, throttle),
+                Some(Cargo::Stripes(hand)) => {
+                    self.fill_with_stripes(&mut packet, hand, rail, throttle)
+                }
+                None => {}
             }
-            if !control && !packet.has_items() {
+            // A count can take the room that a segment needs, and must then go first.
+            if !control && packet.len == bare && self.intake.news().is_none() {
                 break;
             }
+            self.intake.told();
             packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
             load.acks_due = false;
             let local = rail.name(&packet.block, 0, packet.len).0;
@@ -97,10 +125,6 @@ impl RdmaLane {
         rail: &mut Rail,
         throttle: &mut Throttle,
     ) {
-        let acks = outbox.acks();
-        if let Ring::Lent(_, space) = &mut self.ring {
-            space.reclaim(acks);
-        }
         while packet.room() >= ITEM_BYTES
             && let Some(piece) = outbox.peek()
         {
@@ -108,18 +132,43 @@ impl RdmaLane {
                 let fits = Part::HEADER + piece.part.len <= packet.room();
                 fits.then(|| inline(packet, &piece))
             } else {
-                self.send_large(packet, &piece, rail, throttle)
+                self.send_large(packet, (&piece, None), rail, throttle)
             };
             let Some(len) = sent else { break };
             outbox.advance(len);
         }
     }
 
-    /// Sends the start of a piece that no packet can hold. Returns how much, or `None` to wait.
+    fn fill_with_stripes(
+        &mut self,
+        packet: &mut Packet,
+        hand: &mut Hand,
+        rail: &mut Rail,
+        throttle: &mut Throttle,
+    ) {
+        while packet.room() >= 2 * ITEM_BYTES
+            && let Some((label, piece)) = hand.peek()
+        {
+            let before = packet.len;
+            label.into_iter().for_each(|label| packet.push(Item::Stripe(label)));
+            let sent = match piece {
+                None => Some(0),
+                Some(piece) if piece.part.len <= EAGER_BYTES => Some(inline(packet, &piece)),
+                Some(piece) => {
+                    self.send_large(packet, (&piece, Some(hand.ordinal())), rail, throttle)
+                }
+            };
+            let Some(len) = sent else { return packet.len = before };
+            hand.advance(len);
+        }
+    }
+
+    /// Sends the start of a piece that no packet can hold, which may be of the lane's stripe with this ordinal.
+    /// Returns how much, or `None` to wait.
     fn send_large(
         &mut self,
         packet: &mut Packet,
-        piece: &Piece<'_>,
+        (piece, ordinal): (&Piece<'_>, Option<u64>),
         rail: &mut Rail,
         throttle: &mut Throttle,
     ) -> Option<usize> {
@@ -160,7 +209,7 @@ impl RdmaLane {
         } else {
             return (copies() == 0).then(|| inline(packet, piece));
         };
-        self.announced.push_back((part.end(), copy));
+        self.announced.push_back((ordinal.map_or(Until::Landed(part.end()), Until::Taken), copy));
         packet.push(Item::Fetch(part, from));
         Some(part.len)
     }
@@ -168,7 +217,12 @@ impl RdmaLane {
     /// Frees the copies that the peer has finished reading.
     #[inline]
     pub(crate) fn acknowledge(&mut self, landed: u64) {
-        while self.announced.pop_front_if(|(end, _)| *end <= landed).is_some() {}
+        self.free_announced(Until::Landed(landed));
+    }
+
+    #[inline]
+    pub(super) fn free_announced(&mut self, now: Until) {
+        while self.announced.pop_front_if(|(until, _)| *until <= now).is_some() {}
     }
 }
 

@@ -81,6 +81,8 @@ pub(crate) struct Borrower {
     /// Requests submitted since the last dispatch.
     pub(super) fresh: usize,
     pub(super) lanes: Vec<Lane>,
+    /// Those are on more than one port.
+    pub(super) spans_rails: bool,
     pub(super) batch: Batch,
 
     incarnation: Option<u64>,

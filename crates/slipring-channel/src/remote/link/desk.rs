@@ -1,10 +1,10 @@
 //! What a link's owner and borrower share: what waits to be said, to the peer and to the user.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
 use std::time::Instant;
 
 use super::mapping::Maps;
+use crate::connection::Beside;
 use crate::remote::queue::Piece;
 use crate::remote::wire::{MAX_TEXT_BYTES, Message, Order};
 use crate::remote::{News, Stats};
@@ -32,7 +32,10 @@ impl Note {
 #[derive(Debug)]
 pub(crate) struct Desk {
     pub(super) channel: Channel,
-    pub(super) local_ip: IpAddr,
+    /// The companion's paths. Our queue pairs go beside those that are sound.
+    pub(super) paths: Vec<Beside>,
+    /// One of those has failed, so the companion must show again which paths work.
+    pub(super) doubts: bool,
     /// Each with whether the peer asked for it.
     notes: VecDeque<(Note, bool)>,
     answers: usize,
@@ -50,11 +53,12 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(super) fn new(channel: Channel, local_ip: IpAddr) -> Self {
+    pub(super) fn new(channel: Channel) -> Self {
         let (notes, news, maps, stats) = Default::default();
         Self {
             channel,
-            local_ip,
+            paths: Vec::new(),
+            doubts: false,
             notes,
             answers: 0,
             unsent_orders: 0,

@@ -51,7 +51,7 @@ impl Borrower {
     /// Starts a piece or a batch of one grant. Returns whether there was one.
     fn take_turn(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) -> bool {
         let Some(piece) = self.next_piece(id, PIECE_BYTES, desk) else { return false };
-        match self.choose_path(&piece, hub) {
+        match self.choose_path(&piece, desk, hub) {
             Path::Wait => false,
             Path::Lane(index) => self.fill_lane(index, id, desk, hub),
             Path::Owner => {
@@ -111,7 +111,7 @@ impl Borrower {
         }
     }
 
-    fn choose_path(&self, piece: &Piece, hub: &Hub) -> Path {
+    fn choose_path(&self, piece: &Piece, desk: &Desk, hub: &Hub) -> Path {
         let borrowed = &self.grants[&piece.grant];
         let wants_adapter = piece.action.is_transfer()
             || piece.action.is_atomic()
@@ -124,7 +124,9 @@ impl Borrower {
             .iter()
             .zip(&borrowed.keys)
             .filter(|(lane, key)| key.is_some() && lane.takes_work());
-        match keyed.map(|(lane, _)| lane).min_by_key(|lane| lane.load()) {
+        let timing = self.spans_rails.then(|| (desk.stats.in_flight_bytes as u64, hub.host.now()));
+        match keyed.map(|(lane, _)| lane).min_by_key(|lane| lane.cost(piece.len, timing)) {
+            Some(lane) if self.spans_rails && lane.is_beyond_its_reading() => Path::Wait,
             Some(lane) if self.suits(lane.line.id.index, piece, hub) => {
                 Path::Lane(lane.line.id.index)
             }

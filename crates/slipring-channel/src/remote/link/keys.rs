@@ -10,7 +10,7 @@ use slipring_fabric::{Access, Error, Event as Completion, Failure, Region, Remot
 use slipring_link::Prepared;
 
 use super::desk::{Desk, Note};
-use super::line::{Line, Role};
+use super::line::{Line, Loss, Role};
 use super::owner::{Lent, Owner, Stage};
 use crate::hub::Hub;
 use crate::lane::RailId;
@@ -276,6 +276,7 @@ impl Owner {
     pub(super) fn handle_offer(
         &mut self,
         id: LaneId,
+        path: usize,
         offer: Vec<u8>,
         desk: &mut Desk,
         hub: &mut Hub,
@@ -287,7 +288,7 @@ impl Owner {
         if !self.gates[id.index].line.is_idle() {
             self.close_gate(id.index, "", desk, hub);
         }
-        self.gates[id.index].line.begin(id.generation, Some(offer), hub);
+        self.gates[id.index].line.begin(id.generation, path, Some(offer), desk, hub);
     }
 
     pub(super) fn handle_down(&mut self, id: LaneId, desk: &mut Desk, hub: &mut Hub) {
@@ -314,15 +315,9 @@ impl Owner {
         }
     }
 
-    pub(super) fn lose_rail(
-        &mut self,
-        rail: Option<RailId>,
-        cause: &str,
-        desk: &mut Desk,
-        hub: &mut Hub,
-    ) {
+    pub(super) fn lose_rail(&mut self, loss: Loss, cause: &str, desk: &mut Desk, hub: &mut Hub) {
         for index in 0..self.gates.len() {
-            if self.gates[index].line.depends_on(rail) {
+            if self.gates[index].line.depends_on(loss) {
                 self.close_gate(index, cause, desk, hub);
             }
         }

@@ -6,9 +6,10 @@ use slipring_fabric::QueueId;
 use slipring_link::Prepared;
 
 use super::desk::{Desk, Note};
-use crate::host::Mail;
+use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
 use crate::lane::{Making, ONE_SIDED_DEPTHS, RailId, Seat, TOO_SLOW};
+use crate::protocol::Site;
 use crate::remote::wire::{LaneId, Message};
 
 /// Whose end of a queue pair it is.
@@ -16,6 +17,13 @@ use crate::remote::wire::{LaneId, Message};
 pub(crate) enum Role {
     Owner,
     Borrower,
+}
+
+/// A rail that has failed, or a site where none could be opened.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Loss {
+    Rail(RailId),
+    Site(Site),
 }
 
 #[derive(Debug)]
@@ -32,6 +40,9 @@ enum Stage {
 pub(super) struct Line {
     pub(super) id: LaneId,
     role: Role,
+    /// The companion's path that it is beside, and our end of that.
+    path: usize,
+    pub(super) site: Option<Site>,
     stage: Stage,
     deadline: Option<Instant>,
     /// The peer's, until it has been used.
@@ -48,6 +59,8 @@ impl Line {
         Self {
             id,
             role,
+            path: 0,
+            site: None,
             stage: Stage::Idle,
             deadline: None,
             offer: None,
@@ -66,19 +79,29 @@ impl Line {
         if let Stage::Up(seat, queue) = &self.stage { Some((seat.rail, *queue)) } else { None }
     }
 
-    /// Whether it is connected on `rail`, or with `None` waits for a rail.
-    pub(super) fn depends_on(&self, rail: Option<RailId>) -> bool {
-        rail.map_or(matches!(self.stage, Stage::AwaitingRail), |rail| {
-            self.place().is_some_and(|place| place.0 == rail)
-        })
+    pub(super) fn depends_on(&self, loss: Loss) -> bool {
+        match loss {
+            Loss::Rail(rail) => self.place().is_some_and(|place| place.0 == rail),
+            Loss::Site(site) => {
+                matches!(self.stage, Stage::AwaitingRail) && self.site == Some(site)
+            }
+        }
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
         self.deadline
     }
 
-    /// Starts an idle line. The owner gives the peer's offer.
-    pub(super) fn begin(&mut self, generation: u64, offer: Option<Vec<u8>>, hub: &Hub) {
+    /// Starts an idle line beside a path. The owner gives the peer's offer.
+    pub(super) fn begin(
+        &mut self,
+        generation: u64,
+        path: usize,
+        offer: Option<Vec<u8>>,
+        desk: &Desk,
+        hub: &Hub,
+    ) {
+        (self.path, self.site) = (path, desk.paths.get(path).and_then(|beside| beside.site));
         (self.id.generation, self.offer, self.stage) = (generation, offer, Stage::AwaitingRail);
         self.deadline = Some(hub.host.now() + hub.config.options.time_limit() / 2);
     }
@@ -90,11 +113,16 @@ impl Line {
         }
         if matches!(self.stage, Stage::AwaitingRail)
             && !self.job_out
-            && let Some(seat) = hub.seat(desk.channel, desk.local_ip)
+            && let Some(seat) =
+                hub.seat(desk.channel, self.site.ok_or("the channel has no such path")?)
         {
             let (maker, answering) = (hub.rails[seat.rail].maker.clone(), self.offer.clone());
-            let making =
-                Making::Prepare { maker, depths: ONE_SIDED_DEPTHS, answering, refresh: false };
+            let making = Making::Prepare {
+                maker,
+                depths: ONE_SIDED_DEPTHS,
+                answering,
+                refresh: self.id.generation > 1,
+            };
             self.send_away(seat, making, desk, hub);
         }
         Ok(())
@@ -103,7 +131,7 @@ impl Line {
     fn send_away(&mut self, seat: Seat, making: Making, desk: &Desk, hub: &Hub) {
         let (channel, name) = (desk.channel, (self.role, self.id));
         (self.stage, self.job_out) = (Stage::Away(seat), true);
-        making.start(self.deadline.unwrap_or(hub.now), hub, move |result| {
+        making.start((self.deadline.unwrap_or(hub.now), Urgency::Needed), hub, move |result| {
             Mail::PreparedForMemory(channel, name, result)
         });
     }
@@ -131,7 +159,7 @@ impl Line {
                 self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
             }
             None => {
-                desk.push(Note::text(Message::Offer(id), prepared.offer()));
+                desk.push(Note::text(Message::Offer(id, self.path), prepared.offer()));
                 self.stage = Stage::Offered(seat, prepared);
             }
         }

@@ -19,12 +19,11 @@ mod owner;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use borrower::Borrower;
 use desk::{Desk, Note};
-pub(crate) use line::Role;
+pub(crate) use line::{Loss, Role};
 use owner::Owner;
 use slipring_fabric::Event as Completion;
 use slipring_link::Prepared;
@@ -53,13 +52,8 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(
-        channel: Channel,
-        companion: Channel,
-        local_ip: IpAddr,
-        incarnation: u64,
-    ) -> Self {
-        let mut desk = Desk::new(channel, local_ip);
+    pub(crate) fn new(channel: Channel, companion: Channel, incarnation: u64) -> Self {
+        let mut desk = Desk::new(channel);
         desk.say(Message::Hello { incarnation });
         let (owner, borrower) = (Owner::new(incarnation), Borrower::default());
         Self { companion, desk, owner, borrower, stirred: false, closing: false, review_at: None }
@@ -67,6 +61,8 @@ impl Link {
 
     /// Does all that can be done now.
     pub(crate) fn run(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
+        self.desk.paths.clear();
+        self.desk.paths.extend(companion.besides());
         self.receive(companion, hub)?;
         if self.review_at.take_if(|time| *time <= hub.now).is_some() {
             self.desk.review_mappings();
@@ -78,6 +74,9 @@ impl Link {
         self.borrower.tend_lanes(adapter, &mut self.desk, hub);
         if !self.closing {
             self.borrower.dispatch(&mut self.desk, hub);
+        }
+        if std::mem::take(&mut self.desk.doubts) {
+            companion.doubt(hub);
         }
         self.send(companion, hub)?;
 
@@ -134,7 +133,7 @@ impl Link {
             Message::Closed { id } => owner.handle_closed(id, desk, hub),
             Message::Sync => desk.answer(Note::Say(Message::Synced)),
             Message::Order(order) => owner.serve(order, rest, desk)?,
-            Message::Offer(lane) => owner.handle_offer(lane, rest.to_vec(), desk, hub),
+            Message::Offer(lane, path) => owner.handle_offer(lane, path, rest.to_vec(), desk, hub),
             Message::Down(lane) => owner.handle_down(lane, desk, hub),
             Message::MapAnswer { store, mapped } => desk.handle_map_answer(store, mapped),
             Message::Unmap { store } => desk.maps.unmap(store),
@@ -202,10 +201,9 @@ impl Link {
         }
     }
 
-    /// Gives up the queue pairs on `rail`, or with `None` those that wait for one.
-    pub(crate) fn lose_rail(&mut self, rail: Option<RailId>, cause: &str, hub: &mut Hub) {
-        self.borrower.lose_rail(rail, cause, &mut self.desk, hub);
-        self.owner.lose_rail(rail, cause, &mut self.desk, hub);
+    pub(crate) fn lose_rail(&mut self, loss: Loss, cause: &str, hub: &mut Hub) {
+        self.borrower.lose_rail(loss, cause, &mut self.desk, hub);
+        self.owner.lose_rail(loss, cause, &mut self.desk, hub);
     }
 
     /// Destroys every queue pair, and only then lets go of all memory.

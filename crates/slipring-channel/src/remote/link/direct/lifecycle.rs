@@ -2,6 +2,9 @@
 //!
 //! When one breaks, its pieces are suspended until the owner says that its end is gone too, since until then they
 //! may still land. Reads and writes are then repeated. An atomic never is.
+//!
+//! Each goes beside one of the companion's paths, so that rails are found, paired and probed only there. After a
+//! failure none is opened until its path has answered again.
 
 use slipring_fabric::Failure;
 use slipring_link::Prepared;
@@ -9,10 +12,11 @@ use slipring_link::Prepared;
 use super::Lane;
 use crate::connection::AdapterUse;
 use crate::hub::Hub;
-use crate::lane::RailId;
+use crate::protocol::Gauge;
 use crate::remote::Refusal;
 use crate::remote::link::borrower::Borrower;
 use crate::remote::link::desk::{Desk, Note};
+use crate::remote::link::line::Loss;
 use crate::remote::wire::{LaneId, Message};
 
 impl Borrower {
@@ -23,10 +27,11 @@ impl Borrower {
         desk.answer(Note::Say(Message::Down(lane.line.id)));
         lane.flights.clear();
         lane.unposted.clear();
-        (lane.signaled, lane.slots, lane.bytes) = (true, 0, 0);
+        (lane.signaled, lane.slots, lane.gauge, lane.moving) = (true, 0, Gauge::default(), false);
         self.grants.values_mut().for_each(|borrowed| borrowed.keys[index] = None);
         if !cause.is_empty() {
             lane.retry_at = Some(hub.now + lane.backoff.fail(&mut hub.random));
+            desk.doubts = true;
             desk.explain(cause);
         }
     }
@@ -65,23 +70,59 @@ impl Borrower {
         while may_begin && self.lanes.len() < wanted {
             self.lanes.push(Lane::new(self.lanes.len()));
         }
+        if may_begin && desk.paths.len() > 1 {
+            self.even_out(desk);
+        }
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
-            lane.draining = index >= wanted;
+            lane.draining = index >= wanted || lane.moving;
             lane.retry_at.take_if(|time| *time <= hub.now);
-            if lane.line.is_idle()
+            let rested = lane.line.is_idle() && lane.retry_at.is_none() && lane.pieces.is_empty();
+            if rested
                 && may_begin
                 && !lane.draining
-                && lane.retry_at.is_none()
-                && lane.pieces.is_empty()
+                && let Some((_, path)) = self.crowds(desk).min()
             {
-                lane.line.begin(lane.line.id.generation + 1, None, hub);
+                let line = &mut self.lanes[index].line;
+                line.begin(line.id.generation + 1, path, None, desk, hub);
             }
+            let lane = &mut self.lanes[index];
             if let Err(cause) = lane.line.tend(desk, hub) {
                 self.close_lane(index, &cause, desk, hub);
             } else if lane.draining && !lane.line.is_idle() && lane.flights.is_empty() {
                 self.close_lane(index, "", desk, hub);
+                // One that moves is opened again.
+                desk.run_again(hub.now);
             }
+        }
+        let mut ports = self.lanes.iter().filter_map(Lane::port);
+        self.spans_rails = ports.next().is_some_and(|first| ports.any(|port| port != first));
+    }
+
+    /// For each sound path, how many lanes are on its port, and its index.
+    fn crowds(&self, desk: &Desk) -> impl Iterator<Item = (usize, usize)> {
+        desk.paths.iter().enumerate().filter(|(_, path)| path.sound && !desk.doubts).filter_map(
+            |(index, path)| {
+                let port = Some(path.site?.port);
+                Some((self.lanes.iter().filter(|lane| lane.port() == port).count(), index))
+            },
+        )
+    }
+
+    /// Moves a lane from the fullest port to the emptiest, such as one that has returned.
+    fn even_out(&mut self, desk: &Desk) {
+        if self.lanes.iter().all(|lane| {
+            !lane.moving && !lane.line.is_idle() || lane.draining && lane.line.is_idle()
+        }) && let Some(((least, _), (most, path))) =
+            self.crowds(desk).min().zip(self.crowds(desk).max())
+            && most > least + 1
+        {
+            let port = desk.paths[path].site.map(|site| site.port);
+            self.lanes
+                .iter_mut()
+                .rfind(|lane| lane.port() == port)
+                .into_iter()
+                .for_each(|lane| lane.moving = true);
         }
     }
 
@@ -115,13 +156,13 @@ impl Borrower {
 
     pub(in crate::remote::link) fn lose_rail(
         &mut self,
-        rail: Option<RailId>,
+        loss: Loss,
         cause: &str,
         desk: &mut Desk,
         hub: &mut Hub,
     ) {
         for index in 0..self.lanes.len() {
-            if self.lanes[index].line.depends_on(rail) {
+            if self.lanes[index].line.depends_on(loss) {
                 self.close_lane(index, cause, desk, hub);
             }
         }

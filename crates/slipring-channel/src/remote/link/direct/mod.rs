@@ -14,7 +14,7 @@ use super::line::{Line, Role};
 use crate::hub::Hub;
 use crate::lane::{ONE_SIDED_DEPTHS, RETRY, Rail, RailId};
 use crate::memory::Block;
-use crate::protocol::Backoff;
+use crate::protocol::{Backoff, Gauge, Stamp};
 use crate::remote::queue::{Piece, Run};
 use crate::remote::request::Action;
 use crate::remote::wire::PIECE_BYTES;
@@ -26,6 +26,7 @@ struct Flight {
     /// Where its bytes are, unless they are in place.
     copy: Option<Block>,
     slots: usize,
+    stamp: Stamp,
 }
 
 #[derive(Debug)]
@@ -39,16 +40,19 @@ pub(super) struct Lane {
     signaled: bool,
     retired: u64,
     slots: usize,
-    bytes: usize,
-    /// It is to be closed when its work is done.
+    gauge: Gauge,
+    /// It is to be closed when its work is done, and if it is moving then opened on another port.
     draining: bool,
+    moving: bool,
+    /// The latest batch needs a READ behind it.
+    witnessed: bool,
     backoff: Backoff,
     retry_at: Option<Instant>,
 }
 
 impl Lane {
     fn new(index: usize) -> Self {
-        let (flights, pieces, unposted, retired, slots, bytes, draining, retry_at) =
+        let (flights, pieces, unposted, retired, slots, gauge, draining, retry_at) =
             Default::default();
         let line = Line::new(Role::Borrower, index);
         Self {
@@ -59,8 +63,10 @@ impl Lane {
             signaled: true,
             retired,
             slots,
-            bytes,
+            gauge,
             draining,
+            moving: false,
+            witnessed: false,
             backoff: RETRY,
             retry_at,
         }
@@ -75,9 +81,22 @@ impl Lane {
         self.takes_work() || !self.draining && self.backoff.failures == 0 && !self.line.is_idle()
     }
 
-    /// The least loaded lane gets the next batch. A full one comes last.
-    pub(super) fn load(&self) -> (bool, usize) {
-        (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.bytes)
+    fn port(&self) -> Option<usize> {
+        self.line.site.filter(|_| !self.line.is_idle()).map(|site| site.port)
+    }
+
+    /// The cheapest lane gets the next batch. On one port that is the least loaded, and a full one comes last.
+    /// Across ports it is the one that would finish `len` bytes first, given `timing`: the backlog, and the time.
+    pub(super) fn cost(&self, len: usize, timing: Option<(u64, Instant)>) -> (bool, u64) {
+        match timing {
+            None => (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.gauge.queued()),
+            Some((backlog, now)) => (false, (1e9 * self.gauge.finish(len, backlog, now)) as u64),
+        }
+    }
+
+    /// Whether more should wait until it has been measured with as much.
+    pub(super) fn is_beyond_its_reading(&self) -> bool {
+        self.gauge.is_beyond_its_reading()
     }
 
     /// Asks for a completion behind all that has been launched, and rings the doorbell.
@@ -88,8 +107,7 @@ impl Lane {
         };
         let domain = &mut hub.rails[rail].domain;
         if !std::mem::replace(&mut self.signaled, true) {
-            // Without acknowledgements, only a READ behind a WRITE shows that it has landed.
-            if last.op.fetches() || domain.capabilities().acknowledged {
+            if last.op.fetches() || !std::mem::take(&mut self.witnessed) {
                 last.signaled = true;
             } else {
                 let witness = Work::new(Op::Read(Remote::default()), None).signaled(last.token);
@@ -108,12 +126,27 @@ impl Lane {
     }
 }
 
-/// The send slots that a work request may take, with its witness.
-fn slots_for(action: Action, caps: &Capabilities) -> usize {
-    1 + usize::from(if action == Action::Read { caps.reads_end_early } else { !caps.acknowledged })
-}
-
 impl Borrower {
+    /// Whether only a READ behind a WRITE shows that it has landed. That is so with no acknowledgements. And an
+    /// adapter can acknowledge bytes that are not yet in memory, where what comes through another would pass them.
+    fn needs_witness(&self, caps: &Capabilities) -> bool {
+        !caps.acknowledged || self.spans_rails && !caps.needs_cpu
+    }
+
+    /// The send slots that a work request may take, with its witness.
+    fn slots_for(&self, action: Action, caps: &Capabilities) -> usize {
+        1 + usize::from(if action == Action::Read {
+            caps.reads_end_early
+        } else {
+            self.needs_witness(caps)
+        })
+    }
+
+    /// The precise time only where lanes are compared by it.
+    fn now(&self, hub: &Hub) -> Instant {
+        if self.spans_rails { hub.host.now() } else { hub.now }
+    }
+
     /// Starts a batch of one grant's pieces on a lane. Returns whether any has started.
     pub(super) fn fill_lane(
         &mut self,
@@ -137,7 +170,7 @@ impl Borrower {
             && self.suits(index, &piece, hub)
             && self.admits(&piece, desk)
         {
-            dearest = dearest.max(slots_for(piece.action, caps));
+            dearest = dearest.max(self.slots_for(piece.action, caps));
             if !batch.add(
                 piece,
                 merge_bytes,
@@ -148,10 +181,10 @@ impl Borrower {
             self.start(&piece, desk);
         }
 
-        let mut moved = false;
+        let (mut moved, now) = (false, self.now(hub));
         for (run, pieces) in batch.runs() {
             if self.lanes[index].line.place().is_some()
-                && self.launch(index, (run, key), pieces.clone(), desk, &mut hub.rails[rail])
+                && self.launch((index, now), (run, key), pieces.clone(), desk, &mut hub.rails[rail])
             {
                 moved = true;
                 if !self.posting.chaining {
@@ -171,7 +204,7 @@ impl Borrower {
     /// Makes a work request of a run. Returns `false` if there is no registered memory for it.
     fn launch(
         &mut self,
-        index: usize,
+        (index, now): (usize, Instant),
         (run, key): (Run, Remote),
         pieces: impl Iterator<Item = Piece> + Clone,
         desk: &mut Desk,
@@ -205,12 +238,19 @@ impl Borrower {
             Action::CompareSwap(expect, swap) => Op::CompareSwap { at, expect, swap },
             Action::Read | Action::Notify(_) => Op::Read(at),
         };
-        let (lane, slots) = (&mut self.lanes[index], slots_for(action, rail.domain.capabilities()));
+        let caps = rail.domain.capabilities();
+        let (slots, witnessed) = (self.slots_for(action, caps), self.needs_witness(caps));
+        let lane = &mut self.lanes[index];
         lane.unposted
             .push(Work { token: lane.retired + lane.flights.len() as u64, ..Work::new(op, local) });
-        lane.flights.push_back(Flight { pieces: run.pieces, copy, slots });
+        lane.flights.push_back(Flight {
+            pieces: run.pieces,
+            copy,
+            slots,
+            stamp: lane.gauge.load(len, now),
+        });
         lane.pieces.extend(pieces);
-        (lane.slots, lane.bytes, lane.signaled) = (lane.slots + slots, lane.bytes + len, false);
+        (lane.slots, lane.signaled, lane.witnessed) = (lane.slots + slots, false, witnessed);
         true
     }
 
@@ -252,8 +292,15 @@ impl Borrower {
         };
         match completion {
             Completion::Completed { token, .. } => {
-                while self.lanes[index].retired <= token && !self.lanes[index].flights.is_empty() {
-                    self.retire(index, desk);
+                let mut latest = None;
+                while self.lanes[index].retired <= token
+                    && let Some(flight) = self.lanes[index].flights.pop_front()
+                {
+                    latest = Some(flight.stamp);
+                    self.retire(index, flight, desk);
+                }
+                if let Some(stamp) = latest.filter(|_| self.spans_rails) {
+                    self.lanes[index].gauge.measure(stamp, hub.host.now());
                 }
             }
             Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
@@ -264,9 +311,13 @@ impl Borrower {
     }
 
     /// Ends a lane's oldest flight, which has succeeded.
-    fn retire(&mut self, index: usize, desk: &mut Desk) {
+    fn retire(
+        &mut self,
+        index: usize,
+        Flight { pieces, copy, slots, .. }: Flight,
+        desk: &mut Desk,
+    ) {
         let lane = &mut self.lanes[index];
-        let Some(Flight { pieces, copy, slots }) = lane.flights.pop_front() else { return };
         (lane.retired, lane.slots, lane.backoff) = (lane.retired + 1, lane.slots - slots, RETRY);
         lane.line.note_progress();
         let mut offset = 0;
@@ -285,7 +336,7 @@ impl Borrower {
             offset += piece.len;
             self.finish(&piece, Ok(previous.unwrap_or(0)), desk);
         }
-        self.lanes[index].bytes -= offset;
+        self.lanes[index].gauge.unload(offset);
     }
 
     /// Whether a completion, or else a review, is sure to come.

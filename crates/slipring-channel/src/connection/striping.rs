@@ -1,0 +1,156 @@
+//! Sending on queue pairs, one or many, and putting stripes back in order.
+
+use super::{Connection, Route};
+use crate::hub::Hub;
+use crate::lane::{Cargo, Load, RdmaLane};
+use crate::protocol::Pulse;
+use crate::{Error, Result};
+
+impl Connection {
+    /// How far behind the sender's knowledge of its stripes is, on the lane where that is worst.
+    #[inline]
+    pub(super) fn untold_bytes(&self) -> u64 {
+        if self.sorter.is_none() {
+            0
+        } else {
+            self.lanes().map(RdmaLane::untold_bytes).max().unwrap_or(0)
+        }
+    }
+
+    /// Starts all that the lanes have room for. `sends` says whether the route may take new bytes.
+    pub(super) fn transmit_rdma(&mut self, sends: bool, acks_due: bool, hub: &mut Hub) {
+        if let Some(spray) = self.spray.as_mut().filter(|_| self.route == Route::Striped) {
+            let now = hub.host.now();
+            spray.deal_lost(&self.outbox, now);
+            if sends {
+                spray.deal(&mut self.outbox, hub.config.tuning.window_bytes as u64, now);
+            }
+        }
+        // A lane that has just brought stripes is alive, and must answer anyway. Otherwise any might be dead.
+        let has_answer = self.sorter.is_some()
+            && self.lanes().any(|lane| lane.untold_bytes() > 0 && lane.may_speak());
+        let (count, ack_bytes) = (self.paths.len(), self.ack_bytes(hub));
+        let Some(upgrade) = &mut self.upgrade else { return };
+        upgrade.first_in_turn =
+            if upgrade.first_in_turn + 1 < count { upgrade.first_in_turn + 1 } else { 0 };
+        for index in (upgrade.first_in_turn..count).chain(0..upgrade.first_in_turn) {
+            let Some(lane) = &mut self.paths[index].lane else { continue };
+            let (untold, acks) = (lane.untold_bytes(), self.outbox.acks());
+            let acks_due = acks_due && !has_answer && lane.is_proven()
+                || untold >= ack_bytes
+                || untold > 0 && (acks_due || self.marks.acks_due);
+            let cargo = if self.route == Route::Fast {
+                (sends && index == 0 && lane.is_proven()).then_some(Cargo::Stream(&mut self.outbox))
+            } else {
+                self.spray.as_mut().and_then(|spray| spray.hand_mut(index)).map(Cargo::Stripes)
+            };
+            let load = Load {
+                cargo,
+                acks,
+                inbox: &mut self.inbox,
+                window_bytes: hub.window_bytes(),
+                acks_due,
+            };
+            let rail = &mut hub.rails[lane.seat.rail];
+            if let Err(error) = lane.transmit(load, rail, hub.throttles.of(rail.site.port)) {
+                self.lose_rdma(index, &error.to_string(), hub);
+                continue;
+            }
+            if lane.is_backlogged() && !std::mem::replace(&mut self.marks.backlogged, true) {
+                hub.backlogged.push(self.id);
+            }
+            if lane.is_working() {
+                self.plan_review(hub);
+            }
+        }
+        if self.spray.is_some() {
+            self.plan_watch(hub);
+        }
+    }
+
+    fn plan_watch(&mut self, hub: &mut Hub) {
+        if let (Some(upgrade), Some(spray)) = (&mut self.upgrade, &mut self.spray)
+            && upgrade.watch_at.is_none()
+            && upgrade.proven > 1
+            && let Some(round) = spray.begin_round(|index| pulse(&self.paths, index))
+        {
+            let time = *upgrade.watch_at.insert(hub.host.now() + round);
+            self.schedule(time, hub);
+        }
+    }
+
+    /// Looks for a lane that has fallen silent.
+    pub(super) fn watch_lanes(&mut self, hub: &mut Hub) {
+        if self
+            .spray
+            .as_mut()
+            .is_some_and(|spray| spray.end_round(|index| pulse(&self.paths, index)))
+        {
+            // They may have been lost with its packets.
+            self.inbox.repeat_acks();
+            self.probe(hub);
+        }
+        self.mark_dirty(hub);
+    }
+
+    /// Takes the peer's count of the stripes that a lane has delivered.
+    pub(super) fn handle_taken(&mut self, index: usize, count: u64, hub: &Hub) -> Result<()> {
+        let spray =
+            self.spray.as_mut().ok_or(Error::Protocol("it took stripes that were never sent"))?;
+        self.paths[index].sent_bytes += spray.handle_taken(index, count, hub.host.now())?;
+        Ok(())
+    }
+
+    /// Tells the reorderer of the stripes that have landed on a lane. Returns whether there were any.
+    #[inline]
+    pub(super) fn collect_stripes(&mut self, index: usize, hub: &mut Hub) -> bool {
+        let (Some(sorter), path, mut any) = (&mut self.sorter, &mut self.paths[index], false)
+        else {
+            return false;
+        };
+        while let Some((number, len)) = path.lane.as_mut().and_then(|lane| lane.next_stripe()) {
+            let turn = *sorter.turn.get_or_insert_with(|| hub.reorderers.open());
+            hub.reorderers.receive(turn, number);
+            (path.received_bytes, any) = (path.received_bytes + len as u64, true);
+        }
+        if any {
+            self.spray.iter_mut().for_each(|spray| spray.favourite = index);
+            if !std::mem::replace(&mut self.marks.sorting, true) {
+                hub.sorting.push(self.id);
+            }
+        }
+        any
+    }
+
+    /// Moves the stripes whose turn has come into the inbox. The reorderer must have been flushed, and no lane may
+    /// say what it has taken before this, or the peer's next numbers would seem to lie beyond the window.
+    pub(crate) fn sort(&mut self, hub: &mut Hub) {
+        self.marks.sorting = false;
+        let Some((turn, sorter)) =
+            self.sorter.as_mut().and_then(|sorter| Some((sorter.turn?, sorter)))
+        else {
+            return;
+        };
+        let released =
+            sorter.release(hub.reorderers.expected(turn), &mut self.inbox, &mut hub.pool);
+        self.note_input(hub);
+        self.mark_dirty(hub);
+        if let Err(error) = released {
+            self.fail(error, hub);
+        }
+    }
+
+    /// Lets go of all that striping holds. The lanes must be gone.
+    pub(super) fn stop_striping(&mut self, hub: &mut Hub) {
+        self.spray = None;
+        self.sorter
+            .take()
+            .and_then(|sorter| sorter.turn)
+            .into_iter()
+            .for_each(|turn| hub.reorderers.close(turn));
+    }
+}
+
+fn pulse(paths: &[super::Path], index: usize) -> Pulse {
+    paths[index].lane.as_ref().map_or((0, false), |lane| (lane.events(), lane.is_working()))
+}

@@ -1,0 +1,109 @@
+//! Remote memory on two rails.
+
+use std::time::Duration;
+
+use slipring_channel::remote::{Refusal, Request, Rights};
+use slipring_channel::sim::{Fault, Profile, Switch};
+
+use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern};
+
+const LEN: usize = 4 << 20;
+
+/// Each rail is its bytes a second, and its delay in microseconds.
+fn rig(seed: u64, rails: [(f64, u64); 2]) -> Rig {
+    let profiles = rails.into_iter().zip(0..).map(|((rate, delay), subnet)| {
+        let (mut profile, mut switch) = (Profile::roce(), Switch::default());
+        (switch.bytes_per_second, switch.delay, switch.queue_bytes) =
+            (rate, Duration::from_micros(delay), 16 << 20);
+        (profile.subnet, profile.switch) = (subnet, Some(switch));
+        profile
+    });
+    let mut rig = Rig::new(Bed::Sim(seed, profiles.collect()));
+    rig.stride = SECOND / 20_000;
+    rig
+}
+
+fn inject(rig: &Rig, adapter: usize, fault: Fault) {
+    rig.borrower.process.as_ref().unwrap().inject_on(adapter, fault);
+}
+
+/// Writes all of a grant `count` times over, and returns the bytes a second.
+fn write(rig: &mut Rig, grant: slipring_channel::remote::Grant, count: usize) -> f64 {
+    let (started, source) =
+        (rig.now(), slipring_channel::remote::Region::new(LEN).unwrap().share());
+    let tickets =
+        Vec::from_iter((0..count).map(|_| rig.submit(Request::write(grant, 0, source.clone()))));
+    tickets.into_iter().for_each(|ticket| _ = rig.wait(ticket).unwrap());
+    (count * LEN) as f64 / (rig.now() - started).as_secs_f64()
+}
+
+#[test]
+fn slow_rail_gets_less_of_a_transfer() {
+    for slow in [100e6, 20e6] {
+        let mut rig = rig(0, [(100e6, 10), (slow, 10)]);
+        let (_memory, grant) = rig.lend(LEN, READ_WRITE);
+        write(&mut rig, grant, 4);
+        let rate = write(&mut rig, grant, 8);
+        assert!(rate > 0.9 * (100e6 + slow), "{rate} with {slow}");
+    }
+}
+
+#[test]
+fn notice_comes_only_after_the_stripes_on_a_delayed_rail_have_landed() {
+    for seed in 0..4 {
+        let mut rig = rig(seed, [(1e9, 2), (1e9, 2)]);
+        let (memory, grant) = rig.lend(LEN, READ_WRITE);
+        write(&mut rig, grant, 2);
+        let delayed = seed as usize % 2;
+        inject(&rig, delayed, Fault::LinkDown);
+        rig.submit(Request::write(grant, 0, pattern(seed, LEN)));
+        rig.submit(Request::notify(grant, 7));
+        rig.run_for(SECOND / 5);
+        let landed = memory.view().to_vec();
+        assert!(landed != pattern(seed, LEN) && landed != vec![0; LEN], "each rail has stripes");
+        assert!(rig.owner.call(|context, channel| context.try_notice(channel, grant)).is_err());
+        inject(&rig, delayed, Fault::LinkUp);
+        while rig.owner.call(|context, channel| context.try_notice(channel, grant)).is_err() {
+            rig.step();
+        }
+        assert!(memory.view().to_vec() == pattern(seed, LEN));
+    }
+}
+
+#[test]
+fn overlapping_writes_keep_their_order_when_one_is_stuck_on_a_rail_that_dies_and_returns() {
+    for seed in 0..4 {
+        let mut rig = rig(seed, [(100e6, 10), (100e6, 10)]);
+        let (memory, grant) = rig.lend(LEN, READ_WRITE);
+        write(&mut rig, grant, 2);
+        let dead = seed as usize % 2;
+        inject(&rig, dead, Fault::LinkDown);
+        rig.stride = SECOND / 1000;
+        let tickets =
+            [1, 2, 3].map(|number| rig.submit(Request::write(grant, 0, pattern(number, LEN))));
+        tickets.into_iter().for_each(|ticket| _ = rig.wait(ticket).unwrap());
+        rig.run_for(5 * SECOND);
+        assert_eq!((rig.borrower.stats().queue_pairs, rig.borrower.stats().message_bytes), (4, 0));
+
+        inject(&rig, dead, Fault::LinkUp);
+        rig.run_for(12 * SECOND);
+        assert!(memory.view().to_vec() == pattern(3, LEN));
+        rig.stride = SECOND / 20_000;
+        write(&mut rig, grant, 2);
+        assert!(write(&mut rig, grant, 4) > 180e6, "the rail is used again");
+        rig.assert_channel_survives();
+    }
+}
+
+#[test]
+fn atomic_is_not_repeated_on_the_other_rail() {
+    let mut rig = rig(0, [(1e9, 2), (1e9, 2)]);
+    let (memory, grant) = rig.lend(LEN, Rights::READ | Rights::ADAPTER_ATOMIC);
+    rig.run_for(SECOND / 100);
+    let ticket = rig.submit(Request::fetch_add(grant, 0, 1));
+    (0..2).for_each(|adapter| inject(&rig, adapter, Fault::FailAfterDelivery));
+    assert_eq!(rig.wait(ticket).unwrap_err().refusal(), Some(Refusal::OutcomeUnknown));
+    rig.stride = SECOND / 100;
+    rig.run_for(5 * SECOND);
+    assert_eq!(memory.view().read(0), Some(1_u64));
+}
