@@ -33,7 +33,7 @@ struct Traffic {
 
 impl Traffic {
     fn new(config: &Config, paths: u16, distance: u16) -> Self {
-        let lead = |path| (distance * path / (paths - 1).max(1)).next_multiple_of(paths);
+        let lead = |path: u16| (distance * path / (paths - 1).max(1)).next_multiple_of(paths);
         let leads = Vec::from_iter((0..paths).map(lead));
         let mut random = fastrand::Rng::with_seed(1);
         let mut reorderer = Reorderer::new(config).unwrap();
