@@ -83,9 +83,9 @@ impl Mock {
             QueueMaker::open(&Options::from_env().unwrap(), address.ip(), sizes).unwrap();
         let depths = Depths { send: 8, receive: 8 };
         let prepared = maker.prepare(depths, None).unwrap();
-        mock.say(5, &[&[1, 0, 0, 0, 0, 1], &[0; 16][..], prepared.offer()].concat());
+        mock.say(5, &[&[1, 0, 0, 0, 0, 1, 0], &[0; 16][..], prepared.offer()].concat());
         let mut answer = mock.expect(5);
-        let queue = provider.add(prepared.join(&answer[22..]).unwrap()).unwrap();
+        let queue = provider.add(prepared.join(&answer[23..]).unwrap()).unwrap();
         let mut domain = Domain::new(provider);
         domain.adopt(queue, depths);
         let region = domain.register(Memory::new(8 << 10).unwrap(), Access::LOCAL_WRITE).unwrap();
@@ -93,8 +93,8 @@ impl Mock {
             .for_each(|token| domain.post_receive(queue, region.local(4096, 4096), token).unwrap());
         mock.rdma = Some((domain, queue, region));
         mock.expect(6);
-        answer[6] ^= flip;
-        mock.packet([0; 3], &[header(4, 0, 0, 0), answer[6..22].into()].concat());
+        answer[7] ^= flip;
+        mock.packet([0; 3], &[header(4, 0, 0, 0), answer[7..23].into()].concat());
         mock
     }
 

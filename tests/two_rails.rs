@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use slipring_channel::remote::{Grant, Region, Request, Rights, Ticket};
+use slipring_channel::remote::{Grant, Posting, Region, Request, Rights, Ticket};
 use slipring_channel::{Channel, Config, Context, Error, Event, Polling, Transport};
 use slipring_tests::shell;
 
@@ -14,9 +14,14 @@ const SERVER: &str = "192.0.2.1:7490";
 const MESSAGE_BYTES: usize = 256 << 10;
 const GRANT_BYTES: usize = 4 << 20;
 const WRITE_BYTES: usize = 512 << 10;
-/// Each rail's limit. The emulated guests can do several times that.
-const MEGABITS: u32 = 24;
+/// Each rail's limit. The emulated guests can do about five times that in all.
+const MEGABITS: u32 = 40;
 const SECOND: Duration = Duration::from_secs(1);
+
+/// Resending after 1 s. These slow links queue for longer than the default allows.
+const PATIENT: u8 = 18;
+/// The default, with which an adapter gives up in 2 s.
+const PROMPT: u8 = 16;
 
 fn context(rails: usize, retry_timeout: u8) -> Context {
     let config = Config::default()
@@ -51,7 +56,7 @@ fn message(number: u64) -> Vec<u8> {
 
 /// Lends each client memory and checks its messages, until one sends none.
 fn serve() {
-    let mut context = context(2, 14);
+    let mut context = context(2, PATIENT);
     context.listen(SERVER).unwrap();
     loop {
         let channel = context.accept().unwrap();
@@ -202,18 +207,22 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 fn flaps(count: usize) {
     (0..2).for_each(|rail| shape(rail, MEGABITS, ""));
-    let mut client = Client::connect(2, 14, (true, true));
+    let mut client = Client::connect(2, PROMPT, (true, true));
+    client
+        .context
+        .set_posting(client.channel, Posting::default().window_bytes(WRITE_BYTES))
+        .unwrap();
     client.run(3 * SECOND);
     let (before, mut rates, mut returns) = (client.run(4 * SECOND), Vec::new(), Vec::new());
     for flap in 0..2 * count {
         let rail = flap % 2;
         if flap / 2 % 2 == 0 {
             shape(rail, MEGABITS, "loss 100%");
-            client.run(3 * SECOND / 2);
+            client.run(5 * SECOND / 2);
             shape(rail, MEGABITS, "");
         } else {
             shell(&format!("ip link set eth{rail} down"));
-            client.run(3 * SECOND / 2);
+            client.run(5 * SECOND / 2);
             shell(&format!("ip link set eth{rail} up"));
         }
         let returned = Instant::now();
@@ -264,7 +273,7 @@ fn rates(rounds: usize) {
             shape(0, MEGABITS, &format!("delay {}ms", delays[0]));
             shape(1, *second, &format!("delay {}ms", delays[1]));
             for (load, samples) in [(true, false), (false, true)].into_iter().zip(samples) {
-                let mut client = Client::connect(*rails, 18, load);
+                let mut client = Client::connect(*rails, PATIENT, load);
                 client.run(5 * SECOND);
                 samples.push(client.run(15 * SECOND));
                 client.close();

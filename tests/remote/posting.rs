@@ -147,7 +147,7 @@ fn grants_come_and_go_without_registering_more(bed: Bed) {
 }
 
 fn owner_need_not_poll(bed: Bed) {
-    let mut rig = Rig::new(bed);
+    let mut rig = Rig::on_one_adapter(bed);
     let (memory, grant) = rig.lend(16, READ_WRITE | Rights::ADAPTER_ATOMIC);
     rig.owner.paused = true;
     rig.run(Request::write(grant, 8, 5_u64.to_ne_bytes().to_vec())).unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use slipring_channel::remote::{Refusal, Request, Rights};
+use slipring_channel::remote::{Grant, Region, Request, Rights};
 use slipring_channel::sim::{Fault, Profile, Switch};
 
 use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern};
@@ -28,9 +28,8 @@ fn inject(rig: &Rig, adapter: usize, fault: Fault) {
 }
 
 /// Writes all of a grant `count` times over, and returns the bytes a second.
-fn write(rig: &mut Rig, grant: slipring_channel::remote::Grant, count: usize) -> f64 {
-    let (started, source) =
-        (rig.now(), slipring_channel::remote::Region::new(LEN).unwrap().share());
+fn write(rig: &mut Rig, grant: Grant, count: usize) -> f64 {
+    let (started, source) = (rig.now(), Region::new(LEN).unwrap().share());
     let tickets =
         Vec::from_iter((0..count).map(|_| rig.submit(Request::write(grant, 0, source.clone()))));
     tickets.into_iter().for_each(|ticket| _ = rig.wait(ticket).unwrap());
@@ -96,14 +95,29 @@ fn overlapping_writes_keep_their_order_when_one_is_stuck_on_a_rail_that_dies_and
 }
 
 #[test]
-fn atomic_is_not_repeated_on_the_other_rail() {
+fn atomics_are_never_split_between_adapters_nor_repeated() {
     let mut rig = rig(0, [(1e9, 2), (1e9, 2)]);
     let (memory, grant) = rig.lend(LEN, Rights::READ | Rights::ADAPTER_ATOMIC);
-    rig.run_for(SECOND / 100);
-    let ticket = rig.submit(Request::fetch_add(grant, 0, 1));
-    (0..2).for_each(|adapter| inject(&rig, adapter, Fault::FailAfterDelivery));
-    assert_eq!(rig.wait(ticket).unwrap_err().refusal(), Some(Refusal::OutcomeUnknown));
+    let posted = rig.borrower.stats().work_requests;
     rig.stride = SECOND / 100;
+    for count in 0..8 {
+        inject(&rig, count as usize % 2, Fault::FailAfterDelivery);
+        assert_eq!(rig.run(Request::fetch_add(grant, 0, 1)).unwrap().previous, count);
+    }
     rig.run_for(5 * SECOND);
-    assert_eq!(memory.view().read(0), Some(1_u64));
+    assert_eq!((memory.view().read(0), rig.borrower.stats().work_requests), (Some(8_u64), posted));
+    assert!(rig.borrower.stats().reason.contains("several adapters"));
+}
+
+#[test]
+fn grant_that_one_adapter_cannot_register_is_reached_through_the_other() {
+    let mut profiles = vec![Profile::roce(); 2];
+    profiles[1].capabilities.max_region_bytes = 128 << 10;
+    let mut rig = Rig::new(Bed::Sim(0, profiles));
+    for len in [LEN, 200 << 10, 200 << 10, 200 << 10, 200 << 10] {
+        let (memory, grant) = rig.lend(len, READ_WRITE);
+        rig.run(Request::write(grant, 0, pattern(1, len))).unwrap();
+        assert!(memory.view().to_vec() == pattern(1, len));
+    }
+    assert_eq!(rig.borrower.stats().message_bytes, 0);
 }

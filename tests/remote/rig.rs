@@ -12,6 +12,7 @@ use slipring_channel::remote::{
 use slipring_channel::sim::{Process, Profile, Simulation};
 use slipring_channel::{Channel, Config, Context, Error, Event, Transport};
 use slipring_tests::channels::config;
+use slipring_verbs::Port;
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
 pub(crate) const READ_WRITE: Rights = Rights::READ.union(Rights::WRITE);
@@ -112,6 +113,18 @@ impl Rig {
     pub(crate) fn new(bed: Bed) -> Self {
         let transport = if let Bed::Real(transport) = bed { Some(transport) } else { None };
         Self::with(bed, &config(transport))
+    }
+
+    /// With one adapter at each end, as adapters' atomics need.
+    pub(crate) fn on_one_adapter(bed: Bed) -> Self {
+        let Bed::Sim(seed, profiles) = bed else {
+            let config = config(Transport::Verbs).options(|options| {
+                let port = Port::open(options.verbs_settings(), None).unwrap();
+                options.verbs(|verbs| verbs.device(port.device().name()))
+            });
+            return Self::with(bed, &config);
+        };
+        Self::new(Bed::Sim(seed, profiles[..1].into()))
     }
 
     pub(crate) fn with(bed: Bed, config: &Config) -> Self {

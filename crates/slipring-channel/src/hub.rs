@@ -13,7 +13,7 @@ use crate::host::{Host, Mail, Mailbox, Urgency};
 use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
 use crate::protocol::frame::Frame;
-use crate::protocol::{Ports, Reorderers, Site, Throttles};
+use crate::protocol::{Backoff, Ports, Reorderers, Site, Throttles};
 use crate::{Channel, Config, Error, Event, Result};
 
 /// The depth of a context's first completion queue. Each further one is four times as deep.
@@ -35,6 +35,8 @@ pub(crate) struct Peer {
     pub(crate) silence: Duration,
     /// One of its queue pairs has failed, so the others may have too.
     pub(crate) suspect: bool,
+    /// Our further ports that have never reached it, and when one of its channels may try each again.
+    pub(crate) barren: BTreeMap<usize, (Backoff, Instant)>,
     /// Which channel was last probed, and how long ago.
     pub(crate) probed: (Channel, Duration),
 }
@@ -231,6 +233,7 @@ impl Hub {
                 heard: true,
                 silence: Duration::ZERO,
                 suspect: false,
+                barren: BTreeMap::new(),
                 probed,
             })
         });

@@ -99,7 +99,11 @@ fn slow_rail_gets_less_and_both_stay_full() {
             [0, 1].map(|index| (sent(&world, ends[0])[index] - before[index]) as f64);
         assert!((second / first / (shares[1] / shares[0]) - 1.0).abs() < 0.15, "{first} {second}");
         assert!(rate > 0.95 * (shares[0] + shares[1]), "{rate} of {shares:?}");
-        let measured = world.status(ends[0]).paths[1].bytes_per_second;
+        let readings = (0..20).map(|_| {
+            pump(&mut world, ends, 5 * MILLISECOND);
+            world.status(ends[0]).paths[1].bytes_per_second
+        });
+        let measured = readings.sum::<f64>() / 20.0;
         assert!((measured / RATE / shares[1] - 1.0).abs() < 0.25, "{measured}");
         assert_eq!(world.status(ends[0]).resent_bytes, 0);
         finish(world, ends);
@@ -362,4 +366,38 @@ fn further_rails_leave_half_the_budget_for_first_ones() {
         working(&world, ends[0]).len()
     });
     assert_eq!(Vec::from_iter(counts), [2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1]);
+}
+
+#[test]
+fn server_tries_each_of_its_ports_on_the_subnet_until_one_works() {
+    let (mut world, ends) = connect([&[rail(0)], &[0; 4].map(rail)], [&Config::default(); 2]);
+    (0..3).for_each(|adapter| world.programs[1].process.inject_on(adapter, Fault::LinkDown));
+    world.run_until(30 * SECOND, |world| working(world, ends[1]) == ["sim3:1"]);
+    world.exchange(ends, 100);
+}
+
+#[test]
+fn port_with_no_partner_is_tried_by_one_channel_for_all() {
+    let mut world = World::new(1);
+    let [client, server] = [&[0, 1][..], &[0]]
+        .map(|subnets| world.start(subnets.iter().copied().map(rail), &Config::default()));
+    let channels = Vec::from_iter((0..30).map(|_| world.connect(client, server)));
+    world.run_for(60 * SECOND);
+    let tried = channels.iter().filter(|ends| world.status(ends[0]).paths.len() == 2).count();
+    assert!((1..12).contains(&tried), "{tried}");
+}
+
+#[test]
+fn short_message_behind_a_long_one_leaves_with_one_flush() {
+    let (mut world, [near, far]) = two_rails([limited(0, 1.0, 2), limited(1, 0.01, 500)]);
+    world.exchange([near, far], 100);
+    world.run_for(SECOND / 10);
+    world.programs[far.0].pause(far.1, true);
+    world.programs[near.0].stalled = true;
+    let context = world.programs[near.0].call();
+    [&[0; 20_000][..], b"end"]
+        .into_iter()
+        .for_each(|message| context.try_send(near.1, message).unwrap());
+    context.flush().unwrap();
+    world.run_until(SECOND, |world| world.status(far).unread_bytes == 20_024);
 }

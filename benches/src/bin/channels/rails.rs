@@ -21,6 +21,8 @@ fn carry(rails: &[(f64, u64)], config: &Config) -> Result<f64> {
     let profiles = rails.iter().zip(0..).map(|(&(share, delay), subnet)| {
         let (mut profile, mut switch) = (Profile::roce(), Switch::default());
         (switch.bytes_per_second, switch.delay) = (share * RATE, Duration::from_nanos(delay));
+        // No loss, as with priority flow control.
+        switch.queue_bytes = usize::MAX;
         (profile.subnet, profile.switch) = (subnet, Some(switch));
         profile
     });
@@ -72,7 +74,7 @@ pub(crate) fn run() -> Result<()> {
         ("Two, 2 µs and 64 µs", &[(1.0, 2000), (1.0, 64_000)]),
     ] {
         println!(
-            "| {name} | {:.3} | {:.3} |",
+            "| {name} | {:.2} | {:.2} |",
             carry(rails, &Config::default())?,
             carry(rails, &wide)?
         );

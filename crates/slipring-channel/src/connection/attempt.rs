@@ -15,14 +15,14 @@ use std::time::{Duration, Instant};
 
 use slipring_link::{Prepared, QueueMaker};
 
-use super::paths::Path;
+use super::paths::{Path, SEEK};
 use super::{Connection, Route};
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
 use crate::lane::{Ending, Making, RETRY, RdmaLane, Seat, TOO_SLOW};
 use crate::memory::Need;
 use crate::protocol::frame::{Frame, PairId};
-use crate::protocol::{Site, Wish};
+use crate::protocol::{Hints, Site, Wish};
 use crate::{Error, Result};
 
 /// A lane has really worked if it has carried data and lasted this long.
@@ -32,7 +32,7 @@ const HEALTHY_AFTER: Duration = Duration::from_secs(1);
 #[derive(Debug, Default)]
 struct Offer {
     token: [u8; 16],
-    insists: bool,
+    hints: Hints,
     address: Vec<u8>,
 }
 
@@ -174,7 +174,7 @@ impl Connection {
 
     fn choose_site(&self, index: usize, hub: &Hub) -> Result<Option<Site>, String> {
         let (path, local_ip) = (&self.paths[index], self.local_ip());
-        let Some(Offer { address, insists, .. }) = &path.attempt.offer else {
+        let Some(Offer { address, hints, .. }) = &path.attempt.offer else {
             return Ok(path.site.or_else(|| hub.ports.ranked(local_ip).first().copied()));
         };
         let others = self.paths.iter().enumerate().filter(|(other, path)| {
@@ -183,10 +183,10 @@ impl Connection {
         });
         let wish = Wish {
             origin: QueueMaker::origin(address).map_err(|error| error.to_string())?,
-            insists: *insists,
+            hints: *hints,
             local_ip,
             in_use: others.filter_map(|(_, path)| Some(path.site?.port)).collect(),
-            failed: path.site.map(|site| site.port),
+            strikes: &path.strikes,
         };
         hub.ports.answer(&wish).map(Some)
     }
@@ -237,8 +237,11 @@ impl Connection {
         result: slipring_fabric::Result<Box<Prepared>>,
         hub: &mut Hub,
     ) {
-        let first_port = self.paths.first().and_then(|path| path.site).map(|site| site.port);
-        let Some(Path { attempt, site, .. }) = self.paths.get_mut(id.path) else { return };
+        let (stranded, first_port) =
+            (!self.has_fast_lane(), self.paths.first().and_then(Path::port));
+        let Some(Path { attempt, site, expected, .. }) = self.paths.get_mut(id.path) else {
+            return;
+        };
         attempt.job_out = false;
         let (Stage::Away(seat), true) = (&attempt.stage, attempt.generation == id.generation)
         else {
@@ -255,13 +258,15 @@ impl Connection {
         if prepared.is_connected() {
             return self.install(id, seat, *prepared, hub);
         }
-        let insists = hub.ports.spread.named || site.map(|site| site.port) == first_port;
+        let port = site.map(|site| site.port);
+        let insists = stranded || *expected || port == first_port;
+        let hints = Hints { insists, ordinal: port.unwrap_or(0) as u8 };
         let ours = prepared.offer().to_vec();
         match attempt.offer.as_ref().map(|offer| offer.address.clone()) {
             Some(theirs) => self.send_away(id.path, seat, Making::Join(prepared, theirs), hub),
             None => attempt.stage = Stage::Offered(seat, prepared),
         }
-        self.say(Frame::Offer { id, insists, token, offer: &ours }, hub);
+        self.say(Frame::Offer { id, hints, token, offer: &ours }, hub);
     }
 
     /// Makes a lane of a connected queue pair, which then proves itself.
@@ -307,7 +312,7 @@ impl Connection {
     pub(super) fn handle_offer(
         &mut self,
         id: PairId,
-        (insists, token): (bool, [u8; 16]),
+        (hints, token): (Hints, [u8; 16]),
         address: &[u8],
         hub: &mut Hub,
     ) -> Result<()> {
@@ -317,7 +322,7 @@ impl Connection {
             if self.paths[id.path].rests_until().is_none() {
                 self.drop_rdma(id.path, "the peer has replaced its queue pair", hub);
             }
-            self.begin(id, Some(Offer { token, insists, address: address.into() }), hub);
+            self.begin(id, Some(Offer { token, hints, address: address.into() }), hub);
         } else if let Some(Path { attempt, .. }) = self.current(id)
             && matches!(attempt.stage, Stage::Offered(..))
             && let Stage::Offered(seat, prepared) =
@@ -387,6 +392,11 @@ impl Connection {
                 (path.backoff, path.first_cause) = (RETRY, None);
             }
             hub.peers.get_mut(self.peer).into_iter().for_each(|peer| peer.suspect = true);
+        } else if let Some(port) = path
+            .port()
+            .filter(|_| !matches!(path.attempt.stage, Stage::Resting(_) | Stage::AwaitingPorts))
+        {
+            path.strike(port);
         }
         self.close_rdma(index, false, hub);
         let Some(upgrade) = self.upgrade.as_mut().filter(|_| self.life.fate.is_none()) else {
@@ -406,7 +416,13 @@ impl Connection {
             }
             path.first_cause = Some(cause.into());
         }
-        hub.ports_in_doubt = true;
+        hub.ports_in_doubt |= path.expected;
+        if let Some((port, peer)) =
+            path.port().filter(|_| !path.expected).zip(hub.peers.get_mut(self.peer))
+        {
+            let (backoff, until) = peer.barren.entry(port).or_insert((SEEK, hub.now));
+            *until = hub.now + backoff.fail(&mut hub.random);
+        }
         let mut wait = path.backoff.fail(&mut hub.random);
         if !self.tcp_allowed && upgrade.proven == 0 {
             let patience = hub.config.tuning.peer_timeout;

@@ -102,7 +102,10 @@ impl Connection {
     /// Takes the wanted route, once nothing can still be on its way along the old one.
     #[cold]
     fn steer(&mut self, wanted: Route, hub: &mut Hub) {
-        if self.outbox.is_drained() && self.socket.as_ref().is_some_and(|socket| socket.welcomed) {
+        let needs_socket = [self.route, wanted].contains(&Route::Socket);
+        if self.outbox.is_drained()
+            && (!needs_socket || self.socket.as_ref().is_some_and(|socket| socket.welcomed))
+        {
             self.route = wanted;
             self.note_transport(hub);
             self.note_room(hub);
@@ -170,6 +173,7 @@ impl Connection {
         if waits_on_socket {
             self.check_socket(hub);
         }
+        self.sorter.iter_mut().for_each(|sorter| sorter.forget(self.inbox.landed()));
         let mut again = std::mem::take(&mut self.marks.busy);
         if !again {
             self.seal(hub);
@@ -179,7 +183,7 @@ impl Connection {
             self.socket.iter_mut().for_each(|socket| socket.shrink());
             self.lanes_mut().for_each(|lane| lane.shrink());
             self.spray.iter_mut().for_each(|spray| spray.shrink());
-            self.sorter.iter_mut().for_each(|sorter| sorter.shrink(self.inbox.landed()));
+            self.sorter.iter_mut().for_each(|sorter| sorter.shrink());
             let small = self.shm.as_mut().is_none_or(|lane| lane.shrink(self.outbox.acks()));
             again = !small || self.inbox.unread_bytes() > 0;
             self.mark_dirty(hub);

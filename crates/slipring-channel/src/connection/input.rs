@@ -163,7 +163,13 @@ impl Connection {
         match result {
             Ok(()) if proven && self.life.fate.is_none() => self.prove_rdma(index, hub),
             Ok(()) => {
-                let hand = self.spray.as_mut().and_then(|spray| spray.hand_mut(index));
+                // A mere packet does not show that ours arrive.
+                let answered = words.is_none_or(|(_, taken)| taken.is_some());
+                let hand = self
+                    .spray
+                    .as_mut()
+                    .filter(|_| answered)
+                    .and_then(|spray| spray.hand_mut(index));
                 if hand.is_some_and(|hand| std::mem::take(&mut hand.stalled)) || trusted {
                     self.stir(hub);
                 }

@@ -3,6 +3,7 @@
 //! The first path is tried alone, so that connecting takes no longer with many rails. From then on the client keeps
 //! as many ports in use as its settings allow, and tries again those that fail, ever more slowly.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
@@ -15,13 +16,19 @@ use crate::protocol::{Backoff, Site, Spray};
 use crate::{Error, PathStatus};
 
 /// Between attempts on a further port that has never worked, since it may well have no partner.
-const SEEK: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+pub(super) const SEEK: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+
+/// How long other channels leave such a port to the one that is trying it.
+const SEEK_TURN: Duration = Duration::from_secs(3);
 
 /// A place for one queue pair. Both ends know it by its index.
 #[derive(Debug)]
 pub(super) struct Path {
     /// A client's stays on one port. A server chooses anew for each offer.
     pub(super) site: Option<Site>,
+    /// The port where it last worked, and how much its failures since then speak against each.
+    home: Option<usize>,
+    pub(super) strikes: BTreeMap<usize, u32>,
     pub(super) attempt: Attempt,
     pub(super) lane: Option<Box<RdmaLane>>,
     pub(super) backoff: Backoff,
@@ -36,17 +43,30 @@ pub(super) struct Path {
 
 impl Path {
     pub(super) fn new(site: Option<Site>, expected: bool, now: Instant) -> Self {
-        let (attempt, backoff) = (Attempt::new(now), if expected { RETRY } else { SEEK });
+        let (attempt, backoff) = (Attempt::new(now), RETRY);
+        let (home, strikes, lane, first_cause, sent_bytes, received_bytes) = Default::default();
         Self {
             site,
+            home,
+            strikes,
             attempt,
-            lane: None,
+            lane,
             backoff,
-            first_cause: None,
+            first_cause,
             expected,
-            sent_bytes: 0,
-            received_bytes: 0,
+            sent_bytes,
+            received_bytes,
         }
+    }
+
+    pub(super) fn port(&self) -> Option<usize> {
+        self.site.map(|site| site.port)
+    }
+
+    /// Counts a failed attempt. The port where it has worked then gets most of the next ones.
+    pub(super) fn strike(&mut self, port: usize) {
+        let strikes = self.strikes.entry(port).or_default();
+        *strikes = strikes.saturating_add(if self.home == Some(port) { 1 } else { 8 });
     }
 
     #[inline]
@@ -117,6 +137,10 @@ impl Connection {
         })
     }
 
+    pub(crate) fn is_striped(&self) -> bool {
+        self.spray.is_some()
+    }
+
     /// Counts no path as sound until it has answered again.
     pub(crate) fn doubt(&mut self, hub: &mut Hub) {
         self.lanes_mut().for_each(|lane| lane.doubted = true);
@@ -159,7 +183,7 @@ impl Connection {
     }
 
     fn on_port(&self, port: usize) -> impl Iterator<Item = &Path> {
-        self.paths.iter().filter(move |path| path.site.is_some_and(|site| site.port == port))
+        self.paths.iter().filter(move |path| path.port() == Some(port))
     }
 
     /// Starts the attempts that are due. Returns when the next one is.
@@ -174,8 +198,22 @@ impl Connection {
         }
         let in_use =
             |this: &Self, port| this.on_port(port).any(|path| path.rests_until().is_none());
-        let due = |this: &Self, port| this.on_port(port).filter_map(Path::rests_until).min();
+        let due = |this: &Self, port, hub: &Hub| {
+            let optional = this.has_fast_lane() && this.on_port(port).all(|path| !path.expected);
+            let barren = hub
+                .peers
+                .get(this.peer)
+                .and_then(|peer| peer.barren.get(&port))
+                .filter(|_| optional);
+            this.on_port(port)
+                .filter_map(Path::rests_until)
+                .min()
+                .max(barren.map(|barren| barren.1))
+        };
         let mut sites = hub.ports.ranked(self.local_ip());
+        sites.retain(|site| {
+            self.paths.len() < MAX_PATHS || self.on_port(site.port).next().is_some()
+        });
         sites.sort_by_key(|site| {
             (
                 !in_use(self, site.port),
@@ -184,9 +222,13 @@ impl Connection {
         });
         let mut room = spread.rails;
         for &site in &sites {
-            if !in_use(self, site.port) && (room == 0 || due(self, site.port) > Some(now)) {
+            if !in_use(self, site.port) && (room == 0 || due(self, site.port, hub) > Some(now)) {
                 continue;
             }
+            // One channel tries a barren port for all.
+            let barren =
+                hub.peers.get_mut(self.peer).and_then(|peer| peer.barren.get_mut(&site.port));
+            barren.into_iter().for_each(|(_, until)| *until = (now + SEEK_TURN).max(*until));
             room = room.saturating_sub(1);
             while self.on_port(site.port).count() < spread.queue_pairs
                 && self.paths.len() < MAX_PATHS
@@ -196,14 +238,14 @@ impl Connection {
             for index in 0..self.paths.len() {
                 let path = &mut self.paths[index];
                 let rested = path.rests_until().is_some_and(|time| time <= now);
-                if rested && path.site.is_some_and(|old| old.port == site.port) {
+                if rested && path.port() == Some(site.port) {
                     path.site = Some(site);
                     self.begin_attempt(index, hub);
                 }
             }
         }
         let wanted = sites.iter().filter(|site| room > 0 || in_use(self, site.port));
-        wanted.filter_map(|site| due(self, site.port)).min()
+        wanted.filter_map(|site| due(self, site.port, hub).filter(|&time| time > now)).min()
     }
 
     /// Starts to use a lane that has just been proven.
@@ -212,6 +254,12 @@ impl Connection {
         let (Some(upgrade), path) = (&mut self.upgrade, &mut self.paths[index]) else { return };
         (upgrade.proven, upgrade.gives_up_at) = (upgrade.proven + 1, None);
         path.attempt.stage = Stage::Up(hub.now, progress);
+        (path.home, path.strikes) = (path.port(), BTreeMap::new());
+        hub.peers
+            .get_mut(self.peer)
+            .zip(path.port())
+            .into_iter()
+            .for_each(|(peer, port)| _ = peer.barren.remove(&port));
         if !std::mem::replace(&mut path.expected, true) {
             (path.backoff, path.first_cause) = (RETRY, None);
         }

@@ -287,8 +287,8 @@ impl Connection {
                 Frame::Companion(offered) => {
                     hub.errands.push_back((self.id, Errand::Greet(offered)))
                 }
-                Frame::Offer { id, insists, token, offer } => {
-                    self.handle_offer(id, (insists, token), offer, hub)?
+                Frame::Offer { id, hints, token, offer } => {
+                    self.handle_offer(id, (hints, token), offer, hub)?
                 }
                 Frame::Ready(id) => self.handle_ready(id),
                 Frame::Down { id, reason } => self.handle_down(id, &frame::text(reason), hub),

@@ -1,10 +1,10 @@
 //! Sending on queue pairs, one or many, and putting stripes back in order.
 
 use super::{Connection, Route};
+use crate::Result;
 use crate::hub::Hub;
 use crate::lane::{Cargo, Load, RdmaLane};
-use crate::protocol::Pulse;
-use crate::{Error, Result};
+use crate::protocol::{NEVER_SENT, Pulse};
 
 impl Connection {
     /// How far behind the sender's knowledge of its stripes is, on the lane where that is worst.
@@ -26,7 +26,8 @@ impl Connection {
                 spray.deal(&mut self.outbox, hub.config.tuning.window_bytes as u64, now);
             }
         }
-        // A lane that has just brought stripes is alive, and must answer anyway. Otherwise any might be dead.
+        // A lane that has just brought stripes is alive, and must answer anyway. Otherwise any might be dead,
+        // so all speak but those that soon will.
         let has_answer = self.sorter.is_some()
             && self.lanes().any(|lane| lane.untold_bytes() > 0 && lane.may_speak());
         let (count, ack_bytes) = (self.paths.len(), self.ack_bytes(hub));
@@ -36,21 +37,17 @@ impl Connection {
         for index in (upgrade.first_in_turn..count).chain(0..upgrade.first_in_turn) {
             let Some(lane) = &mut self.paths[index].lane else { continue };
             let (untold, acks) = (lane.untold_bytes(), self.outbox.acks());
-            let acks_due = acks_due && !has_answer && lane.is_proven()
-                || untold >= ack_bytes
-                || untold > 0 && (acks_due || self.marks.acks_due);
+            lane.acks_due |= match untold {
+                0 => acks_due && !has_answer && lane.is_proven() && !lane.awaits_stripes(),
+                _ => acks_due || self.marks.acks_due || untold >= ack_bytes,
+            };
             let cargo = if self.route == Route::Fast {
                 (sends && index == 0 && lane.is_proven()).then_some(Cargo::Stream(&mut self.outbox))
             } else {
                 self.spray.as_mut().and_then(|spray| spray.hand_mut(index)).map(Cargo::Stripes)
             };
-            let load = Load {
-                cargo,
-                acks,
-                inbox: &mut self.inbox,
-                window_bytes: hub.window_bytes(),
-                acks_due,
-            };
+            let load =
+                Load { cargo, acks, inbox: &mut self.inbox, window_bytes: hub.window_bytes() };
             let rail = &mut hub.rails[lane.seat.rail];
             if let Err(error) = lane.transmit(load, rail, hub.throttles.of(rail.site.port)) {
                 self.lose_rdma(index, &error.to_string(), hub);
@@ -95,8 +92,7 @@ impl Connection {
 
     /// Takes the peer's count of the stripes that a lane has delivered.
     pub(super) fn handle_taken(&mut self, index: usize, count: u64, hub: &Hub) -> Result<()> {
-        let spray =
-            self.spray.as_mut().ok_or(Error::Protocol("it took stripes that were never sent"))?;
+        let spray = self.spray.as_mut().ok_or(NEVER_SENT)?;
         self.paths[index].sent_bytes += spray.handle_taken(index, count, hub.host.now())?;
         Ok(())
     }

@@ -30,9 +30,9 @@ const SWEEP: Duration = Duration::from_millis(10);
 /// A rail with no lanes, and its cached queue pairs, go after this many ticks.
 const RAIL_IDLE_TICKS: u32 = 10;
 
-/// How soon the ports are surveyed again after a path has failed, and while one has never been seen to work.
+/// How soon the ports are surveyed again after a path has failed, and while one is down.
 const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
-const SURVEY_DORMANT: Duration = Duration::from_secs(20);
+const SURVEY_WHILE_DOWN: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct Clock {
@@ -232,7 +232,7 @@ impl Core {
     fn keep_ports_current(&mut self) {
         let (hub, age) = (&mut self.hub, self.clock.ticked_at - self.clock.surveyed_at);
         let wanted = hub.ports_in_doubt && age >= SURVEY_IN_DOUBT
-            || age >= SURVEY_DORMANT && hub.ports.has_dormant();
+            || age >= SURVEY_WHILE_DOWN && hub.ports.some_are_down();
         if wanted && !hub.ports.is_empty() && !self.channels.is_empty() {
             (hub.ports_in_doubt, self.clock.surveyed_at) = (false, hub.now);
             hub.survey(None);

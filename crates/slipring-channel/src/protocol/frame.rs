@@ -5,7 +5,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Acks, Part};
+use super::{Acks, Hints, Part};
 use crate::{Error, Result};
 
 pub(crate) const DATA: u8 = 1;
@@ -70,10 +70,9 @@ pub(crate) enum Frame<'a> {
     Heartbeat,
     Welcome(Welcome),
     /// The client's queue pair, or the server's answer. The peer's first packet must show `token`.
-    /// If the client `insists`, a port on another subnet may answer.
     Offer {
         id: PairId,
-        insists: bool,
+        hints: Hints,
         token: [u8; 16],
         offer: &'a [u8],
     },
@@ -119,8 +118,8 @@ impl<'a> Frame<'a> {
             Self::Acks(acks) => put(2, &[acks.as_bytes()]),
             Self::Heartbeat => put(3, &[]),
             Self::Welcome(welcome) => put(4, &[welcome.as_bytes()]),
-            Self::Offer { id, insists, token, offer } => {
-                put(5, &[&id.to_bytes(), &[insists.into()], &token, offer])
+            Self::Offer { id, hints, token, offer } => {
+                put(5, &[&id.to_bytes(), &[hints.insists.into(), hints.ordinal], &token, offer])
             }
             Self::Ready(id) => put(6, &[&id.to_bytes()]),
             Self::Down { id, reason } => put(7, &[&id.to_bytes(), reason]),
@@ -137,8 +136,13 @@ impl<'a> Frame<'a> {
             4 => Ok(Self::Welcome(split(body)?.0)),
             5 => {
                 let (id, rest) = PairId::split(body)?;
-                let ([insists, token @ ..], offer) = split::<[u8; 17]>(rest)?;
-                Ok(Self::Offer { id, insists: insists != 0, token, offer })
+                let ([insists, ordinal, token @ ..], offer) = split::<[u8; 18]>(rest)?;
+                Ok(Self::Offer {
+                    id,
+                    hints: Hints { insists: insists != 0, ordinal },
+                    token,
+                    offer,
+                })
             }
             6 => Ok(Self::Ready(PairId::split(body)?.0)),
             7 => PairId::split(body).map(|(id, reason)| Self::Down { id, reason }),

@@ -11,6 +11,8 @@ use super::{Label, Piece};
 use crate::memory::Block;
 use crate::{Error, Result};
 
+pub(crate) const NEVER_SENT: Error = Error::Protocol("it took stripes that were never sent");
+
 #[derive(Debug)]
 struct Stripe {
     label: Label,
@@ -95,7 +97,7 @@ impl Hand {
         mut confirm: impl FnMut(Label),
     ) -> Result<()> {
         let new = count.checked_sub(self.taken).filter(|&new| new <= self.sent as u64);
-        let new = new.ok_or(Error::Protocol("it took stripes that were never sent"))? as usize;
+        let new = new.ok_or(NEVER_SENT)? as usize;
         let mut latest = None;
         for Stripe { label, stamp, .. } in self.stripes.drain(..new) {
             self.gauge.unload(label.part.len);

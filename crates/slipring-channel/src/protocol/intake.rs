@@ -55,6 +55,10 @@ impl Intake {
         Some((number, len))
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
     #[inline]
     pub(crate) fn untold_bytes(&self) -> u64 {
         self.untold_bytes

@@ -4,10 +4,10 @@
 //! So no list is exchanged, and either end can gain a port at any time. The lane's proof has the last word.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use slipring_fabric::route::PortSummary;
+use slipring_fabric::route::{Gid, PortSummary};
 use slipring_link::Spread;
 
 /// What a look at the host has found: its ports, and how far each NUMA node is from the context.
@@ -20,18 +20,27 @@ pub(crate) struct Site {
     pub(crate) ip: IpAddr,
 }
 
-/// What a server knows when it chooses a port for an offer.
-#[derive(Debug)]
-pub(crate) struct Wish {
-    /// The GID that the offer comes from.
-    pub(crate) origin: IpAddr,
+/// What a client says about its end of a queue pair, beside the address.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Hints {
     /// Any port may be tried if none shares its subnet.
     pub(crate) insists: bool,
+    /// Its port's place among the host's. Off RoCE, subnets often look alike, and hosts are often cabled alike.
+    pub(crate) ordinal: u8,
+}
+
+/// What a server knows when it chooses a port for an offer.
+#[derive(Debug)]
+pub(crate) struct Wish<'a> {
+    /// The GID that the offer comes from.
+    pub(crate) origin: IpAddr,
+    pub(crate) hints: Hints,
     /// Our end of the handshake.
     pub(crate) local_ip: IpAddr,
-    /// The port of each of the channel's other lanes, and the one on which this lane has just failed.
+    /// The port of each of the channel's other lanes.
     pub(crate) in_use: Vec<usize>,
-    pub(crate) failed: Option<usize>,
+    /// How much speaks against each port, from this lane's failures there.
+    pub(crate) strikes: &'a BTreeMap<usize, u32>,
 }
 
 #[derive(Debug)]
@@ -39,12 +48,13 @@ pub(crate) struct Ports {
     pub(crate) spread: Spread,
     /// Each keeps its index, and its last addresses while it is down.
     list: Vec<PortSummary>,
+    down: BTreeSet<usize>,
     distances: BTreeMap<u32, u32>,
 }
 
 impl Ports {
     pub(crate) fn new(spread: Spread) -> Self {
-        Self { spread, list: Vec::new(), distances: BTreeMap::new() }
+        Self { spread, list: Vec::new(), down: BTreeSet::new(), distances: BTreeMap::new() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,40 +65,61 @@ impl Ports {
         &self.list[port].name
     }
 
-    /// Whether some port has never been seen to work.
-    pub(crate) fn has_dormant(&self) -> bool {
-        self.list.iter().any(|port| port.subnets.is_empty())
+    pub(crate) fn some_are_down(&self) -> bool {
+        !self.down.is_empty()
+    }
+
+    /// Whether they all belong to one adapter.
+    pub(crate) fn share_a_device(&self) -> bool {
+        self.list.windows(2).all(|pair| device(&pair[0]) == device(&pair[1]))
     }
 
     /// Returns whether any port has changed.
     pub(crate) fn update(&mut self, (found, distances): Survey) -> bool {
-        let before = self.list.clone();
+        let before =
+            (self.list.clone(), std::mem::replace(&mut self.down, (0..self.list.len()).collect()));
         for port in found {
-            match self.list.iter_mut().find(|known| known.name == port.name) {
-                Some(_) if port.subnets.is_empty() => {}
-                Some(known) => *known = port,
-                None => self.list.push(port),
+            let index =
+                self.list.iter().position(|known| known.name == port.name).unwrap_or_else(|| {
+                    self.down.insert(self.list.len());
+                    self.list.push(port.clone());
+                    self.list.len() - 1
+                });
+            if !port.subnets.is_empty() {
+                self.down.remove(&index);
+                self.list[index] = port;
             }
         }
         self.distances = distances;
-        self.list != before
+        (&self.list, &self.down) != (&before.0, &before.1)
     }
 
-    /// A port that was named is tried even if it is down, so that the user learns why.
+    /// Those that have ever worked. A named device is tried even if it never has, so that the user learns why.
     fn usable(&self) -> impl Iterator<Item = (usize, &PortSummary)> {
-        self.list
-            .iter()
-            .enumerate()
-            .filter(|(_, port)| self.spread.named || !port.subnets.is_empty())
+        let known = |port: &&PortSummary| !port.subnets.is_empty();
+        self.list.iter().enumerate().filter(move |(_, port)| {
+            let siblings =
+                || self.list.iter().filter(known).any(|other| device(other) == device(port));
+            known(port) || self.spread.named && !siblings()
+        })
     }
 
-    /// Lower is better: one that works, that is known to reach the peer, and that is near unless it was named.
-    fn rank(&self, port: &PortSummary, local_ip: IpAddr) -> (bool, bool, u32) {
+    /// Lower is better: one that works, that is known to reach the peer, that has been given an address, and that is
+    /// near unless it was named.
+    fn rank(&self, index: usize, local_ip: IpAddr) -> (bool, bool, bool, u32) {
+        let port = &self.list[index];
+        let bare =
+            port.roce && port.subnets.iter().all(|subnet| Gid::from(subnet.ip).is_link_local());
         let distance = port
             .numa_node
             .filter(|_| !self.spread.named)
             .and_then(|node| self.distances.get(&node));
-        (port.subnets.is_empty(), !has(port, local_ip), distance.copied().unwrap_or(u32::MAX))
+        (
+            self.down.contains(&index),
+            !has(port, local_ip),
+            bare,
+            distance.copied().unwrap_or(u32::MAX),
+        )
     }
 
     /// On RoCE the address is the port's own. Elsewhere it is the handshake's, where rdma_cm listens.
@@ -102,32 +133,37 @@ impl Ports {
 
     /// A client's ports, the best first.
     pub(crate) fn ranked(&self, local_ip: IpAddr) -> Vec<Site> {
-        let mut ports = Vec::from_iter(self.usable());
-        ports.sort_by_key(|(_, port)| self.rank(port, local_ip));
-        ports.into_iter().map(|(index, _)| self.site(index, None, local_ip)).collect()
+        let mut ports = Vec::from_iter(self.usable().map(|(index, _)| index));
+        ports.sort_by_key(|&index| self.rank(index, local_ip));
+        ports.into_iter().map(|index| self.site(index, None, local_ip)).collect()
     }
 
     /// The server's port for an offer.
-    pub(crate) fn answer(&self, wish: &Wish) -> Result<Site, String> {
-        let Wish { origin, insists, local_ip, ref in_use, failed } = *wish;
+    pub(crate) fn answer(&self, wish: &Wish<'_>) -> Result<Site, String> {
+        let Wish { origin, hints, local_ip, ref in_use, strikes } = *wish;
         let users = |index| in_use.iter().filter(|&&port| port == index).count();
         let has_room =
             self.usable().filter(|(index, _)| users(*index) > 0).count() < self.spread.rails;
         let choices = self.usable().map(|(index, port)| {
             let neighbours = port.subnets.iter().filter(|subnet| subnet.contains(origin));
             let beside = neighbours.min_by_key(|subnet| subnet.ip != local_ip.to_canonical());
-            let kinship = port.subnets.iter().map(|subnet| subnet.kinship(origin)).max();
-            let (down, unproven, distance) = self.rank(port, local_ip);
-            // Within one subnet, the addresses say nothing about the way.
-            let kinship = Reverse(kinship.filter(|_| beside.is_none()));
-            let spent = (users(index), failed == Some(index));
-            (
-                (beside.is_none(), down, spent, unproven, kinship, distance),
-                index,
-                beside.map(|subnet| subnet.ip),
-            )
+            let (down, unproven, bare, distance) = self.rank(index, local_ip);
+            // How likely it is to reach the client. On its RoCE subnet every port does, so a free one is best.
+            let (crowd, kinship, unlike) = match (port.roce, beside) {
+                (true, Some(_)) => (users(index), None, false),
+                (true, None) => (
+                    0,
+                    port.subnets.iter().filter_map(|subnet| subnet.kinship(origin)).max(),
+                    false,
+                ),
+                (false, _) => (0, None, index != usize::from(hints.ordinal)),
+            };
+            let health = (down, beside.is_none(), strikes.get(&index));
+            let fitness = (crowd, unproven, bare, Reverse(kinship), unlike, users(index), distance);
+            ((health, fitness), index, beside.map(|subnet| subnet.ip))
         });
-        let mut reachable = choices.filter(|(_, _, beside)| insists || beside.is_some()).peekable();
+        let mut reachable =
+            choices.filter(|(_, _, beside)| hints.insists || beside.is_some()).peekable();
         if reachable.peek().is_none() {
             return Err(format!(
                 "no port is on the subnet of {origin}; to route, list ports in SLIPRING_DEVICE"
@@ -142,6 +178,10 @@ impl Ports {
 
 fn has(port: &PortSummary, ip: IpAddr) -> bool {
     port.subnets.iter().any(|subnet| subnet.ip == ip.to_canonical())
+}
+
+fn device(port: &PortSummary) -> Option<&str> {
+    port.name.split(':').next()
 }
 
 #[cfg(test)]
@@ -171,13 +211,14 @@ mod tests {
         ports
     }
 
-    fn wish(origin: &str, in_use: &[usize]) -> Wish {
+    fn wish(origin: &str, in_use: &[usize]) -> Wish<'static> {
+        static NONE: BTreeMap<usize, u32> = BTreeMap::new();
         Wish {
             origin: ip(origin),
-            insists: false,
+            hints: Hints::default(),
             local_ip: ip("192.0.2.1"),
             in_use: in_use.into(),
-            failed: None,
+            strikes: &NONE,
         }
     }
 
@@ -206,7 +247,10 @@ mod tests {
         assert_eq!(ports.answer(&wish("10.0.0.9", &[])), Ok(Site { port: 1, ip: ip("10.0.0.2") }));
         assert_eq!(ports.answer(&wish("10.0.0.9", &[1])).unwrap().port, 0);
         assert_eq!(
-            ports.answer(&Wish { failed: Some(1), ..wish("10.0.0.9", &[]) }).unwrap().port,
+            ports
+                .answer(&Wish { strikes: &[(1, 1)].into(), ..wish("10.0.0.9", &[]) })
+                .unwrap()
+                .port,
             0
         );
         assert_eq!(ports.answer(&wish("10.0.1.9", &[1])).unwrap().port, 2);
@@ -220,6 +264,28 @@ mod tests {
     fn offer_from_another_subnet_is_routed_only_if_it_insists() {
         let ports = ports(Options::default(), &[("10.1.0.1", 1), ("10.2.0.1", 0)]);
         assert!(ports.answer(&wish("10.2.9.9", &[])).unwrap_err().contains("subnet of 10.2.9.9"));
-        assert_eq!(ports.answer(&Wish { insists: true, ..wish("10.2.9.9", &[]) }).unwrap().port, 1);
+        // A second queue pair goes the same way, not to a free port that leads elsewhere.
+        let hints = Hints { insists: true, ordinal: 0 };
+        assert_eq!(ports.answer(&Wish { hints, ..wish("10.2.9.9", &[1]) }).unwrap().port, 1);
+    }
+
+    #[test]
+    fn port_that_has_gone_down_or_has_no_address_of_its_own_comes_last() {
+        let mut ports =
+            ports(Options::default(), &[("10.0.0.1", 1), ("fe80::1", 1), ("10.0.0.2", 2)]);
+        let mut found = ports.list.clone();
+        found[0].subnets.clear();
+        assert!(ports.update((found, BTreeMap::new())) && ports.some_are_down());
+        assert!(ports.ranked(ip("10.0.0.1")).iter().map(|site| site.port).eq([2, 1, 0]));
+        assert_eq!(ports.answer(&wish("10.0.0.9", &[2])).unwrap().port, 2);
+    }
+
+    #[test]
+    fn infiniband_port_is_paired_with_the_one_in_the_same_place() {
+        let mut ports =
+            ports(Options::default(), &[("fe80::1", 1), ("fe80::2", 2), ("fe80::3", 0)]);
+        ports.list.iter_mut().for_each(|port| port.roce = false);
+        let hints = Hints { insists: false, ordinal: 1 };
+        assert_eq!(ports.answer(&Wish { hints, ..wish("fe80::9", &[]) }).unwrap().port, 1);
     }
 }

@@ -15,6 +15,8 @@ struct Mark {
     offset: usize,
     /// The receiver's application reads it in place.
     held: bool,
+    /// How many of the lane's stripes must have been taken. Another lane can deliver the same bytes first.
+    taken: u64,
 }
 
 #[derive(Debug)]
@@ -58,13 +60,24 @@ impl RingSpace {
     #[inline]
     pub(crate) fn fill(&mut self, offset: usize, len: usize, position: u64, held: bool) {
         self.tail = (offset + len).next_multiple_of(LINE);
-        self.marks.push_back(Mark { position, offset: self.tail, held });
+        self.marks.push_back(Mark { position, offset: self.tail, held, taken: 0 });
+    }
+
+    /// Keeps the latest part's room until this many stripes have been taken.
+    pub(crate) fn keep_until(&mut self, taken: u64) {
+        self.marks.back_mut().into_iter().for_each(|mark| mark.taken = taken);
     }
 
     #[inline]
     pub(crate) fn reclaim(&mut self, acks: Acks) {
+        self.reclaim_stripes(acks, u64::MAX);
+    }
+
+    #[inline]
+    pub(crate) fn reclaim_stripes(&mut self, acks: Acks, taken: u64) {
         let done = |mark: &mut Mark| {
-            mark.position <= if mark.held { acks.released } else { acks.landed }.get()
+            mark.taken <= taken
+                && mark.position <= if mark.held { acks.released } else { acks.landed }.get()
         };
         while let Some(mark) = self.marks.pop_front_if(done) {
             self.head = mark.offset;
@@ -73,5 +86,24 @@ impl RingSpace {
 
     pub(crate) fn shrink(&mut self) {
         self.marks.shrink_to(4);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn room_of_a_stripe_that_another_lane_has_delivered_stays_until_its_own_write_has_landed() {
+        let (mut space, acks) = (
+            RingSpace::new(0, 4096),
+            Acks { landed: 99.into(), released: 99.into(), limit: 99.into() },
+        );
+        space.fill(0, 96, 96, true);
+        space.keep_until(1);
+        space.reclaim_stripes(acks, 0);
+        assert!(!space.is_empty());
+        space.reclaim_stripes(acks, 1);
+        assert!(space.is_empty());
     }
 }

@@ -169,12 +169,12 @@ impl Sorter {
         Ok(())
     }
 
-    fn forget(&mut self, landed: u64) {
+    /// Lets go of the segments that the inbox has, as it may from the socket.
+    pub(crate) fn forget(&mut self, landed: u64) {
         while self.segments.pop_front_if(|segment| segment.range.end <= landed).is_some() {}
     }
 
-    pub(crate) fn shrink(&mut self, landed: u64) {
-        self.forget(landed);
+    pub(crate) fn shrink(&mut self) {
         self.segments.shrink_to(4);
         self.stripes.shrink_to(4);
         self.chunk = Chunk::default();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use slipring_reorder::Scoreboard;
 
-use super::{FRAGMENT_BYTES, Hand, Label, Outbox, Part, STRIPE_WINDOW};
+use super::{FRAGMENT_BYTES, Hand, Label, NEVER_SENT, Outbox, Part, STRIPE_WINDOW};
 use crate::Result;
 use crate::memory::Block;
 
@@ -21,6 +21,9 @@ const STEP_BYTES: u64 = 4 * FRAGMENT_BYTES as u64;
 const LEAST_ROUND: Duration = Duration::from_millis(10);
 const MOST_ROUND: Duration = Duration::from_millis(500);
 const UNMEASURED: Duration = Duration::from_millis(100);
+
+// A set of paths fits a word.
+const _: () = assert!(super::frame::MAX_PATHS <= 64);
 
 /// What a lane shows of itself: its count of events, and whether it has work in flight.
 pub(crate) type Pulse = (u64, bool);
@@ -87,7 +90,7 @@ impl Spray {
     }
 
     /// The lane that would deliver `len` bytes first.
-    fn choose(&mut self, len: usize, now: Instant) -> Option<&mut Hand> {
+    fn choose(&self, len: usize, now: Instant) -> Option<usize> {
         let backlog = self.backlog();
         let costs = self.hands().filter(|(_, hand)| hand.len() < STRIPE_WINDOW as usize).map(
             |(index, hand)| {
@@ -95,8 +98,7 @@ impl Spray {
                 (index, hand.stalled, discount * hand.gauge.finish(len, backlog, now))
             },
         );
-        let (index, ..) = costs.min_by(|a, b| a.1.cmp(&b.1).then(a.2.total_cmp(&b.2)))?;
-        self.hand_mut(index)
+        costs.min_by(|a, b| a.1.cmp(&b.1).then(a.2.total_cmp(&b.2))).map(|(index, ..)| index)
     }
 
     /// Deals again what has been lost.
@@ -104,7 +106,9 @@ impl Spray {
         while let Some(number) = self.board.next_lost() {
             let (position, len) = self.ranges[number.wrapping_sub(self.board.oldest()) as usize];
             let (label, source) = cut(outbox, number, position, len);
-            let Some(hand) = self.choose(label.part.len, now) else {
+            let Some(hand) =
+                self.choose(label.part.len, now).and_then(|index| self.hand_mut(index))
+            else {
                 return self.board.lose(number);
             };
             hand.push(label, source, now);
@@ -114,20 +118,26 @@ impl Spray {
 
     /// Deals what has never been sent, while the lanes hold less than `most_bytes`.
     pub(crate) fn deal(&mut self, outbox: &mut Outbox, most_bytes: u64, now: Instant) {
+        let held_up = self
+            .hands()
+            .filter(|(_, hand)| hand.has_unsent())
+            .fold(0_u64, |set, (index, _)| set | 1 << index);
         while self.backlog() < most_bytes.max(STEP_BYTES)
-            && self.ranges.len() < STRIPE_WINDOW as usize
             && let Some(Part { position, rest, .. }) = outbox.peek().map(|piece| piece.part)
         {
-            let len = rest.div_ceil(rest.div_ceil(FRAGMENT_BYTES));
-            let number = self.board.oldest().wrapping_add(self.ranges.len() as u32);
-            let may_grow = outbox.unsent_bytes() < SHORT_BYTES as u64;
-            let ready = |hand: &&mut Hand| {
-                !(hand.gauge.is_beyond_its_reading() || may_grow && hand.has_unsent())
+            let (len, may_grow) = (
+                rest.div_ceil(rest.div_ceil(FRAGMENT_BYTES)),
+                outbox.unsent_bytes() < SHORT_BYTES as u64,
+            );
+            let index =
+                self.choose(len, now).filter(|index| !may_grow || held_up & 1 << index == 0);
+            let hand = index.and_then(|index| self.hands[index].as_mut());
+            let Some(hand) = hand.filter(|hand| !hand.gauge.is_beyond_its_reading()) else {
+                return;
             };
-            let Some(hand) = self.choose(len, now).filter(ready) else { return };
+            let Some(number) = self.board.issue() else { return };
             let (label, source) = cut(outbox, number, position, len);
             hand.push(label, source, now);
-            assert_eq!(self.board.issue(), Some(number));
             self.ranges.push_back((position, len));
             outbox.advance(len);
         }
@@ -135,8 +145,8 @@ impl Spray {
 
     /// Takes the peer's count of the stripes that it has taken from a lane. Returns their new bytes.
     pub(crate) fn handle_taken(&mut self, index: usize, count: u64, now: Instant) -> Result<u64> {
-        let (oldest, mut bytes, mut none) = (self.board.oldest(), 0, Hand::default());
-        let hand = self.hands.get_mut(index).and_then(Option::as_mut).unwrap_or(&mut none);
+        let (oldest, mut bytes) = (self.board.oldest(), 0);
+        let hand = self.hands.get_mut(index).and_then(Option::as_mut).ok_or(NEVER_SENT)?;
         hand.take(count, now, |label| {
             self.board.confirm(label.number);
             (bytes, self.fruitless_rounds) = (bytes + label.part.len as u64, 0);

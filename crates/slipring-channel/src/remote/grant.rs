@@ -15,7 +15,8 @@ bitflags::bitflags! {
         const ATOMIC = 1 << 2;
         /// Atomics, which the owner's adapter carries out where it can. They need no help from the owner,
         /// but are atomic only among those that this one adapter carries out, and one that is under way when
-        /// its queue pair ends fails as [`Refusal::OutcomeUnknown`].
+        /// its queue pair ends fails as [`Refusal::OutcomeUnknown`]. An owner with several adapters must name one
+        /// as its device, or its processor does them.
         const ADAPTER_ATOMIC = 1 << 2 | 1 << 3;
     }
 }

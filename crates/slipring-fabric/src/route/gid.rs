@@ -14,7 +14,8 @@ impl Gid {
         Ipv6Addr::from(self.0).to_canonical()
     }
 
-    fn is_link_local(self) -> bool {
+    /// Whether no router forwards it.
+    pub fn is_link_local(self) -> bool {
         match self.ip() {
             IpAddr::V4(ip) => ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local(),

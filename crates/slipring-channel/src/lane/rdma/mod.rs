@@ -72,6 +72,7 @@ struct Fetch {
 }
 
 /// What frees an announced part: the stream's having landed up to here, or so many stripes' having been taken.
+/// Stripes come after all plain parts, and sort after them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Until {
     Landed(u64),
@@ -123,8 +124,10 @@ pub(crate) struct RdmaLane {
     fetched: u64,
     own_ring: Option<Block>,
     intake: Intake,
-    /// Packets that have arrived.
-    packets: u64,
+    /// How many of our stripes the peer has taken.
+    taken: u64,
+    /// Acknowledgements must go on it even if nothing else does, and even if they have gone on another.
+    pub(crate) acks_due: bool,
     /// Something on its rail has failed, and it has not completed any work since.
     pub(crate) doubted: bool,
 }
@@ -179,7 +182,8 @@ impl RdmaLane {
             fetched: 0,
             own_ring: None,
             intake: Intake::default(),
-            packets: 0,
+            taken: 0,
+            acks_due: false,
             doubted: false,
         })
     }
@@ -199,14 +203,19 @@ impl RdmaLane {
         self.queue == queue && self.seat.rail == rail
     }
 
-    /// A count that grows while it works.
+    /// A count that grows while what it sends arrives.
     pub(crate) fn events(&self) -> u64 {
-        self.retired + self.packets
+        self.retired.wrapping_add(self.taken)
     }
 
     /// Whether a packet with no data could go now.
     pub(crate) fn may_speak(&self) -> bool {
         self.credits.may_send_control() && self.flights.len() < SEND_DEPTH
+    }
+
+    /// Whether it is fetching a stripe.
+    pub(crate) fn awaits_stripes(&self) -> bool {
+        !self.fetches.is_empty() && !self.intake.is_empty()
     }
 
     pub(crate) fn untold_bytes(&self) -> u64 {

@@ -97,7 +97,6 @@ impl RdmaLane {
         self.credits.receive(header.number.get(), header.grant.get())?;
         rail.release((backing - self.credits.backing()) as usize);
 
-        self.packets += 1;
         let mut taken = None;
         while !items.is_empty() {
             match Item::next(&mut items)? {
@@ -122,7 +121,7 @@ impl RdmaLane {
                 }
                 Item::Taken(count) => {
                     self.free_announced(Until::Taken(count));
-                    taken = Some(count);
+                    (self.taken, taken) = (count, Some(count));
                 }
                 Item::Proof(_) => {}
                 Item::WantRing => self.lend_ring(rail)?,

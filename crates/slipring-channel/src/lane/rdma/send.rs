@@ -39,8 +39,6 @@ pub(crate) struct Load<'a> {
     pub(crate) acks: Acks,
     pub(crate) inbox: &'a mut Inbox,
     pub(crate) window_bytes: usize,
-    /// Acknowledgements must go even if nothing else does.
-    pub(crate) acks_due: bool,
 }
 
 impl RdmaLane {
@@ -56,7 +54,7 @@ impl RdmaLane {
         }
         self.start_reads(rail, throttle);
         if let Ring::Lent(_, space) = &mut self.ring {
-            space.reclaim(load.acks);
+            space.reclaim_stripes(load.acks, self.taken);
         }
         loop {
             let mut cargo = load.cargo.as_mut().filter(|cargo| cargo.has_unsent());
@@ -64,7 +62,7 @@ impl RdmaLane {
                 self.note_backlog();
                 cargo = None;
             }
-            let control = load.acks_due || self.credits.must_return() || !self.notes.is_empty();
+            let control = self.acks_due || self.credits.must_return() || !self.notes.is_empty();
             let buffer = ((control || cargo.is_some()) && self.may_speak())
                 .then(|| self.buffer(rail, PACKET_BYTES));
             let Some(mut packet) = buffer.flatten().map(Packet::new) else { break };
@@ -90,7 +88,7 @@ impl RdmaLane {
             }
             self.intake.told();
             packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
-            load.acks_due = false;
+            self.acks_due = false;
             let local = rail.name(&packet.block, 0, packet.len).0;
             self.launch(Op::Send, Some(local), Flight::Packet { _buffer: packet.block });
         }
@@ -174,7 +172,9 @@ impl RdmaLane {
     ) -> Option<usize> {
         let Piece { block, offset, mut part, whole } = *piece;
         let exposed = rail.expose(block);
-        if exposed && part.len <= FRAGMENT_BYTES.min(rail.domain.capabilities().max_message_bytes) {
+        // Part of a segment would be copied out of the ring, where a READ puts it in place.
+        let short = part.len <= FRAGMENT_BYTES.min(rail.domain.capabilities().max_message_bytes);
+        if exposed && short && (whole || ordinal.is_none()) {
             self.note_backlog();
             // A full ring means a slow reader. What the window allows must still reach it.
             if let Ring::Lent(ring, space) = &self.ring
@@ -189,6 +189,7 @@ impl RdmaLane {
                 );
                 if let Ring::Lent(_, space) = &mut self.ring {
                     space.fill(at, part.len, part.end(), whole);
+                    space.keep_until(ordinal.unwrap_or(0));
                 }
                 packet.push(Item::InRing(part, at));
                 return Some(part.len);

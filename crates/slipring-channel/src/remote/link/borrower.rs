@@ -15,7 +15,7 @@ use crate::remote::queue::{Batch, Piece, Queue};
 use crate::remote::request::Action;
 use crate::remote::wire::{LaneId, MALFORMED, Mapped, Message, Order};
 use crate::remote::{
-    Admission, Failed, Grant, Local, News, Outcome, Posting, Refusal, Request, Ticket,
+    Admission, Failed, Grant, Local, News, Outcome, Posting, Refusal, Request, Rights, Ticket,
 };
 use crate::{Error, Result, View};
 
@@ -81,8 +81,6 @@ pub(crate) struct Borrower {
     /// Requests submitted since the last dispatch.
     pub(super) fresh: usize,
     pub(super) lanes: Vec<Lane>,
-    /// Those are on more than one port.
-    pub(super) spans_rails: bool,
     pub(super) batch: Batch,
 
     incarnation: Option<u64>,
@@ -334,13 +332,24 @@ impl Borrower {
         self.synced += 1;
     }
 
-    pub(super) fn handle_key(&mut self, id: u64, lane: LaneId, remote: Remote, atomics: bool) {
+    pub(super) fn handle_key(
+        &mut self,
+        id: u64,
+        lane: LaneId,
+        (remote, atomics): (Remote, bool),
+        desk: &mut Desk,
+    ) {
         let current = self
             .lanes
             .get(lane.index)
             .is_some_and(|ours| ours.line.id == lane && !ours.line.is_idle());
         if let Some(borrowed) = self.grants.get_mut(&id).filter(|_| current) {
             (borrowed.keys[lane.index], borrowed.atomics) = (Some(remote), atomics);
+            if !atomics
+                && matches!(borrowed.terms, Terms::Open(grant, _) if grant.rights().contains(Rights::ADAPTER_ATOMIC))
+            {
+                desk.explain("the peer's processor does atomics, since it has several adapters or one without them");
+            }
         }
     }
 

@@ -34,6 +34,8 @@ pub(crate) struct Desk {
     pub(super) channel: Channel,
     /// The companion's paths. Our queue pairs go beside those that are sound.
     pub(super) paths: Vec<Beside>,
+    /// The companion's messages can take any of them.
+    pub(super) striped: bool,
     /// One of those has failed, so the companion must show again which paths work.
     pub(super) doubts: bool,
     /// Each with whether the peer asked for it.
@@ -58,6 +60,7 @@ impl Desk {
         Self {
             channel,
             paths: Vec::new(),
+            striped: false,
             doubts: false,
             notes,
             answers: 0,

@@ -124,9 +124,9 @@ impl Borrower {
             .iter()
             .zip(&borrowed.keys)
             .filter(|(lane, key)| key.is_some() && lane.takes_work());
-        let timing = self.spans_rails.then(|| (desk.stats.in_flight_bytes as u64, hub.host.now()));
+        let timing = desk.striped.then(|| (desk.stats.in_flight_bytes as u64, hub.host.now()));
         match keyed.map(|(lane, _)| lane).min_by_key(|lane| lane.cost(piece.len, timing)) {
-            Some(lane) if self.spans_rails && lane.is_beyond_its_reading() => Path::Wait,
+            Some(lane) if desk.striped && lane.is_beyond_its_reading() => Path::Wait,
             Some(lane) if self.suits(lane.line.id.index, piece, hub) => {
                 Path::Lane(lane.line.id.index)
             }

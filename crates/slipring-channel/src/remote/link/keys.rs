@@ -40,8 +40,9 @@ enum Key {
 pub(super) struct Keys {
     lanes: [Key; MAX_LANES],
     registrations: Vec<(RailId, Region)>,
-    /// The peer has been told that it will get none.
-    refused: bool,
+    /// The ports whose adapters have refused it, and until the peer has been told, why.
+    refused: Vec<usize>,
+    refusal: Option<String>,
 }
 
 impl Keys {
@@ -88,6 +89,12 @@ fn access(rights: Rights) -> Access {
         .collect()
 }
 
+/// An adapter's atomics are not atomic against another's, and a peer cannot be kept to one.
+fn has_atomics(line: &Line, hub: &Hub) -> bool {
+    hub.ports.share_a_device()
+        && line.place().is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics)
+}
+
 impl Lent {
     /// Lets go of the memory, whose windows are gone. If a device will not deregister it, it is leaked.
     pub(super) fn release(self, desk: &mut Desk, hub: &mut Hub) {
@@ -106,10 +113,11 @@ impl Lent {
     /// Makes a key for the connected queue pair of `line`.
     fn make_key(&mut self, line: &Line, desk: &mut Desk, hub: &mut Hub) -> Result<Key, Error> {
         let (id, queue) = line.place().ok_or(Failure::Flushed)?;
+        let atomics = has_atomics(line, hub);
         let (rail, (store, offset), len) =
             (&mut hub.rails[id], self.memory.place(), self.memory.len());
         let (mut access, caps) = (access(self.grant.rights()), rail.domain.capabilities());
-        if !caps.atomics {
+        if !atomics {
             access.remove(Access::REMOTE_ATOMIC);
         }
         let known = self.keys.registrations.iter().find(|(rail, _)| *rail == id);
@@ -139,8 +147,8 @@ impl Lent {
     }
 
     fn tell_key(&self, line: &Line, Remote { key, address }: Remote, desk: &mut Desk, hub: &Hub) {
-        let atomics = self.grant.rights().contains(Rights::ADAPTER_ATOMIC)
-            && line.place().is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics);
+        let atomics =
+            self.grant.rights().contains(Rights::ADAPTER_ATOMIC) && has_atomics(line, hub);
         desk.answer(Note::Say(Message::Key {
             id: self.grant.id,
             lane: line.id,
@@ -152,27 +160,31 @@ impl Lent {
 }
 
 impl Owner {
-    /// Sees to it that an open grant has a key on some queue pair, and a long one on all.
-    pub(super) fn give_keys(&mut self, id: u64) {
-        let Some(lent) =
-            self.lent.get_mut(&id).filter(|lent| lent.stage == Stage::Open && !lent.keys.refused)
+    /// Sees to it that an open grant has a key on some queue pair, and a long one on all, or else tells the peer.
+    pub(super) fn give_keys(&mut self, id: u64, desk: &mut Desk) {
+        let Some(Lent { keys, memory, .. }) =
+            self.lent.get_mut(&id).filter(|lent| lent.stage == Stage::Open)
         else {
             return;
         };
         let count = self.gates.len();
         for index in (0..count).map(|step| (id as usize + step) % count) {
-            let (gate, keys) = (&mut self.gates[index], &mut lent.keys.lanes);
-            let wanted = lent.memory.len() > PIECE_BYTES || *keys == [Key::None; MAX_LANES];
-            if wanted && keys[index] == Key::None && gate.line.place().is_some() {
-                keys[index] = Key::Wanted;
+            let gate = &mut self.gates[index];
+            let willing = gate.line.site.is_some_and(|site| !keys.refused.contains(&site.port));
+            let wanted = memory.len() > PIECE_BYTES || keys.lanes == [Key::None; MAX_LANES];
+            if wanted && willing && keys.lanes[index] == Key::None && gate.line.place().is_some() {
+                keys.lanes[index] = Key::Wanted;
                 gate.chores.push_back((id, None));
             }
+        }
+        if let Some(reason) = keys.refusal.take_if(|_| keys.lanes == [Key::None; MAX_LANES]) {
+            desk.answer(Note::text(Message::NoKey { id }, reason.as_bytes()));
         }
     }
 
     fn give_all_keys(&mut self, desk: &mut Desk, hub: &mut Hub) {
         for id in Vec::from_iter(self.lent.keys().copied()) {
-            self.give_keys(id);
+            self.give_keys(id, desk);
             self.settle(id, desk, hub);
         }
     }
@@ -188,7 +200,7 @@ impl Owner {
     }
 
     fn do_chores(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) -> Result<(), String> {
-        let gate = &mut self.gates[index];
+        let (gate, mut refused) = (&mut self.gates[index], Vec::new());
         while let (Some(&(id, window)), Some((rail, queue))) =
             (gate.chores.front(), gate.line.place())
         {
@@ -199,11 +211,10 @@ impl Owner {
                 (None, Some(lent)) => match lent.make_key(&gate.line, desk, hub) {
                     Err(error @ (Error::Full | Error::Broken(_))) => Err(error),
                     Err(error) => {
-                        (lent.keys.lanes[index], lent.keys.refused) = (Key::None, true);
-                        desk.answer(Note::text(
-                            Message::NoKey { id },
-                            error.to_string().as_bytes(),
-                        ));
+                        (lent.keys.lanes[index], lent.keys.refusal) =
+                            (Key::None, Some(error.to_string()));
+                        lent.keys.refused.extend(gate.line.site.map(|site| site.port));
+                        refused.push(id);
                         Ok(false)
                     }
                     Ok(key) => {
@@ -221,6 +232,10 @@ impl Owner {
                 Err(error) => return Err(error.to_string()),
             }
             gate.chores.pop_front();
+        }
+        for id in refused {
+            self.give_keys(id, desk);
+            desk.run_again(hub.now);
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ pub(super) struct Line {
     pub(super) id: LaneId,
     role: Role,
     /// The companion's path that it is beside, and our end of that.
-    path: usize,
+    pub(super) path: usize,
     pub(super) site: Option<Site>,
     stage: Stage,
     deadline: Option<Instant>,

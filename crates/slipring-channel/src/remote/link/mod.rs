@@ -63,6 +63,7 @@ impl Link {
     pub(crate) fn run(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
         self.desk.paths.clear();
         self.desk.paths.extend(companion.besides());
+        self.desk.striped = companion.is_striped();
         self.receive(companion, hub)?;
         if self.review_at.take_if(|time| *time <= hub.now).is_some() {
             self.desk.review_mappings();
@@ -126,9 +127,12 @@ impl Link {
             Message::Done(result) => borrower.handle_done(result, rest, desk)?,
             Message::Answer(lane) => borrower.handle_answer(lane, rest.to_vec(), desk, hub),
             Message::Gone(lane) => borrower.handle_gone(lane, &text(), desk, hub),
-            Message::Key { id, lane, key, address, atomics } => {
-                borrower.handle_key(id, lane, slipring_fabric::Remote { key, address }, atomics)
-            }
+            Message::Key { id, lane, key, address, atomics } => borrower.handle_key(
+                id,
+                lane,
+                (slipring_fabric::Remote { key, address }, atomics),
+                desk,
+            ),
             Message::NoKey { id } => borrower.handle_no_key(id, &text(), desk),
             Message::Closed { id } => owner.handle_closed(id, desk, hub),
             Message::Sync => desk.answer(Note::Say(Message::Synced)),

@@ -88,7 +88,7 @@ impl Owner {
             grant.id,
             Lent { grant, memory: memory.clone(), stage: Stage::Open, keys: Keys::default() },
         );
-        self.give_keys(grant.id);
+        self.give_keys(grant.id, desk);
         Ok(grant)
     }
 

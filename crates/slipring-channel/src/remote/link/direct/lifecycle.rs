@@ -81,7 +81,7 @@ impl Borrower {
             if rested
                 && may_begin
                 && !lane.draining
-                && let Some((_, path)) = self.crowds(desk).min()
+                && let Some((_, (_, path))) = self.crowds(desk).min()
             {
                 let line = &mut self.lanes[index].line;
                 line.begin(line.id.generation + 1, path, None, desk, hub);
@@ -95,34 +95,32 @@ impl Borrower {
                 desk.run_again(hub.now);
             }
         }
-        let mut ports = self.lanes.iter().filter_map(Lane::port);
-        self.spans_rails = ports.next().is_some_and(|first| ports.any(|port| port != first));
     }
 
-    /// For each sound path, how many lanes are on its port, and its index.
-    fn crowds(&self, desk: &Desk) -> impl Iterator<Item = (usize, usize)> {
-        desk.paths.iter().enumerate().filter(|(_, path)| path.sound && !desk.doubts).filter_map(
-            |(index, path)| {
-                let port = Some(path.site?.port);
-                Some((self.lanes.iter().filter(|lane| lane.port() == port).count(), index))
-            },
-        )
+    /// For each sound path: how many lanes are on its port and how many beside it, its port, and its index.
+    fn crowds(&self, desk: &Desk) -> impl Iterator<Item = ([usize; 2], (usize, usize))> {
+        let sound = desk.paths.iter().enumerate().filter(|(_, path)| path.sound && !desk.doubts);
+        sound.filter_map(|(index, path)| {
+            let (port, ways) = (path.site?.port, self.lanes.iter().filter_map(Lane::way));
+            let counts = [
+                ways.clone().filter(|way| way.0 == port).count(),
+                ways.filter(|way| way.1 == index).count(),
+            ];
+            Some((counts, (port, index)))
+        })
     }
 
-    /// Moves a lane from the fullest port to the emptiest, such as one that has returned.
+    /// Moves a lane from the fullest path to the emptiest, such as one that has returned.
     fn even_out(&mut self, desk: &Desk) {
-        if self.lanes.iter().all(|lane| {
-            !lane.moving && !lane.line.is_idle() || lane.draining && lane.line.is_idle()
-        }) && let Some(((least, _), (most, path))) =
-            self.crowds(desk).min().zip(self.crowds(desk).max())
-            && most > least + 1
+        let settled = |lane: &Lane| if lane.line.is_idle() { lane.draining } else { !lane.moving };
+        if self.lanes.iter().all(settled)
+            && let Some(((least, to), (most, from))) =
+                self.crowds(desk).min().zip(self.crowds(desk).max())
+            && let level = usize::from(to.0 == from.0)
+            && most[level] > least[level] + 1
+            && let Some(lane) = self.lanes.iter_mut().rfind(|lane| lane.way() == Some(from))
         {
-            let port = desk.paths[path].site.map(|site| site.port);
-            self.lanes
-                .iter_mut()
-                .rfind(|lane| lane.port() == port)
-                .into_iter()
-                .for_each(|lane| lane.moving = true);
+            lane.moving = true;
         }
     }
 

@@ -81,12 +81,13 @@ impl Lane {
         self.takes_work() || !self.draining && self.backoff.failures == 0 && !self.line.is_idle()
     }
 
-    fn port(&self) -> Option<usize> {
-        self.line.site.filter(|_| !self.line.is_idle()).map(|site| site.port)
+    /// Our port and the companion's path, unless it is idle.
+    fn way(&self) -> Option<(usize, usize)> {
+        self.line.site.filter(|_| !self.line.is_idle()).map(|site| (site.port, self.line.path))
     }
 
-    /// The cheapest lane gets the next batch. On one port that is the least loaded, and a full one comes last.
-    /// Across ports it is the one that would finish `len` bytes first, given `timing`: the backlog, and the time.
+    /// The cheapest lane gets the next batch. On one path that is the least loaded, and a full one comes last.
+    /// Across paths it is the one that would finish `len` bytes first, given `timing`: the backlog, and the time.
     pub(super) fn cost(&self, len: usize, timing: Option<(u64, Instant)>) -> (bool, u64) {
         match timing {
             None => (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.gauge.queued()),
@@ -126,27 +127,22 @@ impl Lane {
     }
 }
 
+/// Whether only a READ behind a WRITE shows that it has landed. That is so with no acknowledgements. And an adapter
+/// can acknowledge bytes that are not yet in memory, where what comes through another would pass them.
+fn needs_witness(caps: &Capabilities, desk: &Desk) -> bool {
+    !caps.acknowledged || desk.striped && !caps.needs_cpu
+}
+
+/// The send slots that a work request may take, with its witness.
+fn slots_for(action: Action, caps: &Capabilities, desk: &Desk) -> usize {
+    1 + usize::from(if action == Action::Read {
+        caps.reads_end_early
+    } else {
+        needs_witness(caps, desk)
+    })
+}
+
 impl Borrower {
-    /// Whether only a READ behind a WRITE shows that it has landed. That is so with no acknowledgements. And an
-    /// adapter can acknowledge bytes that are not yet in memory, where what comes through another would pass them.
-    fn needs_witness(&self, caps: &Capabilities) -> bool {
-        !caps.acknowledged || self.spans_rails && !caps.needs_cpu
-    }
-
-    /// The send slots that a work request may take, with its witness.
-    fn slots_for(&self, action: Action, caps: &Capabilities) -> usize {
-        1 + usize::from(if action == Action::Read {
-            caps.reads_end_early
-        } else {
-            self.needs_witness(caps)
-        })
-    }
-
-    /// The precise time only where lanes are compared by it.
-    fn now(&self, hub: &Hub) -> Instant {
-        if self.spans_rails { hub.host.now() } else { hub.now }
-    }
-
     /// Starts a batch of one grant's pieces on a lane. Returns whether any has started.
     pub(super) fn fill_lane(
         &mut self,
@@ -170,7 +166,7 @@ impl Borrower {
             && self.suits(index, &piece, hub)
             && self.admits(&piece, desk)
         {
-            dearest = dearest.max(self.slots_for(piece.action, caps));
+            dearest = dearest.max(slots_for(piece.action, caps, desk));
             if !batch.add(
                 piece,
                 merge_bytes,
@@ -181,7 +177,7 @@ impl Borrower {
             self.start(&piece, desk);
         }
 
-        let (mut moved, now) = (false, self.now(hub));
+        let (mut moved, now) = (false, if desk.striped { hub.host.now() } else { hub.now });
         for (run, pieces) in batch.runs() {
             if self.lanes[index].line.place().is_some()
                 && self.launch((index, now), (run, key), pieces.clone(), desk, &mut hub.rails[rail])
@@ -239,7 +235,7 @@ impl Borrower {
             Action::Read | Action::Notify(_) => Op::Read(at),
         };
         let caps = rail.domain.capabilities();
-        let (slots, witnessed) = (self.slots_for(action, caps), self.needs_witness(caps));
+        let (slots, witnessed) = (slots_for(action, caps, desk), needs_witness(caps, desk));
         let lane = &mut self.lanes[index];
         lane.unposted
             .push(Work { token: lane.retired + lane.flights.len() as u64, ..Work::new(op, local) });
@@ -299,7 +295,7 @@ impl Borrower {
                     latest = Some(flight.stamp);
                     self.retire(index, flight, desk);
                 }
-                if let Some(stamp) = latest.filter(|_| self.spans_rails) {
+                if let Some(stamp) = latest.filter(|_| desk.striped) {
                     self.lanes[index].gauge.measure(stamp, hub.host.now());
                 }
             }
