@@ -9,12 +9,13 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_link::Sizes;
 use slotmap::{Key, KeyData, SlotMap};
 
-use crate::host::{Host, Mail, Mailbox, Urgency};
+use crate::control::Rule;
+use crate::host::{Host, Mail, Mailbox, Urgency, lock};
 use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
 use crate::protocol::frame::Frame;
 use crate::protocol::{Backoff, Ports, Reorderers, Site, Throttles};
-use crate::{Channel, Config, Error, Event, Result};
+use crate::{Channel, Config, Error, Event, Result, Tuning};
 
 /// The depth of a context's first completion queue. Each further one is four times as deep.
 const FIRST_COMPLETIONS: usize = 1024;
@@ -104,6 +105,8 @@ pub(crate) struct Hub {
     pub(crate) pool: Pool,
     pub(crate) throttles: Throttles,
     pub(crate) reorderers: Reorderers,
+    /// The filter's rules, each with its end.
+    pub(crate) rules: Vec<(Rule, Instant)>,
     pub(crate) ports: Ports,
     /// A path has failed since the ports were last surveyed.
     pub(crate) ports_in_doubt: bool,
@@ -146,9 +149,14 @@ impl Hub {
             .map_err(|e| Error::os("create an epoll set", e))?;
         let (mailbox, (meters, memlock)) = (Mailbox::new(host.random()?)?, host.memory());
         let budget = Budget::new(meters, config.memory_budget, memlock);
+        // In this order, no operator's change is missed.
+        let mut post = lock(&mailbox.post);
         host.directory().enter(&mailbox);
+        post.tuning = host.directory().desk.overrule(config.tuning);
+        drop(post);
         let mut hub = Self {
             now: host.now(),
+            rules: host.directory().desk.rules(host.now()),
             random: fastrand::Rng::with_seed(host.random()?),
             pool: Pool::new(budget.clone()),
             ports: Ports::new(config.options.spread()),
@@ -179,9 +187,17 @@ impl Hub {
             sockets_used: false,
             undelivered: 0,
         };
-        hub.throttles.set_limit(hub.config.tuning.max_outstanding);
+        hub.retune(|tuning| tuning);
         hub.watch(&*hub.mailbox, Source::Mailbox)?;
         Ok(hub)
+    }
+
+    /// Changes the live settings. They are kept where an operator can change them too.
+    pub(crate) fn retune(&mut self, change: impl FnOnce(Tuning) -> Tuning) {
+        let tuning = &mut lock(&self.mailbox.post).tuning;
+        *tuning = change(*tuning);
+        self.config.tuning = *tuning;
+        self.throttles.set_limit(tuning.max_outstanding);
     }
 
     /// How far a peer may run ahead of our reading.

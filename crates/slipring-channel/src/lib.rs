@@ -27,16 +27,18 @@
 //! # Ok::<(), slipring_channel::Error>(())
 //! ```
 //!
-//! A channel also gives one-sided access to its peer's memory: see [`remote`].
+//! A channel also gives one-sided access to its peer's memory: see [`remote`]. Operators see and steer
+//! a process through [`control`].
 //!
 //! To serve many channels, react to [`Event`]s and use the `try_` methods, which never wait.
 //!
-//! Once its caches are warm, a context allocates nothing. On shared memory and verbs it takes no
+//! Once its caches are warm, a context allocates nothing for a message. On shared memory and verbs it takes no
 //! lock and makes no system call for a message, unless the peer has to be woken or the adapter is software.
 
 mod config;
 mod connection;
 mod context;
+pub mod control;
 mod error;
 mod event;
 mod host;

@@ -28,7 +28,8 @@ pub enum Progress {
 }
 
 /// One of a channel's queue pairs, or the place for one.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct PathStatus {
     /// Our port, as in `mlx5_0:1`. It is empty until one has been chosen.
@@ -61,7 +62,7 @@ pub struct Status {
     pub peer_addr: Option<SocketAddr>,
     /// Its paths through RDMA adapters.
     pub paths: Vec<PathStatus>,
-    /// Bytes that it has sent on a path again, since the one that had them failed or fell silent.
+    /// Bytes that it has sent again, since the lane that had them failed or fell silent.
     pub resent_bytes: u64,
     /// How often it has changed transport.
     pub moves: u64,

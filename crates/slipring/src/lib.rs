@@ -59,7 +59,7 @@ pub use bytes::Bytes;
 pub use hyper::Connector;
 pub use listener::Listener;
 pub use messages::{MessageReceiver, MessageSender};
-pub use slipring_channel::{Buffer, Key, PathStatus, Transport, View};
+pub use slipring_channel::{Buffer, Key, PathStatus, Transport, View, control};
 pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReuniteError, Stream};
 
 /// The user's code runs under these locks only where its panic leaves nothing half done.

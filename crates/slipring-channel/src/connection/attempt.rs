@@ -17,6 +17,7 @@ use slipring_link::{Prepared, QueueMaker};
 
 use super::paths::{Path, SEEK};
 use super::{Connection, Route};
+use crate::control::meters;
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
 use crate::lane::{Ending, Making, RETRY, RdmaLane, Seat, TOO_SLOW};
@@ -392,6 +393,7 @@ impl Connection {
                 (path.backoff, path.first_cause) = (RETRY, None);
             }
             hub.peers.get_mut(self.peer).into_iter().for_each(|peer| peer.suspect = true);
+            meters::PATH_FAILURES.add(self.life.fate.is_none().into());
         } else if let Some(port) = path
             .port()
             .filter(|_| !matches!(path.attempt.stage, Stage::Resting(_) | Stage::AwaitingPorts))
@@ -399,6 +401,9 @@ impl Connection {
             path.strike(port);
         }
         self.close_rdma(index, false, hub);
+        if self.paths[index].expected {
+            self.note_path(index, format_args!("failed: {cause}"), hub);
+        }
         let Some(upgrade) = self.upgrade.as_mut().filter(|_| self.life.fate.is_none()) else {
             return;
         };
@@ -439,7 +444,7 @@ impl Connection {
             Route::Socket => false,
         };
         if stranded {
-            self.outbox.rewind();
+            self.rewind();
             self.route = wanted;
         }
         self.plan_staffing(hub);

@@ -117,8 +117,8 @@ impl Connection {
         if self.life.fate.is_some() {
             return;
         }
-        tracing::debug!(peer = ?self.tie.peer_addr, %cause, "closed");
         self.seal(hub);
+        self.note_end(&cause, hub);
         let (sent, acknowledged) = self.outbox.counts();
         let wanted = sent > acknowledged && !matches!(cause, Error::PeerClosed);
         hub.undelivered += u64::from(wanted && self.is_lingering());

@@ -45,6 +45,7 @@ impl Connection {
             .filter(|_| self.tie.is_client)
             .map(|lane| HalfPipe::propose(lane.socket()));
         let mut companion = Self::new(id, MAX_MESSAGE_BYTES);
+        companion.serial = self.serial;
         companion.kin.pipe = proposal.transpose()?.map(Box::new);
         (companion.kin.principal, companion.tie) = (Some(self.id), self.tie.for_companion());
         (companion.tcp_allowed, companion.held[0]) = (self.tcp_allowed, self.held[0]);

@@ -56,11 +56,12 @@ impl Connection {
     #[inline]
     fn transmit(&mut self, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
+        let passes = self.filter.is_none() || self.pass_filter(hub);
         let wanted = self.wanted_route();
         if wanted != self.route {
             self.steer(wanted, hub);
         }
-        let sends = self.life.announced && (wanted == self.route || self.outbox.is_replaying());
+        let sends = passes && self.life.announced && (wanted == self.route || self.outbox.is_replaying());
         let route = sends.then_some(self.route);
         let owed = self.inbox.owed_bytes();
         let due = owed >= self.ack_bytes(hub) || owed > 0 && self.marks.acks_due;
@@ -201,7 +202,9 @@ impl Connection {
             return Err(slipring_fabric::Error::Unavailable(why.into()).into());
         }
         self.seal(hub);
-        self.held[0] = held;
+        if std::mem::replace(&mut self.held[0], held) != held {
+            self.note(if held { "held on TCP" } else { "no longer held on TCP" }.into(), hub);
+        }
         self.say(Frame::Hold(held), hub);
         self.stir(hub);
         Ok(())

@@ -73,7 +73,7 @@ impl Connection {
 
     #[inline]
     pub(super) fn stays_on_fast_lane(&self) -> bool {
-        self.route == Route::Fast && self.wanted_route() == Route::Fast
+        self.route == Route::Fast && self.wanted_route() == Route::Fast && self.filter.is_none()
     }
 
     /// Opens a draft of at least `bytes` in the shared ring, if there is one with room and credit.

@@ -7,21 +7,27 @@
 mod attempt;
 mod closing;
 mod companion;
+mod filter;
 mod flow;
+mod history;
 mod input;
 mod messages;
 mod paths;
 mod standby;
 mod striping;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 pub(crate) use companion::AdapterUse;
 use companion::Kin;
+use filter::Filter;
+use history::History;
 pub(crate) use paths::Beside;
 use paths::{Path, Upgrade};
 use standby::{Resume, Tie};
 
+use crate::control::{Selector, meters};
 use crate::hub::{Hub, PeerId};
 use crate::lane::{ShmLane, SocketLane};
 use crate::memory::Chunk;
@@ -82,6 +88,8 @@ struct Life {
 #[derive(Debug)]
 pub(crate) struct Connection {
     id: Channel,
+    /// Names it to operators. A companion has that of its principal.
+    serial: u64,
     pub(crate) draft: Draft,
     /// The draft is in the shared ring.
     draft_in_ring: bool,
@@ -108,6 +116,8 @@ pub(crate) struct Connection {
     /// The transport as the user last heard of it.
     shown: Option<Transport>,
     moves: u64,
+    filter: Option<Box<Filter>>,
+    history: History,
 
     peer: PeerId,
     tie: Tie,
@@ -122,8 +132,10 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn new(id: Channel, max_message_bytes: usize) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
         Self {
             id,
+            serial: SERIAL.fetch_add(1, Relaxed),
             draft: Draft::default(),
             draft_in_ring: false,
             chunk: Chunk::default(),
@@ -143,6 +155,8 @@ impl Connection {
             held: [false; 2],
             shown: None,
             moves: 0,
+            filter: None,
+            history: History::default(),
             peer: PeerId::default(),
             tie: Tie::default(),
             kin: Kin::default(),
@@ -158,6 +172,12 @@ impl Connection {
     #[inline]
     pub(crate) fn is_released(&self) -> bool {
         self.life.released
+    }
+
+    /// Its name for operators, if it is a living principal that `selector` selects.
+    pub(crate) fn serial_if(&self, selector: Selector) -> Option<u64> {
+        let living = self.life.fate.is_none() && !self.is_companion();
+        (living && selector.selects(self.serial, self.tie.peer_addr)).then_some(self.serial)
     }
 
     /// Whether nothing is left of it.
@@ -225,7 +245,7 @@ impl Connection {
     fn note_transport(&mut self, hub: &mut Hub) {
         let transport = self.transport(hub);
         if self.life.fate.is_none() && std::mem::replace(&mut self.shown, transport) != transport {
-            tracing::debug!(peer = ?self.tie.peer_addr, ?transport, reason = self.reason(), "moved");
+            self.note_arrival("moved to", hub);
             self.moves += 1;
             self.report(Event::Moved(self.id), hub);
         }
@@ -239,7 +259,9 @@ impl Connection {
         self.life.deadline.take_if(|_| self.life.hurried && !self.life.released);
         self.route = self.wanted_route();
         self.shown = self.transport(hub);
-        tracing::debug!(peer = ?self.tie.peer_addr, transport = ?self.shown, reason = self.reason(), "connected");
+        self.note_arrival("connected on", hub);
+        meters::CONNECTED.add((!self.is_companion()).into());
+        self.take_rules(hub);
         if self.tie.awaited {
             self.report(Event::Connected(self.id), hub);
         } else {
@@ -316,7 +338,7 @@ impl Connection {
             local_addr: self.tie.local_addr,
             peer_addr: self.tie.peer_addr,
             paths: self.path_statuses(hub),
-            resent_bytes: self.spray.as_ref().map_or(0, |spray| spray.resent_bytes),
+            resent_bytes: self.resent_bytes(),
             moves: self.moves,
             sent: self.outbox.counts().0 + self.draft.messages(),
             acknowledged: self.acknowledged(),
@@ -362,7 +384,12 @@ impl Connection {
         if self.kin.stir_at.take_if(|time| *time <= hub.now).is_some() {
             self.stir(hub);
         }
+        let held_until = self.filter.as_ref().and_then(|filter| filter.held).map(|held| held.0);
+        if held_until.is_some_and(|time| time <= hub.now) {
+            self.mark_dirty(hub);
+        }
         let due = [
+            held_until.filter(|&time| time > hub.now),
             self.life.deadline,
             self.review_at,
             self.kin.stir_at,

@@ -147,6 +147,18 @@ impl Connection {
         self.probe(hub);
     }
 
+    pub(super) fn note_path(&mut self, index: usize, what: std::fmt::Arguments<'_>, hub: &Hub) {
+        let port = self.paths[index].port().map_or("no port", |port| hub.ports.name(port));
+        self.note(format!("path {index} on {port} {what}"), hub);
+    }
+
+    pub(super) fn paths_down(&self) -> usize {
+        let is_down = |(index, path): &(usize, &Path)| {
+            path.expected && path.proven().is_none() && path.first_cause.is_some() || self.is_stalled(*index)
+        };
+        self.paths.iter().enumerate().filter(is_down).count()
+    }
+
     /// Why RDMA first failed.
     pub(super) fn first_cause(&self) -> Option<&str> {
         self.paths.iter().find_map(|path| path.first_cause.as_deref())
@@ -272,6 +284,7 @@ impl Connection {
             }
         }
         self.spray.iter_mut().for_each(|spray| spray.add_lane(index));
+        self.note_path(index, format_args!("works"), hub);
         self.announce(hub);
         self.note_transport(hub);
         self.plan_staffing(hub);

@@ -152,6 +152,7 @@ impl Connection {
         self.socket.iter_mut().for_each(|socket| socket.welcomed = true);
         let resumed = self.resume.take().is_some();
         if resumed {
+            self.note("resumed on a new socket".into(), hub);
             self.inbox.repeat_acks();
         }
         if resumed || self.held[0] {
@@ -324,7 +325,7 @@ impl Connection {
             hub.errands.push_back((self.id, Errand::FollowSocket));
         }
         if self.route == Route::Socket {
-            self.outbox.rewind();
+            self.rewind();
         }
         let deadline = hub.now + hub.config.tuning.resume_timeout;
         self.resume.get_or_insert(Resume {
@@ -336,7 +337,7 @@ impl Connection {
         self.interrupt_upgrade(hub);
     }
 
-    fn lose_socket(&mut self, hub: &mut Hub) {
+    pub(super) fn lose_socket(&mut self, hub: &mut Hub) {
         let never_welcomed =
             self.resume.is_none() && self.socket.as_ref().is_some_and(|socket| !socket.welcomed);
         if never_welcomed {
@@ -344,7 +345,7 @@ impl Connection {
         } else if self.life.fate.is_some() {
             return self.end(Error::PeerGone, false, hub);
         }
-        tracing::debug!(peer = ?self.tie.peer_addr, "the socket broke");
+        self.note("the socket broke".into(), hub);
         self.drop_socket(hub);
         self.redial_later(hub);
     }

@@ -1,7 +1,6 @@
 //! What a context does by the clock: late acknowledgements, timers, keepalive and trimming.
 
 use std::ops::Bound;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::time::{
@@ -13,7 +12,7 @@ use crate::connection::Connection;
 use crate::host::{Alarm, HEARTBEAT, lock};
 use crate::hub::{Hub, PeerId, Source};
 use crate::protocol::Throttle;
-use crate::{Error, Result};
+use crate::{Error, Result, control};
 
 /// Turns between two readings of the precise clock.
 const TURNS_PER_CHORE: u32 = 32;
@@ -47,6 +46,8 @@ pub(super) struct Clock {
     look: bool,
     sockets_hot_until: Option<Instant>,
     owed_since: Option<Instant>,
+    /// From when it should be polled: its last chores if it then had channels, or its alarm if it then slept.
+    due_at: Option<Instant>,
     looked_at: Instant,
     swept_at: Instant,
     ticked_at: Instant,
@@ -69,6 +70,7 @@ impl Clock {
             look: true,
             sockets_hot_until: None,
             owed_since: None,
+            due_at: None,
             looked_at: hub.now,
             swept_at: hub.now,
             ticked_at: hub.now,
@@ -114,6 +116,7 @@ impl Clock {
     }
 
     fn set_alarm(&mut self, time: Option<Instant>, now: Instant) -> Result<()> {
+        self.due_at = self.due_at.and(time).map(|time| time.max(now));
         let unchanged = std::mem::replace(&mut self.alarm_at, time) == time;
         match &self.alarm {
             Alarm::Virtual(alarm) => *lock(alarm) = time,
@@ -135,8 +138,14 @@ impl Clock {
 impl Core {
     /// The chores that come before input, so that what it brings can still be answered in one packet.
     pub(super) fn begin_chores(&mut self) {
+        self.hub.now = self.hub.host.now();
+        let due_at = std::mem::replace(&mut self.clock.due_at, (!self.channels.is_empty()).then_some(self.hub.now));
+        if let Some(gap) = due_at.map(|time| self.hub.now - time).filter(|&gap| gap > control::poll_gap())
+            && !self.channels.is_empty()
+        {
+            self.note_poll_gap(gap);
+        }
         let (clock, hub) = (&mut self.clock, &mut self.hub);
-        hub.now = hub.host.now();
         (clock.turns, clock.readings) = (0, clock.readings + 1);
         if std::mem::take(&mut hub.sockets_used) {
             clock.sockets_hot_until = Some(hub.now + SOCKETS_STAY_HOT);
@@ -174,7 +183,7 @@ impl Core {
             && time <= now
         {
             self.hub.timers.pop_first();
-            self.visit(channel, Connection::handle_time);
+            self.section("timers", |core| _ = core.visit(channel, Connection::handle_time));
         }
         self.hub.throttles.handle_time(now);
         if now >= self.clock.swept_at + SWEEP {
@@ -188,10 +197,11 @@ impl Core {
             Vec::from_iter(self.hub.peers.keys())
                 .into_iter()
                 .for_each(|peer| self.watch_peer(peer, elapsed));
-            self.trim();
-            self.hub.throttles.each().for_each(Throttle::recount);
+            self.section("giving memory back", Self::trim);
+            self.hub.throttles.each().for_each(Throttle::tick);
             self.keep_ports_current();
-            self.hub.mailbox.unpolled_beats.store((!self.channels.is_empty()).into(), Relaxed);
+            self.hub.mailbox.note_life(!self.channels.is_empty());
+            self.post_summary();
         }
     }
 

@@ -11,6 +11,7 @@ use slipring_fabric::Owner;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::chores::Clock;
+use super::control::Gaps;
 use crate::connection::Connection;
 use crate::host::Host;
 use crate::hub::{Hub, Source};
@@ -31,6 +32,7 @@ pub(crate) struct Core {
     pub(super) owner: Owner,
     /// Requests that rails posted before they were closed.
     pub(super) past_requests: u64,
+    pub(super) gaps: Gaps,
     buffer: Box<[u8]>,
 }
 
@@ -44,6 +46,7 @@ impl Core {
             links: SecondaryMap::new(),
             owner: Owner::current(),
             past_requests: 0,
+            gaps: Gaps::default(),
             buffer: vec![0; BUFFER_BYTES].into(),
         })
     }
@@ -86,6 +89,11 @@ impl Core {
         self.end_link(channel, Error::NoChannel);
         self.links.remove(channel);
         self.channels.remove(channel);
+        if self.channels.is_empty() {
+            // There may be no further tick.
+            self.hub.mailbox.note_life(false);
+            self.post_summary();
+        }
         // A user who only makes calls that wait never takes events.
         if self.hub.events.len() > 16 * (self.channels.len() + 1) {
             self.hub.events.retain(|event| self.channels.contains_key(event.channel()));
@@ -282,7 +290,7 @@ impl Core {
                     }
                 }
                 Source::Mailbox => {
-                    self.hub.mailbox.collect().into_iter().for_each(|mail| self.handle_mail(mail))
+                    self.section("connecting", |core| core.hub.mailbox.collect().into_iter().for_each(|mail| core.handle_mail(mail)))
                 }
                 Source::Alarm => {}
             }
@@ -312,6 +320,16 @@ impl Core {
             usage.work_requests += rail.domain.counters().requests;
         }
         usage
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        // A job on another thread can keep the mailbox a little longer. A forked child must take no lock.
+        if self.owner.is_current() {
+            self.hub.mailbox.note_life(false);
+            self.hub.host.directory().leave(&self.hub.mailbox);
+        }
     }
 }
 

@@ -31,6 +31,7 @@ impl Core {
                     link.handle_prepared(lane, result, hub);
                 }
             }
+            Mail::Control(order) => self.handle_order(order),
             Mail::Surveyed(result) => self.take_survey(result),
             Mail::Opened(site, result) => self.take_rail(site, result),
         }
@@ -75,6 +76,7 @@ impl Core {
 
     /// Makes a channel for a new client. One that is `awaited` is reported as if we had connected it.
     pub(super) fn open_for(&mut self, guest: Guest, awaited: bool) -> Channel {
+        self.hub.mailbox.note_life(true);
         let channel = self
             .channels
             .insert_with_key(|id| Connection::accept(id, guest, awaited, &mut self.hub));

@@ -1,6 +1,7 @@
 //! The context as its user sees it. [`Core`] does the work.
 
 mod chores;
+mod control;
 mod driver;
 mod links;
 mod mail;
@@ -60,6 +61,7 @@ impl Context {
     /// A context with `config`. If that requires verbs and no adapter works, it fails here.
     pub fn with(config: &Config) -> Result<Self> {
         config.options.check()?;
+        crate::control::check_environment()?;
         Self::on(Os::current()?, config)
     }
 
@@ -147,6 +149,7 @@ impl Context {
         }
         let (Core { channels, hub, .. }, secret) = (self.core_mut()?, slipring_link::random()?);
         hub.now = hub.host.now();
+        hub.mailbox.note_life(true);
         Ok(channels.insert_with_key(|id| Connection::connect(id, address, secret, hub)))
     }
 
@@ -249,11 +252,8 @@ impl Context {
     /// Moves a channel to TCP in both directions, or with `false` withdraws that wish. No message is lost.
     pub fn hold_on_tcp(&mut self, channel: Channel, held: bool) -> Result<()> {
         let core = self.core_mut()?;
-        let (connection, hub) = core.channel(channel)?;
-        connection.hold_on_tcp(held, hub)?;
-        let companion = core.links.get(channel).map(|link| link.companion).unwrap_or_default();
-        core.visit(companion, |companion, hub| companion.hold_on_tcp(held, hub));
-        Ok(())
+        core.channel(channel)?;
+        core.hold_on_tcp(channel, held)
     }
 
     /// Turns a channel's [`Event::Acknowledged`] on or off.
@@ -296,10 +296,10 @@ impl Context {
     /// Changes the live settings. If one is out of range, none changes.
     pub fn tune(&mut self, change: impl FnOnce(Tuning) -> Tuning) -> Result<()> {
         let hub = &mut self.core_mut()?.hub;
+        hub.retune(|tuning| tuning);
         let tuning = change(hub.config.tuning);
         tuning.check()?;
-        hub.config.tuning = tuning;
-        hub.throttles.set_limit(tuning.max_outstanding);
+        hub.retune(|_| tuning);
         Ok(())
     }
 }

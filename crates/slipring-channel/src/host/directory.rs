@@ -12,6 +12,7 @@ use slipring_link::Standby;
 use zerocopy::FromBytes;
 
 use super::{Dial, Guest, Mail, Mailbox, lock};
+use crate::control::Desk;
 use crate::lane::Wire;
 use crate::protocol::frame::Introduction;
 
@@ -28,6 +29,7 @@ pub(crate) struct Directory {
     audiences: Mutex<BTreeMap<Reader, VecDeque<Weak<Wire>>>>,
     /// Sockets whose server has not yet said which context reads them.
     unwelcomed: Mutex<Vec<Weak<Wire>>>,
+    pub(crate) desk: Desk,
 }
 
 fn guest(standby: Standby) -> slipring_link::Result<Box<Guest>> {
@@ -50,6 +52,14 @@ fn first_open(wires: &mut VecDeque<Weak<Wire>>) -> Option<Arc<Wire>> {
 impl Directory {
     pub(crate) fn enter(&self, mailbox: &Arc<Mailbox>) {
         lock(&self.contexts).insert(mailbox.id, Arc::downgrade(mailbox));
+    }
+
+    pub(crate) fn leave(&self, mailbox: &Mailbox) {
+        lock(&self.contexts).remove(&mailbox.id);
+    }
+
+    pub(crate) fn contexts(&self) -> Vec<Arc<Mailbox>> {
+        lock(&self.contexts).values().filter_map(Weak::upgrade).collect()
     }
 
     /// Takes a client. One that resumes a channel goes to that channel's context, and a new one is
@@ -111,6 +121,7 @@ impl Directory {
             let count = |beats: u32| (beats > 0).then(|| beats.saturating_add(1));
             if mailbox.unpolled_beats.fetch_update(Relaxed, Relaxed, count) == Ok(STALL_BEATS) {
                 tracing::warn!(
+                    target: "slipring::trace",
                     context = id,
                     "a context with channels has not been polled for {STALL_BEATS} s"
                 );

@@ -1,5 +1,5 @@
-//! The one thread that a process always has for its contexts. It runs handshakes, sends heartbeats
-//! and finishes dropped contexts, and otherwise sleeps.
+//! The one thread that a process always has for its contexts. It runs handshakes, sends heartbeats, takes
+//! operators' calls and finishes dropped contexts, and otherwise sleeps.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -11,6 +11,7 @@ use slipring_link::{Arrival, Listener, Meeting};
 
 use super::{Dial, Directory, HEARTBEAT, Mailbox};
 use crate::context::Core;
+use crate::control::Server;
 use crate::{Error, Result};
 
 /// Handshakes under way with one address. A listener drops slow ones when it has many more.
@@ -35,8 +36,9 @@ pub(super) struct Housekeeper {
 impl Housekeeper {
     pub(super) fn start(directory: Arc<Directory>) -> Result<Self> {
         let ((orders, received), bell) = (mpsc::channel(), Mailbox::new(0)?);
+        let tasks = Vec::from_iter(Server::open().map(|server| Task::Control { server, rests_until: None }));
         let mut house =
-            House { directory, bell: bell.clone(), tasks: Vec::new(), lines: BTreeMap::new() };
+            House { directory, bell: bell.clone(), tasks, lines: BTreeMap::new() };
         let thread = std::thread::Builder::new().name("slipring".into());
         thread.spawn(move || house.keep(&received)).map_err(|e| Error::os("start a thread", e))?;
         Ok(Self { orders, bell })
@@ -61,6 +63,10 @@ enum Task {
         addresses: Vec<SocketAddr>,
         dial: Box<Dial>,
     },
+    Control {
+        server: Server,
+        rests_until: Option<Instant>,
+    },
     Linger {
         core: Box<Core>,
         asleep: bool,
@@ -71,7 +77,8 @@ impl Task {
     /// What it waits for, and until when.
     fn interest(&self, now: Instant) -> (Vec<PollFd<'_>>, Option<Instant>) {
         match self {
-            Self::Listen { rests_until: Some(time), .. } => (Vec::new(), Some(*time)),
+            Self::Listen { rests_until: Some(time), .. } | Self::Control { rests_until: Some(time), .. } => (Vec::new(), Some(*time)),
+            Self::Control { server, .. } => (vec![PollFd::new(server, PollFlags::IN)], None),
             Self::Listen { listener, .. } => listener.interest(),
             Self::Dial { meeting, .. } => {
                 let (fd, due) = meeting.interest();
@@ -84,8 +91,12 @@ impl Task {
     }
 
     /// Returns whether it goes on.
-    fn advance(&mut self, directory: &Directory, now: Instant) -> bool {
+    fn advance(&mut self, directory: &Arc<Directory>, now: Instant) -> bool {
         match self {
+            Self::Control { server, rests_until } => {
+                *rests_until = (!server.accept(directory)).then(|| now + REST);
+                true
+            }
             Self::Listen { listener, mailbox, alive, rests_until } => {
                 let Some(mailbox) = mailbox.upgrade().filter(|_| alive.strong_count() > 0) else {
                     return false;
@@ -145,6 +156,7 @@ impl House {
             let now = Instant::now();
             if now >= next_beat {
                 self.directory.beat();
+                self.directory.publish_metrics();
                 next_beat = now + HEARTBEAT;
             }
             self.tasks.retain_mut(|task| {

@@ -2,13 +2,14 @@
 
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_link::{AnyProvider, Prepared, QueueMaker, Standby};
 
 use super::lock;
+use crate::control::{Order, Post};
 use crate::lane::Wire;
 use crate::protocol::frame::{Introduction, PairId};
 use crate::protocol::{Site, Survey};
@@ -16,6 +17,7 @@ use crate::remote::{LaneId, Role};
 use crate::{Channel, Error, Result};
 
 const MAX_BACKLOG: usize = 1024;
+const MAX_ORDERS: usize = 16;
 
 /// A finished handshake, whose socket already carries heartbeats.
 #[derive(Debug)]
@@ -33,6 +35,7 @@ pub(crate) enum Mail {
     /// A plain TCP client, with its place in the backlog.
     Plain(TcpStream, SocketAddr, Arc<()>),
     Dialed(Channel, slipring_link::Result<Box<Guest>>),
+    Control(Order),
     Surveyed(slipring_fabric::Result<Survey>),
     Opened(Site, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// This queue pair has been made, or connected.
@@ -45,8 +48,9 @@ pub(crate) enum Mail {
 pub(crate) struct Mailbox {
     /// Names its context to peers.
     pub(crate) id: u64,
-    /// Heartbeats since its context, which then had channels, was last polled. Zero if it had none.
+    /// One more than the heartbeats since its context was last polled, or zero while that has no channels.
     pub(crate) unpolled_beats: AtomicU32,
+    pub(crate) post: Mutex<Post>,
     /// Each guest holds a clone until it is accepted.
     backlog: Arc<()>,
     mail: Mutex<Vec<Mail>>,
@@ -60,6 +64,7 @@ impl Mailbox {
         Ok(Arc::new(Self {
             id,
             unpolled_beats: AtomicU32::new(0),
+            post: Mutex::default(),
             backlog: Arc::default(),
             mail: Mutex::default(),
             bell,
@@ -84,6 +89,31 @@ impl Mailbox {
     pub(crate) fn post(&self, mail: Mail) {
         lock(&self.mail).push(mail);
         self.ring();
+    }
+
+    /// Posts an order, in place of one that it makes needless. So a context that is never polled keeps few.
+    pub(crate) fn replace(&self, mail: Mail) {
+        let needless = |old: &Mail| match (old, &mail) {
+            (Mail::Control(old), Mail::Control(new)) => new.supersedes(old),
+            _ => false,
+        };
+        let mut waiting = lock(&self.mail);
+        // Several askers can be waiting for a context that is polled.
+        if let Some(index) = waiting.iter().position(needless).filter(|_| waiting.len() > MAX_ORDERS) {
+            waiting.remove(index);
+        }
+        drop(waiting);
+        self.post(mail);
+    }
+
+    /// Whether its context has channels, or peers that wait to become such.
+    pub(crate) fn has_work(&self) -> bool {
+        self.unpolled_beats.load(Relaxed) > 0 || Arc::strong_count(&self.backlog) > 1
+    }
+
+    /// Notes that its context runs, and whether that has channels.
+    pub(crate) fn note_life(&self, has_channels: bool) {
+        self.unpolled_beats.store(has_channels.into(), Relaxed);
     }
 
     pub(crate) fn ring(&self) {

@@ -21,6 +21,8 @@ pub(crate) struct Throttle {
     stuck_since: Option<Instant>,
     line: VecDeque<Channel>,
     in_line: SecondaryMap<Channel, ()>,
+    /// The longest that the line has been in this tick, and in the two before.
+    longest: [usize; 3],
     /// Whose turn it is.
     served: Option<Channel>,
 }
@@ -40,6 +42,7 @@ impl Throttle {
         }
         if self.in_line.insert(channel, ()).is_none() {
             self.line.push_back(channel);
+            self.longest[0] = self.longest[0].max(self.line.len());
         }
         false
     }
@@ -72,7 +75,8 @@ impl Throttle {
     }
 
     /// Counts every request again, since those that were excused may have been replaced by live ones.
-    pub(crate) fn recount(&mut self) {
+    pub(crate) fn tick(&mut self) {
+        self.longest = [self.line.len(), self.longest[0], self.longest[1]];
         self.excused = 0;
     }
 }
@@ -107,6 +111,10 @@ impl Throttles {
     #[inline]
     pub(crate) fn next(&mut self) -> Option<Channel> {
         self.each().find_map(Throttle::next)
+    }
+
+    pub(crate) fn longest_line(&self) -> usize {
+        self.ports.iter().flat_map(|throttle| throttle.longest).max().unwrap_or(0)
     }
 
     pub(crate) fn outstanding(&self) -> usize {
