@@ -67,7 +67,8 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
         built.map(|built| quote(&built.path)).with_context(|| format!("{name} was not built"))
     };
     crate::two_rails(&path("two-rails")?, "flaps 4", 600)?;
-    let script = format!("FAILOVER={}\n{}", path("failover")?, include_str!("two_guests.sh"));
+    let (mesh, loss) = (include_str!("mesh.sh"), include_str!("two_guests.sh"));
+    let script = format!("FAILOVER={}\n(\n{mesh})\n{loss}", path("failover")?);
     crate::run_with_slipring(Guests { count: 2, seconds: 600 }, &script)
 }
 

@@ -1,6 +1,5 @@
 //! `slipring far`: a memory server, and a file system and a disk on its memory.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,7 +10,7 @@ use slipring_far::{Disk, Mount};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::serve::LISTENING;
+use crate::serve::announce;
 use crate::size;
 
 pub(crate) const EXAMPLES: &str = "\
@@ -23,9 +22,33 @@ Examples:
   slipring far disk --server a:7472 --server b:7472 --size 16G --socket /run/far.sock --swap
   nbd-client -unix /run/far.sock /dev/nbd0 && mkswap /dev/nbd0 && swapon /dev/nbd0";
 
+const SERVE_EXAMPLES: &str = "\
+Examples:
+  slipring far serve --capacity 64G --listen 0.0.0.0:7472
+  slipring far serve --capacity 512M --listen 127.0.0.1:0 --json";
+
+const MOUNT_EXAMPLES: &str = "\
+Examples:
+  slipring far mount --server a:7472 /mnt/far";
+
+const DISK_EXAMPLES: &str = "\
+Examples:
+  slipring far disk --server a:7472 --size 16G --socket /run/far.sock
+  slipring far disk --server a:7472 --server b:7472 --size 16G --socket /run/far.sock --swap";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one line of JSON when ready.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
 #[derive(Debug, clap::Subcommand)]
-pub(crate) enum Command {
+enum Command {
     /// Lend this host's memory.
+    #[command(after_help = SERVE_EXAMPLES)]
     Serve {
         /// Where to listen. Without SLIPRING_KEY_FILE, anyone who reaches it is served.
         #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7472")]
@@ -35,6 +58,7 @@ pub(crate) enum Command {
         capacity: usize,
     },
     /// Mount an empty file system on a server's memory, until it is unmounted or this is stopped.
+    #[command(after_help = MOUNT_EXAMPLES)]
     Mount {
         /// The memory server.
         #[arg(long, value_name = "HOST:PORT")]
@@ -43,6 +67,7 @@ pub(crate) enum Command {
         folder: PathBuf,
     },
     /// Serve a block device on a server's memory, by NBD.
+    #[command(after_help = DISK_EXAMPLES)]
     Disk {
         /// The memory server. Name two for a mirror, which works while either does.
         #[arg(long, value_name = "HOST:PORT", required = true)]
@@ -59,7 +84,7 @@ pub(crate) enum Command {
     },
 }
 
-pub(crate) fn run(command: Command) -> Result<()> {
+pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
     if matches!(command, Command::Disk { swap: true, .. }) {
         // Before any thread starts, since threads inherit it.
         rustix::process::configure_io_flusher_behavior(true)
@@ -76,7 +101,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         tokio::select! {
-            result = work(command) => result,
+            result = work(command, json) => result,
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }
@@ -86,11 +111,7 @@ pub(crate) fn run(command: Command) -> Result<()> {
     result
 }
 
-fn announce(words: &str, place: impl std::fmt::Display) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{words}{place}")?)
-}
-
-async fn work(command: Command) -> Result<()> {
+async fn work(command: Command, json: bool) -> Result<()> {
     match command {
         Command::Serve { listen, capacity } => {
             let files = getrlimit(Resource::Nofile);
@@ -98,20 +119,20 @@ async fn work(command: Command) -> Result<()> {
             let listener = slipring::Listener::bind(&listen)
                 .await
                 .with_context(|| format!("--listen {listen}"))?;
-            announce(LISTENING, listener.local_addr()?)?;
+            announce(json, &[("listening", listener.local_addr()?.to_string())])?;
             let _running =
                 slipring::rpc::Server::new(slipring_far::router(capacity as u64)).spawn(listener);
             std::future::pending().await
         }
         Command::Mount { server, folder } => {
             let mut mount = Mount::new(&server, &folder).await?;
-            announce("mounted on ", folder.display())?;
+            announce(json, &[("mounted", folder.display().to_string())])?;
             Ok(mount.unmounted().await?)
         }
         Command::Disk { server, size, socket, .. } => {
             let (listener, _socket) = Socket::bind(&socket)?;
             let disk = Disk::connect(&server, size as u64).await?;
-            announce(LISTENING, socket.display())?;
+            announce(json, &[("listening", socket.display().to_string())])?;
             // With no copy left it stays, to answer EIO.
             tokio::join!(disk.watch(), tokio::spawn(accept(listener, disk.clone()))).1?
         }

@@ -1,47 +1,77 @@
 //! The `slipring` command.
 #![forbid(unsafe_code)]
 
+mod completions;
+mod doctor;
+mod exporter;
 mod far;
 mod perf;
+mod ping;
 mod serve;
 mod size;
+mod sysfs;
+mod text;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing_subscriber::filter::LevelFilter;
 
-/// Measures Slipring, and serves and uses far memory.
+/// Checks and measures Slipring, and serves and uses far memory.
 #[derive(Debug, Parser)]
 #[command(name = "slipring", version, after_help = AFTER_HELP)]
 enum Command {
+    /// Check this host's adapters, limits and settings, and say how to mend what is wrong.
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::Arguments),
+    /// Test the way to one host, or between all hosts of a list, on the real transport.
+    #[command(after_help = ping::EXAMPLES)]
+    Ping(ping::Arguments),
     /// Measure message rate or round-trip time. Every byte is written and checked.
     #[command(after_help = perf::EXAMPLES)]
     Perf(Box<perf::Arguments>),
-    /// Be the far end for `slipring perf --peer`.
+    /// Be the far end for `slipring ping` and `slipring perf --peer`.
+    #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Arguments),
     /// Use another host's memory as a file system, or to swap on.
-    #[command(subcommand, after_help = far::EXAMPLES)]
-    Far(far::Command),
+    #[command(after_help = far::EXAMPLES)]
+    Far(far::Arguments),
+    /// Print a script that makes a shell complete this command.
+    #[command(after_help = completions::EXAMPLES)]
+    Completions(completions::Arguments),
 }
 
 const AFTER_HELP: &str = "\
 SLIPRING_TRANSPORT, SLIPRING_KEY_FILE, SLIPRING_DEVICE, SLIPRING_RAILS and SLIPRING_GID set defaults.
-The exit status is 0 on success, 1 if the run failed, and 2 for bad arguments.";
+
+Exit status:
+  0  fine
+  1  it failed
+  2  bad arguments
+  3  it ran, and found a problem or a degraded connection";
+
+/// The exit status of a command that ran, and found something wrong.
+const FOUND_PROBLEM: u8 = 3;
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let warnings = tracing_subscriber::filter::LevelFilter::WARN;
-    tracing_subscriber::fmt().with_max_level(warnings).with_writer(std::io::stderr).init();
-    let result = match command {
-        Command::Perf(arguments) => perf::run(&arguments),
-        Command::Serve(arguments) => serve::run(&arguments),
-        Command::Far(command) => far::run(command),
+    let level = match command {
+        // Their reports say what the warnings would.
+        Command::Doctor(_) | Command::Ping(_) => LevelFilter::ERROR,
+        _ => LevelFilter::WARN,
     };
-    result.map_or_else(
-        |error| {
-            eprintln!("slipring: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    let fine = |()| ExitCode::SUCCESS;
+    let result = match command {
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Ping(arguments) => ping::run(&arguments),
+        Command::Perf(arguments) => perf::run(&arguments).map(fine),
+        Command::Serve(arguments) => serve::run(&arguments).map(fine),
+        Command::Far(arguments) => far::run(arguments).map(fine),
+        Command::Completions(arguments) => completions::run(&arguments).map(fine),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("slipring: {}", text::plain(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
 }

@@ -1,19 +1,39 @@
-//! `slipring serve`: the far end of measurements.
+//! `slipring serve`: the far end of measurements and pings.
 
 use std::collections::HashMap;
 use std::io::Write;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use slipring_link::{Arrival, Link, Listener, Service};
+use anyhow::{Context as _, Result, ensure};
+use slipring_channel::{Config, Context};
+use slipring_link::{Arrival, Link, Listener, Options, Service, Standby};
 
 use crate::perf::{Request, channel, ring};
+use crate::text::plain;
+use crate::{exporter, ping};
 
-/// Links and channels served at once. Each has a thread, and perhaps two rings.
-const MAX_LINKS: usize = 8;
+pub(crate) const EXAMPLES: &str = "\
+With SLIPRING_KEY_FILE it admits only holders of the key, and pings other hosts for them, which
+`slipring ping --mesh` needs. Without one it never connects anywhere.
+
+Examples:
+  slipring serve
+  SLIPRING_KEY_FILE=slipring.key slipring serve --listen 0.0.0.0:7471
+  slipring serve --listen 127.0.0.1:0 --metrics 127.0.0.1:9471 --json";
+
+/// Measurements served at once. Each has perhaps two rings, and can keep a core busy.
+const MAX_MEASUREMENTS: usize = 8;
+/// Clients of any kind served at once, each by a thread. A mesh takes at most `--parallel` places.
+const MAX_CLIENTS: usize = 128;
+/// The longest first message of a channel.
+const MAX_REQUEST_BYTES: usize = 64 << 10;
+/// How long we wait for a client to say what it wants.
+const PATIENCE: Duration = Duration::from_secs(20);
+const BUSY: &str = "the server is busy";
 
 /// The words before the address, on the first line of output.
 pub(crate) const LISTENING: &str = "listening on ";
@@ -23,6 +43,12 @@ pub(crate) struct Arguments {
     /// Where to listen. Without SLIPRING_KEY_FILE, anyone who reaches it is served.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7471")]
     listen: String,
+    /// Offer metrics to Prometheus there, by HTTP. No key guards them.
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
+    /// Print one line of JSON when ready.
+    #[arg(long)]
+    json: bool,
     /// Serve the process that started us, and exit when it closes our input.
     #[arg(long, hide = true)]
     child: bool,
@@ -31,11 +57,46 @@ pub(crate) struct Arguments {
 /// Jobs that wait for their second link, by ticket.
 type Waiting = Mutex<HashMap<u64, SyncSender<Link>>>;
 
+/// What the clients' threads share.
+struct Server {
+    options: Options,
+    waiting: Waiting,
+    measurements: AtomicUsize,
+}
+
+/// One of the places for a measurement, until it is dropped.
+struct Place<'a>(&'a AtomicUsize);
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Says that a long-running command is ready: a line `WHAT on WHERE` for each place, or one JSON object.
+pub(crate) fn announce(json: bool, places: &[(&str, String)]) -> Result<()> {
+    let text: String = if json {
+        format!("{}\n", serde_json::Value::from_iter(places.iter().cloned()))
+    } else {
+        places.iter().map(|(what, place)| format!("{what} on {place}\n")).collect()
+    };
+    // One write, since a parent may stop reading after the first line.
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let mut listener = Listener::bind(&arguments.listen)
+    let options = Options::from_env()?;
+    let mut listener = Listener::bind_with(&arguments.listen, &options)
         .with_context(|| format!("--listen {}", arguments.listen))?
         .serving(Service::Both);
-    writeln!(std::io::stdout(), "{LISTENING}{}", listener.local_addr())?;
+    let mut places = vec![("listening", listener.local_addr().to_string())];
+    if let Some(address) = &arguments.metrics {
+        let bound = exporter::install(address).with_context(|| format!("--metrics {address}"))?;
+        places.push(("metrics", bound.to_string()));
+    }
+    // The process has its control socket while it has a context.
+    let _idle = Context::with(&Config::default().options(|_| options.clone()))?;
+    announce(arguments.json, &places)?;
     if arguments.child {
         std::thread::spawn(|| {
             let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
@@ -43,35 +104,72 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         });
     }
 
-    let waiting = Arc::new(Waiting::default());
+    let server = Arc::new(Server { options, waiting: Waiting::default(), measurements: 0.into() });
     loop {
         let Some(arrival) = listener.next(Duration::MAX)? else { continue };
-        let (running, waiting) = (Arc::strong_count(&waiting), waiting.clone());
+        let clients = Arc::strong_count(&server);
+        let full = clients > MAX_CLIENTS;
         match arrival {
-            Arrival::Link(mut link) if running > MAX_LINKS => link.decline("the server is busy"),
-            Arrival::Link(link) => spawn(link.peer_addr(), waiting, |waiting| serve(link, waiting)),
+            Arrival::Link(mut link) if full => link.decline(BUSY),
+            Arrival::Link(link) => server.spawn(link.peer_addr(), |server| server.take_link(link)),
             // Even refusing a channel takes a thread.
-            Arrival::Standby(_) if running > 2 * MAX_LINKS => {}
+            Arrival::Standby(_) if clients > MAX_CLIENTS + MAX_MEASUREMENTS => {}
             Arrival::Standby(standby) => {
-                spawn(standby.peer_addr, waiting, move |_| {
-                    channel::answer(standby, running > MAX_LINKS)
-                });
+                server.spawn(standby.peer_addr, move |server| server.take_channel(standby, full));
             }
             _ => {}
         }
     }
 }
 
-fn spawn(
-    peer: SocketAddr,
-    waiting: Arc<Waiting>,
-    work: impl FnOnce(&Waiting) -> Result<()> + Send + 'static,
-) {
-    std::thread::spawn(move || {
-        if let Err(error) = work(&waiting) {
-            eprintln!("slipring: serving {peer}: {error:#}");
+impl Server {
+    fn spawn(
+        self: &Arc<Self>,
+        peer: SocketAddr,
+        work: impl FnOnce(&Self) -> Result<()> + Send + 'static,
+    ) {
+        let server = self.clone();
+        std::thread::spawn(move || {
+            if let Err(error) = work(&server) {
+                eprintln!("slipring: serving {peer}: {}", plain(&format!("{error:#}")));
+            }
+        });
+    }
+
+    fn place(&self) -> Option<Place<'_>> {
+        let place = Place(&self.measurements);
+        (self.measurements.fetch_add(1, Relaxed) < MAX_MEASUREMENTS).then_some(place)
+    }
+
+    fn take_link(&self, mut link: Link) -> Result<()> {
+        let Some(_place) = self.place() else {
+            link.decline(BUSY);
+            return Ok(());
+        };
+        serve(link, &self.waiting)
+    }
+
+    /// Reads a channel's first message, and passes it to `ping` or `perf`.
+    fn take_channel(&self, standby: Standby, full: bool) -> Result<()> {
+        let config = Config::default().options(|_| self.options.clone());
+        let mut context = Context::with(&config.tuning(|tuning| tuning.timeout(PATIENCE)))?;
+        let local_ip = standby.local_addr.ip();
+        if !context.adopt(standby)? {
+            return Ok(());
         }
-    });
+        let channel = context.accept()?;
+        if !full {
+            let request = context.recv(channel)?.context("the client left")?;
+            ensure!(request.len() <= MAX_REQUEST_BYTES, "the request is too long");
+            let request = request.to_vec();
+            if ping::is_request(&request) {
+                return ping::answer(context, channel, &request, &self.options);
+            } else if let Some(_place) = self.place() {
+                return channel::answer(context, channel, request, local_ip);
+            }
+        }
+        Ok(context.send(channel, BUSY.as_bytes())?)
+    }
 }
 
 fn serve(mut link: Link, waiting: &Waiting) -> Result<()> {

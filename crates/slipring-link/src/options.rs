@@ -141,6 +141,11 @@ impl Options {
         self.transport
     }
 
+    /// Whether only holders of a [`key`](Self::key) are admitted.
+    pub fn has_key(&self) -> bool {
+        self.key.is_some()
+    }
+
     /// The time that [`timeout`](Self::timeout) set.
     pub fn time_limit(&self) -> Duration {
         self.timeout

@@ -2,19 +2,14 @@
 //! says why the job is refused.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use slipring_channel::{Channel, Config, Context, Options, View};
-use slipring_link::Standby;
 
 use super::asynchronous;
 use super::job::Job;
 use super::report::Way;
 use super::rounds::{Ends, Layer};
-
-/// How long a server waits for a client to say what it wants.
-const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct OneChannel {
@@ -52,19 +47,13 @@ impl OneChannel {
     }
 }
 
-/// The far end of a whole run. With `busy`, it refuses.
-pub(crate) fn answer(standby: Standby, busy: bool) -> Result<()> {
-    let mut context =
-        Context::with(&Config::from_env()?.tuning(|tuning| tuning.timeout(PATIENCE)))?;
-    let local_ip = standby.local_addr.ip();
-    if !context.adopt(standby)? {
-        return Ok(());
-    }
-    let channel = context.accept()?;
-    if busy {
-        return Ok(context.send(channel, b"the server is busy")?);
-    }
-    let request = context.recv(channel)?.context("the client left")?.to_vec();
+/// The far end of a whole run. `request` was the channel's first message.
+pub(crate) fn answer(
+    mut context: Context,
+    channel: Channel,
+    request: Vec<u8>,
+    local_ip: std::net::IpAddr,
+) -> Result<()> {
     let job = serde_json::from_slice::<Job>(&request)
         .context("the server does not know this request")
         .and_then(|job| {
