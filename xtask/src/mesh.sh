@@ -1,6 +1,8 @@
 # A mesh of two hosts, whose handshakes use eth1. Cutting eth0 breaks RDMA there, and no TCP. Guest 2 asks.
 export SLIPRING_KEY_FILE=/run/mesh.key
 echo 'a key for two test guests' >$SLIPRING_KEY_FILE
+# This also reads the libraries, which in a cold guest can take longer than a ping allows.
+slipring doctor >/run/report || { cat /run/report; exit 1; }
 slipring serve --listen "198.51.100.$GUEST:7473" &
 trap "kill $!" EXIT
 
@@ -19,7 +21,7 @@ printf '# two guests\r\n198.51.100.1:7473\r\n198.51.100.2:7473\r\n' >/run/hosts
 pings() {
     echo "slipring ping ${*:2}"
     local status=0
-    slipring ping "${@:2}" >/run/report || status=$?
+    slipring ping --timeout 30 "${@:2}" >/run/report || status=$?
     cat /run/report
     [ $status = "$1" ]
 }

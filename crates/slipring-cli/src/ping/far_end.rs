@@ -26,7 +26,12 @@ pub(crate) fn answer(
             "it pings other hosts only when it has a key; start it with SLIPRING_KEY_FILE"
         )),
         Request::Probe { peer, plan } => {
-            let report = probe(&peer, options, &plan);
+            let report = std::thread::scope(|scope| {
+                let ping = scope.spawn(|| probe(&peer, options, &plan));
+                // A context that is not polled is reported as stalled.
+                while !ping.is_finished() && context.wait(Duration::from_millis(20)).is_ok() {}
+                ping.join().expect("a ping does not panic")
+            });
             Ok(context.send(channel, &serde_json::to_vec(&report)?)?)
         }
     });
