@@ -17,9 +17,70 @@ pub(crate) fn parse(text: &str) -> Result<usize, String> {
     bytes.ok_or_else(|| "expected a whole number of bytes, such as 4096, 4k, 4KiB or 1M".into())
 }
 
+/// Writes a size exactly, in the largest unit that divides it.
+pub(crate) fn show(bytes: usize) -> String {
+    let (scale, unit) = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")]
+        .into_iter()
+        .find(|&(scale, _)| bytes > 0 && bytes.is_multiple_of(scale))
+        .unwrap_or((1, "B"));
+    format!("{} {unit}", bytes / scale)
+}
+
+/// One or more sizes, ascending.
+#[derive(Debug, Clone)]
+pub(crate) struct Sizes(Vec<usize>);
+
+impl Sizes {
+    const MAX: usize = 64;
+
+    /// Reads a list of sizes and ranges, such as `0,64..1M`. A range doubles, and has both its ends.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let mut sizes = Vec::new();
+        for part in text.split(',') {
+            let (first, last) = part.split_once("..").unwrap_or((part, part));
+            let (mut size, last) = (parse(first)?, parse(last)?);
+            if size > last {
+                return Err("expected a range that ascends, such as 64..1M".into());
+            }
+            while size < last {
+                sizes.push(size);
+                size = size.saturating_mul(2).max(1);
+            }
+            sizes.push(last);
+        }
+        sizes.sort_unstable();
+        sizes.dedup();
+        if sizes.len() > Self::MAX {
+            return Err(format!("expected at most {} sizes, not {}", Self::MAX, sizes.len()));
+        }
+        Ok(Self(sizes))
+    }
+
+    pub(crate) fn as_slice(&self) -> &[usize] {
+        &self.0
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::parse;
+    use super::*;
+
+    #[test]
+    fn ranges_double_and_keep_both_ends() {
+        let sizes = |text| Sizes::parse(text).map(|sizes| sizes.0);
+        assert_eq!(sizes("256..1k"), Ok(vec![256, 512, 1024]));
+        assert_eq!(sizes("1500, 0..5,4"), Ok(vec![0, 1, 2, 4, 5, 1500]));
+        for text in ["", "64,", "..1k", "64..", "1k..64", "1..2..4", "0..18446744073709551615"] {
+            assert!(sizes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_shown_reads_back() {
+        for bytes in [0, 1, 1500, 4096, 3 << 20, 1 << 30] {
+            assert_eq!(parse(&show(bytes)), Ok(bytes));
+        }
+    }
 
     #[test]
     fn units_are_powers_of_1024() {

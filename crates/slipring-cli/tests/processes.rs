@@ -1,57 +1,20 @@
 //! The `slipring` command, between real processes.
 
-use std::io::{BufRead, BufReader};
+mod common;
+
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Command, Stdio};
 
-use serde_json::Value;
+use common::{PROGRAM, Server, complaint, report, slipring};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_slipring");
 const NOBODY: u32 = 65534;
 const LAYERS: [&str; 4] = ["ring", "channel", "stream", "rpc"];
 
-fn slipring(arguments: &str) -> Command {
-    let mut command = Command::new(PROGRAM);
-    command.args(arguments.split_whitespace());
-    command
-}
-
-fn report(command: &mut Command) -> Value {
-    let output = command.arg("--json").output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    serde_json::from_slice(&output.stdout).unwrap()
-}
-
-fn complaint(output: Output, status: i32) -> String {
-    assert_eq!(output.status.code(), Some(status), "{output:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
-
-struct Server {
-    process: Child,
-    address: String,
-}
-
 impl Server {
-    /// `command` must end in the program.
-    fn start(command: &mut Command) -> Self {
-        command.args(["serve", "--child", "--listen", "127.0.0.1:0"]);
-        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (mut process, mut line) = (piped.spawn().unwrap(), String::new());
-        BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        Self { process, address: line.split_whitespace().last().unwrap().into() }
-    }
-
     fn perf(&self, arguments: &str) -> Command {
         slipring(&format!("perf ring {arguments} --peer {}", self.address))
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.process.wait().unwrap();
     }
 }
 

@@ -11,7 +11,8 @@ use slipring::Builder;
 use tokio::runtime::Runtime;
 
 use super::job::{Job, Layer};
-use super::report::{Report, Way};
+use super::progress::Progress;
+use super::report::Way;
 use super::rounds::{Cost, Length, Round};
 use super::{rpc, stream};
 
@@ -52,24 +53,27 @@ pub(super) fn measure(
     address: SocketAddr,
     builder: Builder,
     length: Length,
-) -> Result<Report> {
+    progress: &Progress,
+) -> Result<(Way, Round)> {
     let (runtime, builder) = (runtime(job)?, builder.spin(job.wait.spin()));
-    let (way, round) = match job.layer {
-        Layer::Rpc => rounds(&runtime, rpc::Caller::connect(job, address, builder), length),
-        _ if job.plain => rounds(&runtime, stream::connect_plain(job, address), length),
-        _ => rounds(&runtime, stream::connect(job, address, builder), length),
-    }?;
-    Ok(Report::new(job, way, &round))
+    match job.layer {
+        Layer::Rpc => {
+            rounds(&runtime, rpc::Caller::connect(job, address, builder), length, progress)
+        }
+        _ if job.plain => rounds(&runtime, stream::connect_plain(job, address), length, progress),
+        _ => rounds(&runtime, stream::connect(job, address, builder), length, progress),
+    }
 }
 
 fn rounds(
     runtime: &Runtime,
     connect: impl Future<Output = Result<(impl Near, Way)>>,
     length: Length,
+    progress: &Progress,
 ) -> Result<(Way, Round)> {
     let (near, way) = runtime.block_on(connect)?;
     let mut near = Some(near);
-    let round = length.measure(|messages| {
+    let round = length.measure(progress, |messages| {
         let mut taken = near.take().context("an earlier round failed")?;
         let (round, taken) = runtime
             .block_on(runtime.spawn(async move { (round(&mut taken, messages).await, taken) }))?;

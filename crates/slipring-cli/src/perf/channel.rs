@@ -38,7 +38,7 @@ impl OneChannel {
         Ok(Self { context, channel })
     }
 
-    /// Where the far end of an asynchronous job listens.
+    /// Where the far end of an asynchronous job, or of a flow model, listens.
     pub(super) fn into_address(mut self) -> Result<SocketAddr> {
         let port = self.receive(|view| view.read(0))?.flatten().context("the peer sent no port")?;
         let peer =
@@ -68,7 +68,17 @@ pub(crate) fn answer(
             Ok(context.send(channel, &port.to_le_bytes())?)
         });
     }
+    if job.flows.is_used() {
+        return super::flows::answer(&job, local_ip, (context, channel));
+    }
     Ends::new(&job, OneChannel { context, channel }).answer()
+}
+
+pub(super) fn way_of(context: &Context, channel: Channel) -> Result<Way> {
+    let status = context.status(channel)?;
+    let transport = status.transport.map_or("none".into(), |transport| transport.to_string());
+    let (moves, paths) = (Some(status.moves), super::report::Path::list(status.paths));
+    Ok(Way { transport, reason: status.reason, route: status.route, moves, paths })
 }
 
 impl Layer for OneChannel {
@@ -96,10 +106,7 @@ impl Layer for OneChannel {
     }
 
     fn way(&self) -> Result<Way> {
-        let status = self.context.status(self.channel)?;
-        let transport = status.transport.map_or("none".into(), |transport| transport.to_string());
-        let (moves, paths) = (Some(status.moves), super::report::Path::list(status.paths));
-        Ok(Way { transport, reason: status.reason, route: status.route, moves, paths })
+        way_of(&self.context, self.channel)
     }
 
     fn close(mut self) -> Result<()> {

@@ -8,11 +8,14 @@ use serde::{Deserialize, Serialize};
 use slipring_channel::Polling;
 use slipring_ring::{Config, numa};
 
+use super::flows::Flows;
 use crate::size;
 
 /// The longest message, and the largest ring that a client can ask a server for.
-const MAX_SIZE: usize = 64 << 20;
+pub(super) const MAX_SIZE: usize = 64 << 20;
 const MAX_RING: usize = 5 * MAX_SIZE;
+/// The most that the calls under way may add up to.
+const MAX_CALL_BYTES: u64 = 4 << 30;
 
 /// The first thing said on a link to `slipring serve`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +63,8 @@ pub(crate) struct Job {
     pub(super) in_flight: Option<u16>,
     pub(super) workers: Option<u8>,
     pub(super) tuning: Tuning,
+    #[serde(default)]
+    pub(super) flows: Flows,
 }
 
 impl Job {
@@ -79,6 +84,7 @@ impl Job {
             ),
             (self.window.is_some(), layer == Layer::Channel, "--window is for a channel"),
             (self.copy, !self.is_asynchronous(), "--copy is for a ring or a channel"),
+            (self.copy, !self.flows.is_used(), "--copy is not for the flow models"),
             (self.plain, layer == Layer::Stream, "--plain is for a stream"),
             (
                 self.in_flight.is_some(),
@@ -94,7 +100,16 @@ impl Job {
         ] {
             ensure!(applies || !given, rule);
         }
-        Ok(())
+        if let Some(window) = self.window {
+            let allowed = (4 << 10..=256 << 20).contains(&window);
+            ensure!(allowed, "--window is {window}, but must be from 4k to 256M");
+        }
+        let (calls, most) = (self.in_flight(), MAX_CALL_BYTES / size.max(1) as u64);
+        ensure!(
+            u64::from(calls) <= most,
+            "--in-flight is {calls}, but must be at most {most} for messages of {size} bytes"
+        );
+        self.flows.check(layer, self.test, size)
     }
 
     pub(super) fn is_asynchronous(&self) -> bool {

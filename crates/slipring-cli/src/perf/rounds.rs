@@ -12,6 +12,7 @@ use slipring_ring::View;
 
 use super::job::{Job, Test};
 use super::payload;
+use super::progress::Progress;
 use super::report::Way;
 
 /// What a round cost both ends.
@@ -20,6 +21,10 @@ pub(super) struct Cost {
     pub(super) cpu: Duration,
     /// Unless the layer does not count them.
     pub(super) requests: Option<u64>,
+}
+
+pub(super) fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 #[derive(Debug)]
@@ -48,8 +53,20 @@ pub(super) enum Length {
 }
 
 impl Length {
+    /// How long it takes at `rate` messages a second.
+    pub(super) fn seconds_at(self, rate: f64) -> f64 {
+        match self {
+            Self::Messages(messages) => messages as f64 / rate,
+            Self::Seconds(seconds) => seconds,
+        }
+    }
+
     /// Warms up, and then runs the round that counts. `round` is given a number of messages.
-    pub(super) fn measure(self, mut round: impl FnMut(u64) -> Result<Round>) -> Result<Round> {
+    pub(super) fn measure(
+        self,
+        progress: &Progress,
+        mut round: impl FnMut(u64) -> Result<Round>,
+    ) -> Result<Round> {
         let (mut messages, mut long_rounds) = (1, 0);
         let rate = loop {
             let elapsed = round(messages)?.elapsed;
@@ -60,6 +77,7 @@ impl Length {
             }
             messages *= 2;
         };
+        progress.expect(self.seconds_at(rate));
         round(match self {
             Self::Messages(messages) => messages,
             Self::Seconds(seconds) => ((rate * seconds) as u64).max(1),
@@ -105,8 +123,7 @@ impl<L: Layer> Ends<L> {
 
     /// CPU time and work requests since those of `before`.
     fn cost_since(&self, before: (Duration, u64)) -> (Duration, u64) {
-        let cpu = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-        (cpu - before.0, self.layer.requests() - before.1)
+        (thread_cpu_time() - before.0, self.layer.requests() - before.1)
     }
 
     #[inline(always)]
