@@ -22,7 +22,7 @@ const MAX_CALL_BYTES: u64 = 4 << 30;
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     /// This link carries messages to the server, which answers with a ticket.
-    Job(Job),
+    Job(Box<Job>),
     /// This link carries the replies of the job with that ticket.
     Replies { ticket: u64 },
 }

@@ -15,7 +15,7 @@ use super::units::{scaled, time};
 use crate::{size, text};
 
 const WIDTH: u32 = 900;
-const HEADING_HEIGHT: u32 = 64;
+const HEADING_HEIGHT: u32 = 80;
 const PANEL_HEIGHT: u32 = 400;
 /// What fits in the width.
 const MAX_HEADING_CHARS: usize = 120;
@@ -121,7 +121,8 @@ pub(super) fn render(title: &str, reports: &[Report]) -> Result<String> {
         let root = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
         root.fill(&WHITE)?;
         let (heading, body) = root.split_vertically(HEADING_HEIGHT);
-        for (line, top, points) in [(title, 12, 20), (&conditions(reports), 40, FONT.1)] {
+        let [ways, load] = conditions(reports);
+        for (line, top, points) in [(title, 12, 20), (&ways, 40, FONT.1), (&load, 60, FONT.1)] {
             // The backend escapes markup, but XML has no way to write these two characters.
             let line = text::plain(line).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
             let line = String::from_iter(line.chars().take(MAX_HEADING_CHARS));
@@ -135,9 +136,9 @@ pub(super) fn render(title: &str, reports: &[Report]) -> Result<String> {
     Ok(svg)
 }
 
-/// What a reader must know to trust the plot.
-fn conditions(reports: &[Report]) -> String {
-    let mut parts = Vec::new();
+/// What a reader must know to trust the plot: how the messages travelled, and the load.
+fn conditions(reports: &[Report]) -> [String; 2] {
+    let (mut ways, mut parts) = (Vec::new(), Vec::new());
     if reports.iter().any(Report::fell_behind) {
         parts.push("THE RATE WAS NOT KEPT".into());
     }
@@ -146,11 +147,11 @@ fn conditions(reports: &[Report]) -> String {
     }
     parts.extend(reports[0].traffic.summary());
     for way in reports.iter().map(|report| report.way.to_string()) {
-        if !parts.contains(&way) {
-            parts.push(way);
+        if !ways.contains(&way) {
+            ways.push(way);
         }
     }
-    parts.join("; ")
+    [ways.join("; "), parts.join("; ")]
 }
 
 fn draw(area: &DrawingArea<SVGBackend<'_>, Shift>, panel: &Panel) -> Result<()> {
@@ -196,7 +197,6 @@ fn draw(area: &DrawingArea<SVGBackend<'_>, Shift>, panel: &Panel) -> Result<()> 
         chart
             .configure_series_labels()
             .position(SeriesLabelPosition::UpperLeft)
-            .background_style(WHITE.mix(0.8))
             .label_font(FONT)
             .draw()?;
     }

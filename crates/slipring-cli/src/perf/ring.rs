@@ -27,7 +27,7 @@ impl Rings {
             link.exchange(&serde_json::to_vec(request)?)?;
             Ok(link)
         };
-        let mut messages = ask(&Request::Job(job.clone()))?;
+        let mut messages = ask(&Request::Job(job.clone().into()))?;
         let ticket = messages.exchange(&[])?.try_into().ok().context("the peer sent no ticket")?;
         let replies = ask(&Request::Replies { ticket: u64::from_le_bytes(ticket) })?;
         Job { cpu, ..job.clone() }.prepare(messages.domain().capabilities().numa_node)?;
