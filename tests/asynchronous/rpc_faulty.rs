@@ -17,6 +17,8 @@ const BEGIN: u8 = 4;
 const ITEM: u8 = 5;
 const FAILURE: u8 = 7;
 const CREDIT: u8 = 9;
+const ASK: u8 = 11;
+const TIMES: u8 = 12;
 
 fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
@@ -72,6 +74,14 @@ fn wire_format_is_as_documented() {
             stream.read_exact(&mut said).await.unwrap();
             assert_eq!(said, expected);
         }
+        let sampled = [frame(2, ASK, false, &[0xff; 8]), call(2, b"echo", b"hi")].concat();
+        let (mut times, mut reply) = ([0; 48], [0; 10]);
+        stream.write_all(&sampled).await.unwrap();
+        stream.read_exact(&mut times).await.unwrap();
+        stream.read_exact(&mut reply).await.unwrap();
+        assert_eq!(times[..16], frame(2, TIMES, false, &[0xff; 40])[..16]);
+        assert!(times[16..].as_chunks().0.iter().map(|time| u64::from_le_bytes(*time)).is_sorted());
+        assert_eq!(reply[..], frame(2, REPLY, false, b"hi"));
     });
 }
 
@@ -92,6 +102,9 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             frame(0, CALL, true, &[0; 30_000]).repeat(3),
             frame(0, CREDIT, false, b"x"),
             frame(0, CREDIT, true, b"four"),
+            frame(0, ASK, false, b"x"),
+            frame(4, ASK, false, &[0; 8]),
+            frame(0, TIMES, false, &[0; 40]),
             call(0, b"\xff", b""),
             call(4, b"echo", b""),
             call(1, b"never", b"").repeat(2),
@@ -102,7 +115,7 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             let random = |part| {
                 frame(
                     fastrand::u16(..5),
-                    fastrand::u8(2..11),
+                    fastrand::u8(2..13),
                     part % 5 == 0,
                     &bytes(seed, part % 20),
                 )
@@ -151,6 +164,7 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
             (hello(1), frame(1, REPLY, true, b""), "it answered no call"),
             (hello(1), frame(0, ITEM, false, b""), "out of turn"),
             (hello(1), frame(0, FAILURE, false, b"x"), "a failure is malformed"),
+            (hello(1), frame(0, TIMES, false, &[0; 41]), "its times are malformed"),
             (hello(1), flood, "out of turn"),
         ] {
             let server = async {

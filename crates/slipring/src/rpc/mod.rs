@@ -34,6 +34,8 @@
 //! - **A long message** travels in pieces, and short ones pass between them.
 //! - **Types** are encoded by [postcard], which has no field names. To change a type, add a method. Decoding
 //!   recurses as deep as the value is, so do not take a recursive type from a peer that you do not trust.
+//! - **A few calls are sampled,** and their time split into queueing, network and handling. The events go to
+//!   `tracing`, with the target `slipring::trace`.
 //! - **tower:** [`Client`] and [`Router`] are services from [`Request`] to [`Response`], and [`Server`] runs any
 //!   such service.
 
@@ -45,6 +47,7 @@ mod method;
 mod outbox;
 mod router;
 mod server;
+mod trace;
 mod wire;
 
 pub use client::Client;

@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 
+use super::trace::clock;
 use super::wire::{FRAME_BYTES, Header, Kind};
 use crate::OwnedWriteHalf;
 
@@ -18,6 +19,7 @@ use crate::OwnedWriteHalf;
 const BATCH_FRAMES: usize = 32;
 /// Beyond this, those who can wait add nothing.
 const FULL_BYTES: usize = 1 << 20;
+const STAMP_BYTES: usize = size_of::<u64>();
 
 /// The rest of a long message.
 #[derive(Debug)]
@@ -37,6 +39,8 @@ pub(super) struct Outbox {
     parcels: VecDeque<Parcel>,
     /// Bytes written since one of them last had a turn.
     since_turn: usize,
+    /// Where in `framed` the time of leaving belongs.
+    stamps: Vec<usize>,
     /// Of the connection's task.
     waker: Waker,
     /// That task will flush without being woken.
@@ -51,6 +55,7 @@ impl Outbox {
             frames: 0,
             parcels: VecDeque::new(),
             since_turn: 0,
+            stamps: Vec::new(),
             waker: Waker::noop().clone(),
             attended: true,
         }
@@ -84,6 +89,19 @@ impl Outbox {
         if more {
             self.parcels.push_back(Parcel { id, kind, rest: body.slice(taken..) });
         }
+    }
+
+    /// Adds a frame of `prefix` and a timestamp, which is taken just before the frame leaves.
+    #[cold]
+    pub(super) fn push_stamped(&mut self, id: u16, kind: Kind, prefix: &[u8]) {
+        self.push(id, kind, &[prefix, &[0; STAMP_BYTES]], &Bytes::new());
+        self.stamps.push(self.framed.len() - STAMP_BYTES);
+    }
+
+    #[cold]
+    fn stamp(&mut self) {
+        let now = clock::now().to_le_bytes();
+        self.stamps.iter().for_each(|&at| self.framed[at..][..STAMP_BYTES].copy_from_slice(&now));
     }
 
     /// Sees to it that what has been added leaves. `alone` says that nothing is likely to join it.
@@ -131,12 +149,17 @@ impl Outbox {
     fn write(&mut self) -> io::Result<()> {
         self.frames = 0;
         while !self.framed.is_empty() {
+            if !self.stamps.is_empty() {
+                self.stamp();
+            }
             let writer = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
             let Poll::Ready(len) =
                 Pin::new(writer).poll_write(&mut Context::from_waker(&self.waker), &self.framed)?
             else {
                 break;
             };
+            // One that has begun to leave must not change.
+            self.stamps.retain_mut(|at| at.checked_sub(len).map(|rest| *at = rest).is_some());
             self.since_turn = self.since_turn.saturating_add(len);
             if len == self.framed.len() { self.framed.clear() } else { self.framed.advance(len) }
         }
@@ -145,7 +168,7 @@ impl Outbox {
 
     /// Ends our direction, and drops what has not left.
     pub(super) fn close(&mut self) {
-        (self.writer, self.framed, self.parcels) = Default::default();
+        (self.writer, self.framed, self.parcels, self.stamps) = Default::default();
         self.waker = Waker::noop().clone();
     }
 }

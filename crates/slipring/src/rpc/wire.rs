@@ -58,6 +58,8 @@ pub(super) enum Kind {
     Cancel,
     Credit,
     GoAway,
+    Ask,
+    Times,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -80,9 +82,10 @@ impl Header {
     #[inline]
     pub(super) fn decode([a, b, c, d, e, f, kind, more]: [u8; HEADER_BYTES]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway];
+        const KINDS: &[Kind] =
+            &[Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times];
         let (len, id) = (u32::from_le_bytes([a, b, c, d]) as usize, u16::from_le_bytes([e, f]));
-        let kind = *kinds.get(usize::from(kind).checked_sub(1)?)?;
+        let kind = *KINDS.get(usize::from(kind).checked_sub(1)?)?;
         (len <= FRAME_BYTES && more <= 1).then_some(Self { len, id, kind, more: more == 1 })
     }
 }
@@ -142,6 +145,30 @@ pub(super) fn decode_call(mut bytes: Bytes) -> Option<(Option<Duration>, Bytes, 
         bytes.split_to(name_len),
         bytes,
     ))
+}
+
+/// What a server says of a sampled call, in nanoseconds.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Times {
+    /// From the `Ask`, and so by the client's clock. The others are by the server's.
+    pub(super) sent: u64,
+    pub(super) arrived: u64,
+    pub(super) started: u64,
+    pub(super) finished: u64,
+    pub(super) departed: u64,
+}
+
+impl Times {
+    /// All but `departed`, which the outbox adds.
+    pub(super) fn encode(self) -> [[u8; 8]; 4] {
+        [self.sent, self.arrived, self.started, self.finished].map(u64::to_le_bytes)
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&[a, b, c, d, e], []) = bytes.as_chunks() else { return None };
+        let [sent, arrived, started, finished, departed] = [a, b, c, d, e].map(u64::from_le_bytes);
+        Some(Self { sent, arrived, started, finished, departed })
+    }
 }
 
 /// In the order of their numbers.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Waker;
 
@@ -18,6 +19,7 @@ use crate::reactor::Pool;
 use crate::remote::WeakPeer;
 use crate::rpc::inbox::Inbox;
 use crate::rpc::outbox::Outbox;
+use crate::rpc::trace::Sample;
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Error, ErrorKind, Result};
 use crate::{Builder, lock};
@@ -28,6 +30,7 @@ pub(super) struct Outgoing<'a> {
     pub(super) method: &'a str,
     pub(super) body: &'a Bytes,
     pub(super) deadline: Option<Instant>,
+    pub(super) sample: Option<Box<Sample>>,
 }
 
 /// A call, from when it is sent until both its caller and the server have finished with it.
@@ -41,6 +44,8 @@ pub(super) struct Entry {
     /// The single reply, the end of the stream, or a failure.
     pub(super) end: Option<Result<Option<Bytes>>>,
     pub(super) abandoned: bool,
+    /// The connection's task takes it when the answer begins, or the connection ends.
+    pub(super) sample: Option<Box<Sample>>,
 }
 
 #[derive(Debug)]
@@ -59,6 +64,7 @@ pub(super) struct Connection {
     pub(super) places: Semaphore,
     max_message_bytes: usize,
     pub(super) peer: WeakPeer,
+    peer_addr: SocketAddr,
 }
 
 impl Connection {
@@ -68,6 +74,7 @@ impl Connection {
             (pool.settings.options.time_limit(), pool.settings.max_message_bytes);
         let stream = builder.connect(address).await?;
         let (span, peer) = (stream.about().span.clone(), stream.weak_peer());
+        let peer_addr = stream.about().peer_addr;
         let (reader, mut writer) = stream.into_split();
         let mut inbox = Inbox::new(reader, max_message_bytes);
         writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
@@ -92,6 +99,7 @@ impl Connection {
             places: Semaphore::new(hello.max_calls.into()),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
             peer,
+            peer_addr,
         });
         tokio::spawn(Task::new(connection.clone(), inbox).run().instrument(span));
         Ok(connection)
@@ -119,19 +127,25 @@ impl Connection {
 
     /// Sends a call, unless it would have to wait or go elsewhere.
     #[inline]
-    pub(super) fn try_start(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
+    pub(super) fn try_start(
+        self: Arc<Self>,
+        request: &mut Outgoing<'_>,
+    ) -> Option<Result<Pending>> {
         self.places.try_acquire().ok()?.forget();
         self.start_in_place(request)
     }
 
     /// Sends a call when its turn comes, unless the connection has closed by then.
-    pub(super) async fn start(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
+    pub(super) async fn start(
+        self: Arc<Self>,
+        request: &mut Outgoing<'_>,
+    ) -> Option<Result<Pending>> {
         self.places.acquire().await.ok()?.forget();
         self.start_in_place(request)
     }
 
     #[inline]
-    fn start_in_place(self: Arc<Self>, request: &Outgoing<'_>) -> Option<Result<Pending>> {
+    fn start_in_place(self: Arc<Self>, request: &mut Outgoing<'_>) -> Option<Result<Pending>> {
         let prefix = match self.check(request) {
             Ok(prefix) => prefix,
             Err(error) => {
@@ -143,6 +157,11 @@ impl Connection {
         // A slab uses no key beyond the most entries that it has held.
         let id = state.calls.insert(Entry::default()) as u16;
         state.unanswered += 1;
+        if let Some(mut sample) = request.sample.take() {
+            sample.note_queued(self.peer_addr);
+            state.calls[id.into()].sample = Some(sample);
+            state.outbox.push_stamped(id, Kind::Ask, &[]);
+        }
         state.outbox.push(id, Kind::Call, &[&prefix, request.method.as_bytes()], request.body);
         let alone = state.calls.len() == 1;
         state.outbox.send(alone);

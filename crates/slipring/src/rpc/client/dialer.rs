@@ -33,6 +33,10 @@ impl Dialer {
         Self { address, builder: builder.plain_tcp(false), line: Mutex::new(Line::Down) }
     }
 
+    pub(super) fn address(&self) -> &str {
+        &self.address
+    }
+
     /// The latest connection, which may have closed.
     #[inline]
     pub(super) fn current(&self) -> Option<Arc<Connection>> {

@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::method::{decode, encode};
+use super::trace::{self, Sample};
 use super::{Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming};
 use crate::Builder;
 use crate::remote::Peer;
@@ -158,11 +159,12 @@ impl Client {
             tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed");
             error.given()
         };
-        let call = Outgoing { method, body, deadline: self.deadline_with(deadline) };
+        let sample = trace::pick().then(|| Sample::begin(method, self.dialer.address()));
+        let mut call = Outgoing { method, body, deadline: self.deadline_with(deadline), sample };
         let mut pending =
-            match self.dialer.current().and_then(|connection| connection.try_start(&call)) {
+            match self.dialer.current().and_then(|connection| connection.try_start(&mut call)) {
                 Some(pending) => pending,
-                None => Box::pin(self.start_when_possible(&call)).await,
+                None => Box::pin(self.start_when_possible(&mut call)).await,
             }
             .map_err(failed)?;
         let reply = poll_fn(|cx| pending.poll_response(cx)).await.map_err(failed)?;
@@ -179,7 +181,8 @@ impl Client {
         earlier(earlier(own, self.deadline), by_timeout)
     }
 
-    async fn start_when_possible(&self, call: &Outgoing<'_>) -> Result<pending::Pending> {
+    async fn start_when_possible(&self, call: &mut Outgoing<'_>) -> Result<pending::Pending> {
+        let deadline = call.deadline;
         let start = async {
             // A server that drains every connection at once must not keep us going round.
             for _ in 0..8 {
@@ -192,7 +195,7 @@ impl Client {
                 "each new connection closed before it took the call",
             ))
         };
-        let Some(deadline) = call.deadline else { return start.await };
+        let Some(deadline) = deadline else { return start.await };
         timeout_at(deadline, start).await.unwrap_or_else(|_| Err(pending::too_late()))
     }
 }

@@ -8,7 +8,8 @@ use std::task::{Context, Poll, Waker};
 
 use super::connection::{Connection, State};
 use crate::rpc::inbox::{Inbox, Message};
-use crate::rpc::wire::{self, Kind};
+use crate::rpc::trace::{Estimator, Outcome, Sample};
+use crate::rpc::wire::{self, Kind, Times};
 use crate::rpc::{Error, ErrorKind};
 
 /// Dropping it fails the calls that are left.
@@ -17,12 +18,27 @@ pub(super) struct Task {
     connection: Arc<Connection>,
     inbox: Inbox,
     woken: Vec<Waker>,
+    /// To be reported once the state is unlocked.
+    samples: Vec<Sample>,
+    estimator: Estimator,
     cause: Option<io::Error>,
+}
+
+/// What it means that the answer to a call begins with `kind`.
+fn outcome(kind: Kind, abandoned: bool) -> Outcome {
+    match kind {
+        Kind::Reply | Kind::Begin | Kind::Failure if abandoned => Outcome::Cancelled,
+        Kind::Reply => Outcome::Replied,
+        Kind::Begin => Outcome::Streaming,
+        Kind::Failure => Outcome::Failed,
+        _ => Outcome::Lost,
+    }
 }
 
 impl Task {
     pub(super) fn new(connection: Arc<Connection>, inbox: Inbox) -> Self {
-        Self { connection, inbox, woken: Vec::new(), cause: None }
+        let (woken, samples, estimator, cause) = Default::default();
+        Self { connection, inbox, woken, samples, estimator, cause }
     }
 
     pub(super) async fn run(mut self) {
@@ -44,6 +60,7 @@ impl Task {
             }
             drop(state);
             self.woken.drain(..).for_each(Waker::wake);
+            self.samples.clear();
             taken?;
             if done {
                 return Poll::Ready(Ok(()));
@@ -77,6 +94,16 @@ impl Task {
             }
             let entry = state.calls.get_mut(id.into()).filter(|entry| entry.end.is_none());
             let entry = entry.ok_or_else(|| wire::broken("it answered no call"))?;
+            if kind == Kind::Times {
+                let times =
+                    Times::decode(&body).ok_or_else(|| wire::broken("its times are malformed"))?;
+                let sample = entry.sample.as_mut();
+                sample.ok_or_else(|| wire::broken("it sent times unasked"))?.times = Some(times);
+                continue;
+            } else if let Some(mut sample) = entry.sample.take() {
+                sample.note_answer(outcome(kind, entry.abandoned), &mut self.estimator);
+                self.samples.push(*sample);
+            }
             self.woken.extend(entry.waker.take());
             entry.end = match (kind, &mut entry.items) {
                 (Kind::Reply, None) => Some(Ok(Some(body))),
@@ -129,6 +156,7 @@ impl Drop for Task {
             let mut error = error.clone();
             error.0.may_have_run = !outbox.holds(id as u16);
             entry.end.get_or_insert(Err(error));
+            self.samples.extend(entry.sample.take().map(|sample| *sample));
             self.woken.extend(entry.waker.take());
         }
         outbox.close();

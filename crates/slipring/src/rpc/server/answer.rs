@@ -12,6 +12,7 @@ use futures_util::future::AbortHandle;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 
+use super::timing::Timings;
 use crate::lock;
 use crate::rpc::outbox::Outbox;
 use crate::rpc::wire::{self, Kind};
@@ -47,6 +48,8 @@ pub(super) struct State {
     pub(super) handlers: BTreeMap<u16, Handler>,
     /// Streams that wait for the outbox.
     pub(super) held_up: Vec<u16>,
+    /// Of sampled calls that have started, until their answers begin.
+    pub(super) timings: Timings,
     pub(super) max_message_bytes: usize,
 }
 
@@ -59,6 +62,7 @@ impl State {
     /// Ends a call: with its single reply, as a stream that is complete, or with a failure.
     #[inline]
     pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) {
+        self.timings.tell(id, &mut self.outbox);
         match end.and_then(|reply| reply.map(|reply| self.check_len(reply)).transpose()) {
             Ok(Some(reply)) => self.outbox.push(id, Kind::Reply, &[], &reply),
             Ok(None) => self.outbox.push(id, Kind::End, &[], &Bytes::new()),
@@ -117,8 +121,10 @@ impl Answer {
         if let (Kind::Item, Some(handler)) = (kind, state.handlers.get_mut(&self.id)) {
             handler.credit -= wire::cost(&body);
         }
-        state.outbox.push(self.id, kind, &[], &body);
-        state.outbox.send(false);
+        let State { outbox, timings, .. } = &mut *state;
+        timings.tell(self.id, outbox);
+        outbox.push(self.id, kind, &[], &body);
+        outbox.send(false);
         Ok(())
     }
 

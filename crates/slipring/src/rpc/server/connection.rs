@@ -18,6 +18,7 @@ use tower_service::Service;
 use super::BoxError;
 use super::answer::{State, cancelled};
 use super::dispatch::Dispatcher;
+use super::timing::Timings;
 use crate::rpc::inbox::{Inbox, Message};
 use crate::rpc::outbox::Outbox;
 use crate::rpc::wire::{self, Hello, Kind};
@@ -38,11 +39,8 @@ where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
     let Terms { max_calls, max_message_bytes, patience, draining } = terms;
-    let call = Call {
-        deadline: None,
-        peer_addr: Some(stream.about().peer_addr),
-        peer: stream.weak_peer(),
-    };
+    let peer_addr = stream.about().peer_addr;
+    let call = Call { deadline: None, peer_addr: Some(peer_addr), peer: stream.weak_peer() };
     let (reader, mut writer) = stream.into_split();
     let served = async {
         let mut inbox = Inbox::new(reader, max_message_bytes);
@@ -53,11 +51,12 @@ where
             outbox: Outbox::new(writer),
             handlers: BTreeMap::new(),
             held_up: Vec::new(),
+            timings: Timings::default(),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
         };
         let state = Arc::new(Mutex::new(state));
-        let mut connection =
-            Connection { dispatcher: Dispatcher::new(state.clone(), service), state, inbox, call };
+        let dispatcher = Dispatcher::new(state.clone(), service, peer_addr);
+        let mut connection = Connection { dispatcher, state, inbox, call };
         let mut draining = pin!(future::maybe_done(draining.cancelled()));
         poll_fn(|cx| {
             if draining.as_mut().output_mut().is_none() && draining.as_mut().poll(cx).is_ready() {
@@ -98,8 +97,9 @@ where
             // A client that does not read gets no more answers. An honest one reads whatever we do.
             match if is_full { Poll::Pending } else { self.inbox.poll_fill(cx)? } {
                 Poll::Ready(false) => return Poll::Ready(Ok(())),
+                Poll::Ready(true) => self.dispatcher.note_read(),
                 Poll::Pending if !more => return Poll::Pending,
-                _ => {}
+                Poll::Pending => {}
             }
         }
     }
@@ -127,6 +127,11 @@ where
                 let call = Call { deadline, ..self.call.clone() };
                 self.dispatcher.offer(id, Request { method, body, call }, cx)
             }
+            Kind::Ask => {
+                let sent = body[..].try_into().map_err(|_| wire::broken("an ask is malformed"))?;
+                self.dispatcher.note_asked(id, u64::from_le_bytes(sent));
+                Ok(())
+            }
             Kind::Cancel => self.cancel(id),
             Kind::Credit => {
                 let more =
@@ -146,6 +151,7 @@ where
     /// A call that has ended meanwhile is left alone.
     fn cancel(&mut self, id: u16) -> io::Result<()> {
         if self.dispatcher.withdraw(id) || self.inbox.forget(id) {
+            self.dispatcher.end_wait(id);
             return self.dispatcher.end(id, Err(cancelled()));
         }
         let mut state = lock(&self.state);

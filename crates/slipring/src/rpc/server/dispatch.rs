@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,7 +18,9 @@ use tracing::Instrument;
 use super::BoxError;
 use super::answer::{Answer, Handler, State, panicked};
 use super::pacer::Pacer;
+use super::timing::Timings;
 use crate::lock;
+use crate::rpc::trace::{self, clock};
 use crate::rpc::wire::{self, Kind};
 use crate::rpc::{Error, ErrorKind, Request, Response, Result};
 
@@ -31,6 +34,9 @@ pub(super) struct Dispatcher<S: Service<Request>> {
     /// Room for a call's future. It is used again unless the call moves to a task.
     room: Pin<Box<Option<S::Future>>>,
     pacer: Pacer,
+    /// Of sampled calls that have not started.
+    timings: Timings,
+    peer_addr: SocketAddr,
     /// A task has been spawned since this was last cleared.
     pub(super) spawned: bool,
 }
@@ -43,13 +49,42 @@ impl<S> Dispatcher<S>
 where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
-    pub(super) fn new(state: Arc<Mutex<State>>, service: S) -> Self {
-        let (waiting, failure, pacer, spawned) = Default::default();
-        Self { state, service, waiting, failure, room: Box::pin(None), pacer, spawned }
+    pub(super) fn new(state: Arc<Mutex<State>>, service: S, peer_addr: SocketAddr) -> Self {
+        let (waiting, failure, pacer, timings, spawned) = Default::default();
+        let room = Box::pin(None);
+        Self { state, service, waiting, failure, room, pacer, timings, peer_addr, spawned }
     }
 
     pub(super) fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// More has come from the client.
+    #[inline]
+    pub(super) fn note_read(&mut self) {
+        self.pacer.first_reading = None;
+    }
+
+    /// The earliest time at which we know that all that has been read was here. So the wait behind handlers
+    /// from the same read counts as queueing, though no read is timed.
+    fn arrival(&mut self) -> u64 {
+        clock::at(*self.pacer.first_reading.get_or_insert_with(std::time::Instant::now))
+    }
+
+    /// The client wants the times of its next call with this number.
+    pub(super) fn note_asked(&mut self, id: u16, sent: u64) {
+        let arrived = self.arrival();
+        self.timings.note_asked(id, sent, arrived);
+    }
+
+    /// Notes that a call waits no longer. Returns whether it is sampled.
+    #[inline]
+    pub(super) fn end_wait(&mut self, id: u16) -> bool {
+        let is_sampled = self.timings.has(id);
+        if is_sampled {
+            self.timings.note_started(id, &mut lock(&self.state).timings);
+        }
+        is_sampled
     }
 
     /// Starts a call, or keeps it until its turn.
@@ -60,6 +95,10 @@ where
         request: Request,
         cx: &mut Context<'_>,
     ) -> io::Result<()> {
+        if self.timings.has(id) {
+            let arrived = self.arrival();
+            self.timings.note_whole(id, arrived);
+        }
         if self.waiting.is_empty() && self.may_start(cx) {
             return self.start(id, request, cx);
         }
@@ -115,6 +154,7 @@ where
         let span =
             tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
         let (_entered, deadline) = (span.enter(), request.call.deadline);
+        let is_sampled = self.end_wait(id);
         if let Some(failure) = &self.failure {
             return self.end(id, Err(failure.clone()));
         } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
@@ -122,9 +162,13 @@ where
             let why = "the deadline passed before the call could start";
             return self.end(id, Err(Error::before(ErrorKind::TimedOut, why)));
         }
-        let Self { service, room, pacer, .. } = self;
+        let Self { service, room, pacer, peer_addr, .. } = self;
+        let timed = pacer.should_time(is_sampled).then(|| {
+            let (method, peer_addr) = (request.method.clone(), &*peer_addr);
+            move |time| trace::note_section(&method, *peer_addr, time)
+        });
         let polled = catch_unwind(AssertUnwindSafe(|| {
-            pacer.run(cx, |cx, in_place| {
+            pacer.run(cx, timed, |cx, in_place| {
                 room.set(Some(service.call(request)));
                 let future = room.as_mut().as_pin_mut().filter(|_| in_place);
                 let polled = future.map_or(Poll::Pending, |future| future.poll(cx));

@@ -4,6 +4,7 @@ mod answer;
 mod connection;
 mod dispatch;
 mod pacer;
+mod timing;
 
 use std::io;
 use std::time::Duration;
