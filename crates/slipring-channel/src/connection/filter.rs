@@ -22,7 +22,9 @@ pub(super) struct Filter {
 impl Connection {
     /// Takes those of the hub's rules that select it. Returns whether there are any.
     pub(crate) fn take_rules(&mut self, hub: &mut Hub) -> bool {
-        let selects = |(rule, end): &(Rule, Instant)| *end > hub.now && rule.selector.selects(self.serial, self.tie.peer_addr);
+        let selects = |(rule, end): &(Rule, Instant)| {
+            *end > hub.now && rule.selector.selects(self.serial, self.tie.peer_addr)
+        };
         let rules = Vec::from_iter(hub.rules.iter().copied().filter(selects));
         if rules.is_empty() && self.filter.is_none() || self.life.fate.is_some() {
             return false;
@@ -30,8 +32,15 @@ impl Connection {
         self.seal(hub);
         if self.filter.as_ref().is_none_or(|filter| filter.rules != rules) {
             let text = Vec::from_iter(rules.iter().map(|(rule, _)| rule.to_string())).join("; ");
-            self.note(format!("the filter is {}", if rules.is_empty() { "off".into() } else { format!("on: {text}") }), hub);
-            self.filter = (!rules.is_empty()).then(|| Box::new(Filter { rules, held: None, passed: 0 }));
+            self.note(
+                format!(
+                    "the filter is {}",
+                    if rules.is_empty() { "off".into() } else { format!("on: {text}") }
+                ),
+                hub,
+            );
+            self.filter =
+                (!rules.is_empty()).then(|| Box::new(Filter { rules, held: None, passed: 0 }));
             self.mark_dirty(hub);
         }
         self.filter.is_some()
@@ -56,7 +65,8 @@ impl Connection {
         if unsent == 0 || end - unsent < filter.passed {
             return true;
         }
-        let struck = filter.rules.iter().copied().find(|(rule, _)| hub.random.f64() < rule.probability);
+        let struck =
+            filter.rules.iter().copied().find(|(rule, _)| hub.random.f64() < rule.probability);
         filter.held = struck.and_then(|(rule, end)| match rule.action {
             Action::Drop => Some((end.min(now + RESEND_AFTER), true)),
             Action::Delay(delay) => Some((end.min(now + delay), false)),
@@ -79,7 +89,9 @@ impl Connection {
         let working = (0..self.paths.len()).filter(|&index| self.paths[index].proven().is_some());
         match hub.random.choice(Vec::from_iter(working)).filter(|_| self.route != Route::Socket) {
             Some(index) => self.lose_rdma(index, "the filter broke it", hub),
-            None if self.resume.is_none() && self.life.announced && !self.is_companion() => self.lose_socket(hub),
+            None if self.resume.is_none() && self.life.announced && !self.is_companion() => {
+                self.lose_socket(hub)
+            }
             None => {}
         }
     }

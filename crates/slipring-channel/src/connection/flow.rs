@@ -61,7 +61,8 @@ impl Connection {
         if wanted != self.route {
             self.steer(wanted, hub);
         }
-        let sends = passes && self.life.announced && (wanted == self.route || self.outbox.is_replaying());
+        let sends =
+            passes && self.life.announced && (wanted == self.route || self.outbox.is_replaying());
         let route = sends.then_some(self.route);
         let owed = self.inbox.owed_bytes();
         let due = owed >= self.ack_bytes(hub) || owed > 0 && self.marks.acks_due;

@@ -35,25 +35,36 @@ impl Connection {
 
     /// Logs that it has come to work on its transport, or moved there.
     pub(super) fn note_arrival(&mut self, verb: &str, hub: &Hub) {
-        let (reason, transport) = (self.reason(), self.shown.map_or("no transport".into(), |shown| shown.to_string()));
+        let (reason, transport) =
+            (self.reason(), self.shown.map_or("no transport".into(), |shown| shown.to_string()));
         let because = if reason.is_empty() { reason } else { format!(" ({reason})") };
         self.note(format!("{verb} {transport}{because}"), hub);
-        meters::FALLBACKS.add((self.has_fallen_back() && self.shown.is_some() && !self.is_companion()).into());
+        meters::FALLBACKS
+            .add((self.has_fallen_back() && self.shown.is_some() && !self.is_companion()).into());
     }
 
     /// Logs its end, and has the process remember a bad one.
     pub(super) fn note_end(&mut self, cause: &Error, hub: &Hub) {
         self.note(format!("ended: {cause}"), hub);
         self.meter();
-        if !self.is_companion() && !matches!(cause, Error::Finished | Error::PeerClosed | Error::GivenUp(_)) {
-            meters::LOST_PEERS.add(matches!(cause, Error::PeerGone | Error::PeerSilent(_) | Error::PeerRestarted).into());
-            hub.host.directory().desk.remember(ChannelReport { error: Some(cause.to_string()), ..self.describe(hub) });
+        if !self.is_companion()
+            && !matches!(cause, Error::Finished | Error::PeerClosed | Error::GivenUp(_))
+        {
+            meters::LOST_PEERS.add(
+                matches!(cause, Error::PeerGone | Error::PeerSilent(_) | Error::PeerRestarted)
+                    .into(),
+            );
+            hub.host
+                .directory()
+                .desk
+                .remember(ChannelReport { error: Some(cause.to_string()), ..self.describe(hub) });
         }
     }
 
     /// Goes back to the first byte that the peer may lack.
     pub(super) fn rewind(&mut self) {
-        self.history.resent_bytes += self.outbox.unacknowledged_bytes() - self.outbox.unsent_bytes();
+        self.history.resent_bytes +=
+            self.outbox.unacknowledged_bytes() - self.outbox.unsent_bytes();
         self.outbox.rewind();
     }
 
@@ -63,13 +74,18 @@ impl Connection {
 
     fn has_fallen_back(&self) -> bool {
         let by_choice = self.route == Route::Socket && self.held != [false; 2];
-        self.life.fate.is_none() && !self.has_fast_lane() && self.first_cause().is_some() && !by_choice
+        self.life.fate.is_none()
+            && !self.has_fast_lane()
+            && self.first_cause().is_some()
+            && !by_choice
     }
 
     fn meter(&mut self) {
         let totals = [self.outbox.acks().landed.get(), self.inbox.landed(), self.resent_bytes()];
         let before = std::mem::replace(&mut self.history.metered, totals);
-        for ((counter, total), before) in [meters::SENT, meters::RECEIVED, meters::RESENT].into_iter().zip(totals).zip(before) {
+        for ((counter, total), before) in
+            [meters::SENT, meters::RECEIVED, meters::RESENT].into_iter().zip(totals).zip(before)
+        {
             if total > before {
                 counter.add(total - before);
             }
@@ -77,14 +93,21 @@ impl Connection {
     }
 
     /// Adds it to its context's summary, and to the metrics.
-    pub(crate) fn count_in(&mut self, summary: &mut Summary, transports: &mut Vec<(crate::Transport, usize)>) {
+    pub(crate) fn count_in(
+        &mut self,
+        summary: &mut Summary,
+        transports: &mut Vec<(crate::Transport, usize)>,
+    ) {
         self.meter();
         if self.is_companion() || self.life.fate.is_some() {
             return;
         }
         summary.fallen_back += usize::from(self.has_fallen_back());
         summary.paths_down += self.paths_down();
-        match (transports.iter_mut().find(|(transport, _)| Some(*transport) == self.shown), self.shown) {
+        match (
+            transports.iter_mut().find(|(transport, _)| Some(*transport) == self.shown),
+            self.shown,
+        ) {
             (Some((_, count)), _) => *count += 1,
             (None, shown) => transports.extend(shown.map(|shown| (shown, 1))),
         }

@@ -154,7 +154,8 @@ impl Connection {
 
     pub(super) fn paths_down(&self) -> usize {
         let is_down = |(index, path): &(usize, &Path)| {
-            path.expected && path.proven().is_none() && path.first_cause.is_some() || self.is_stalled(*index)
+            path.expected && path.proven().is_none() && path.first_cause.is_some()
+                || self.is_stalled(*index)
         };
         self.paths.iter().enumerate().filter(is_down).count()
     }

@@ -139,8 +139,12 @@ impl Core {
     /// The chores that come before input, so that what it brings can still be answered in one packet.
     pub(super) fn begin_chores(&mut self) {
         self.hub.now = self.hub.host.now();
-        let due_at = std::mem::replace(&mut self.clock.due_at, (!self.channels.is_empty()).then_some(self.hub.now));
-        if let Some(gap) = due_at.map(|time| self.hub.now - time).filter(|&gap| gap > control::poll_gap())
+        let due_at = std::mem::replace(
+            &mut self.clock.due_at,
+            (!self.channels.is_empty()).then_some(self.hub.now),
+        );
+        if let Some(gap) =
+            due_at.map(|time| self.hub.now - time).filter(|&gap| gap > control::poll_gap())
             && !self.channels.is_empty()
         {
             self.note_poll_gap(gap);

@@ -23,7 +23,9 @@ impl Core {
         match order {
             Order::Report(answer) => _ = answer.send((id, self.report())),
             Order::Obey(answer) => _ = answer.send((id, self.obey())),
-            Order::Hold(selector, held, answer) => _ = answer.send((id, self.hold_selected(selector, held))),
+            Order::Hold(selector, held, answer) => {
+                _ = answer.send((id, self.hold_selected(selector, held)))
+            }
         }
     }
 
@@ -39,13 +41,17 @@ impl Core {
         hub.retune(|tuning| tuning);
         hub.rules = hub.host.directory().desk.rules(hub.now);
         for connection in self.channels.values_mut() {
-            outcome.channels += usize::from(connection.take_rules(hub) && !connection.is_companion());
+            outcome.channels +=
+                usize::from(connection.take_rules(hub) && !connection.is_companion());
         }
         outcome
     }
 
     fn hold_selected(&mut self, selector: Selector, held: bool) -> Outcome {
-        let selected = self.channels.iter().filter_map(|(channel, connection)| Some((channel, connection.serial_if(selector)?)));
+        let selected = self
+            .channels
+            .iter()
+            .filter_map(|(channel, connection)| Some((channel, connection.serial_if(selector)?)));
         let mut outcome = Outcome::default();
         for (channel, serial) in Vec::from_iter(selected) {
             match self.hold_on_tcp(channel, held) {
@@ -64,8 +70,14 @@ impl Core {
     }
 
     fn summarize(&mut self) -> Summary {
-        let (Usage { queue_pairs, cached_queue_pairs, cache_bytes, locked_bytes, outstanding, .. }, hub) = (self.usage(), &self.hub);
-        let ports = BTreeSet::from_iter(hub.rails.values().map(|rail| hub.ports.name(rail.site.port)));
+        let (
+            Usage {
+                queue_pairs, cached_queue_pairs, cache_bytes, locked_bytes, outstanding, ..
+            },
+            hub,
+        ) = (self.usage(), &self.hub);
+        let ports =
+            BTreeSet::from_iter(hub.rails.values().map(|rail| hub.ports.name(rail.site.port)));
         let mut summary = Summary {
             ports: ports.into_iter().map(Into::into).collect(),
             queue_pairs,
@@ -76,12 +88,19 @@ impl Core {
             outstanding,
             waiting_for_cap: hub.throttles.longest_line(),
             poll_gaps: self.gaps.count,
-            last_poll_gap: self.gaps.last.map(|(gap, end)| (gap.as_secs_f64(), (hub.now - end).as_secs_f64())),
+            last_poll_gap: self
+                .gaps
+                .last
+                .map(|(gap, end)| (gap.as_secs_f64(), (hub.now - end).as_secs_f64())),
             ..Summary::default()
         };
         let mut transports = Vec::new();
-        self.channels.values_mut().for_each(|connection| connection.count_in(&mut summary, &mut transports));
-        summary.transports.extend(transports.into_iter().map(|(transport, count)| (transport.to_string(), count)));
+        self.channels
+            .values_mut()
+            .for_each(|connection| connection.count_in(&mut summary, &mut transports));
+        summary.transports.extend(
+            transports.into_iter().map(|(transport, count)| (transport.to_string(), count)),
+        );
         summary
     }
 

@@ -289,9 +289,9 @@ impl Core {
                         self.fail_rail(id, &error);
                     }
                 }
-                Source::Mailbox => {
-                    self.section("connecting", |core| core.hub.mailbox.collect().into_iter().for_each(|mail| core.handle_mail(mail)))
-                }
+                Source::Mailbox => self.section("connecting", |core| {
+                    core.hub.mailbox.collect().into_iter().for_each(|mail| core.handle_mail(mail))
+                }),
                 Source::Alarm => {}
             }
         }

@@ -56,11 +56,21 @@ impl Process {
             return Ok(process);
         }
         let elsewhere = Self::in_namespace_of(pid).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => io::Error::new(error.kind(), format!("there is no process {pid}")),
-            kind => io::Error::new(kind, format!("only root can look for process {pid} in its container: {error}")),
+            ErrorKind::NotFound => {
+                io::Error::new(error.kind(), format!("there is no process {pid}"))
+            }
+            kind => io::Error::new(
+                kind,
+                format!("only root can look for process {pid} in its container: {error}"),
+            ),
         })?;
         let why = "it has made no Slipring channel or listener, or has SLIPRING_CONTROL=off";
-        pick(elsewhere).ok_or_else(|| io::Error::new(ErrorKind::NotFound, format!("process {pid} has no control socket; {why}")))
+        pick(elsewhere).ok_or_else(|| {
+            io::Error::new(
+                ErrorKind::NotFound,
+                format!("process {pid} has no control socket; {why}"),
+            )
+        })
     }
 
     fn in_namespace_of(pid: u32) -> io::Result<Vec<Self>> {
@@ -76,13 +86,15 @@ impl Process {
         let table = fs::read(format!("/proc/{process}/net/unix"))?;
         let table = String::from_utf8_lossy(&table);
         let names = table.lines().filter_map(|line| line.rsplit(' ').next()?.strip_prefix('@'));
-        let found = BTreeSet::from_iter(names.filter(|name| name.starts_with(PREFIX))).into_iter().filter_map(|name| {
-            let mut process = Self { pid: 0, name: name.into(), namespace: namespace.clone() };
-            // The kernel says whose it is. It has no id for one in a namespace that we cannot see into.
-            let peer = net::sockopt::socket_peercred(process.connect().ok()?).ok()?;
-            process.pid = peer.pid.as_raw_nonzero().get().cast_unsigned();
-            Some(process)
-        });
+        let found = BTreeSet::from_iter(names.filter(|name| name.starts_with(PREFIX)))
+            .into_iter()
+            .filter_map(|name| {
+                let mut process = Self { pid: 0, name: name.into(), namespace: namespace.clone() };
+                // The kernel says whose it is. It has no id for one in a namespace that we cannot see into.
+                let peer = net::sockopt::socket_peercred(process.connect().ok()?).ok()?;
+                process.pid = peer.pid.as_raw_nonzero().get().cast_unsigned();
+                Some(process)
+            });
         let mut found = Vec::from_iter(found);
         found.sort_by_key(Self::pid);
         Ok(found)
@@ -95,7 +107,9 @@ impl Process {
 
     /// Asks it to describe itself.
     pub fn report(&self) -> io::Result<Report> {
-        let Answer::Report(report) = self.ask(&Request::Report)? else { return Err(ErrorKind::InvalidData.into()) };
+        let Answer::Report(report) = self.ask(&Request::Report)? else {
+            return Err(ErrorKind::InvalidData.into());
+        };
         Ok(Report { pid: self.pid, ..report })
     }
 
@@ -120,13 +134,17 @@ impl Process {
         // A refusal can come before the request has been read.
         let sent = write_line(&stream, request);
         let line = read_line(&stream, MAX_ANSWER_BYTES).map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => io::Error::new(ErrorKind::TimedOut, "it does not answer; it may be stopped"),
+            ErrorKind::WouldBlock => {
+                io::Error::new(ErrorKind::TimedOut, "it does not answer; it may be stopped")
+            }
             _ => error,
         })?;
         match (serde_json::from_slice(&line), sent) {
             (Ok(Answer::Refused(why)), _) => Err(io::Error::new(ErrorKind::PermissionDenied, why)),
             (Ok(answer), _) => Ok(answer),
-            (Err(_), _) if line.is_empty() => Err(io::Error::new(ErrorKind::ConnectionReset, "it has gone")),
+            (Err(_), _) if line.is_empty() => {
+                Err(io::Error::new(ErrorKind::ConnectionReset, "it has gone"))
+            }
             (Err(error), sent) => Err(sent.err().unwrap_or(error.into())),
         }
     }
@@ -137,7 +155,12 @@ fn socket_in(namespace: Option<&File>) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let make = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
     let Some(namespace) = namespace else { return Ok(make()?) };
-    let visit = || move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).and_then(|()| make());
-    let made = std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, visit).map(|thread| thread.join()))?;
+    let visit = || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+            .and_then(|()| make())
+    };
+    let made = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, visit).map(|thread| thread.join())
+    })?;
     Ok(made.map_err(|_| ErrorKind::Other)??)
 }

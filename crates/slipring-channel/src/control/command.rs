@@ -55,7 +55,9 @@ pub struct Selector {
 impl Selector {
     pub(crate) fn selects(&self, channel: u64, peer: Option<SocketAddr>) -> bool {
         self.channel.is_none_or(|wanted| wanted == channel)
-            && self.ip.is_none_or(|ip| peer.is_some_and(|peer| peer.ip().to_canonical() == ip.to_canonical()))
+            && self.ip.is_none_or(|ip| {
+                peer.is_some_and(|peer| peer.ip().to_canonical() == ip.to_canonical())
+            })
             && self.port.is_none_or(|port| peer.is_some_and(|peer| peer.port() == port))
     }
 }
@@ -90,17 +92,32 @@ pub struct Rule {
 impl Rule {
     /// A rule for every batch of every channel, for a minute.
     pub fn new(action: Action) -> Self {
-        Self { action, selector: Selector::default(), probability: 1.0, lasts: Duration::from_secs(60) }
+        Self {
+            action,
+            selector: Selector::default(),
+            probability: 1.0,
+            lasts: Duration::from_secs(60),
+        }
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let delay = if let Action::Delay(delay) = self.action { delay } else { DAY };
         if !(self.probability > 0.0 && self.probability <= 1.0) {
-            return Err(Error::setting("the probability", self.probability, "above 0, and up to 1").into());
+            return Err(Error::setting(
+                "the probability",
+                self.probability,
+                "above 0, and up to 1",
+            )
+            .into());
         }
         for (name, time) in [("the delay", delay), ("the rule's duration", self.lasts)] {
             if time.is_zero() || time > DAY {
-                return Err(Error::setting(name, format_args!("{time:?}"), "above 0, and up to a day").into());
+                return Err(Error::setting(
+                    name,
+                    format_args!("{time:?}"),
+                    "above 0, and up to a day",
+                )
+                .into());
             }
         }
         Ok(())

@@ -34,9 +34,19 @@ pub(super) fn read(sys: &Path, port: &str) -> BTreeMap<String, u64> {
     let port = sys.join(format!("class/infiniband/{device}/ports/{number}"));
     let interface = fs::read_to_string(port.join("gid_attrs/ndevs/0")).unwrap_or_default();
     let interface = sys.join(format!("class/net/{}/statistics", interface.trim()));
-    let places = [(port.join("hw_counters"), &HARDWARE[..]), (port.join("counters"), &PORT), (interface, &INTERFACE)];
-    let files = places.iter().flat_map(|(folder, names)| names.iter().map(|&name| (name, folder.join(name))));
-    files.filter_map(|(name, file)| Some((name.into(), fs::read_to_string(file).ok()?.trim().parse().ok()?))).collect()
+    let places = [
+        (port.join("hw_counters"), &HARDWARE[..]),
+        (port.join("counters"), &PORT),
+        (interface, &INTERFACE),
+    ];
+    let files = places
+        .iter()
+        .flat_map(|(folder, names)| names.iter().map(|&name| (name, folder.join(name))));
+    files
+        .filter_map(|(name, file)| {
+            Some((name.into(), fs::read_to_string(file).ok()?.trim().parse().ok()?))
+        })
+        .collect()
 }
 
 #[cfg(test)]
@@ -53,9 +63,14 @@ mod tests {
             ("net/eth3/statistics/rx_dropped", "2\n"),
         ] {
             let file = sys.path().join("class").join(file);
-            fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, text)).unwrap();
+            fs::create_dir_all(file.parent().unwrap())
+                .and_then(|()| fs::write(&file, text))
+                .unwrap();
         }
-        assert_eq!(read(sys.path(), "mlx5_0:2"), [("np_cnp_sent".into(), 7), ("rx_dropped".into(), 2)].into());
+        assert_eq!(
+            read(sys.path(), "mlx5_0:2"),
+            [("np_cnp_sent".into(), 7), ("rx_dropped".into(), 2)].into()
+        );
         assert!(read(sys.path(), "mlx5_0:1").is_empty());
     }
 }

@@ -84,9 +84,14 @@ impl ContextReport {
 }
 
 /// Gives each context an order. Returns the answers by context, and those that have work and gave none.
-fn ask<T>(contexts: &[Arc<Mailbox>], order: impl Fn(Sender<(u64, T)>) -> Order) -> (BTreeMap<u64, T>, BTreeSet<u64>) {
+fn ask<T>(
+    contexts: &[Arc<Mailbox>],
+    order: impl Fn(Sender<(u64, T)>) -> Order,
+) -> (BTreeMap<u64, T>, BTreeSet<u64>) {
     let ((sender, receiver), deadline) = (mpsc::channel(), Instant::now() + PATIENCE);
-    let mut awaited = BTreeSet::from_iter(contexts.iter().filter(|mailbox| mailbox.has_work()).map(|mailbox| mailbox.id));
+    let mut awaited = BTreeSet::from_iter(
+        contexts.iter().filter(|mailbox| mailbox.has_work()).map(|mailbox| mailbox.id),
+    );
     contexts.iter().for_each(|mailbox| mailbox.replace(Mail::Control(order(sender.clone()))));
     let mut answers = BTreeMap::new();
     drop(sender);
@@ -108,24 +113,43 @@ impl Directory {
         let contexts = Vec::from_iter(mailboxes.iter().map(|mailbox| {
             answers.remove(&mailbox.id).unwrap_or_else(|| {
                 let post = lock(&mailbox.post);
-                let seconds = stalled.contains(&mailbox.id).then(|| mailbox.unpolled_beats.load(Relaxed).max(2) - 1);
-                ContextReport { stalled_seconds: seconds, ..ContextReport::new(post.summary.clone(), &post.tuning, Vec::new()) }
+                let seconds = stalled
+                    .contains(&mailbox.id)
+                    .then(|| mailbox.unpolled_beats.load(Relaxed).max(2) - 1);
+                ContextReport {
+                    stalled_seconds: seconds,
+                    ..ContextReport::new(post.summary.clone(), &post.tuning, Vec::new())
+                }
             })
         }));
         let now = Instant::now();
         let failed = lock(&self.desk.failed).clone().into_iter().map(|(mut channel, made)| {
-            channel.log.iter_mut().for_each(|entry| entry.seconds_ago += (now - made).as_secs_f64());
+            channel
+                .log
+                .iter_mut()
+                .for_each(|entry| entry.seconds_ago += (now - made).as_secs_f64());
             channel
         });
         let ports = BTreeSet::from_iter(contexts.iter().flat_map(|context| &context.summary.ports));
         let report = Report {
             pid: std::process::id(),
-            program: std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
+            program: std::fs::read_to_string("/proc/self/comm")
+                .unwrap_or_default()
+                .trim_end()
+                .into(),
             findings: Vec::new(),
-            counters: ports.into_iter().map(|port| (port.clone(), counters::read(Path::new("/sys"), port))).collect(),
+            counters: ports
+                .into_iter()
+                .map(|port| (port.clone(), counters::read(Path::new("/sys"), port)))
+                .collect(),
             contexts,
             failed: failed.collect(),
-            filter: self.desk.rules(now).into_iter().map(|(rule, end)| Rule { lasts: end - now, ..rule }).collect(),
+            filter: self
+                .desk
+                .rules(now)
+                .into_iter()
+                .map(|(rule, end)| Rule { lasts: end - now, ..rule })
+                .collect(),
         };
         Report { findings: findings::find(&report), ..report }
     }
@@ -139,7 +163,10 @@ impl Directory {
                 lock(&self.desk.rules).push((*rule, now + rule.lasts));
             }
             Command::Filter(_) => {
-                return Err(slipring_fabric::Error::Invalid("the filter has 16 rules already; clear it").into());
+                return Err(slipring_fabric::Error::Invalid(
+                    "the filter has 16 rules already; clear it",
+                )
+                .into());
             }
             Command::ClearFilter => lock(&self.desk.rules).clear(),
             Command::HoldOnTcp(..) => {}
@@ -158,7 +185,8 @@ impl Directory {
     }
 
     fn set(&self, settings: &[(String, String)]) -> Result<()> {
-        let parsed = settings.iter().map(|(name, text)| Ok((name.clone(), Change::parse(name, text)?)));
+        let parsed =
+            settings.iter().map(|(name, text)| Ok((name.clone(), Change::parse(name, text)?)));
         for (name, change) in parsed.collect::<Result<Vec<_>>>()? {
             change.apply_to_process();
             lock(&self.desk.changes).insert(name, change);
@@ -172,8 +200,10 @@ impl Directory {
 
     pub(crate) fn publish_metrics(&self) {
         let contexts = self.contexts();
-        let summaries = Vec::from_iter(contexts.iter().map(|mailbox| lock(&mailbox.post).summary.clone()));
-        let stalled = contexts.iter().filter(|mailbox| mailbox.unpolled_beats.load(Relaxed) > STALLED_BEATS);
+        let summaries =
+            Vec::from_iter(contexts.iter().map(|mailbox| lock(&mailbox.post).summary.clone()));
+        let stalled =
+            contexts.iter().filter(|mailbox| mailbox.unpolled_beats.load(Relaxed) > STALLED_BEATS);
         meters::publish(&summaries, stalled.count());
     }
 }

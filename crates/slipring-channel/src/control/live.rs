@@ -11,25 +11,31 @@ use crate::host::lock;
 const TRACE_VARIABLE: &str = "SLIPRING_TRACE_EVERY";
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
-pub(super) static TRACE_EVERY: LazyLock<AtomicU32> = LazyLock::new(|| trace_every_at_start().unwrap_or(0).into());
+pub(super) static TRACE_EVERY: LazyLock<AtomicU32> =
+    LazyLock::new(|| trace_every_at_start().unwrap_or(0).into());
 /// In nanoseconds.
 pub(super) static SLOW_THRESHOLD: AtomicU64 = AtomicU64::new(100_000_000);
 pub(super) static POLL_GAP: AtomicU64 = AtomicU64::new(500_000_000);
 
 fn variable(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned())
+        .filter(|text| !text.is_empty())
 }
 
 fn trace_every_at_start() -> Result<u32, Error> {
     let Some(text) = variable(TRACE_VARIABLE) else { return Ok(1024) };
-    text.parse().map_err(|_| Error::setting(TRACE_VARIABLE, format_args!("{text:?}"), "a whole number, or 0 for off"))
+    text.parse().map_err(|_| {
+        Error::setting(TRACE_VARIABLE, format_args!("{text:?}"), "a whole number, or 0 for off")
+    })
 }
 
 pub(super) fn wants_socket() -> Result<bool, Error> {
     match variable("SLIPRING_CONTROL").as_deref() {
         None | Some("on") => Ok(true),
         Some("off") => Ok(false),
-        Some(text) => Err(Error::setting("SLIPRING_CONTROL", format_args!("{text:?}"), "on or off")),
+        Some(text) => {
+            Err(Error::setting("SLIPRING_CONTROL", format_args!("{text:?}"), "on or off"))
+        }
     }
 }
 

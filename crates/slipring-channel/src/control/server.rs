@@ -59,7 +59,9 @@ impl Server {
     pub(crate) fn open() -> Option<Self> {
         let bind = || {
             let number = u64::from_le_bytes(slipring_link::random().map_err(io::Error::other)?);
-            let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!("{PREFIX}{number:016x}"))?)?;
+            let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(format!(
+                "{PREFIX}{number:016x}"
+            ))?)?;
             listener.set_nonblocking(true).map(|()| Self { listener, clients: Arc::default() })
         };
         let opened = live::wants_socket().is_ok_and(|wanted| wanted).then(bind)?;
@@ -91,9 +93,9 @@ impl Server {
 fn serve(stream: &UnixStream, directory: &Directory) -> io::Result<()> {
     let answer = match serde_json::from_slice(&read_line(stream, MAX_REQUEST_BYTES)?) {
         Ok(Request::Report) => Answer::Report(directory.report()),
-        Ok(Request::Steer(command)) => {
-            directory.steer(&command).map_or_else(|error| Answer::Refused(error.to_string()), Answer::Done)
-        }
+        Ok(Request::Steer(command)) => directory
+            .steer(&command)
+            .map_or_else(|error| Answer::Refused(error.to_string()), Answer::Done),
         Err(error) => Answer::Refused(format!("it does not know this request: {error}")),
     };
     stream.set_write_timeout(Some(PATIENCE))?;

@@ -73,19 +73,26 @@ pub(super) fn describe(tuning: &Tuning) -> BTreeMap<String, String> {
 
 impl Change {
     pub(super) fn parse(name: &str, text: &str) -> Result<Self> {
-        let refuse = |allowed: &str| Error::Unavailable(format!("{name} is {text:?}, but must be {allowed}"));
+        let refuse = |allowed: &str| {
+            Error::Unavailable(format!("{name} is {text:?}, but must be {allowed}"))
+        };
         let count = || text.parse().map_err(|_| refuse("a whole number"));
         let time = |allowed: &str| humantime::parse_duration(text).map_err(|_| refuse(allowed));
         let threshold = |place| {
-            let nanoseconds = time(TIME)?.as_nanos().try_into().ok().filter(|&nanoseconds| nanoseconds >= 1000);
-            nanoseconds.map(|value| Self::Threshold(place, value)).ok_or_else(|| refuse("1us or more"))
+            let nanoseconds =
+                time(TIME)?.as_nanos().try_into().ok().filter(|&nanoseconds| nanoseconds >= 1000);
+            nanoseconds
+                .map(|value| Self::Threshold(place, value))
+                .ok_or_else(|| refuse("1us or more"))
         };
         let change = match (name, text) {
             ("window_bytes", _) => Self::Count(Tuning::window_bytes, count()?),
             ("max_outstanding", _) => Self::Count(Tuning::max_outstanding, count()?),
             ("polling", "event") => Self::Polling(Polling::Event),
             ("polling", "busy") => Self::Polling(Polling::Busy),
-            ("polling", _) => Self::Polling(Polling::Adaptive(time("event, busy, or a time to spin such as 200us")?)),
+            ("polling", _) => Self::Polling(Polling::Adaptive(time(
+                "event, busy, or a time to spin such as 200us",
+            )?)),
             ("timeout", "none") => Self::Timeout(None),
             ("timeout", _) => Self::Timeout(Some(time("none, or a time such as 2s")?)),
             ("keepalive", _) => Self::Time(Tuning::keepalive, time(TIME)?),
@@ -93,15 +100,23 @@ impl Change {
             ("resume_timeout", _) => Self::Time(Tuning::resume_timeout, time(TIME)?),
             ("idle_after", _) => Self::Time(Tuning::idle_after, time(TIME)?),
             ("linger", _) => Self::Time(Tuning::linger, time(TIME)?),
-            ("trace_every", _) => Self::TraceEvery(text.parse().map_err(|_| refuse("a whole number, or 0 for off"))?),
+            ("trace_every", _) => {
+                Self::TraceEvery(text.parse().map_err(|_| refuse("a whole number, or 0 for off"))?)
+            }
             ("slow_threshold", _) => threshold(&live::SLOW_THRESHOLD)?,
             ("poll_gap", _) => threshold(&live::POLL_GAP)?,
             _ if FIXED.contains(&name) => {
-                return Err(Error::Unavailable(format!("{name} is fixed at the start; restart with the new value")).into());
+                return Err(Error::Unavailable(format!(
+                    "{name} is fixed at the start; restart with the new value"
+                ))
+                .into());
             }
             _ => {
                 let names = Vec::from_iter(describe(&Tuning::default()).into_keys()).join(", ");
-                return Err(Error::Unavailable(format!("there is no setting {name:?}; the live ones are {names}")).into());
+                return Err(Error::Unavailable(format!(
+                    "there is no setting {name:?}; the live ones are {names}"
+                ))
+                .into());
             }
         };
         change.applied_to(Tuning::default()).check().map(|()| change)
@@ -133,9 +148,16 @@ mod tests {
 
     #[test]
     fn every_setting_can_be_given_the_value_that_it_shows() {
-        let odd = Tuning::default().polling(Polling::Busy).timeout(Duration::from_millis(1500)).window_bytes(5000);
-        let changes = describe(&odd).into_iter().map(|(name, text)| Change::parse(&name, &text).unwrap());
-        assert_eq!(changes.fold(Tuning::default(), |tuning, change| change.applied_to(tuning)), odd);
+        let odd = Tuning::default()
+            .polling(Polling::Busy)
+            .timeout(Duration::from_millis(1500))
+            .window_bytes(5000);
+        let changes =
+            describe(&odd).into_iter().map(|(name, text)| Change::parse(&name, &text).unwrap());
+        assert_eq!(
+            changes.fold(Tuning::default(), |tuning, change| change.applied_to(tuning)),
+            odd
+        );
     }
 
     #[test]

@@ -36,9 +36,10 @@ pub(super) struct Housekeeper {
 impl Housekeeper {
     pub(super) fn start(directory: Arc<Directory>) -> Result<Self> {
         let ((orders, received), bell) = (mpsc::channel(), Mailbox::new(0)?);
-        let tasks = Vec::from_iter(Server::open().map(|server| Task::Control { server, rests_until: None }));
-        let mut house =
-            House { directory, bell: bell.clone(), tasks, lines: BTreeMap::new() };
+        let tasks = Vec::from_iter(
+            Server::open().map(|server| Task::Control { server, rests_until: None }),
+        );
+        let mut house = House { directory, bell: bell.clone(), tasks, lines: BTreeMap::new() };
         let thread = std::thread::Builder::new().name("slipring".into());
         thread.spawn(move || house.keep(&received)).map_err(|e| Error::os("start a thread", e))?;
         Ok(Self { orders, bell })
@@ -77,7 +78,8 @@ impl Task {
     /// What it waits for, and until when.
     fn interest(&self, now: Instant) -> (Vec<PollFd<'_>>, Option<Instant>) {
         match self {
-            Self::Listen { rests_until: Some(time), .. } | Self::Control { rests_until: Some(time), .. } => (Vec::new(), Some(*time)),
+            Self::Listen { rests_until: Some(time), .. }
+            | Self::Control { rests_until: Some(time), .. } => (Vec::new(), Some(*time)),
             Self::Control { server, .. } => (vec![PollFd::new(server, PollFlags::IN)], None),
             Self::Listen { listener, .. } => listener.interest(),
             Self::Dial { meeting, .. } => {

@@ -99,7 +99,9 @@ impl Mailbox {
         };
         let mut waiting = lock(&self.mail);
         // Several askers can be waiting for a context that is polled.
-        if let Some(index) = waiting.iter().position(needless).filter(|_| waiting.len() > MAX_ORDERS) {
+        if let Some(index) =
+            waiting.iter().position(needless).filter(|_| waiting.len() > MAX_ORDERS)
+        {
             waiting.remove(index);
         }
         drop(waiting);

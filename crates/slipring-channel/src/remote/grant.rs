@@ -25,8 +25,9 @@ bitflags::bitflags! {
 ///
 /// It holds no address and no key, and is worth nothing on another channel. The owner checks every use, so a
 /// changed grant gains nothing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Grant {
     /// Random, for each end of each channel.
     pub(crate) incarnation: u64,
