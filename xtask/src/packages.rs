@@ -1,10 +1,11 @@
 //! The Debian and Ubuntu packages that each task needs.
 
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
 
-use crate::shell::{Run, command};
+use crate::shell::{Run, command, root};
 
 /// For the feature `numa`.
 pub(crate) const NUMA: &str = "pkg-config libhwloc-dev";
@@ -61,4 +62,17 @@ pub(crate) fn require(lists: &[&str]) -> Result<()> {
     };
     refresh()?;
     command(&format!("{prefix} env DEBIAN_FRONTEND=noninteractive {install}")).run()
+}
+
+/// Gives a folder for the path that has Prometheus. Installing its package would start a service, so it is only unpacked.
+pub(crate) fn prometheus() -> Result<PathBuf> {
+    let folder = root().join("target/prometheus");
+    let programs = folder.join("usr/bin");
+    if !programs.join("prometheus").exists() && !succeeds(&mut command("prometheus --version")) {
+        refresh()?;
+        std::fs::create_dir_all(&folder)?;
+        let unpack = "apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb";
+        command("sh -c").arg(unpack).current_dir(&folder).run()?;
+    }
+    Ok(programs)
 }

@@ -39,7 +39,7 @@ fn examples(transports: &[&str]) -> Result<String> {
 
 pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     packages::require(&[packages::NUMA, packages::BINDINGS])?;
-    let mut script = String::from("set -e\n");
+    let mut script = format!("set -e\nPATH=$PATH:{}\n", quote(packages::prometheus()?));
     // The default build runs only what the host could not. The linked one runs all its tests.
     for (selection, which) in [
         (SELECTION, "--ignored"),

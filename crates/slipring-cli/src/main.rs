@@ -1,6 +1,7 @@
 //! The `slipring` command.
 #![forbid(unsafe_code)]
 
+mod adm;
 mod completions;
 mod doctor;
 mod exporter;
@@ -9,6 +10,7 @@ mod perf;
 mod ping;
 mod serve;
 mod size;
+mod stat;
 mod sysfs;
 mod text;
 
@@ -17,13 +19,19 @@ use std::process::ExitCode;
 use clap::Parser;
 use tracing_subscriber::filter::LevelFilter;
 
-/// Checks and measures Slipring, and serves and uses far memory.
+/// Checks, watches, steers and measures Slipring, and serves and uses far memory.
 #[derive(Debug, Parser)]
 #[command(name = "slipring", version, after_help = AFTER_HELP)]
 enum Command {
     /// Check this host's adapters, limits and settings, and say how to mend what is wrong.
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::Arguments),
+    /// List the channels of this host's Slipring processes, and say what looks wrong.
+    #[command(after_help = stat::EXAMPLES)]
+    Stat(stat::Arguments),
+    /// Change a running process: its settings, its channels' transport, or its filter.
+    #[command(after_help = adm::EXAMPLES)]
+    Adm(adm::Arguments),
     /// Test the way to one host, or between all hosts of a list, on the real transport.
     #[command(after_help = ping::EXAMPLES)]
     Ping(ping::Arguments),
@@ -64,6 +72,8 @@ fn main() -> ExitCode {
     let fine = |()| ExitCode::SUCCESS;
     let result = match command {
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Stat(arguments) => stat::run(&arguments),
+        Command::Adm(arguments) => adm::run(&arguments),
         Command::Ping(arguments) => ping::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments).map(fine),
         Command::Serve(arguments) => serve::run(&arguments).map(fine),

@@ -2,14 +2,12 @@
 
 mod common;
 
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use common::{PROGRAM, Server, complaint, report, slipring};
+use common::{NOBODY, PROGRAM, Server, complaint, public_copy, report, slipring};
 
-const NOBODY: u32 = 65534;
 const LAYERS: [&str; 4] = ["ring", "channel", "stream", "rpc"];
 
 impl Server {
@@ -127,16 +125,6 @@ fn killed_peer_is_an_error_on_shm_and_tcp() {
 #[ignore = "needs an RDMA device"]
 fn killed_peer_is_an_error_on_verbs() {
     survives_a_kill("verbs");
-}
-
-/// A folder that any user can enter, with a copy of the program.
-fn public_copy() -> (tempfile::TempDir, std::path::PathBuf) {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
-    let program = folder.path().join("slipring");
-    // In another process, so that no fork of ours can hold the file open for writing.
-    assert!(Command::new("cp").arg(PROGRAM).arg(&program).status().unwrap().success());
-    (folder, program)
 }
 
 #[test]

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 /// The variables that the library reads.
-pub(super) const VARIABLES: [&str; 11] = [
+pub(super) const VARIABLES: [&str; 13] = [
+    "SLIPRING_CONTROL",
     "SLIPRING_DEVICE",
     "SLIPRING_GID",
     "SLIPRING_KEY_FILE",
@@ -15,6 +16,7 @@ pub(super) const VARIABLES: [&str; 11] = [
     "SLIPRING_RDMA_CM",
     "SLIPRING_RETRY_TIMEOUT",
     "SLIPRING_SERVICE_LEVEL",
+    "SLIPRING_TRACE_EVERY",
     "SLIPRING_TRAFFIC_CLASS",
     "SLIPRING_TRANSPORT",
 ];

@@ -1,11 +1,24 @@
 //! Running the `slipring` command.
+#![allow(dead_code, reason = "each test file uses a part")]
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 
 pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_slipring");
+pub(crate) const NOBODY: u32 = 65534;
+
+/// A folder that any user can enter, with a copy of the program.
+pub(crate) fn public_copy() -> (tempfile::TempDir, std::path::PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let program = folder.path().join("slipring");
+    // In another process, so that no fork of ours can hold the file open for writing.
+    assert!(Command::new("cp").arg(PROGRAM).arg(&program).status().unwrap().success());
+    (folder, program)
+}
 
 pub(crate) fn slipring(arguments: &str) -> Command {
     let mut command = Command::new(PROGRAM);
