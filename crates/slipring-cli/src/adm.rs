@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use slipring_channel::control::{Action, Command, Process, Rule, Selector};
+use slipring_channel::control::{self, Action, Command, Process, Rule, Selector};
 
 use crate::size;
 use crate::text::{plain, table};
@@ -59,7 +59,7 @@ enum Filter {
     Drop(Extent),
     /// Hold batches back.
     Delay {
-        #[arg(value_parser = humantime::parse_duration)]
+        #[arg(value_parser = time)]
         time: Duration,
         #[command(flatten)]
         extent: Extent,
@@ -90,7 +90,7 @@ struct Extent {
     #[arg(long, default_value_t = 1.0)]
     probability: f64,
     /// How long the rule lasts, up to a day.
-    #[arg(long = "for", value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
+    #[arg(long = "for", value_name = "TIME", default_value = "1m", value_parser = time)]
     lasts: Duration,
 }
 
@@ -100,6 +100,10 @@ fn assignment(text: &str) -> Result<(String, String), String> {
     let value =
         if name.ends_with("_bytes") { size::parse(value)?.to_string() } else { value.into() };
     Ok((name, value))
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    control::parse_time(text).ok_or("expected a time such as 20ms or 5m")
 }
 
 fn peer(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {

@@ -80,6 +80,8 @@ impl Connection {
         }
         filter.passed = end;
         if struck.is_some() {
+            // Its deadlines count from now.
+            hub.now = now;
             self.break_lane(hub);
         }
         true

@@ -136,16 +136,31 @@ impl Clock {
 }
 
 impl Core {
+    fn has_open_channels(&self) -> bool {
+        self.channels
+            .values()
+            .any(|connection| !connection.is_released() && !connection.is_companion())
+    }
+
+    /// A context whose last channel has been closed need not be polled, and may have no further tick.
+    pub(super) fn note_if_idle(&mut self) {
+        if self.channels.is_empty() || self.hub.mailbox.has_channels() && !self.has_open_channels()
+        {
+            self.hub.mailbox.note_life(false);
+            self.clock.due_at = None;
+            self.post_summary();
+        }
+    }
+
     /// The chores that come before input, so that what it brings can still be answered in one packet.
     pub(super) fn begin_chores(&mut self) {
         self.hub.now = self.hub.host.now();
-        let due_at = std::mem::replace(
-            &mut self.clock.due_at,
-            (!self.channels.is_empty()).then_some(self.hub.now),
-        );
+        let due_at = self.clock.due_at.take();
+        if self.hub.mailbox.has_channels() {
+            self.clock.due_at = Some(self.hub.now);
+        }
         if let Some(gap) =
             due_at.map(|time| self.hub.now - time).filter(|&gap| gap > control::poll_gap())
-            && !self.channels.is_empty()
         {
             self.note_poll_gap(gap);
         }
@@ -204,7 +219,7 @@ impl Core {
             self.section("giving memory back", Self::trim);
             self.hub.throttles.each().for_each(Throttle::tick);
             self.keep_ports_current();
-            self.hub.mailbox.note_life(!self.channels.is_empty());
+            self.hub.mailbox.note_life(self.has_open_channels());
             self.post_summary();
         }
     }

@@ -84,7 +84,7 @@ impl Core {
             cached_queue_pairs,
             cache_bytes,
             locked_bytes,
-            over_budget: hub.budget.is_spent(),
+            short_of_memory: hub.budget.is_nearly_spent(),
             outstanding,
             waiting_for_cap: hub.throttles.longest_line(),
             poll_gaps: self.gaps.count,
@@ -107,7 +107,8 @@ impl Core {
     /// Leaves a summary for the metrics, and for those who ask while this context is not polled.
     pub(super) fn post_summary(&mut self) {
         let summary = self.summarize();
-        lock(&self.hub.mailbox.post).summary = summary;
+        let mut post = lock(&self.hub.mailbox.post);
+        (post.summary, post.summarized_at) = (summary, Some(Instant::now()));
     }
 
     #[cold]

@@ -89,11 +89,7 @@ impl Core {
         self.end_link(channel, Error::NoChannel);
         self.links.remove(channel);
         self.channels.remove(channel);
-        if self.channels.is_empty() {
-            // There may be no further tick.
-            self.hub.mailbox.note_life(false);
-            self.post_summary();
-        }
+        self.note_if_idle();
         // A user who only makes calls that wait never takes events.
         if self.hub.events.len() > 16 * (self.channels.len() + 1) {
             self.hub.events.retain(|event| self.channels.contains_key(event.channel()));
@@ -102,7 +98,9 @@ impl Core {
 
     pub(super) fn close(&mut self, channel: Channel) -> Result<Result<(), CloseError>> {
         self.channel(channel)?;
-        self.visit(channel, Connection::close).flatten().ok_or(Error::WouldBlock)
+        let result = self.visit(channel, Connection::close).flatten();
+        self.note_if_idle();
+        result.ok_or(Error::WouldBlock)
     }
 
     pub(super) fn release_all(&mut self) {

@@ -238,6 +238,7 @@ impl Context {
         if let Ok(core) = self.core_mut() {
             core.hub.now = core.hub.host.now();
             core.visit(channel, Connection::release);
+            core.note_if_idle();
         }
     }
 
@@ -297,9 +298,13 @@ impl Context {
     pub fn tune(&mut self, change: impl FnOnce(Tuning) -> Tuning) -> Result<()> {
         let hub = &mut self.core_mut()?.hub;
         hub.retune(|tuning| tuning);
-        let tuning = change(hub.config.tuning);
+        let (before, host) = (hub.config.tuning, hub.host.clone());
+        let tuning = change(before);
         tuning.check()?;
-        hub.retune(|_| tuning);
+        // An operator may have set something meanwhile.
+        hub.retune(
+            |now| if now == before { tuning } else { host.directory().desk.overrule(tuning) },
+        );
         Ok(())
     }
 }

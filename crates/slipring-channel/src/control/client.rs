@@ -8,13 +8,18 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::server::{Answer, PATIENCE, PREFIX, Request, read_line, write_line};
+use super::peer::Peer;
+use super::server::{Answer, PREFIX, Request, read_line, write_line};
 use super::{Command, Outcome, Report};
 
-const MAX_ANSWER_BYTES: u64 = 256 << 20;
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+/// An empty object can stand for a whole channel, so the length alone does not bound our memory.
+const MAX_ANSWER_OBJECTS: usize = 1 << 20;
 
 /// A process that has a control socket. Anyone can make a socket that looks like one, so what it says is only its word.
 #[derive(Debug, Clone)]
@@ -90,10 +95,11 @@ impl Process {
             .into_iter()
             .filter_map(|name| {
                 let mut process = Self { pid: 0, name: name.into(), namespace: namespace.clone() };
-                // The kernel says whose it is. It has no id for one in a namespace that we cannot see into.
-                let peer = net::sockopt::socket_peercred(process.connect().ok()?).ok()?;
-                process.pid = peer.pid.as_raw_nonzero().get().cast_unsigned();
-                Some(process)
+                process.pid = Peer::of(&process.connect().ok()?).ok()?.pid?;
+                // A forked child can keep the socket of a process that has gone.
+                let probe =
+                    rustix::process::test_kill_process(Pid::from_raw(process.pid.cast_signed())?);
+                (probe != Err(Errno::SRCH)).then_some(process)
             });
         let mut found = Vec::from_iter(found);
         found.sort_by_key(Self::pid);
@@ -130,7 +136,6 @@ impl Process {
 
     fn ask(&self, request: &Request) -> io::Result<Answer> {
         let stream = self.connect()?;
-        stream.set_write_timeout(Some(PATIENCE))?;
         // A refusal can come before the request has been read.
         let sent = write_line(&stream, request);
         let line = read_line(&stream, MAX_ANSWER_BYTES).map_err(|error| match error.kind() {
@@ -139,6 +144,10 @@ impl Process {
             }
             _ => error,
         })?;
+        let objects = line.iter().filter(|byte| matches!(byte, b'{' | b'[')).count();
+        if line.len() as u64 == MAX_ANSWER_BYTES || objects > MAX_ANSWER_OBJECTS {
+            return Err(io::Error::new(ErrorKind::InvalidData, "its answer is too long"));
+        }
         match (serde_json::from_slice(&line), sent) {
             (Ok(Answer::Refused(why)), _) => Err(io::Error::new(ErrorKind::PermissionDenied, why)),
             (Ok(answer), _) => Ok(answer),

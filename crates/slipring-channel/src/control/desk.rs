@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::settings::{self, Change};
 use super::{ChannelReport, Command, ContextReport, Outcome, Report, Rule, Selector, Summary};
 use super::{counters, findings, meters};
-use crate::host::{Directory, Mail, Mailbox, lock};
+use crate::host::{Directory, HEARTBEAT, Mail, Mailbox, lock};
 use crate::{Result, Tuning};
 
 /// How long a context has to answer.
@@ -45,6 +45,23 @@ impl Order {
 pub(crate) struct Post {
     pub(crate) tuning: Tuning,
     pub(crate) summary: Summary,
+    pub(crate) summarized_at: Option<Instant>,
+}
+
+impl Post {
+    /// Its summary as of now.
+    fn aged_summary(&self) -> Summary {
+        let (age, mut summary) = (
+            self.summarized_at.map(|time| time.elapsed()).unwrap_or_default(),
+            self.summary.clone(),
+        );
+        summary.last_poll_gap =
+            summary.last_poll_gap.map(|(gap, ago)| (gap, ago + age.as_secs_f64()));
+        if age > STALLED_BEATS * HEARTBEAT {
+            summary.waiting_for_cap = 0;
+        }
+        summary
+    }
 }
 
 #[derive(Debug, Default)]
@@ -118,7 +135,7 @@ impl Directory {
                     .then(|| mailbox.unpolled_beats.load(Relaxed).max(2) - 1);
                 ContextReport {
                     stalled_seconds: seconds,
-                    ..ContextReport::new(post.summary.clone(), &post.tuning, Vec::new())
+                    ..ContextReport::new(post.aged_summary(), &post.tuning, Vec::new())
                 }
             })
         }));
@@ -171,7 +188,10 @@ impl Directory {
             Command::ClearFilter => lock(&self.desk.rules).clear(),
             Command::HoldOnTcp(..) => {}
         }
-        let (answers, stalled) = ask(&self.contexts(), |sender| match *command {
+        let mut contexts = self.contexts();
+        // A move is not for channels that connect later.
+        contexts.retain(|mailbox| mailbox.has_work() || !matches!(command, Command::HoldOnTcp(..)));
+        let (answers, stalled) = ask(&contexts, |sender| match *command {
             Command::HoldOnTcp(selector, held) => Order::Hold(selector, held, sender),
             _ => Order::Obey(sender),
         });
@@ -201,7 +221,7 @@ impl Directory {
     pub(crate) fn publish_metrics(&self) {
         let contexts = self.contexts();
         let summaries =
-            Vec::from_iter(contexts.iter().map(|mailbox| lock(&mailbox.post).summary.clone()));
+            Vec::from_iter(contexts.iter().map(|mailbox| lock(&mailbox.post).aged_summary()));
         let stalled =
             contexts.iter().filter(|mailbox| mailbox.unpolled_beats.load(Relaxed) > STALLED_BEATS);
         meters::publish(&summaries, stalled.count());

@@ -28,7 +28,7 @@ pub enum Trouble {
     ChannelFailed,
     /// Many channels wait for the cap on outstanding work.
     Incast,
-    /// The memory budget is spent.
+    /// The memory budget is nearly spent.
     Memory,
     /// The filter is on.
     Filter,
@@ -73,14 +73,16 @@ impl ContextReport {
                 format!("incast: {count} channels at once wait for max_outstanding; {remedy}"),
             );
         }
-        if summary.over_budget {
+        if summary.short_of_memory {
             let (bytes, remedy) = (
                 summary.cache_bytes,
                 "if that only grows, buffers are leaking or messages go unread",
             );
             note(
                 Trouble::Memory,
-                format!("the memory budget is spent, with {bytes} bytes in this cache; {remedy}"),
+                format!(
+                    "the memory budget is nearly spent, with {bytes} bytes in this cache; {remedy}"
+                ),
             );
         }
         findings

@@ -22,6 +22,7 @@ mod desk;
 mod findings;
 mod live;
 pub(crate) mod meters;
+mod peer;
 mod report;
 mod server;
 mod settings;
@@ -35,6 +36,8 @@ pub use live::{Warnings, slow_threshold, trace_every};
 pub(crate) use live::{check_environment, poll_gap};
 pub use report::{ChannelReport, ContextReport, LogEntry, Report, Summary};
 pub(crate) use server::Server;
+#[doc(hidden)]
+pub use settings::parse_time;
 
 use crate::Result;
 use crate::host::{Host, Os};

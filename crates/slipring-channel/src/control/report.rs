@@ -66,8 +66,8 @@ pub struct Summary {
     pub cache_bytes: usize,
     /// Memory that it has registered with adapters.
     pub locked_bytes: usize,
-    /// The process's contexts hold more than this one's budget.
-    pub over_budget: bool,
+    /// The process's contexts hold more than seven eighths of this one's budget.
+    pub short_of_memory: bool,
     /// READs and WRITEs under way.
     pub outstanding: usize,
     /// The most channels that have waited for the cap on those at one time, in the last few seconds.

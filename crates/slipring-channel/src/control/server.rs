@@ -5,16 +5,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::peer::Peer;
 use super::{Command, Outcome, Report, live};
 use crate::host::Directory;
 
 /// The start of every control socket's abstract name.
 pub(super) const PREFIX: &str = "slipring-control-";
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 /// Each has a thread while it is answered. More wait in the socket's backlog.
 const MAX_CLIENTS: usize = 4;
@@ -34,16 +35,41 @@ pub(super) enum Answer {
     Refused(String),
 }
 
-pub(super) fn write_line(mut stream: &UnixStream, value: &impl Serialize) -> io::Result<()> {
+/// A stream that times out as a whole, however its peer trickles.
+struct Timed<'a>(&'a UnixStream, Instant);
+
+impl Timed<'_> {
+    fn left(&self) -> io::Result<Option<Duration>> {
+        let left = self.1.saturating_duration_since(Instant::now());
+        if left.is_zero() { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(Some(left)) }
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(self.left()?).and_then(|()| self.0.read(bytes))
+    }
+}
+
+impl Write for Timed<'_> {
+    /// The standard library sends without raising SIGPIPE.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.set_write_timeout(self.left()?).and_then(|()| self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn write_line(stream: &UnixStream, value: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
-    // The standard library sends without raising SIGPIPE.
-    stream.write_all(&line)
+    Timed(stream, Instant::now() + PATIENCE).write_all(&line)
 }
 
 pub(super) fn read_line(stream: &UnixStream, limit: u64) -> io::Result<Vec<u8>> {
-    stream.set_read_timeout(Some(PATIENCE))?;
-    let mut line = Vec::new();
+    let (stream, mut line) = (Timed(stream, Instant::now() + PATIENCE), Vec::new());
     BufReader::new(stream.take(limit)).read_until(b'\n', &mut line).map(|_| line)
 }
 
@@ -77,8 +103,7 @@ impl Server {
             Ok((stream, _)) => stream,
             Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
         };
-        let user = rustix::net::sockopt::socket_peercred(&stream).map(|peer| peer.uid);
-        if !user.is_ok_and(|user| user.is_root() || user == rustix::process::geteuid()) {
+        if !Peer::of(&stream).is_ok_and(Peer::is_trusted) {
             // Nothing of a stranger's is read, and nothing waits for it.
             let refusal = Answer::Refused("only its own user and root may ask".into());
             let _ = stream.set_nonblocking(true).and_then(|()| write_line(&stream, &refusal));
@@ -98,7 +123,6 @@ fn serve(stream: &UnixStream, directory: &Directory) -> io::Result<()> {
             .map_or_else(|error| Answer::Refused(error.to_string()), Answer::Done),
         Err(error) => Answer::Refused(format!("it does not know this request: {error}")),
     };
-    stream.set_write_timeout(Some(PATIENCE))?;
     write_line(stream, &answer)
 }
 

@@ -43,6 +43,16 @@ pub(super) enum Change {
     Threshold(&'static AtomicU64, u64),
 }
 
+/// Reads a time such as `1s 500ms`.
+pub fn parse_time(text: &str) -> Option<Duration> {
+    // The parser panics on some sums near the largest duration, which so little text cannot reach.
+    let is_modest = text.len() <= 48
+        && text
+            .split(|c: char| !c.is_ascii_digit() && !c.is_whitespace())
+            .all(|number| number.len() <= 10);
+    is_modest.then(|| humantime::parse_duration(text).ok())?
+}
+
 fn show(time: Duration) -> String {
     humantime::format_duration(time).to_string()
 }
@@ -77,7 +87,7 @@ impl Change {
             Error::Unavailable(format!("{name} is {text:?}, but must be {allowed}"))
         };
         let count = || text.parse().map_err(|_| refuse("a whole number"));
-        let time = |allowed: &str| humantime::parse_duration(text).map_err(|_| refuse(allowed));
+        let time = |allowed: &str| parse_time(text).ok_or_else(|| refuse(allowed));
         let threshold = |place| {
             let nanoseconds =
                 time(TIME)?.as_nanos().try_into().ok().filter(|&nanoseconds| nanoseconds >= 1000);
@@ -165,6 +175,7 @@ mod tests {
         for (name, text, complaint) in [
             ("shared_receives", "true", "shared_receives is fixed at the start"),
             ("keepalive", "soon", "keepalive is \"soon\", but must be a time"),
+            ("keepalive", "18446744073709551615s 1000000000ns", "but must be a time"),
             ("keepalive", "1ms", "keepalive is 1ms, but must be from 1s"),
             ("poll_gap", "0s", "poll_gap is \"0s\", but must be 1us or more"),
             ("keep_alive", "1s", "the live ones are idle_after, keepalive"),

@@ -99,8 +99,11 @@ impl Mailbox {
         };
         let mut waiting = lock(&self.mail);
         // Several askers can be waiting for a context that is polled.
+        let is_order = |old: &Mail| matches!(old, Mail::Control(_));
+        let orders = waiting.iter().filter(|old| is_order(old)).count();
+        let oldest = waiting.iter().position(is_order).filter(|_| orders > 16 * MAX_ORDERS);
         if let Some(index) =
-            waiting.iter().position(needless).filter(|_| waiting.len() > MAX_ORDERS)
+            waiting.iter().position(needless).filter(|_| orders > MAX_ORDERS).or(oldest)
         {
             waiting.remove(index);
         }
@@ -110,7 +113,11 @@ impl Mailbox {
 
     /// Whether its context has channels, or peers that wait to become such.
     pub(crate) fn has_work(&self) -> bool {
-        self.unpolled_beats.load(Relaxed) > 0 || Arc::strong_count(&self.backlog) > 1
+        self.has_channels() || Arc::strong_count(&self.backlog) > 1
+    }
+
+    pub(crate) fn has_channels(&self) -> bool {
+        self.unpolled_beats.load(Relaxed) > 0
     }
 
     /// Notes that its context runs, and whether that has channels.

@@ -99,6 +99,10 @@ impl Budget {
         Charge { meter: self.meters.mapped.clone(), bytes }
     }
 
+    pub(crate) fn is_nearly_spent(&self) -> bool {
+        self.meters.mapped.load(Relaxed) > self.mapped_limit - self.mapped_limit / 8
+    }
+
     #[inline]
     pub(crate) fn is_spent(&self) -> bool {
         self.meters.mapped.load(Relaxed) > self.mapped_limit

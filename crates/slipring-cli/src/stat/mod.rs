@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use slipring_channel::control::{ChannelReport, Process, Report};
+use slipring_channel::control::{self, ChannelReport, Process, Report};
 
 pub(crate) const EXAMPLES: &str = "\
 It shows your own processes, or everyone's to root. It exits with 3 if something looks wrong.
@@ -46,7 +46,7 @@ pub(crate) struct Arguments {
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(10)..=Duration::from_secs(3600);
-    let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+    let time = control::parse_time(text).filter(|time| allowed.contains(time));
     time.ok_or("expected a time from 10ms to 1h")
 }
 

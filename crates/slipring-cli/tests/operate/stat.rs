@@ -76,6 +76,25 @@ fn stalled_poll_loop_is_named_and_so_is_the_gap_afterwards() {
 }
 
 #[test]
+fn pause_with_no_open_channel_is_no_gap() {
+    let server = Server::start(&mut slipring(""));
+    let mut context = Context::new().unwrap();
+    let visit = |context: &mut Context| {
+        let channel = context.connect(&server.address).unwrap();
+        eventually(
+            || context.poll().and(context.status(channel)).unwrap().transport.is_some(),
+            |connected| *connected,
+        );
+        context.close(channel).unwrap();
+    };
+    visit(&mut context);
+    std::thread::sleep(Duration::from_secs(8));
+    visit(&mut context);
+    // A busy machine can make a shorter one.
+    assert!(context.report().unwrap().summary.last_poll_gap.is_none_or(|(gap, _)| gap < 8.0));
+}
+
+#[test]
 fn stopped_process_is_named() {
     let server = Server::start(&mut slipring(""));
     let signal = |signal| kill_process(Pid::from_child(&server.process), signal).unwrap();
@@ -132,15 +151,18 @@ fn another_user_is_refused() {
 
 #[test]
 #[ignore = "needs root"]
-fn root_reaches_a_process_in_another_network_namespace() {
+fn root_reaches_a_process_in_another_network_and_pid_namespace() {
     let script = "ip link set lo up && exec \"$0\" \"$@\"";
-    let server =
-        Server::start(Command::new("unshare").args(["--net", "sh", "-c", script, PROGRAM]));
-    let line = format!("slipring ({})", server.pid());
+    let server = Server::start(
+        Command::new("unshare").args(["--net", "--pid", "--fork", "sh", "-c", script, PROGRAM]),
+    );
+    let children = format!("/proc/{0}/task/{0}/children", server.pid());
+    let pid: u32 = std::fs::read_to_string(children).unwrap().trim().parse().unwrap();
+    let line = format!("slipring ({pid})");
     assert!(!text(&mut slipring("stat")).contains(&line));
     assert!(text(&mut slipring("stat --containers")).contains(&line));
-    report(&mut server.adm("set keepalive=7s"));
-    assert_eq!(list(&stat(server.pid())["contexts"])[0]["settings"]["keepalive"], "7s");
+    report(&mut slipring(&format!("adm {pid} set keepalive=7s")));
+    assert_eq!(list(&stat(pid)["contexts"])[0]["settings"]["keepalive"], "7s");
 }
 
 #[test]

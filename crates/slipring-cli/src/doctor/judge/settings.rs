@@ -65,7 +65,7 @@ impl Findings {
                     format!("{variable} names {name}, which does not exist"),
                     format!("choose from {known}"),
                 ),
-                (Some(count @ 1..), Some(port)) if !(1..=count).contains(&port.into()) => (
+                (Some(count @ 1..), Some(port)) if !(1..=count).contains(&usize::from(port)) => (
                     format!("{variable} names port {port} of {name}, which has {count}"),
                     format!("name a port from 1 to {count}, or the device alone"),
                 ),
