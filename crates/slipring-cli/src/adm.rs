@@ -87,7 +87,7 @@ struct Extent {
     #[command(flatten)]
     selection: Selection,
     /// The share of batches that it strikes, above 0 and up to 1.
-    #[arg(long, default_value_t = 1.0)]
+    #[arg(long, default_value_t = 1.0, value_parser = probability)]
     probability: f64,
     /// How long the rule lasts, up to a day.
     #[arg(long = "for", value_name = "TIME", default_value = "1m", value_parser = time)]
@@ -104,6 +104,11 @@ fn assignment(text: &str) -> Result<(String, String), String> {
 
 fn time(text: &str) -> Result<Duration, &'static str> {
     control::parse_time(text).ok_or("expected a time such as 20ms or 5m")
+}
+
+fn probability(text: &str) -> Result<f64, &'static str> {
+    let share = text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0);
+    share.ok_or("expected a probability above 0 and up to 1, such as 0.01")
 }
 
 fn peer(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {

@@ -347,7 +347,9 @@ impl Connection {
         if self.is_news(id, hub)
             || self.current(id).is_some_and(|path| path.rests_until().is_none())
         {
-            self.drop_rdma(id.path, &format!("at the peer, {reason}"), hub);
+            // After its socket is resumed, the peer repeats what it has heard from us.
+            let ours = reason.strip_prefix("at the peer, ");
+            self.drop_rdma(id.path, ours.unwrap_or(&format!("at the peer, {reason}")), hub);
             self.settle_without_rdma(hub);
         }
     }

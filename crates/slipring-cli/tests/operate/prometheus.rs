@@ -70,6 +70,11 @@ fn alerts_fire_for_a_fallback_and_a_lost_peer() {
 
     report(&mut slipring(&format!("adm {pid} filter break --for 2m")));
     eventually(alerts, |alerts| fires(alerts, "SlipringFallback"));
+    let shown = stat(pid).to_string();
+    assert!(
+        shown.contains("the filter broke it") && !shown.contains("at the peer, at the peer"),
+        "{shown}"
+    );
     report(&mut slipring(&format!("adm {pid} filter clear")));
     drop(load);
     eventually(alerts, |alerts| fires(alerts, "SlipringLostPeers"));
