@@ -189,7 +189,7 @@ fn policy_delays_a_sleeping_sender_or_denies_it(transport: Transport) {
     let (mut sender, mut receiver) = with_policy(Box::new(|| Verdict::Deny));
     assert_eq!(
         sender.send_batch([b"no"]).unwrap_err().to_string(),
-        "the policy denied this traffic"
+        "the policy denied this traffic; see `slipring policy show`"
     );
     assert!(matches!(receiver.recv(), Err(Error::PeerGone)));
 }

@@ -5,6 +5,7 @@ mod common;
 
 mod messages;
 mod migration;
+mod policy;
 mod remote;
 mod rpc;
 mod rpc_faulty;

@@ -3,6 +3,7 @@
 mod failover;
 mod field;
 mod model;
+mod policy;
 mod posting;
 mod rails;
 mod rig;

@@ -129,7 +129,8 @@ fn long_buffer_is_registered_and_short_one_copied(bed: Bed) {
 fn grants_come_and_go_without_registering_more(bed: Bed) {
     // Soft-RoCE's windows reach their whole region, so there a part of a pool would not get one.
     let len = if matches!(bed, Bed::Sim(..)) { 4096 } else { 4 << 20 };
-    let (mut rig, pool) = (Rig::new(bed), Pool::new(4 << 20).unwrap());
+    // Each adapter would register the pool once.
+    let (mut rig, pool) = (Rig::on_one_adapter(bed), Pool::new(4 << 20).unwrap());
     let (_memory, first) = rig.lend(8, READ_WRITE);
     // Grants that are long take a window on each queue pair. Each window runs through all its keys.
     for number in 0..if len == 4096 { 1100 } else { 300 } {

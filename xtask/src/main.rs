@@ -5,6 +5,7 @@ mod check;
 mod far;
 mod mutate;
 mod packages;
+mod policy;
 mod shell;
 mod test;
 mod vm;
@@ -63,6 +64,8 @@ enum VmTask {
     Test,
     /// Run only the tests of the far file system and the paging device.
     Far,
+    /// Run only the tests of the broker and the preloaded library.
+    Policy,
     /// Run the benchmarks that need RDMA.
     Bench,
     /// Run a command, or one quoted bash script, with `slipring` on the path.
@@ -76,10 +79,13 @@ enum VmTask {
     },
 }
 
-/// Builds the `slipring` command for release.
+/// Builds the `slipring` command for release, with the library that it preloads beside it.
 fn slipring() -> Result<PathBuf> {
     packages::require(&[packages::NUMA])?;
-    build_release("slipring", "--package slipring-cli --features numa")
+    build_release(
+        "slipring",
+        "--lib --package slipring-cli --package slipring-preload --features numa",
+    )
 }
 
 /// Runs a script in guests that have `slipring` on their path.
@@ -134,6 +140,8 @@ fn main() -> ExitCode {
             }
         },
         Task::Vm(VmTask::Far) => far::test(),
+        Task::Vm(VmTask::Policy) => policy::test_script()
+            .and_then(|script| run_with_slipring(Guests { count: 1, seconds: 600 }, &script)),
         Task::Paging(arguments) => far::paging::run(arguments),
         Task::Bindgen => bindgen(),
         Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),

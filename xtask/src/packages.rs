@@ -17,6 +17,8 @@ pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libcl
     cmake make libudev-dev libnl-3-dev libnl-route-3-dev";
 /// To use far memory in a guest.
 pub(crate) const FAR: &str = "fio nbd-client";
+/// To show a policy on programs that are not ours.
+pub(crate) const PERFTEST: &str = "perftest";
 /// The programs that the benchmarks compare with.
 pub(crate) const PEERS: &str = "ucx-utils perftest ibverbs-utils";
 

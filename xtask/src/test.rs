@@ -58,6 +58,7 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     if on_device {
         return command("bash -c").arg(script).run();
     }
+    script += &format!("(\n{})\n", crate::policy::test_script()?);
     script += include_str!("huge_pages.sh");
     crate::run_with_slipring(Guests { count: 1, seconds: 1800 }, &script)?;
     crate::far::test()?;

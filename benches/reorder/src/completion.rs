@@ -2,8 +2,8 @@
 
 use crate::adapter::PACKET_NANOS;
 use crate::leaf_spine::{self, Demand, HOSTS, HOSTS_PER_LEAF, LEAVES, Routing, SPINES};
-use crate::plot::{Mark, Panel, Series};
 use crate::table;
+use slipring_plot::{Mark, Panel, Series};
 
 /// Sizes are log-uniform from one packet to this.
 const LARGEST_PACKETS: f64 = 4096.0;

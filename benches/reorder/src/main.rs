@@ -6,7 +6,6 @@ mod adapter;
 mod completion;
 mod leaf_spine;
 mod memory;
-mod plot;
 mod table;
 mod two_paths;
 
@@ -40,7 +39,7 @@ fn main() -> anyhow::Result<()> {
     if let Some(directory) = &plots {
         for (name, panels) in figures {
             let path = directory.join(name);
-            plot::write(&path, &panels)
+            slipring_plot::write(&path, &panels)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
     }

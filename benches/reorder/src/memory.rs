@@ -2,8 +2,8 @@
 
 use slipring_reorder::{Config, Reorderer};
 
-use crate::plot::{Mark, Panel, Series};
 use crate::table;
+use slipring_plot::{Mark, Panel, Series};
 
 const CONNECTIONS: [usize; 7] = [5, 100, 500, 1000, 2000, 3500, 5000];
 const PUBLISHED_KB: f64 = 27.0;

@@ -7,8 +7,8 @@ use std::ops::Range;
 use slipring_reorder::{Config, Event};
 
 use crate::adapter::{Adapter, Cost, PACKET_NANOS, ideal_cost, paper_cost};
-use crate::plot::{Mark, Panel, Series};
 use crate::table;
+use slipring_plot::{Mark, Panel, Series};
 
 const CONNECTIONS: usize = 5;
 /// The paper's bandwidth-delay product.

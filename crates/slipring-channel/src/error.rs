@@ -88,6 +88,7 @@ impl From<Error> for io::Error {
                 Fabric::Os { cause, .. } => cause.kind(),
                 Fabric::Setting { .. } => InvalidInput,
                 Fabric::MemoryLock { .. } => OutOfMemory,
+                Fabric::Denied => PermissionDenied,
                 _ => Other,
             },
             Error::WouldBlock => WouldBlock,

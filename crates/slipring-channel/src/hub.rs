@@ -98,6 +98,7 @@ pub(crate) struct Hub {
     pub(crate) config: Config,
     /// The time of the latest chores.
     pub(crate) now: Instant,
+    pub(crate) is_simulated: bool,
     pub(crate) random: fastrand::Rng,
     pub(crate) epoll: OwnedFd,
 
@@ -148,7 +149,8 @@ impl Hub {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|e| Error::os("create an epoll set", e))?;
         let (mailbox, (meters, memlock)) = (Mailbox::new(host.random()?)?, host.memory());
-        let budget = Budget::new(meters, config.memory_budget, memlock);
+        let mut budget = Budget::new(meters, config.memory_budget, memlock);
+        budget.lends = config.options.has_broker();
         // In this order, no operator's change is missed.
         let mut post = lock(&mailbox.post);
         host.directory().enter(&mailbox);
@@ -156,6 +158,7 @@ impl Hub {
         drop(post);
         let mut hub = Self {
             now: host.now(),
+            is_simulated: host.is_simulated(),
             rules: host.directory().desk.rules(host.now()),
             random: fastrand::Rng::with_seed(host.random()?),
             pool: Pool::new(budget.clone()),
@@ -198,6 +201,11 @@ impl Hub {
         *tuning = change(*tuning);
         self.config.tuning = *tuning;
         self.throttles.set_limit(tuning.max_outstanding);
+    }
+
+    #[inline]
+    pub(crate) fn virtual_time(&self) -> Option<Instant> {
+        self.is_simulated.then(|| self.host.now())
     }
 
     /// How far a peer may run ahead of our reading.

@@ -59,5 +59,8 @@ pub use event::{Channel, Event};
 pub use listener::{Arrival, Caller, Listener};
 pub use message::{Buffer, Msg, Slot};
 pub use slipring_fabric::View;
+#[doc(hidden)]
+pub use slipring_link::Policies;
 pub use slipring_link::{Error as ConnectError, Key, Options, Transport};
+pub use slipring_policy as policy;
 pub use status::{Lane, PathStatus, Progress, Status, Usage};

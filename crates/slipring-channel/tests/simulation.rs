@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use common::{MILLISECOND, Place, SECOND, World};
+use slipring_channel::policy::{Batch, Policy, Verdict};
 use slipring_channel::sim::{Fault, Profile, Switch};
 use slipring_channel::{Config, Error, Transport};
 
@@ -19,6 +20,15 @@ struct Run {
     /// The most that one direction may hold at one end.
     bound: u64,
     budget: usize,
+}
+
+/// A policy that holds a third of all batches for a moment.
+fn fickle(seed: u64) -> impl Policy {
+    let mut random = fastrand::Rng::with_seed(seed);
+    move |batch: Batch| match random.u8(..3) {
+        0 => Verdict::NotBefore(batch.now() + Duration::from_micros(random.u64(..200))),
+        _ => Verdict::Allow,
+    }
 }
 
 impl Run {
@@ -35,6 +45,10 @@ impl Run {
             [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
         let mut profile = random.choice(profiles).unwrap();
         profile.capabilities.reads_end_early = profile.capabilities.acknowledged && random.bool();
+        // As under a broker.
+        profile.capabilities.remote_reads =
+            !profile.capabilities.acknowledged || random.u8(..4) > 0;
+        let (holds, seeds) = (random.u8(..3) == 0, random.u64(..));
         let window = random.choice([4 << 10, 64 << 10, 1 << 20]).unwrap();
         let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
@@ -56,7 +70,8 @@ impl Run {
                 (random.choice([1, 2, 3, 3]).unwrap(), random.choice([1, 1, 1, 2]).unwrap());
             let config = Config::default()
                 .options(|options| {
-                    options.transport(required).rails(rails).queue_pairs(queue_pairs)
+                    let options = options.transport(required).rails(rails).queue_pairs(queue_pairs);
+                    if holds { options.policy(move |_| fickle(seeds)) } else { options }
                 })
                 .memory_budget(budget)
                 .shared_receives(world.random.bool())

@@ -2,12 +2,15 @@
 #![forbid(unsafe_code)]
 
 mod adm;
+mod broker;
 mod completions;
 mod doctor;
 mod exporter;
 mod far;
 mod perf;
 mod ping;
+mod policy;
+mod run;
 mod serve;
 mod size;
 mod stat;
@@ -26,7 +29,7 @@ enum Command {
     /// Check this host's adapters, limits and settings, and say how to mend what is wrong.
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::Arguments),
-    /// List the channels of this host's Slipring processes, and say what looks wrong.
+    /// List this host's channels and its traffic by cgroup, and say what looks wrong.
     #[command(after_help = stat::EXAMPLES)]
     Stat(stat::Arguments),
     /// Change a running process: its settings, its channels' transport, or its filter.
@@ -41,6 +44,15 @@ enum Command {
     /// Be the far end for `slipring ping` and `slipring perf --peer`.
     #[command(after_help = serve::EXAMPLES)]
     Serve(serve::Arguments),
+    /// Limit the traffic of cgroups and processes.
+    #[command(after_help = policy::EXAMPLES)]
+    Policy(policy::Arguments),
+    /// Own the adapters, and relay under the policy for processes that are not trusted with them.
+    #[command(after_help = broker::EXAMPLES)]
+    Broker(broker::Arguments),
+    /// Run an unmodified libibverbs program under the policy.
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::Arguments),
     /// Use another host's memory as a file system, or to swap on.
     #[command(after_help = far::EXAMPLES)]
     Far(far::Arguments),
@@ -66,9 +78,14 @@ fn main() -> ExitCode {
     let level = match command {
         // Their reports say what the warnings would.
         Command::Doctor(_) | Command::Ping(_) => LevelFilter::ERROR,
+        Command::Broker(_) => LevelFilter::INFO,
         _ => LevelFilter::WARN,
     };
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .init();
     let fine = |()| ExitCode::SUCCESS;
     let result = match command {
         Command::Doctor(arguments) => doctor::run(&arguments),
@@ -77,6 +94,9 @@ fn main() -> ExitCode {
         Command::Ping(arguments) => ping::run(&arguments),
         Command::Perf(arguments) => perf::run(&arguments).map(fine),
         Command::Serve(arguments) => serve::run(&arguments).map(fine),
+        Command::Policy(arguments) => policy::run(arguments).map(fine),
+        Command::Broker(arguments) => broker::run(&arguments).map(fine),
+        Command::Run(arguments) => run::run(arguments),
         Command::Far(arguments) => far::run(arguments).map(fine),
         Command::Completions(arguments) => completions::run(&arguments).map(fine),
     };

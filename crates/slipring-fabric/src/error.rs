@@ -56,7 +56,7 @@ pub enum Error {
     #[error("the region is in use by work in flight")]
     RegionBusy,
     /// The policy denied the work.
-    #[error("the policy denied this traffic")]
+    #[error("the policy denied this traffic; see `slipring policy show`")]
     Denied,
     /// The queue pair has failed and will carry nothing more.
     #[error(transparent)]

@@ -26,6 +26,8 @@ pub use domain::{Counters, Domain, Region};
 pub use error::{Error, Result};
 pub use fork::{Owner, PerProcess};
 pub use memory::{CACHE_LINE, Memory, Placement, View};
+#[doc(hidden)]
+pub use policy::Checkpoint;
 pub use policy::{Batch, Policy, Verdict};
 pub use provider::{Capabilities, Depths, Provider, QueueId, Refused, RegionId};
 pub use work::{Access, Event, Failure, Local, Op, Remote, Work};

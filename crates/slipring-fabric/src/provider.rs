@@ -1,5 +1,6 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use crate::{Access, Error, Event, Local, Memory, Placement, Remote, Result, Work};
 
@@ -48,6 +49,11 @@ pub struct Capabilities {
     pub reads_end_early: bool,
     /// The kernel does its work in software, so spinning without yielding can hold that up.
     pub needs_cpu: bool,
+    /// A region can have [`Access::REMOTE_READ`].
+    pub remote_reads: bool,
+    /// Another process drives the adapter. So it registers only [`Memory::lendable`], and a receive that replaces a
+    /// consumed one is sure to be in place only once a later request has left.
+    pub relayed: bool,
     /// Sources up to this long are copied into the request, which saves the adapter a fetch.
     pub inline_bytes: usize,
     /// The longest request.
@@ -75,6 +81,8 @@ impl Capabilities {
             read_needs_remote_write: false,
             reads_end_early: false,
             needs_cpu: false,
+            remote_reads: true,
+            relayed: false,
             inline_bytes: 0,
             max_message_bytes: 1 << 30,
             max_region_bytes: usize::MAX,
@@ -177,6 +185,11 @@ pub trait Provider: Send {
 
     /// The descriptor to sleep on. It may become readable for nothing.
     fn fd(&self) -> BorrowedFd<'_>;
+
+    /// The time, if it runs on a simulation's clock.
+    fn virtual_time(&self) -> Option<Instant> {
+        None
+    }
 
     /// Whether posted work still needs this side to poll before it can leave.
     fn has_unsent(&self, _queue: QueueId) -> bool {

@@ -232,6 +232,9 @@ pub enum Failure {
     /// The local device, its port or its completion queue failed.
     #[error("the local device failed")]
     Device,
+    /// A broker has ended it, or will not connect it.
+    #[error("the policy denies this peer")]
+    Denied,
     /// Another `ibv_wc_status`.
     #[error("the adapter reported completion status {0}")]
     Other(u32),

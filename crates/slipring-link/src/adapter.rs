@@ -5,6 +5,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use slipring_broker::tenant;
 use slipring_fabric::route::{Address, GidHints, GidKind, Path, PortSummary};
 use slipring_fabric::{Depths, Error, QueueId, Result};
 use slipring_soft::sim;
@@ -15,6 +16,7 @@ use crate::provider::Choice;
 use crate::{AnyProvider, Options};
 
 const MALFORMED: Error = Error::Invalid("the peer's offer is malformed");
+const NO_RDMA_CM: Error = Error::Invalid("the peer wants rdma_cm, which a broker does not have");
 
 /// How much an adapter's provider holds.
 #[derive(Debug, Clone, Copy)]
@@ -34,6 +36,7 @@ pub struct QueueMaker(Maker);
 #[derive(Debug, Clone)]
 enum Maker {
     Verbs(slipring_verbs::QueueMaker, IpAddr),
+    Brokered(tenant::QueueMaker),
     Sim(sim::QueueMaker, usize),
 }
 
@@ -59,7 +62,10 @@ impl<'a> Offer<'a> {
 impl QueueMaker {
     /// Describes each port that `options` allow. It fails if none can be used.
     pub fn survey(options: &Options) -> Result<Vec<PortSummary>> {
-        Port::survey(&options.verbs)
+        match &options.broker {
+            Some(path) => tenant::survey(path, &options.port_names()?),
+            None => Port::survey(&options.verbs),
+        }
     }
 
     /// The GID that an offer comes from.
@@ -69,16 +75,18 @@ impl QueueMaker {
 
     /// Opens the adapter that `options` name, or else the one that suits `local_ip`.
     pub fn open(options: &Options, local_ip: IpAddr, sizes: Sizes) -> Result<(AnyProvider, Self)> {
+        if let Some(path) = &options.broker {
+            let port = (options.port_names()?.into_iter().next(), local_ip);
+            let (provider, maker) =
+                tenant::open(path, port, sizes.completions, sizes.shared_receives)?;
+            return Ok((
+                AnyProvider(Choice::Brokered(provider.into())),
+                Self(Maker::Brokered(maker)),
+            ));
+        }
         let port = Port::open(&options.verbs, Some(local_ip))?;
-        let limits = port.device().limits();
-        let mut depth = sizes.completions.min(limits.completion_depth);
-        if sizes.shared_receives {
-            depth = depth.min(2 * limits.shared_receive_depth.max(1));
-        }
-        let mut verbs = Verbs::new(port, depth)?.with_queue_cache(sizes.cached_queues);
-        if sizes.shared_receives {
-            verbs = verbs.with_shared_receives(depth / 2)?;
-        }
+        let verbs = Verbs::within_limits(port, sizes.completions, sizes.shared_receives)?
+            .with_queue_cache(sizes.cached_queues);
         let maker = Maker::Verbs(verbs.maker().clone(), local_ip);
         Ok((AnyProvider(Choice::Verbs(verbs.into())), Self(maker)))
     }
@@ -91,7 +99,11 @@ impl QueueMaker {
 
     /// Reads the port's addresses again, which a flapping link may have changed.
     pub fn refresh(&self) -> Result<()> {
-        if let Maker::Verbs(maker, _) = &self.0 { maker.refresh() } else { Ok(()) }
+        match &self.0 {
+            Maker::Verbs(maker, _) => maker.refresh(),
+            Maker::Brokered(maker) => maker.refresh(),
+            Maker::Sim(..) => Ok(()),
+        }
     }
 
     /// How many queue pairs wait to be used again.
@@ -104,6 +116,17 @@ impl QueueMaker {
         let theirs = answering.map(Offer::read).transpose()?;
         let (maker, local_ip) = match &self.0 {
             Maker::Verbs(maker, local_ip) => (maker, *local_ip),
+            Maker::Brokered(_) if theirs.as_ref().is_some_and(|offer| offer.rdma_cm) => {
+                return Err(NO_RDMA_CM);
+            }
+            Maker::Brokered(maker) => {
+                let (draft, address, route) = maker.prepare(depths)?;
+                return Ok(Prepared {
+                    offer: Offer { address, rdma_cm: false, invitation: &[] }.to_bytes(),
+                    route: format!("{route}, through the broker"),
+                    stage: Stage::Brokered(draft),
+                });
+            }
             Maker::Sim(maker, index) => {
                 let (id, address) = maker.prepare(depths, GidHints::default())?;
                 let queue = SimQueue { maker: maker.clone(), id: Some(id) };
@@ -155,6 +178,8 @@ enum Stage {
     Listening { queue: UnconnectedQueuePair, listener: cm::Listener, password: [u8; 16] },
     Connecting(cm::Connecting),
     Connected(QueuePair),
+    Brokered(tenant::Draft),
+    BrokeredConnected(tenant::Draft),
     Sim { queue: SimQueue, address: Address, begins: bool },
     SimConnected(SimQueue),
 }
@@ -180,7 +205,10 @@ impl Prepared {
 
     /// Whether it can be [added](AnyProvider::add) to its provider.
     pub fn is_connected(&self) -> bool {
-        matches!(self.stage, Stage::Connected(_) | Stage::SimConnected(_))
+        matches!(
+            self.stage,
+            Stage::Connected(_) | Stage::BrokeredConnected(_) | Stage::SimConnected(_)
+        )
     }
 
     /// Goes as far as it can towards the peer that made `offer`. With rdma_cm, call it again every
@@ -208,6 +236,8 @@ impl Prepared {
                 Progress::Pending(connecting) => Stage::Connecting(connecting),
                 Progress::Connected(queue, _) => Stage::Connected(queue),
             },
+            Stage::Brokered(_) if theirs.rdma_cm => return Err(NO_RDMA_CM),
+            Stage::Brokered(draft) => Stage::BrokeredConnected(draft.connect(&theirs.address)?),
             Stage::Sim { queue, address, begins } => {
                 let path = Path::between(&address, &theirs.address)?;
                 queue.maker.connect(queue.id.unwrap_or_default(), path, begins)?;
@@ -224,6 +254,7 @@ impl AnyProvider {
     pub fn add(&mut self, prepared: Prepared) -> Result<QueueId> {
         match (&mut self.0, prepared.stage) {
             (Choice::Verbs(verbs), Stage::Connected(queue)) => Ok(verbs.add(queue)),
+            (Choice::Brokered(brokered), Stage::BrokeredConnected(draft)) => brokered.add(draft),
             (Choice::Sim(_), Stage::SimConnected(mut queue)) => {
                 Ok(queue.id.take().unwrap_or_default())
             }

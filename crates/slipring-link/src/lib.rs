@@ -26,6 +26,7 @@ mod key;
 mod link;
 mod listener;
 mod options;
+mod policies;
 mod provider;
 mod standby;
 mod stream;
@@ -37,6 +38,8 @@ pub use key::Key;
 pub use link::Link;
 pub use listener::{Arrival, Listener, Service};
 pub use options::{Options, Spread};
+#[doc(hidden)]
+pub use policies::Policies;
 pub use provider::{AnyProvider, Transport};
 pub use slipring_verbs::Settings as VerbsSettings;
 pub use standby::{Call, Meeting, Standby};

@@ -50,8 +50,13 @@ impl Link {
         connection: Connection,
         reason: String,
     ) -> Result<Self> {
-        let Connection { domain, queue, route } = connection;
+        let Connection { mut domain, queue, route } = connection;
         let transport = domain.provider().transport();
+        domain.replace_policy(
+            side.options.policy_for(side.peer_addr.ip(), transport == Transport::Sim)?,
+        );
+        // A denied peer gets no link, even if this end would only receive.
+        domain.may_publish(0)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
         let epoll = epoll.map_err(|e| Error::os("create an epoll set", e))?;
         watch(&epoll, &domain)?;

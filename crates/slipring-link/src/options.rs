@@ -1,10 +1,13 @@
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use slipring_fabric::{Depths, Error};
+use slipring_fabric::{Depths, Error, Policy};
+use slipring_policy::{Account, Store};
 use slipring_verbs::Port;
 
-use crate::{Key, Result, Transport, VerbsSettings};
+use crate::{Key, Policies, QueueMaker, Result, Transport, VerbsSettings};
 
 /// How many rails a channel can have, and how many queue pairs on each.
 const WIDTHS: RangeInclusive<usize> = 1..=8;
@@ -29,6 +32,8 @@ pub struct Options {
     pub(crate) key: Option<Key>,
     pub(crate) timeout: Duration,
     pub(crate) verbs: VerbsSettings,
+    pub(crate) broker: Option<PathBuf>,
+    pub(crate) policies: Policies,
     pub(crate) send_depth: usize,
     pub(crate) rails: Option<usize>,
     pub(crate) queue_pairs: usize,
@@ -42,6 +47,8 @@ impl Default for Options {
             key: None,
             timeout: Duration::from_secs(10),
             verbs: VerbsSettings::default(),
+            broker: None,
+            policies: Policies::default(),
             send_depth: 256,
             rails: None,
             queue_pairs: 1,
@@ -52,7 +59,7 @@ impl Default for Options {
 
 impl Options {
     /// The defaults, changed by `SLIPRING_TRANSPORT`, `SLIPRING_KEY_FILE`, `SLIPRING_RAILS`,
-    /// `SLIPRING_QUEUE_PAIRS` and the variables of [`VerbsSettings`].
+    /// `SLIPRING_QUEUE_PAIRS`, `SLIPRING_BROKER` and the variables of [`VerbsSettings`].
     pub fn from_env() -> Result<Self> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let transport = variable("SLIPRING_TRANSPORT").unwrap_or("auto".into());
@@ -75,7 +82,11 @@ impl Options {
         let (rails, queue_pairs) =
             (count("SLIPRING_RAILS")?, count("SLIPRING_QUEUE_PAIRS")?.unwrap_or(1));
         let verbs = VerbsSettings::from_env()?;
-        Ok(Self { transport, key, verbs, rails, queue_pairs, ..Self::default() })
+        let broker = match variable("SLIPRING_BROKER") {
+            Some(word) if word == "off" => None,
+            named => named.map(PathBuf::from).or_else(needed_broker),
+        };
+        Ok(Self { transport, key, verbs, broker, rails, queue_pairs, ..Self::default() })
     }
 
     /// Requires one transport, or with `None` takes the best that works.
@@ -101,6 +112,52 @@ impl Options {
     /// Changes the choice of adapter and its settings.
     pub fn verbs(self, change: impl FnOnce(VerbsSettings) -> VerbsSettings) -> Self {
         Self { verbs: change(self.verbs), ..self }
+    }
+
+    /// Reaches the adapters through the broker with this socket, whose own settings for them then hold, or with
+    /// `None` directly. `SLIPRING_BROKER`.
+    pub fn broker(self, socket: impl Into<Option<PathBuf>>) -> Self {
+        Self { broker: socket.into(), ..self }
+    }
+
+    /// Gives each sender the policy that `make` returns for its peer, in place of the host's. A link is one sender, and
+    /// so are a channel's messages and its remote memory.
+    pub fn policy<P: Policy + 'static>(
+        self,
+        make: impl Fn(IpAddr) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.policies(Policies::new(make))
+    }
+
+    #[doc(hidden)]
+    pub fn policies(self, policies: Policies) -> Self {
+        Self { policies, ..self }
+    }
+
+    /// The policy for a new sender. The host's does not bind a simulation.
+    #[doc(hidden)]
+    pub fn policy_for(
+        &self,
+        peer: IpAddr,
+        simulated: bool,
+    ) -> slipring_fabric::Result<Option<Box<dyn Policy>>> {
+        self.policies.make(peer, || match self.broker {
+            _ if simulated => Ok(None),
+            Some(_) => Account::as_tenant(),
+            None => Account::current(),
+        })
+    }
+
+    /// Whether it has a [`broker`](Self::broker).
+    pub fn has_broker(&self) -> bool {
+        self.broker.is_some()
+    }
+
+    pub(crate) fn port_names(&self) -> slipring_fabric::Result<Vec<String>> {
+        let name = |(device, port): (String, Option<u8>)| {
+            port.map_or(device.clone(), |port| format!("{device}:{port}"))
+        };
+        Ok(self.verbs.ports()?.into_iter().map(name).collect())
     }
 
     /// Sets how many requests can be in flight, from 2 to 512. Default 256.
@@ -161,10 +218,28 @@ impl Options {
             return Err(Error::setting("timeout", value, "from 1 ms to 1 hour").into());
         }
         self.verbs.check()?;
+        Store::from_env()?;
         if self.transport == Some(Transport::Verbs) {
             let unusable = |e| crate::Error::NoTransport(format!("verbs is required: {e}"));
-            Port::open(&self.verbs, None).map_err(unusable)?;
+            match self.broker {
+                Some(_) => QueueMaker::survey(self).map(drop),
+                None => Port::open(&self.verbs, None).map(drop),
+            }
+            .map_err(unusable)?;
         }
         Ok(())
     }
+}
+
+/// The host's broker, if it has one and this process can open no adapter.
+fn needed_broker() -> Option<PathBuf> {
+    use rustix::fs::{Access, access};
+
+    let socket = Some(Path::new(slipring_broker::DEFAULT_SOCKET)).filter(|path| path.exists())?;
+    let mut files = std::fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
+    let has_device = files.any(|file| {
+        file.file_name().to_string_lossy().starts_with("uverbs")
+            && access(file.path(), Access::READ_OK | Access::WRITE_OK).is_ok()
+    });
+    (!has_device).then(|| socket.into())
 }

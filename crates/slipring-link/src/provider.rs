@@ -3,7 +3,9 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::str::FromStr;
+use std::time::Instant;
 
+use slipring_broker::tenant::Brokered;
 use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Placement, Provider, QueueId, Refused,
     RegionId, Remote, Result, Work,
@@ -55,6 +57,7 @@ pub struct AnyProvider(pub(crate) Choice);
 pub(crate) enum Choice {
     Shm(Box<Shm>),
     Verbs(Box<Verbs>),
+    Brokered(Box<Brokered>),
     Tcp(Box<Tcp>),
     Sim(Box<sim::Adapter>),
 }
@@ -64,7 +67,7 @@ impl AnyProvider {
     pub fn transport(&self) -> Transport {
         match self.0 {
             Choice::Shm(_) => Transport::Shm,
-            Choice::Verbs(_) => Transport::Verbs,
+            Choice::Verbs(_) | Choice::Brokered(_) => Transport::Verbs,
             Choice::Tcp(_) => Transport::Tcp,
             Choice::Sim(_) => Transport::Sim,
         }
@@ -76,6 +79,7 @@ macro_rules! forward {
         match $choice {
             Choice::Shm(provider) => provider.$method($($argument),*),
             Choice::Verbs(provider) => provider.$method($($argument),*),
+            Choice::Brokered(provider) => provider.$method($($argument),*),
             Choice::Tcp(provider) => provider.$method($($argument),*),
             Choice::Sim(provider) => provider.$method($($argument),*),
         }
@@ -137,6 +141,11 @@ impl Provider for AnyProvider {
 
     fn fd(&self) -> BorrowedFd<'_> {
         forward!(&self.0, fd())
+    }
+
+    #[inline]
+    fn virtual_time(&self) -> Option<Instant> {
+        forward!(&self.0, virtual_time())
     }
 
     fn has_unsent(&self, queue: QueueId) -> bool {

@@ -248,8 +248,7 @@ impl Wire for Endpoint {
     #[inline]
     fn submit(&mut self) -> Result<bool> {
         if self.unadmitted_bytes > 0 {
-            let queue = self.link.queue();
-            if !self.link.domain_mut().may_publish(queue, self.unadmitted_bytes)? {
+            if !self.link.domain_mut().may_publish(self.unadmitted_bytes)? {
                 return Ok(false);
             }
             self.unadmitted_bytes = 0;

@@ -25,6 +25,7 @@ const NO_IMMEDIATE: u32 = 1 << 2;
 const TAIL_BY_COMPLETION: u32 = 1 << 3;
 const HEAD_BY_PULL: u32 = 1 << 4;
 const ELASTIC: u32 = 1 << 5;
+const NO_READS: u32 = 1 << 6;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,6 +43,7 @@ impl Offer {
             (SENDER, plan.is_some()),
             (UNORDERED, !capabilities.ordered_placement),
             (NO_IMMEDIATE, !capabilities.immediate_data),
+            (NO_READS, !capabilities.remote_reads),
             (TAIL_BY_COMPLETION, config.tail_by_completion),
             (HEAD_BY_PULL, config.head_by_pull),
             (ELASTIC, plan.is_some_and(|plan| plan.elastic)),
@@ -127,6 +129,10 @@ pub(crate) fn agree(
 ) -> Result<(Endpoint, Shape, Routes)> {
     let capabilities = link.domain().capabilities().clone();
     let direct = capabilities.direct_mapping;
+    if role == Role::Receiver {
+        // All that it sends is acknowledgement.
+        link.domain_mut().replace_policy(None);
+    }
 
     let plan = match link.domain().is_idle(link.queue()) {
         true => (role == Role::Sender).then(|| config.plan(direct)).transpose(),
@@ -156,7 +162,7 @@ pub(crate) fn agree(
         (_, true) => (Route::Notice, Route::Notice),
         _ => (
             if has(TAIL_BY_COMPLETION) { Route::Notice } else { Route::Write },
-            if has(HEAD_BY_PULL) { Route::Pull } else { Route::Write },
+            if has(HEAD_BY_PULL) && !has(NO_READS) { Route::Pull } else { Route::Write },
         ),
     };
     let (outgoing, incoming) = if role == Role::Sender { (tail, head) } else { (head, tail) };
@@ -205,13 +211,18 @@ fn allocate(
     } else {
         // The adapter's node is only a preference: a cpuset may forbid it.
         let numa_node = config.numa_node.or(nearest.filter(|_| numa::ENABLED));
-        let slots = Memory::placed(layout.total_bytes, Placement { numa_node, ..placement })
-            .or_else(|_| Memory::placed(layout.total_bytes, placement))?;
+        let (lends, reads) = (domain.capabilities().relayed, domain.capabilities().remote_reads);
+        let map = |len, placement| {
+            if lends { Memory::lendable(len) } else { Memory::placed(len, placement) }
+        };
+        let slots = map(layout.total_bytes, Placement { numa_node, ..placement })
+            .or_else(|_| map(layout.total_bytes, placement))?;
         // Never relaxed ordering, since this memory is polled. Nobody can reach a sender's slots.
         let access = if role == Role::Sender { Access::empty() } else { Access::REMOTE_WRITE };
         let registered_slots = Some(domain.register(slots, access)?);
-        let access = Access::REMOTE_WRITE | Access::REMOTE_READ;
-        let control = domain.register(Memory::new(CONTROL_BYTES)?, access)?;
+        let access =
+            Access::REMOTE_WRITE | if reads { Access::REMOTE_READ } else { Access::empty() };
+        let control = domain.register(map(CONTROL_BYTES, Placement::default())?, access)?;
         Own { control, shared_slots: None, registered_slots }
     };
     endpoint::initialize(own.control.memory(), plan.start.into());

@@ -76,3 +76,12 @@ pub use settings::Settings;
 pub use slipring_fabric::route::{Address, Gid, GidChoice, GidEntry, GidKind};
 pub use slipring_fabric::{Access, Depths, Error, Failure, Memory, Op, Refused, Remote, Result};
 pub use window::MemoryWindow;
+
+/// The C types that the preloaded library needs.
+#[doc(hidden)]
+pub mod ffi {
+    pub use crate::sys::generated::{
+        IBV_QP_AV, IBV_SEND_SIGNALED, ibv_context, ibv_context_ops, ibv_cq, ibv_data_buf,
+        ibv_device, ibv_qp, ibv_qp_attr, ibv_qp_ex, ibv_send_wr, ibv_sge, ibv_wc,
+    };
+}

@@ -92,6 +92,18 @@ impl Verbs {
         })
     }
 
+    /// Like [`new`](Self::new), but with fewer completions if the device needs that, and with `shared_receives` a
+    /// shared receive queue of half as many.
+    pub fn within_limits(port: Port, completions: usize, shared_receives: bool) -> Result<Self> {
+        let limits = port.device().limits();
+        let depth = completions.min(limits.completion_depth);
+        if !shared_receives {
+            return Self::new(port, depth);
+        }
+        let depth = depth.min(2 * limits.shared_receive_depth.max(1));
+        Self::new(port, depth)?.with_shared_receives(depth / 2)
+    }
+
     /// Gives it a shared receive queue of `depth`, for queue pairs that have no receives of their own.
     pub fn with_shared_receives(mut self, depth: usize) -> Result<Self> {
         let shared = SharedReceiveQueue::new(&self.domain, depth)?;

@@ -1,11 +1,13 @@
 //! Settings for listening and connecting.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use slipring_channel::{Config, Error, Options, Tuning};
+use slipring_channel::{Config, Error, Options, Policies, Tuning};
 use tokio::net::ToSocketAddrs;
 
+use crate::policy::Policy;
 use crate::{Key, Listener, Stream, Transport};
 
 /// Listens and connects with settings other than the defaults.
@@ -48,6 +50,7 @@ pub struct Builder {
     memory_budget: Option<usize>,
     max_message_bytes: Option<usize>,
     spin: Option<Duration>,
+    policies: Policies,
     pub(crate) plain_tcp: bool,
 }
 
@@ -125,6 +128,25 @@ impl Builder {
         Self { spin: Some(spin), ..self }
     }
 
+    /// Gives each stream the policy that `make` returns for its peer, in place of the host's, and its remote memory
+    /// another. Plain TCP streams have none. Set it once and clone the builder, so that streams can share buffers.
+    ///
+    /// ```
+    /// use slipring::policy::{Account, Rule};
+    ///
+    /// let mut rule = Rule::default();
+    /// rule.rate = Some("200Mbit".parse()?);
+    /// let backups = Account::fixed(rule);
+    /// let builder = slipring::Builder::new().policy(move |peer| backups.gate(peer));
+    /// # Ok::<(), slipring::policy::Error>(())
+    /// ```
+    pub fn policy<P: Policy + 'static>(
+        self,
+        make: impl Fn(IpAddr) -> P + Send + Sync + 'static,
+    ) -> Self {
+        Self { policies: Policies::new(make), ..self }
+    }
+
     /// Also talks to peers that do not have Slipring. [`Stream::is_plain`] tells which those are, and
     /// **no key guards them**. Default off.
     ///
@@ -165,7 +187,8 @@ impl Builder {
             let verbs = set(verbs, self.device.as_ref(), |verbs, name| verbs.device(name));
             set(verbs, self.traffic_class, |verbs, class| verbs.traffic_class(class))
         });
-        let options = set(options, self.transport, Options::transport);
+        let options =
+            set(options.policies(self.policies.clone()), self.transport, Options::transport);
         let options = set(options, self.rails, Options::rails);
         let options = set(options, self.queue_pairs, Options::queue_pairs);
         let options = set(options, self.key.clone(), Options::key);

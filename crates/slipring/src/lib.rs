@@ -28,6 +28,7 @@
 //! | Whole messages, filled and read in place | [`Stream::into_messages`] |
 //! | Calls and replies | [`rpc`] |
 //! | Reading and writing a peer's memory | [`remote`] |
+//! | Rate limits and pacing of your own | [`policy`] |
 //! | hyper's clients | `Connector`, with the feature `hyper` |
 //! | axum | `axum::serve(listener, app)`, with the feature `axum` |
 //! | gRPC | the module `tonic`, with that feature |
@@ -59,7 +60,7 @@ pub use bytes::Bytes;
 pub use hyper::Connector;
 pub use listener::Listener;
 pub use messages::{MessageReceiver, MessageSender};
-pub use slipring_channel::{Buffer, Key, PathStatus, Transport, View, control};
+pub use slipring_channel::{Buffer, Key, PathStatus, Transport, View, control, policy};
 pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReuniteError, Stream};
 
 /// The user's code runs under these locks only where its panic leaves nothing half done.

@@ -37,6 +37,8 @@ enum Part {
     Remote,
     /// Reordering, LEFT's experiment, and two rails on the simulator and between guests.
     Rails,
+    /// What a policy and the broker cost, and CoRD's experiments. Some are always in a guest.
+    Policy,
     /// The far file system and paging, always in a guest.
     Far,
 }
@@ -81,6 +83,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     if wanted(Part::Rails) {
         rails(arguments.rounds.div_ceil(3))?;
+    }
+    if wanted(Part::Policy) {
+        crate::policy::bench(arguments.rounds)?;
     }
     if wanted(Part::Far) {
         crate::far::bench()?;

@@ -15,7 +15,7 @@ const CM: &str = "rdma_(create_event_channel|destroy_event_channel|create_id|des
 
 /// Flags and constants that no signature mentions.
 const EXTRA: &str = "ibv_(access_flags|qp_attr_mask|srq_attr_mask|send_flags|wc_flags|gid_type|\
-    device_cap_flags|port_attr)|ib_uverbs_query_port_flags|IBV_LINK_LAYER_.*|RDMA_OPTION_ID.*";
+    device_cap_flags|port_attr|qp_ex)|ib_uverbs_query_port_flags|IBV_LINK_LAYER_.*|RDMA_OPTION_ID.*";
 
 fn builder() -> Builder {
     Builder::default()

@@ -31,6 +31,11 @@ pub(crate) struct Guests {
 impl Guests {
     /// Runs a bash script in every guest, and shows what it prints. All must succeed.
     pub(crate) fn run(self, script: &str) -> Result<()> {
+        self.read(script).map(drop)
+    }
+
+    /// The same, and returns what they print.
+    pub(crate) fn read(self, script: &str) -> Result<String> {
         packages::require(&[packages::GUESTS])?;
         let (kernel, scratch) = (Kernel::fetch()?, tempfile::tempdir()?);
         let job = format!("{}cd {}\n{script}\n", include_str!("prologue.sh"), quote(root()));
@@ -47,7 +52,10 @@ impl Guests {
                 }
                 watchers.push(scope.spawn(move || self.watch(guest, qemu)));
             }
-            watchers.into_iter().try_for_each(|watcher| watcher.join().expect("a watcher panicked"))
+            watchers
+                .into_iter()
+                .map(|watcher| watcher.join().expect("a watcher panicked"))
+                .collect()
         })
     }
 
@@ -76,14 +84,15 @@ impl Guests {
     }
 
     /// Relays a guest's console until it powers off.
-    fn watch(self, guest: u8, mut qemu: Child) -> Result<()> {
+    fn watch(self, guest: u8, mut qemu: Child) -> Result<String> {
         let prefix = if self.count > 1 { format!("[guest {guest}] ") } else { String::new() };
-        let mut status = None;
+        let (mut status, mut output) = (None, String::new());
         for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
             let (text, end) = line.split_once("@status ").unwrap_or((&line, ""));
             if status.is_none() && (end.is_empty() || !text.is_empty()) {
                 println!("{prefix}{text}");
+                output.extend([text, "\n"]);
             }
             status = status.or(end.parse::<u8>().ok());
         }
@@ -92,7 +101,7 @@ impl Guests {
             format!("guest {guest} crashed, or did not finish in {} seconds", self.seconds)
         })?;
         ensure!(status == 0, "the command failed in guest {guest} with status {status}");
-        Ok(())
+        Ok(output)
     }
 }
 

@@ -56,6 +56,7 @@ impl Connection {
     #[inline]
     fn transmit(&mut self, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
+        self.pass_policy(self.outbox.end(), hub)?;
         let passes = self.filter.is_none() || self.pass_filter(hub);
         let wanted = self.wanted_route();
         if wanted != self.route {
@@ -85,7 +86,7 @@ impl Connection {
         } else if !self.paths.is_empty() {
             self.transmit_rdma(sends, due && fast_acks, hub);
         }
-        let data = route == Some(Route::Socket) && self.outbox.unsent_bytes() > 0;
+        let data = route == Some(Route::Socket) && self.outbox.has_ready();
         if data
             || due && !fast_acks
             || self.socket.as_ref().is_some_and(|socket| socket.congested || socket.watches_room)

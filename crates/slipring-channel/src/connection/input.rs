@@ -125,6 +125,7 @@ impl Connection {
                 let plain = index == 0 && self.sorter.is_none();
                 lane.complete(token, plain.then_some(inbox), hub.throttles.of(rail.site.port));
                 lane.doubted = false;
+                self.checkpoint.completed((index as u64, token), || hub.host.now());
                 Ok(())
             }
             Completion::Received { .. } if self.life.fate.is_some() => Ok(()),

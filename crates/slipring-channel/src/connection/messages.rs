@@ -108,6 +108,12 @@ impl Connection {
     }
 
     fn file_draft(&mut self, hub: &mut Hub) {
+        // A denial is given again when the channel next transmits.
+        if self.draft_in_ring
+            && !self.pass_policy(self.outbox.end() + self.draft.len() as u64, hub).unwrap_or(false)
+        {
+            self.withdraw_draft(hub);
+        }
         let (block, offset, len, messages) = self.draft.take();
         if let Some(lane) = self.shm.as_mut().filter(|_| self.draft_in_ring) {
             // The peer sees it first, and the books follow.
@@ -122,6 +128,19 @@ impl Connection {
             self.draft = Draft::default();
         }
         self.touch(hub);
+    }
+
+    /// Takes a draft that may not leave yet out of the shared ring. With no memory for that, it leaves.
+    #[cold]
+    fn withdraw_draft(&mut self, hub: &mut Hub) {
+        match hub.pool.take(self.draft.len()) {
+            Ok(block) => {
+                self.draft.move_to(block);
+                self.draft_in_ring = false;
+                self.mark_dirty(hub);
+            }
+            Err(_) => self.outbox.allowed = self.outbox.end() + self.draft.len() as u64,
+        }
     }
 
     /// Whether [`push_buffer`](Self::push_buffer) may be called for `len` bytes.

@@ -13,6 +13,7 @@ mod history;
 mod input;
 mod messages;
 mod paths;
+mod policing;
 mod standby;
 mod striping;
 
@@ -25,6 +26,7 @@ use filter::Filter;
 use history::History;
 pub(crate) use paths::Beside;
 use paths::{Path, Upgrade};
+use slipring_fabric::Checkpoint;
 use standby::{Resume, Tie};
 
 use crate::control::{Selector, meters};
@@ -117,6 +119,10 @@ pub(crate) struct Connection {
     shown: Option<Transport>,
     moves: u64,
     filter: Option<Box<Filter>>,
+    /// A companion has no policy. What it carries for remote memory has met its link's.
+    checkpoint: Checkpoint,
+    /// When to ask the policy again.
+    held_until: Option<Instant>,
     history: History,
 
     peer: PeerId,
@@ -156,6 +162,8 @@ impl Connection {
             shown: None,
             moves: 0,
             filter: None,
+            checkpoint: Checkpoint::default(),
+            held_until: None,
             history: History::default(),
             peer: PeerId::default(),
             tie: Tie::default(),
@@ -385,11 +393,14 @@ impl Connection {
             self.stir(hub);
         }
         let held_until = self.filter.as_ref().and_then(|filter| filter.held).map(|held| held.0);
-        if held_until.is_some_and(|time| time <= hub.now) {
+        if self.held_until.take_if(|time| *time <= hub.now).is_some()
+            || held_until.is_some_and(|time| time <= hub.now)
+        {
             self.mark_dirty(hub);
         }
         let due = [
             held_until.filter(|&time| time > hub.now),
+            self.held_until,
             self.life.deadline,
             self.review_at,
             self.kin.stir_at,

@@ -113,6 +113,8 @@ impl Connection {
         (self.tie.incarnation, self.tie.reason) =
             (standby.peer_incarnation, std::mem::take(&mut standby.reason));
         self.peer = hub.join_peer(standby.peer_incarnation, self.id);
+        self.checkpoint = self.new_checkpoint(hub)?;
+        self.check_policy(hub)?;
         self.tcp_allowed = standby.tcp;
         self.held[0] &= standby.tcp;
         self.upgrade = standby.rdma.then(Box::default);

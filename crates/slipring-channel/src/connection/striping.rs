@@ -49,9 +49,13 @@ impl Connection {
             let load =
                 Load { cargo, acks, inbox: &mut self.inbox, window_bytes: hub.window_bytes() };
             let rail = &mut hub.rails[lane.seat.rail];
+            let launched = lane.launched();
             if let Err(error) = lane.transmit(load, rail, hub.throttles.of(rail.site.port)) {
                 self.lose_rdma(index, &error.to_string(), hub);
                 continue;
+            }
+            if lane.launched() > launched {
+                self.checkpoint.posted((index as u64, lane.launched() - 1), || hub.host.now());
             }
             if lane.is_backlogged() && !std::mem::replace(&mut self.marks.backlogged, true) {
                 hub.backlogged.push(self.id);

@@ -216,6 +216,7 @@ impl Core {
             Vec::from_iter(self.hub.peers.keys())
                 .into_iter()
                 .for_each(|peer| self.watch_peer(peer, elapsed));
+            self.end_denied_channels();
             self.section("giving memory back", Self::trim);
             self.hub.throttles.each().for_each(Throttle::tick);
             self.keep_ports_current();
@@ -255,6 +256,17 @@ impl Core {
             let channel = later.chain(&peer.channels).next().copied().unwrap_or_default();
             peer.probed = (channel, Duration::ZERO);
             self.visit(channel, Connection::probe);
+        }
+    }
+
+    fn end_denied_channels(&mut self) {
+        let living =
+            self.channels.iter_mut().filter(|(_, connection)| connection.check_alive().is_ok());
+        let denied = living.filter_map(|(channel, connection)| {
+            Some((channel, connection.check_policy(&self.hub).err()?))
+        });
+        for (channel, cause) in Vec::from_iter(denied) {
+            self.visit(channel, |connection, hub| connection.fail(cause, hub));
         }
     }
 

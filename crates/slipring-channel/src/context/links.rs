@@ -29,11 +29,12 @@ impl Core {
     fn make_link(&mut self, channel: Channel) -> Result<()> {
         let hub = &mut self.hub;
         let incarnation = hub.host.random()?;
+        let checkpoint = self.channels[channel].new_checkpoint(hub)?;
         let id = self.channels.insert_with_key(|id| Connection::new(id, 0));
         self.channels[id] = self.channels[channel]
             .make_companion(id, hub)
             .inspect_err(|_| _ = self.channels.remove(id))?;
-        self.links.insert(channel, Box::new(Link::new(channel, id, incarnation)));
+        self.links.insert(channel, Box::new(Link::new(channel, id, incarnation, checkpoint)));
         self.stir(channel);
         Ok(())
     }

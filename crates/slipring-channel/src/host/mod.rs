@@ -59,6 +59,10 @@ pub(crate) enum Alarm {
 pub(crate) trait Host: Debug + Send + Sync {
     fn now(&self) -> Instant;
 
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
     fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm>;
 
     /// A number for a name, or to seed jitter.

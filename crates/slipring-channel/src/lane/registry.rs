@@ -60,8 +60,9 @@ impl Registry {
         slab: &Arc<Slab>,
         charge: Charge,
     ) -> Result<()> {
-        let access = Access::REMOTE_READ
-            | if slab.for_peers { Access::REMOTE_WRITE } else { Access::empty() };
+        let mut access = Access::empty();
+        access.set(Access::REMOTE_READ, domain.capabilities().remote_reads);
+        access.set(Access::REMOTE_WRITE, slab.for_peers);
         let region =
             domain.register(slab.memory.clone(), access).inspect_err(|_| self.refused = true)?;
         self.entries

@@ -200,6 +200,7 @@ mod tests {
             (principal.for_companion().unwrap(), Block::whole(Memory::new(8 << 20).unwrap(), None));
         let mut senders = [principal, companion].map(|lane| (lane, Outbox::default()));
         senders.iter_mut().for_each(|(_, outbox)| outbox.push(&block, 0, block.len(), 1));
+        senders.iter_mut().for_each(|(_, outbox)| outbox.allowed = u64::MAX);
         while senders[0].1.unsent_bytes() > 0 {
             senders.iter_mut().for_each(|(lane, outbox)| lane.transmit(|| None, Some(outbox)));
             recv(&far, &mut vec![0; 64 << 10][..], RecvFlags::empty()).unwrap();

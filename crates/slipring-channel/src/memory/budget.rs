@@ -51,6 +51,8 @@ pub(crate) struct Budget {
     meters: Meters,
     mapped_limit: usize,
     locked_limit: usize,
+    /// The caches must be memory that a broker can register.
+    pub(crate) lends: bool,
 }
 
 impl Budget {
@@ -59,7 +61,7 @@ impl Budget {
         let lockable = memlock.map_or(usize::MAX, |limit| limit / 4 * 3);
         let locked_limit = bytes.min(lockable);
         meters.most_locked.fetch_max(locked_limit, Relaxed);
-        Self { meters, mapped_limit: bytes, locked_limit }
+        Self { meters, mapped_limit: bytes, locked_limit, lends: false }
     }
 
     /// This process's limit on locked memory, if one binds it.

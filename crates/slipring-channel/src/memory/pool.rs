@@ -73,7 +73,9 @@ impl Pool {
     /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
     pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
         let charge = Some(self.budget.map_anyway(bytes));
-        Ok(Slab::new(Memory::guarded(bytes)?, class_of(len), charge, self.for_peers))
+        let memory =
+            if self.budget.lends { Memory::lendable(bytes) } else { Memory::guarded(bytes) };
+        Ok(Slab::new(memory?, class_of(len), charge, self.for_peers))
     }
 
     /// Keeps a new region, and gives its first block.

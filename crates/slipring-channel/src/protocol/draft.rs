@@ -63,6 +63,18 @@ impl Draft {
         self.messages > 0
     }
 
+    /// The bytes of its messages, with their headers.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.at - self.start
+    }
+
+    /// Copies a closed segment to the start of `block`.
+    pub(crate) fn move_to(&mut self, block: Block) {
+        block.write_view(0, self.block().view(self.start, self.len()));
+        (self.block, self.start, self.at) = (Some(block), 0, self.len());
+    }
+
     /// A closed segment's block, offset, length and number of messages.
     #[inline]
     pub(crate) fn take(&mut self) -> (&Block, usize, usize, u64) {

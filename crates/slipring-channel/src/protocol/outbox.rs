@@ -29,7 +29,7 @@ impl Segment {
     }
 }
 
-/// The unsent rest of a segment, or of a stripe.
+/// What may be sent of a segment, or of a stripe.
 #[derive(Debug)]
 pub(crate) struct Piece<'a> {
     pub(crate) block: &'a Block,
@@ -48,6 +48,8 @@ pub(crate) struct Outbox {
     /// The highest that the cursor has been.
     furthest: u64,
     end: u64,
+    /// The policy has let it go this far.
+    pub(crate) allowed: u64,
     acks: Acks,
     messages: u64,
     acknowledged: u64,
@@ -79,6 +81,12 @@ impl Outbox {
     #[inline]
     pub(crate) fn unsent_bytes(&self) -> u64 {
         self.end - self.cursor
+    }
+
+    /// Whether anything may be sent now.
+    #[inline]
+    pub(crate) fn has_ready(&self) -> bool {
+        self.cursor < self.allowed.min(self.end)
     }
 
     pub(crate) fn unacknowledged_bytes(&self) -> u64 {
@@ -128,7 +136,12 @@ impl Outbox {
     /// What to send next.
     #[inline]
     pub(crate) fn peek(&self) -> Option<Piece<'_>> {
-        self.segments.get(self.index)?.piece(self.cursor)
+        let mut piece =
+            self.segments.get(self.index).filter(|_| self.has_ready())?.piece(self.cursor)?;
+        if self.allowed < piece.part.end() {
+            (piece.part.len, piece.whole) = ((self.allowed - self.cursor) as usize, false);
+        }
+        Some(piece)
     }
 
     /// Where the segment starts that holds `position`, and its rest from there.

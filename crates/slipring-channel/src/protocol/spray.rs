@@ -123,10 +123,10 @@ impl Spray {
             .filter(|(_, hand)| hand.has_unsent())
             .fold(0_u64, |set, (index, _)| set | 1 << index);
         while self.backlog() < most_bytes.max(STEP_BYTES)
-            && let Some(Part { position, rest, .. }) = outbox.peek().map(|piece| piece.part)
+            && let Some(Part { position, len: ready, .. }) = outbox.peek().map(|piece| piece.part)
         {
             let (len, may_grow) = (
-                rest.div_ceil(rest.div_ceil(FRAGMENT_BYTES)),
+                ready.div_ceil(ready.div_ceil(FRAGMENT_BYTES)),
                 outbox.unsent_bytes() < SHORT_BYTES as u64,
             );
             let index =

@@ -46,7 +46,6 @@ struct Listener {
 #[derive(Debug)]
 struct World {
     network: Network,
-    epoch: Instant,
     listeners: Mutex<BTreeMap<SocketAddr, Listener>>,
     balancers: Mutex<BTreeMap<SocketAddr, Vec<SocketAddr>>>,
     relays: Mutex<Vec<Relay>>,
@@ -54,7 +53,7 @@ struct World {
 
 impl World {
     fn now(&self) -> Instant {
-        self.epoch + self.network.now()
+        self.network.instant()
     }
 
     fn below(&self, bound: usize) -> usize {
@@ -76,7 +75,7 @@ impl Simulation {
         network.set_manual(true);
         network.set_switch(Switch::default());
         let (listeners, balancers, relays) = Default::default();
-        let world = World { network, epoch: Instant::now(), listeners, balancers, relays };
+        let world = World { network, listeners, balancers, relays };
         Self { world: Arc::new(world), processes: Mutex::default() }
     }
 

@@ -214,6 +214,10 @@ impl Host for Simulated {
         self.world.now()
     }
 
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
     fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm> {
         let alarm = Arc::<Mutex<_>>::default();
         lock(&self.state).alarms.push((alarm.clone(), Arc::downgrade(mailbox)));

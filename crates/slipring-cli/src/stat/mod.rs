@@ -1,6 +1,7 @@
 //! `slipring stat`: the channels of every Slipring process on the host.
 
 mod render;
+mod traffic;
 
 use std::io::{ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use slipring_channel::control::{self, ChannelReport, Process, Report};
+use traffic::Traffic;
 
 pub(crate) const EXAMPLES: &str = "\
 It shows your own processes, or everyone's to root. It exits with 3 if something looks wrong.
@@ -55,6 +57,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 struct Sample {
     processes: Vec<Seen>,
     unanswered: Vec<Unanswered>,
+    traffic: Traffic,
 }
 
 #[derive(Debug, Serialize)]
@@ -153,12 +156,15 @@ impl Sample {
 
 impl Arguments {
     fn sample(&self, before: &Sample) -> Result<Sample> {
+        let traffic = Traffic::take(self.pid, &before.traffic);
         let processes = match self.pid {
+            // One that has only rings, or is under `slipring run`, has no control socket.
+            Some(pid) if !traffic.processes.is_empty() => Vec::from_iter(Process::find(pid)),
             Some(pid) => vec![Process::find(pid)?],
             None if self.containers => Process::list_everywhere().context("listing processes")?,
             None => Process::list().context("listing processes")?,
         };
-        let sample = Sample::take(&processes, before);
+        let sample = Sample { traffic, ..Sample::take(&processes, before) };
         match sample.unanswered.first() {
             Some(one) if self.pid.is_some() && one.refused => {
                 anyhow::bail!("process {}: {}", one.pid, one.error)
@@ -171,8 +177,9 @@ impl Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode> {
     let (mut sample, mut output) = (arguments.sample(&Sample::default())?, std::io::stdout());
     loop {
-        // Without a channel there is no rate to wait for.
-        if arguments.watch || sample.processes.iter().any(|seen| seen.channels().next().is_some()) {
+        let has_rates = !sample.traffic.processes.is_empty()
+            || sample.processes.iter().any(|seen| seen.channels().next().is_some());
+        if arguments.watch || has_rates {
             std::thread::sleep(arguments.interval);
             sample = arguments.sample(&sample)?;
         }

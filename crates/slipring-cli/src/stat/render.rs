@@ -26,13 +26,14 @@ pub(super) fn sample(sample: &Sample, log: bool) -> String {
     parts.extend(
         sample.unanswered.iter().map(|one| format!("process {}: {}\n", one.pid, plain(&one.error))),
     );
+    parts.extend((!sample.traffic.processes.is_empty()).then(|| sample.traffic.render()));
     if parts.is_empty() {
         return "No Slipring process is here. As root, --containers looks further.\n".into();
     }
     parts.join("\n")
 }
 
-fn bytes(count: f64) -> String {
+pub(super) fn bytes(count: f64) -> String {
     let units = [(1u64 << 40, "T"), (1 << 30, "G"), (1 << 20, "M"), (1 << 10, "K")];
     let unit = units.into_iter().find(|&(scale, _)| count >= scale as f64);
     unit.map_or(format!("{count:.0}"), |(scale, unit)| format!("{:.1}{unit}", count / scale as f64))

@@ -31,7 +31,8 @@ impl<P: Provider> End<P> {
 
     /// Registers new memory that holds `bytes`.
     pub fn region(&mut self, bytes: &[u8], access: Access) -> Region {
-        let memory = Memory::new(bytes.len()).unwrap();
+        let lends = self.domain.capabilities().relayed;
+        let memory = if lends { Memory::lendable } else { Memory::new }(bytes.len()).unwrap();
         memory.write(0, bytes);
         self.domain.register(memory, access).unwrap()
     }

@@ -105,6 +105,11 @@ pub fn armed_descriptor_wakes_for_a_message<P: Provider>(connect: &impl Fn() -> 
     let inbox = pair.far.region(&[0; 8], Access::LOCAL_WRITE);
     for round in 0..20 {
         pair.far.domain.post_receive(pair.far.queue, inbox.local(0, 8), 0).unwrap();
+        if pair.far.domain.capabilities().relayed {
+            pair.far.post(&[probe().signaled(0)]);
+            pair.poll_until(|pair| pair.far.events.len() > round);
+            pair.far.events.pop();
+        }
         // Odd rounds send between the last empty poll and arming, and nothing follows.
         let early = round % 2 == 1;
         if early {

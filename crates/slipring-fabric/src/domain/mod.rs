@@ -14,11 +14,11 @@ use ledger::{Entry, Ledger};
 pub use regions::Region;
 use regions::Regions;
 use slab::Slab;
-use slotmap::SecondaryMap;
+use slotmap::{Key, SecondaryMap};
 
 use crate::{
-    Access, Batch, Capabilities, Depths, Error, Event, Local, Memory, Owner, Placement, Policy,
-    Provider, QueueId, RegionId, Result, Verdict, Work,
+    Access, Batch, Capabilities, Checkpoint, Depths, Error, Event, Local, Memory, Owner, Placement,
+    Policy, Provider, QueueId, RegionId, Result, Verdict, Work,
 };
 
 /// The provider's token is a sequence number, with this bit set for a receive: a failed
@@ -75,7 +75,7 @@ pub struct Domain<P> {
     /// What is being posted, and for each its entry and whether it ends one of the caller's requests.
     chain: Vec<Work>,
     entries: Vec<(Entry, bool)>,
-    policy: Option<Box<dyn Policy>>,
+    checkpoint: Checkpoint,
     held_until: Option<Instant>,
     counters: Counters,
 }
@@ -95,7 +95,7 @@ impl<P: Provider> Domain<P> {
             abandoned: 0,
             chain: Vec::with_capacity(MAX_CHAIN),
             entries: Vec::with_capacity(MAX_CHAIN),
-            policy: None,
+            checkpoint: Checkpoint::default(),
             held_until: None,
             counters: Counters::default(),
         }
@@ -124,7 +124,12 @@ impl<P: Provider> Domain<P> {
 
     /// Makes `policy` the judge of all later traffic.
     pub fn set_policy(&mut self, policy: impl Policy + 'static) {
-        self.policy = Some(Box::new(policy));
+        self.replace_policy(Some(Box::new(policy)));
+    }
+
+    /// The same for one that is boxed. With none, everything passes.
+    pub fn replace_policy(&mut self, policy: Option<Box<dyn Policy>>) {
+        (self.checkpoint, self.held_until) = (Checkpoint::new(policy), None);
     }
 
     /// When to offer again the traffic that the policy last held back.
@@ -139,6 +144,9 @@ impl<P: Provider> Domain<P> {
         Error::check_range("a region's length", memory.len(), 1..=limit)?;
         if access.writes() && !memory.is_writable() {
             return Err(Error::Invalid("read-only memory cannot be registered for writing"));
+        }
+        if access.contains(Access::REMOTE_READ) && !self.capabilities().remote_reads {
+            return Err(Error::Invalid("this provider does not let peers READ"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
         let (id, remote) = self.provider.register(&memory, access)?;
@@ -235,14 +243,13 @@ impl<P: Provider> Domain<P> {
 
     /// Asks the policy whether `bytes` in shared memory may be published now.
     #[inline]
-    pub fn may_publish(&mut self, queue: QueueId, bytes: usize) -> Result<bool> {
-        self.ask_policy(Batch { queue, requests: 0, bytes })
+    pub fn may_publish(&mut self, bytes: usize) -> Result<bool> {
+        self.ask_policy(Batch::new(0, bytes))
     }
 
     #[inline]
     fn ask_policy(&mut self, batch: Batch) -> Result<bool> {
-        let Some(policy) = &mut self.policy else { return Ok(true) };
-        self.held_until = match policy.admit(batch) {
+        self.held_until = match self.checkpoint.admit(batch.at(self.provider.virtual_time())) {
             Verdict::Allow => None,
             Verdict::NotBefore(time) => Some(time),
             Verdict::Deny => return Err(Error::Denied),
@@ -264,6 +271,9 @@ impl<P: Provider> Domain<P> {
 
     /// Books a provider's event, and returns the caller's version of it, if it has one.
     fn settle(&mut self, mut event: Event) -> Option<Event> {
+        if let Event::Completed { queue, token } = event {
+            self.checkpoint.completed((queue.data().as_ffi(), token), || now(&self.provider));
+        }
         let mut state = self.queues.get_mut(event.queue());
         let (token, cause) = match &mut event {
             Event::Completed { token, .. } | Event::Received { token, .. } => (Some(token), None),
@@ -336,6 +346,10 @@ impl<P: Provider> Domain<P> {
         let promised = self.sends_in_flight + self.receives_in_flight + self.abandoned;
         self.capabilities().completion_depth - promised
     }
+}
+
+fn now(provider: &impl Provider) -> Instant {
+    provider.virtual_time().unwrap_or_else(Instant::now)
 }
 
 impl<P: Provider> AsFd for Domain<P> {

@@ -1,7 +1,9 @@
 //! Turning the caller's requests into one chain for the provider.
 
+use slotmap::Key;
+
 use super::ledger::Entry;
-use super::{Domain, MAX_CHAIN};
+use super::{Domain, MAX_CHAIN, now};
 use crate::{Batch, Error, Failure, Local, Op, Provider, QueueId, Refused, Result, Work};
 
 /// No packet is limited to less than this.
@@ -23,7 +25,7 @@ impl<P: Provider> Domain<P> {
             self.regions.check_work(work, self.provider.capabilities())?;
         }
         let bytes = works.iter().map(Work::byte_count).sum();
-        if works.is_empty() || !self.ask_policy(Batch { queue, requests: works.len(), bytes })? {
+        if works.is_empty() || !self.ask_policy(Batch::new(works.len(), bytes))? {
             return Ok(0);
         }
 
@@ -37,6 +39,9 @@ impl<P: Provider> Domain<P> {
             self.regions.hold(entry.region);
             state.sends.push(*entry);
             state.unsignaled = if posted.signaled { 0 } else { state.unsignaled + 1 };
+        }
+        if let Some(last) = self.chain[..accepted].last().filter(|last| last.signaled) {
+            self.checkpoint.posted((queue.data().as_ffi(), last.token), || now(&self.provider));
         }
         self.sends_in_flight += accepted;
         self.counters.requests += accepted as u64;

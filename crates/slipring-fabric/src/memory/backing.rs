@@ -15,6 +15,10 @@ pub(super) enum Backing {
     Mapped {
         _pages: Mapping,
     },
+    Lendable {
+        pages: Mapping,
+        file: OwnedFd,
+    },
     Foreign {
         _owner: Foreign,
     },

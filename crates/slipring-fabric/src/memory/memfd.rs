@@ -14,21 +14,27 @@ use crate::{Error, Result};
 const SEALS: SealFlags =
     SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::FUTURE_WRITE).union(SealFlags::SEAL);
 
-pub(super) fn create(len: usize, placement: Placement) -> Result<(Mapping, OwnedFd)> {
+pub(super) fn create(name: &str, len: usize, placement: Placement) -> Result<(Mapping, OwnedFd)> {
     if placement.wants_huge_pages(len) {
         let flags = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
-        if let Ok(made) = create_with(len.next_multiple_of(HUGE_PAGE), flags, placement) {
+        if let Ok(made) =
+            create_with(name, len.next_multiple_of(HUGE_PAGE), (flags, SEALS), placement)
+        {
             return Ok(made);
         }
     }
-    create_with(len, MemfdFlags::empty(), placement)
+    create_with(name, len, (MemfdFlags::empty(), SEALS), placement)
 }
 
-fn create_with(len: usize, flags: MemfdFlags, placement: Placement) -> Result<(Mapping, OwnedFd)> {
+pub(super) fn create_with(
+    name: &str,
+    len: usize,
+    (flags, seals): (MemfdFlags, SealFlags),
+    placement: Placement,
+) -> Result<(Mapping, OwnedFd)> {
     let reserve = |e| Error::os("reserve shared memory", e);
-    let file =
-        fs::memfd_create("slipring", flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-            .map_err(|e| Error::os("create shared memory", e))?;
+    let file = fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .map_err(|e| Error::os("create shared memory", e))?;
     fs::ftruncate(&file, len as u64).map_err(reserve)?;
     let mapping = Mapping::of_file(file.as_fd(), len, READ_WRITE)?;
     mapping.bind(placement)?;
@@ -39,7 +45,7 @@ fn create_with(len: usize, flags: MemfdFlags, placement: Placement) -> Result<(M
     // On any kernel, a full backing store is an error here and not a SIGBUS later.
     retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))
         .map_err(reserve)?;
-    fs::fcntl_add_seals(&file, SEALS).map_err(|e| Error::os("seal shared memory", e))?;
+    fs::fcntl_add_seals(&file, seals).map_err(|e| Error::os("seal shared memory", e))?;
     Ok((mapping, file))
 }
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod backing;
+mod lending;
 mod mapping;
 mod memfd;
 mod ordering;
@@ -88,8 +89,13 @@ impl Memory {
     ///
     /// The memory has no name and is reserved in full. Only this mapping can ever write it.
     pub fn shared(len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
+        Self::shared_as("slipring", len, placement)
+    }
+
+    /// Like [`shared`](Self::shared), for a descriptor that `/proc` shows as `memfd:NAME`.
+    pub fn shared_as(name: &str, len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
         check_len(len)?;
-        let (mapping, file) = memfd::create(len, placement)?;
+        let (mapping, file) = memfd::create(name, len, placement)?;
         Ok((Self::over(mapping, len, true), file))
     }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, GidEntry, GidHints, GidKind, Path, choose_gid};
@@ -343,6 +344,10 @@ impl Provider for Adapter {
         }
         world.serve_sleepers();
         Ok(())
+    }
+
+    fn virtual_time(&self) -> Option<Instant> {
+        Some(self.network.instant())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -47,7 +47,7 @@ mod switch;
 mod world;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use adapter::{Adapter, QueueMaker};
 pub use profile::{Fault, Kind, Profile};
@@ -71,12 +71,15 @@ pub struct Census {
 /// By default polling and arming an adapter move the network on, so ordinary code runs unchanged,
 /// on any number of threads.
 #[derive(Debug, Clone)]
-pub struct Network(Arc<Mutex<World>>);
+pub struct Network {
+    world: Arc<Mutex<World>>,
+    epoch: Instant,
+}
 
 impl Network {
     /// An empty network whose every choice follows from `seed`.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(World::new(seed))))
+        Self { world: Arc::new(Mutex::new(World::new(seed))), epoch: Instant::now() }
     }
 
     /// Adds an adapter.
@@ -128,6 +131,11 @@ impl Network {
         self.world().now
     }
 
+    /// The virtual time, as a policy sees it.
+    pub fn instant(&self) -> Instant {
+        self.epoch + self.now()
+    }
+
     /// Lets virtual time pass.
     pub fn advance(&self, time: Duration) {
         self.world().now += time;
@@ -158,6 +166,6 @@ impl Network {
 
     fn world(&self) -> MutexGuard<'_, World> {
         // A test that has panicked still drops its adapters.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.world.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -39,7 +39,7 @@ macro_rules! function_table {
 }
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
-mod generated {
+pub(crate) mod generated {
     use libc::{pthread_cond_t, pthread_mutex_t};
     use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
     include!("generated.rs");

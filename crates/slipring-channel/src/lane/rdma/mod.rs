@@ -240,8 +240,14 @@ impl RdmaLane {
         !self.flights.is_empty()
     }
 
+    /// How many requests it has ever started.
+    #[inline]
+    pub(crate) fn launched(&self) -> u64 {
+        self.retired + self.flights.len() as u64
+    }
+
     fn launch(&mut self, op: Op, local: Option<Local>, flight: Flight) {
-        let token = self.retired + self.flights.len() as u64;
+        let token = self.launched();
         // Slots come back in several steps, so that the queue never runs dry.
         self.unposted.push(Work { token, signaled: token % 4 == 3, ..Work::new(op, local) });
         self.flights.push_back(flight);

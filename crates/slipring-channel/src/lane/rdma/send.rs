@@ -24,7 +24,7 @@ pub(crate) enum Cargo<'a> {
 impl Cargo<'_> {
     fn has_unsent(&self) -> bool {
         match self {
-            Self::Stream(outbox) => outbox.unsent_bytes() > 0,
+            Self::Stream(outbox) => outbox.has_ready(),
             Self::Stripes(hand) => hand.has_unsent(),
         }
     }
@@ -170,11 +170,14 @@ impl RdmaLane {
         rail: &mut Rail,
         throttle: &mut Throttle,
     ) -> Option<usize> {
-        let Piece { block, offset, mut part, whole } = *piece;
-        let exposed = rail.expose(block);
+        let Piece { block, offset, mut part, mut whole } = *piece;
+        let (exposed, caps) = (rail.expose(block), rail.domain.capabilities());
+        let (longest, readable) = (FRAGMENT_BYTES.min(caps.max_message_bytes), caps.remote_reads);
+        if !readable && part.len > longest {
+            (part.len, whole) = (longest, false);
+        }
         // Part of a segment would be copied out of the ring, where a READ puts it in place.
-        let short = part.len <= FRAGMENT_BYTES.min(rail.domain.capabilities().max_message_bytes);
-        if exposed && short && (whole || ordinal.is_none()) {
+        if exposed && part.len <= longest && (whole || ordinal.is_none() || !readable) {
             self.note_backlog();
             // A full ring means a slow reader. What the window allows must still reach it.
             if let Ring::Lent(ring, space) = &self.ring
@@ -196,6 +199,9 @@ impl RdmaLane {
             }
         }
 
+        if !readable {
+            return Some(inline(packet, piece));
+        }
         let copies = || self.announced.iter().filter(|(_, copy)| copy.is_some()).count();
         if self.announced.len() == MAX_ANNOUNCED || !exposed && copies() == MAX_COPIES {
             return None;

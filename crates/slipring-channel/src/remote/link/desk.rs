@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::mapping::Maps;
+use super::toll::Toll;
 use crate::connection::Beside;
 use crate::remote::queue::Piece;
 use crate::remote::wire::{MAX_TEXT_BYTES, Message, Order};
@@ -47,6 +48,7 @@ pub(crate) struct Desk {
     pub(crate) reports_news: bool,
     pub(super) has_fresh_news: bool,
     pub(super) maps: Maps,
+    pub(super) toll: Toll,
     pub(super) stats: Stats,
     /// Some work was left for later, and no event will call for it.
     pub(super) again_at: Option<Instant>,
@@ -55,7 +57,7 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(super) fn new(channel: Channel) -> Self {
+    pub(super) fn new(channel: Channel, toll: Toll) -> Self {
         let (notes, news, maps, stats) = Default::default();
         Self {
             channel,
@@ -69,6 +71,7 @@ impl Desk {
             reports_news: false,
             has_fresh_news: false,
             maps,
+            toll,
             stats,
             again_at: None,
             fate: None,

@@ -56,7 +56,7 @@ impl Borrower {
             Path::Lane(index) => self.fill_lane(index, id, desk, hub),
             Path::Owner => {
                 let piece = self.next_piece(id, self.longest_without_adapter(&piece, desk), desk);
-                let Some(piece) = piece.filter(|piece| self.admits(piece, desk)) else {
+                let Some(piece) = piece.filter(|piece| self.admits(piece, desk, hub)) else {
                     return false;
                 };
                 self.start(&piece, desk);
@@ -149,8 +149,11 @@ impl Borrower {
             || piece.action.is_atomic() && self.grants[&piece.grant].atomics && has_atomics()
     }
 
-    pub(super) fn admits(&mut self, piece: &Piece, desk: &Desk) -> bool {
-        let in_flight = desk.stats.in_flight_bytes;
+    pub(super) fn admits(&mut self, piece: &Piece, desk: &mut Desk, hub: &Hub) -> bool {
+        self.has_room(piece, desk.stats.in_flight_bytes) && desk.toll.covers(piece.len, hub)
+    }
+
+    fn has_room(&mut self, piece: &Piece, in_flight: usize) -> bool {
         self.pieces_in_flight == 0
             || self.pieces_in_flight < MAX_PIECES
                 && match &mut self.admission {
@@ -166,6 +169,7 @@ impl Borrower {
         let job = &mut self.jobs[piece.ticket];
         (job.pieces, job.started) = (job.pieces + usize::from(cut), true);
         self.pieces_in_flight += 1;
+        desk.toll.spend(piece.len);
         desk.stats.in_flight_bytes += piece.len;
     }
 

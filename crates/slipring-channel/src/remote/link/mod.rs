@@ -18,6 +18,7 @@ mod mapping;
 mod owner;
 #[cfg(test)]
 mod tests;
+mod toll;
 
 use std::time::{Duration, Instant};
 
@@ -25,8 +26,9 @@ use borrower::Borrower;
 use desk::{Desk, Note};
 pub(crate) use line::{Loss, Role};
 use owner::Owner;
-use slipring_fabric::Event as Completion;
+use slipring_fabric::{Checkpoint, Event as Completion};
 use slipring_link::Prepared;
+use toll::Toll;
 
 use super::Stats;
 use super::wire::{HEADER, LaneId, Message, PIECE_BYTES};
@@ -52,8 +54,13 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(channel: Channel, companion: Channel, incarnation: u64) -> Self {
-        let mut desk = Desk::new(channel);
+    pub(crate) fn new(
+        channel: Channel,
+        companion: Channel,
+        incarnation: u64,
+        checkpoint: Checkpoint,
+    ) -> Self {
+        let mut desk = Desk::new(channel, Toll::new(checkpoint));
         desk.say(Message::Hello { incarnation });
         let (owner, borrower) = (Owner::new(incarnation), Borrower::default());
         Self { companion, desk, owner, borrower, stirred: false, closing: false, review_at: None }
@@ -75,6 +82,7 @@ impl Link {
         self.borrower.tend_lanes(adapter, &mut self.desk, hub);
         if !self.closing {
             self.borrower.dispatch(&mut self.desk, hub);
+            self.desk.toll.take_hold()?.into_iter().for_each(|time| self.desk.run_again(time));
         }
         if std::mem::take(&mut self.desk.doubts) {
             companion.doubt(hub);

@@ -119,9 +119,11 @@ impl Lane {
         let posted = domain.post(queue, &self.unposted)?;
         desk.stats.work_requests += domain.counters().requests - before;
         desk.stats.doorbells += u64::from(posted > 0);
-        self.unposted.drain(..posted);
+        if let Some(last) = self.unposted.drain(..posted).next_back().filter(|last| last.signaled) {
+            desk.toll.checkpoint.posted((self.line.id.index as u64, last.token), || hub.host.now());
+        }
         if !self.unposted.is_empty() {
-            desk.run_again(domain.held_until().unwrap_or(hub.now + CROWDED_PAUSE));
+            desk.run_again(hub.now + CROWDED_PAUSE);
         }
         Ok(())
     }
@@ -164,7 +166,7 @@ impl Borrower {
         while batch.bytes() < PIECE_BYTES
             && let Some(piece) = self.next_piece(id, longest, desk)
             && self.suits(index, &piece, hub)
-            && self.admits(&piece, desk)
+            && self.admits(&piece, desk, hub)
         {
             dearest = dearest.max(slots_for(piece.action, caps, desk));
             if !batch.add(
@@ -288,6 +290,7 @@ impl Borrower {
         };
         match completion {
             Completion::Completed { token, .. } => {
+                desk.toll.checkpoint.completed((index as u64, token), || hub.host.now());
                 let mut latest = None;
                 while self.lanes[index].retired <= token
                     && let Some(flight) = self.lanes[index].flights.pop_front()

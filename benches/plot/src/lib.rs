@@ -1,4 +1,5 @@
 //! Line plots as SVG, with the published figures marked beside ours.
+#![expect(missing_docs, reason = "only the benchmarks use it")]
 
 use std::ops::Range;
 use std::path::Path;
@@ -19,24 +20,26 @@ const COLOURS: [RGBColor; 5] = [
 ];
 
 /// A published figure.
-pub(crate) struct Mark {
-    pub(crate) at: (f64, f64),
-    pub(crate) text: String,
+#[derive(Debug)]
+pub struct Mark {
+    pub at: (f64, f64),
+    pub text: String,
 }
 
-pub(crate) struct Series {
-    pub(crate) name: &'static str,
-    pub(crate) points: Vec<(f64, f64)>,
-    pub(crate) published: Option<Mark>,
+#[derive(Debug)]
+pub struct Series {
+    pub name: &'static str,
+    pub points: Vec<(f64, f64)>,
+    pub published: Option<Mark>,
 }
 
 impl Series {
-    pub(crate) fn new(name: &'static str) -> Self {
+    pub fn new(name: &'static str) -> Self {
         Self { name, points: Vec::new(), published: None }
     }
 
     /// A range that holds zero and all the points and marks.
-    pub(crate) fn y_range(all: &[Self]) -> Range<f64> {
+    pub fn y_range(all: &[Self]) -> Range<f64> {
         let marks = all.iter().filter_map(|series| series.published.as_ref()).map(|mark| &mark.at);
         let values = all.iter().flat_map(|series| &series.points).chain(marks).map(|&(_, y)| y);
         1.1 * values.clone().fold(0.0, f64::min)..1.1 * values.fold(0.0, f64::max)
@@ -44,19 +47,20 @@ impl Series {
 }
 
 /// Each axis has a title and a range, and is labelled at whole values.
-pub(crate) struct Panel {
-    pub(crate) title: String,
-    pub(crate) x: (&'static str, Range<f64>),
-    pub(crate) x_label: fn(f64) -> String,
-    pub(crate) y: (&'static str, Range<f64>),
-    pub(crate) y_label: fn(f64) -> String,
-    pub(crate) series: Vec<Series>,
+#[derive(Debug)]
+pub struct Panel {
+    pub title: String,
+    pub x: (&'static str, Range<f64>),
+    pub x_label: fn(f64) -> String,
+    pub y: (&'static str, Range<f64>),
+    pub y_label: fn(f64) -> String,
+    pub series: Vec<Series>,
 }
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// Draws the panels side by side.
-pub(crate) fn write(path: &Path, panels: &[Panel]) -> anyhow::Result<()> {
+pub fn write(path: &Path, panels: &[Panel]) -> anyhow::Result<()> {
     let (width, height) = PANEL_PIXELS;
     let root = SVGBackend::new(path, (width * panels.len() as u32, height)).into_drawing_area();
     root.fill(&WHITE)?;

@@ -1,0 +1,127 @@
+//! What a tenant asks on its sockets, and the answers.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use slipring_fabric::Capabilities;
+use slipring_fabric::route::{PortSummary, Subnet};
+
+pub(crate) const VERSION: u32 = 1;
+/// The deepest completion queue that a tenant gets.
+pub(crate) const MAX_COMPLETIONS: usize = 1 << 14;
+
+/// A connection's first packet. The rest is read only if the version is known.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Hello<T> {
+    pub(crate) version: u32,
+    pub(crate) wish: T,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Wish {
+    /// Gives a [`Port`] for each.
+    Survey,
+    /// Comes with the log of requests. Gives [`Abilities`], the log of events, the bell, and the socket for [`Making`].
+    Open(Opening),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Opening {
+    /// A device or a port. With none, the broker chooses.
+    pub(crate) port: Option<String>,
+    pub(crate) local_ip: IpAddr,
+    pub(crate) completions: usize,
+    pub(crate) shared_receives: bool,
+}
+
+/// Carried out behind all the requests that are in the log.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Call {
+    Drain,
+    /// Comes with the file. Gives the region's number, key and address.
+    Register {
+        offset: usize,
+        len: usize,
+        access: u32,
+    },
+    Deregister(u16),
+    /// Takes a connected draft, and gives its queue pair's name.
+    Add(usize),
+    Destroy(u64),
+}
+
+/// Carried out on a thread of its own, since it can block for a second.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Making {
+    Refresh,
+    /// Gives a draft's number, its address and its route.
+    Prepare {
+        send: usize,
+        receive: usize,
+    },
+    Connect {
+        draft: usize,
+        peer: [u8; 32],
+    },
+    Discard(usize),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Port {
+    name: String,
+    subnets: Vec<(IpAddr, u8)>,
+    roce: bool,
+    numa_node: Option<u32>,
+}
+
+impl From<PortSummary> for Port {
+    fn from(PortSummary { name, subnets, roce, numa_node, .. }: PortSummary) -> Self {
+        let subnets = subnets.into_iter().map(|subnet| (subnet.ip, subnet.prefix)).collect();
+        Self { name, subnets, roce, numa_node }
+    }
+}
+
+impl From<Port> for PortSummary {
+    fn from(port: Port) -> Self {
+        let mut summary = Self::default();
+        summary.subnets.extend(port.subnets.into_iter().map(|(ip, prefix)| Subnet { ip, prefix }));
+        (summary.name, summary.roce, summary.numa_node) = (port.name, port.roce, port.numa_node);
+        summary
+    }
+}
+
+/// Whether `wanted` names this port, or its device.
+pub(crate) fn names(wanted: &str, port: &PortSummary) -> bool {
+    port.name.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+}
+
+macro_rules! abilities {
+    ($($name:ident: $type:ty),*) => {
+        /// The capabilities that pass through a broker.
+        #[derive(Debug, Serialize, Deserialize)]
+        pub(crate) struct Abilities {
+            $(pub(crate) $name: $type,)*
+        }
+
+        impl From<&Capabilities> for Abilities {
+            fn from(capabilities: &Capabilities) -> Self {
+                Self { $($name: capabilities.$name,)* }
+            }
+        }
+
+        impl From<Abilities> for Capabilities {
+            fn from(abilities: Abilities) -> Self {
+                let mut capabilities = Self::new(0);
+                capabilities.relayed = true;
+                $(capabilities.$name = abilities.$name;)*
+                capabilities
+            }
+        }
+    };
+}
+
+abilities!(
+    ordered_placement: bool, acknowledged: bool, immediate_data: bool, atomics: bool,
+    read_needs_remote_write: bool, needs_cpu: bool, remote_reads: bool, inline_bytes: usize,
+    max_message_bytes: usize, max_region_bytes: usize, completion_depth: usize, numa_node: Option<u32>
+);

@@ -1,0 +1,34 @@
+//! RDMA for processes that are not trusted with the device.
+//!
+//! A [`Broker`] owns the adapters. For each connection of a tenant it opens a device context, a protection domain and
+//! a completion queue, and a thread relays the tenant's requests through the host's policy. To the tenant that is one
+//! more [`Provider`](slipring_fabric::Provider).
+//!
+//! Requests and completions pass through two logs in shared memory, each of which only its writer can write. Payloads
+//! are not copied: the tenant lends the memory, and the broker registers it. Everything from a tenant is read once and
+//! checked, and nonsense ends that connection alone.
+#![forbid(unsafe_code)]
+
+mod calls;
+mod exchange;
+mod records;
+mod server;
+mod socket;
+#[doc(hidden)]
+pub mod tenant;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[doc(hidden)]
+pub use server::Adapters;
+pub use server::{Broker, Terms};
+
+/// Where a broker listens, and tenants look for one, unless they are told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/slipring/broker";
+
+/// No lock here guards a rule that a panic could leave broken.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,126 @@
+//! A tenant's queue pairs, and the work that waits for its turn on them.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Instant;
+
+use slipring_fabric::{Domain, Error, Event, Failure, Provider, QueueId, Result, Work};
+use slotmap::SecondaryMap;
+
+use super::quota::Share;
+
+/// A turn ends with the request that reaches this much, so that no queue pair keeps another's acknowledgements long.
+const TURN_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+struct Lane {
+    waiting: VecDeque<Work>,
+    depth: usize,
+    /// There is none once it has been denied.
+    peer: Option<IpAddr>,
+    _shares: [Share; 2],
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lanes {
+    lanes: SecondaryMap<QueueId, Lane>,
+    /// Those with work that waits.
+    line: VecDeque<QueueId>,
+    /// Until then, the policy lets no bytes go.
+    pub(super) held_until: Option<Instant>,
+}
+
+impl Lanes {
+    pub(super) fn add(&mut self, queue: QueueId, depth: usize, peer: IpAddr, shares: [Share; 2]) {
+        self.lanes.insert(
+            queue,
+            Lane { waiting: VecDeque::new(), depth, peer: Some(peer), _shares: shares },
+        );
+    }
+
+    pub(super) fn remove(&mut self, queue: QueueId) {
+        self.lanes.remove(queue);
+        self.line.retain(|&other| other != queue);
+    }
+
+    /// Whether the tenant has this queue pair, though the broker has ended it.
+    pub(super) fn is_denied(&self, queue: QueueId) -> bool {
+        self.lanes.get(queue).is_some_and(|lane| lane.peer.is_none())
+    }
+
+    /// Gives each queue pair whose peer is no longer permitted, once.
+    pub(super) fn newly_denied(&mut self, permits: impl Fn(IpAddr) -> bool) -> Vec<QueueId> {
+        let denied = |(queue, lane): (_, &mut Lane)| {
+            lane.peer.take_if(|peer| !permits(*peer)).map(|_| queue)
+        };
+        self.lanes.iter_mut().filter_map(denied).collect()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, queue: QueueId, work: Work) -> Result<()> {
+        let lane =
+            self.lanes.get_mut(queue).ok_or(Error::Invalid("there is no such queue pair"))?;
+        if lane.waiting.len() == lane.depth {
+            return Err(Error::Invalid("the send queue has overflowed"));
+        } else if lane.waiting.is_empty() {
+            self.line.push_back(queue);
+        }
+        lane.waiting.push_back(work);
+        Ok(())
+    }
+
+    /// Gives each queue pair that has work one turn. Returns whether any was posted or flushed.
+    pub(super) fn post<P: Provider>(
+        &mut self,
+        domain: &mut Domain<P>,
+        mut report: impl FnMut(Event),
+    ) -> Result<bool> {
+        self.held_until.take_if(|time| *time <= Instant::now());
+        let (mut moved, mut first_held) = (false, None);
+        for _ in 0..self.line.len() {
+            let Some(queue) = self.line.pop_front() else { break };
+            let (lane, held) = (&mut self.lanes[queue], self.held_until.is_some());
+            let works = lane.waiting.make_contiguous();
+            let mut bytes = 0;
+            // A keepalive has no bytes, and passes a hold.
+            let count = works.iter().take_while(|work| {
+                let before = bytes;
+                bytes += work.byte_count();
+                if held { bytes == 0 } else { before < TURN_BYTES }
+            });
+            let works = &works[..count.count()];
+            let posted = match lane
+                .peer
+                .ok_or(Failure::Denied.into())
+                .and_then(|_| domain.post(queue, works))
+            {
+                Ok(posted) => posted,
+                Err(Error::Broken(cause)) => {
+                    lane.waiting
+                        .iter()
+                        .for_each(|work| report(Event::Failed { queue, token: work.token, cause }));
+                    lane.waiting.len()
+                }
+                Err(error) => return Err(error),
+            };
+            lane.waiting.drain(..posted);
+            moved |= posted > 0;
+            if posted == 0 && !held {
+                self.held_until = domain.held_until().filter(|&time| time > Instant::now());
+                // A hold that is already over is tried again at once.
+                moved |= self.held_until.is_none() && domain.held_until().is_some();
+                first_held = self.held_until.map(|_| queue);
+            }
+            if !lane.waiting.is_empty() {
+                self.line.push_back(queue);
+            }
+        }
+        // What is being paid for goes next.
+        if let Some(index) =
+            first_held.and_then(|queue| self.line.iter().position(|&other| other == queue))
+        {
+            self.line.rotate_left(index);
+        }
+        Ok(moved)
+    }
+}

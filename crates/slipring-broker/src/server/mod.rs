@@ -1,0 +1,159 @@
+//! The broker's end: admitting tenants.
+
+mod adapters;
+mod lanes;
+mod making;
+mod quota;
+mod relay;
+mod session;
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+pub use adapters::Adapters;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use quota::Quota;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix, SocketFlags};
+use session::Session;
+use slipring_fabric::{Error, Result};
+use slipring_policy::{Store, Tenants};
+use slipring_verbs::Settings;
+
+use crate::lock;
+use crate::socket::Socket;
+
+/// How often the rules and the tenants' cgroups are read.
+const REFRESH: Duration = Duration::from_millis(200);
+
+/// What a broker gives. The limits are for each user, over all of that user's tenants.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Terms {
+    /// A tenant has one for each port of each context, and each takes two of the broker's threads. Default 256.
+    pub connections: usize,
+    /// Default 4,096.
+    pub queue_pairs: usize,
+    /// Registered memory, and that of queues. Default 1 GiB.
+    pub memory_bytes: usize,
+    /// Lets peers READ a tenant's memory. That is faster for large messages, but no limit sees it. Default off.
+    pub remote_reads: bool,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { connections: 256, queue_pairs: 4096, memory_bytes: 1 << 30, remote_reads: false }
+    }
+}
+
+/// What all sessions share.
+#[derive(Debug)]
+struct House<A> {
+    adapters: A,
+    terms: Terms,
+    tenants: Mutex<Tenants>,
+}
+
+/// Listens for tenants.
+#[derive(Debug)]
+pub struct Broker<A = Settings> {
+    listener: Socket,
+    house: Arc<House<A>>,
+    quotas: BTreeMap<u32, Weak<Quota>>,
+}
+
+impl<A: Adapters> Broker<A> {
+    /// Listens at `path`, for every user who can reach it. `adapters` says which ports they get, and `store` their rules.
+    pub fn bind(path: &Path, adapters: A, store: Store, terms: Terms) -> Result<Self> {
+        adapters.survey()?;
+        let tenants = Tenants::new(store)?.into();
+        let listener = listen(path).map_err(|error| {
+            Error::Unavailable(format!("cannot listen at {}: {error}", path.display()))
+        })?;
+        Ok(Self {
+            listener,
+            house: Arc::new(House { adapters, terms, tenants }),
+            quotas: BTreeMap::new(),
+        })
+    }
+
+    /// Serves for as long as the process lives.
+    pub fn run(mut self) -> ! {
+        let (mut refreshed, mut trouble) = (Instant::now(), None);
+        loop {
+            let idle = self.quotas.is_empty();
+            let timeout = REFRESH.try_into().ok().filter(|_| !idle);
+            let ready = rustix::event::poll(
+                &mut [PollFd::new(&self.listener, PollFlags::IN)],
+                timeout.as_ref(),
+            );
+            if idle || refreshed.elapsed() >= REFRESH {
+                refreshed = Instant::now();
+                self.quotas.retain(|_, quota| quota.strong_count() > 0);
+                let error =
+                    lock(&self.house.tenants).refresh().err().map(|error| error.to_string());
+                if error.is_some() && error != trouble {
+                    tracing::warn!(error, "the policy stays as it was");
+                }
+                trouble = error;
+            }
+            if ready != Ok(1) {
+                continue;
+            }
+            match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
+                Ok(socket) => self.admit(Socket(socket)),
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a tenant");
+                    std::thread::sleep(REFRESH);
+                }
+            }
+        }
+    }
+
+    fn admit(&mut self, socket: Socket) {
+        // Not through rustix, which cannot hold the process id, zero, of a peer in another namespace.
+        let Ok(peer) = getsockopt(&socket, PeerCredentials) else { return };
+        let known = self.quotas.entry(peer.uid()).or_default();
+        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.terms).into());
+        *known = Arc::downgrade(&quota);
+        let pid = peer.pid() as u32;
+        let session = quota.connections.take(1).and_then(|seat| {
+            let account = lock(&self.house.tenants).admit(pid, peer.uid())?;
+            Ok(Session { house: self.house.clone(), pid, account, quota, _seat: seat })
+        });
+        match session {
+            Err(error) => _ = socket.reply(Err::<(), _>(error)),
+            Ok(session) => {
+                let thread = std::thread::Builder::new().name(format!("relay-{pid}"));
+                if let Err(error) = thread.spawn(move || session.run(socket)) {
+                    tracing::warn!(%error, pid, "cannot start a tenant's thread");
+                }
+            }
+        }
+    }
+}
+
+/// Takes the place of a broker that has died, but of nothing else.
+fn listen(path: &Path) -> std::io::Result<Socket> {
+    let folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+    for folder in Vec::from_iter(folders.take_while(|folder| !folder.exists())).into_iter().rev() {
+        fs::create_dir(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+    }
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if is_socket && Socket::connect(path).err() == Some(Errno::CONNREFUSED) {
+        fs::remove_file(path)?;
+    }
+    let listener = Socket::new()?;
+    net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    rustix::io::ioctl_fionbio(&listener, true)?;
+    net::listen(&listener, 1024)?;
+    Ok(listener)
+}

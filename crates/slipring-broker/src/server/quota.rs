@@ -1,0 +1,59 @@
+//! What one user's tenants may hold together.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use slipring_fabric::{Error, Result};
+
+use super::Terms;
+
+/// Each is a mapping, of which the kernel allows the broker 65,530 by default.
+const REGIONS: usize = 4096;
+
+#[derive(Debug)]
+pub(super) struct Stock {
+    what: &'static str,
+    limit: usize,
+    used: AtomicUsize,
+}
+
+/// It is given back when it is dropped.
+#[derive(Debug)]
+pub(super) struct Share(Arc<Stock>, usize);
+
+impl Stock {
+    pub(super) fn take(self: &Arc<Self>, count: usize) -> Result<Share> {
+        let add = |used: usize| used.checked_add(count).filter(|&sum| sum <= self.limit);
+        let (Self { what, limit, .. }, taken) =
+            (&**self, self.used.fetch_update(Relaxed, Relaxed, add));
+        taken
+            .map(|_| Share(self.clone(), count))
+            .map_err(|_| Error::Unavailable(format!("one user may have at most {limit} {what}")))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.used.fetch_sub(self.1, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Quota {
+    pub(super) connections: Arc<Stock>,
+    pub(super) queue_pairs: Arc<Stock>,
+    pub(super) regions: Arc<Stock>,
+    pub(super) bytes: Arc<Stock>,
+}
+
+impl Quota {
+    pub(super) fn new(terms: &Terms) -> Self {
+        let stock = |what, limit| Arc::new(Stock { what, limit, used: 0.into() });
+        Self {
+            connections: stock("connections to the broker", terms.connections),
+            queue_pairs: stock("queue pairs", terms.queue_pairs),
+            regions: stock("regions", REGIONS),
+            bytes: stock("bytes of pinned memory", terms.memory_bytes),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! The loop that carries a tenant's requests to the adapter, and its events back.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use slab::Slab;
+use slipring_fabric::{Access, Domain, Error, Event, Failure, Local, Memory, Region, Result};
+use slotmap::Key;
+
+use super::Adapters;
+use super::lanes::Lanes;
+use super::making::{Draft, Drafts, NO_DRAFT, Stage};
+use super::quota::Share;
+use super::session::Session;
+use crate::calls::Call;
+use crate::exchange::Exchange;
+use crate::lock;
+use crate::records::{Bytes, Notice, RECEIVE, Request, SHARED_RECEIVE, queue_named};
+use crate::socket::{HUNG_UP, Socket};
+
+/// After work, it polls for this long before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
+/// Turns between two readings of the clock.
+const TURNS: usize = 32;
+/// How often the device, the tenant and its peers are looked at, while busy and while asleep.
+const REVIEW: Duration = Duration::from_millis(100);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// Events passed on before the tenant's requests are looked at again.
+const MAX_EVENTS: usize = 256;
+const NO_REGION: Error = Error::Invalid("there is no such region");
+
+pub(super) struct Relay<'a, A: Adapters> {
+    /// First, so that its queue pairs and regions end before their shares are given back.
+    domain: Domain<A::Provider>,
+    regions: Slab<(Region, [Share; 2])>,
+    lanes: Lanes,
+    exchange: Exchange<Notice, Request>,
+    session: &'a Session<A>,
+    socket: &'a Socket,
+    drafts: &'a Drafts<A>,
+}
+
+impl<'a, A: Adapters> Relay<'a, A> {
+    pub(super) fn new(
+        session: &'a Session<A>,
+        domain: Domain<A::Provider>,
+        (socket, exchange): (&'a Socket, Exchange<Notice, Request>),
+        drafts: &'a Drafts<A>,
+    ) -> Self {
+        Self {
+            domain,
+            regions: Slab::new(),
+            lanes: Lanes::default(),
+            exchange,
+            session,
+            socket,
+            drafts,
+        }
+    }
+
+    /// Ends with the reason.
+    pub(super) fn run(mut self) -> Result<()> {
+        let (mut worked_at, mut reviewed_at) = (Instant::now(), Instant::now());
+        loop {
+            let worked =
+                (0..TURNS).try_fold(false, |worked, _| self.turn().map(|now| worked | now))?;
+            let now = Instant::now();
+            if worked {
+                worked_at = now;
+            } else if now >= worked_at + SPIN {
+                self.sleep(now)?;
+            } else {
+                // The tenant, or a software adapter, may be waiting for this core.
+                std::thread::yield_now();
+            }
+            if now >= reviewed_at + REVIEW {
+                reviewed_at = now;
+                self.review()?;
+            }
+        }
+    }
+
+    /// Returns whether there was work.
+    #[inline]
+    fn turn(&mut self) -> Result<bool> {
+        let mut worked = self.take_requests()?;
+        worked |= self.lanes.post(&mut self.domain, |event| self.exchange.push(event.into()))?;
+        worked |= self.pass_events(MAX_EVENTS)?;
+        if self.exchange.is_called() {
+            worked |= self.serve_call()?;
+        }
+        Ok(worked)
+    }
+
+    fn sleep(&mut self, now: Instant) -> Result<()> {
+        self.domain.arm()?;
+        self.check_bell()?;
+        self.exchange.doze();
+        if self.turn()? {
+            return Ok(());
+        }
+        let time =
+            self.lanes.held_until.map_or(LONGEST_SLEEP, |time| time.saturating_duration_since(now));
+        let files = [self.socket.as_fd(), self.domain.as_fd(), self.exchange.bell()];
+        let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+        let _ = rustix::event::poll(&mut files, time.min(LONGEST_SLEEP).try_into().ok().as_ref());
+        if !files[0].revents().is_empty() {
+            self.serve_call()?;
+        }
+        Ok(())
+    }
+
+    fn check_bell(&self) -> Result<()> {
+        self.exchange.answer_bell().then_some(()).ok_or_else(|| Error::Unavailable(HUNG_UP.into()))
+    }
+
+    fn review(&mut self) -> Result<()> {
+        let Session { house, pid, account, .. } = self.session;
+        // Another process may have inherited the connection, but it was this one's cgroup that bound it.
+        if !lock(&house.tenants).has(*pid, account) {
+            return Err(Error::Invalid("the process that connected has exited"));
+        }
+        for queue in self.lanes.newly_denied(|peer| account.permits(peer)) {
+            self.domain.close(queue);
+            self.exchange.push(Event::Broken { queue, cause: Failure::Denied }.into());
+        }
+        self.exchange.publish();
+        self.check_bell()?;
+        self.domain.inspect()
+    }
+
+    #[inline]
+    fn local(&self, (region, offset, len): Bytes) -> Result<Local> {
+        let (region, _) = self.regions.get(region.into()).ok_or(NO_REGION)?;
+        Ok(region.local(offset.try_into().unwrap_or(usize::MAX), len as usize))
+    }
+
+    #[inline]
+    fn take_requests(&mut self) -> Result<bool> {
+        let any = self.exchange.backlog()? > 0;
+        while let Some(request) = self.exchange.pop() {
+            let (queue, token) = (queue_named(request.queue), request.token);
+            let local = request.bytes().map(|bytes| self.local(bytes)).transpose()?;
+            let taken = match (request.work(), request.kind, local) {
+                (Some(mut work), ..) => {
+                    work.local = local;
+                    self.lanes.push(queue, work)
+                }
+                (_, RECEIVE, Some(_)) if self.lanes.is_denied(queue) => Err(Failure::Denied.into()),
+                (_, RECEIVE, Some(buffer)) => self.domain.post_receive(queue, buffer, token),
+                (_, SHARED_RECEIVE, Some(buffer)) => self.domain.post_shared_receive(buffer, token),
+                _ => Err(Error::Invalid("a request is malformed")),
+            };
+            match taken {
+                Err(Error::Broken(cause)) => {
+                    self.exchange.push(Event::Failed { queue, token, cause }.into())
+                }
+                taken => taken?,
+            }
+        }
+        Ok(any)
+    }
+
+    #[inline]
+    fn pass_events(&mut self, most: usize) -> Result<bool> {
+        let mut count = 0;
+        while count < most
+            && let Some(event) = self.domain.poll()?
+        {
+            self.exchange.push(event.into());
+            count += 1;
+        }
+        self.exchange.publish();
+        Ok(count > 0)
+    }
+
+    /// Returns whether there was one.
+    #[cold]
+    fn serve_call(&mut self) -> Result<bool> {
+        let Some((call, files)) = self.socket.receive(false)? else { return Ok(false) };
+        self.take_requests()?;
+        match call {
+            Call::Drain => self.socket.reply(Ok(())),
+            Call::Register { offset, len, access } => {
+                self.socket.reply(self.register(files, (offset, len), access))
+            }
+            Call::Deregister(number) => self.socket.reply(self.deregister(number.into())),
+            Call::Add(draft) => self.socket.reply(self.add(draft)),
+            Call::Destroy(queue) => {
+                self.domain.close(queue_named(queue));
+                self.lanes.remove(queue_named(queue));
+                // The tenant counts on the completion space at once.
+                self.pass_events(self.domain.capabilities().completion_depth)?;
+                self.socket.reply(Ok(()))
+            }
+        }?;
+        Ok(true)
+    }
+
+    fn register(
+        &mut self,
+        files: Vec<OwnedFd>,
+        (offset, len): (usize, usize),
+        access: u32,
+    ) -> Result<(usize, u32, u64)> {
+        let (Session { house, quota, .. }, page) = (self.session, rustix::param::page_size());
+        let access =
+            Access::from_bits(access).ok_or(Error::Invalid("a region's rights are unknown"))?;
+        if access.contains(Access::REMOTE_READ) && !house.terms.remote_reads {
+            return Err(Error::Invalid("peers may not READ a tenant's memory"));
+        }
+        // All before the range is mapped too.
+        let bytes = offset.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
+        let shares = [quota.regions.take(1)?, quota.bytes.take(bytes.unwrap_or(usize::MAX))?];
+        let file = files.first().ok_or(Error::Invalid("the region's file is missing"))?;
+        let region =
+            self.domain.register(Memory::borrowed(file, offset, len)?, access - Access::BIND)?;
+        let remote = region.remote();
+        Ok((self.regions.insert((region, shares)), remote.key, remote.address))
+    }
+
+    fn deregister(&mut self, number: usize) -> Result<()> {
+        self.domain.deregister(&self.regions.get(number).ok_or(NO_REGION)?.0)?;
+        self.regions.remove(number);
+        Ok(())
+    }
+
+    fn add(&mut self, number: usize) -> Result<u64> {
+        let mut drafts = lock(self.drafts);
+        let is_connected =
+            drafts.get(number).is_some_and(|draft| matches!(draft.stage, Stage::Connected(..)));
+        let Some(Draft { stage: Stage::Connected(queue, peer), depths, shares }) =
+            is_connected.then(|| drafts.remove(number))
+        else {
+            return Err(NO_DRAFT);
+        };
+        let queue = A::add(self.domain.provider_mut(), queue);
+        self.domain.adopt(queue, depths);
+        self.lanes.add(queue, depths.send, peer, shares);
+        Ok(queue.data().as_ffi())
+    }
+}

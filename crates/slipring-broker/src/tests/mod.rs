@@ -1,0 +1,140 @@
+//! A broker on a thread, with this process as its tenants.
+
+mod misbehaviour;
+mod rules;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use slipring_fabric::conformance::{DEPTHS, End, Pair};
+use slipring_fabric::route::{Address, GidHints, Path, PortSummary};
+use slipring_fabric::{Access, Depths, Failure, Op, QueueId, Result, Work};
+use slipring_policy::{Rule, Store};
+use slipring_soft::sim::{self, Network, Profile};
+
+use crate::tenant::{self, Brokered, QueueMaker};
+use crate::{Adapters, Broker, Terms};
+
+const COMPLETIONS: usize = 256;
+
+impl Adapters for Network {
+    type Provider = sim::Adapter;
+    type Maker = sim::QueueMaker;
+    type Unconnected = (sim::QueueMaker, QueueId, Address);
+    type Connected = QueueId;
+
+    fn survey(&self) -> Result<Vec<PortSummary>> {
+        let mut summary = Profile::roce().summary();
+        summary.name = "sim0:1".into();
+        Ok(vec![summary])
+    }
+
+    fn open(
+        &self,
+        _: (Option<&str>, IpAddr),
+        completions: usize,
+        _: bool,
+    ) -> Result<(sim::Adapter, sim::QueueMaker)> {
+        let mut profile = Profile::roce();
+        (profile.capabilities.completion_depth, profile.capabilities.reads_end_early) =
+            (completions, true);
+        let adapter = self.adapter(profile);
+        let maker = adapter.maker();
+        Ok((adapter, maker))
+    }
+
+    fn prepare(
+        maker: &sim::QueueMaker,
+        depths: Depths,
+    ) -> Result<(Self::Unconnected, Address, String)> {
+        let (queue, address) = maker.prepare(depths, GidHints::default())?;
+        Ok(((maker.clone(), queue, address), address, String::new()))
+    }
+
+    fn connect((maker, queue, address): Self::Unconnected, peer: &Address) -> Result<QueueId> {
+        maker.connect(queue, Path::between(&address, peer)?, true).map(|()| queue)
+    }
+
+    fn add(_: &mut sim::Adapter, queue: QueueId) -> QueueId {
+        queue
+    }
+}
+
+struct Rig {
+    socket: PathBuf,
+    store: Store,
+    _folder: tempfile::TempDir,
+}
+
+impl Rig {
+    fn on(adapters: impl Adapters, terms: Terms) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (socket, store) = (folder.path().join("broker"), Store::new(folder.path()));
+        let broker = Broker::bind(&socket, adapters, store.clone(), terms).unwrap();
+        std::thread::spawn(move || broker.run());
+        Self { socket, store, _folder: folder }
+    }
+
+    fn new() -> Self {
+        Self::on(Network::new(1), Terms::default())
+    }
+
+    fn set(&self, change: impl FnOnce(&mut Rule)) {
+        self.store.change(|rules| change(rules.entry("/".parse().unwrap()).or_default())).unwrap();
+    }
+
+    fn open(&self) -> Result<(Brokered, QueueMaker)> {
+        tenant::open(&self.socket, (None, [192, 0, 2, 1].into()), COMPLETIONS, false)
+    }
+
+    /// Two connections, with a queue pair between them.
+    fn pair(&self) -> Result<Pair<Brokered>> {
+        let ((mut near, ours), (mut far, theirs)) = (self.open()?, self.open()?);
+        let ((a, here, _), (b, there, _)) = (ours.prepare(DEPTHS)?, theirs.prepare(DEPTHS)?);
+        let (a, b) = (near.add(a.connect(&there)?)?, far.add(b.connect(&here)?)?);
+        Ok(Pair { near: End::new(near, a), far: End::new(far, b) })
+    }
+}
+
+/// WRITEs `len` bytes from the near end to the far one.
+fn write(pair: &mut Pair<Brokered>, len: usize) -> Result<(), Failure> {
+    let source = pair.near.region(&vec![7; len], Access::empty());
+    let target = pair.far.region(&vec![0; len], Access::REMOTE_WRITE);
+    pair.run(Work::new(Op::Write(target.remote()), source.local(0, len)))?;
+    assert_eq!(target.memory().view(0, len).to_vec(), vec![7; len]);
+    [(&mut pair.near, source), (&mut pair.far, target)]
+        .into_iter()
+        .for_each(|(end, region)| end.domain.deregister(&region).unwrap());
+    Ok(())
+}
+
+#[track_caller]
+fn eventually(mut is_done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !is_done() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn readable_pair(adapters: impl Adapters) -> Pair<Brokered> {
+    Rig::on(adapters, Terms { remote_reads: true, ..Terms::default() }).pair().unwrap()
+}
+
+mod on_sim {
+    fn connect() -> super::Pair<super::Brokered> {
+        super::readable_pair(super::Network::new(1))
+    }
+    slipring_fabric::conformance_tests!(connect);
+}
+
+mod on_verbs {
+    fn connect() -> super::Pair<super::Brokered> {
+        super::readable_pair(slipring_verbs::Settings::from_env().unwrap())
+    }
+    slipring_fabric::conformance_tests!(
+        #[ignore = "needs an RDMA device"]
+        connect
+    );
+}

@@ -1,0 +1,137 @@
+//! Counting in this process's table.
+
+use std::cell::RefCell;
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+
+use slipring_fabric::{Memory, Owner, PerProcess, Placement};
+
+use super::{NAME, ROWS, Row, TENANT, THREAD, VERSION};
+
+const ROW: usize = size_of::<Row>();
+const BYTES: usize = offset_of!(Row, bytes);
+const POSTS: usize = offset_of!(Row, posts);
+const ID: usize = offset_of!(Row, id);
+
+static TABLE: PerProcess<OnceLock<(Memory, OwnedFd)>> = PerProcess::new();
+
+thread_local! {
+    static OWN: RefCell<Option<Seat>> = const { RefCell::new(None) };
+}
+
+/// There is none while the process has no memory or descriptor to spare.
+fn table() -> Option<&'static Memory> {
+    let cell = TABLE.get();
+    if cell.get().is_none() {
+        let (table, file) = Memory::shared_as(NAME, ROWS * ROW, Placement::default()).ok()?;
+        table.publish(ID, std::process::id().into());
+        table.publish(0, VERSION);
+        let _ = cell.set((table, file));
+    }
+    cell.get().map(|(table, _)| table)
+}
+
+/// A number that changes when this process sends.
+pub(crate) fn own_posts() -> u64 {
+    let Some((table, _)) = TABLE.get().get() else { return 0 };
+    (0..ROWS).fold(0, |sum, row| table.observe(row * ROW + POSTS).wrapping_add(sum))
+}
+
+fn add(table: &Memory, at: usize, bytes: u64, posts: u64) {
+    table.update(at + BYTES, |sum| sum.wrapping_add(bytes));
+    table.update(at + POSTS, |sum| sum.wrapping_add(posts));
+}
+
+/// A row that is in use, or the header if none was free.
+#[derive(Debug)]
+pub(crate) struct Seat {
+    table: &'static Memory,
+    at: usize,
+    owner: Owner,
+}
+
+impl Seat {
+    fn take(kind: u64, id: u32, name: &[u8]) -> Option<Self> {
+        let table = table()?;
+        let claim = |at: &usize| table.update(*at, |old| if old == 0 { kind } else { old }) == 0;
+        let at = (1..ROWS).map(|row| row * ROW).find(claim);
+        if let Some(at) = at {
+            table.publish(at + ID, id.into());
+            table.write(at + offset_of!(Row, name), &name[..name.len().min(16)]);
+        }
+        Some(Self { table, at: at.unwrap_or(0), owner: Owner::current() })
+    }
+
+    #[cold]
+    fn for_this_thread() -> Option<Self> {
+        let (id, name) = (rustix::thread::gettid().as_raw_nonzero(), rustix::thread::name());
+        Self::take(THREAD, id.get() as u32, name.unwrap_or_default().as_bytes())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let Self { table, at, owner } = *self;
+        if at == 0 || !owner.is_current() {
+            return;
+        }
+        let [bytes, posts] = [BYTES, POSTS].map(|field| table.update(at + field, |_| 0));
+        if table.observe(at) == THREAD {
+            add(table, 0, bytes, posts);
+        }
+        table.write(at + offset_of!(Row, name), &[0; 16]);
+        table.publish(at, 0);
+    }
+}
+
+/// Where an account's traffic is counted.
+#[derive(Debug)]
+pub(crate) enum Meter {
+    /// In the row of the thread that sends.
+    Threads,
+    Tenant(Option<Seat>),
+}
+
+impl Meter {
+    pub(crate) fn tenant(pid: u32) -> Self {
+        Self::Tenant(Seat::take(TENANT, pid, &[]))
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, bytes: u64, posts: u64) {
+        match self {
+            Self::Tenant(seat) => {
+                seat.iter().for_each(|seat| add(seat.table, seat.at, bytes, posts))
+            }
+            Self::Threads if posts == 0 => {}
+            Self::Threads => {
+                let counted = OWN.try_with(|own| match &*own.borrow() {
+                    // Only this thread writes its row.
+                    Some(Seat { table, at: at @ 1.., owner }) if owner.is_current() => {
+                        table.publish(at + BYTES, table.observe(at + BYTES).wrapping_add(bytes));
+                        table.publish(at + POSTS, table.observe(at + POSTS).wrapping_add(posts));
+                        true
+                    }
+                    _ => false,
+                });
+                if counted != Ok(true) {
+                    count_slowly(bytes, posts);
+                }
+            }
+        }
+    }
+}
+
+/// For a thread that is new, has been forked, is ending, or found no free row.
+#[cold]
+fn count_slowly(bytes: u64, posts: u64) {
+    let at = OWN.try_with(|own| {
+        let mut own = own.borrow_mut();
+        if !own.as_ref().is_some_and(|seat| seat.owner.is_current()) {
+            *own = Seat::for_this_thread();
+        }
+        own.as_ref().map_or(0, |seat| seat.at)
+    });
+    table().into_iter().for_each(|table| add(table, at.unwrap_or(0), bytes, posts));
+}

@@ -1,0 +1,101 @@
+//! Puts an unmodified libibverbs program under the host's policy. `slipring run` preloads it.
+//!
+//! The posting calls are inline functions that jump through tables in the context and the queue pair. So this library
+//! takes the place of the exported functions that hand those out, and changes the tables. A thread that is held back
+//! sleeps in its posting call.
+//!
+//! Every function here has the contract of the libibverbs function that it stands for. The safety comments call that
+//! the caller's promise.
+#![allow(unsafe_code)]
+
+mod classic;
+mod extended;
+mod hook;
+mod sender;
+
+use std::ffi::{CStr, c_int, c_void};
+use std::net::Ipv6Addr;
+use std::sync::OnceLock;
+
+use slipring_verbs::ffi::{IBV_QP_AV, ibv_context, ibv_device, ibv_qp, ibv_qp_attr, ibv_qp_ex};
+
+/// Finds a function of libibverbs by its handle, since a plugin may have loaded it outside the global scope.
+fn find(name: &CStr, version: &CStr) -> usize {
+    // SAFETY: the strings are terminated, and the library is never closed.
+    let function: *mut c_void = unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+        if library.is_null() {
+            library
+        } else {
+            libc::dlvsym(library, name.as_ptr(), version.as_ptr())
+        }
+    };
+    assert!(!function.is_null(), "libibverbs.so.1 has no {name:?}");
+    function.expose_provenance()
+}
+
+/// Calls the function of libibverbs that has this name, version and signature.
+macro_rules! real {
+    ($name:literal, $version:literal, $type:ty, $($argument:expr),*) => {{
+        static ADDRESS: OnceLock<usize> = OnceLock::new();
+        let address = std::ptr::with_exposed_provenance::<()>(*ADDRESS.get_or_init(|| find($name, $version)));
+        std::mem::transmute::<*const (), $type>(address)($($argument),*)
+    }};
+}
+
+/// Opens a device whose queue pairs post through the policy.
+///
+/// # Safety
+/// As in libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    type Open = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
+    // SAFETY: the caller's promise. No other thread has the new context yet.
+    unsafe {
+        let context = real!(c"ibv_open_device", c"IBVERBS_1.1", Open, device);
+        context.as_mut().into_iter().for_each(|context| classic::install(&mut context.ops));
+        context
+    }
+}
+
+/// Gives a queue pair's `ibv_wr_*` calls, which then post through the policy.
+///
+/// # Safety
+/// As in libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_qp_to_qp_ex(queue: *mut ibv_qp) -> *mut ibv_qp_ex {
+    type Extend = unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex;
+    // SAFETY: the caller's promise. Nobody can post through the table before this call has given it out.
+    unsafe {
+        let extended = real!(c"ibv_qp_to_qp_ex", c"IBVERBS_1.6", Extend, queue);
+        if !extended.is_null() {
+            extended::install(extended);
+        }
+        extended
+    }
+}
+
+/// Changes a queue pair, but fails with `EPERM` rather than connect it to a GID that the policy denies.
+///
+/// # Safety
+/// As in libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_modify_qp(
+    queue: *mut ibv_qp,
+    attributes: *mut ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
+    type Modify = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    // SAFETY: the caller's promise. The mask says that the path is set, and its flag that the GID is.
+    unsafe {
+        if mask as u32 & IBV_QP_AV != 0 && (*attributes).ah_attr.is_global != 0 {
+            let peer = Ipv6Addr::from((*attributes).ah_attr.grh.dgid.raw).to_canonical();
+            if !sender::permits(peer) {
+                eprintln!("slipring: the policy denies the peer {peer}");
+                *libc::__errno_location() = libc::EPERM;
+                return libc::EPERM;
+            }
+        }
+        real!(c"ibv_modify_qp", c"IBVERBS_1.1", Modify, queue, attributes, mask)
+    }
+}

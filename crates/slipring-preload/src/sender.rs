@@ -1,0 +1,138 @@
+//! Each thread's way through the policy. The program gets no thread of ours, so its own look at the rules.
+#![forbid(unsafe_code)]
+
+use std::cell::RefCell;
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use slipring_fabric::{Checkpoint, Owner, PerProcess};
+use slipring_policy::{Account, Batch, Rule, Store, Verdict};
+
+/// The rules are read once in each such span.
+const SPANS_PER_SECOND: i64 = 5;
+/// A shorter wait is spun, since sleeping would take longer.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+
+/// Requests behind one doorbell.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Post {
+    requests: usize,
+    bytes: usize,
+    /// The id of the last that is signaled.
+    signaled: Option<u64>,
+}
+
+impl Post {
+    pub(crate) const EMPTY: Self = Self { requests: 0, bytes: 0, signaled: None };
+
+    pub(crate) fn add(&mut self, bytes: usize, signaled: Option<u64>) {
+        *self = Self {
+            requests: self.requests + 1,
+            bytes: self.bytes + bytes,
+            signaled: signaled.or(self.signaled),
+        };
+    }
+}
+
+struct Process {
+    account: Account,
+    store: Option<Store>,
+    span: AtomicI64,
+}
+
+fn span() -> i64 {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    time.tv_sec * SPANS_PER_SECOND + time.tv_nsec / (1_000_000_000 / SPANS_PER_SECOND)
+}
+
+impl Process {
+    fn current() -> &'static Self {
+        static CURRENT: PerProcess<OnceLock<Process>> = PerProcess::new();
+        CURRENT.get().get_or_init(|| {
+            let store = Store::from_env()
+                .inspect_err(|error| eprintln!("slipring: {error}"))
+                .ok()
+                .flatten();
+            let account = Account::fixed(Rule::default());
+            store.iter().for_each(|store| account.refresh(store));
+            Self { account, store, span: span().into() }
+        })
+    }
+
+    fn keep_current(&self) {
+        let now = span();
+        if self.span.load(Relaxed) != now && self.span.swap(now, Relaxed) != now {
+            self.store.iter().for_each(|store| self.account.refresh(store));
+        }
+    }
+}
+
+struct Sender {
+    process: &'static Process,
+    checkpoint: Checkpoint,
+    owner: Owner,
+}
+
+impl Sender {
+    fn new() -> Self {
+        let process = Process::current();
+        let checkpoint = Checkpoint::new(Some(Box::new(process.account.gate(None))));
+        Self { process, checkpoint, owner: Owner::current() }
+    }
+}
+
+thread_local! {
+    static SENDER: RefCell<Option<Sender>> = const { RefCell::new(None) };
+}
+
+/// Does nothing in a thread that is ending, or in a signal handler that has interrupted it.
+fn with_sender(act: impl FnOnce(&mut Option<Sender>)) {
+    let _ = SENDER.try_with(|sender| sender.try_borrow_mut().map(|mut sender| act(&mut sender)));
+}
+
+/// Ids have no order, so each request is a lane of its own.
+fn name(queue_number: u32, id: u64) -> (u64, u64) {
+    (id ^ u64::from(queue_number) << 40, 0)
+}
+
+/// Waits until the policy lets `post` go.
+pub(crate) fn pass(queue_number: u32, post: Post) {
+    with_sender(|sender| {
+        sender.take_if(|sender| !sender.owner.is_current());
+        let Sender { process, checkpoint, .. } = sender.get_or_insert_with(Sender::new);
+        loop {
+            process.keep_current();
+            let Verdict::NotBefore(time) = checkpoint.admit(Batch::new(post.requests, post.bytes))
+            else {
+                break;
+            };
+            while let Some(left) = time.checked_duration_since(Instant::now()) {
+                if left >= SHORTEST_SLEEP {
+                    std::thread::sleep(left)
+                } else {
+                    std::hint::spin_loop()
+                }
+            }
+        }
+        post.signaled
+            .into_iter()
+            .for_each(|id| checkpoint.posted(name(queue_number, id), Instant::now));
+    });
+}
+
+pub(crate) fn complete(queue_number: u32, id: u64) {
+    with_sender(|sender| {
+        sender
+            .iter_mut()
+            .for_each(|sender| sender.checkpoint.completed(name(queue_number, id), Instant::now));
+    });
+}
+
+pub(crate) fn permits(peer: IpAddr) -> bool {
+    let process = Process::current();
+    process.keep_current();
+    process.account.permits(peer)
+}

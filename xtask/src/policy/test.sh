@@ -1,0 +1,75 @@
+# A broker with real tenants, and Debian's perftest under `slipring run`.
+
+# field NAME: that number of the JSON on standard input.
+field() { grep -oE "\"$1\":[0-9.]+" | head -1 | cut -d: -f2; }
+# between LOW HIGH VALUE
+between() {
+    echo "$1 <= $3 <= $2"
+    awk "BEGIN { exit !($1 <= $3 && $3 <= $2) }"
+}
+# fails PATTERN COMMAND...
+fails() {
+    if "${@:2}" >/run/report 2>&1; then echo "it worked: ${*:2}"; return 1; fi
+    grep -E "$1" /run/report || { cat /run/report; return 1; }
+}
+objects() { rdma resource show rxe0; }
+
+# bandwidth PROGRAM OPTION...: what the program itself reports, in Mbit/s. Its server is under no policy.
+port=18500
+bandwidth() {
+    local command=("$@" -d rxe0 -x 1 -F -s 16384 -n 400 -t 4 -Q 1 --report_gbits -p $port)
+    "${command[@]}" >/dev/null 2>&1 &
+    listening $port
+    within run/inner slipring run -- "${command[@]}" 127.0.0.1 | awk '$1 == 16384 { print $5 * 16384 * 8 }'
+}
+slipring policy set /run --in-advance --rate 16Mbit
+for program in 'ib_write_bw' 'ib_send_bw --events' "$POSTER classic" "$POSTER extended"; do
+    echo "slipring run -- $program"
+    port=$((port + 1))
+    case $program in
+    ib_*) between 8 17 "$(bandwidth $program)" ;;
+    *) between 8 17 "$(within run/inner slipring run -- $program)" ;;
+    esac
+done
+slipring policy set /run --deny 192.0.2.0/24
+fails 'denies the peer 192.0.2.1' within run slipring run -- $POSTER classic
+fails 'No such file' slipring run -- no-such-program
+
+echo "slipring broker"
+before=$(objects)
+start_broker
+fails 'verbs is required' env SLIPRING_BROKER=off "${TENANT[@]}" perf channel rate --count 10
+for layer in ring channel stream rpc; do
+    "${TENANT[@]}" perf $layer rate --size 100k --count 40 --json | grep -o '"transport":"verbs"'
+done
+
+# The tenant switches its library's policy off, and the broker holds it all the same.
+slipring serve --listen 192.0.2.1:7480 &
+SERVER=$!
+listening 7480
+cheat() { SLIPRING_POLICY=off within tenant "${TENANT[@]}" perf channel rate --size 256k --peer 192.0.2.1:7480 "$@"; }
+slipring policy set /tenant --in-advance --rate 1MB/s
+between 1.9 4.1 "$(cheat --count 16 --json | field msgs_per_sec)"
+
+cheat --count 100000 >/dev/null 2>&1 &
+until slipring stat | grep -E 'slipring \([0-9]+\) by broker'; do :; done
+kill -9 $(cat /sys/fs/cgroup/tenant/cgroup.procs)
+kill $SERVER
+until [ "$(objects)" = "$before" ]; do sleep 0.5; done
+
+# Without its broker, a tenant goes on over TCP.
+unset SLIPRING_TRANSPORT
+slipring serve --listen 192.0.2.1:7481 &
+SERVER=$!
+listening 7481
+cheat() { within tenant "${TENANT[@]}" perf channel rate --size 256k --peer 192.0.2.1:7481 "$@"; }
+cheat --count 40 --json >/run/result &
+TRANSFER=$!
+until slipring stat | grep -E 'slipring \([0-9]+\) by broker'; do :; done
+stop_broker
+wait $TRANSFER
+[ "$(field messages </run/result)" = 40 ]
+kill $SERVER
+slipring policy clear --all
+rm /run/slipring/broker
+chmod 755 /dev/infiniband
