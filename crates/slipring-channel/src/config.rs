@@ -177,7 +177,8 @@ impl Tuning {
         Self { idle_after, ..self }
     }
 
-    /// Limits how long a released or dropped channel goes on trying to deliver. Default 30 s.
+    /// Limits how long a released or dropped channel goes on trying to deliver, from when its policy last let bytes
+    /// go. Default 30 s.
     pub fn linger(self, linger: Duration) -> Self {
         Self { linger, ..self }
     }

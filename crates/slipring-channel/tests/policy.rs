@@ -102,3 +102,19 @@ fn a_denial_ends_a_channel_at_both_ends_whether_it_sends_or_not() {
         }
     }
 }
+
+#[test]
+fn a_released_channel_lingers_for_as_long_as_its_limit_needs() {
+    let mut rule = Rule::default();
+    rule.rate = Some("100kbit".parse().unwrap());
+    let account = Account::fixed(rule);
+    let (mut world, channels) =
+        connect(BEDS[2], 1, |options| options.policy(move |peer| account.gate(peer)));
+    let [(client, near), far] = channels[0];
+    world.stride = 50 * MILLISECOND;
+    world.programs[far.0].pause(far.1, true);
+    world.programs[client].call().try_send(near, &[1; 600_000]).unwrap();
+    world.programs[client].call().release(near);
+    let took = world.run_until(60 * SECOND, |world| world.status(far).unread_bytes >= 600_000);
+    assert!(took > 45 * SECOND, "{took:?}");
+}

@@ -48,7 +48,7 @@ impl Run {
         // As under a broker.
         profile.capabilities.remote_reads =
             !profile.capabilities.acknowledged || random.u8(..4) > 0;
-        let (holds, seeds) = (random.u8(..3) == 0, random.u64(..));
+        let (holds, policy_seed) = (random.u8(..3) == 0, random.u64(..));
         let window = random.choice([4 << 10, 64 << 10, 1 << 20]).unwrap();
         let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
@@ -71,7 +71,7 @@ impl Run {
             let config = Config::default()
                 .options(|options| {
                     let options = options.transport(required).rails(rails).queue_pairs(queue_pairs);
-                    if holds { options.policy(move |_| fickle(seeds)) } else { options }
+                    if holds { options.policy(move |_| fickle(policy_seed)) } else { options }
                 })
                 .memory_budget(budget)
                 .shared_receives(world.random.bool())

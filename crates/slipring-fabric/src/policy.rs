@@ -1,10 +1,12 @@
 //! The hook that traffic passes on its way out.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 /// A request that has not completed in this time is no longer waited for, since its queue pair may be gone.
 const TIMED_FOR: Duration = Duration::from_millis(100);
+const MOST_TIMED: usize = 64;
 
 /// Decides whether one sender's traffic may leave. It is asked once for each posted or published batch.
 ///
@@ -14,13 +16,14 @@ pub trait Policy: Send {
     /// Judges `batch`. A batch that was told to wait is offered again, perhaps early and perhaps grown.
     fn admit(&mut self, batch: Batch) -> Verdict;
 
-    /// Whether it wants [`completed`](Self::completed) to be called, which costs readings of the clock.
+    /// Whether it wants [`completed`](Self::completed) to be called, which costs readings of the clock. After a no, it is
+    /// not asked for 255 posts.
     fn wants_delays(&self) -> bool {
         false
     }
 
-    /// Takes the time from the posting of a request until its completion was polled. One is timed at a time.
-    fn completed(&mut self, _delay: Duration) {}
+    /// Takes the times at which a batch was posted, and at which its completion was polled.
+    fn completed(&mut self, _posted: Instant, _polled: Instant) {}
 }
 
 impl<F: FnMut(Batch) -> Verdict + Send> Policy for F {
@@ -73,19 +76,21 @@ pub enum Verdict {
     NotBefore(Instant),
 }
 
-/// A sender's policy, if it has one, and the request that is being timed for it.
+/// A sender's policy, if it has one, and the requests that are being timed for it.
 ///
 /// A request is named by its lane, which is any number for its queue pair, and its place in that lane's order.
 #[derive(Default)]
 pub struct Checkpoint {
     policy: Option<Box<dyn Policy>>,
-    timed: Option<(u64, u64, Instant)>,
+    /// Posts until the policy is next asked whether it wants delays.
+    untimed: u8,
+    timed: VecDeque<(u64, u64, Instant)>,
 }
 
 impl Checkpoint {
     /// With no policy, everything passes.
     pub fn new(policy: Option<Box<dyn Policy>>) -> Self {
-        Self { policy, timed: None }
+        Self { policy, ..Self::default() }
     }
 
     /// Asks the policy.
@@ -97,20 +102,27 @@ impl Checkpoint {
     /// Notes that a signaled request has just been posted.
     #[inline]
     pub fn posted(&mut self, (lane, place): (u64, u64), clock: impl FnOnce() -> Instant) {
-        if self.policy.as_ref().is_some_and(|policy| policy.wants_delays()) {
+        if self.untimed > 0 {
+            self.untimed -= 1;
+        } else if self.policy.as_ref().is_some_and(|policy| policy.wants_delays()) {
             let now = clock();
-            self.timed.take_if(|(.., since)| now > *since + TIMED_FOR);
-            self.timed.get_or_insert((lane, place, now));
+            while self.timed.pop_front_if(|(.., since)| now > *since + TIMED_FOR).is_some() {}
+            self.timed.extend((self.timed.len() < MOST_TIMED).then_some((lane, place, now)));
+        } else {
+            self.untimed = u8::MAX;
         }
     }
 
     /// Notes that a request has completed, and so all before it.
     #[inline]
     pub fn completed(&mut self, (lane, place): (u64, u64), clock: impl FnOnce() -> Instant) {
-        if let Some((.., since)) = self.timed.take_if(|timed| timed.0 == lane && timed.1 <= place)
-            && let Some(policy) = &mut self.policy
+        while let Some(index) =
+            self.timed.iter().position(|timed| timed.0 == lane && timed.1 <= place)
         {
-            policy.completed(clock().saturating_duration_since(since));
+            let (_, timed_place, posted) = self.timed.remove(index).expect("it was just found");
+            if let Some(policy) = self.policy.as_mut().filter(|_| timed_place == place) {
+                return policy.completed(posted, clock());
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use slipring_fabric::{PerProcess, Result};
+use slipring_fabric::{Owner, PerProcess, Result};
 
 use crate::budget::Budget;
 use crate::slots::Slots;
@@ -34,6 +34,7 @@ pub(crate) struct Inner {
     pub(crate) generation: AtomicU64,
     pub(crate) state: Mutex<State>,
     pub(crate) meter: Meter,
+    pub(crate) owner: Owner,
     /// One moment, and the monotonic clock's reading of it.
     origin: (Instant, u64),
 }
@@ -56,7 +57,7 @@ impl Account {
         let reading = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let (origin, (generation, state)) =
             ((Instant::now(), reading.as_nanos() as u64), Default::default());
-        Self(Arc::new(Inner { generation, state, meter, origin }))
+        Self(Arc::new(Inner { generation, state, meter, owner: Owner::current(), origin }))
     }
 
     /// This process's, under the rules of [`Store::from_env`]. There is none if those are off.

@@ -86,6 +86,10 @@ impl Budget {
         times.min()
     }
 
+    pub(crate) fn refund(&mut self, bytes: u64) {
+        self.limits.iter_mut().for_each(|limit| limit.granted += bytes);
+    }
+
     /// Takes up to `most` bytes that nobody waits for, and leaves most of those for other senders.
     pub(crate) fn lease(&mut self, most: u64) -> u64 {
         let bytes = most.min(self.granted().saturating_sub(self.wanted) / 16);

@@ -78,7 +78,7 @@ impl Gate {
     fn delay(&mut self, batch: Batch) -> Option<Instant> {
         let delay = match self.delay? {
             Delay::Fixed(nanoseconds) => Duration::from_nanos(nanoseconds.into()),
-            Delay::Adaptive => self.pacer.as_ref()?.delay(),
+            Delay::Adaptive => self.pacer.as_mut()?.delay(),
         };
         if delay.is_zero() {
             return None;
@@ -137,7 +137,19 @@ impl Policy for Gate {
         self.pacer.is_some()
     }
 
-    fn completed(&mut self, delay: Duration) {
-        self.pacer.iter_mut().for_each(|pacer| pacer.handle_completion(delay));
+    fn completed(&mut self, posted: Instant, polled: Instant) {
+        self.pacer.iter_mut().for_each(|pacer| pacer.handle_completion(posted, polled));
+    }
+}
+
+impl Drop for Gate {
+    /// Nobody is to pay for a batch that will never leave.
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket.take().filter(|_| self.account.owner.is_current()) {
+            let budget = &mut lock(&self.account.state).budget;
+            if self.is_current() {
+                budget.refund(ticket.end - ticket.start);
+            }
+        }
     }
 }

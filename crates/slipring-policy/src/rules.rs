@@ -20,7 +20,7 @@ pub enum Delay {
     /// Always this long.
     #[serde(rename = "nanoseconds")]
     Fixed(u32),
-    /// About as long as its sender's requests have lately spent in queues, up to 200 µs.
+    /// As long as keeps queues short, by the time that its sender's requests take. At most 200 µs.
     #[serde(rename = "auto")]
     Adaptive,
 }

@@ -8,7 +8,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
+use rustix::io::Errno;
 use slipring_fabric::{Error, Result};
 
 use crate::slots::Slots;
@@ -24,17 +25,21 @@ struct Tenant {
 }
 
 impl Tenant {
-    /// Fails once the process has gone.
     fn cgroup(&self) -> io::Result<Cgroup> {
         let (flags, mut text) = (OFlags::RDONLY | OFlags::CLOEXEC, Vec::new());
         File::from(openat(&self.process, "cgroup", flags, Mode::empty())?)
             .read_to_end(&mut text)?;
-        // One that has exited and not been reaped is shown in the root group.
-        openat(&self.process, "ns/pid", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-            .map(drop)
-            .or_else(|error| if error == rustix::io::Errno::NOENT { Err(error) } else { Ok(()) })?;
-        Ok(Cgroup::named_in(&text))
+        // One that has exited and not been reaped still has that file, but no namespaces.
+        match statat(&self.process, "ns/mnt", AtFlags::empty()) {
+            Err(Errno::NOENT) => Err(Errno::NOENT.into()),
+            _ => Ok(Cgroup::named_in(&text)),
+        }
     }
+}
+
+/// Whether this says that a process has exited, rather than that we are short of something.
+fn is_gone(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::SRCH))
 }
 
 /// One account for each process, however often it connects.
@@ -55,12 +60,18 @@ impl Tenants {
     /// The account of the process that has connected with these credentials.
     pub fn admit(&mut self, pid: u32, user: u32) -> Result<Account> {
         let failed = |e| Error::os("find the tenant's process", e);
+        // A rule that has just been set binds the next tenant from its first byte.
+        self.store.book().into_iter().for_each(|book| self.book = book);
         let process = File::open(format!("/proc/{pid}")).map_err(failed)?;
         // Root owns the folder of a process that has changed its user.
         if ![user, 0].contains(&process.metadata().map_err(failed)?.uid()) {
             return Err(failed(io::ErrorKind::NotFound.into()));
         }
-        if self.by_pid.get(&pid).is_none_or(|tenant| tenant.cgroup().is_err()) {
+        if self
+            .by_pid
+            .get(&pid)
+            .is_none_or(|tenant| tenant.cgroup().is_err_and(|error| is_gone(&error)))
+        {
             self.by_pid.insert(pid, Tenant { account: Account::new(Meter::tenant(pid)), process });
         }
         let tenant = &self.by_pid[&pid];
@@ -79,7 +90,10 @@ impl Tenants {
     pub fn refresh(&mut self) -> Result<()> {
         let read = self.store.book().map(|book| self.book = book);
         self.by_pid.retain(|_, tenant| {
-            let Ok(cgroup) = tenant.cgroup() else { return false };
+            let cgroup = match tenant.cgroup() {
+                Ok(cgroup) => cgroup,
+                Err(error) => return !is_gone(&error),
+            };
             let share = |budget| self.budgets.entry(budget).or_default().clone();
             tenant.account.bind(self.book.chain(&cgroup), share);
             Arc::strong_count(&tenant.account.0) > 1

@@ -124,6 +124,14 @@ fn a_denial_reaches_an_open_gate_and_an_empty_batch_never_waits() {
 }
 
 #[test]
+fn nobody_pays_for_the_batch_of_a_sender_that_has_gone() {
+    let ((_folder, store), mut clock) = (limited_store(), Instant::now());
+    let account = follower(&store);
+    assert_ne!(account.gate(None).admit(Batch::new(1, 1 << 30).at(clock)), Verdict::Allow);
+    assert_near(race(&mut [account.gate(None)], &mut clock), [1000]);
+}
+
+#[test]
 fn each_batch_waits_its_delay_and_an_adaptive_one_only_for_queues() {
     let (micro, now) = (Duration::from_micros(1), Instant::now());
     let gate = |delay| {
@@ -139,22 +147,24 @@ fn each_batch_waits_its_delay_and_an_adaptive_one_only_for_queues() {
         [first, first, Verdict::Allow, second]
     );
 
-    let mut adaptive = gate(Delay::Adaptive);
-    let mut after_samples = |took: u32, at: u32| {
-        (0..100).for_each(|_| adaptive.completed(took * micro));
-        let verdict = ask(&mut adaptive, at);
-        ask(&mut adaptive, at + 1000);
-        verdict
+    let (mut adaptive, mut clock) = (gate(Delay::Adaptive), now);
+    // The delay after a thousand requests that each take this long.
+    let mut after = |took: u32| {
+        let delays = (0..1000).map(|_| {
+            let offered = clock;
+            while let Verdict::NotBefore(time) = adaptive.admit(Batch::new(1, 64).at(clock)) {
+                clock = time;
+            }
+            let delay = clock - offered;
+            adaptive.completed(clock, clock + took * micro);
+            clock += took * micro;
+            delay
+        });
+        delays.fold(Duration::MAX, |_, last| last)
     };
-    assert_eq!(
-        [after_samples(300, 0), after_samples(300, 0)],
-        [Verdict::Allow; 2],
-        "a long way is no queue"
-    );
-    assert!(
-        matches!(after_samples(90_000, 0), Verdict::NotBefore(time) if time <= now + 200 * micro)
-    );
-    assert_eq!(after_samples(300, 0), Verdict::Allow);
+    assert_eq!(after(300), Duration::ZERO, "a long way is no queue");
+    assert_eq!(after(90_000), 200 * micro);
+    assert_eq!(after(300), Duration::ZERO);
 }
 
 #[test]

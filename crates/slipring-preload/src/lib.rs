@@ -65,7 +65,7 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_qp_to_qp_ex(queue: *mut ibv_qp) -> *mut ibv_qp_ex {
     type Extend = unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex;
-    // SAFETY: the caller's promise. Nobody can post through the table before this call has given it out.
+    // SAFETY: the caller's promise. The table changes only when it is new, or the provider has just changed it.
     unsafe {
         let extended = real!(c"ibv_qp_to_qp_ex", c"IBVERBS_1.6", Extend, queue);
         if !extended.is_null() {
@@ -96,6 +96,9 @@ pub unsafe extern "C" fn ibv_modify_qp(
                 return libc::EPERM;
             }
         }
-        real!(c"ibv_modify_qp", c"IBVERBS_1.1", Modify, queue, attributes, mask)
+        let status = real!(c"ibv_modify_qp", c"IBVERBS_1.1", Modify, queue, attributes, mask);
+        // mlx5 writes its own `wr_complete` back as the state changes. Where it has, nobody may be posting.
+        ibv_qp_to_qp_ex(queue);
+        status
     }
 }

@@ -25,7 +25,6 @@ const NO_IMMEDIATE: u32 = 1 << 2;
 const TAIL_BY_COMPLETION: u32 = 1 << 3;
 const HEAD_BY_PULL: u32 = 1 << 4;
 const ELASTIC: u32 = 1 << 5;
-const NO_READS: u32 = 1 << 6;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -41,9 +40,9 @@ impl Offer {
         let capabilities = link.domain().capabilities();
         let flags = [
             (SENDER, plan.is_some()),
-            (UNORDERED, !capabilities.ordered_placement),
+            // Pointers that are written need a READ before a sleep.
+            (UNORDERED, !capabilities.ordered_placement || !capabilities.remote_reads),
             (NO_IMMEDIATE, !capabilities.immediate_data),
-            (NO_READS, !capabilities.remote_reads),
             (TAIL_BY_COMPLETION, config.tail_by_completion),
             (HEAD_BY_PULL, config.head_by_pull),
             (ELASTIC, plan.is_some_and(|plan| plan.elastic)),
@@ -162,7 +161,7 @@ pub(crate) fn agree(
         (_, true) => (Route::Notice, Route::Notice),
         _ => (
             if has(TAIL_BY_COMPLETION) { Route::Notice } else { Route::Write },
-            if has(HEAD_BY_PULL) && !has(NO_READS) { Route::Pull } else { Route::Write },
+            if has(HEAD_BY_PULL) { Route::Pull } else { Route::Write },
         ),
     };
     let (outgoing, incoming) = if role == Role::Sender { (tail, head) } else { (head, tail) };

@@ -43,7 +43,8 @@ static void post_extended(struct ibv_qp *queue, struct ibv_sge *whole, struct ib
     struct ibv_qp_ex *q = ibv_qp_to_qp_ex(queue);
     for (int step = 0; step < 4; step++) {
         if (step < 2) ibv_wr_start(q);
-        q->wr_flags = step == 3 ? IBV_SEND_SIGNALED : 0;
+        /* Soft-RoCE needs the flag for inline data too. */
+        q->wr_flags = step == 3 ? IBV_SEND_SIGNALED : step == 1 ? IBV_SEND_INLINE : 0;
         ibv_wr_rdma_write(q, key, (uintptr_t)memory + LEN);
         if (step == 0) ibv_wr_set_sge(q, whole->lkey, whole->addr, 100 * LEN), ibv_wr_abort(q);
         if (step == 1) ibv_wr_set_inline_data(q, memory, INLINE);

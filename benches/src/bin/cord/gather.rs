@@ -10,7 +10,6 @@ use slipring_policy::{Account, Delay, Rule};
 use slipring_soft::sim::{Adapter, Network, Profile, Switch};
 
 const WRITES: usize = 32;
-const WRITE_BYTES: usize = 4096;
 const DEPTHS: Depths = Depths { send: WRITES, receive: 0 };
 /// Time passes in these steps, and a sender posts at most one WRITE in each.
 const STEP: Duration = Duration::from_nanos(250);
@@ -25,13 +24,13 @@ struct Sender {
 }
 
 /// The first gather's time and the mean of the others', in µs.
-fn gather(count: usize, delay: Option<Delay>) -> Result<(f64, f64)> {
+fn gather((count, len): (usize, usize), delay: Option<Delay>) -> Result<(f64, f64)> {
     let network = Network::new(1);
     network.set_manual(true);
     network.set_switch(Switch::default());
-    // Nobody reads what lands, so one place will do, and one length of queue.
+    // Nobody reads what lands, so one place will do.
     let mut root = Domain::new(network.adapter(Profile::roce()));
-    let target = root.register(Memory::new(WRITE_BYTES)?, Access::REMOTE_WRITE)?.remote();
+    let target = root.register(Memory::new(len)?, Access::REMOTE_WRITE)?.remote();
     let mut rule = Rule::default();
     rule.delay = delay;
     let join = |_| -> Result<Sender> {
@@ -40,8 +39,8 @@ fn gather(count: usize, delay: Option<Delay>) -> Result<(f64, f64)> {
         let mut domain = Domain::new(adapter);
         domain.adopt(queue, DEPTHS);
         domain.set_policy(Account::fixed(rule.clone()).gate(None));
-        let source = domain.register(Memory::new(WRITE_BYTES)?, Access::empty())?;
-        let write = Work::new(Op::Write(target), source.local(0, WRITE_BYTES)).signaled(0);
+        let source = domain.register(Memory::new(len)?, Access::empty())?;
+        let write = Work::new(Op::Write(target), source.local(0, len)).signaled(0);
         Ok(Sender { domain, queue, write, posted: 0 })
     };
     let mut senders = (0..count).map(join).collect::<Result<Vec<_>>>()?;
@@ -73,13 +72,17 @@ pub(crate) fn run(plot: &Path) -> Result<()> {
         "\n| Simulated gather, µs | No delay | The best fixed delay | Adaptive | Its first gather |\n|---|---|---|---|---|"
     );
     let mut panels = Vec::new();
-    for count in [1, 4, 16, 32, 64] {
-        let (mut fixed, longest) = (Series::new("Fixed delay"), count.max(4) as u32 * 500);
+    // The adaptive delay's constants were chosen without the last two.
+    for (count, len) in
+        [(1, 4096), (4, 4096), (16, 4096), (32, 4096), (64, 4096), (12, 16384), (100, 1024)]
+    {
+        let (mut fixed, longest) =
+            (Series::new("Fixed delay"), (count.max(4) * len / 4096) as u32 * 512);
         for nanoseconds in (0..=longest).step_by(longest as usize / 16) {
-            let took = gather(count, Some(Delay::Fixed(nanoseconds)))?.1;
+            let took = gather((count, len), Some(Delay::Fixed(nanoseconds)))?.1;
             fixed.points.push((f64::from(nanoseconds) / 1e3, took));
         }
-        let (first, adaptive) = gather(count, Some(Delay::Adaptive))?;
+        let (first, adaptive) = gather((count, len), Some(Delay::Adaptive))?;
         let best = fixed
             .points
             .iter()
@@ -87,7 +90,7 @@ pub(crate) fn run(plot: &Path) -> Result<()> {
             .fold((0.0, f64::MAX), |best, point| if point.1 < best.1 { point } else { best });
         let (none, ratio) = (fixed.points[0].1, adaptive / best.1);
         println!(
-            "| {count} senders | {none:.0} | {:.0}, at {} µs | {adaptive:.0}, or {ratio:.2} × | {first:.0} |",
+            "| {count} senders of {len} B | {none:.0} | {:.0}, at {} µs | {adaptive:.0}, or {ratio:.2} × | {first:.0} |",
             best.1, best.0
         );
 

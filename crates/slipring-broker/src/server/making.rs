@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 
 use slab::Slab;
-use slipring_fabric::route::Address;
+use slipring_fabric::route::{Address, GidKind};
 use slipring_fabric::{Depths, Error, Failure, Result};
 
 use super::Adapters;
@@ -60,6 +60,14 @@ pub(super) fn serve<A: Adapters>(
     socket.hang_up();
 }
 
+/// The policy knows a peer by its GID. On InfiniBand, packets would otherwise go by a LID that the tenant gives.
+fn by_gid(address: Address) -> Address {
+    Address {
+        needs_global_route: address.needs_global_route || address.kind == GidKind::InfiniBand,
+        ..address
+    }
+}
+
 fn prepare<A: Adapters>(
     Session { quota, .. }: &Session<A>,
     maker: &A::Maker,
@@ -73,6 +81,7 @@ fn prepare<A: Adapters>(
         quota.bytes.take((depths.send + depths.receive) * ENTRY_BYTES)?,
     ];
     let (queue, address, route) = A::prepare(maker, depths)?;
+    let address = by_gid(address);
     let number = lock(drafts).insert(Draft { stage: Stage::Unconnected(queue), depths, shares });
     Ok((number, address.to_bytes(), route))
 }
@@ -83,7 +92,7 @@ fn connect<A: Adapters>(
     peer: &[u8],
     drafts: &Drafts<A>,
 ) -> Result<()> {
-    let peer = Address::from_bytes(peer)?;
+    let peer = by_gid(Address::from_bytes(peer)?);
     let swap = |stage| {
         lock(drafts).get_mut(number).map(|draft| std::mem::replace(&mut draft.stage, stage))
     };

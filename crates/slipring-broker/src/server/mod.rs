@@ -6,18 +6,18 @@ mod making;
 mod quota;
 mod relay;
 mod session;
+mod toll;
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use adapters::Adapters;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use quota::Quota;
-use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
 use session::Session;
@@ -75,39 +75,19 @@ impl<A: Adapters> Broker<A> {
         let listener = listen(path).map_err(|error| {
             Error::Unavailable(format!("cannot listen at {}: {error}", path.display()))
         })?;
-        Ok(Self {
-            listener,
-            house: Arc::new(House { adapters, terms, tenants }),
-            quotas: BTreeMap::new(),
-        })
+        let house = Arc::new(House { adapters, terms, tenants });
+        let (thread, watched) =
+            (std::thread::Builder::new().name("rules".into()), Arc::downgrade(&house));
+        thread.spawn(move || follow_rules(&watched)).map_err(|e| Error::os("start a thread", e))?;
+        Ok(Self { listener, house, quotas: BTreeMap::new() })
     }
 
     /// Serves for as long as the process lives.
     pub fn run(mut self) -> ! {
-        let (mut refreshed, mut trouble) = (Instant::now(), None);
         loop {
-            let idle = self.quotas.is_empty();
-            let timeout = REFRESH.try_into().ok().filter(|_| !idle);
-            let ready = rustix::event::poll(
-                &mut [PollFd::new(&self.listener, PollFlags::IN)],
-                timeout.as_ref(),
-            );
-            if idle || refreshed.elapsed() >= REFRESH {
-                refreshed = Instant::now();
-                self.quotas.retain(|_, quota| quota.strong_count() > 0);
-                let error =
-                    lock(&self.house.tenants).refresh().err().map(|error| error.to_string());
-                if error.is_some() && error != trouble {
-                    tracing::warn!(error, "the policy stays as it was");
-                }
-                trouble = error;
-            }
-            if ready != Ok(1) {
-                continue;
-            }
             match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
                 Ok(socket) => self.admit(Socket(socket)),
-                Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+                Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a tenant");
                     std::thread::sleep(REFRESH);
@@ -119,6 +99,7 @@ impl<A: Adapters> Broker<A> {
     fn admit(&mut self, socket: Socket) {
         // Not through rustix, which cannot hold the process id, zero, of a peer in another namespace.
         let Ok(peer) = getsockopt(&socket, PeerCredentials) else { return };
+        self.quotas.retain(|_, quota| quota.strong_count() > 0);
         let known = self.quotas.entry(peer.uid()).or_default();
         let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.terms).into());
         *known = Arc::downgrade(&quota);
@@ -139,6 +120,18 @@ impl<A: Adapters> Broker<A> {
     }
 }
 
+fn follow_rules<A>(house: &Weak<House<A>>) {
+    let mut trouble = None;
+    while let Some(refreshed) = house.upgrade().map(|house| lock(&house.tenants).refresh()) {
+        let error = refreshed.err().map(|error| error.to_string());
+        if error.is_some() && error != trouble {
+            tracing::warn!(error, "the policy stays as it was");
+        }
+        trouble = error;
+        std::thread::sleep(REFRESH);
+    }
+}
+
 /// Takes the place of a broker that has died, but of nothing else.
 fn listen(path: &Path) -> std::io::Result<Socket> {
     let folders = path.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
@@ -153,7 +146,6 @@ fn listen(path: &Path) -> std::io::Result<Socket> {
     let listener = Socket::new()?;
     net::bind(&listener, &SocketAddrUnix::new(path)?)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    rustix::io::ioctl_fionbio(&listener, true)?;
     net::listen(&listener, 1024)?;
     Ok(listener)
 }

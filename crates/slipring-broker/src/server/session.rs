@@ -11,6 +11,7 @@ use slipring_policy::Account;
 use super::making::{self, Drafts};
 use super::quota::{Quota, Share};
 use super::relay::Relay;
+use super::toll::Toll;
 use super::{Adapters, House};
 use crate::calls::{self, Abilities, Hello, MAX_COMPLETIONS, Opening, Port, VERSION, Wish};
 use crate::exchange::{Exchange, Log};
@@ -41,7 +42,8 @@ impl<A: Adapters> Session<A> {
             }
             Ok(()) => {}
         }
-        drop(self);
+        // That can block on a file that the tenant has passed, so the seat is kept meanwhile.
+        drop(socket);
     }
 
     fn serve(&self, socket: &Socket) -> Result<()> {
@@ -86,7 +88,7 @@ impl<A: Adapters> Session<A> {
             opening.shared_receives,
         )?;
         let mut domain = Domain::new(provider);
-        domain.set_policy(self.account.gate(None));
+        domain.set_policy(Toll::new(self.account.gate(None)));
         let mut abilities = Abilities::from(domain.capabilities());
         abilities.completion_depth = completions.min(abilities.completion_depth / 2);
         abilities.remote_reads &= terms.remote_reads;

@@ -58,6 +58,19 @@ fn a_keepalive_passes_while_another_queue_pair_is_held() {
 }
 
 #[test]
+fn a_flood_of_empty_requests_is_paid_for() {
+    let rig = Rig::new();
+    rig.set(|rule| rule.rate = Some("100kbit".parse().unwrap()));
+    let (mut pair, until) = (rig.pair().unwrap(), Instant::now() + Duration::from_millis(500));
+    while Instant::now() < until {
+        let End { domain, queue, .. } = &mut pair.near;
+        domain.post(*queue, &[Work::new(Op::Write(Remote::default()), None).signaled(0)]).unwrap();
+        pair.near.drain();
+    }
+    assert!(pair.near.events.len() < 300, "{}", pair.near.events.len());
+}
+
+#[test]
 fn a_denied_peer_is_cut_off_and_cannot_be_connected_again() {
     let rig = Rig::new();
     let mut pair = rig.pair().unwrap();

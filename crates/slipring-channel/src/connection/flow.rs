@@ -167,7 +167,8 @@ impl Connection {
     pub(super) fn review(&mut self, hub: &mut Hub) {
         let patience = hub.config.tuning.peer_timeout / 2;
         for index in 0..self.paths.len() {
-            let lane = self.paths[index].lane.as_mut();
+            // A broker may hold work for as long as a limit needs.
+            let lane = self.paths[index].lane.as_mut().filter(|_| !hub.config.options.has_broker());
             if let Some(Err(error)) = lane.map(|lane| lane.check_progress(hub.now, patience)) {
                 self.lose_rdma(index, &error.to_string(), hub);
             }

@@ -35,7 +35,15 @@ impl Connection {
             }
             let bytes = (end - self.outbox.allowed).min(PIECE_BYTES);
             match self.checkpoint.admit(Batch::new(0, bytes as usize).at(hub.virtual_time())) {
-                Verdict::Allow => self.outbox.allowed += bytes,
+                Verdict::Allow => {
+                    self.outbox.allowed += bytes;
+                    // Time spent waiting for the policy does not count against a released channel.
+                    if let Some(deadline) =
+                        self.life.deadline.as_mut().filter(|_| self.life.released)
+                    {
+                        *deadline = hub.now + hub.config.tuning.linger;
+                    }
+                }
                 Verdict::Deny => return Err(DENIED.into()),
                 Verdict::NotBefore(time) => {
                     self.held_until = Some(time);

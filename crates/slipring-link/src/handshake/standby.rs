@@ -72,11 +72,9 @@ impl Talk {
     }
 
     fn find_adapter(&self) -> slipring_fabric::Result<()> {
-        if self
-            .side
-            .simulated_rdma
-            .map_or_else(|| Device::names().map(|names| !names.is_empty()), Ok)?
-        {
+        // A broker is asked later, by a thread that may block.
+        let is_there = || Ok(self.side.options.has_broker() || !Device::names()?.is_empty());
+        if self.side.simulated_rdma.map_or_else::<slipring_fabric::Result<_>, _, _>(is_there, Ok)? {
             return Ok(());
         }
         Err(Unavailable("this host has no RDMA device".into()))

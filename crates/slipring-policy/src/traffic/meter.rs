@@ -1,6 +1,6 @@
 //! Counting in this process's table.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
@@ -18,6 +18,8 @@ static TABLE: PerProcess<OnceLock<(Memory, OwnedFd)>> = PerProcess::new();
 
 thread_local! {
     static OWN: RefCell<Option<Seat>> = const { RefCell::new(None) };
+    /// The row of that seat, which is cheaper to reach with no destructor.
+    static OWN_ROW: Cell<Option<(&'static Memory, usize, Owner)>> = const { Cell::new(None) };
 }
 
 /// There is none while the process has no memory or descriptor to spare.
@@ -78,6 +80,7 @@ impl Drop for Seat {
         }
         let [bytes, posts] = [BYTES, POSTS].map(|field| table.update(at + field, |_| 0));
         if table.observe(at) == THREAD {
+            OWN_ROW.set(None);
             add(table, 0, bytes, posts);
         }
         table.write(at + offset_of!(Row, name), &[0; 16]);
@@ -105,20 +108,14 @@ impl Meter {
                 seat.iter().for_each(|seat| add(seat.table, seat.at, bytes, posts))
             }
             Self::Threads if posts == 0 => {}
-            Self::Threads => {
-                let counted = OWN.try_with(|own| match &*own.borrow() {
-                    // Only this thread writes its row.
-                    Some(Seat { table, at: at @ 1.., owner }) if owner.is_current() => {
-                        table.publish(at + BYTES, table.observe(at + BYTES).wrapping_add(bytes));
-                        table.publish(at + POSTS, table.observe(at + POSTS).wrapping_add(posts));
-                        true
-                    }
-                    _ => false,
-                });
-                if counted != Ok(true) {
-                    count_slowly(bytes, posts);
+            Self::Threads => match OWN_ROW.get() {
+                // Only this thread writes its row.
+                Some((table, at, owner)) if owner.is_current() => {
+                    table.publish(at + BYTES, table.observe(at + BYTES).wrapping_add(bytes));
+                    table.publish(at + POSTS, table.observe(at + POSTS).wrapping_add(posts));
                 }
-            }
+                _ => count_slowly(bytes, posts),
+            },
         }
     }
 }
@@ -130,6 +127,11 @@ fn count_slowly(bytes: u64, posts: u64) {
         let mut own = own.borrow_mut();
         if !own.as_ref().is_some_and(|seat| seat.owner.is_current()) {
             *own = Seat::for_this_thread();
+            OWN_ROW.set(
+                own.as_ref()
+                    .filter(|seat| seat.at > 0)
+                    .map(|seat| (seat.table, seat.at, seat.owner)),
+            );
         }
         own.as_ref().map_or(0, |seat| seat.at)
     });

@@ -181,6 +181,8 @@ impl Line {
 
     /// Counts a review. Returns whether its work has gone too long with neither a completion nor an error.
     pub(super) fn is_stuck(&mut self, working: bool, hub: &Hub) -> bool {
+        // A broker may hold work for as long as a limit needs.
+        let working = working && !hub.config.options.has_broker();
         self.stuck_reviews = if working { self.stuck_reviews + 1 } else { 0 };
         super::REVIEW * self.stuck_reviews > hub.config.tuning.peer_timeout / 2
     }
