@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use slipring_fabric::{Depths, Error, Policy};
-use slipring_policy::{Account, Store};
+use slipring_policy::Account;
 use slipring_verbs::Port;
 
 use crate::{Key, Policies, QueueMaker, Result, Transport, VerbsSettings};
@@ -141,11 +141,11 @@ impl Options {
         peer: IpAddr,
         simulated: bool,
     ) -> slipring_fabric::Result<Option<Box<dyn Policy>>> {
-        self.policies.make(peer, || match self.broker {
-            _ if simulated => Ok(None),
-            Some(_) => Account::as_tenant(),
-            None => Account::current(),
-        })
+        self.policies.make(peer, || if simulated { Ok(None) } else { self.account() })
+    }
+
+    fn account(&self) -> slipring_fabric::Result<Option<Account>> {
+        if self.has_broker() { Account::as_tenant() } else { Account::current() }
     }
 
     /// Whether it has a [`broker`](Self::broker).
@@ -218,7 +218,10 @@ impl Options {
             return Err(Error::setting("timeout", value, "from 1 ms to 1 hour").into());
         }
         self.verbs.check()?;
-        Store::from_env()?;
+        // This also reads the rules, so that no poll loop has to.
+        if self.policies == Policies::default() && self.transport != Some(Transport::Sim) {
+            self.account()?;
+        }
         if self.transport == Some(Transport::Verbs) {
             let unusable = |e| crate::Error::NoTransport(format!("verbs is required: {e}"));
             match self.broker {

@@ -82,6 +82,7 @@ impl Account {
         let follow = |store: Store| {
             let account = Self::fixed(Rule::default());
             account.follow(&store, shares);
+            traffic::table();
             let watcher = std::thread::Builder::new().name("slipring-policy".into());
             let watched = account.clone();
             if let Err(error) = watcher.spawn(move || watched.watch(&store, shares)) {

@@ -27,10 +27,12 @@ impl From<f64> for Sample {
     }
 }
 
-/// Runs `slipring perf`, and returns its report.
+/// Runs `slipring perf`, and returns its report. A word such as `NAME=VALUE` goes to its environment.
 pub(super) fn report(programs: &Path, arguments: &str) -> Result<Value> {
-    let mut perf = Command::new(programs.join("slipring"));
-    let text = perf.args(["perf", "--json"]).args(arguments.split_whitespace()).read()?;
+    let (mut perf, words) = (Command::new(programs.join("slipring")), arguments.split_whitespace());
+    perf.envs(words.clone().filter_map(|word| word.split_once('=')));
+    let text =
+        perf.args(["perf", "--json"]).args(words.filter(|word| !word.contains('='))).read()?;
     Ok(serde_json::from_str(&text)?)
 }
 

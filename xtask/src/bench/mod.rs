@@ -2,6 +2,7 @@
 
 mod asynchronous;
 mod contender;
+mod overhead;
 mod table;
 
 use std::path::Path;
@@ -37,6 +38,8 @@ enum Part {
     Remote,
     /// Reordering, LEFT's experiment, and two rails on the simulator and between guests.
     Rails,
+    /// What tracing and the policy hook cost a program.
+    Overhead,
     /// What a policy and the broker cost, and CoRD's experiments. Some are always in a guest.
     Policy,
     /// The far file system and paging, always in a guest.
@@ -83,6 +86,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     if wanted(Part::Rails) {
         rails(arguments.rounds.div_ceil(3))?;
+    }
+    if wanted(Part::Overhead) {
+        overhead::measure(9 * arguments.rounds, cpus)?;
     }
     if wanted(Part::Policy) {
         crate::policy::bench(arguments.rounds)?;

@@ -81,11 +81,10 @@ fn bad_commands_are_refused_and_change_nothing() {
 #[test]
 fn a_running_sender_follows_its_rules() {
     let (host, server) = (Host::new(), Server::start(&mut Command::new(common::PROGRAM)));
-    for layer in ["ring", "channel", "stream"] {
+    for layer in ["ring rate --slots 4", "channel rate", "stream rate"] {
         host.policy("clear --all");
         host.policy("set / --rate 200kB/s");
-        let perf =
-            format!("perf {layer} rate --size 4k --count 1000000000 --peer {}", server.address);
+        let perf = format!("perf {layer} --size 4k --count 1000000000 --peer {}", server.address);
         let start =
             || Running::start(host.slipring(&perf).stdout(Stdio::null()).stderr(Stdio::null()));
         let (mut sender, rival) = (start(), start());

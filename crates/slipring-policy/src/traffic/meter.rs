@@ -23,7 +23,7 @@ thread_local! {
 }
 
 /// There is none while the process has no memory or descriptor to spare.
-fn table() -> Option<&'static Memory> {
+pub(crate) fn table() -> Option<&'static Memory> {
     let cell = TABLE.get();
     if cell.get().is_none() {
         let (table, file) = Memory::shared_as(NAME, ROWS * ROW, Placement::default()).ok()?;

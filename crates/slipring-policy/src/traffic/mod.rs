@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-pub(crate) use meter::{Meter, own_posts};
+pub(crate) use meter::{Meter, own_posts, table};
 use serde::Serialize;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
