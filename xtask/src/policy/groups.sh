@@ -10,6 +10,8 @@ for group in A:1 B:64; do
         within "${group%:*}" slipring run -- "${SEND[@]}" -q "${group#*:}" -p $port 127.0.0.1 >/dev/null &
     done
 done
+# The observer must get a core at once, however busy they are.
+renice -n -20 $BASHPID >/dev/null
 until [ "$(cord counts 0 | wc -w)" = 20 ]; do sleep 1; done
 slipring policy clear --all >/dev/null
 

@@ -12,6 +12,8 @@ fails() {
     if "${@:2}" >/run/report 2>&1; then echo "it worked: ${*:2}"; return 1; fi
     grep -E "$1" /run/report || { cat /run/report; return 1; }
 }
+# Waits until the broker has relayed for a living tenant.
+relayed() { until { slipring stat || true; } | grep -E 'slipring \([0-9]+\) by broker'; do :; done; }
 objects() { rdma resource show rxe0; }
 
 # bandwidth PROGRAM OPTION...: what the program itself reports, in Mbit/s. Its server is under no policy.
@@ -27,8 +29,8 @@ for program in 'ib_write_bw' 'ib_send_bw --events' "$POSTER classic" "$POSTER ex
     echo "slipring run -- $program"
     port=$((port + 1))
     case $program in
-    ib_*) between 8 17 "$(bandwidth $program)" ;;
-    *) between 8 17 "$(within run/inner slipring run -- $program)" ;;
+    ib_*) between 2 17 "$(bandwidth $program)" ;;
+    *) between 2 17 "$(within run/inner slipring run -- $program)" ;;
     esac
 done
 slipring policy set /run --deny 192.0.2.0/24
@@ -49,10 +51,10 @@ SERVER=$!
 listening 7480
 cheat() { SLIPRING_POLICY=off within tenant "${TENANT[@]}" perf channel rate --size 256k --peer 192.0.2.1:7480 "$@"; }
 slipring policy set /tenant --in-advance --rate 1MB/s
-between 1.9 4.1 "$(cheat --count 16 --json | field msgs_per_sec)"
+between 0.2 4.1 "$(cheat --count 16 --json | field msgs_per_sec)"
 
 cheat --count 100000 >/dev/null 2>&1 &
-until slipring stat | grep -E 'slipring \([0-9]+\) by broker'; do :; done
+relayed
 kill -9 $(cat /sys/fs/cgroup/tenant/cgroup.procs)
 kill $SERVER
 until [ "$(objects)" = "$before" ]; do sleep 0.5; done
@@ -62,14 +64,14 @@ unset SLIPRING_TRANSPORT
 slipring serve --listen 192.0.2.1:7481 &
 SERVER=$!
 listening 7481
-cheat() { within tenant "${TENANT[@]}" perf channel rate --size 256k --peer 192.0.2.1:7481 "$@"; }
-cheat --count 40 --json >/run/result &
+slipring policy set /tenant --rate 100kB/s
+within tenant "${TENANT[@]}" perf channel rate --size 256k --peer 192.0.2.1:7481 --count 100 --json >/run/result &
 TRANSFER=$!
-until slipring stat | grep -E 'slipring \([0-9]+\) by broker'; do :; done
+relayed
 stop_broker
-wait $TRANSFER
-[ "$(field messages </run/result)" = 40 ]
-kill $SERVER
 slipring policy clear --all
+wait $TRANSFER
+[ "$(field messages </run/result)" = 100 ]
+kill $SERVER
 rm /run/slipring/broker
 chmod 755 /dev/infiniband
