@@ -96,4 +96,16 @@ mod tests {
             assert!(parse(text).is_err(), "{text}");
         }
     }
+
+    proptest::proptest! {
+        #[test]
+        fn fuzz_sizes_are_refused_or_ascend_and_read_back(
+            text in r"([0-9]{1,20} ?(k|M|GiB|\PC)?(,|\.\.)?){0,4}",
+        ) {
+            if let Ok(Sizes(sizes)) = Sizes::parse(&text) {
+                assert!(sizes.is_sorted() && (1..=Sizes::MAX).contains(&sizes.len()));
+                assert!(sizes.iter().all(|&size| parse(&show(size)) == Ok(size)));
+            }
+        }
+    }
 }

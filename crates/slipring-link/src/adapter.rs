@@ -262,3 +262,50 @@ impl AnyProvider {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use hex_literal::hex;
+    use proptest::prelude::*;
+    use slipring_fabric::route::{Gid, GidKind};
+
+    use super::*;
+
+    const GOLDEN: [u8; 35] = hex!(
+        "03020100 06050400 00000000000000000000ffff0a000001 0807 0010 02 01 10 00  01 6869"
+    );
+
+    #[test]
+    fn golden_offer() {
+        let address = Address {
+            queue_number: 0x01_0203,
+            first_packet: 0x04_0506,
+            gid: Gid::from(IpAddr::from([10, 0, 0, 1])),
+            kind: GidKind::RoceV2,
+            lid: 0x0708,
+            needs_global_route: true,
+            mtu_bytes: 4096,
+            read_depth: 16,
+        };
+        assert_eq!(Offer { address, rdma_cm: true, invitation: b"hi" }.to_bytes(), GOLDEN);
+        let read = Offer::read(&GOLDEN).unwrap();
+        assert_eq!((read.address, read.rdma_cm, read.invitation), (address, true, &b"hi"[..]));
+    }
+
+    proptest! {
+        #[test]
+        fn fuzz_offer_is_refused_or_gives_terms_that_an_adapter_takes(
+            changes in prop::collection::vec((0..GOLDEN.len(), any::<u8>()), 0..4),
+            len in 30..=GOLDEN.len(),
+        ) {
+            let (ours, mut bytes) = (Offer::read(&GOLDEN).unwrap().address, GOLDEN);
+            changes.into_iter().for_each(|(index, value)| bytes[index] = value);
+            let theirs = Offer::read(&bytes[..len]);
+            if let Ok(path) = theirs.and_then(|theirs| Path::between(&ours, &theirs.address)) {
+                prop_assert!([256, 512, 1024, 2048, 4096].contains(&path.mtu_bytes));
+                prop_assert!(path.peer.queue_number.max(path.peer.first_packet) < 1 << 24);
+                prop_assert!(path.read_depth <= ours.read_depth);
+            }
+        }
+    }
+}

@@ -79,7 +79,7 @@ fn revoking_a_region_stops_a_write_that_is_under_way() {
 
 proptest! {
     #[test]
-    fn any_frames_end_in_an_error_and_touch_only_what_was_lent(
+    fn fuzz_frames_end_in_an_error_and_touch_only_what_was_lent(
         frames in prop::collection::vec((0..11_u8, 0..12_u32, 0..4_u32, 0..70_u64, 0..4_u64, any::<bool>()), 0..12),
     ) {
         let (mut end, mut peer) = victim();

@@ -1,5 +1,6 @@
 //! A broker on a thread, with this process as its tenants.
 
+mod golden;
 mod misbehaviour;
 mod rules;
 

@@ -184,4 +184,17 @@ mod tests {
             assert!(error.contains(complaint), "{error}");
         }
     }
+
+    proptest::proptest! {
+        #[test]
+        fn fuzz_value_is_refused_by_name_or_keeps_the_settings_valid(
+            name in proptest::sample::select(Vec::from_iter(describe(&Tuning::default()).into_keys())),
+            text in r"([0-9]{1,11}(\.[0-9]{1,10})? ?(ns|us|ms|s|h|days|years|\PC)? ?){0,4}",
+        ) {
+            match Change::parse(&name, &text) {
+                Ok(change) => change.applied_to(Tuning::default()).check().unwrap(),
+                Err(error) => assert!(error.to_string().contains(&name), "{error}"),
+            }
+        }
+    }
 }

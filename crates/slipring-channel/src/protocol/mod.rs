@@ -19,6 +19,8 @@ mod credits;
 mod draft;
 pub(crate) mod frame;
 mod gauge;
+#[cfg(test)]
+mod golden;
 mod hand;
 mod inbox;
 mod intake;

@@ -126,7 +126,7 @@ proptest! {
     }
 
     #[test]
-    fn any_labels_are_refused_or_taken_without_a_panic(
+    fn fuzz_labels_are_refused_or_taken_without_a_panic(
         lies in prop::collection::vec(
             (prop_oneof![9 => 0..6_u32, 1 => any::<u32>()], prop::array::uniform4(prop_oneof![
                 30 => (0..4_u64).prop_map(|units| 16 * units), 1 => 0..400_000_u64, 1 => any::<u64>(),

@@ -37,6 +37,8 @@
 //!
 //! Requests on one grant that overlap take effect in the order of their submission. Others take any order.
 
+#[cfg(test)]
+mod golden;
 mod grant;
 mod link;
 mod memory;

@@ -217,7 +217,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_header_is_refused_or_survives_a_round_trip(
+        fn fuzz_header_is_refused_or_survives_a_round_trip(
             kind in 0..24_u64,
             words in prop::array::uniform5(prop_oneof![0..10_u64, any::<u64>()]),
             len in 0..100_usize,

@@ -119,4 +119,16 @@ mod tests {
         let many = String::from_iter((0..300).map(|n| format!("host{n}\n")));
         assert!(Hosts::parse(many.as_bytes()).unwrap_err().starts_with("line 257"));
     }
+
+    proptest::proptest! {
+        #[test]
+        fn fuzz_list_is_refused_in_plain_text_or_reads_back(
+            text in r"(\u{feff}|\r|\n|#| |:|\[|\]|fd00::1|10\.0\.0\.[0-9]|[a-c]|[0-9]{1,5}|(?s:.)){0,16}",
+        ) {
+            match Hosts::parse(text.as_bytes()) {
+                Ok(hosts) => assert_eq!(Hosts::parse(hosts.0.join("\n").as_bytes()).unwrap().0, hosts.0),
+                Err(why) => assert!(!why.replace('\n', "").contains(char::is_control), "{why:?}"),
+            }
+        }
+    }
 }

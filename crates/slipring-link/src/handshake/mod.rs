@@ -3,6 +3,8 @@
 //! After the [greeting], the transports are tried in a fixed order. Each takes a few rounds, in which
 //! both ends send one frame and read one. If either declines, both move on to the next transport.
 
+#[cfg(test)]
+mod golden;
 mod greeting;
 mod plain;
 mod rdma;

@@ -136,7 +136,7 @@ fn peers_reason_cannot_carry_control_characters() {
 
 proptest! {
     #[test]
-    fn any_frames_end_in_an_error(
+    fn fuzz_frames_end_in_an_error(
         as_server in any::<bool>(),
         frames in prop::collection::vec(
             (0..4_u8, prop::sample::select(vec![0, 1, 32, 33, 1025]), any::<u8>()),

@@ -76,7 +76,7 @@ fn notice_that_acknowledges_what_was_never_sent_is_corrupt() {
 
 proptest! {
     #[test]
-    fn scribbled_slots_and_pointers_never_panic(
+    fn fuzz_scribbled_slots_and_pointers_never_panic(
         headers in prop::array::uniform8(prop_oneof![0..300_u32, any::<u32>(), u32::MAX - 1..=u32::MAX]),
         steps in prop::collection::vec(0..10_u64, 1..6),
     ) {

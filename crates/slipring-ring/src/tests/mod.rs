@@ -2,6 +2,7 @@
 
 mod against_a_queue;
 mod corruption;
+mod golden;
 mod paper;
 
 use slipring_soft::sim::{Network, Profile};

@@ -1,6 +1,8 @@
 //! Reliable queue pairs over byte streams.
 
 mod frame;
+#[cfg(test)]
+mod golden;
 mod incoming;
 mod queue;
 

@@ -41,6 +41,8 @@
 
 mod client;
 mod error;
+#[cfg(test)]
+mod golden;
 mod inbox;
 mod message;
 mod method;

@@ -1,0 +1,97 @@
+//! Whole handshakes of version 1, written out from `docs/wire-format.md`. No release may change them.
+//!
+//! Each real end hears the other's stored bytes, and must say its own. A reason for declining is not compared.
+
+use std::os::unix::net::UnixStream;
+
+use hex_literal::hex;
+use rustix::net::RecvFlags;
+
+use super::*;
+use crate::Key;
+
+const KEYED_CLIENT: &[u8] = &hex!(
+    "534c495052494e47"
+    "01 4000 0100 0100 07000000 0000000000000000 11111111111111111111111111111111"
+    "        aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"
+    "01 2000 838a059b8512d311fa5b6969b451fee538b389cd22b13f044cce5d7a85d1c2a7"
+);
+const KEYED_SERVER: &[u8] = &hex!(
+    "534c495052494e47"
+    "01 4000 0100 0100 07000000 0000000000000000 22222222222222222222222222222222"
+    "        bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
+    "01 2000 c9c5eb966cb919d87461e9987d6dc41b2a220a32014cb054e03b2dabceacbe86"
+);
+
+fn without_reasons(said: &[u8]) -> Vec<u8> {
+    let (magic, mut rest) = said.split_at(8);
+    let mut kept = magic.to_vec();
+    while let [kind, low, high, ..] = *rest {
+        let frame;
+        (frame, rest) = rest.split_at(3 + usize::from(u16::from_le_bytes([low, high])));
+        kept.extend(if kind == 2 { &[2, 0, 0] } else { frame });
+    }
+    kept
+}
+
+/// Plays each end against the other's bytes, and returns what the server made.
+fn replay(client: &[u8], server: &[u8], options: &Options, adjust: impl Fn(&mut Side)) -> Arrival {
+    let ends =
+        [(Role::Client, 0x11, 0xaa, client, server), (Role::Server, 0x22, 0xbb, server, client)];
+    let [_, arrival] = ends.map(|(role, incarnation, nonce, says, hears)| {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut side = Side::new(role, options, ours.into(), [incarnation; 16]);
+        side.random = Box::new(move |bytes| {
+            bytes.fill(nonce);
+            Ok(())
+        });
+        adjust(&mut side);
+        rustix::io::write(&theirs, hears).unwrap();
+        let now = Instant::now();
+        let arrival = Handshake::new(side, now).poll(now).unwrap().unwrap();
+        let mut said = [0; 1024];
+        let len = Stream::new(theirs).try_read(&mut said, RecvFlags::empty()).unwrap();
+        assert_eq!(without_reasons(&said[..len]), says, "{role:?}");
+        arrival
+    });
+    arrival
+}
+
+fn channel(client: &[u8], server: &[u8], resumes: Option<(u128, [u8; 16])>) -> crate::Standby {
+    let (client, server) = ([KEYED_CLIENT, client].concat(), [KEYED_SERVER, server].concat());
+    let options = Options::default().key(Key::new(&[b'k'; 16]).unwrap());
+    let arrival = replay(&client, &server, &options, |side| {
+        (side.service, side.simulated_rdma) = (Service::Channels, Some(true));
+        side.call = Some(Call { introduction: b"hi".into(), resumes });
+    });
+    let Arrival::Standby(standby) = arrival else { panic!("{arrival:?}") };
+    assert_eq!(standby.introduction, b"hi");
+    standby
+}
+
+#[test]
+fn new_channel_between_two_hosts_with_adapters() {
+    let rounds = hex!("02 0000  01 0000  01 0000");
+    let standby = channel(&[&hex!("01 0300 00 6869")[..], &rounds].concat(), &rounds, None);
+    assert!(standby.rdma && standby.tcp && standby.pipe.is_none());
+}
+
+#[test]
+fn resumed_channel() {
+    let proof = hex!("cfdd948b8ad60d92d7cfe3e58ac4dba8aff7f3a6342f3d4043c45a68948bdeef");
+    let resumes = (u128::from_le_bytes([0x22; 16]), [b's'; 16]);
+    let standby = channel(&[&hex!("01 2300 01")[..], &proof, b"hi"].concat(), &[], Some(resumes));
+    assert_eq!(standby.proof, Some(proof));
+}
+
+#[test]
+fn bare_link_on_tcp_with_no_key() {
+    let says = |incarnation, nonce| {
+        let greeting = hex!("534c495052494e47 01 4000 0100 0100 00000000 0000000000000000");
+        [&greeting[..], &[incarnation; 16], &[nonce; 32], &hex!("02 0000  02 0000  01 0000")]
+            .concat()
+    };
+    let options = Options::default().transport(Transport::Tcp);
+    let arrival = replay(&says(0x11, 0xaa), &says(0x22, 0xbb), &options, |_| {});
+    assert_eq!(arrival.into_link().unwrap().transport(), Transport::Tcp);
+}

@@ -1,0 +1,68 @@
+//! Rules as version 1 stores them. Every later release must read them whole.
+
+use std::fs;
+
+use proptest::prelude::*;
+use slipring_policy::{Cgroup, Delay, Peers, Rate, Store};
+
+const STORED: &str = r#"{
+  "version": 1,
+  "groups": {
+    "/a": {
+      "budget": 7, "rate": 4000000000, "rate_per_process": 1000000, "delay": {"nanoseconds": 4000},
+      "allow": ["10.0.0.0/8"], "deny": ["10.1.0.7"]
+    },
+    "/a/b": {"budget": 8, "rate": null, "rate_per_process": null, "delay": "auto", "allow": [], "deny": []}
+  }
+}"#;
+
+fn store_with(bytes: &[u8]) -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("rules.json"), bytes).unwrap();
+    let store = Store::new(folder.path());
+    (folder, store)
+}
+
+#[test]
+fn golden_rules_are_read_and_written_back_unchanged() {
+    let (folder, store) = store_with(STORED.as_bytes());
+    let rules = Vec::from_iter(store.change(|_| {}).unwrap().into_values());
+    assert_eq!(rules[0].rate, Some("4Gbit".parse().unwrap()));
+    assert_eq!([rules[0].delay, rules[1].delay], [Delay::Fixed(4000), Delay::Adaptive].map(Some));
+    let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+    assert_eq!(json(&fs::read_to_string(folder.path().join("rules.json")).unwrap()), json(STORED));
+    assert!(folder.path().join("budget-7").exists());
+}
+
+/// Text that is refused, or whose value reads back from how it is shown.
+fn assert_reads_back<T>(text: &str)
+where
+    T: std::str::FromStr + std::fmt::Display + std::fmt::Debug + PartialEq,
+{
+    if let Ok(value) = text.parse::<T>() {
+        assert_eq!(value.to_string().parse().ok(), Some(value), "{text:?}");
+    }
+}
+
+proptest! {
+    #[test]
+    fn fuzz_damaged_rules_are_read_or_refused_by_name(
+        changes in prop::collection::vec((0..STORED.len(), prop_oneof![b'-'..=b':', any::<u8>()]), 1..4),
+    ) {
+        let mut bytes = STORED.as_bytes().to_vec();
+        changes.into_iter().for_each(|(index, value)| bytes[index] = value);
+        let (_folder, store) = store_with(&bytes);
+        prop_assert!(store.rules().err().is_none_or(|error| error.to_string().contains("rules.json")));
+    }
+
+    #[test]
+    fn fuzz_rates_peers_and_cgroups(
+        rate in r"[0-9.]{0,22} ?[kKMGTÉ]?i?(bit|b/s|B/s|bps|\PC{0,3})",
+        peers in r"(([0-9]{1,3}\.){3}[0-9]{1,2}|[0-9a-f:]{0,12}|::ffff:10\.0\.0\.1)(/-?[0-9]{0,3})?",
+        cgroup in r"(/|\.|\.\.|a|/sys/fs/cgroup|\PC){0,6}",
+    ) {
+        assert_reads_back::<Rate>(&rate);
+        assert_reads_back::<Peers>(&peers);
+        assert_reads_back::<Cgroup>(&cgroup);
+    }
+}
