@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use slipring::rpc::Client;
-use slipring::{Builder, Connector, Listener, Transport};
+use slipring::{Builder, Connector, Listener, Stream, Transport};
 use slipring_examples::grpc::{EchoServer, Echoer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -181,6 +181,17 @@ async fn rolling_restart_under_load_loses_no_call(transport: Transport) {
     join_all(callers).await.into_iter().for_each(Result::unwrap);
 }
 
+/// The server's stream, and a client whose runtime has stopped, so that it acknowledges nothing.
+async fn accept_stalled(listener: &Listener) -> (Stream, (Stream, tokio::runtime::Runtime)) {
+    let address = listener.local_addr().unwrap();
+    let stalled = tokio::task::spawn_blocking(move || {
+        let runtime = crate::common::current_thread();
+        (runtime.block_on(Stream::connect(address)).unwrap(), runtime)
+    });
+    let stalled = stalled.await.unwrap();
+    (listener.accept().await.unwrap().0, stalled)
+}
+
 #[test]
 fn drain_reports_data_that_could_not_be_delivered() {
     on_each_runtime(async || {
@@ -189,16 +200,43 @@ fn drain_reports_data_that_could_not_be_delivered() {
             .bind("127.0.0.1:0")
             .await
             .unwrap();
-        let address = listener.local_addr().unwrap();
-        // Its runtime stops, so it acknowledges nothing.
-        let stalled = tokio::task::spawn_blocking(move || {
-            let runtime = crate::common::current_thread();
-            (runtime.block_on(slipring::Stream::connect(address)), runtime)
-        });
-        let (stalled, (mut server, _)) = (stalled.await.unwrap(), listener.accept().await.unwrap());
+        let (mut server, stalled) = accept_stalled(&listener).await;
         server.write_all(b"unheard").await.unwrap();
         drop(server);
         assert_eq!(listener.drain(deadline()).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
         stalled.1.shutdown_background();
+    });
+}
+
+#[test]
+fn drain_waits_for_data_whose_connection_a_peer_handle_keeps_open() {
+    on_each_runtime(async || {
+        let listener = on(Transport::Tcp).bind("127.0.0.1:0").await.unwrap();
+        let (mut server, stalled) = accept_stalled(&listener).await;
+        let _peer = server.remote().unwrap();
+        server.write_all(b"unheard").await.unwrap();
+        drop(server);
+        let soon = tokio::time::Instant::now() + Duration::from_millis(300);
+        assert_eq!(listener.drain(soon).await.unwrap_err().kind(), ErrorKind::TimedOut);
+        stalled.1.shutdown_background();
+    });
+}
+
+#[test]
+fn reset_that_a_peek_meets_on_a_plain_stream_is_not_a_clean_end() {
+    on_each_runtime(async || {
+        let listener = tolerant().bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        client.write_all(b"abc").await.unwrap();
+        let (mut server, _) = listener.accept().await.unwrap();
+        assert_eq!(server.peek(&mut [0; 6]).await.unwrap(), 3);
+        rustix::net::connect_unspec(&client).unwrap();
+        for _ in 0..20 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            assert_eq!(server.peek(&mut [0; 6]).await.unwrap(), 3);
+        }
+        let mut received = Vec::new();
+        let error = server.read_to_end(&mut received).await.unwrap_err();
+        assert_eq!((error.kind(), &received[..]), (ErrorKind::ConnectionReset, &b"abc"[..]));
     });
 }

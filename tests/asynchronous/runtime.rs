@@ -143,6 +143,19 @@ fn streams_need_no_timers_and_fail_once_their_runtime_is_gone() {
 }
 
 #[test]
+fn calls_with_no_deadline_need_no_timers() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let reply = runtime.block_on(async {
+        let listener = Listener::bind("127.0.0.1:0").await.unwrap();
+        let client = rpc::Client::lazy(listener.local_addr().unwrap(), Builder::new());
+        let router = Router::new().raw("greet", async |_| Ok(Response::One("hello".into())));
+        let _server = Server::new(router).spawn(listener);
+        client.call_raw("greet", "").await
+    });
+    assert_eq!(reply.unwrap(), "hello");
+}
+
+#[test]
 fn data_of_a_dropped_stream_outlives_its_runtime() {
     on_each_runtime(async || {
         let address = elsewhere(Transport::Tcp, async |mut stream| {

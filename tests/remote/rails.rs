@@ -70,6 +70,24 @@ fn notice_comes_only_after_the_stripes_on_a_delayed_rail_have_landed() {
 }
 
 #[test]
+fn notice_waits_for_stripes_that_an_adapter_has_acknowledged_but_not_placed() {
+    for seed in 0..4 {
+        let mut profiles = vec![Profile::roce(); 2];
+        profiles[seed as usize / 2].write_lag = SECOND;
+        let mut rig = Rig::new(Bed::Sim(seed, profiles));
+        let (memory, grant) = rig.lend(LEN, Rights::WRITE);
+        for round in 0..4 {
+            rig.submit(Request::write(grant, 0, pattern(round, LEN)));
+            rig.submit(Request::notify(grant, 7));
+            while rig.owner.call(|context, channel| context.try_notice(channel, grant)).is_err() {
+                rig.step();
+            }
+            assert!(memory.view().to_vec() == pattern(round, LEN));
+        }
+    }
+}
+
+#[test]
 fn overlapping_writes_keep_their_order_when_one_is_stuck_on_a_rail_that_dies_and_returns() {
     for seed in 0..4 {
         let mut rig = rig(seed, [(100e6, 10), (100e6, 10)]);

@@ -17,7 +17,8 @@ use crate::protocol::frame::Frame;
 use crate::protocol::{Backoff, Ports, Reorderers, Site, Throttles};
 use crate::{Channel, Config, Error, Event, Result, Tuning};
 
-/// The depth of a context's first completion queue. Each further one is four times as deep.
+/// The depth of a context's first completion queue. Each further one is four times as deep. We ask for one less, or mlx5
+/// would pin twice the memory.
 const FIRST_COMPLETIONS: usize = 1024;
 /// The window while the memory budget is spent.
 const LEAN_WINDOW_BYTES: usize = 64 << 10;
@@ -293,7 +294,7 @@ impl Hub {
             let beside =
                 self.rails.values().filter(|rail| !rail.failed && rail.site.port == site.port);
             let sizes = Sizes {
-                completions: FIRST_COMPLETIONS << (2 * beside.count().min(3)),
+                completions: (FIRST_COMPLETIONS << (2 * beside.count().min(3))) - 1,
                 shared_receives: self.config.shared_receives,
                 cached_queues: self.config.cached_queue_pairs,
             };

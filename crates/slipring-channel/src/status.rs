@@ -84,7 +84,7 @@ pub struct Status {
 pub struct Usage {
     /// Channels, with those that are still saying goodbye.
     pub channels: usize,
-    /// Released channels whose messages are not yet [safe](Progress::Safe).
+    /// Released and finished channels whose messages are not yet [safe](Progress::Safe).
     pub lingering: usize,
     /// How many of those have ever failed, or run out of time, before they were.
     pub undelivered: u64,

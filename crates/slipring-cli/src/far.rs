@@ -97,7 +97,7 @@ pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
         builder.worker_threads(1);
     }
     let runtime = builder.enable_all().build()?;
-    let result = runtime.block_on(async {
+    runtime.block_on(async {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         tokio::select! {
@@ -105,10 +105,7 @@ pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
             _ = interrupt.recv() => Ok(()),
             _ = terminate.recv() => Ok(()),
         }
-    });
-    // A mount that is still in use must not keep us.
-    runtime.shutdown_background();
-    result
+    })
 }
 
 async fn work(command: Command, json: bool) -> Result<()> {

@@ -8,6 +8,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
 use crate::ledger::{Board, Kind};
+use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::sys::{self, Handle};
 use crate::{CompletionChannel, Device, Error, Failure, Result};
 
@@ -94,7 +95,7 @@ impl CompletionQueue {
             let create = device.verbs().ibv_create_cq;
             create(device.raw()?, depth as i32, without_provenance_mut(tag), raw_channel, 0)
         };
-        let handle = Handle::new(raw, "create a completion queue")?;
+        let handle = Handle::new(raw, "create a completion queue").map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         Ok(Self {
             raw: Arc::new(RawQueue { handle, held: (device.clone(), channel.cloned()) }),
             boards: BTreeMap::new(),

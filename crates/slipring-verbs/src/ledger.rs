@@ -135,6 +135,7 @@ impl Ledger {
         self.uses[index] = (self.uses[index] + 1) % (1 << USE_BITS);
         let turn = self.board.serial << USE_BITS | u64::from(self.uses[index]);
         let wr_id = turn << SLOT_BITS | index as u64;
+        // Release also keeps the poster's earlier loads ahead of its request. A ring returns slots on that.
         self.board.slots[index].busy.store(wr_id, Release);
         Some(wr_id)
     }

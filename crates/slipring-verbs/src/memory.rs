@@ -55,7 +55,8 @@ impl ProtectionDomain {
         let (raw, operation) = match memory.as_dma_buf() {
             Some((file, offset)) => {
                 let (register, file) = (verbs.ibv_reg_dmabuf_mr, file.as_raw_fd());
-                // SAFETY: the domain and the descriptor are live, and `address` is only a name.
+                // SAFETY: the domain and the descriptor are live. A provider can copy a short answer to `address`
+                // with the CPU, and `memory` keeps writable pages there.
                 let raw =
                     unsafe { register(self.raw()?, offset, len, address, file, flags as i32) };
                 (raw, "register a dma-buf")
@@ -98,8 +99,11 @@ pub(crate) fn access_flags(access: Access) -> u32 {
     flags.into_iter().filter(|&(right, _)| access.contains(right)).map(|(_, flag)| flag).sum()
 }
 
+/// The least that an adapter pins for an entry of a queue.
+pub(crate) const ENTRY_BYTES: usize = 64;
+
 /// The kernel answers ENOMEM over the memlock limit, and EPERM when the limit is zero.
-fn explain_memlock(error: Error, len: usize) -> Error {
+pub(crate) fn explain_memlock(error: Error, len: usize) -> Error {
     let Error::Os { cause, .. } = &error else { return error };
     match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
         (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {

@@ -1,9 +1,10 @@
 //! The provider contract on a real adapter.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use rustix::event::epoll;
+use rustix::event::{PollFd, PollFlags, epoll};
 use slipring_fabric::{Capabilities, Event, Local, Provider, QueueId, RegionId, Work};
 use slotmap::{SecondaryMap, SlotMap};
 
@@ -18,6 +19,9 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 const SOFT_IWARP: u32 = 0x62_6d74;
 /// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
 const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, SOFT_IWARP];
+
+/// How long a failed queue pair gets to finish with the shared receives that it has taken.
+const LAST_RECEIVE_TIME: Duration = Duration::from_millis(10);
 
 /// A port of an adapter, as a [`Provider`]. It reads the device's events itself.
 #[derive(Debug)]
@@ -37,6 +41,8 @@ pub struct Verbs {
     epoll: OwnedFd,
     /// Completions that were taken early, to destroy a queue pair with shared receives.
     early: VecDeque<Event>,
+    /// The numbers of failed queue pairs that will complete no more shared receives.
+    drained: BTreeSet<u32>,
     broken: VecDeque<Event>,
     device_failed: bool,
 }
@@ -58,8 +64,9 @@ impl Verbs {
         let epoll = watch().map_err(|e| Error::os("watch the device", e))?;
 
         let mut capabilities = Capabilities::new(completion_depth);
-        capabilities.ordered_placement =
-            port.settings.ordered_placement.unwrap_or(ORDERED_VENDORS.contains(&limits.vendor_id));
+        let ordered = ORDERED_VENDORS.contains(&limits.vendor_id)
+            && std::env::var_os("MLX5_RELAXED_PACKET_ORDERING_ON").is_none();
+        capabilities.ordered_placement = port.settings.ordered_placement.unwrap_or(ordered);
         capabilities.acknowledged = !limits.iwarp;
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
@@ -87,6 +94,7 @@ impl Verbs {
             capabilities,
             epoll,
             early: VecDeque::new(),
+            drained: BTreeSet::new(),
             broken: VecDeque::new(),
             device_failed: false,
         })
@@ -157,12 +165,29 @@ impl Verbs {
         let queue = self.queues.get_mut(id)?;
         self.windows.remove(id);
         // Destruction may purge its completions, and the shared receives in them would be lost.
+        let number = queue.number();
         if queue.has_shared_receives() && queue.fail().is_ok() {
+            self.await_last_receive(number);
             while let Ok(Some(event)) = self.next_completion() {
                 self.early.push_back(event);
             }
         }
-        self.queues.remove(id).inspect(|queue| _ = self.by_number.remove(&queue.number()))
+        self.by_number.remove(&number);
+        self.drained.remove(&number);
+        self.queues.remove(id)
+    }
+
+    fn await_last_receive(&mut self, number: u32) {
+        let deadline = Instant::now() + LAST_RECEIVE_TIME;
+        // iWARP never says.
+        while !self.port.device().limits().iwarp
+            && self.inspect().is_ok()
+            && !(self.device_failed || self.drained.contains(&number))
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            let events = &mut [PollFd::new(self.port.device(), PollFlags::IN)];
+            let _ = rustix::event::poll(events, left.try_into().ok().as_ref());
+        }
     }
 }
 
@@ -262,6 +287,9 @@ impl Provider for Verbs {
                 AsyncEvent::QueuePairFailed { queue_number, cause } => {
                     let queue = self.by_number.get(&queue_number);
                     self.broken.extend(queue.map(|&queue| Event::Broken { queue, cause }));
+                }
+                AsyncEvent::LastReceiveReached(number) if self.by_number.contains_key(&number) => {
+                    self.drained.insert(number);
                 }
                 AsyncEvent::CompletionQueueFailed
                 | AsyncEvent::SharedReceiveQueueFailed

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use crate::ledger::{Board, Kind, Ledger, MAX_DEPTH};
+use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::sys::{self, Handle};
 use crate::{Access, Error, Failure, MemoryRegion, ProtectionDomain, Result, Slice};
 
@@ -26,6 +27,9 @@ pub(crate) unsafe fn post_receive<Q>(
     let mut sge = buffer.to_sge(domain, Access::LOCAL_WRITE)?;
     if sge.length == 0 && domain.device().limits().iwarp {
         return Err(Error::Invalid("a receive needs a buffer on iWARP"));
+    } else if buffer.region.memory().as_dma_buf().is_some() {
+        // mlx5 delivers a short SEND by the CPU, which cannot reach the device's memory.
+        return Err(Error::Invalid("a receive cannot land in a dma-buf"));
     }
     let wr_id = ledger.begin(token, Some(buffer.region)).ok_or(Error::Full)?;
     // Some adapters read a length of zero as 2 GiB.
@@ -73,7 +77,7 @@ impl SharedReceiveQueue {
         let mut init = sys::ibv_srq_init_attr { srq_context: null_mut(), attr };
         // SAFETY: the domain is live, and `init` is filled in.
         let raw = unsafe { (domain.device().verbs().ibv_create_srq)(domain.raw()?, &mut init) };
-        let handle = Handle::new(raw, "create a shared receive queue")?;
+        let handle = Handle::new(raw, "create a shared receive queue").map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         let ledger = Ledger::new(Kind::SharedReceive, depth);
         let (domain, board) = (domain.clone(), ledger.board().clone());
         let raw = RawSharedQueue { handle, domain, board, orphans: OnceLock::new() };

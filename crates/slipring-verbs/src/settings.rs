@@ -11,6 +11,7 @@ pub struct Settings {
     gid_indexes: Vec<(Option<String>, u8)>,
     pub(crate) traffic_class: u8,
     pub(crate) service_level: u8,
+    pub(crate) pkey_index: u8,
     pub(crate) retry_timeout: u8,
     pub(crate) max_mtu_bytes: u16,
     pub(crate) ordered_placement: Option<bool>,
@@ -24,6 +25,7 @@ impl Default for Settings {
             gid_indexes: Vec::new(),
             traffic_class: 0,
             service_level: 0,
+            pkey_index: 0,
             retry_timeout: 16,
             max_mtu_bytes: 4096,
             ordered_placement: None,
@@ -53,6 +55,7 @@ impl Settings {
         for (name, field, range) in [
             ("SLIPRING_TRAFFIC_CLASS", &mut settings.traffic_class, 0..=255),
             ("SLIPRING_SERVICE_LEVEL", &mut settings.service_level, 0..=15),
+            ("SLIPRING_PKEY_INDEX", &mut settings.pkey_index, 0..=255),
             ("SLIPRING_RETRY_TIMEOUT", &mut settings.retry_timeout, 1..=31),
         ] {
             if let Some(text) = get(name) {
@@ -93,6 +96,12 @@ impl Settings {
     /// Uses this service level, 0 to 15. Default 0. `SLIPRING_SERVICE_LEVEL`.
     pub fn service_level(self, service_level: u8) -> Self {
         Self { service_level, ..self }
+    }
+
+    /// Uses the InfiniBand partition at this place in the port's table. rdma_cm picks its own. Default 0.
+    /// `SLIPRING_PKEY_INDEX`.
+    pub fn pkey_index(self, pkey_index: u8) -> Self {
+        Self { pkey_index, ..self }
     }
 
     /// Resends after 4.096 µs × 2^`exponent`, and gives up after seven tries. From 1 to 31.

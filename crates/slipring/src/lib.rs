@@ -33,7 +33,7 @@
 //! | axum | `axum::serve(listener, app)`, with the feature `axum` |
 //! | gRPC | the module `tonic`, with that feature |
 //!
-//! It works on either of tokio's runtimes, and needs I/O to be enabled there. Deadlines need timers too.
+//! It works on either of tokio's runtimes, and needs I/O to be enabled there. Deadlines and the balancer need timers too.
 //! As with tokio's sockets, a stream fails once the runtime that made it has shut down.
 #![forbid(unsafe_code)]
 

@@ -58,6 +58,11 @@ diff /run/near.list /run/far.list
 diff -r /run/near /run/far
 [ "$(stat -c %b /run/far/sparse)" = 8 ]
 
+# A reader that replaces each entry, and adds another, sees each old one once.
+timeout 60 perl -e 'chdir shift; opendir D, "."; while ($_ = readdir D) {
+    next if /^\./; print "$_\n"; open F, ">new"; rename "new", $_; link $_, "$_+" }' /run/far/many >/run/seen
+sort -n /run/seen | diff - <(seq 300)
+
 fails_with 'No space left' dd if=/dev/zero of=/run/far/large bs=1M
 fails_with 'full' slipring far disk --server 127.0.0.1:7472 --size 1M --socket /run/far.sock
 rm /run/far/large
@@ -65,7 +70,10 @@ until [ "$(stat -f -c %f /run/far)" -gt 10000 ]; do sleep 0.1; done
 dd if=/dev/zero of=/run/far/large bs=1M count=8 status=none
 crash "$server"
 fails_with 'Input/output error' cat /run/far/kept
+fails_with 'Input/output error' sync /run/far/kept
+exec 3</run/far/kept
 stop "$mount"
+exec 3<&-
 [ -z "$(ls /run/far)" ]
 
 echo "far: swapping on a mirror, of which one half is killed"

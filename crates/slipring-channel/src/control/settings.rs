@@ -9,7 +9,7 @@ use slipring_fabric::Error;
 use super::live;
 use crate::{Polling, Result, Tuning};
 
-const FIXED: [&str; 19] = [
+const FIXED: [&str; 20] = [
     "cached_queue_pairs",
     "connect_timeout",
     "device",
@@ -19,6 +19,7 @@ const FIXED: [&str; 19] = [
     "max_mtu_bytes",
     "memory_budget",
     "ordered_placement",
+    "pkey_index",
     "plain_tcp",
     "queue_pairs",
     "rails",

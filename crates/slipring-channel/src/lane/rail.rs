@@ -69,6 +69,7 @@ pub(crate) struct Rail {
     pub(crate) site: Site,
     seats: Arc<()>,
     shared: Option<SharedReceives>,
+    scratch: Option<Block>,
     // After the domain, so that no buffer is freed before its queue pair.
     registry: Registry,
 }
@@ -90,6 +91,7 @@ impl Rail {
             site,
             seats: Arc::default(),
             shared: shared.then(SharedReceives::default),
+            scratch: None,
             registry: Registry::new(budget),
         }
     }
@@ -116,6 +118,12 @@ impl Rail {
         self.registry
             .take(&mut self.domain, PACKET_BYTES, need)?
             .ok_or_else(|| self.registry.spent(need))
+    }
+
+    /// A block whose bytes mean nothing, for READs that matter only by their order. All share it.
+    pub(crate) fn scratch(&mut self) -> Result<Block> {
+        let block = self.scratch.take().map_or_else(|| self.packet_buffer(Need::Essential), Ok)?;
+        Ok(self.scratch.insert(block).clone())
     }
 
     /// A block that the adapter and peers can write, if the budget allows.
@@ -231,6 +239,7 @@ impl Rail {
     }
 
     pub(crate) fn trim(&mut self) {
+        self.scratch.take_if(|block| block.is_unique());
         self.registry.trim(&mut self.domain);
     }
 

@@ -51,7 +51,8 @@ impl Registry {
     }
 
     fn charge(&self, bytes: usize, need: Need) -> Option<Charge> {
-        self.budget.lock(bytes, need).filter(|_| need == Need::Essential || !self.refused)
+        let pinned = bytes.next_multiple_of(rustix::param::page_size());
+        self.budget.lock(pinned, need).filter(|_| need == Need::Essential || !self.refused)
     }
 
     fn register(

@@ -61,8 +61,8 @@ impl Pool {
     pub(crate) fn next_region_bytes(&self, len: usize) -> usize {
         let slabs = self.classes.get(&class_of(len)).into_iter().flat_map(|class| &class.slabs);
         let held: usize = slabs.map(|(slab, _)| slab.memory.len()).sum();
-        let blocks = held.clamp(FIRST_REGION_BYTES, self.budget.region_bytes()) / class_of(len);
-        blocks.max(1) * class_of(len)
+        let bytes = held.clamp(FIRST_REGION_BYTES, self.budget.region_bytes());
+        (bytes.max(rustix::param::page_size()) / class_of(len)).max(1) * class_of(len)
     }
 
     /// The size of a region with one block for `len`.

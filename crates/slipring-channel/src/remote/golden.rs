@@ -1,6 +1,6 @@
 //! The words of version 1, written out from `docs/wire-format.md`. No release may change them.
 
-use slipring_fabric::Memory;
+use slipring_fabric::{Memory, Remote};
 
 use super::request::Action;
 use super::wire::{HEADER, LaneId, Mapped, Message, Order};
@@ -55,7 +55,8 @@ fn each_message() {
         (Message::MapAnswer { store, mapped: true }, [14, 52, 1, 0, 0, 0]),
         (Message::Unmap { store }, [15, 52, 0, 0, 0, 0]),
         (Message::Offer(lane, 61), [16, 7, 53, 61, 0, 0]),
-        (Message::Answer(lane), [17, 7, 53, 0, 0, 0]),
+        (Message::Answer(lane, None), [17, 7, 53, 0, 0, 0]),
+        (Message::Answer(lane, Some(Remote { address: 63, key: 62 })), [17, 7, 53, 1, 63, 62]),
         (Message::Down(lane), [18, 7, 53, 0, 0, 0]),
         (Message::Gone(lane), [19, 7, 53, 0, 0, 0]),
         (

@@ -1,5 +1,7 @@
 //! What the two ends say about remote memory, on a channel's companion.
 
+use slipring_fabric::Remote;
+
 use super::request::Action;
 use super::{Grant, Refusal};
 use crate::protocol::frame::MAX_PATHS;
@@ -14,6 +16,7 @@ pub(super) const PULL_BYTES: usize = 1 << 20;
 pub(crate) const MAX_MESSAGE_BYTES: usize = HEADER + PIECE_BYTES;
 /// Pieces that one end may have under way.
 pub(super) const MAX_PIECES: usize = 4096;
+pub(super) const WITNESS_BYTES: usize = 8;
 /// The longest offer or reason.
 pub(super) const MAX_TEXT_BYTES: usize = 1024;
 
@@ -94,8 +97,8 @@ pub(super) enum Message {
     },
     /// Borrower: it is to use the ports of this path of the companion. An offer follows.
     Offer(LaneId, usize),
-    /// Owner. An offer follows.
-    Answer(LaneId),
+    /// Owner: a READ of these [`WITNESS_BYTES`] puts earlier WRITEs into its memory. An offer follows.
+    Answer(LaneId, Option<Remote>),
     /// Borrower: its end of the queue pair is destroyed.
     Down(LaneId),
     /// Owner: its end is destroyed, so nothing more can land. The reason follows, unless it was on purpose.
@@ -142,7 +145,10 @@ impl Message {
             Self::MapAnswer { store, mapped } => [14, store, mapped.into(), 0, 0, 0],
             Self::Unmap { store } => [15, store, 0, 0, 0, 0],
             Self::Offer(lane, path) => [16, lane.index as u64, lane.generation, path as u64, 0, 0],
-            Self::Answer(lane) => of_lane(17, lane),
+            Self::Answer(lane, witness) => {
+                let Remote { address, key } = witness.unwrap_or_default();
+                [17, lane.index as u64, lane.generation, witness.is_some().into(), address, key.into()]
+            }
             Self::Down(lane) => of_lane(18, lane),
             Self::Gone(lane) => of_lane(19, lane),
             Self::Key { id, lane, key, address, atomics } => [
@@ -190,7 +196,7 @@ impl Message {
             14 => Self::MapAnswer { store: a, mapped: b != 0 },
             15 => Self::Unmap { store: a },
             16 if c < MAX_PATHS as u64 => Self::Offer(lane()?, c as usize),
-            17 => Self::Answer(lane()?),
+            17 => Self::Answer(lane()?, (c != 0).then_some(Remote { address: d, key: e as u32 })),
             18 => Self::Down(lane()?),
             19 => Self::Gone(lane()?),
             20 => Self::Key {

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 /// The variables that the library reads.
-pub(super) const VARIABLES: [&str; 15] = [
+pub(super) const VARIABLES: [&str; 16] = [
     "SLIPRING_BROKER",
     "SLIPRING_CONTROL",
     "SLIPRING_DEVICE",
     "SLIPRING_GID",
     "SLIPRING_KEY_FILE",
     "SLIPRING_ORDERED_PLACEMENT",
+    "SLIPRING_PKEY_INDEX",
     "SLIPRING_POLICY",
     "SLIPRING_QUEUE_PAIRS",
     "SLIPRING_RAILS",

@@ -1,17 +1,18 @@
 //! The kernel's requests, one at a time.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, Generation, INodeNo,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
     LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use tokio::runtime::Handle;
 
@@ -23,11 +24,16 @@ use crate::{PAGE, lock};
 const REMEMBER: Duration = Duration::from_secs(3600);
 /// There is no limit but this process's memory, and some programs take zero for full.
 const FREE_NODES: u64 = 1 << 32;
+/// It fits our buffers. With 64 KiB pages the kernel would ask for 16 times as much.
+const MAX_REQUEST_BYTES: u32 = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Fuse {
     runtime: Handle,
     state: Mutex<(Tree, Pages)>,
+    /// For each open folder, the newest place when its listing began. A reader that makes entries still comes to an end.
+    listings: Mutex<HashMap<u64, u64>>,
+    folders_opened: AtomicU64,
     failure_logged: AtomicBool,
 }
 
@@ -54,7 +60,8 @@ fn reply_empty(reply: ReplyEmpty, result: Result<()>) {
 
 impl Fuse {
     pub(super) fn new(runtime: Handle, tree: Tree, pages: Pages) -> Self {
-        Self { runtime, state: Mutex::new((tree, pages)), failure_logged: AtomicBool::new(false) }
+        let (listings, folders_opened, failure_logged) = Default::default();
+        Self { runtime, state: Mutex::new((tree, pages)), listings, folders_opened, failure_logged }
     }
 
     /// Waits for work on far memory.
@@ -88,6 +95,10 @@ impl Fuse {
 }
 
 impl Filesystem for Fuse {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        config.set_max_write(MAX_REQUEST_BYTES).map(drop).map_err(|_| io::ErrorKind::InvalidInput.into())
+    }
+
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         reply_entry(reply, lock(&self.state).0.look_up((parent, name)));
     }
@@ -264,17 +275,34 @@ impl Filesystem for Fuse {
         }
     }
 
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply_empty(reply, if lock(&self.state).1.are_lost() { Err(Errno::EIO) } else { Ok(()) });
+    }
+
+    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.opened(FileHandle(self.folders_opened.fetch_add(1, Relaxed)), FopenFlags::empty());
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        lock(&self.listings).remove(&handle.0);
+        reply.ok();
+    }
+
     fn readdir(
         &self,
         _: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        let tree = &lock(&self.state).0;
-        match tree.list(ino, after).map(|mut entries| {
-            entries.any(|(place, ino, kind, name)| reply.add(ino, place, kind, name))
+        let (tree, mut listings) = (&lock(&self.state).0, lock(&self.listings));
+        if after == 0 {
+            listings.remove(&handle.0);
+        }
+        let end = *listings.entry(handle.0).or_insert(tree.latest());
+        match tree.list(ino, after).map(|entries| {
+            entries.take_while(|entry| entry.0 <= end).any(|(place, ino, kind, name)| reply.add(ino, place, kind, name))
         }) {
             Ok(_) => reply.ok(),
             Err(errno) => reply.error(errno),

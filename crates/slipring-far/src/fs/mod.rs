@@ -13,6 +13,7 @@ use fuser::{Config, MountOption, Session, SessionACL};
 use pages::Pages;
 use rustix::process::{getegid, geteuid};
 use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::sync::oneshot;
 
 use crate::client::Client;
 
@@ -20,7 +21,7 @@ use crate::client::Client;
 #[derive(Debug)]
 pub struct Mount {
     unmounter: fuser::SessionUnmounter,
-    session: tokio::task::JoinHandle<io::Result<()>>,
+    ended: oneshot::Receiver<io::Result<()>>,
 }
 
 impl Mount {
@@ -55,10 +56,10 @@ impl Mount {
         ];
         let mut session = Session::new(fuse::Fuse::new(runtime, tree, pages), folder, &config)
             .map_err(explain)?;
-        Ok(Self {
-            unmounter: session.unmount_callable(),
-            session: tokio::task::spawn_blocking(|| session.run()),
-        })
+        let (unmounter, (end, ended)) = (session.unmount_callable(), oneshot::channel());
+        // It lasts while any file is open, so the runtime's shutdown must not wait for it.
+        std::thread::Builder::new().name("slipring-fuse".into()).spawn(|| end.send(session.run()))?;
+        Ok(Self { unmounter, ended })
     }
 
     /// Waits until someone else has unmounted it. Once that has returned, it must not be called again.
@@ -66,7 +67,7 @@ impl Mount {
     /// # Cancel safety
     /// It is cancel safe.
     pub async fn unmounted(&mut self) -> io::Result<()> {
-        (&mut self.session).await?
+        (&mut self.ended).await.map_err(io::Error::other)?
     }
 }
 

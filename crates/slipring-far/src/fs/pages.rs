@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use slipring::remote::{Grant, Region, Request, Shared, Span};
 
@@ -43,6 +44,11 @@ fn page_count(extent: Grant) -> u32 {
 }
 
 impl Pages {
+    /// Whether the server has gone, with every page.
+    pub(super) fn are_lost(&self) -> bool {
+        self.client.peer.closed().now_or_never().is_some()
+    }
+
     pub(super) fn new(client: Client) -> io::Result<Self> {
         Ok(Self {
             client,

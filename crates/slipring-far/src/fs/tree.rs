@@ -91,6 +91,11 @@ impl Tree {
         self.nodes.len()
     }
 
+    /// No entry has a later place.
+    pub(super) fn latest(&self) -> u64 {
+        self.latest
+    }
+
     pub(super) fn node(&mut self, ino: INodeNo) -> Result<&mut Node> {
         self.nodes.get_mut(&ino).ok_or(Errno::ENOENT)
     }
@@ -142,13 +147,13 @@ impl Tree {
     /// Gives a node another name, and counts that the kernel is told of it.
     pub(super) fn link(&mut self, ino: INodeNo, entry: Entry<'_>) -> Result<FileAttr> {
         self.find(entry)?.map_or(Ok(()), |_| Err(Errno::EEXIST))?;
-        self.attach(ino, entry)?;
+        self.attach(ino, entry, None)?;
         self.look_up(entry)
     }
 
-    fn attach(&mut self, ino: INodeNo, (parent, name): Entry<'_>) -> Result<()> {
+    fn attach(&mut self, ino: INodeNo, (parent, name): Entry<'_>, place: Option<u64>) -> Result<()> {
         self.latest += 1;
-        let (place, node) = (self.latest, self.node(ino)?);
+        let (place, node) = (place.unwrap_or(self.latest), self.node(ino)?);
         (node.attr.nlink, node.attr.ctime, node.parent) =
             (node.attr.nlink + 1, SystemTime::now(), parent);
         let (is_folder, folder) = (node.is_folder(), self.node(parent)?);
@@ -194,6 +199,8 @@ impl Tree {
     ) -> Result<()> {
         let (moved, replaced) = (self.find(from)?.ok_or(Errno::ENOENT)?, self.find(to)?);
         let exchanges = flags == RenameFlags::RENAME_EXCHANGE;
+        // A name that stays keeps its place, so that a listing shows it once.
+        let [from_place, to_place] = [from, to].map(|(folder, name)| self.nodes[&folder].places.get(name).copied());
         match replaced {
             _ if !(flags.is_empty() || exchanges || flags == RenameFlags::RENAME_NOREPLACE) => {
                 return Err(Errno::EINVAL);
@@ -206,8 +213,8 @@ impl Tree {
             Some(_) => self.remove(to)?,
         }
         self.detach(from)?;
-        self.attach(moved, to)?;
-        replaced.filter(|_| exchanges).map_or(Ok(()), |other| self.attach(other, from))
+        self.attach(moved, to, to_place)?;
+        replaced.filter(|_| exchanges).map_or(Ok(()), |other| self.attach(other, from, from_place))
     }
 
     /// A folder's entries after the place `after`: each one's place, node, kind and name.

@@ -28,8 +28,8 @@ use crate::provider::Choice;
 use crate::stream::Stream;
 use crate::{AnyProvider, Arrival, Call, Error, Link, Options, Result, Service, Transport};
 
-/// Room for the deepest send queue and all receives.
-const COMPLETION_DEPTH: usize = 1024;
+/// Room for the deepest send queue and all receives. With one more, mlx5 would pin twice the memory.
+const COMPLETION_DEPTH: usize = 1023;
 
 /// How often to look at an adapter while it connects.
 const TICK: Duration = Duration::from_millis(1);

@@ -15,6 +15,7 @@ use slipring_fabric::{
 
 use super::device::{Device, Queue, Request, Stage};
 use super::switch::Transit;
+use super::world::pinned_bytes;
 use super::{Fault, Kind, Network, Profile};
 
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
@@ -221,7 +222,7 @@ impl Provider for Adapter {
         let limit = self.profile.capabilities.max_region_bytes;
         Error::check_range("a region's length", memory.len(), 1..=limit)?;
         let mut world = self.network.world();
-        let (need, limit) = (memory.len().next_multiple_of(4096) as u64, world.lock_limit);
+        let (need, limit) = (pinned_bytes(memory), world.lock_limit);
         if world.locked_memory() + need > limit {
             return Err(Error::MemoryLock { need, limit });
         }
@@ -264,6 +265,7 @@ impl Provider for Adapter {
         if in_use || device.keys.has_window_on(region) {
             device.violations.push("a region was deregistered while posted work used it");
         }
+        device.catch_up();
         device.keys.remove(region)
     }
 

@@ -169,6 +169,11 @@ impl World {
         let request = &mut self.queue(place).requests[index];
         let Stage::Landing { at, pieces } = &mut request.stage else { return Ok(false) };
         let (work, at, piece, whole) = (request.work, *at, pieces.pop(), pieces.is_empty());
+        let lag = self.devices[peer.0].profile.write_lag;
+        let (lags, mut lagging) = (matches!(work.op, Op::Write(_)) && !lag.is_zero(), None);
+        if !lags && work.byte_count() > 0 {
+            self.devices[peer.0].catch_up();
+        }
         let (near, far) = (&self.devices[place.0], &self.devices[peer.0]);
         let request = &near.queues[place.1].requests[index];
         // An answer can be on its way from a queue pair that has since failed; data cannot land.
@@ -199,10 +204,16 @@ impl World {
                 Op::Read(_) => {
                     ours.ok_or(Failure::Device)?.write_view(here, theirs.view(there, len))
                 }
+                _ if lags => lagging = Some((theirs.clone(), there, request.bytes[start..end].to_vec())),
                 _ if copied => theirs.write(there, &request.bytes[start..end]),
                 _ => theirs.write_view(there, ours.ok_or(Failure::Device)?.view(here, len)),
             }
         }
+        let far = &mut self.devices[peer.0];
+        if far.lagging.is_empty() {
+            far.lag_ends = self.now + lag;
+        }
+        far.lagging.extend(lagging);
 
         let is_write = matches!(work.op, Op::Write(_) | Op::WriteImmediate(..));
         if is_write && !whole && self.devices[place.0].take_fault(Fault::FailMidWrite) {
@@ -236,6 +247,7 @@ impl World {
 
     pub(super) fn destroy(&mut self, (index, id): Place) {
         let Some(queue) = self.devices[index].queues.remove(id) else { return };
+        self.devices[index].catch_up();
         self.devices[index].keys.free_windows(id);
         // The contract keeps the completions of shared receives.
         if self.random.bool() && (queue.depths.receive > 0 || self.devices[index].shared_depth == 0)

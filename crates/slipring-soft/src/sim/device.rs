@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use slipring_fabric::route::{Address, Path};
-use slipring_fabric::{Access, Depths, Event, Failure, Local, QueueId, Work};
+use slipring_fabric::{Access, Depths, Event, Failure, Local, Memory, QueueId, Work};
 use slotmap::SlotMap;
 
 use super::switch::Transit;
@@ -69,6 +69,9 @@ pub(super) struct Device {
     pub(super) not_ready: u64,
     /// When the switch will have sent all that it holds for this adapter.
     pub(super) port_busy_until: Duration,
+    /// Acknowledged bytes that are not yet in memory, and when the oldest will be.
+    pub(super) lagging: Vec<(Memory, usize, Vec<u8>)>,
+    pub(super) lag_ends: Duration,
     /// Each completion, and the send slots that polling it frees.
     pub(super) completions: VecDeque<(Event, usize)>,
     /// Asynchronous events, before and after the owner has read its event descriptor.
@@ -94,6 +97,8 @@ impl Device {
             shared_depth: 0,
             not_ready: 0,
             port_busy_until: Duration::ZERO,
+            lagging: Vec::new(),
+            lag_ends: Duration::ZERO,
             completions: VecDeque::new(),
             unread_events: Vec::new(),
             read_events: VecDeque::new(),
@@ -139,7 +144,12 @@ impl Device {
         self.ring();
     }
 
+    pub(super) fn catch_up(&mut self) {
+        self.lagging.drain(..).for_each(|(memory, offset, bytes)| memory.write(offset, &bytes));
+    }
+
     pub(super) fn report(&mut self, event: Event, frees: usize) {
+        self.catch_up();
         if self.failed {
             return;
         }

@@ -6,6 +6,7 @@
 //!   is polled. An overrun kills the completion queue.
 //! - The bytes of a WRITE or READ land in random order, so even a word can tear. Whole WRITEs swap
 //!   places in relaxed memory and on unordered adapters. Unfenced WRITEs overtake READs.
+//! - With a [`write_lag`](Profile::write_lag), a WRITE is acknowledged before it is in memory.
 //! - A source is read late, and changing it before completion is a [violation](Network::violations).
 //! - A missing receive is fatal. So is a difference in MTU, READ depth or traffic class between the
 //!   ends, a missing route header, or one of the decoys in the GID table.

@@ -1,4 +1,5 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use slipring_fabric::Capabilities;
 use slipring_fabric::route::{PortSummary, Subnet};
@@ -38,6 +39,9 @@ pub struct Profile {
     pub subnet: u8,
     /// The switch that its packets come through, in place of the network's if that has one.
     pub switch: Option<Switch>,
+    /// How long a WRITE that it has acknowledged may take to reach memory. A completion here, or a READ of at least
+    /// one byte, puts it there at once.
+    pub write_lag: Duration,
 }
 
 impl Profile {
@@ -61,6 +65,7 @@ impl Profile {
             max_queues: usize::MAX,
             subnet: 0,
             switch: None,
+            write_lag: Duration::ZERO,
         }
     }
 

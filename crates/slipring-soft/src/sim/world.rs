@@ -3,13 +3,18 @@
 use std::time::Duration;
 
 use slipring_fabric::route::Address;
-use slipring_fabric::{Access, Op, QueueId, Remote};
+use slipring_fabric::{Access, Memory, Op, QueueId, Remote};
 
 use super::Switch;
 use super::device::{Device, Queue, Request, Stage};
 
 /// A queue pair, by its device's index and its name there.
 pub(super) type Place = (usize, QueueId);
+
+/// What registering `memory` takes of the memlock limit.
+pub(super) fn pinned_bytes(memory: &Memory) -> u64 {
+    memory.len().next_multiple_of(rustix::param::page_size()) as u64
+}
 
 /// A WRITE that was on the wire when its queue pair was destroyed.
 #[derive(Debug)]
@@ -60,7 +65,7 @@ impl World {
 
     pub(super) fn locked_memory(&self) -> u64 {
         let memories = self.devices.iter().flat_map(|device| device.keys.memories());
-        memories.map(|memory| memory.len().next_multiple_of(4096) as u64).sum()
+        memories.map(pinned_bytes).sum()
     }
 
     pub(super) fn queue(&mut self, (device, id): Place) -> &mut Queue {
@@ -96,6 +101,7 @@ impl World {
     }
 
     pub(super) fn step(&mut self) -> bool {
+        self.devices.iter_mut().filter(|device| device.lag_ends <= self.now).for_each(Device::catch_up);
         let mut steps: Vec<Step> = (0..self.stale.len()).map(Step::Replay).collect();
         for (index, device) in self.devices.iter().enumerate() {
             for (id, queue) in device.queues.iter().filter(|(_, q)| !q.failed && !q.hung) {

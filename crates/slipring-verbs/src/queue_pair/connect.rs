@@ -66,6 +66,7 @@ impl UnconnectedQueuePair {
         let attr = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_INIT,
             port_num: port.number(),
+            pkey_index: port.settings.pkey_index.into(),
             qp_access_flags: sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ | atomics,
             ..Default::default()
         };

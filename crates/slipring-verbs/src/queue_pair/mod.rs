@@ -13,6 +13,7 @@ pub use post::Request;
 
 use crate::completion::RawQueue;
 use crate::ledger::{Kind, Ledger, MAX_DEPTH};
+use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::receive::{self, RawSharedQueue};
 use crate::sys::{self, Handle};
 use crate::window::Windows;
@@ -95,7 +96,8 @@ impl QueuePair {
         };
         // No attribute gives the inline limit; asking for too much fails.
         let [most, less, none] = INLINE_BYTES;
-        let handle = create(most).or_else(|_| create(less)).or_else(|_| create(none))?;
+        let handle = create(most).or_else(|_| create(less)).or_else(|_| create(none));
+        let handle = handle.map_err(|error| explain_memlock(error, depths.send * ENTRY_BYTES))?;
 
         Ok(Self {
             handle,

@@ -29,7 +29,7 @@ impl Timer {
         watch_fd(timer).map(Self)
     }
 
-    /// Has the keeper look in once, after `time`.
+    /// Has it turn readable once, after `time`.
     pub(super) fn set(&self, time: Duration) {
         let setting = Itimerspec {
             it_interval: Default::default(),
@@ -37,6 +37,17 @@ impl Timer {
         };
         // It fails only for a bad descriptor or time.
         let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+    }
+}
+
+/// What `work` gives within `limit`, by our own timer.
+pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> io::Result<Option<T>> {
+    let timer = Timer::new()?;
+    timer.set(limit.max(Duration::from_nanos(1)));
+    tokio::select! {
+        biased;
+        value = work => Ok(Some(value)),
+        expired = timer.0.readable() => expired.map(|_| None),
     }
 }
 

@@ -18,6 +18,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use endpoint::Endpoint;
+pub(crate) use keeper::within;
 pub(crate) use loan::Loan;
 pub(crate) use luck::Luck;
 pub(crate) use memory::Topic;

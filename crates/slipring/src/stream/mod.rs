@@ -33,7 +33,7 @@ enum Carrier<H> {
 
 /// A stream of bytes to one peer, like tokio's `TcpStream`.
 ///
-/// - A write leaves at once. Flushing does nothing.
+/// - A write needs no further call, and flushing does nothing. What cannot leave at once follows while the runtime runs.
 /// - `shutdown` ends our direction, and waits until what was written would outlive this process.
 /// - Dropping it never waits. What was written still arrives, while the process lives. After its
 ///   runtime has shut down, that waits until the runtime's other streams have been dropped too.

@@ -29,6 +29,8 @@ pub struct OwnedReadHalf {
     offset: usize,
     buffer: Box<[u8]>,
     buffered: std::ops::Range<usize>,
+    /// What a peek met behind the buffered bytes. A socket gives its error only once.
+    failure: Option<io::Error>,
 }
 
 /// Copies from a channel's messages until `buffer` is full or there are no more.
@@ -73,6 +75,7 @@ impl OwnedReadHalf {
             offset: 0,
             buffer: Box::default(),
             buffered: 0..0,
+            failure: None,
         }
     }
 
@@ -98,8 +101,10 @@ impl OwnedReadHalf {
         poll_fn(|cx| {
             ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
             // A caller that peeks until it sees enough must come to see more.
-            if !self.buffered.is_empty() && self.buffered.len() < buffer.len() {
-                let _ = self.poll_buffer_more(cx, buffer.len());
+            if !self.buffered.is_empty() && self.buffered.len() < buffer.len()
+                && let Poll::Ready(Err(error)) = self.poll_buffer_more(cx, buffer.len())
+            {
+                self.failure = Some(error);
             }
             let mut bytes = ready!(Pin::new(&mut *self).poll_fill_buf(cx))?;
             Poll::Ready(io::Read::read(&mut bytes, buffer))
@@ -123,7 +128,10 @@ impl OwnedReadHalf {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         match &mut self.carrier {
-            Carrier::Plain(socket) => Pin::new(socket).poll_read(cx, buffer),
+            Carrier::Plain(socket) => match self.failure.take() {
+                Some(error) => Poll::Ready(Err(error)),
+                None => Pin::new(socket).poll_read(cx, buffer),
+            },
             Carrier::Channel(_) if buffer.remaining() == 0 => Poll::Ready(Ok(())),
             Carrier::Channel(endpoint) => {
                 endpoint.poll(cx, (Side::Reader, &mut self.luck), |context, channel| {

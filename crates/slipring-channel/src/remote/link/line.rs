@@ -2,15 +2,16 @@
 
 use std::time::Instant;
 
-use slipring_fabric::QueueId;
+use slipring_fabric::{Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::desk::{Desk, Note};
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
-use crate::lane::{Making, ONE_SIDED_DEPTHS, RailId, Seat, TOO_SLOW};
+use crate::lane::{Making, ONE_SIDED_DEPTHS, Rail, RailId, Seat, TOO_SLOW};
+use crate::memory::Block;
 use crate::protocol::Site;
-use crate::remote::wire::{LaneId, Message};
+use crate::remote::wire::{LaneId, Message, WITNESS_BYTES};
 
 /// Whose end of a queue pair it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +48,9 @@ pub(super) struct Line {
     deadline: Option<Instant>,
     /// The peer's, until it has been used.
     offer: Option<Vec<u8>>,
+    /// What a witness READs at the owner, and where that lies or lands at this end.
+    witness: Option<Remote>,
+    scratch: Option<Block>,
     /// Another thread has a job for it, perhaps of an older generation. It never has two.
     job_out: bool,
     /// Reviews since its work last made progress.
@@ -64,6 +68,8 @@ impl Line {
             stage: Stage::Idle,
             deadline: None,
             offer: None,
+            witness: None,
+            scratch: None,
             job_out: false,
             stuck_reviews: 0,
         }
@@ -153,9 +159,13 @@ impl Line {
             (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(seat, queue), None, 0);
             return Ok(true);
         }
+        let rail = &mut hub.rails[seat.rail];
+        let scratch = self.scratch.insert(rail.scratch().map_err(|error| error.to_string())?);
         match self.offer.take() {
             Some(theirs) => {
-                desk.answer(Note::text(Message::Answer(id), prepared.offer()));
+                let readable = rail.domain.capabilities().remote_reads;
+                let witness = readable.then(|| rail.name(scratch, 0, WITNESS_BYTES).1);
+                desk.answer(Note::text(Message::Answer(id, witness), prepared.offer()));
                 self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
             }
             None => {
@@ -166,12 +176,22 @@ impl Line {
         Ok(false)
     }
 
-    pub(super) fn handle_answer(&mut self, id: LaneId, theirs: Vec<u8>, desk: &Desk, hub: &Hub) {
+    pub(super) fn handle_answer(&mut self, id: LaneId, witness: Option<Remote>, theirs: Vec<u8>, desk: &Desk, hub: &Hub) {
         if id == self.id
             && matches!(self.stage, Stage::Offered(..))
             && let Stage::Offered(seat, prepared) = std::mem::replace(&mut self.stage, Stage::Idle)
         {
+            self.witness = witness;
             self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
+        }
+    }
+
+    /// A READ that completes only when the WRITEs before it are in the owner's memory. It fetches real bytes,
+    /// since an adapter can answer an empty one without going to memory.
+    pub(super) fn witness(&self, rail: &Rail) -> Work {
+        match self.witness.zip(self.scratch.as_ref()) {
+            Some((at, scratch)) => Work::new(Op::Read(at), rail.name(scratch, 0, WITNESS_BYTES).0),
+            None => Work::new(Op::Read(Remote::default()), None),
         }
     }
 
@@ -190,6 +210,6 @@ impl Line {
     /// Destroys the queue pair. Nothing can then pass through it, in either direction.
     pub(super) fn close(&mut self, hub: &mut Hub) {
         self.place().into_iter().for_each(|(rail, queue)| hub.rails[rail].close_one_sided(queue));
-        (self.stage, self.deadline, self.offer) = (Stage::Idle, None, None);
+        (self.stage, self.deadline, self.offer, self.scratch) = (Stage::Idle, None, None, None);
     }
 }

@@ -78,13 +78,13 @@ impl Connection {
         let (reader, mut writer) = stream.into_split();
         let mut inbox = Inbox::new(reader, max_message_bytes);
         writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
-        let silent = |_| {
+        let silent = || {
             io::Error::new(
                 io::ErrorKind::TimedOut,
                 format!("no RPC server answered within {limit:?}"),
             )
         };
-        let hello = tokio::time::timeout(limit, inbox.hello()).await.map_err(silent)??;
+        let hello = crate::reactor::within(limit, inbox.hello()).await?.ok_or_else(silent)??;
         if hello.max_calls == 0 {
             return Err(wire::foreign());
         }

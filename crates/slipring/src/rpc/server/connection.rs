@@ -45,7 +45,8 @@ where
     let served = async {
         let mut inbox = Inbox::new(reader, max_message_bytes);
         writer.write_all(&Hello { max_calls, max_message_bytes }.frame()).await?;
-        let hello = tokio::time::timeout(patience, inbox.hello()).await??;
+        let hello = crate::reactor::within(patience, inbox.hello()).await?;
+        let hello = hello.ok_or(io::ErrorKind::TimedOut)??;
         inbox.max_calls = max_calls;
         let state = State {
             outbox: Outbox::new(writer),

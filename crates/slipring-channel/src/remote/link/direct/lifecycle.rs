@@ -6,7 +6,7 @@
 //! Each goes beside one of the companion's paths, so that rails are found, paired and probed only there. After a
 //! failure none is opened until its path has answered again.
 
-use slipring_fabric::Failure;
+use slipring_fabric::{Failure, Remote};
 use slipring_link::Prepared;
 
 use super::Lane;
@@ -143,12 +143,13 @@ impl Borrower {
     pub(in crate::remote::link) fn handle_answer(
         &mut self,
         id: LaneId,
+        witness: Option<Remote>,
         offer: Vec<u8>,
         desk: &Desk,
         hub: &Hub,
     ) {
         if let Some(lane) = self.lanes.get_mut(id.index) {
-            lane.line.handle_answer(id, offer, desk, hub);
+            lane.line.handle_answer(id, witness, offer, desk, hub);
         }
     }
 

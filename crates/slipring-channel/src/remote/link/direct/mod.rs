@@ -106,15 +106,15 @@ impl Lane {
         else {
             return Ok(());
         };
-        let domain = &mut hub.rails[rail].domain;
         if !std::mem::replace(&mut self.signaled, true) {
             if last.op.fetches() || !std::mem::take(&mut self.witnessed) {
                 last.signaled = true;
             } else {
-                let witness = Work::new(Op::Read(Remote::default()), None).signaled(last.token);
+                let witness = self.line.witness(&hub.rails[rail]).signaled(last.token);
                 self.unposted.push(witness);
             }
         }
+        let domain = &mut hub.rails[rail].domain;
         let before = domain.counters().requests;
         let posted = domain.post(queue, &self.unposted)?;
         desk.stats.work_requests += domain.counters().requests - before;
