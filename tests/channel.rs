@@ -112,7 +112,7 @@ fn message_larger_than_the_budget_streams_through_it(transport: Transport) {
     let config = config(transport).max_message_bytes(len).memory_budget(4 << 20);
     let ((mut client, near), (mut server, far)) = pair(&config);
     let sender = std::thread::spawn(move || {
-        let mut buffer = client.buffer(len).unwrap();
+        let mut buffer = client.allocate(len).unwrap();
         buffer
             .as_chunks_mut()
             .0
@@ -325,9 +325,10 @@ fn socket_that_a_middlebox_has_forgotten_is_replaced() {
 fn slow_connect_holds_up_neither_the_caller_nor_other_channels() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, server) = echo_server(&config(None), 1);
-    let mut context =
-        Context::with(&config(None).options(|options| options.timeout(Duration::from_secs(3))))
-            .unwrap();
+    let mut context = Context::with(
+        &config(None).options(|options| options.connect_timeout(Duration::from_secs(3))),
+    )
+    .unwrap();
     let slow = context.connect(silent.local_addr().unwrap()).unwrap();
     let channel = context.connect(format!("localhost:{}", address.port())).unwrap();
     echo_all(&mut context, channel, 0..100, 1000, |_| {});

@@ -165,7 +165,7 @@ fn notice_follows_every_stripe(bed: Bed) {
         assert!(memory.view().to_vec() == expected);
         rig.owner.news.clear();
         assert_eq!(
-            rig.owner.call(|context, channel| context.try_notice(channel, grant)).unwrap(),
+            rig.owner.call(|context, channel| context.try_notified(channel, grant)).unwrap(),
             round
         );
     }
@@ -182,9 +182,9 @@ fn notice_is_withheld_after_a_failure(bed: Bed) {
     rig.borrower.call(|context, channel| context.abandon(channel, dropped));
     assert_eq!(refusal(rig.run(Request::notify(grant, 2))), Some(Refusal::Incomplete));
     rig.run(Request::notify(grant, 3)).unwrap();
-    assert_eq!(rig.owner.call(|context, channel| context.try_notice(channel, grant)).unwrap(), 3);
+    assert_eq!(rig.owner.call(|context, channel| context.try_notified(channel, grant)).unwrap(), 3);
     assert!(matches!(
-        rig.owner.call(|context, channel| context.try_notice(channel, grant)),
+        rig.owner.call(|context, channel| context.try_notified(channel, grant)),
         Err(Error::WouldBlock)
     ));
 }

@@ -37,8 +37,8 @@ async fn contexts() -> Vec<control::ContextReport> {
 
 impl Resources {
     fn now() -> Self {
-        let [maps, status] =
-            ["maps", "status"].map(|name| fs::read_to_string(format!("/proc/self/{name}")).unwrap());
+        let [maps, status] = ["maps", "status"]
+            .map(|name| fs::read_to_string(format!("/proc/self/{name}")).unwrap());
         let pinned = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
         // SAFETY: it takes nothing, and only reads the allocator's counters under the allocator's locks.
         let heap = unsafe { libc::mallinfo2() };
@@ -63,7 +63,8 @@ impl Resources {
     pub(crate) async fn await_return(self, server: Server) {
         settle(async || {
             let busy = contexts().await.into_iter().find(|context| {
-                let control::Summary { queue_pairs, cache_bytes, locked_bytes, .. } = context.summary;
+                let control::Summary { queue_pairs, cache_bytes, locked_bytes, .. } =
+                    context.summary;
                 context.channels.len() + queue_pairs + cache_bytes + locked_bytes > 0
             });
             busy.map(|context| format!("{context:#?}"))

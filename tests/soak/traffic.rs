@@ -106,7 +106,9 @@ impl Traffic {
         let task = tokio::spawn(async move {
             loop {
                 let Ok((stream, _)) = listener.accept().await else { continue };
-                tokio::spawn(async { _ = timeout(PATIENCE, answer(stream)).await.expect("a server hung") });
+                tokio::spawn(async {
+                    _ = timeout(PATIENCE, answer(stream)).await.expect("a server hung")
+                });
             }
         });
         Server { address, task }
@@ -177,6 +179,9 @@ impl fmt::Display for Traffic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Counts { whole, dropped, failed, bytes } = &*self.counts;
         let megabytes = bytes.load(Relaxed) / 1_000_000;
-        write!(f, "{whole:?} conversations whole, {dropped:?} dropped, {failed:?} failed, {megabytes} MB checked")
+        write!(
+            f,
+            "{whole:?} conversations whole, {dropped:?} dropped, {failed:?} failed, {megabytes} MB checked"
+        )
     }
 }

@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub fn config(transport: impl Into<Option<Transport>>) -> Config {
     let config = Config::from_env()
         .unwrap()
-        .options(|options| options.transport(transport).timeout(PATIENCE / 2));
+        .options(|options| options.transport(transport).connect_timeout(PATIENCE / 2));
     config.tuning(|tuning| tuning.timeout(PATIENCE))
 }
 

@@ -2,32 +2,24 @@
 
 use anyhow::Result;
 
-use crate::packages;
 use crate::shell::{Run, cargo};
+use crate::test::{self, SELECTION};
 
-const FEATURES: [&str; 9] = [
-    "slipring",
+/// The code that the tests' features leave out, and each feature of `slipring` alone.
+const OTHER_BUILDS: [&str; 5] = [
+    "slipring-verbs --all-targets --features rdma-sys",
+    "xtask --features bindgen",
+    "slipring-fabric",
     "slipring --features axum",
     "slipring --features tonic",
-    "slipring-fabric --features conformance",
-    "slipring-cli --features numa",
-    "slipring-cli --features rdma-sys",
-    "slipring-benches --features ibverbs",
-    "slipring-tests --features ibverbs",
-    "xtask --features bindgen",
 ];
 
 pub(crate) fn run() -> Result<()> {
-    packages::require(&[packages::NUMA, packages::BINDINGS])?;
+    test::require_packages()?;
     cargo("fmt --all --check").run()?;
-    for features in ["", "--all-features"] {
-        cargo(&format!("clippy --locked --workspace --all-targets {features} -- -D warnings"))
-            .run()?;
+    cargo(&format!("clippy --locked --all-targets {SELECTION} -- -D warnings")).run()?;
+    for selection in OTHER_BUILDS {
+        cargo(&format!("clippy --locked --package {selection} -- -D warnings")).run()?;
     }
-    for selection in FEATURES {
-        cargo(&format!("check --locked --package {selection}")).run()?;
-    }
-    cargo("doc --locked --workspace --no-deps --all-features")
-        .env("RUSTDOCFLAGS", "-D warnings")
-        .run()
+    cargo(&format!("doc --locked --no-deps {SELECTION}")).env("RUSTDOCFLAGS", "-D warnings").run()
 }

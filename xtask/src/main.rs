@@ -4,10 +4,12 @@ mod bench;
 mod check;
 mod far;
 mod mutate;
+mod package;
 mod packages;
 mod policy;
 mod shell;
 mod test;
+mod torture;
 mod vm;
 
 use std::path::PathBuf;
@@ -43,6 +45,28 @@ enum Task {
         #[arg(long, default_value_t = 300, conflicts_with = "seed")]
         seconds: u64,
     },
+    /// Feed each decoder damaged and random bytes.
+    Fuzz {
+        /// How many inputs each gets.
+        #[arg(long, default_value_t = 100_000)]
+        cases: u32,
+    },
+    /// Run checked traffic on each transport with peers that are killed, stopped and starved.
+    Soak {
+        /// For about this long on each.
+        #[arg(long, default_value_t = 120)]
+        seconds: u64,
+        /// Make the same choices as the run that printed this.
+        #[arg(long)]
+        seed: Option<u64>,
+        /// Use this host's adapter instead of a guest.
+        #[arg(long)]
+        on_device: bool,
+    },
+    /// Run tests of shared memory and verbs under valgrind.
+    Memcheck,
+    /// Package every crate, and use the packages and the last commit from outside the checkout.
+    Package,
     /// Measure Slipring beside its peers, and print tables.
     Bench(bench::Arguments),
     /// Run something in Soft-RoCE guests.
@@ -129,7 +153,11 @@ fn main() -> ExitCode {
         Task::Test { on_device } => test::everything(on_device),
         Task::Check => check::run(),
         Task::Mutate => mutate::run(),
-        Task::Simulate { seed, seconds } => test::simulate(seed, seconds),
+        Task::Simulate { seed, seconds } => torture::simulate(seed, seconds),
+        Task::Fuzz { cases } => torture::fuzz(cases),
+        Task::Soak { seconds, seed, on_device } => torture::soak(seconds, seed, on_device),
+        Task::Memcheck => torture::memcheck(),
+        Task::Package => package::run(),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Vm(VmTask::Test) => test::with_rdma(false),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),

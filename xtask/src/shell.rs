@@ -92,7 +92,10 @@ pub(crate) fn build(arguments: &str) -> Result<Vec<Artifact>> {
 
 /// Builds one program for release, and returns its path.
 pub(crate) fn build_release(name: &str, selection: &str) -> Result<PathBuf> {
-    let artifacts = build(&format!("build --release --bin {name} {selection}"))?;
-    let program = artifacts.into_iter().find(|artifact| artifact.name == name);
-    Ok(program.with_context(|| format!("cargo did not build {name}"))?.path)
+    Ok(path_of(&build(&format!("build --release --bin {name} {selection}"))?, name)?.into())
+}
+
+pub(crate) fn path_of<'a>(artifacts: &'a [Artifact], name: &str) -> Result<&'a Path> {
+    let program = artifacts.iter().find(|artifact| artifact.name == name);
+    Ok(&program.with_context(|| format!("cargo did not build {name}"))?.path)
 }

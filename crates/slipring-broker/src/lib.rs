@@ -23,7 +23,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[doc(hidden)]
 pub use server::Adapters;
-pub use server::{Broker, Terms};
+pub use server::{Broker, Limits};
 
 /// Where a broker listens, and tenants look for one, unless they are told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/slipring/broker";

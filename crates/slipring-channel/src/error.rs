@@ -137,15 +137,15 @@ impl From<CloseError> for Error {
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
-pub struct Refused {
+pub struct SendError {
     /// The buffer, unchanged.
     pub buffer: Buffer,
     /// Why it was not sent.
     pub error: Error,
 }
 
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Self {
+impl From<SendError> for Error {
+    fn from(refused: SendError) -> Self {
         refused.error
     }
 }

@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_link::Sizes;
 use slotmap::{Key, KeyData, SlotMap};
 
-use crate::control::Rule;
+use crate::control::FilterRule;
 use crate::host::{Host, Mail, Mailbox, Urgency, lock};
 use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
@@ -108,7 +108,7 @@ pub(crate) struct Hub {
     pub(crate) throttles: Throttles,
     pub(crate) reorderers: Reorderers,
     /// The filter's rules, each with its end.
-    pub(crate) rules: Vec<(Rule, Instant)>,
+    pub(crate) rules: Vec<(FilterRule, Instant)>,
     pub(crate) ports: Ports,
     /// A path has failed since the ports were last surveyed.
     pub(crate) ports_in_doubt: bool,

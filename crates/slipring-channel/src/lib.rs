@@ -54,13 +54,13 @@ mod status;
 
 pub use config::{Config, Polling, Tuning};
 pub use context::Context;
-pub use error::{CloseError, Error, Refused, Result};
+pub use error::{CloseError, Error, Result, SendError};
 pub use event::{Channel, Event};
 pub use listener::{Arrival, Caller, Listener};
 pub use message::{Buffer, Msg, Slot};
-pub use slipring_fabric::View;
+pub use slipring_fabric::{Error as FabricError, View};
 #[doc(hidden)]
 pub use slipring_link::Policies;
-pub use slipring_link::{Error as ConnectError, Key, Options, Transport};
+pub use slipring_link::{Error as ConnectError, Key, Options, Transport, VerbsSettings};
 pub use slipring_policy as policy;
 pub use status::{Lane, PathStatus, Progress, Status, Usage};

@@ -31,9 +31,17 @@ pub enum Arrival {
 pub struct Caller(pub(crate) Box<Guest>);
 
 impl Listener {
-    /// Listens at the first of `addresses` that works. With `plain` it also takes plain TCP clients,
-    /// which no key guards.
-    pub fn bind(addresses: &[SocketAddr], options: &Options, plain: bool) -> Result<Self> {
+    /// Listens at the first of `addresses` that works.
+    pub fn bind(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
+        Self::open(addresses, options, false)
+    }
+
+    /// Like [`bind`](Self::bind), but also takes plain TCP clients, which no key guards.
+    pub fn bind_with_plain_tcp(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
+        Self::open(addresses, options, true)
+    }
+
+    fn open(addresses: &[SocketAddr], options: &Options, plain: bool) -> Result<Self> {
         let mailbox = Mailbox::new(0)?;
         let (address, port) = Os::current()?.listen(addresses, options, plain, &mailbox)?;
         Ok(Self { address, mailbox, port: Mutex::new(Some(port)) })

@@ -18,6 +18,7 @@ pub enum Lane {
 
 /// How far all that was given to a channel has come, the end of the stream included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Progress {
     /// Some of it leaves only as the context is polled.
     Unsent,
@@ -41,7 +42,7 @@ pub struct PathStatus {
     /// Those of the peer's.
     pub received_bytes: u64,
     /// How fast it has lately drained our stripes. That is less than it could, unless it was kept full.
-    pub bytes_per_second: f64,
+    pub bytes_per_sec: f64,
 }
 
 /// The state of a channel.

@@ -92,9 +92,9 @@ fn message_over_either_ends_limit_is_refused_before_any_allocation() {
         let error = context.try_reserve(ends[0].1, len).unwrap_err();
         assert!(matches!(error, Error::TooLong { limit: 1000, .. }), "{error}");
     }
-    assert!(matches!(context.buffer((1 << 30) + 1), Err(Error::TooLong { .. })));
+    assert!(matches!(context.allocate((1 << 30) + 1), Err(Error::TooLong { .. })));
     assert_eq!(context.usage().cache_bytes, 0);
-    let buffer = context.buffer(1001).unwrap();
+    let buffer = context.allocate(1001).unwrap();
     assert_eq!(context.try_send_buffer(ends[0].1, buffer).unwrap_err().buffer.len(), 1001);
     world.exchange(ends, 100);
 }

@@ -18,7 +18,7 @@ fn inject(world: &World, program: usize, fault: Fault) {
 fn crossing_dials_and_late_replies_leave_consistent_pairs_and_no_leak() {
     for seed in 0..8 {
         let mut world = World::new(seed);
-        let config = Config::default().options(|options| options.timeout(SECOND));
+        let config = Config::default().options(|options| options.connect_timeout(SECOND));
         let [a, b] = [(); 2].map(|()| world.start(Some(Profile::roce()), &config));
         let dialed = [world.dial(a, World::address(b)), world.dial(b, World::address(a))];
         world.run_until(SECOND, |world| {

@@ -176,7 +176,7 @@ fn late_read_on_a_rail_that_returns_does_not_change_a_message_that_has_arrived()
     let context = world.programs[near.0].call();
     let buffers = (1..=75)
         .flat_map(|pages| [pages; 8])
-        .map(|pages| context.buffer(pages * 4096 - 8).unwrap());
+        .map(|pages| context.allocate(pages * 4096 - 8).unwrap());
     Vec::from_iter(buffers).iter_mut().for_each(|buffer| buffer.fill(0xee));
     inject(&world, 1, Fault::LinkUp);
     world.run_until(SECOND, |world| working(world, near).len() == 2);

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use slipring_channel::control::{self, Action, Command, Process, Rule, Selector};
+use slipring_channel::control::{self, Action, Command, FilterRule, Process, Selector};
 
 use crate::size;
 use crate::text::{plain, table};
@@ -130,7 +130,7 @@ impl Selection {
 
 impl Extent {
     fn rule(&self, action: Action) -> Command {
-        let mut rule = Rule::new(action);
+        let mut rule = FilterRule::new(action);
         (rule.selector, rule.probability, rule.lasts) =
             (self.selection.selector(), self.probability, self.lasts);
         Command::Filter(rule)
@@ -170,7 +170,7 @@ fn show_settings(process: &Process, wanted: Option<&str>, json: bool) -> Result<
         settings.retain(|name, _| *name == wanted);
     }
     if json {
-        println!("{}", serde_json::to_string(&settings)?);
+        println!("{}", serde_json::json!({ "settings": settings }));
     } else {
         print!(
             "{}",
@@ -187,7 +187,7 @@ fn show_settings(process: &Process, wanted: Option<&str>, json: bool) -> Result<
 
 fn show_filter(process: &Process, json: bool) -> Result<ExitCode> {
     match process.report()?.filter {
-        rules if json => println!("{}", serde_json::to_string(&rules)?),
+        rules if json => println!("{}", serde_json::json!({ "filter": rules })),
         rules if rules.is_empty() => println!("the filter is off"),
         rules => rules.iter().for_each(|rule| println!("{rule}")),
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use slipring_broker::{Broker, DEFAULT_SOCKET, Terms};
+use slipring_broker::{Broker, DEFAULT_SOCKET, Limits};
 use slipring_verbs::Settings;
 
 use crate::size;
@@ -27,10 +27,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size::parse)]
     memory: usize,
     /// The queue pairs that each user may have.
-    #[arg(long, value_name = "COUNT", default_value_t = Terms::default().queue_pairs)]
+    #[arg(long, value_name = "COUNT", default_value_t = Limits::default().queue_pairs)]
     queue_pairs: usize,
     /// The connections that each user may have. A program needs one for each port and worker thread.
-    #[arg(long, value_name = "COUNT", default_value_t = Terms::default().connections)]
+    #[arg(long, value_name = "COUNT", default_value_t = Limits::default().connections)]
     connections: usize,
     /// Let peers READ tenants' memory. It is faster for large messages, but no limit sees it.
     #[arg(long)]
@@ -46,17 +46,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         let maximum = getrlimit(resource).maximum;
         setrlimit(resource, Rlimit { current: maximum, maximum })?;
     }
-    let mut terms = Terms::default();
-    (terms.memory_bytes, terms.queue_pairs) = (arguments.memory, arguments.queue_pairs);
-    (terms.connections, terms.remote_reads) = (arguments.connections, arguments.remote_reads);
+    let mut limits = Limits::default();
+    (limits.memory_bytes, limits.queue_pairs) = (arguments.memory, arguments.queue_pairs);
+    (limits.connections, limits.remote_reads) = (arguments.connections, arguments.remote_reads);
     let settings = Settings::from_env()?;
     settings.check()?;
-    let broker = Broker::bind(&arguments.socket, settings, crate::policy::store()?, terms)?;
-    let socket = arguments.socket.to_string_lossy();
-    if arguments.json {
-        println!("{}", serde_json::json!({ "socket": socket }));
-    } else {
-        println!("listening on {socket}");
-    }
+    let broker = Broker::bind(&arguments.socket, settings, crate::policy::store()?, limits)?;
+    crate::announce::announce(
+        arguments.json,
+        &[("listening", arguments.socket.display().to_string())],
+    )?;
     broker.run()
 }

@@ -10,7 +10,7 @@ use slipring_far::{Disk, Mount};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::serve::announce;
+use crate::announce::announce;
 use crate::size;
 
 pub(crate) const EXAMPLES: &str = "\

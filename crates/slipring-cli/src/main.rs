@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod adm;
+mod announce;
 mod broker;
 mod completions;
 mod doctor;

@@ -36,7 +36,7 @@ fn installed_library() -> Result<PathBuf> {
     let places = [folder.join(LIBRARY), folder.join("../lib").join(LIBRARY)];
     places.into_iter().find(|path| path.exists()).with_context(|| {
         format!(
-            "{LIBRARY} is not in {}; make it with `cargo build --release -p slipring-preload` \
+            "{LIBRARY} is not in {}; in a checkout of Slipring, make it with `cargo build --release -p slipring-preload` \
              and copy it there from target/release, or name it with --library",
             folder.display()
         )

@@ -1,7 +1,6 @@
 //! `slipring serve`: the far end of measurements and pings.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
@@ -12,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use slipring_channel::{Config, Context};
 use slipring_link::{Arrival, Link, Listener, Options, Service, Standby};
 
+use crate::announce::announce;
 use crate::perf::{Request, channel, ring};
 use crate::text::plain;
 use crate::{exporter, ping};
@@ -71,17 +71,6 @@ impl Drop for Place<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
-}
-
-/// Says that a long-running command is ready: a line `WHAT on WHERE` for each place, or one JSON object.
-pub(crate) fn announce(json: bool, places: &[(&str, String)]) -> Result<()> {
-    let text: String = if json {
-        format!("{}\n", serde_json::Value::from_iter(places.iter().cloned()))
-    } else {
-        places.iter().map(|(what, place)| format!("{what} on {place}\n")).collect()
-    };
-    // One write, since a parent may stop reading after the first line.
-    Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {

@@ -68,16 +68,19 @@ pub enum Error {
 
 impl Error {
     /// A refusal by the operating system. `operation` completes the words "cannot ...".
+    #[doc(hidden)]
     pub fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
         Self::Os { operation, cause: Arc::new(cause.into()) }
     }
 
     /// A bad setting. `allowed` completes the words "must be ...".
+    #[doc(hidden)]
     pub fn setting(name: &'static str, value: impl Display, allowed: impl Display) -> Self {
         Self::Setting { name, value: value.to_string(), allowed: allowed.to_string() }
     }
 
     /// Refuses a setting that lies outside `range`.
+    #[doc(hidden)]
     pub fn check_range<T>(name: &'static str, value: T, range: RangeInclusive<T>) -> Result<()>
     where
         T: PartialOrd + Display,

@@ -1,5 +1,7 @@
 //! The contract between Slipring's protocols and the things that move bytes.
 //!
+//! It is for Slipring's own crates, which re-export all that a user needs. The rest is hidden, and can change.
+//!
 //! A [`Provider`] is an adapter, real or imitated, with one protection domain and one completion
 //! queue. Protocols reach it through a [`Domain`], which checks each piece of [`Work`], counts
 //! queue slots and completion space, and asks the [`Policy`]. They branch on [`Capabilities`],
@@ -10,7 +12,11 @@
 //!
 //! Posting and polling take no lock, allocate nothing and never block.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("Slipring runs only on Linux");
+
 #[cfg(feature = "conformance")]
+#[doc(hidden)]
 pub mod conformance;
 mod domain;
 mod error;
@@ -19,15 +25,24 @@ mod memory;
 pub mod numa;
 mod policy;
 mod provider;
+#[doc(hidden)]
 pub mod route;
 mod work;
 
+#[doc(hidden)]
 pub use domain::{Counters, Domain, Region};
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use fork::{Owner, PerProcess};
-pub use memory::{CACHE_LINE, Memory, Placement, View};
+#[doc(hidden)]
+pub use memory::{CACHE_LINE, Placement};
+pub use memory::{Memory, View};
 #[doc(hidden)]
 pub use policy::Checkpoint;
 pub use policy::{Batch, Policy, Verdict};
-pub use provider::{Capabilities, Depths, Provider, QueueId, Refused, RegionId};
-pub use work::{Access, Event, Failure, Local, Op, Remote, Work};
+pub use provider::{Capabilities, Depths, Refused};
+#[doc(hidden)]
+pub use provider::{Provider, QueueId, RegionId};
+pub use work::{Access, Failure, Op, Remote};
+#[doc(hidden)]
+pub use work::{Event, Local, Work};

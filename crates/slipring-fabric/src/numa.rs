@@ -12,6 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::{Error, Result};
 
 /// Whether this build can place memory and threads by node.
+#[doc(hidden)]
 pub const ENABLED: bool = cfg!(feature = "numa");
 
 /// The CPUs on which the calling thread may run.
@@ -39,6 +40,7 @@ pub fn pin_to_node(node: u32) -> Result<()> {
 
 /// How far each NUMA node is from `cpu`, as the firmware has it: 10 is local. It is empty if the system does
 /// not say. This needs no feature.
+#[doc(hidden)]
 pub fn distances(cpu: usize) -> BTreeMap<u32, u32> {
     distances_under(Path::new("/sys/devices/system/node"), cpu).unwrap_or_default()
 }

@@ -67,6 +67,7 @@ impl Batch {
 
 /// A policy's answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verdict {
     /// Send it now.
     Allow,

@@ -31,15 +31,24 @@ mod provider;
 mod standby;
 mod stream;
 
+#[doc(hidden)]
 pub use adapter::{Prepared, QueueMaker, Sizes};
+#[doc(hidden)]
 pub use connect::random;
 pub use error::{Error, Result};
 pub use key::Key;
 pub use link::Link;
-pub use listener::{Arrival, Listener, Service};
-pub use options::{Options, Spread};
+pub use listener::Listener;
+#[doc(hidden)]
+pub use listener::{Arrival, Service};
+pub use options::Options;
+#[doc(hidden)]
+pub use options::Spread;
 #[doc(hidden)]
 pub use policies::Policies;
-pub use provider::{AnyProvider, Transport};
+#[doc(hidden)]
+pub use provider::AnyProvider;
+pub use provider::Transport;
 pub use slipring_verbs::Settings as VerbsSettings;
+#[doc(hidden)]
 pub use standby::{Call, Meeting, Standby};

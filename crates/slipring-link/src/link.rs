@@ -42,6 +42,7 @@ fn watch(epoll: &OwnedFd, fd: impl AsFd) -> Fabric<()> {
 
 impl Link {
     /// How many receives can be posted.
+    #[doc(hidden)]
     pub const RECEIVE_DEPTH: usize = 128;
 
     pub(crate) fn new(
@@ -98,6 +99,7 @@ impl Link {
     }
 
     /// The peer process's random identity. A restarted peer has another.
+    #[doc(hidden)]
     pub fn peer_incarnation(&self) -> u128 {
         self.terms.peer_incarnation
     }
@@ -109,18 +111,21 @@ impl Link {
 
     /// Its provider.
     #[inline]
+    #[doc(hidden)]
     pub fn domain(&self) -> &Domain<AnyProvider> {
         &self.domain
     }
 
     /// Its provider, to register, post and poll, or to set a policy.
     #[inline]
+    #[doc(hidden)]
     pub fn domain_mut(&mut self) -> &mut Domain<AnyProvider> {
         &mut self.domain
     }
 
     /// Its queue pair.
     #[inline]
+    #[doc(hidden)]
     pub fn queue(&self) -> QueueId {
         self.queue
     }
@@ -128,6 +133,7 @@ impl Link {
     /// Swaps up to 1024 bytes with the peer, which must call this too. It waits for the answer.
     ///
     /// This is how a protocol trades keys. Every exchange must come before the first post or poll.
+    #[doc(hidden)]
     pub fn exchange(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
         self.owner.check()?;
         let (deadline, mut theirs) = (Instant::now() + self.timeout, pin!(self.stream.receive()));
@@ -151,6 +157,7 @@ impl Link {
 
     /// Answers the peer's [`exchange`](Self::exchange) with a reason for stopping, which it gets as
     /// [`Error::Declined`], and closes the link.
+    #[doc(hidden)]
     pub fn decline(&mut self, reason: &str) {
         if self.owner.is_current() {
             let _ = self.stream.send(Err(reason));
@@ -161,6 +168,7 @@ impl Link {
     /// Looks, with system calls, for a failed device or a departed peer.
     ///
     /// After an error, polling still yields what the peer sent before it left.
+    #[doc(hidden)]
     pub fn inspect(&mut self) -> Fabric<()> {
         self.domain.inspect()?;
         self.check_socket()
@@ -168,6 +176,7 @@ impl Link {
 
     /// Inspects, and asks that the next event make this link's descriptor readable. Poll until
     /// empty after this and before sleeping.
+    #[doc(hidden)]
     pub fn arm(&mut self) -> Fabric<()> {
         self.domain.arm()?;
         self.check_socket()
@@ -175,6 +184,7 @@ impl Link {
 
     /// Asks that the end of the policy's delay, if there is one, make the descriptor readable. Call
     /// it after the last post before sleeping.
+    #[doc(hidden)]
     pub fn arm_timer(&mut self) -> Fabric<()> {
         let failed = |e| slipring_fabric::Error::os("set a timer", e);
         let held_until = self.domain.held_until();
@@ -195,6 +205,7 @@ impl Link {
     }
 
     /// Sleeps until the descriptor is readable or `deadline` comes. It may return early.
+    #[doc(hidden)]
     pub fn sleep(&self, deadline: Option<Instant>) -> Fabric<()> {
         wait(&mut [PollFd::new(self, PollFlags::IN)], deadline)
     }

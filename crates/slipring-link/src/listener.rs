@@ -98,12 +98,14 @@ impl Listener {
 
     /// Offers `service` instead of links alone. Take its peers with [`next`](Self::next).
     #[must_use]
+    #[doc(hidden)]
     pub fn serving(self, service: Service) -> Self {
         Self { service, ..self }
     }
 
     /// Also takes plain TCP clients, which no key guards. One that says nothing is taken after a second.
     #[must_use]
+    #[doc(hidden)]
     pub fn accepting_plain(self, plain: bool) -> Self {
         Self { plain, ..self }
     }
@@ -123,6 +125,7 @@ impl Listener {
     }
 
     /// Like [`accept_timeout`](Self::accept_timeout), for any service.
+    #[doc(hidden)]
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
@@ -134,6 +137,7 @@ impl Listener {
     }
 
     /// What to wait for, and until when, before [`next`](Self::next) has more to do.
+    #[doc(hidden)]
     pub fn interest(&self) -> (Vec<PollFd<'_>>, Option<Instant>) {
         let mut fds: Vec<_> = self.pending.iter().filter_map(Handshake::interest).collect();
         // With no room, a waiting client would keep the socket readable.

@@ -103,9 +103,9 @@ impl Options {
         Self { key: Some(key), ..self }
     }
 
-    /// Limits the time for the handshake, and for each later [`exchange`](crate::Link::exchange).
+    /// Limits the time for the handshake, and for each round of setting up a ring.
     /// Default 10 s.
-    pub fn timeout(self, timeout: Duration) -> Self {
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -149,6 +149,7 @@ impl Options {
     }
 
     /// Whether it has a [`broker`](Self::broker).
+    #[doc(hidden)]
     pub fn has_broker(&self) -> bool {
         self.broker.is_some()
     }
@@ -178,6 +179,7 @@ impl Options {
     }
 
     /// What [`rails`](Self::rails), [`queue_pairs`](Self::queue_pairs) and the choice of devices come to.
+    #[doc(hidden)]
     pub fn spread(&self) -> Spread {
         let named = self.verbs.ports().map_or(0, |ports| ports.len());
         let rails = self.rails.unwrap_or(named.clamp(2, *WIDTHS.end()));
@@ -189,26 +191,31 @@ impl Options {
     }
 
     /// What [`verbs`](Self::verbs) set.
+    #[doc(hidden)]
     pub fn verbs_settings(&self) -> &VerbsSettings {
         &self.verbs
     }
 
     /// What [`transport`](Self::transport) set.
+    #[doc(hidden)]
     pub fn required_transport(&self) -> Option<Transport> {
         self.transport
     }
 
     /// Whether only holders of a [`key`](Self::key) are admitted.
+    #[doc(hidden)]
     pub fn has_key(&self) -> bool {
         self.key.is_some()
     }
 
     /// The time that [`timeout`](Self::timeout) set.
+    #[doc(hidden)]
     pub fn time_limit(&self) -> Duration {
         self.timeout
     }
 
     /// Refuses at once what could never work.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         Error::check_range("send_depth", self.send_depth, 2..=512)?;
         Error::check_range("rails", self.spread().rails, WIDTHS)?;

@@ -79,7 +79,7 @@ fn required_verbs_on_a_missing_device_fails_before_any_connection() {
 
 #[test]
 fn silent_slow_and_foreign_clients_do_not_delay_a_real_one() {
-    let patient = plain().timeout(Duration::from_secs(3600));
+    let patient = plain().connect_timeout(Duration::from_secs(3600));
     let mut listener = Listener::bind_with("127.0.0.1:0", &patient).unwrap();
     let address = listener.local_addr();
     let server = std::thread::spawn(move || listener.accept().map(|link| (link, listener)));
@@ -104,7 +104,7 @@ fn silent_slow_and_foreign_clients_do_not_delay_a_real_one() {
 
 #[test]
 fn flood_of_silent_clients_does_not_evict_an_admitted_one() {
-    let patient = plain().timeout(Duration::from_secs(3600));
+    let patient = plain().connect_timeout(Duration::from_secs(3600));
     let mut listener = Listener::bind_with("127.0.0.1:0", &patient).unwrap();
     let address = listener.local_addr();
     let mut turn =
@@ -123,7 +123,7 @@ fn flood_of_silent_clients_does_not_evict_an_admitted_one() {
 
 #[test]
 fn silent_client_is_dropped_at_the_timeout() {
-    let hasty = plain().timeout(Duration::from_millis(20));
+    let hasty = plain().connect_timeout(Duration::from_millis(20));
     let mut listener = Listener::bind_with("127.0.0.1:0", &hasty).unwrap();
     let mut silent = TcpStream::connect(listener.local_addr()).unwrap();
     silent.set_nonblocking(true).unwrap();
@@ -138,7 +138,7 @@ fn silent_client_is_dropped_at_the_timeout() {
 fn silent_foreign_and_absent_servers_are_told_apart() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
-    let hasty = plain().timeout(Duration::from_millis(50));
+    let hasty = plain().connect_timeout(Duration::from_millis(50));
     assert!(matches!(Link::connect_with(address, &hasty), Err(Error::TimedOut(_))));
     drop(server.accept());
 
@@ -179,7 +179,7 @@ fn bad_option_is_refused_with_its_name_value_and_range() {
         "send_depth is 1, but must be from 2 to 512"
     );
     assert_eq!(
-        error(plain().timeout(Duration::ZERO)).to_string(),
+        error(plain().connect_timeout(Duration::ZERO)).to_string(),
         "timeout is 0ns, but must be from 1 ms to 1 hour"
     );
     assert_eq!(

@@ -106,11 +106,13 @@ impl Account {
     }
 
     /// Whether the rules allow `peer` now.
+    #[doc(hidden)]
     pub fn permits(&self, peer: IpAddr) -> bool {
         lock(&self.0.state).chain.iter().all(|entry| entry.rule.permits(peer))
     }
 
     /// Takes the rules that `store` now has for this process. If it cannot be read, the last ones stay.
+    #[doc(hidden)]
     pub fn refresh(&self, store: &Store) {
         self.follow(store, true);
     }

@@ -35,6 +35,7 @@ impl Cgroup {
     }
 
     /// Whether it exists now.
+    #[doc(hidden)]
     pub fn exists(&self) -> bool {
         let mut mounts = MOUNTS.into_iter().map(PathBuf::from);
         let mount = mounts.find(|mount| mount.join("cgroup.controllers").exists());
@@ -42,6 +43,7 @@ impl Cgroup {
     }
 
     /// Itself, and each group above it.
+    #[doc(hidden)]
     pub fn lineage(&self) -> impl Iterator<Item = Self> {
         Path::new(&self.0).ancestors().map(|path| Self(path.to_string_lossy().into()))
     }

@@ -44,6 +44,7 @@ pub enum Error {
 /// A batch that was not wholly sent and flushed.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{error}")]
+#[non_exhaustive]
 pub struct BatchError {
     /// How many of its messages are in the ring.
     pub sent: usize,

@@ -49,5 +49,7 @@ pub use config::Config;
 pub use error::{BatchError, Error, Result};
 pub use receiver::{Message, Receiver};
 pub use sender::{Sender, Slot};
-pub use slipring_fabric::{View, numa};
-pub use slipring_link::{Key, Link, Listener, Options, Transport};
+pub use slipring_fabric::{Error as FabricError, View, numa};
+pub use slipring_link::{
+    Error as ConnectError, Key, Link, Listener, Options, Transport, VerbsSettings,
+};

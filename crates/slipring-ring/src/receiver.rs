@@ -33,7 +33,7 @@ struct Extent {
 
 impl Receiver {
     /// Makes a ring on a fresh link. The peer must call [`Sender::new`](crate::Sender::new) within the
-    /// link's [timeout](crate::Options::timeout).
+    /// link's [timeout](crate::Options::connect_timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Receiver)?;
         Ok(Self { core: ReceiveCore::new(shape, routes), endpoint, waiter: Waiter::new(config) })

@@ -37,7 +37,7 @@ pub struct Sender {
 
 impl Sender {
     /// Makes a ring on a fresh link. The peer must call [`Receiver::new`](crate::Receiver::new) within
-    /// the link's [timeout](crate::Options::timeout).
+    /// the link's [timeout](crate::Options::connect_timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Sender)?;
         let (core, waiter) = (SendCore::new(shape, routes), Waiter::new(config));

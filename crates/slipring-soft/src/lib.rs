@@ -10,14 +10,18 @@
 
 mod engine;
 mod keys;
+#[doc(hidden)]
 pub mod shm;
 pub mod sim;
 mod tcp;
 
+#[doc(hidden)]
 pub use engine::Engine;
 
 /// The provider for processes on one host. Its queue pairs run over a [`shm::Pipe`].
+#[doc(hidden)]
 pub type Shm = Engine<shm::Pipe>;
 
 /// The provider over TCP connections.
+#[doc(hidden)]
 pub type Tcp = Engine<std::net::TcpStream>;

@@ -29,6 +29,7 @@ pub struct Completion {
 
 /// How work succeeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// A signaled request is done, and so are all before it.
     Done,
@@ -95,7 +96,8 @@ impl CompletionQueue {
             let create = device.verbs().ibv_create_cq;
             create(device.raw()?, depth as i32, without_provenance_mut(tag), raw_channel, 0)
         };
-        let handle = Handle::new(raw, "create a completion queue").map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
+        let handle = Handle::new(raw, "create a completion queue")
+            .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         Ok(Self {
             raw: Arc::new(RawQueue { handle, held: (device.clone(), channel.cloned()) }),
             boards: BTreeMap::new(),

@@ -66,13 +66,16 @@ pub use channel::CompletionChannel;
 pub use completion::{Completion, CompletionQueue, Outcome};
 pub use device::{Device, Limits};
 pub use event::AsyncEvent;
+#[doc(hidden)]
 pub use maker::QueueMaker;
 pub use memory::{MemoryRegion, ProtectionDomain, Slice};
 pub use port::{Port, PortStatus};
+#[doc(hidden)]
 pub use provider::Verbs;
-pub use queue_pair::{QueuePair, Request, Terms, UnconnectedQueuePair};
+pub use queue_pair::{QueuePair, QueuePairStatus, Request, UnconnectedQueuePair};
 pub use receive::SharedReceiveQueue;
 pub use settings::Settings;
+#[doc(inline)]
 pub use slipring_fabric::route::{Address, Gid, GidChoice, GidEntry, GidKind};
 pub use slipring_fabric::{Access, Depths, Error, Failure, Memory, Op, Refused, Remote, Result};
 pub use window::MemoryWindow;

@@ -162,13 +162,13 @@ impl MemoryRegion {
     }
 
     /// Whether another clone, a request or a window holds it.
-    pub fn is_shared(&self) -> bool {
+    pub(crate) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
 
     /// Deregisters now, and returns memory that no peer can reach through this region.
     ///
-    /// Fails with [`Error::RegionBusy`] while it [is shared](Self::is_shared), and then only drops
+    /// Fails with [`Error::RegionBusy`] while a clone, a request or a window holds it, and then only drops
     /// this clone.
     pub fn deregister(self) -> Result<Memory> {
         let mut region = Arc::into_inner(self.0).ok_or(Error::RegionBusy)?;

@@ -203,6 +203,7 @@ impl Port {
     }
 
     /// Whether its queue pairs should connect through [`cm`](crate::cm).
+    #[doc(hidden)]
     pub fn wants_rdma_cm(&self) -> bool {
         self.settings.rdma_cm || self.device.limits().iwarp
     }

@@ -77,7 +77,8 @@ impl SharedReceiveQueue {
         let mut init = sys::ibv_srq_init_attr { srq_context: null_mut(), attr };
         // SAFETY: the domain is live, and `init` is filled in.
         let raw = unsafe { (domain.device().verbs().ibv_create_srq)(domain.raw()?, &mut init) };
-        let handle = Handle::new(raw, "create a shared receive queue").map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
+        let handle = Handle::new(raw, "create a shared receive queue")
+            .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         let ledger = Ledger::new(Kind::SharedReceive, depth);
         let (domain, board) = (domain.clone(), ledger.board().clone());
         let raw = RawSharedQueue { handle, domain, board, orphans: OnceLock::new() };

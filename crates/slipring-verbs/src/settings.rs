@@ -127,6 +127,7 @@ impl Settings {
     }
 
     /// The devices that [`device`](Self::device) has named, each with its port if it was given one.
+    #[doc(hidden)]
     pub fn ports(&self) -> Result<Vec<(String, Option<u8>)>> {
         let Some(list) = &self.device else { return Ok(Vec::new()) };
         let malformed = || {
@@ -159,6 +160,7 @@ impl Settings {
     }
 
     /// Refuses a value that is out of range.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         Error::check_range("service_level", self.service_level, 0..=15)?;
         Error::check_range("retry_timeout", self.retry_timeout, 1..=31)?;

@@ -11,6 +11,7 @@ const INFINIBAND_PREFIX: u8 = 64;
 
 impl Port {
     /// Describes each port that `settings` allow. It fails if none can be used.
+    #[doc(hidden)]
     pub fn survey(settings: &Settings) -> Result<Vec<PortSummary>> {
         let ports = Vec::from_iter(Self::each(settings, None)?);
         if ports.iter().all(|(_, port)| port.is_err()) {

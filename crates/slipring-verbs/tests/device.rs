@@ -111,7 +111,7 @@ fn queue_pairs_on_one_adapter_differ_in_flow_label() {
     let mut hosts = [(); 2].map(|()| Host::with(|settings| settings));
     let queues = (0..8).flat_map(|_| connect(hosts.each_mut().map(Host::queue)));
     let labels: std::collections::BTreeSet<_> =
-        queues.map(|queue| queue.terms().unwrap().flow_label).collect();
+        queues.map(|queue| queue.status().unwrap().flow_label).collect();
     assert!(
         labels.len() == 16 && labels.iter().all(|label| (1..1 << 14).contains(label)),
         "{labels:?}"
@@ -124,7 +124,7 @@ fn unequal_mtus_settle_on_the_smaller_and_carry_every_size_both_ways() {
     let mut hosts = [4096, 1024].map(|mtu| Host::with(|settings| settings.max_mtu_bytes(mtu)));
     let mut queues = connect(hosts.each_mut().map(Host::queue));
     for (near, far) in [(0, 1), (1, 0)] {
-        assert_eq!(queues[near].terms().unwrap().mtu_bytes, 1024);
+        assert_eq!(queues[near].status().unwrap().mtu_bytes, 1024);
         for len in [1, 1024, 1025, 1 << 20] {
             let source = hosts[near].region(&pattern(len), Access::empty());
             let target = hosts[far].region(&vec![0; len], Access::REMOTE_WRITE);
@@ -141,7 +141,7 @@ fn traffic_class_reaches_the_device_however_it_connects() {
     let mut host = Host::with(|settings| settings.traffic_class(104));
     for connect in [connect, connect_through_cm] {
         let [mut near, _far] = connect([host.queue(), host.queue()]);
-        assert_eq!(near.terms().unwrap().traffic_class, 104);
+        assert_eq!(near.status().unwrap().traffic_class, 104);
         host.run(&mut near, probe()).unwrap();
     }
 }
@@ -279,7 +279,7 @@ fn shared_receives_serve_two_queue_pairs_and_raise_their_events() {
     pairs[0].1.fail().unwrap();
     let event = eventually(|| device.next_event().unwrap());
     assert_eq!(event, AsyncEvent::LastReceiveReached(pairs[0].1.number()));
-    assert!(pairs[0].1.terms().unwrap().failed);
+    assert!(pairs[0].1.status().unwrap().failed);
 }
 
 #[test]

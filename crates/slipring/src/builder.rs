@@ -192,7 +192,7 @@ impl Builder {
         let options = set(options, self.rails, Options::rails);
         let options = set(options, self.queue_pairs, Options::queue_pairs);
         let options = set(options, self.key.clone(), Options::key);
-        let options = set(options, self.connect_timeout, Options::timeout);
+        let options = set(options, self.connect_timeout, Options::connect_timeout);
         let config = set(Config::default(), self.memory_budget, Config::memory_budget)
             .max_message_bytes(max_message_bytes)
             .options(|_| options.clone())

@@ -60,8 +60,11 @@ pub use bytes::Bytes;
 pub use hyper::Connector;
 pub use listener::Listener;
 pub use messages::{MessageReceiver, MessageSender};
-pub use slipring_channel::{Buffer, Key, PathStatus, Transport, View, control, policy};
-pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReuniteError, Stream};
+pub use slipring_channel::{
+    Buffer, ConnectError, Error as ChannelError, FabricError, Key, PathStatus, Transport, View,
+    control, policy,
+};
+pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, ReuniteError, Stream, WriteHalf};
 
 /// The user's code runs under these locks only where its panic leaves nothing half done.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

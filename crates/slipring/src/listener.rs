@@ -62,11 +62,12 @@ impl Listener {
         let pool = Pool::current(builder)?;
         let addresses = Vec::from_iter(lookup_host(address).await?);
         pool.check()?;
-        let port = Arc::new(channel::Listener::bind(
-            &addresses,
-            &pool.settings.options,
-            builder.plain_tcp,
-        )?);
+        let bind = if builder.plain_tcp {
+            channel::Listener::bind_with_plain_tcp
+        } else {
+            channel::Listener::bind
+        };
+        let port = Arc::new(bind(&addresses, &pool.settings.options)?);
         let ((tickets, ticket), closing) = (watch::channel(()), CancellationToken::new());
         let ready = usher::start(port.clone(), pool.clone(), ticket, closing.clone())?;
         tracing::debug!(target: "slipring", address = %port.local_addr(), "listening");

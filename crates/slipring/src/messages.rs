@@ -76,7 +76,7 @@ impl MessageSender {
     /// Registered memory for a message of `len` bytes, to fill at leisure and on any thread. It holds old
     /// bytes. On verbs the peer reads it where it lies.
     pub fn allocate(&self, len: usize) -> io::Result<Buffer> {
-        self.endpoint.with(|context, _| context.buffer(len))
+        self.endpoint.with(|context, _| context.allocate(len))
     }
 
     /// Sends a buffer from [`allocate`](Self::allocate) as one message, waiting for room.

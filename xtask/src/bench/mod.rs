@@ -40,6 +40,8 @@ enum Part {
     Rails,
     /// What tracing and the policy hook cost a program.
     Overhead,
+    /// What ten times the connections, message size and calls in flight cost.
+    Scale,
     /// What a policy and the broker cost, and CoRD's experiments. Some are always in a guest.
     Policy,
     /// The far file system and paging, always in a guest.
@@ -89,6 +91,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     if wanted(Part::Overhead) {
         overhead::measure(9 * arguments.rounds, cpus)?;
+    }
+    if wanted(Part::Scale) {
+        Command::new(build_release("scale", "--package slipring-benches")?)
+            .args(["shm", "tcp"])
+            .run()?;
     }
     if wanted(Part::Policy) {
         crate::policy::bench(arguments.rounds)?;

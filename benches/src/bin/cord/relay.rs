@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
-use slipring_broker::{Broker, Terms, tenant};
+use slipring_broker::{Broker, Limits, tenant};
 use slipring_fabric::{Access, Domain, Event, Memory, Op, Work};
 use slipring_policy::{Rule, Store};
 
@@ -27,7 +27,7 @@ pub(crate) fn run() -> Result<()> {
     rule.rate = Some("1Tbit".parse()?);
     let host = "/".parse()?;
     store.change(|rules| _ = rules.insert(host, rule))?;
-    let broker = Broker::bind(&socket, Host, store, Terms::default())?;
+    let broker = Broker::bind(&socket, Host, store, Limits::default())?;
     std::thread::spawn(move || broker.run());
 
     let (mut provider, maker) = tenant::open(&socket, (None, [0; 4].into()), 1024, false)?;

@@ -34,7 +34,7 @@ const REFRESH: Duration = Duration::from_millis(200);
 /// What a broker gives. The limits are for each user, over all of that user's tenants.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
-pub struct Terms {
+pub struct Limits {
     /// A tenant has one for each port of each context, and each takes two of the broker's threads. Default 256.
     pub connections: usize,
     /// Default 4,096.
@@ -45,7 +45,7 @@ pub struct Terms {
     pub remote_reads: bool,
 }
 
-impl Default for Terms {
+impl Default for Limits {
     fn default() -> Self {
         Self { connections: 256, queue_pairs: 4096, memory_bytes: 1 << 30, remote_reads: false }
     }
@@ -55,7 +55,7 @@ impl Default for Terms {
 #[derive(Debug)]
 struct House<A> {
     adapters: A,
-    terms: Terms,
+    limits: Limits,
     tenants: Mutex<Tenants>,
 }
 
@@ -69,13 +69,13 @@ pub struct Broker<A = Settings> {
 
 impl<A: Adapters> Broker<A> {
     /// Listens at `path`, for every user who can reach it. `adapters` says which ports they get, and `store` their rules.
-    pub fn bind(path: &Path, adapters: A, store: Store, terms: Terms) -> Result<Self> {
+    pub fn bind(path: &Path, adapters: A, store: Store, limits: Limits) -> Result<Self> {
         adapters.survey()?;
         let tenants = Tenants::new(store)?.into();
         let listener = listen(path).map_err(|error| {
             Error::Unavailable(format!("cannot listen at {}: {error}", path.display()))
         })?;
-        let house = Arc::new(House { adapters, terms, tenants });
+        let house = Arc::new(House { adapters, limits, tenants });
         let (thread, watched) =
             (std::thread::Builder::new().name("rules".into()), Arc::downgrade(&house));
         thread.spawn(move || follow_rules(&watched)).map_err(|e| Error::os("start a thread", e))?;
@@ -101,7 +101,7 @@ impl<A: Adapters> Broker<A> {
         let Ok(peer) = getsockopt(&socket, PeerCredentials) else { return };
         self.quotas.retain(|_, quota| quota.strong_count() > 0);
         let known = self.quotas.entry(peer.uid()).or_default();
-        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.terms).into());
+        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.limits).into());
         *known = Arc::downgrade(&quota);
         let pid = peer.pid() as u32;
         let session = quota.connections.take(1).and_then(|seat| {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slipring_fabric::{Error, Result};
 
-use super::Terms;
+use super::Limits;
 
 /// Each is a mapping, of which the kernel allows the broker 65,530 by default.
 const REGIONS: usize = 4096;
@@ -47,13 +47,13 @@ pub(super) struct Quota {
 }
 
 impl Quota {
-    pub(super) fn new(terms: &Terms) -> Self {
+    pub(super) fn new(limits: &Limits) -> Self {
         let stock = |what, limit| Arc::new(Stock { what, limit, used: 0.into() });
         Self {
-            connections: stock("connections to the broker", terms.connections),
-            queue_pairs: stock("queue pairs", terms.queue_pairs),
+            connections: stock("connections to the broker", limits.connections),
+            queue_pairs: stock("queue pairs", limits.queue_pairs),
             regions: stock("regions", REGIONS),
-            bytes: stock("bytes of pinned memory", terms.memory_bytes),
+            bytes: stock("bytes of pinned memory", limits.memory_bytes),
         }
     }
 }

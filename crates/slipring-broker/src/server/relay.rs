@@ -207,7 +207,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
         let (Session { house, quota, .. }, page) = (self.session, rustix::param::page_size());
         let access =
             Access::from_bits(access).ok_or(Error::Invalid("a region's rights are unknown"))?;
-        if access.contains(Access::REMOTE_READ) && !house.terms.remote_reads {
+        if access.contains(Access::REMOTE_READ) && !house.limits.remote_reads {
             return Err(Error::Invalid("peers may not READ a tenant's memory"));
         }
         // All before the range is mapped too.

@@ -65,7 +65,7 @@ impl<A: Adapters> Session<A> {
     }
 
     fn open(&self, socket: &Socket, opening: &Opening, files: Vec<OwnedFd>) -> Result<()> {
-        let (House { adapters, terms, .. }, completions) = (&*self.house, opening.completions);
+        let (House { adapters, limits, .. }, completions) = (&*self.house, opening.completions);
         Error::check_range("the completion queue's depth", completions, 8..=MAX_COMPLETIONS)?;
         let bytes = Log::<Notice>::bytes(completions) + 3 * completions * ENTRY_BYTES;
         let _pinned = self.quota.bytes.take(bytes)?;
@@ -91,7 +91,7 @@ impl<A: Adapters> Session<A> {
         domain.set_policy(Toll::new(self.account.gate(None)));
         let mut abilities = Abilities::from(domain.capabilities());
         abilities.completion_depth = completions.min(abilities.completion_depth / 2);
-        abilities.remote_reads &= terms.remote_reads;
+        abilities.remote_reads &= limits.remote_reads;
 
         let ((notices, log), (bell, their_bell), (making, their_making)) =
             (Log::create(completions)?, Socket::pair()?, Socket::pair()?);

@@ -48,7 +48,7 @@ fn tenants_are_kept_apart_on_sim() {
 fn tenants_are_kept_apart_on_verbs() {
     another_tenants_key_opens_nothing(&Rig::on(
         slipring_verbs::Settings::from_env().unwrap(),
-        Terms::default(),
+        Limits::default(),
     ));
 }
 
@@ -128,7 +128,7 @@ fn memory_that_could_fault_or_be_read_by_peers_is_refused() {
 fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
     let rig = Rig::on(
         Network::new(1),
-        Terms { connections: 2, queue_pairs: 1, memory_bytes: 1 << 20, ..Terms::default() },
+        Limits { connections: 2, queue_pairs: 1, memory_bytes: 1 << 20, ..Limits::default() },
     );
     let (memory, mut seen) = (Memory::lendable(600 << 10).unwrap(), None);
     for _ in 0..3 {
@@ -160,7 +160,7 @@ fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
 fn a_second_broker_replaces_only_a_dead_one() {
     let rig = Rig::new();
     let bind = |path: &PathBuf| {
-        Broker::bind(path, Network::new(2), rig.store.clone(), Terms::default()).map(drop)
+        Broker::bind(path, Network::new(2), rig.store.clone(), Limits::default()).map(drop)
     };
     let (dead, file) = (rig.socket.with_file_name("dead"), rig.socket.with_file_name("file"));
     std::fs::write(&file, "precious").unwrap();

@@ -15,7 +15,7 @@ use slipring_policy::{Rule, Store};
 use slipring_soft::sim::{self, Network, Profile};
 
 use crate::tenant::{self, Brokered, QueueMaker};
-use crate::{Adapters, Broker, Terms};
+use crate::{Adapters, Broker, Limits};
 
 const COMPLETIONS: usize = 256;
 
@@ -69,16 +69,16 @@ struct Rig {
 }
 
 impl Rig {
-    fn on(adapters: impl Adapters, terms: Terms) -> Self {
+    fn on(adapters: impl Adapters, limits: Limits) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (socket, store) = (folder.path().join("broker"), Store::new(folder.path()));
-        let broker = Broker::bind(&socket, adapters, store.clone(), terms).unwrap();
+        let broker = Broker::bind(&socket, adapters, store.clone(), limits).unwrap();
         std::thread::spawn(move || broker.run());
         Self { socket, store, _folder: folder }
     }
 
     fn new() -> Self {
-        Self::on(Network::new(1), Terms::default())
+        Self::on(Network::new(1), Limits::default())
     }
 
     fn set(&self, change: impl FnOnce(&mut Rule)) {
@@ -120,7 +120,7 @@ fn eventually(mut is_done: impl FnMut() -> bool) {
 }
 
 fn readable_pair(adapters: impl Adapters) -> Pair<Brokered> {
-    Rig::on(adapters, Terms { remote_reads: true, ..Terms::default() }).pair().unwrap()
+    Rig::on(adapters, Limits { remote_reads: true, ..Limits::default() }).pair().unwrap()
 }
 
 mod on_sim {

@@ -8,7 +8,7 @@ use super::*;
 #[test]
 fn a_limit_binds_all_of_a_tenants_connections_whatever_it_does_to_the_shared_budget() {
     let network = Network::new(1);
-    let rig = Rig::on(network.clone(), Terms::default());
+    let rig = Rig::on(network.clone(), Limits::default());
     // The policy reads the simulated clock, which follows the real one.
     std::thread::spawn(move || {
         loop {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Connection, Route};
-use crate::control::{Action, Rule};
+use crate::control::{Action, FilterRule};
 use crate::hub::Hub;
 
 /// About what a lost packet costs TCP or an adapter.
@@ -12,7 +12,7 @@ const RESEND_AFTER: Duration = Duration::from_millis(200);
 #[derive(Debug)]
 pub(super) struct Filter {
     /// Each with its end.
-    rules: Vec<(Rule, Instant)>,
+    rules: Vec<(FilterRule, Instant)>,
     /// Nothing leaves before then. With the flag, what waits has been dropped and must pass again.
     pub(super) held: Option<(Instant, bool)>,
     /// The stream has passed up to here.
@@ -22,7 +22,7 @@ pub(super) struct Filter {
 impl Connection {
     /// Takes those of the hub's rules that select it. Returns whether there are any.
     pub(crate) fn take_rules(&mut self, hub: &mut Hub) -> bool {
-        let selects = |(rule, end): &(Rule, Instant)| {
+        let selects = |(rule, end): &(FilterRule, Instant)| {
             *end > hub.now && rule.selector.selects(self.serial, self.tie.peer_addr)
         };
         let rules = Vec::from_iter(hub.rules.iter().copied().filter(selects));

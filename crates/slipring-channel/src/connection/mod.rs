@@ -320,7 +320,8 @@ impl Connection {
 
     /// Whether it has been released or finished with messages that are not yet safe.
     pub(crate) fn is_lingering(&self) -> bool {
-        (self.life.released || self.life.finished) && matches!(self.progress(), Ok(Progress::Unsent | Progress::Sent))
+        (self.life.released || self.life.finished)
+            && matches!(self.progress(), Ok(Progress::Unsent | Progress::Sent))
     }
 
     pub(crate) fn status(&self, hub: &Hub) -> Status {

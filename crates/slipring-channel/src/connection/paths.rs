@@ -179,7 +179,7 @@ impl Connection {
                 trouble,
                 sent_bytes: path.sent_bytes,
                 received_bytes: path.received_bytes,
-                bytes_per_second: hand.map_or(0.0, |hand| hand.gauge.bytes_per_second()),
+                bytes_per_sec: hand.map_or(0.0, |hand| hand.gauge.bytes_per_second()),
             }
         });
         statuses.collect()

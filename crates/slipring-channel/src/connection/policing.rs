@@ -44,11 +44,11 @@ impl Connection {
                         *deadline = hub.now + hub.config.tuning.linger;
                     }
                 }
-                Verdict::Deny => return Err(DENIED.into()),
                 Verdict::NotBefore(time) => {
                     self.held_until = Some(time);
                     self.schedule(time, hub);
                 }
+                _ => return Err(DENIED.into()),
             }
         }
         Ok(true)

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::{Context, Core};
-use crate::control::{self, ContextReport, Order, Outcome, Selector, Summary, Warnings, meters};
+use crate::control::{
+    self, ContextReport, Order, Outcome, PollGap, Selector, Summary, Warnings, meters,
+};
 use crate::host::lock;
 use crate::{Channel, Result, Usage};
 
@@ -88,10 +90,10 @@ impl Core {
             outstanding,
             waiting_for_cap: hub.throttles.longest_line(),
             poll_gaps: self.gaps.count,
-            last_poll_gap: self
-                .gaps
-                .last
-                .map(|(gap, end)| (gap.as_secs_f64(), (hub.now - end).as_secs_f64())),
+            last_poll_gap: self.gaps.last.map(|(gap, end)| PollGap {
+                seconds: gap.as_secs_f64(),
+                seconds_ago: (hub.now - end).as_secs_f64(),
+            }),
             ..Summary::default()
         };
         let mut transports = Vec::new();

@@ -2,7 +2,7 @@
 
 use super::{Context, Core};
 use crate::protocol::record_bytes;
-use crate::{Buffer, Channel, Error, Msg, Refused, Result, Slot};
+use crate::{Buffer, Channel, Error, Msg, Result, SendError, Slot};
 
 impl Core {
     /// Gives a channel's draft room for `len` bytes.
@@ -85,7 +85,7 @@ impl Context {
     }
 
     /// Takes memory for a message of `len` bytes from the cache.
-    pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
+    pub fn allocate(&mut self, len: usize) -> Result<Buffer> {
         let hub = &mut self.core_mut()?.hub;
         if len > hub.config.max_message_bytes {
             return Err(Error::TooLong { len, limit: hub.config.max_message_bytes });
@@ -94,7 +94,7 @@ impl Context {
     }
 
     /// Sends a buffer as one message, waiting for room.
-    pub fn send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), Refused> {
+    pub fn send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), SendError> {
         let len = buffer.len();
         let admitted =
             self.core_mut().and_then(|core| core.block(|core| core.admit_buffer(channel, len)));
@@ -102,7 +102,7 @@ impl Context {
     }
 
     /// Like [`send_buffer`](Self::send_buffer), without waiting.
-    pub fn try_send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), Refused> {
+    pub fn try_send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), SendError> {
         let admitted = self.core_mut().and_then(|core| core.admit_buffer(channel, buffer.len()));
         self.push_buffer(channel, buffer, admitted)
     }
@@ -112,10 +112,10 @@ impl Context {
         channel: Channel,
         buffer: Buffer,
         admitted: Result<()>,
-    ) -> Result<(), Refused> {
+    ) -> Result<(), SendError> {
         match admitted.and_then(|()| self.core_mut()?.channel(channel)) {
             Ok((connection, hub)) => connection.push_buffer(buffer, hub),
-            Err(error) => return Err(Refused { buffer, error }),
+            Err(error) => return Err(SendError { buffer, error }),
         }
         Ok(())
     }
@@ -129,6 +129,7 @@ impl Context {
 
     /// Like [`flush`](Self::flush), but only if so much of a channel has been read that its peer may need to know.
     #[inline]
+    #[doc(hidden)]
     pub fn flush_credit(&mut self, channel: Channel) -> Result<()> {
         let core = self.core_mut()?;
         if core.channel(channel).is_ok_and(|(connection, hub)| connection.owes_credit(hub)) {

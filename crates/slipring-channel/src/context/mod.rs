@@ -117,6 +117,7 @@ impl Context {
     /// accepted like any other.
     ///
     /// Returns `false` if it was an existing channel's new socket, which has gone to that channel.
+    #[doc(hidden)]
     pub fn adopt(&mut self, standby: Standby) -> Result<bool> {
         let core = self.core_mut()?;
         core.hub.now = core.hub.host.now();
@@ -155,6 +156,7 @@ impl Context {
 
     /// Gives up on a channel that is connecting unless it works within `limit`, even if its server has
     /// answered and is only slow to poll.
+    #[doc(hidden)]
     pub fn limit_connecting(&mut self, channel: Channel, limit: Duration) -> Result<()> {
         let (connection, hub) = self.core_mut()?.channel(channel)?;
         connection.limit_connecting(limit, hub);
@@ -176,6 +178,7 @@ impl Context {
     /// Spins on busy shared-memory channels for up to a microsecond, which notices a message sooner than
     /// [`poll`](Self::poll) does. Returns whether something came. It does not replace polling.
     #[inline]
+    #[doc(hidden)]
     pub fn watch(&mut self) -> Result<bool> {
         Ok(self.core_mut()?.watch_hot())
     }

@@ -23,7 +23,7 @@ impl Core {
         link.owner.revoke(grant, patience, &mut link.desk, hub)
     }
 
-    fn notice(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
+    fn notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
         let link = self.existing_link(channel)?;
         link.owner.next_notice(grant, &link.desk)
     }
@@ -65,13 +65,13 @@ impl Context {
     }
 
     /// Waits for the value of the peer's next [notice](Request::notify) on a grant of ours.
-    pub fn notice(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
-        self.core_mut()?.block(|core| core.notice(channel, grant))
+    pub fn notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
+        self.core_mut()?.block(|core| core.notified(channel, grant))
     }
 
-    /// Like [`notice`](Self::notice), without waiting.
-    pub fn try_notice(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
-        self.core_mut()?.notice(channel, grant)
+    /// Like [`notified`](Self::notified), without waiting.
+    pub fn try_notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
+        self.core_mut()?.notified(channel, grant)
     }
 
     /// Queues a request, and never waits. It starts at the next call that flushes, polls or has to wait, merged
@@ -112,12 +112,14 @@ impl Context {
     }
 
     /// Has a channel keep [`News`], which must then be taken at each [`Event::Memory`](crate::Event::Memory).
+    #[doc(hidden)]
     pub fn report_news(&mut self, channel: Channel) -> Result<()> {
         self.core_mut()?.link(channel)?.0.desk.reports_news = true;
         Ok(())
     }
 
     /// The oldest news of a channel that [keeps it](Self::report_news).
+    #[doc(hidden)]
     pub fn next_news(&mut self, channel: Channel) -> Option<News> {
         self.core_mut().ok()?.links.get_mut(channel)?.desk.news.pop_front()
     }

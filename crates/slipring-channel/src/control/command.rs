@@ -21,7 +21,7 @@ pub enum Command {
     /// Moves these channels to TCP, or with `false` lets them go back.
     HoldOnTcp(Selector, bool),
     /// Adds a rule to the filter.
-    Filter(Rule),
+    Filter(FilterRule),
     /// Removes all its rules.
     ClearFilter,
 }
@@ -78,7 +78,7 @@ pub enum Action {
 /// One of the filter's rules.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Rule {
+pub struct FilterRule {
     /// What it does.
     pub action: Action,
     /// To which channels, those that connect later included.
@@ -89,7 +89,7 @@ pub struct Rule {
     pub lasts: Duration,
 }
 
-impl Rule {
+impl FilterRule {
     /// A rule for every batch of every channel, for a minute.
     pub fn new(action: Action) -> Self {
         Self {
@@ -124,7 +124,7 @@ impl Rule {
     }
 }
 
-impl fmt::Display for Rule {
+impl fmt::Display for FilterRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.action {
             Action::Drop => f.write_str("drop")?,

@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::settings::{self, Change};
-use super::{ChannelReport, Command, ContextReport, Outcome, Report, Rule, Selector, Summary};
+use super::{
+    ChannelReport, Command, ContextReport, FilterRule, Outcome, Report, Selector, Summary,
+};
 use super::{counters, findings, meters};
 use crate::host::{Directory, HEARTBEAT, Mail, Mailbox, lock};
 use crate::{Result, Tuning};
@@ -55,8 +57,7 @@ impl Post {
             self.summarized_at.map(|time| time.elapsed()).unwrap_or_default(),
             self.summary.clone(),
         );
-        summary.last_poll_gap =
-            summary.last_poll_gap.map(|(gap, ago)| (gap, ago + age.as_secs_f64()));
+        summary.last_poll_gap.iter_mut().for_each(|gap| gap.seconds_ago += age.as_secs_f64());
         if age > STALLED_BEATS * HEARTBEAT {
             summary.waiting_for_cap = 0;
         }
@@ -68,7 +69,7 @@ impl Post {
 pub(crate) struct Desk {
     changes: Mutex<BTreeMap<String, Change>>,
     /// Each with its end.
-    rules: Mutex<Vec<(Rule, Instant)>>,
+    rules: Mutex<Vec<(FilterRule, Instant)>>,
     /// Each with when it was made.
     failed: Mutex<VecDeque<(ChannelReport, Instant)>>,
 }
@@ -79,7 +80,7 @@ impl Desk {
         lock(&self.changes).values().fold(tuning, |tuning, change| change.applied_to(tuning))
     }
 
-    pub(crate) fn rules(&self, now: Instant) -> Vec<(Rule, Instant)> {
+    pub(crate) fn rules(&self, now: Instant) -> Vec<(FilterRule, Instant)> {
         let mut rules = lock(&self.rules);
         rules.retain(|(_, end)| *end > now);
         rules.clone()
@@ -165,7 +166,7 @@ impl Directory {
                 .desk
                 .rules(now)
                 .into_iter()
-                .map(|(rule, end)| Rule { lasts: end - now, ..rule })
+                .map(|(rule, end)| FilterRule { lasts: end - now, ..rule })
                 .collect(),
         };
         Report { findings: findings::find(&report), ..report }

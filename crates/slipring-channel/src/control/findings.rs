@@ -58,7 +58,9 @@ impl ContextReport {
                 Trouble::Stalled,
                 format!("a poll loop has been stalled for about {seconds} s; {remedy}"),
             );
-        } else if let Some((gap, ago)) = summary.last_poll_gap.filter(|gap| gap.1 < RECENT) {
+        } else if let Some(super::PollGap { seconds: gap, seconds_ago: ago }) =
+            summary.last_poll_gap.filter(|gap| gap.seconds_ago < RECENT)
+        {
             let text = format!(
                 "a poll loop paused for {gap:.3} s, {ago:.0} s ago ({} such gaps in all)",
                 summary.poll_gaps

@@ -28,13 +28,13 @@ mod server;
 mod settings;
 
 pub use client::Process;
-pub use command::{Action, Command, Outcome, Rule, Selector};
+pub use command::{Action, Command, FilterRule, Outcome, Selector};
 pub(crate) use desk::{Desk, Order, Post};
 pub use findings::{Finding, Trouble};
 #[doc(hidden)]
 pub use live::{Warnings, slow_threshold, trace_every};
 pub(crate) use live::{check_environment, poll_gap};
-pub use report::{ChannelReport, ContextReport, LogEntry, Report, Summary};
+pub use report::{ChannelReport, ContextReport, LogEntry, PollGap, Report, Summary};
 pub(crate) use server::Server;
 #[doc(hidden)]
 pub use settings::parse_time;

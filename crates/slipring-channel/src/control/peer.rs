@@ -1,9 +1,10 @@
 //! Who is at the other end of a control socket.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 
 /// What a user namespace shows for every user that it does not map.
 const UNMAPPED: u32 = 65534;
@@ -17,22 +18,8 @@ pub(super) struct Peer {
 
 impl Peer {
     pub(super) fn of(stream: &UnixStream) -> io::Result<Self> {
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        let (fd, mut len) = (stream.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-        // SAFETY: the descriptor is open, `peer` has room for `len` bytes, and any bytes are a valid `ucred`.
-        let status = unsafe {
-            libc::getsockopt(
-                fd,
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
-        if status != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { pid: peer.pid.try_into().ok().filter(|&pid| pid > 0), user: peer.uid })
+        let peer = getsockopt(stream, PeerCredentials)?;
+        Ok(Self { pid: peer.pid().try_into().ok().filter(|&pid| pid > 0), user: peer.uid() })
     }
 
     /// Whether it is root, or our own user.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, Rule};
+use super::{FilterRule, Finding};
 use crate::PathStatus;
 
 /// A process.
@@ -24,7 +24,7 @@ pub struct Report {
     /// The last 32 channels that failed, oldest first.
     pub failed: Vec<ChannelReport>,
     /// The filter's rules.
-    pub filter: Vec<Rule>,
+    pub filter: Vec<FilterRule>,
     /// For each port that it has opened, the host's counters of congestion, resends and drops there.
     pub counters: BTreeMap<String, BTreeMap<String, u64>>,
 }
@@ -74,8 +74,19 @@ pub struct Summary {
     pub waiting_for_cap: usize,
     /// How often it has gone unpolled for longer than `poll_gap`.
     pub poll_gaps: u64,
-    /// The latest of those: its length, and how long ago it ended, in seconds.
-    pub last_poll_gap: Option<(f64, f64)>,
+    /// The latest of those.
+    pub last_poll_gap: Option<PollGap>,
+}
+
+/// A time for which a context was not polled.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PollGap {
+    /// How long it lasted.
+    pub seconds: f64,
+    /// When it ended.
+    pub seconds_ago: f64,
 }
 
 /// A channel.

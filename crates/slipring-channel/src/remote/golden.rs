@@ -17,6 +17,7 @@ fn grant() {
     {
         let grant = Grant { incarnation: 51, id: 52, len: 53, rights: rights.bits() };
         assert_eq!(grant.to_bytes()[..], bytes_of([51, 52, 53, word]));
+        assert_eq!(serde_json::to_value(grant).unwrap(), serde_json::json!(grant.to_bytes()));
         assert_eq!(Grant::from_bytes(grant.to_bytes()), grant);
     }
 }

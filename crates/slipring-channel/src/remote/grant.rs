@@ -1,5 +1,7 @@
 //! Permission to use a peer's memory.
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::Refusal;
 
 bitflags::bitflags! {
@@ -25,9 +27,7 @@ bitflags::bitflags! {
 ///
 /// It holds no address and no key, and is worth nothing on another channel. The owner checks every use, so a
 /// changed grant gains nothing.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Grant {
     /// Random, for each end of each channel.
     pub(crate) incarnation: u64,
@@ -35,6 +35,19 @@ pub struct Grant {
     pub(crate) id: u64,
     pub(crate) len: u64,
     pub(crate) rights: u8,
+}
+
+impl Serialize for Grant {
+    /// It is the bytes of [`to_bytes`](Self::to_bytes).
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bytes().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Grant {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(Self::from_bytes)
+    }
 }
 
 impl Grant {

@@ -58,6 +58,7 @@ pub(crate) use wire::{LaneId, MAX_MESSAGE_BYTES};
 /// What an [`Event::Memory`](crate::Event::Memory) is about. It can be out of date when it is taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum News {
     /// This request has succeeded or failed.
     Completed(Ticket),

@@ -147,7 +147,14 @@ impl Message {
             Self::Offer(lane, path) => [16, lane.index as u64, lane.generation, path as u64, 0, 0],
             Self::Answer(lane, witness) => {
                 let Remote { address, key } = witness.unwrap_or_default();
-                [17, lane.index as u64, lane.generation, witness.is_some().into(), address, key.into()]
+                [
+                    17,
+                    lane.index as u64,
+                    lane.generation,
+                    witness.is_some().into(),
+                    address,
+                    key.into(),
+                ]
             }
             Self::Down(lane) => of_lane(18, lane),
             Self::Gone(lane) => of_lane(19, lane),

@@ -31,7 +31,7 @@ pub use process::Process;
 use process::Simulated;
 use relay::Relay;
 use slipring_link::Options;
-pub use slipring_soft::sim::{Fault, Network, Profile, Switch};
+pub use slipring_soft::sim::{Capabilities, Census, Fault, Kind, Network, Profile, Switch};
 
 use crate::host::{Mailbox, lock};
 

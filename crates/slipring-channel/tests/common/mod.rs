@@ -83,7 +83,7 @@ impl Program {
         while end.sent < end.quota {
             let bytes = message(end.sent, self.longest);
             let sent = if end.sent % 7 == 6 {
-                let mut buffer = context.buffer(bytes.len()).unwrap();
+                let mut buffer = context.allocate(bytes.len()).unwrap();
                 buffer.copy_from_slice(&bytes);
                 context.try_send_buffer(channel, buffer).map_err(Error::from)
             } else {

@@ -117,7 +117,7 @@ fn port(device: &verbs::Device, number: u8, settings: &verbs::Settings) -> Port 
     }
     match verbs::Port::open(&settings.clone().device(format!("{}:{number}", device.name())), None) {
         Ok(open) => {
-            let verbs::GidChoice { entry, reason } = *open.gid();
+            let verbs::GidChoice { entry, reason, .. } = *open.gid();
             port.rdma_cm = open.wants_rdma_cm().then(|| access("/dev/infiniband/rdma_cm"));
             port.gid = Some(Gid {
                 index: entry.index,

@@ -90,7 +90,7 @@ impl Mesh {
 fn ask(from: &str, to: &str, options: &Options, plan: &Plan) -> Result<Report> {
     let request = Request::Probe { peer: to.into(), plan: plan.clone() };
     let send = |transport: Option<Transport>| -> Result<Session> {
-        let options = options.clone().transport(transport).timeout(plan.timeout());
+        let options = options.clone().transport(transport).connect_timeout(plan.timeout());
         let mut session = Session::open(from, &options)?;
         session.request(&request).map(|()| session)
     };

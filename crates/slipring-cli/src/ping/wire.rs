@@ -84,6 +84,6 @@ impl Plan {
             Some("auto") => None,
             Some(name) => Some(name.parse()?),
         };
-        Ok(options.clone().transport(transport).timeout(self.timeout()))
+        Ok(options.clone().transport(transport).connect_timeout(self.timeout()))
     }
 }

@@ -73,8 +73,8 @@ struct Seen {
 #[derive(Debug, Serialize)]
 struct Rate {
     channel: u64,
-    sent_bytes_per_second: f64,
-    received_bytes_per_second: f64,
+    sent_bytes_per_sec: f64,
+    received_bytes_per_sec: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -100,8 +100,8 @@ impl Seen {
             let then = old.get(&now.id)?;
             Some(Rate {
                 channel: now.id,
-                sent_bytes_per_second: rate(now.sent_bytes, then.sent_bytes),
-                received_bytes_per_second: rate(now.received_bytes, then.received_bytes),
+                sent_bytes_per_sec: rate(now.sent_bytes, then.sent_bytes),
+                received_bytes_per_sec: rate(now.received_bytes, then.received_bytes),
             })
         });
         self.rates = rates.collect();

@@ -60,8 +60,7 @@ fn row(channel: &ChannelReport, rate: Option<&Rate>) -> Vec<String> {
         [channel.window_bytes, channel.unacknowledged_bytes, channel.unread_bytes]
             .map(|count| bytes(count as f64)),
     );
-    let rates =
-        rate.map(|rate| [rate.sent_bytes_per_second, rate.received_bytes_per_second].map(bytes));
+    let rates = rate.map(|rate| [rate.sent_bytes_per_sec, rate.received_bytes_per_sec].map(bytes));
     cells.extend(rates.unwrap_or(["-".into(), "-".into()]));
     cells.extend([bytes(channel.resent_bytes as f64), channel.moves.to_string()]);
     cells

@@ -20,8 +20,8 @@ pub(super) struct Traffic {
 
 #[derive(Debug, Default, Serialize)]
 struct Group {
-    bytes_per_second: f64,
-    /// In bits a second.
+    bytes_per_sec: f64,
+    #[serde(rename = "limit_bits_per_sec")]
     limit: Option<Rate>,
 }
 
@@ -29,9 +29,9 @@ struct Group {
 pub(super) struct Process {
     #[serde(flatten)]
     counts: traffic::Process,
-    bytes_per_second: f64,
+    bytes_per_sec: f64,
     /// By thread id.
-    thread_bytes_per_second: BTreeMap<u32, f64>,
+    thread_bytes_per_sec: BTreeMap<u32, f64>,
 }
 
 impl Traffic {
@@ -51,8 +51,8 @@ impl Traffic {
                     then.and_then(|then| then.threads.iter().find(|then| then.tid == now.tid));
                 (now.tid, rate(now.bytes, then.map(|then| then.bytes)))
             });
-            let bytes_per_second = rate(counts.bytes, then.map(|then| then.bytes));
-            Process { thread_bytes_per_second: threads.collect(), bytes_per_second, counts }
+            let bytes_per_sec = rate(counts.bytes, then.map(|then| then.bytes));
+            Process { thread_bytes_per_sec: threads.collect(), bytes_per_sec, counts }
         };
         let processes = Vec::from_iter(all.into_iter().map(measure));
 
@@ -63,7 +63,7 @@ impl Traffic {
         let mut cgroups = BTreeMap::<_, Group>::new();
         // A tenant counts what its broker counts too.
         for views in processes.chunk_by(|a, b| a.counts.pid == b.counts.pid) {
-            let most = views.iter().map(|view| view.bytes_per_second).fold(0.0, f64::max);
+            let most = views.iter().map(|view| view.bytes_per_sec).fold(0.0, f64::max);
             for cgroup in views[0]
                 .counts
                 .cgroup
@@ -74,7 +74,7 @@ impl Traffic {
                 cgroups
                     .entry(cgroup)
                     .or_insert(Group { limit, ..Group::default() })
-                    .bytes_per_second += most;
+                    .bytes_per_sec += most;
             }
         }
         Self { cgroups, processes, at: Some(at) }
@@ -85,13 +85,13 @@ impl Traffic {
             vec![name, bytes(rate), bytes(sent as f64), posts.to_string()]
         };
         let mut rows = Vec::new();
-        for (cgroup, Group { bytes_per_second, limit }) in &self.cgroups {
-            let used = |limit: Rate| 800.0 * bytes_per_second / limit.bits_per_second() as f64;
+        for (cgroup, Group { bytes_per_sec, limit }) in &self.cgroups {
+            let used = |limit: Rate| 800.0 * bytes_per_sec / limit.bits_per_second() as f64;
             let limit =
                 limit.map_or(String::new(), |limit| format!("{:.0}% of {limit}", used(limit)));
             rows.push(vec![
                 cgroup.to_string(),
-                bytes(*bytes_per_second),
+                bytes(*bytes_per_sec),
                 String::new(),
                 String::new(),
                 limit,
@@ -103,12 +103,12 @@ impl Traffic {
                 let by = broker.map_or(String::new(), |broker| format!(" by broker {broker}"));
                 rows.push(row(
                     format!("  {program} ({pid}){by}"),
-                    process.bytes_per_second,
+                    process.bytes_per_sec,
                     *bytes,
                     *posts,
                 ));
                 rows.extend(threads.iter().map(|thread| {
-                    let rate = process.thread_bytes_per_second[&thread.tid];
+                    let rate = process.thread_bytes_per_sec[&thread.tid];
                     row(
                         format!("    {} ({})", thread.name, thread.tid),
                         rate,

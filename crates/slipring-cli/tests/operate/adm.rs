@@ -16,7 +16,8 @@ fn live_settings_change_together_and_a_fixed_one_is_refused_by_name() {
     let _load = Running::load(&server.address, "latency --rate 50");
     eventually(|| stat(server.pid()), |process| channels(process).count() > 0);
     let settings = report(&mut server.adm("get"));
-    let values = ["keepalive", "window_bytes", "trace_every"].map(|name| settings[name].clone());
+    let values =
+        ["keepalive", "window_bytes", "trace_every"].map(|name| settings["settings"][name].clone());
     assert_eq!(values, [json!(["3s"]), json!(["2097152"]), json!(["16"])]);
 }
 
@@ -37,7 +38,7 @@ fn bad_commands_are_named_and_change_nothing() {
         let refusal = complaint(server.adm(arguments).output().unwrap(), status);
         assert!(refusal.contains(cause), "{arguments}: {refusal}");
     }
-    assert_eq!(report(&mut server.adm("filter show")), json!([]));
+    assert_eq!(report(&mut server.adm("filter show")), json!({ "filter": [] }));
 }
 
 fn moves_to_tcp_and_back(transport: &str) {
@@ -103,7 +104,7 @@ fn filter_strikes_and_loses_nothing(transport: &str) {
     };
     eventually(|| stat(server.pid()), |process| channels(process).any(is_struck));
     report(&mut server.adm("filter clear"));
-    let flows = |rate: &Value| rate["sent_bytes_per_second"].as_f64() > Some(10e3);
+    let flows = |rate: &Value| rate["sent_bytes_per_sec"].as_f64() > Some(10e3);
     eventually(
         || stat(server.pid()),
         |process| list(&process["rates"]).iter().any(flows) && sends_on(process, transport),
@@ -136,5 +137,5 @@ fn rule_ends_by_itself_and_lets_go_of_what_it_held() {
         server.address
     )));
     assert_eq!(run["messages"], 10);
-    assert_eq!(report(&mut server.adm("filter show")), json!([]));
+    assert_eq!(report(&mut server.adm("filter show")), json!({ "filter": [] }));
 }

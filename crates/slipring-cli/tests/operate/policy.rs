@@ -30,7 +30,7 @@ impl Host {
 }
 
 fn rate(traffic: &Value) -> f64 {
-    traffic["processes"][0]["bytes_per_second"].as_f64().unwrap_or(0.0)
+    traffic["processes"][0]["bytes_per_sec"].as_f64().unwrap_or(0.0)
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn loaded_server_shows_its_peer_and_rates_and_then_its_lost_peer() {
     let server = Server::start(&mut slipring(""));
     let load = Running::load(&server.address, "rate --transport tcp --size 4M");
     let flows =
-        |process: &Value| process["rates"][0]["received_bytes_per_second"].as_f64() > Some(0.0);
+        |process: &Value| process["rates"][0]["received_bytes_per_sec"].as_f64() > Some(0.0);
     let process = eventually(|| stat(server.pid()), flows);
     let channel = channels(&process).next().unwrap();
     assert_eq!(
@@ -91,7 +91,7 @@ fn pause_with_no_open_channel_is_no_gap() {
     std::thread::sleep(Duration::from_secs(8));
     visit(&mut context);
     // A busy machine can make a shorter one.
-    assert!(context.report().unwrap().summary.last_poll_gap.is_none_or(|(gap, _)| gap < 8.0));
+    assert!(context.report().unwrap().summary.last_poll_gap.is_none_or(|gap| gap.seconds < 8.0));
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn stopped_process_is_named() {
 #[test]
 fn leaked_buffers_are_named() {
     let mut context = Context::with(&Config::default().memory_budget(16 << 20)).unwrap();
-    let leaked = Vec::from_iter((0..64).map_while(|_| context.buffer(1 << 20).ok()));
+    let leaked = Vec::from_iter((0..64).map_while(|_| context.allocate(1 << 20).ok()));
     let report = context.report().unwrap();
     assert!(report.summary.cache_bytes >= leaked.len() << 20);
     assert!(

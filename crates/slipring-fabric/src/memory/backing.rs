@@ -83,12 +83,14 @@ impl Memory {
     }
 
     /// The dma-buf that it stands for, and where it starts there.
+    #[doc(hidden)]
     pub fn as_dma_buf(&self) -> Option<(BorrowedFd<'_>, u64)> {
         let Backing::DmaBuf { addresses, file, first_page } = &*self.backing else { return None };
         Some((file.as_fd(), first_page + (self.start.addr() - addresses.start().addr()) as u64))
     }
 
     /// The bytes as a simulated adapter reaches them. For that, a dma-buf must be a memfd that cannot shrink.
+    #[doc(hidden)]
     pub fn as_device_sees_it(&self) -> Result<Self> {
         let Some((file, offset)) = self.as_dma_buf() else { return Ok(self.clone()) };
         let (offset, end) = (offset as usize, offset + self.len as u64);

@@ -13,6 +13,7 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 
 impl Memory {
     /// Maps `len` bytes that can be lent to a broker. They keep a descriptor open, and a forked child shares them.
+    #[doc(hidden)]
     pub fn lendable(len: usize) -> Result<Self> {
         check_len(len)?;
         let how = (MemfdFlags::empty(), SEALS);
@@ -22,6 +23,7 @@ impl Memory {
     }
 
     /// The file behind [`lendable`](Self::lendable) memory, and where this starts there.
+    #[doc(hidden)]
     pub fn as_loan(&self) -> Option<(BorrowedFd<'_>, usize)> {
         let Backing::Lendable { pages, file } = &*self.backing else { return None };
         Some((file.as_fd(), self.start.addr() - pages.start().addr()))
@@ -29,6 +31,7 @@ impl Memory {
 
     /// Maps the `len` bytes at `offset` that another process has lent. A file that could fault is refused: one
     /// that can shrink, or one of huge pages, whose holes may find none left.
+    #[doc(hidden)]
     pub fn borrowed(file: impl AsFd, offset: usize, len: usize) -> Result<Self> {
         check_len(len)?;
         let fixed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS));

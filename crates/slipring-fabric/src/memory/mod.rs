@@ -7,9 +7,12 @@
 #![allow(unsafe_code)]
 
 mod backing;
+#[forbid(unsafe_code)]
 mod lending;
 mod mapping;
+#[forbid(unsafe_code)]
 mod memfd;
+#[forbid(unsafe_code)]
 mod ordering;
 mod raw;
 mod view;
@@ -73,6 +76,7 @@ impl Memory {
     }
 
     /// Maps `len` private bytes as `placement` asks.
+    #[doc(hidden)]
     pub fn placed(len: usize, placement: Placement) -> Result<Self> {
         check_len(len)?;
         Ok(Self::over(Mapping::private(len, placement)?, len, true))
@@ -80,6 +84,7 @@ impl Memory {
 
     /// Maps `len` private bytes between two pages that fault when touched, so that an overrun shows.
     /// A page costs nothing until it is used or registered.
+    #[doc(hidden)]
     pub fn guarded(len: usize) -> Result<Self> {
         check_len(len)?;
         Ok(Self::over(Mapping::guarded(len)?, len, true))
@@ -93,6 +98,7 @@ impl Memory {
     }
 
     /// Like [`shared`](Self::shared), for a descriptor that `/proc` shows as `memfd:NAME`.
+    #[doc(hidden)]
     pub fn shared_as(name: &str, len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
         check_len(len)?;
         let (mapping, file) = memfd::create(name, len, placement)?;
@@ -110,6 +116,7 @@ impl Memory {
 
     /// Like [`attach`](Self::attach), but each page is mapped only when it is first read. A sparse file
     /// is refused, since reading its holes would fill them at our cost.
+    #[doc(hidden)]
     pub fn attach_lazily(file: impl AsFd, len: usize) -> Result<Self> {
         check_len(len)?;
         if !rustix::fs::fstat(&file).is_ok_and(|stat| stat.st_blocks as u64 >= len as u64 / 512) {
@@ -202,6 +209,7 @@ impl Memory {
     /// Of two sides that do this crosswise, at least one sees the other's store. That is how a
     /// writer and a reader that is falling asleep cannot miss each other.
     #[inline]
+    #[doc(hidden)]
     pub fn publish_then_observe(&self, offset: usize, value: u64, other: &Self, at: usize) -> u64 {
         self.publish(offset, value);
         other.observe_after_publishing(at)
@@ -210,6 +218,7 @@ impl Memory {
     /// The second half of [`publish_then_observe`](Self::publish_then_observe), for all that this thread
     /// has published before.
     #[inline]
+    #[doc(hidden)]
     pub fn observe_after_publishing(&self, offset: usize) -> u64 {
         raw::device_fence();
         let value = ordering::observe_after_publishing(self.word(offset));
@@ -219,6 +228,7 @@ impl Memory {
 
     /// Hints that the byte at `offset` will be read soon. Any offset is allowed.
     #[inline]
+    #[doc(hidden)]
     pub fn prefetch(&self, offset: usize) {
         raw::prefetch(self.start.wrapping_add(offset));
     }

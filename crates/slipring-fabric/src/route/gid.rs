@@ -73,6 +73,7 @@ pub struct GidHints {
 
 /// A GID, and why it was chosen.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct GidChoice {
     /// The chosen row.
     pub entry: GidEntry,

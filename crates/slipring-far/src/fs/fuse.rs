@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
+    INodeNo, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow,
+    WriteFlags,
 };
 use tokio::runtime::Handle;
 
@@ -96,7 +97,10 @@ impl Fuse {
 
 impl Filesystem for Fuse {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        config.set_max_write(MAX_REQUEST_BYTES).map(drop).map_err(|_| io::ErrorKind::InvalidInput.into())
+        config
+            .set_max_write(MAX_REQUEST_BYTES)
+            .map(drop)
+            .map_err(|_| io::ErrorKind::InvalidInput.into())
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -283,7 +287,14 @@ impl Filesystem for Fuse {
         reply.opened(FileHandle(self.folders_opened.fetch_add(1, Relaxed)), FopenFlags::empty());
     }
 
-    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+    fn releasedir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
         lock(&self.listings).remove(&handle.0);
         reply.ok();
     }
@@ -302,7 +313,9 @@ impl Filesystem for Fuse {
         }
         let end = *listings.entry(handle.0).or_insert(tree.latest());
         match tree.list(ino, after).map(|entries| {
-            entries.take_while(|entry| entry.0 <= end).any(|(place, ino, kind, name)| reply.add(ino, place, kind, name))
+            entries
+                .take_while(|entry| entry.0 <= end)
+                .any(|(place, ino, kind, name)| reply.add(ino, place, kind, name))
         }) {
             Ok(_) => reply.ok(),
             Err(errno) => reply.error(errno),

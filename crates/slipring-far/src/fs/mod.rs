@@ -58,7 +58,9 @@ impl Mount {
             .map_err(explain)?;
         let (unmounter, (end, ended)) = (session.unmount_callable(), oneshot::channel());
         // It lasts while any file is open, so the runtime's shutdown must not wait for it.
-        std::thread::Builder::new().name("slipring-fuse".into()).spawn(|| end.send(session.run()))?;
+        std::thread::Builder::new()
+            .name("slipring-fuse".into())
+            .spawn(|| end.send(session.run()))?;
         Ok(Self { unmounter, ended })
     }
 

@@ -151,7 +151,12 @@ impl Tree {
         self.look_up(entry)
     }
 
-    fn attach(&mut self, ino: INodeNo, (parent, name): Entry<'_>, place: Option<u64>) -> Result<()> {
+    fn attach(
+        &mut self,
+        ino: INodeNo,
+        (parent, name): Entry<'_>,
+        place: Option<u64>,
+    ) -> Result<()> {
         self.latest += 1;
         let (place, node) = (place.unwrap_or(self.latest), self.node(ino)?);
         (node.attr.nlink, node.attr.ctime, node.parent) =
@@ -200,7 +205,8 @@ impl Tree {
         let (moved, replaced) = (self.find(from)?.ok_or(Errno::ENOENT)?, self.find(to)?);
         let exchanges = flags == RenameFlags::RENAME_EXCHANGE;
         // A name that stays keeps its place, so that a listing shows it once.
-        let [from_place, to_place] = [from, to].map(|(folder, name)| self.nodes[&folder].places.get(name).copied());
+        let [from_place, to_place] =
+            [from, to].map(|(folder, name)| self.nodes[&folder].places.get(name).copied());
         match replaced {
             _ if !(flags.is_empty() || exchanges || flags == RenameFlags::RENAME_NOREPLACE) => {
                 return Err(Errno::EINVAL);

@@ -34,7 +34,7 @@ pub struct Adapter {
 pub struct QueueMaker {
     network: Network,
     index: usize,
-    profile: Profile,
+    profile: Arc<Profile>,
 }
 
 impl Adapter {
@@ -56,7 +56,7 @@ impl Adapter {
         QueueMaker {
             network: self.network.clone(),
             index: self.index,
-            profile: self.profile.clone(),
+            profile: self.profile.clone().into(),
         }
     }
 

@@ -204,7 +204,9 @@ impl World {
                 Op::Read(_) => {
                     ours.ok_or(Failure::Device)?.write_view(here, theirs.view(there, len))
                 }
-                _ if lags => lagging = Some((theirs.clone(), there, request.bytes[start..end].to_vec())),
+                _ if lags => {
+                    lagging = Some((theirs.clone(), there, request.bytes[start..end].to_vec()))
+                }
                 _ if copied => theirs.write(there, &request.bytes[start..end]),
                 _ => theirs.write_view(there, ours.ok_or(Failure::Device)?.view(here, len)),
             }

@@ -50,8 +50,10 @@ mod world;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+#[doc(hidden)]
 pub use adapter::{Adapter, QueueMaker};
 pub use profile::{Fault, Kind, Profile};
+pub use slipring_fabric::Capabilities;
 pub use switch::Switch;
 use world::World;
 
@@ -87,6 +89,7 @@ impl Network {
     ///
     /// # Panics
     /// If the process has no descriptor left.
+    #[doc(hidden)]
     pub fn adapter(&self, profile: Profile) -> Adapter {
         Adapter::new(self, profile)
     }
@@ -123,6 +126,7 @@ impl Network {
     }
 
     /// A number that follows from the seed, for the code under test.
+    #[doc(hidden)]
     pub fn random(&self) -> u64 {
         self.world().random.u64(..)
     }

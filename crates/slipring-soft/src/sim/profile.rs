@@ -8,6 +8,7 @@ use super::Switch;
 
 /// A family of adapters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kind {
     /// Addressed by LID.
     InfiniBand,
@@ -95,6 +96,7 @@ impl Profile {
     }
 
     /// Its port as a survey would find it, but with no name.
+    #[doc(hidden)]
     pub fn summary(&self) -> PortSummary {
         let mut summary = PortSummary::default();
         summary.roce = self.kind == Kind::Roce;

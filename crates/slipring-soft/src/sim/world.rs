@@ -101,7 +101,10 @@ impl World {
     }
 
     pub(super) fn step(&mut self) -> bool {
-        self.devices.iter_mut().filter(|device| device.lag_ends <= self.now).for_each(Device::catch_up);
+        self.devices
+            .iter_mut()
+            .filter(|device| device.lag_ends <= self.now)
+            .for_each(Device::catch_up);
         let mut steps: Vec<Step> = (0..self.stale.len()).map(Step::Replay).collect();
         for (index, device) in self.devices.iter().enumerate() {
             for (id, queue) in device.queues.iter().filter(|(_, q)| !q.failed && !q.hung) {

@@ -1,6 +1,7 @@
 //! Reliable connected queue pairs: making, inspecting and destroying them.
 #![allow(unsafe_code)]
 
+#[forbid(unsafe_code)]
 mod connect;
 mod post;
 
@@ -25,7 +26,7 @@ const INLINE_BYTES: [u32; 3] = [128, 64, 0];
 /// The terms on which a queue pair is connected, as the device reports them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Terms {
+pub struct QueuePairStatus {
     /// The path MTU.
     pub mtu_bytes: u16,
     /// The traffic class of its packets.
@@ -171,14 +172,14 @@ impl QueuePair {
     }
 
     /// Asks the device how it is connected.
-    pub fn terms(&self) -> Result<Terms> {
+    pub fn status(&self) -> Result<QueuePairStatus> {
         let (mut attr, mut init) = (sys::ibv_qp_attr::default(), Default::default());
         let mask = (sys::IBV_QP_STATE | sys::IBV_QP_PATH_MTU | sys::IBV_QP_AV) as i32;
         let query = self.domain.device().verbs().ibv_query_qp;
         // SAFETY: the queue pair is live, and both structures are writable.
         let status = unsafe { query(self.handle.get()?, &mut attr, mask, &mut init) };
         sys::check(status, "query the queue pair")?;
-        Ok(Terms {
+        Ok(QueuePairStatus {
             mtu_bytes: crate::port::mtu_bytes(attr.path_mtu),
             traffic_class: attr.ah_attr.grh.traffic_class,
             service_level: attr.ah_attr.sl,

@@ -11,6 +11,7 @@ use crate::{Access, Error, Failure, MemoryRegion, Op, Refused, Result, Slice, sy
 ///
 /// Leave its local bytes alone until it, or a later request on its queue pair, completes.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Request<'a> {
     /// What to do.
     pub op: Op,
@@ -34,6 +35,12 @@ impl<'a> Request<'a> {
     #[must_use]
     pub fn signaled(self, token: u64) -> Self {
         Self { token, signaled: true, ..self }
+    }
+
+    /// Has it wait for earlier READs and atomics.
+    #[must_use]
+    pub fn fenced(self) -> Self {
+        Self { fenced: true, ..self }
     }
 }
 

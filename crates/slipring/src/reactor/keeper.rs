@@ -41,7 +41,10 @@ impl Timer {
 }
 
 /// What `work` gives within `limit`, by our own timer.
-pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> io::Result<Option<T>> {
+pub(crate) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = T>,
+) -> io::Result<Option<T>> {
     let timer = Timer::new()?;
     timer.set(limit.max(Duration::from_nanos(1)));
     tokio::select! {

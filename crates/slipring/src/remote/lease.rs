@@ -71,7 +71,7 @@ impl<M> Lease<M> {
         let (grant, waiting) = (self.grant, (Topic::News(News::Notified(self.grant)), false));
         poll_fn(|cx| {
             self.endpoint
-                .poll_memory(cx, waiting, |context, channel| context.try_notice(channel, grant))
+                .poll_memory(cx, waiting, |context, channel| context.try_notified(channel, grant))
         })
         .await
     }

@@ -1,6 +1,7 @@
 //! Streams of bytes. On a channel each write is one message, and a read takes as many as fit.
 
 mod about;
+mod borrowed;
 mod connect;
 mod read;
 mod write;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 pub(crate) use about::{About, Ticket};
+pub use borrowed::{ReadHalf, WriteHalf};
 pub use read::OwnedReadHalf;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, ToSocketAddrs};
@@ -173,8 +175,8 @@ impl Stream {
     }
 
     /// Its two directions, to use at once within one task.
-    pub fn split(&mut self) -> (&mut OwnedReadHalf, &mut OwnedWriteHalf) {
-        (&mut self.reader, &mut self.writer)
+    pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
+        (ReadHalf(&mut self.reader), WriteHalf(&mut self.writer))
     }
 
     /// Its two directions, to use from two tasks.

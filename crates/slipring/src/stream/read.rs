@@ -101,7 +101,8 @@ impl OwnedReadHalf {
         poll_fn(|cx| {
             ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
             // A caller that peeks until it sees enough must come to see more.
-            if !self.buffered.is_empty() && self.buffered.len() < buffer.len()
+            if !self.buffered.is_empty()
+                && self.buffered.len() < buffer.len()
                 && let Poll::Ready(Err(error)) = self.poll_buffer_more(cx, buffer.len())
             {
                 self.failure = Some(error);

@@ -176,7 +176,14 @@ impl Line {
         Ok(false)
     }
 
-    pub(super) fn handle_answer(&mut self, id: LaneId, witness: Option<Remote>, theirs: Vec<u8>, desk: &Desk, hub: &Hub) {
+    pub(super) fn handle_answer(
+        &mut self,
+        id: LaneId,
+        witness: Option<Remote>,
+        theirs: Vec<u8>,
+        desk: &Desk,
+        hub: &Hub,
+    ) {
         if id == self.id
             && matches!(self.stage, Stage::Offered(..))
             && let Stage::Offered(seat, prepared) = std::mem::replace(&mut self.stage, Stage::Idle)

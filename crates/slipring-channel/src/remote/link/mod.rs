@@ -133,7 +133,9 @@ impl Link {
             Message::Close { id } => borrower.handle_close(id)?,
             Message::Synced => borrower.handle_synced(),
             Message::Done(result) => borrower.handle_done(result, rest, desk)?,
-            Message::Answer(lane, witness) => borrower.handle_answer(lane, witness, rest.to_vec(), desk, hub),
+            Message::Answer(lane, witness) => {
+                borrower.handle_answer(lane, witness, rest.to_vec(), desk, hub)
+            }
             Message::Gone(lane) => borrower.handle_gone(lane, &text(), desk, hub),
             Message::Key { id, lane, key, address, atomics } => borrower.handle_key(
                 id,

@@ -98,7 +98,7 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
 fn real(transport: Transport) -> Pair {
     let config = Config::from_env()
         .unwrap()
-        .options(|options| options.transport(transport).timeout(Duration::from_secs(60)));
+        .options(|options| options.transport(transport).connect_timeout(Duration::from_secs(60)));
     let [owner, borrower] = [(); 2].map(|()| Context::with(&config).unwrap());
     Pair { owner, borrower, simulation: None }
 }

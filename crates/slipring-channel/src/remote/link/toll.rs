@@ -44,7 +44,7 @@ impl Toll {
         match std::mem::replace(&mut self.verdict, Verdict::Allow) {
             Verdict::Allow => Ok(None),
             Verdict::NotBefore(time) => Ok(Some(time)),
-            Verdict::Deny => Err(Error::Denied.into()),
+            _ => Err(Error::Denied.into()),
         }
     }
 }

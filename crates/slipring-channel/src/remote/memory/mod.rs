@@ -7,8 +7,11 @@
 //!    writes.
 #![allow(unsafe_code)]
 
+#[forbid(unsafe_code)]
 mod pool;
+#[forbid(unsafe_code)]
 mod shared;
+#[forbid(unsafe_code)]
 mod space;
 
 use std::fmt;

@@ -1,0 +1,96 @@
+//! Runs that go on for as long as they are asked to. `cargo xtask test` has a short, seeded one of most.
+
+use std::process::Command;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Result, ensure};
+
+use crate::packages;
+use crate::shell::{Run, build, cargo, command, path_of, quote};
+use crate::test::{self, SELECTION};
+use crate::vm::Guests;
+
+/// Test programs, and the filters that pick their tests of shared memory and of verbs. Valgrind runs one thread at a
+/// time, so tests that wait for a timeout are left out.
+const ON_SHM: [(&str, &str); 4] = [
+    ("memory", ""),
+    ("ring", "::shm"),
+    ("channel", "wait::shm nothing::shm through_it::shm arrives::shm"),
+    ("remote", "::shm --skip field::"),
+];
+const ON_VERBS: [(&str, &str); 4] = [
+    ("device", "--ignored"),
+    ("conformance", "--ignored"),
+    ("ring", "--ignored whole_ring held_message dropped_sender"),
+    ("channel", "--ignored data_sent_before_a_drop"),
+];
+
+fn fresh_seed() -> Result<u64> {
+    Ok(1000 * SystemTime::UNIX_EPOCH.elapsed()?.as_secs())
+}
+
+/// Runs the channel's simulation on one seed, or on new ones for about `seconds`.
+pub(crate) fn simulate(seed: Option<u64>, seconds: u64) -> Result<()> {
+    const BATCH: u64 = 50;
+    let tests = build("test --release --no-run --package slipring-channel --test simulation")?;
+    let simulation = path_of(&tests, "simulation")?;
+    let run = |first: u64, count: u64| {
+        let output = Command::new(simulation)
+            .arg("every_message")
+            .env("SLIPRING_SEEDS", format!("{first}..{}", first + count))
+            .output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        println!("seeds {first} to {} passed", first + count - 1);
+        Ok(())
+    };
+    if let Some(seed) = seed {
+        return run(seed, 1);
+    }
+    let (started, batches) = (Instant::now(), (fresh_seed()?..).step_by(BATCH as usize));
+    batches
+        .take_while(|_| started.elapsed().as_secs() < seconds)
+        .try_for_each(|first| run(first, BATCH))
+}
+
+pub(crate) fn fuzz(cases: u32) -> Result<()> {
+    test::require_packages()?;
+    cargo(&format!("test --quiet --tests {SELECTION} fuzz_"))
+        .env("PROPTEST_CASES", cases.to_string())
+        .run()
+}
+
+/// A script that soaks each of `transports` for at least one round.
+pub(crate) fn soak_script(transports: &[&str], seconds: u64, seed: u64) -> Result<String> {
+    let soak = quote(path_of(&test::programs()?, "soak")?);
+    Ok(transports.iter().map(|name| format!("{soak} {name} {seconds} {seed}\n")).collect())
+}
+
+pub(crate) fn soak(seconds: u64, seed: Option<u64>, on_device: bool) -> Result<()> {
+    let seed = seed.map_or_else(fresh_seed, Ok)?;
+    command("bash -ec").arg(soak_script(&["shm", "tcp"], seconds, seed)?).run()?;
+    let script = soak_script(&["verbs"], seconds, seed)?;
+    if on_device {
+        return command("bash -ec").arg(script).run();
+    }
+    Guests { count: 1, seconds: u32::try_from(seconds)? + 600 }.run(&script)
+}
+
+/// Runs the paths with `unsafe` under valgrind: shared memory on the host, and verbs in a guest.
+pub(crate) fn memcheck() -> Result<()> {
+    // It cannot see what an adapter or a peer writes, so it would take all that for uninitialized.
+    const VALGRIND: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes \
+        --undef-value-errors=no --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
+    packages::require(&["valgrind"])?;
+    let programs = test::programs()?;
+    let script = |chosen: &[(&str, &str)]| {
+        let lines = chosen.iter().flat_map(|&(name, filters)| {
+            let tests = programs.iter().filter(move |built| built.is_test && built.name == name);
+            tests.map(move |test| {
+                format!("{VALGRIND} {} --skip fork {filters}\n", quote(&test.path))
+            })
+        });
+        lines.collect::<String>()
+    };
+    command("bash -ec").arg(script(&ON_SHM)).run()?;
+    Guests { count: 1, seconds: 1800 }.run(&script(&ON_VERBS))
+}
