@@ -9,10 +9,12 @@ use std::time::Duration;
 use slipring_ring::{Config, Link, Listener, Options, Receiver, Result, Sender, Transport};
 use slipring_soft::sim::{Network, Profile};
 
-/// Compiles the README's examples.
+/// Compiles the manual's examples.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
-struct Readme;
+#[doc = include_str!("../../docs/settings.md")]
+#[doc = include_str!("../../docs/simulation.md")]
+struct Manual;
 
 /// The defaults, but a wait that would never end fails the test.
 pub fn patient() -> Config {

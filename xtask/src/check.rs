@@ -6,7 +6,8 @@ use crate::shell::{Run, cargo};
 use crate::test::{self, SELECTION};
 
 /// The code that the tests' features leave out, and each feature of `slipring` alone.
-const OTHER_BUILDS: [&str; 5] = [
+const OTHER_BUILDS: [&str; 6] = [
+    "slipring-benches --bin peers --features iceoryx2",
     "slipring-verbs --all-targets --features rdma-sys",
     "xtask --features bindgen",
     "slipring-fabric",

@@ -37,14 +37,7 @@ enum Task {
     /// Put known faults into the ring, and require that its proofs catch them.
     Mutate,
     /// Run channels under random faults in the simulator, and print a seed that fails.
-    Simulate {
-        /// Run only this seed.
-        #[arg(long)]
-        seed: Option<u64>,
-        /// Try new seeds for about this long.
-        #[arg(long, default_value_t = 300, conflicts_with = "seed")]
-        seconds: u64,
-    },
+    Simulate(torture::Schedules),
     /// Feed each decoder damaged and random bytes.
     Fuzz {
         /// How many inputs each gets.
@@ -153,7 +146,7 @@ fn main() -> ExitCode {
         Task::Test { on_device } => test::everything(on_device),
         Task::Check => check::run(),
         Task::Mutate => mutate::run(),
-        Task::Simulate { seed, seconds } => torture::simulate(seed, seconds),
+        Task::Simulate(schedules) => torture::simulate(&schedules),
         Task::Fuzz { cases } => torture::fuzz(cases),
         Task::Soak { seconds, seed, on_device } => torture::soak(seconds, seed, on_device),
         Task::Memcheck => torture::memcheck(),

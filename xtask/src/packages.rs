@@ -20,7 +20,7 @@ pub(crate) const FAR: &str = "fio nbd-client";
 /// To show a policy on programs that are not ours.
 pub(crate) const PERFTEST: &str = "perftest";
 /// The programs that the benchmarks compare with.
-pub(crate) const PEERS: &str = "ucx-utils perftest ibverbs-utils";
+pub(crate) const PEERS: &str = "ucx-utils libfabric-bin perftest ibverbs-utils";
 
 fn succeeds(command: &mut Command) -> bool {
     command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|s| s.success())

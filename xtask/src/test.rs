@@ -24,7 +24,8 @@ pub(crate) fn programs() -> Result<Vec<Artifact>> {
 pub(crate) fn everything(on_device: bool) -> Result<()> {
     let guests = if on_device { "" } else { packages::GUESTS };
     packages::require(&[packages::NUMA, packages::BINDINGS, guests])?;
-    cargo(&format!("test {SELECTION}")).run()?;
+    // The gate tries the same cases each time, and `cargo xtask fuzz` new ones.
+    cargo(&format!("test {SELECTION}")).env("PROPTEST_RNG_SEED", "1").run()?;
     command("bash -ec").arg(examples(&["shm", "tcp"])?).run()?;
     command("bash -ec").arg(torture::soak_script(&["shm", "tcp"], 0, 1)?).run()?;
     mutate::run()?;

@@ -1,9 +1,10 @@
 //! Runs that go on for as long as they are asked to. `cargo xtask test` has a short, seeded one of most.
 
 use std::process::Command;
-use std::time::{Instant, SystemTime};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use crate::packages;
 use crate::shell::{Run, build, cargo, command, path_of, quote};
@@ -26,30 +27,47 @@ const ON_VERBS: [(&str, &str); 4] = [
 ];
 
 fn fresh_seed() -> Result<u64> {
-    Ok(1000 * SystemTime::UNIX_EPOCH.elapsed()?.as_secs())
+    Ok(1_000_000 * SystemTime::UNIX_EPOCH.elapsed()?.as_secs())
 }
 
-/// Runs the channel's simulation on one seed, or on new ones for about `seconds`.
-pub(crate) fn simulate(seed: Option<u64>, seconds: u64) -> Result<()> {
-    const BATCH: u64 = 50;
+#[derive(Debug, clap::Args)]
+pub(crate) struct Schedules {
+    /// Run schedules of 16 disturbances on one channel, in place of 300 on six.
+    #[arg(long)]
+    short: bool,
+    /// Start at this seed, in place of a new one.
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Run this many. The default is one from a given seed, and otherwise a few minutes' worth.
+    #[arg(long)]
+    count: Option<u64>,
+}
+
+/// Runs the channel's simulation on every CPU, until a seed fails.
+pub(crate) fn simulate(&Schedules { short, seed, count }: &Schedules) -> Result<()> {
+    let (name, batch) = if short { ("short_schedules", 5000) } else { ("long_schedules", 50) };
+    let first = seed.map_or_else(fresh_seed, Ok)?;
+    let end = first.saturating_add(count.unwrap_or(if seed.is_some() { 1 } else { 20 * batch }));
     let tests = build("test --release --no-run --package slipring-channel --test simulation")?;
-    let simulation = path_of(&tests, "simulation")?;
-    let run = |first: u64, count: u64| {
-        let output = Command::new(simulation)
-            .arg("every_message")
-            .env("SLIPRING_SEEDS", format!("{first}..{}", first + count))
-            .output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
-        println!("seeds {first} to {} passed", first + count - 1);
-        Ok(())
+    let (simulation, next) = (path_of(&tests, "simulation")?, AtomicU64::new(first));
+    let work = || loop {
+        let start = next.fetch_add(batch, Relaxed);
+        if start >= end {
+            return Ok(());
+        }
+        let seeds = format!("{start}..{}", end.min(start + batch));
+        let output = Command::new(simulation).arg(name).env("SLIPRING_SEEDS", &seeds).output()?;
+        if !output.status.success() {
+            next.store(end, Relaxed);
+            bail!("{}", String::from_utf8_lossy(&output.stdout));
+        }
+        println!("seeds {seeds} passed");
     };
-    if let Some(seed) = seed {
-        return run(seed, 1);
-    }
-    let (started, batches) = (Instant::now(), (fresh_seed()?..).step_by(BATCH as usize));
-    batches
-        .take_while(|_| started.elapsed().as_secs() < seconds)
-        .try_for_each(|first| run(first, BATCH))
+    let cpus = std::thread::available_parallelism()?.get();
+    std::thread::scope(|scope| {
+        let workers = Vec::from_iter((0..cpus).map(|_| scope.spawn(work)));
+        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker only waits"))
+    })
 }
 
 pub(crate) fn fuzz(cases: u32) -> Result<()> {

@@ -13,8 +13,41 @@ use slipring_channel::policy::{Batch, Policy, Verdict};
 use slipring_channel::sim::{Fault, Profile, Switch};
 use slipring_channel::{Config, Error, Transport};
 
+/// How much happens in one schedule.
+#[derive(Clone, Copy)]
+struct Length {
+    processes: usize,
+    channels: usize,
+    /// Each is a fault, its end, or a burst of messages.
+    disturbances: u32,
+    most_in_a_burst: u64,
+    longest_messages: [usize; 4],
+    /// The most time that passes at once while all wait.
+    stride: Duration,
+}
+
+const LONG: Length = Length {
+    processes: 3,
+    channels: 6,
+    disturbances: 300,
+    most_in_a_burst: 60,
+    longest_messages: [100, 5000, 70_000, 400_000],
+    stride: Duration::from_millis(50),
+};
+
+/// Its faults strike a young channel, and many more of these fit into a minute.
+const SHORT: Length = Length {
+    processes: 2,
+    channels: 1,
+    disturbances: 16,
+    most_in_a_burst: 9,
+    longest_messages: [100, 5000, 20_000, 70_000],
+    stride: SECOND,
+};
+
 struct Run {
     world: World,
+    length: Length,
     channels: Vec<[Place; 2]>,
     best: Transport,
     /// The most that one direction may hold at one end.
@@ -32,7 +65,7 @@ fn fickle(seed: u64) -> impl Policy {
 }
 
 impl Run {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, length: Length) -> Self {
         let mut world = World::new(seed);
         let random = &mut world.random;
         let (required, best) = match random.u8(..8) {
@@ -50,11 +83,11 @@ impl Run {
             !profile.capabilities.acknowledged || random.u8(..4) > 0;
         let (holds, policy_seed) = (random.u8(..3) == 0, random.u64(..));
         let window = random.choice([4 << 10, 64 << 10, 1 << 20]).unwrap();
-        let longest = random.choice([100, 5000, 70_000, 400_000]).unwrap();
+        let longest = random.choice(length.longest_messages).unwrap();
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
         let cap = random.choice([1, 4, 64]).unwrap();
         let (most_adapters, subnets) = (random.choice([1, 2, 3, 3]).unwrap(), random.u8(1..=3));
-        for _ in 0..3 {
+        for _ in 0..length.processes {
             let random = &mut world.random;
             let adapters = Vec::from_iter(
                 (0..random.u8(1..=most_adapters).max(most_adapters - 1)).map(|index| {
@@ -82,9 +115,10 @@ impl Run {
             world.start(adapters, &config);
         }
         world.set_longest(longest);
-        let channels =
-            (0..6).map(|index| world.connect(index % 3, (index + 1 + index / 3) % 3)).collect();
-        Self { world, channels, best, bound: (window + longest + 32) as u64, budget }
+        let count = length.processes;
+        let connect = |index| world.connect(index % count, (index + 1 + index / count) % count);
+        let channels = (0..length.channels).map(connect).collect();
+        Self { world, length, channels, best, bound: (window + longest + 32) as u64, budget }
     }
 
     fn places(&self) -> impl Iterator<Item = Place> + use<> {
@@ -122,7 +156,7 @@ impl Run {
                     (random.f64() / 10.0, Duration::from_micros(random.u64(..200)));
                 simulation.network().set_switch(switch);
             }
-            _ => program.send(channel, random.u64(..60)),
+            _ => program.send(channel, random.u64(..self.length.most_in_a_burst)),
         }
     }
 
@@ -141,10 +175,11 @@ impl Run {
     }
 
     fn suffer(&mut self) {
-        for round in 0..300 {
+        let phase = self.world.random.u32(..30);
+        for round in 0..self.length.disturbances {
             self.disturb();
             // Now and then, long enough for retries and timers.
-            if round % 30 == 29 {
+            if round % 30 == phase {
                 let time = self.world.random.u32(..1200) * MILLISECOND;
                 self.world.stride = 50 * MILLISECOND;
                 self.world.run_for(time);
@@ -166,7 +201,7 @@ impl Run {
             program.call().hold_on_tcp(channel, false).unwrap();
         }
         self.world.simulation.network().set_switch(Switch::default());
-        self.world.stride = 50 * MILLISECOND;
+        self.world.stride = self.length.stride;
         // Arranged faults and hung queue pairs show only under traffic, so it takes a round with none.
         for _ in 0..20 {
             let moves = |run: &Self| {
@@ -177,7 +212,7 @@ impl Run {
             };
             let (before, places, best) =
                 (moves(self), Vec::from_iter(self.places()), Some(self.best));
-            self.deliver(40, 60 * SECOND);
+            self.deliver(self.length.most_in_a_burst * 2 / 3, 60 * SECOND);
             self.world.run_until(60 * SECOND, |world| {
                 places.iter().all(|&place| world.status(place).transport == best)
             });
@@ -237,34 +272,43 @@ impl Run {
 }
 
 /// Returns a summary of how the run went.
-fn run(seed: u64) -> String {
-    let mut run = Run::new(seed);
+fn run(seed: u64, length: Length) -> String {
+    let mut run = Run::new(seed, length);
     run.suffer();
     run.heal();
     // This leaves too little time for timers to rescue more than a few stalls.
     run.world.stride = MILLISECOND / 10;
-    run.deliver(100, 500 * MILLISECOND);
-    run.world.stride = 50 * MILLISECOND;
+    run.deliver(length.most_in_a_burst * 5 / 3, 500 * MILLISECOND);
+    run.world.stride = length.stride;
     let summary = format!("{:?} {}", run.world.now(), run.world.describe());
     run.close();
     summary
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SLIPRING_SEEDS") else { return 0..48 };
+fn seeds(count: u64) -> Range<u64> {
+    let Ok(text) = std::env::var("SLIPRING_SEEDS") else { return 0..count };
     let (first, end) = text.split_once("..").expect("SLIPRING_SEEDS is like 100..200");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-#[test]
-fn every_message_arrives_once_and_in_order_whatever_breaks() {
-    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed)).is_err();
-    if let Some(seed) = seeds().find(fails) {
-        panic!("seed {seed} failed; repeat it with `cargo xtask simulate --seed {seed}`");
+fn run_all(mut seeds: Range<u64>, length: Length, flag: &str) {
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed, length)).is_err();
+    if let Some(seed) = seeds.find(fails) {
+        panic!("seed {seed} failed; repeat it with `cargo xtask simulate{flag} --seed {seed}`");
     }
 }
 
 #[test]
+fn every_message_arrives_once_and_in_order_on_long_schedules() {
+    run_all(seeds(32), LONG, "");
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order_on_short_schedules() {
+    run_all(seeds(1000), SHORT, " --short");
+}
+
+#[test]
 fn same_seed_gives_the_same_run() {
-    assert_eq!(run(5), run(5));
+    assert_eq!(run(5, LONG), run(5, LONG));
 }

@@ -2,7 +2,8 @@
 
 use std::io::ErrorKind;
 
-use slipring::rpc::Server;
+use proptest::prelude::*;
+use slipring::rpc::{Client, Method, Server};
 use slipring_far::{Disk, router};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::runtime::Runtime;
@@ -163,5 +164,46 @@ fn server_is_full_until_a_client_leaves_and_the_next_sees_zeros() {
                 ErrorKind::InvalidInput
             );
         }
+    });
+}
+
+#[test]
+fn methods_keep_their_names_and_bytes() {
+    let (runtime, address) = server(1 << 20);
+    runtime.block_on(async {
+        let client = Client::connect(&address).await.unwrap();
+        let allocate = Method::<u64, [u8; 32]>::new("slipring.far.allocate");
+        let available = Method::<(), u64>::new("slipring.far.available");
+        let _peer = client.remote().await.unwrap();
+        let grant = client.call(allocate, &4096).await.unwrap();
+        assert_eq!(grant[16..], [4096_u64, 3].map(u64::to_le_bytes).concat());
+        assert_eq!(client.call(allocate, &(1 << 20)).await.unwrap_err().code(), Some(1));
+        assert_eq!(client.call(available, &()).await.unwrap(), (1 << 20) - 4096);
+        client.call(Method::<[u8; 32], ()>::new("slipring.far.free"), &grant).await.unwrap();
+        assert_eq!(client.call(available, &()).await.unwrap(), 1 << 20);
+    });
+}
+
+#[test]
+fn fuzz_requests_are_each_answered_and_a_damaged_session_ends() {
+    const LEN: u64 = 16 << 10;
+    const SESSION: &[u8] = b"\0\0\0\x03IHAVEOPT\0\0\0\x03\0\0\0\0IHAVEOPT\0\0\0\x07\0\0\0\x01x\
+        \x25\x60\x95\x13\0\0\0\x01a cookie\0\0\0\0\0\0\0\0\0\0\0\x04data\
+        \x25\x60\x95\x13\0\0\0\0a cookie\0\0\0\0\0\0\0\0\0\0\0\x04";
+    let (runtime, address) = server(LEN);
+    let disk = runtime.block_on(Disk::connect(&[address], LEN)).unwrap();
+    let offset = prop_oneof![0..2 * LEN, any::<u64>(), u64::MAX - LEN..];
+    let damage = prop::collection::vec((0..SESSION.len(), any::<u8>()), 0..3);
+    proptest!(|(command in prop_oneof![0..2_u16, 4_u16..], offset in offset, len in 0..LEN, damage in damage)| {
+        let data = vec![7; if command == WRITE { len as usize } else { 0 }];
+        let answer = runtime.block_on(async {
+            Nbd::open(&disk, LEN).await.ask(command, offset, len as usize, &data).await
+        });
+        prop_assert_eq!(answer.is_ok(), command <= WRITE && offset.saturating_add(len) <= LEN);
+
+        let mut bytes = SESSION.to_vec();
+        damage.iter().for_each(|&(at, value)| bytes[at] = value);
+        let served = runtime.block_on(disk.serve(tokio::io::join(&bytes[..], tokio::io::sink())));
+        prop_assert!(served.is_ok() || !damage.is_empty());
     });
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::contender::{number, sample, slipring};
-use super::table::{Table, compare};
+use super::table::{Table, compare, plot};
 use crate::shell::{Run, build_release};
 
 const SECONDS: f64 = 0.1;
@@ -31,8 +31,8 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
 
     let mut tables = vec![
         Table::latency("Streams, 64 B")
-            .row("tokio TCP, on one core", on_one("stream latency --plain"))
-            .row("tokio TCP", on_two("stream latency --plain"))
+            .peer("tokio TCP, on one core", on_one("stream latency --plain"))
+            .peer("tokio TCP", on_two("stream latency --plain"))
             .row("Channel, shm", on_two("channel latency --transport shm"))
             .row("Stream, shm", on_two("stream latency --transport shm"))
             .row(
@@ -50,16 +50,16 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
         let rate = |flags| format!("stream rate --size {size} {flags}");
         tables.push(
             Table::rate(title)
-                .row("tokio TCP", on_two(&rate("--plain")))
-                .row("tokio TCP, on one core", on_one(&rate("--plain")))
+                .peer("tokio TCP", on_two(&rate("--plain")))
+                .peer("tokio TCP, on one core", on_one(&rate("--plain")))
                 .row("Stream, shm", on_two(&rate("--transport shm")))
                 .row("Stream, tcp", on_two(&rate("--transport tcp"))),
         );
     }
     tables.push(
         Table::rate("Calls, 64 B, 64 in flight")
-            .row("tonic, TCP", grpc("plain", 64, far))
-            .row("tonic, TCP, on one core", grpc("plain", 64, near))
+            .peer("tonic, TCP", grpc("plain", 64, far))
+            .peer("tonic, TCP, on one core", grpc("plain", 64, near))
             .row("tonic, shm", grpc("shm", 64, far))
             .row("RPC, shm", on_two("rpc rate --transport shm"))
             .row("RPC, shm, two workers", unpinned("rpc rate --transport shm --workers 2".into()))
@@ -67,17 +67,18 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
     );
     tables.push(
         Table::latency("Calls, 64 B, one in flight")
-            .row("tonic, TCP", grpc("plain", 1, far))
-            .row("tonic, TCP, on one core", grpc("plain", 1, near))
+            .peer("tonic, TCP", grpc("plain", 1, far))
+            .peer("tonic, TCP, on one core", grpc("plain", 1, near))
             .row("tonic, shm", grpc("shm", 1, far))
             .row("RPC, shm", on_two("rpc latency --transport shm"))
             .row("RPC, tcp", on_two("rpc latency --transport tcp")),
     );
     compare(
-        tables,
+        &mut tables,
         rounds,
         Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))),
     )?;
+    plot("tokio", &tables)?;
     for scenario in ["idle", "timers"] {
         print!("{}", Command::new(services).arg(scenario).read()?);
     }

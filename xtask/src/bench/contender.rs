@@ -57,17 +57,17 @@ pub(super) fn number(program: &Path, arguments: &str) -> Result<Sample> {
     Ok(Command::new(program).args(arguments.split(' ')).read()?.trim().parse::<f64>()?.into())
 }
 
-/// Runs a server and its client on loopback. Returns what the client printed.
+/// Runs a server and its client on loopback. Each command ends with its flag for the port. Returns what the client printed.
 fn run_pair(server: &str, client: &str) -> Result<String> {
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let mut server = command(&format!("{server} -p {port}")).stdout(Stdio::null()).spawn()?;
+    let mut server = command(&format!("{server} {port}")).stdout(Stdio::null()).spawn()?;
     let listening = format!(":{port:04X} 00000000:0000 0A");
     while server.try_wait()?.is_none()
         && !std::fs::read_to_string("/proc/net/tcp")?.contains(&listening)
     {
         std::thread::sleep(Duration::from_millis(2));
     }
-    let printed = command(&format!("timeout 120 {client} -p {port} 127.0.0.1")).read();
+    let printed = command(&format!("timeout 120 {client} {port} 127.0.0.1")).read();
     if printed.is_err() {
         server.kill()?;
     }
@@ -94,8 +94,9 @@ pub(super) fn ucx(
     let (count, device) =
         if transport == "tcp" { (count / 20, "UCX_NET_DEVICES=lo") } else { (count, "") };
     let program = format!("env UCX_TLS={transport} {device} UCX_LOG_LEVEL=error ucx_perftest");
-    let client = format!("{program} -c {near} -f -t {test} -s {size} -n {count} -w {}", count / 10);
-    match client_and_server(&format!("{program} -c {far}"), &client)?[..] {
+    let client =
+        format!("{program} -c {near} -f -t {test} -s {size} -n {count} -w {} -p", count / 10);
+    match client_and_server(&format!("{program} -c {far} -p"), &client)?[..] {
         // It gives half a round trip, in microseconds.
         [_, _, _, one_way, ..] if latency => Ok((one_way * 2000.0).into()),
         [.., rate] => Ok(rate.into()),
@@ -103,8 +104,19 @@ pub(super) fn ucx(
     }
 }
 
+/// A round trip of 64 bytes on libfabric's provider `shm` or `tcp`.
+pub(super) fn fi_pingpong(provider: &str, [near, far]: [usize; 2]) -> Result<Sample> {
+    let flags = if provider == "shm" { "-e rdm -I 100000" } else { "-e msg -d lo -I 10000" };
+    let program =
+        |cpu, port| format!("taskset -c {cpu} fi_pingpong -p {provider} {flags} -S 64 {port}");
+    let printed = run_pair(&program(far, "-B"), &program(near, "-P"))?;
+    // The last word but one is half a round trip, in microseconds.
+    let one_way = printed.split_whitespace().nth_back(1).and_then(|word| word.parse::<f64>().ok());
+    Ok((2000.0 * one_way.context("fi_pingpong printed no figure")?).into())
+}
+
 pub(super) fn ib_write_bw(device: &str, gid_index: &str, size: usize) -> Result<Sample> {
-    let program = format!("ib_write_bw -F -D 2 -d {device} -x {gid_index} -s {size}");
+    let program = format!("ib_write_bw -F -D 2 -d {device} -x {gid_index} -s {size} -p");
     match client_and_server(&program, &program)?[..] {
         // Of its two rates, take the one with more digits.
         [_, _, _, mebibytes, _] if size >= 1 << 20 => {
@@ -116,7 +128,7 @@ pub(super) fn ib_write_bw(device: &str, gid_index: &str, size: usize) -> Result<
 }
 
 pub(super) fn ibv_rc_pingpong(device: &str, gid_index: &str) -> Result<Sample> {
-    let program = format!("ibv_rc_pingpong -d {device} -g {gid_index} -s 64 -n 2000");
+    let program = format!("ibv_rc_pingpong -d {device} -g {gid_index} -s 64 -n 2000 -p");
     let printed = run_pair(&program, &program)?;
     let micros = printed
         .lines()

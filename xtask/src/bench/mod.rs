@@ -9,8 +9,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use contender::{ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
-use table::{Table, compare};
+use contender::{fi_pingpong, ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
+use table::{Table, compare, plot};
 
 use crate::packages;
 use crate::shell::{Run, build_release, cargo, command, quote};
@@ -72,7 +72,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if wanted(Part::Host) {
         packages::require(&[packages::PEERS])?;
         let programs = crate::slipring()?.with_file_name("");
-        build_release("peers", "--package slipring-benches")?;
+        build_release("peers", "--package slipring-benches --features iceoryx2")?;
         build_release("channels", "--package slipring-benches")?;
         measure_host(&programs, 3 * arguments.rounds, cpus)?;
         scenarios(
@@ -205,16 +205,19 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
     };
     let mut tables = vec![
         Table::latency("64 B")
-            .row("UCX", move || ucx("sm", true, 64, cpus))
-            .row("One cache line", peer("line", 0))
+            .peer("UCX", move || ucx("sm", true, 64, cpus))
+            .peer("libfabric", move || fi_pingpong("shm", cpus))
+            .peer("iceoryx2", peer("iceoryx2-echo", 64))
+            .peer("One cache line", peer("line", 0))
             .row("Ring", ours("ring latency".into()))
             .row("Ring, always sleeping", ours("ring latency --wait sleep".into()))
             .row("Channel", ours("channel latency".into()))
             .row("Channel, always sleeping", ours("channel latency --wait sleep".into())),
         Table::rate("64 B")
-            .row("UCX", move || ucx("sm", false, 64, cpus))
-            .row("rtrb", peer("rtrb", 64))
-            .row("Bare ring", peer("bare", 64))
+            .peer("UCX", move || ucx("sm", false, 64, cpus))
+            .peer("iceoryx2", peer("iceoryx2", 64))
+            .peer("rtrb", peer("rtrb", 64))
+            .peer("Bare ring", peer("bare", 64))
             .row("Ring", ours("ring rate".into()))
             .row("Ring, always sleeping", ours("ring rate --wait sleep".into()))
             .row("Channel", ours("channel rate".into()))
@@ -222,23 +225,26 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
     ];
     for (title, size) in [("512 B", 512), ("4 KiB", 4 << 10), ("1 MiB", 1 << 20)] {
         let table = Table::rate(title)
-            .row("Bare ring", peer("bare", size))
-            .row("UCX", move || ucx("sm", false, size, cpus))
+            .peer("Bare ring", peer("bare", size))
+            .peer("UCX", move || ucx("sm", false, size, cpus))
+            .peer("iceoryx2", peer("iceoryx2", size))
             .row("Ring", ours(format!("ring rate --size {size}")))
             .row("Channel", ours(format!("channel rate --size {size}")));
         tables.push(table);
     }
     tables.extend(ablations(true, ours));
-    for (table, latency, test) in
-        [(Table::latency("TCP, 64 B"), true, "latency"), (Table::rate("TCP, 64 B"), false, "rate")]
-    {
-        tables.push(
-            table
-                .row("UCX", move || ucx("tcp", latency, 64, cpus))
-                .row("Channel", on("tcp", format!("channel {test}"))),
-        );
-    }
-    compare(tables, rounds, Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))))
+    tables.extend([
+        Table::latency("TCP, 64 B")
+            .peer("UCX", move || ucx("tcp", true, 64, cpus))
+            .peer("libfabric", move || fi_pingpong("tcp", cpus))
+            .row("Channel", on("tcp", "channel latency".into())),
+        Table::rate("TCP, 64 B")
+            .peer("UCX", move || ucx("tcp", false, 64, cpus))
+            .row("Channel", on("tcp", "channel rate".into())),
+    ]);
+    let probe = Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")));
+    compare(&mut tables, rounds, Some(probe))?;
+    plot("host", &tables)
 }
 
 pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
@@ -257,20 +263,20 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
     let mut tables = Vec::new();
     for (title, size) in [("64 B", 64), ("1 MiB", 1 << 20)] {
         let table =
-            Table::rate(title).row("ib_write_bw", move || ib_write_bw(device, gid_index, size));
+            Table::rate(title).peer("ib_write_bw", move || ib_write_bw(device, gid_index, size));
         let rate = |layer| ours_for(2.0, format!("{layer} rate --size {size}"));
         tables.push(table.row("Ring", rate("ring")).row("Channel", rate("channel")));
     }
     let pingpong = Table::latency("64 B")
-        .row("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
+        .peer("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
         .row("Channel, spinning", ours("channel latency --wait spin --count 2000".into()))
         .row("Channel", ours("channel latency --count 2000".into()));
     // Its runs differ by a factor of two.
-    compare(vec![pingpong], 3 * rounds, None)?;
+    compare(&mut [pingpong], 3 * rounds, None)?;
     let ibverbs =
         move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));
     let mut rates = Table::rate("64 B with the paper's settings, spinning");
-    let mut trips = Table::latency("64 B, spinning").row("The ibverbs crate, by SEND", ibverbs);
+    let mut trips = Table::latency("64 B, spinning").peer("The ibverbs crate, by SEND", ibverbs);
     for (label, flags) in [
         ("Push, write twice", ""),
         ("Push, completion", "--tail-by-completion"),
@@ -288,6 +294,6 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
         trips.row("Push, write twice, always sleeping", ours("ring latency --wait sleep".into())),
     );
     tables.extend(ablations(false, ours));
-    compare(tables, rounds, None)?;
+    compare(&mut tables, rounds, None)?;
     scenarios(programs, &["setup verbs", "overload verbs", "polling verbs", "idle verbs"])
 }

@@ -52,5 +52,9 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
             .row("Tracing off", run("rpc rate SLIPRING_TRACE_EVERY=0".into()))
             .row("One call in 1,024", run("rpc rate".into())),
     );
-    compare(tables, rounds, Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))))
+    compare(
+        &mut tables,
+        rounds,
+        Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))),
+    )
 }

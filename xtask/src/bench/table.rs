@@ -1,8 +1,10 @@
-//! Alternating runs, and their medians as Markdown.
+//! Alternating runs, and their medians as Markdown and as bars.
 
 use anyhow::Result;
+use slipring_plot::{Bar, Bars, write_bars};
 
 use super::contender::Sample;
+use crate::shell::root;
 
 /// A cache line's round trip above this many nanoseconds means that the CPUs share no cache.
 const FAR_NANOSECONDS: f64 = 220.0;
@@ -18,6 +20,7 @@ type Run<'a> = Box<dyn Fn() -> Result<Sample> + 'a>;
 
 struct Row<'a> {
     label: String,
+    ours: bool,
     run: Run<'a>,
     samples: Vec<(Placement, Sample)>,
 }
@@ -64,8 +67,37 @@ impl<'a> Table<'a> {
     }
 
     pub(super) fn row(mut self, label: &str, run: impl Fn() -> Result<Sample> + 'a) -> Self {
-        self.rows.push(Row { label: label.into(), run: Box::new(run), samples: Vec::new() });
+        let (label, run) = (label.into(), Box::new(run));
+        self.rows.push(Row { label, ours: true, run, samples: Vec::new() });
         self
+    }
+
+    /// A row that is not Slipring's.
+    pub(super) fn peer(self, label: &str, run: impl Fn() -> Result<Sample> + 'a) -> Self {
+        let mut table = self.row(label, run);
+        table.rows.last_mut().expect("it was just added").ours = false;
+        table
+    }
+
+    fn show(&self, figure: f64) -> String {
+        if self.latency { time(figure) } else { three_digits(figure, ["", " k", " M"]) }
+    }
+
+    fn bars(&self) -> [Bars; 2] {
+        [(Placement::Near, "near"), (Placement::Far, "far")].map(|(placement, name)| {
+            // A row that sleeps would leave the others too short to compare.
+            let rows = self.rows.iter().filter(|row| !row.label.contains("sleeping"));
+            let bars = rows.filter_map(|row| {
+                let value = row.median(placement, |sample| Some(sample.figure))?;
+                Some(Bar {
+                    label: row.label.clone(),
+                    value,
+                    text: self.show(value),
+                    ours: row.ours,
+                })
+            });
+            Bars { title: format!("{}, {name}", self.title), bars: bars.collect() }
+        })
     }
 
     fn print(&self, probed: bool) {
@@ -92,9 +124,7 @@ impl<'a> Table<'a> {
             for &(placement, _) in placements {
                 let figure = |row: &Row| row.median(placement, |sample| Some(sample.figure));
                 let runs = row.values(placement, |sample| Some(sample.figure)).len();
-                let show =
-                    |v| if self.latency { time(v) } else { three_digits(v, ["", " k", " M"]) };
-                cells.push(text(figure(row), &|value| format!("{} ({runs})", show(value))));
+                cells.push(text(figure(row), &|value| format!("{} ({runs})", self.show(value))));
                 let ratio =
                     figure(row).zip(figure(&self.rows[0])).map(|(ours, first)| ours / first);
                 cells.push(text(ratio, &|ratio| format!("{ratio:.2}")));
@@ -114,7 +144,7 @@ impl<'a> Table<'a> {
 ///
 /// `probe` times a cache line's round trip. A run across which the placement changed is dropped.
 pub(super) fn compare(
-    mut tables: Vec<Table<'_>>,
+    tables: &mut [Table<'_>],
     rounds: usize,
     probe: Option<Run<'_>>,
 ) -> Result<()> {
@@ -134,4 +164,13 @@ pub(super) fn compare(
     }
     tables.iter().for_each(|table| table.print(probe.is_some()));
     Ok(())
+}
+
+/// Draws those of the tables that have a peer, as `docs/plots/NAME.svg`.
+pub(super) fn plot(name: &str, tables: &[Table<'_>]) -> Result<()> {
+    let contests = tables.iter().filter(|table| table.rows.iter().any(|row| !row.ours));
+    write_bars(
+        &root().join(format!("docs/plots/{name}.svg")),
+        &Vec::from_iter(contests.map(Table::bars)),
+    )
 }

@@ -11,6 +11,22 @@ use crate::Result;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
+/// A time in JSON is a number of seconds, as in a report.
+mod seconds {
+    use std::time::Duration;
+
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(time: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_f64(time.as_secs_f64())
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        Duration::try_from_secs_f64(f64::deserialize(from)?).map_err(Error::custom)
+    }
+}
+
 /// A change to a running process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -70,6 +86,7 @@ pub enum Action {
     /// It is lost, and sent again after 200 ms like a lost packet. Then it meets the filter again.
     Drop,
     /// It leaves this much later, and so does what follows it meanwhile.
+    #[serde(rename = "delay_seconds", with = "seconds")]
     Delay(Duration),
     /// One of the channel's queue pairs is destroyed under it, or if it uses none then its socket.
     Break,
@@ -86,6 +103,7 @@ pub struct FilterRule {
     /// To which share of their batches: above 0, and up to 1.
     pub probability: f64,
     /// For how much longer, up to a day. No fault is left on by mistake.
+    #[serde(rename = "seconds", with = "seconds")]
     pub lasts: Duration,
 }
 

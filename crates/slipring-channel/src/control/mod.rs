@@ -20,6 +20,8 @@ mod command;
 mod counters;
 mod desk;
 mod findings;
+#[cfg(test)]
+mod golden;
 mod live;
 pub(crate) mod meters;
 mod peer;

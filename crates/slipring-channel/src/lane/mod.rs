@@ -7,6 +7,8 @@ mod registry;
 mod shm;
 mod socket;
 mod tcp_info;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use making::{Making, RETRY, TOO_SLOW};
 pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};

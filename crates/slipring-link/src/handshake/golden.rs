@@ -5,6 +5,7 @@
 use std::os::unix::net::UnixStream;
 
 use hex_literal::hex;
+use proptest::prelude::*;
 use rustix::net::RecvFlags;
 
 use super::*;
@@ -94,4 +95,27 @@ fn bare_link_on_tcp_with_no_key() {
     let options = Options::default().transport(Transport::Tcp);
     let arrival = replay(&says(0x11, 0xaa), &says(0x22, 0xbb), &options, |_| {});
     assert_eq!(arrival.into_link().unwrap().transport(), Transport::Tcp);
+}
+
+proptest! {
+    #[test]
+    fn fuzz_damaged_greeting_or_proof_is_never_admitted(
+        damage in prop::collection::btree_map(0..KEYED_CLIENT.len(), 1..=u8::MAX, 0..3),
+    ) {
+        let mut bytes = [KEYED_CLIENT, &hex!("01 0300 00 6869  02 0000  01 0000  01 0000")].concat();
+        damage.iter().for_each(|(&at, change)| bytes[at] ^= change);
+        let options = Options::default().key(Key::new(&[b'k'; 16]).unwrap());
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut side = Side::new(Role::Server, &options, ours.into(), [0x22; 16]);
+        (side.service, side.simulated_rdma) = (Service::Channels, Some(true));
+        side.random = Box::new(|bytes| {
+            bytes.fill(0xbb);
+            Ok(())
+        });
+        rustix::io::write(&theirs, &bytes).unwrap();
+        let now = Instant::now();
+        let mut handshake = Handshake::new(side, now);
+        let result = handshake.poll(now).or_else(|| handshake.poll(handshake.due())).unwrap();
+        prop_assert_eq!(result.is_ok(), damage.is_empty());
+    }
 }

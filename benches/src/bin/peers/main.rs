@@ -1,8 +1,11 @@
 //! What shared memory can do without Slipring, between two pinned threads.
 //!
-//! `peers line|bare|rtrb SIZE SECONDS CPU CPU` prints one number: nanoseconds for a cache line's round
-//! trip, or messages a second. The rings fill and sum every byte.
+//! `peers NAME SIZE SECONDS CPU CPU` prints one number: nanoseconds for a round trip of `line` or `iceoryx2-echo`, or
+//! messages a second for `bare`, `rtrb` or `iceoryx2`. Every byte is filled and summed.
 #![allow(unsafe_code)]
+
+#[cfg(feature = "iceoryx2")]
+mod iceoryx;
 
 use std::cell::UnsafeCell;
 use std::hint::{black_box, spin_loop};
@@ -16,8 +19,8 @@ use slipring_ring::numa::pin_to_cpu;
 
 type Counter = CachePadded<AtomicU64>;
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
+#[derive(Debug, Clone, Copy)]
+#[repr(C, align(64))]
 struct Line([u64; 8]);
 
 fn sum(lines: &[Line]) -> u64 {
@@ -153,7 +156,7 @@ fn per_second(seconds: f64, run: impl Fn(u64) -> Duration) -> f64 {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [peer, size, seconds, near, far] = &arguments[..] else {
-        bail!("usage: peers line|bare|rtrb SIZE SECONDS CPU CPU");
+        bail!("usage: peers NAME SIZE SECONDS CPU CPU");
     };
     let (seconds, cpus) = (seconds.parse()?, [near.parse()?, far.parse()?]);
     let bare = |bytes, run: fn(&Bare, [usize; 2], u64) -> Duration| {
@@ -170,6 +173,10 @@ fn main() -> Result<()> {
         ("bare", 512) => bare(1 << 20, Bare::run::<8, 2048, 32>),
         ("bare", 4096) => bare(2 << 20, Bare::run::<64, 512, 4>),
         ("bare", 1_048_576) => bare(8 << 20, Bare::run::<16384, 8, 1>),
+        #[cfg(feature = "iceoryx2")]
+        ("iceoryx2", size) => iceoryx::run(cpus, size, false, seconds)?,
+        #[cfg(feature = "iceoryx2")]
+        ("iceoryx2-echo", size) => 1e9 / iceoryx::run(cpus, size, true, seconds)?,
         _ => bail!("there is no peer {peer} for {size} bytes"),
     };
     println!("{figure:.1}");
