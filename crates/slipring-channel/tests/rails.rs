@@ -101,7 +101,7 @@ fn slow_rail_gets_less_and_both_stay_full() {
         assert!(rate > 0.95 * (shares[0] + shares[1]), "{rate} of {shares:?}");
         let readings = (0..20).map(|_| {
             pump(&mut world, ends, 5 * MILLISECOND);
-            world.status(ends[0]).paths[1].bytes_per_second
+            world.status(ends[0]).paths[1].bytes_per_sec
         });
         let measured = readings.sum::<f64>() / 20.0;
         assert!((measured / RATE / shares[1] - 1.0).abs() < 0.25, "{measured}");

@@ -19,7 +19,7 @@ fn pipes() -> (Pipe, Pipe) {
 
 /// Mostly no change, so that a case gets past its first header.
 fn damage() -> impl Strategy<Value = u64> {
-    prop_oneof![24 => Just(0), 4 => (0..64).prop_map(|bit| 1 << bit), 1 => any::<u64>()]
+    prop_oneof![24 => Just(0), 4 => (0..64_u32).prop_map(|bit| 1_u64 << bit), 1 => any::<u64>()]
 }
 
 proptest! {

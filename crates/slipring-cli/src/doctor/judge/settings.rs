@@ -30,7 +30,7 @@ impl Findings {
                     Level::Note,
                     "settings",
                     text,
-                    "unset it, or see docs/connecting.md for the names",
+                    "unset it, or see docs/settings.md for the names",
                 ),
             }
         }
