@@ -63,6 +63,9 @@ proptest! {
     ) {
         assert_reads_back::<Rate>(&rate);
         assert_reads_back::<Peers>(&peers);
-        assert_reads_back::<Cgroup>(&cgroup);
+        // Only what people type can start with the mount point, so this goes by the stored form.
+        if let Ok(cgroup) = cgroup.parse::<Cgroup>() {
+            prop_assert_eq!(Cgroup::try_from(cgroup.to_string()).ok(), Some(cgroup));
+        }
     }
 }

@@ -27,7 +27,7 @@
 //! let shared = Region::new(8)?.share();
 //! let grant = owner.grant(channel, &shared, Rights::WRITE)?;
 //! owner.send(channel, &grant.to_bytes())?;
-//! assert_eq!(owner.notice(channel, grant)?, 3);
+//! assert_eq!(owner.notified(channel, grant)?, 3);
 //! owner.revoke(channel, grant, std::time::Duration::from_secs(1))?;
 //! assert_eq!(shared.try_into_region().unwrap()[2..5], *b"far");
 //! # owner.close(channel)?;

@@ -90,7 +90,7 @@ fn a_running_sender_follows_its_rules() {
         let (mut sender, rival) = (start(), start());
         let look = || host.traffic(sender.0.id());
         let traffic = eventually(look, |traffic| (80e3..120e3).contains(&rate(traffic)));
-        assert_eq!(traffic["cgroups"]["/"]["limit"], 1_600_000);
+        assert_eq!(traffic["cgroups"]["/"]["limit_bits_per_sec"], 1_600_000);
         assert!(traffic["processes"][0]["threads"][0]["posts"].as_u64() > Some(0));
         drop(rival);
         eventually(look, |traffic| (170e3..230e3).contains(&rate(traffic)));

@@ -2,11 +2,12 @@
 //!
 //! Each real end hears the other's stored bytes, and must say its own. A reason for declining is not compared.
 
+use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 
 use hex_literal::hex;
 use proptest::prelude::*;
-use rustix::net::RecvFlags;
 
 use super::*;
 use crate::Key;
@@ -24,13 +25,16 @@ const KEYED_SERVER: &[u8] = &hex!(
     "01 2000 c9c5eb966cb919d87461e9987d6dc41b2a220a32014cb054e03b2dabceacbe86"
 );
 
-fn without_reasons(said: &[u8]) -> Vec<u8> {
-    let (magic, mut rest) = said.split_at(8);
-    let mut kept = magic.to_vec();
-    while let [kind, low, high, ..] = *rest {
-        let frame;
-        (frame, rest) = rest.split_at(3 + usize::from(u16::from_le_bytes([low, high])));
-        kept.extend(if kind == 2 { &[2, 0, 0] } else { frame });
+fn read_without_reasons(socket: &mut TcpStream, len: usize) -> Vec<u8> {
+    let mut read = |len| {
+        let mut bytes = vec![0; len];
+        socket.read_exact(&mut bytes).map(|()| bytes).unwrap()
+    };
+    let mut kept = read(8);
+    while kept.len() < len {
+        let header = read(3);
+        let body = read(u16::from_le_bytes([header[1], header[2]]).into());
+        kept.extend(if header[0] == 2 { vec![2, 0, 0] } else { [header, body].concat() });
     }
     kept
 }
@@ -40,19 +44,22 @@ fn replay(client: &[u8], server: &[u8], options: &Options, adjust: impl Fn(&mut 
     let ends =
         [(Role::Client, 0x11, 0xaa, client, server), (Role::Server, 0x22, 0xbb, server, client)];
     let [_, arrival] = ends.map(|(role, incarnation, nonce, says, hears)| {
-        let (ours, theirs) = UnixStream::pair().unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        theirs.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let ours = listener.accept().unwrap().0;
+        theirs.write_all(hears).unwrap();
+        // It all comes in one packet.
+        ours.peek(&mut [0]).and_then(|_| ours.set_nodelay(true)).unwrap();
         let mut side = Side::new(role, options, ours.into(), [incarnation; 16]);
         side.random = Box::new(move |bytes| {
             bytes.fill(nonce);
             Ok(())
         });
         adjust(&mut side);
-        rustix::io::write(&theirs, hears).unwrap();
         let now = Instant::now();
         let arrival = Handshake::new(side, now).poll(now).unwrap().unwrap();
-        let mut said = [0; 1024];
-        let len = Stream::new(theirs).try_read(&mut said, RecvFlags::empty()).unwrap();
-        assert_eq!(without_reasons(&said[..len]), says, "{role:?}");
+        assert_eq!(read_without_reasons(&mut theirs, says.len()), says, "{role:?}");
         arrival
     });
     arrival
