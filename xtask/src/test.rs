@@ -62,10 +62,12 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
         {
             let listed = std::process::Command::new(&test.path).args(["--list", which]).read()?;
             if listed.contains(": test") {
-                script += &format!("echo; echo {}\n{} {which}\n", test.name, quote(&test.path));
+                let (name, path) = (&test.name, quote(&test.path));
+                script += &format!("echo; echo {name}\n{path} {which} || failed+=' {name}'\n");
             }
         }
     }
+    script += "[ -z \"${failed-}\" ] || { echo \"tests failed in:$failed\"; exit 1; }\n";
     script += &examples(&["verbs"])?;
     script += &torture::soak_script(&["verbs"], 0, 1)?;
     if on_device {

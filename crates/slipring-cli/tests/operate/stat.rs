@@ -146,7 +146,7 @@ fn another_user_is_refused() {
         let output = Command::new(&program).args(arguments.split(' ')).uid(NOBODY).output();
         assert!(complaint(output.unwrap(), 1).contains("only its own user and root"));
     }
-    assert_eq!(report(&mut server.adm("filter show")), serde_json::json!([]));
+    assert_eq!(report(&mut server.adm("filter show"))["filter"], serde_json::json!([]));
 }
 
 #[test]
