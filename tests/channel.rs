@@ -434,7 +434,7 @@ fn forked_child_gets_an_error_and_leaves_its_parent_unharmed() {
 fn queue_pair_is_used_again_only_after_a_clean_close() {
     for rdma_cm in [false, true] {
         let config = config(Transport::Verbs)
-            .options(|options| options.verbs(|verbs| verbs.rdma_cm(rdma_cm)));
+            .options(|options| options.rails(1).verbs(|verbs| verbs.rdma_cm(rdma_cm)));
         let (address, server) = echo_server(&config, 6);
         let mut context = Context::with(&config).unwrap();
         for round in 0..6 {
@@ -462,8 +462,9 @@ fn queue_pair_is_used_again_only_after_a_clean_close() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn real_lane_is_promoted_demoted_and_cached() {
-    let config: Config =
-        config(Transport::Verbs).tuning(|tuning| tuning.idle_after(Duration::from_millis(300)));
+    let config: Config = config(Transport::Verbs)
+        .options(|options| options.rails(1))
+        .tuning(|tuning| tuning.idle_after(Duration::from_millis(300)));
     let (address, server) = echo_server(&config, 1);
     let mut context = Context::with(&config).unwrap();
     let (channel, started) = (context.connect(address).unwrap(), Instant::now());

@@ -16,9 +16,19 @@ const TURN_BYTES: usize = 64 << 10;
 struct Lane {
     waiting: VecDeque<Work>,
     depth: usize,
-    /// There is none once it has been denied.
-    peer: Option<IpAddr>,
+    /// Or why the broker has ended the queue pair.
+    peer: Result<IpAddr, Failure>,
     _shares: [Share; 2],
+}
+
+impl Lane {
+    /// Fails all that waits, and returns how much that is.
+    fn flush(&self, queue: QueueId, cause: Failure, mut report: impl FnMut(Event)) -> usize {
+        self.waiting
+            .iter()
+            .for_each(|work| report(Event::Failed { queue, token: work.token, cause }));
+        self.waiting.len()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -34,7 +44,7 @@ impl Lanes {
     pub(super) fn add(&mut self, queue: QueueId, depth: usize, peer: IpAddr, shares: [Share; 2]) {
         self.lanes.insert(
             queue,
-            Lane { waiting: VecDeque::new(), depth, peer: Some(peer), _shares: shares },
+            Lane { waiting: VecDeque::new(), depth, peer: Ok(peer), _shares: shares },
         );
     }
 
@@ -43,15 +53,19 @@ impl Lanes {
         self.line.retain(|&other| other != queue);
     }
 
-    /// Whether the tenant has this queue pair, though the broker has ended it.
-    pub(super) fn is_denied(&self, queue: QueueId) -> bool {
-        self.lanes.get(queue).is_some_and(|lane| lane.peer.is_none())
+    /// Fails for a queue pair that the tenant still has, though the broker has ended it.
+    #[inline]
+    pub(super) fn check(&self, queue: QueueId) -> Result<()> {
+        Ok(self.lanes.get(queue).map_or(Ok(()), |lane| lane.peer.map(drop))?)
     }
 
     /// Gives each queue pair whose peer is no longer permitted, once.
     pub(super) fn newly_denied(&mut self, permits: impl Fn(IpAddr) -> bool) -> Vec<QueueId> {
         let denied = |(queue, lane): (_, &mut Lane)| {
-            lane.peer.take_if(|peer| !permits(*peer)).map(|_| queue)
+            lane.peer.is_ok_and(|peer| !permits(peer)).then(|| {
+                lane.peer = Err(Failure::Denied);
+                queue
+            })
         };
         self.lanes.iter_mut().filter_map(denied).collect()
     }
@@ -89,20 +103,21 @@ impl Lanes {
                 if held { bytes == 0 } else { before < TURN_BYTES }
             });
             let works = &works[..count.count()];
-            let posted = match lane
-                .peer
-                .ok_or(Failure::Denied.into())
-                .and_then(|_| domain.post(queue, works))
-            {
-                Ok(posted) => posted,
-                Err(Error::Broken(cause)) => {
-                    lane.waiting
-                        .iter()
-                        .for_each(|work| report(Event::Failed { queue, token: work.token, cause }));
-                    lane.waiting.len()
-                }
-                Err(error) => return Err(error),
-            };
+            let posted =
+                match lane.peer.map_err(Error::from).and_then(|_| domain.post(queue, works)) {
+                    Ok(posted) => posted,
+                    // The tenant's own domain lets no such request pass.
+                    Err(error @ Error::Invalid(_)) => return Err(error),
+                    Err(Error::Broken(cause)) => lane.flush(queue, cause, &mut report),
+                    // As without a broker, what the adapter refuses ends only its queue pair.
+                    Err(_) => {
+                        let cause = Failure::InvalidRequest;
+                        lane.peer = Err(cause);
+                        domain.close(queue);
+                        report(Event::Broken { queue, cause });
+                        lane.flush(queue, cause, &mut report)
+                    }
+                };
             lane.waiting.drain(..posted);
             moved |= posted > 0;
             if posted == 0 && !held {

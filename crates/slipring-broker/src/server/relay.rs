@@ -147,8 +147,10 @@ impl<'a, A: Adapters> Relay<'a, A> {
                     work.local = local;
                     self.lanes.push(queue, work)
                 }
-                (_, RECEIVE, Some(_)) if self.lanes.is_denied(queue) => Err(Failure::Denied.into()),
-                (_, RECEIVE, Some(buffer)) => self.domain.post_receive(queue, buffer, token),
+                (_, RECEIVE, Some(buffer)) => self
+                    .lanes
+                    .check(queue)
+                    .and_then(|()| self.domain.post_receive(queue, buffer, token)),
                 (_, SHARED_RECEIVE, Some(buffer)) => self.domain.post_shared_receive(buffer, token),
                 _ => Err(Error::Invalid("a request is malformed")),
             };
