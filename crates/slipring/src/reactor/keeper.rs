@@ -5,7 +5,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
@@ -71,14 +71,17 @@ pub(super) async fn keep(Service(shard): &Service) -> io::Result<()> {
             shard.timer.set(LOOK_IN);
             continue;
         }
-        let just_fell_asleep = std::mem::take(&mut locked.state.kept);
+        locked.state.kept = false;
         if locked.context()?.usage().channels > 0 {
             continue;
         }
+        // Not from the last waking, or whoever asks for reports would keep it alive.
+        let vacant_for = locked.state.vacant_since.get_or_insert_with(Instant::now).elapsed();
+        let is_due = vacant_for >= RETIRE_AFTER;
         // Under the lock, so that it cannot replace a sooner time.
-        shard.timer.set(RETIRE_AFTER);
+        shard.timer.set(if is_due { RETIRE_AFTER } else { RETIRE_AFTER - vacant_for });
         drop(locked);
-        if !just_fell_asleep && shard.pool.retire(shard) {
+        if is_due && shard.pool.retire(shard) {
             return Ok(());
         }
     }

@@ -13,6 +13,7 @@ use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
+use std::time::Instant;
 
 use memory::MemoryWaiters;
 use slipring_channel::{Channel, Context, Event, Progress};
@@ -62,6 +63,8 @@ pub(super) struct State {
     pub(super) kept: bool,
     /// The driver has polled since the keeper last looked.
     pub(super) driven: bool,
+    /// When the keeper first found no channel, if none has come since.
+    pub(super) vacant_since: Option<Instant>,
     pub(super) pace: Pace,
     /// A task has used the context since the driver, or while that stands by the keeper, last looked.
     pub(super) used: bool,
@@ -88,6 +91,7 @@ impl Shard {
             closed: false,
             kept: false,
             driven: false,
+            vacant_since: None,
             pace: Pace::Polling,
             used: false,
             waiters: SecondaryMap::new(),
@@ -261,6 +265,7 @@ impl Locked<'_> {
     }
 
     pub(super) fn enter(&mut self, channel: Channel) {
+        self.state.vacant_since = None;
         self.state.waiters.insert(channel, Waiters::default());
     }
 
