@@ -83,19 +83,20 @@ fn a_running_sender_follows_its_rules() {
     let (host, server) = (Host::new(), Server::start(&mut Command::new(common::PROGRAM)));
     for layer in ["ring rate --slots 4", "channel rate", "stream rate"] {
         host.policy("clear --all");
-        host.policy("set / --rate 200kB/s");
+        // A channel's bytes pass 64 KiB at a time, so a look must span many such pieces.
+        host.policy("set / --rate 4MB/s");
         let perf = format!("perf {layer} --size 4k --count 1000000000 --peer {}", server.address);
         let start =
             || Running::start(host.slipring(&perf).stdout(Stdio::null()).stderr(Stdio::null()));
         let (mut sender, rival) = (start(), start());
         let look = || host.traffic(sender.0.id());
-        let traffic = eventually(look, |traffic| (80e3..120e3).contains(&rate(traffic)));
-        assert_eq!(traffic["cgroups"]["/"]["limit_bits_per_sec"], 1_600_000);
+        let traffic = eventually(look, |traffic| (1.6e6..2.4e6).contains(&rate(traffic)));
+        assert_eq!(traffic["cgroups"]["/"]["limit_bits_per_sec"], 32_000_000);
         assert!(traffic["processes"][0]["threads"][0]["posts"].as_u64() > Some(0));
         drop(rival);
-        eventually(look, |traffic| (170e3..230e3).contains(&rate(traffic)));
-        host.policy("set / --rate 2MB/s");
-        eventually(look, |traffic| (1.7e6..2.3e6).contains(&rate(traffic)));
+        eventually(look, |traffic| (3.4e6..4.6e6).contains(&rate(traffic)));
+        host.policy("set / --rate 10MB/s");
+        eventually(look, |traffic| (8.5e6..11.5e6).contains(&rate(traffic)));
         host.policy("set / --deny 127.0.0.0/8");
         eventually(|| sender.0.try_wait().unwrap().is_some(), |ended| *ended);
         assert!(complaint(host.slipring(&perf).output().unwrap(), 1).contains("the policy denied"));
