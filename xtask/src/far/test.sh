@@ -55,7 +55,7 @@ for folder in /run/near /run/far; do (
     find . \( -type d -printf '%p %n %m\n' \) -o -printf '%p %y %n %m %s %l\n' | sort >"$folder.list"
 ) done
 diff /run/near.list /run/far.list
-diff -r /run/near /run/far
+diff -r --no-dereference /run/near /run/far
 [ "$(stat -c %b /run/far/sparse)" = 8 ]
 
 # A reader that replaces each entry, and adds another, sees each old one once.
