@@ -29,7 +29,12 @@ impl Connection {
 
     #[inline]
     pub(super) fn ack_bytes(&self, hub: &Hub) -> u64 {
-        let by_lane = self.shm.as_ref().map_or(ACK_BYTES, |lane| lane.ack_bytes());
+        let by_lane = match &self.shm {
+            Some(lane) => lane.ack_bytes(),
+            // On a socket, an acknowledgement costs about as much as a message of `ACK_BYTES`.
+            None if self.paths.is_empty() => ACK_BYTES.max(hub.window_bytes() as u64 / 4),
+            None => ACK_BYTES,
+        };
         by_lane.min(hub.config.tuning.window_bytes as u64 / 4)
     }
 

@@ -2,7 +2,8 @@
 
 use super::{Connection, Route};
 use crate::hub::Hub;
-use crate::memory::{Block, Chunk};
+use crate::lane::FRAME_MESSAGE_BYTES;
+use crate::memory::{Block, CHUNK_BYTES, Chunk};
 use crate::protocol::{Draft, END, Next, Part, RECORD_HEADER, record_bytes};
 use crate::{Buffer, Error, Event, Result, View};
 
@@ -27,6 +28,13 @@ impl Connection {
     fn block(&mut self) -> Result<()> {
         self.marks.wants_room = true;
         Err(Error::WouldBlock)
+    }
+
+    /// A socket costs most for each call. On other lanes both ends copy at once if messages are short, and each copy
+    /// stays in the cache.
+    pub(crate) fn chunk_bytes(&self) -> usize {
+        let best = if self.route == Route::Socket { FRAME_MESSAGE_BYTES } else { CHUNK_BYTES };
+        best.min(self.max_message_bytes)
     }
 
     /// Whether to hold back a message that would wait in the context's cache.

@@ -18,6 +18,8 @@ use crate::{Error, Result, control};
 const TURNS_PER_CHORE: u32 = 32;
 /// How long an acknowledgement waits for a message to ride on.
 const ACK_DELAY: Duration = Duration::from_micros(20);
+/// The same where there are only sockets, on which sending one takes about as long as that.
+const SOCKET_ACK_DELAY: Duration = Duration::from_micros(500);
 /// How often a busy context asks its epoll set: when some channel can be heard only there, and
 /// otherwise. The first costs about 1%. With nothing else to do, it asks at every chore.
 const LOOK_EAGERLY: Duration = Duration::from_micros(50);
@@ -182,8 +184,8 @@ impl Core {
         if hub.now >= clock.looked_at + interval || timer_due || clock.is_virtual() {
             (clock.look, clock.looked_at) = (true, hub.now);
         }
-        if !hub.owing.is_empty() && hub.now >= *clock.owed_since.get_or_insert(hub.now) + ACK_DELAY
-        {
+        let delay = if polled == 0 { SOCKET_ACK_DELAY } else { ACK_DELAY };
+        if !hub.owing.is_empty() && hub.now >= *clock.owed_since.get_or_insert(hub.now) + delay {
             self.pay_acks();
         }
     }

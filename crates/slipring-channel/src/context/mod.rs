@@ -287,6 +287,12 @@ impl Context {
         self.connection(channel)?.progress()
     }
 
+    /// The length of message in which a stream of bytes now moves fastest.
+    #[doc(hidden)]
+    pub fn chunk_bytes(&self, channel: Channel) -> Result<usize> {
+        self.connection(channel).map(Connection::chunk_bytes)
+    }
+
     /// The state of a channel.
     pub fn status(&self, channel: Channel) -> Result<Status> {
         self.connection(channel).map(|connection| connection.status(&self.core().hub))

@@ -14,5 +14,5 @@ pub(crate) use making::{Making, RETRY, TOO_SLOW};
 pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};
 pub(crate) use rdma::{Cargo, Load, RdmaLane, Sink};
 pub(crate) use shm::ShmLane;
-pub(crate) use socket::{SocketLane, Wire};
+pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, Wire};
 pub(crate) use tcp_info::unanswered_for;

@@ -7,11 +7,16 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use crate::View;
 use crate::protocol::frame::{COMPANION, DATA, Decoder, Frame};
-use crate::protocol::{Outbox, Part};
+use crate::protocol::{Outbox, Part, record_bytes};
 
 /// Data is gathered up to this much for one system call.
 const WRITE_BYTES: usize = 128 << 10;
+/// A piece this long is worth a system call of its own, which saves copying it.
+const LONG_BYTES: usize = 32 << 10;
+/// The longest message that goes in one frame. Control frames wait behind it.
+pub(crate) const FRAME_MESSAGE_BYTES: usize = 256 << 10;
 
 /// The half of a socket that writes. The housekeeper shares it, to send heartbeats.
 #[derive(Debug)]
@@ -54,6 +59,16 @@ impl Wire {
             unsent.before += len as u64;
         }
         unsent.before >= end
+    }
+
+    /// Adds `bytes` to what waits, but copies only those that the socket has no room for.
+    fn write_long(&self, unsent: &mut Unsent, bytes: View<'_>) {
+        let len = bytes.send_behind(&unsent.bytes, self.fd.as_fd()).unwrap_or(0);
+        let own = len.saturating_sub(unsent.bytes.len());
+        unsent.bytes.drain(..len - own);
+        unsent.before += len as u64;
+        let rest = bytes.get(own, bytes.len() - own);
+        rest.expect("a socket takes no more than it is given").append_to(&mut unsent.bytes);
     }
 
     /// Whether the peer could still be reading.
@@ -141,10 +156,15 @@ impl SocketLane {
             while let Some(outbox) = data.as_mut().filter(|_| !is_full(&unsent))
                 && let Some(piece) = outbox.peek()
             {
-                let part = Part { len: piece.part.len.min(WRITE_BYTES), ..piece.part };
-                unsent.bytes.extend(part.to_bytes(DATA | self.tag()));
-                piece.block.view(piece.offset, part.len).append_to(&mut unsent.bytes);
-                outbox.advance(part.len);
+                let len = piece.part.len.min(record_bytes(FRAME_MESSAGE_BYTES));
+                unsent.bytes.extend(Part { len, ..piece.part }.to_bytes(DATA | self.tag()));
+                let bytes = piece.block.view(piece.offset, len);
+                if len >= LONG_BYTES {
+                    self.wire.write_long(&mut unsent, bytes);
+                } else {
+                    bytes.append_to(&mut unsent.bytes);
+                }
+                outbox.advance(len);
             }
             if unsent.end() == start {
                 return;

@@ -15,6 +15,7 @@ mod memfd;
 #[forbid(unsafe_code)]
 mod ordering;
 mod raw;
+mod socket;
 mod view;
 
 use std::os::fd::{AsFd, OwnedFd};

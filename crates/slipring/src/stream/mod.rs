@@ -23,7 +23,7 @@ use crate::reactor::Endpoint;
 use crate::remote::{Peer, WeakPeer};
 use crate::{Builder, MessageReceiver, MessageSender, PathStatus, Transport, messages};
 
-/// The most that one write takes. Both ends then copy at once, and each copy stays in the cache.
+/// A write of up to this much is taken whole. For a longer one, the channel says how much to take.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 
 /// What carries one direction: a channel, or half of a plain socket.

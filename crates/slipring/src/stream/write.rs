@@ -58,11 +58,13 @@ impl AsyncWrite for OwnedWriteHalf {
             Carrier::Plain(socket) => return Pin::new(socket).poll_write_vectored(cx, slices),
             Carrier::Channel(endpoint) => endpoint,
         };
-        let len = slices.iter().fold(0, |len, slice| CHUNK_BYTES.min(len + slice.len()));
-        if len == 0 {
+        let offered = slices.iter().fold(0, |len: usize, slice| len.saturating_add(slice.len()));
+        if offered == 0 {
             return Poll::Ready(Ok(0));
         }
         endpoint.poll(cx, (Side::Writer, &mut this.luck), |context, channel| {
+            let most = if offered > CHUNK_BYTES { context.chunk_bytes(channel)? } else { offered };
+            let len = offered.min(most.max(CHUNK_BYTES));
             let mut slot = context.try_reserve(channel, len)?;
             let mut filled = 0;
             for slice in slices {
