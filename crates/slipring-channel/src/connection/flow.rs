@@ -32,7 +32,7 @@ impl Connection {
         let by_lane = match &self.shm {
             Some(lane) => lane.ack_bytes(),
             // On a socket, an acknowledgement costs about as much as a message of `ACK_BYTES`.
-            None if self.paths.is_empty() => ACK_BYTES.max(hub.window_bytes() as u64 / 4),
+            None if self.paths.is_empty() => ACK_BYTES.max(self.inbox.told().window() / 4),
             None => ACK_BYTES,
         };
         by_lane.min(hub.config.tuning.window_bytes as u64 / 4)

@@ -32,9 +32,12 @@ impl Connection {
 
     /// A socket costs most for each call. On other lanes both ends copy at once if messages are short, and each copy
     /// stays in the cache.
-    pub(crate) fn chunk_bytes(&self) -> usize {
-        let best = if self.route == Route::Socket { FRAME_MESSAGE_BYTES } else { CHUNK_BYTES };
-        best.min(self.max_message_bytes)
+    pub(crate) fn chunk_bytes(&self, hub: &Hub) -> usize {
+        let long = self.route == Route::Socket && !hub.budget.is_spent();
+        // Several must fit in the window, or each would wait for the one before.
+        let quarter = if long { self.outbox.acks().window() / 4 } else { 0 };
+        (quarter.clamp(CHUNK_BYTES as u64, FRAME_MESSAGE_BYTES as u64) as usize)
+            .min(self.max_message_bytes)
     }
 
     /// Whether to hold back a message that would wait in the context's cache.

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use super::{Connection, Route};
 use crate::host::{Dial, Guest};
 use crate::hub::{Errand, Hub, Source};
-use crate::lane::{ShmLane, SocketLane, unanswered_for};
+use crate::lane::{FRAME_MESSAGE_BYTES, ShmLane, SocketLane, unanswered_for};
 use crate::protocol::frame::{self, Frame, Introduction, Welcome};
 use crate::protocol::{Acks, Backoff};
 use crate::{Channel, Error, Result};
@@ -22,7 +22,7 @@ use crate::{Channel, Error, Result};
 /// Short, since a load balancer may send many tries to the wrong backend.
 const REDIAL: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
 /// More than an honest peer can make us queue, by reading nothing and asking for answers.
-const MAX_UNSENT_BYTES: usize = 1 << 20;
+const MAX_UNSENT_BYTES: usize = 4 * FRAME_MESSAGE_BYTES;
 /// Reads in one go, so that one peer cannot keep the context.
 const MAX_READS: usize = 16;
 

@@ -19,7 +19,7 @@ const TURNS_PER_CHORE: u32 = 32;
 /// How long an acknowledgement waits for a message to ride on.
 const ACK_DELAY: Duration = Duration::from_micros(20);
 /// The same where there are only sockets, on which sending one takes about as long as that.
-const SOCKET_ACK_DELAY: Duration = Duration::from_micros(500);
+const SOCKET_ACK_DELAY: Duration = Duration::from_micros(100);
 /// How often a busy context asks its epoll set: when some channel can be heard only there, and
 /// otherwise. The first costs about 1%. With nothing else to do, it asks at every chore.
 const LOOK_EAGERLY: Duration = Duration::from_micros(50);

@@ -290,7 +290,7 @@ impl Context {
     /// The length of message in which a stream of bytes now moves fastest.
     #[doc(hidden)]
     pub fn chunk_bytes(&self, channel: Channel) -> Result<usize> {
-        self.connection(channel).map(Connection::chunk_bytes)
+        self.connection(channel).map(|connection| connection.chunk_bytes(&self.core().hub))
     }
 
     /// The state of a channel.

@@ -358,6 +358,11 @@ impl Inbox {
         if self.untold { u64::MAX } else { behind }
     }
 
+    #[inline]
+    pub(crate) fn told(&self) -> Acks {
+        self.told
+    }
+
     pub(crate) fn repeat_acks(&mut self) {
         self.untold = true;
     }

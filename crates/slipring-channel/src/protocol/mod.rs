@@ -81,6 +81,14 @@ pub(crate) struct Acks {
     pub(crate) limit: U64,
 }
 
+impl Acks {
+    /// How far ahead of its reading the receiver lets the sender run.
+    #[inline]
+    pub(crate) fn window(self) -> u64 {
+        self.limit.get().saturating_sub(self.released.get())
+    }
+}
+
 /// Bytes of one segment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Part {

@@ -35,6 +35,7 @@ use super::wire::{HEADER, LaneId, Message, PIECE_BYTES};
 use crate::connection::{AdapterUse, Connection};
 use crate::hub::Hub;
 use crate::lane::RailId;
+use crate::protocol::FRAGMENT_BYTES;
 use crate::{Channel, Error, Result, Slot, View};
 
 /// How often stuck queue pairs and dropped pools are looked for.
@@ -188,6 +189,10 @@ impl Link {
             }
             slot.commit();
             self.desk.pop_note();
+            // A peer that sleeps must be woken now, to copy this out while we copy the next in.
+            if len > FRAGMENT_BYTES {
+                companion.service(hub);
+            }
         }
         Ok(())
     }
