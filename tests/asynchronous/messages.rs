@@ -140,7 +140,7 @@ fn bad_setting_is_named_and_a_wrong_key_is_refused() {
             (Builder::new().memory_budget(1), "memory_budget is 1"),
             (Builder::new().max_message_bytes(9), "max_message_bytes is 9"),
             (Builder::new().peer_timeout(Default::default()), "peer_timeout is 0ns"),
-            (Builder::new().connect_timeout(Default::default()), "timeout is 0ns"),
+            (Builder::new().connect_timeout(Default::default()), "connect_timeout is 0ns"),
         ] {
             let error = builder.bind("127.0.0.1:0").await.unwrap_err();
             assert!(

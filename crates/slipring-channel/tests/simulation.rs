@@ -11,7 +11,7 @@ use std::time::Duration;
 use common::{MILLISECOND, Place, SECOND, World};
 use slipring_channel::policy::{Batch, Policy, Verdict};
 use slipring_channel::sim::{Fault, Profile, Switch};
-use slipring_channel::{Config, Error, Transport};
+use slipring_channel::{Config, Error, Transport, Usage};
 
 /// How much happens in one schedule.
 #[derive(Clone, Copy)]
@@ -24,6 +24,8 @@ struct Length {
     longest_messages: [usize; 4],
     /// The most time that passes at once while all wait.
     stride: Duration,
+    /// How long a peer waits. The faults end sooner.
+    patience: Duration,
 }
 
 const LONG: Length = Length {
@@ -33,6 +35,7 @@ const LONG: Length = Length {
     most_in_a_burst: 60,
     longest_messages: [100, 5000, 70_000, 400_000],
     stride: Duration::from_millis(50),
+    patience: Duration::from_secs(40),
 };
 
 /// Its faults strike a young channel, and many more of these fit into a minute.
@@ -43,6 +46,7 @@ const SHORT: Length = Length {
     most_in_a_burst: 9,
     longest_messages: [100, 5000, 20_000, 70_000],
     stride: SECOND,
+    patience: Duration::from_secs(10),
 };
 
 struct Run {
@@ -53,6 +57,8 @@ struct Run {
     /// The most that one direction may hold at one end.
     bound: u64,
     budget: usize,
+    /// Some queue pair may have hung.
+    hung: bool,
 }
 
 /// A policy that holds a third of all batches for a moment.
@@ -111,14 +117,17 @@ impl Run {
                 .tuning(|tuning| {
                     tuning.window_bytes(window).max_outstanding(cap).idle_after(100 * MILLISECOND)
                 })
-                .tuning(|tuning| tuning.peer_timeout(40 * SECOND).resume_timeout(40 * SECOND));
+                .tuning(|tuning| {
+                    tuning.peer_timeout(length.patience).resume_timeout(length.patience)
+                });
             world.start(adapters, &config);
         }
         world.set_longest(longest);
         let count = length.processes;
         let connect = |index| world.connect(index % count, (index + 1 + index / count) % count);
         let channels = (0..length.channels).map(connect).collect();
-        Self { world, length, channels, best, bound: (window + longest + 32) as u64, budget }
+        let bound = (window + longest + 32) as u64;
+        Self { world, length, channels, best, bound, budget, hung: false }
     }
 
     fn places(&self) -> impl Iterator<Item = Place> + use<> {
@@ -142,9 +151,12 @@ impl Run {
             4 => inject(random.choice([Fault::FailMidWrite, Fault::ReadEndsEarly]).unwrap()),
             5 | 18 => inject(Fault::FailAfterDelivery),
             6 => inject(Fault::FullAfter(random.usize(..3))),
-            7 | 19 => inject(
-                random.choice([Fault::QueuePairsFatal, Fault::DeviceFatal, Fault::Hang]).unwrap(),
-            ),
+            7 | 19 => {
+                let faults = [Fault::QueuePairsFatal, Fault::DeviceFatal, Fault::Hang];
+                let fault = random.choice(faults).unwrap();
+                self.hung |= fault == Fault::Hang;
+                inject(fault);
+            }
             8 | 9 => simulation.cut_socket(),
             10 => program.process.isolate(random.u8(..3) == 0),
             11 | 12 => _ = program.call().hold_on_tcp(channel, random.u8(..3) == 0),
@@ -202,7 +214,7 @@ impl Run {
         }
         self.world.simulation.network().set_switch(Switch::default());
         self.world.stride = self.length.stride;
-        // Arranged faults and hung queue pairs show only under traffic, so it takes a round with none.
+        // Arranged faults show only under traffic, so it takes a round with none.
         for _ in 0..20 {
             let moves = |run: &Self| {
                 run.places()
@@ -213,6 +225,10 @@ impl Run {
             let (before, places, best) =
                 (moves(self), Vec::from_iter(self.places()), Some(self.best));
             self.deliver(self.length.most_in_a_burst * 2 / 3, 60 * SECOND);
+            // Traffic can go round a hung queue pair, which then lasts until its probe times out.
+            if std::mem::take(&mut self.hung) {
+                self.world.run_for(self.length.patience + 12 * SECOND);
+            }
             self.world.run_until(60 * SECOND, |world| {
                 places.iter().all(|&place| world.status(place).transport == best)
             });
@@ -239,32 +255,25 @@ impl Run {
         self.world.run_until(60 * SECOND, |world| {
             self.channels.iter().all(|ends| world.end(ends[1]).finished)
         });
-        for (program, channel) in self.places() {
+        let mut open = Vec::from_iter(self.places());
+        open.retain(|&(program, channel)| {
             let closed = self.world.programs[program].call().try_close(channel);
-            assert!(
-                closed.is_ok()
-                    || closed.is_err_and(|close| matches!(close.error, Error::WouldBlock))
-            );
+            closed.is_err_and(|close| {
+                assert!(matches!(close.error, Error::WouldBlock), "{close:?}");
+                true
+            })
+        });
+        self.world.run_until(20 * SECOND, |world| open.iter().all(|&end| world.end(end).closed));
+        for (program, channel) in open {
+            self.world.programs[program].call().try_close(channel).unwrap();
         }
-        self.world.run_for(20 * SECOND);
-        for (program, channel) in self.places() {
-            let closed = self.world.programs[program].call().try_close(channel);
-            assert!(
-                closed.is_ok()
-                    || closed.is_err_and(|close| matches!(close.error, Error::NoChannel))
-            );
-        }
-        self.world.run_for(15 * SECOND);
-        for usage in self.world.programs.iter().map(|program| program.context.usage()) {
-            let held = [
-                usage.channels,
-                usage.queue_pairs,
-                usage.cache_bytes,
-                usage.locked_bytes,
-                usage.outstanding,
-            ];
-            assert_eq!(held, [0; 5], "{usage:?}");
-        }
+        self.world.run_until(30 * SECOND, |world| {
+            world.programs.iter().map(|program| program.context.usage()).all(|usage| {
+                let Usage { channels, queue_pairs, cache_bytes, locked_bytes, outstanding, .. } =
+                    usage;
+                [channels, queue_pairs, cache_bytes, locked_bytes, outstanding] == [0; 5]
+            })
+        });
         let network = self.world.simulation.network();
         assert_eq!((network.census().queue_pairs, network.locked_memory()), (0, 0));
         self.world.assert_lawful();

@@ -208,7 +208,7 @@ impl Options {
         self.key.is_some()
     }
 
-    /// The time that [`timeout`](Self::timeout) set.
+    /// The time that [`connect_timeout`](Self::connect_timeout) set.
     #[doc(hidden)]
     pub fn time_limit(&self) -> Duration {
         self.timeout
@@ -222,7 +222,7 @@ impl Options {
         Error::check_range("queue_pairs", self.queue_pairs, WIDTHS)?;
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.timeout) {
             let value = format_args!("{:?}", self.timeout);
-            return Err(Error::setting("timeout", value, "from 1 ms to 1 hour").into());
+            return Err(Error::setting("connect_timeout", value, "from 1 ms to 1 hour").into());
         }
         self.verbs.check()?;
         // This also reads the rules, so that no poll loop has to.

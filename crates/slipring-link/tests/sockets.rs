@@ -180,7 +180,7 @@ fn bad_option_is_refused_with_its_name_value_and_range() {
     );
     assert_eq!(
         error(plain().connect_timeout(Duration::ZERO)).to_string(),
-        "timeout is 0ns, but must be from 1 ms to 1 hour"
+        "connect_timeout is 0ns, but must be from 1 ms to 1 hour"
     );
     assert_eq!(
         error(plain().verbs(|verbs| verbs.service_level(16))).to_string(),

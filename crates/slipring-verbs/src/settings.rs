@@ -63,6 +63,10 @@ impl Settings {
                 Error::check_range(name, *field, range)?;
             }
         }
+        if let Some(text) = get("SLIPRING_MAX_MTU") {
+            settings.max_mtu_bytes = parse("SLIPRING_MAX_MTU", &text, MTUS)?;
+            check_mtu("SLIPRING_MAX_MTU", settings.max_mtu_bytes)?;
+        }
         let flag = |name| get(name).map(|text| parse(name, &text, "true or false")).transpose();
         settings.ordered_placement = flag("SLIPRING_ORDERED_PLACEMENT")?;
         settings.rdma_cm = flag("SLIPRING_RDMA_CM")?.unwrap_or(false);
@@ -111,6 +115,7 @@ impl Settings {
     }
 
     /// Caps the MTU, for a switch that allows less than the ports do. rdma_cm picks its own.
+    /// `SLIPRING_MAX_MTU`.
     pub fn max_mtu_bytes(self, max_mtu_bytes: u16) -> Self {
         Self { max_mtu_bytes, ..self }
     }
@@ -164,12 +169,16 @@ impl Settings {
     pub fn check(&self) -> Result<()> {
         Error::check_range("service_level", self.service_level, 0..=15)?;
         Error::check_range("retry_timeout", self.retry_timeout, 1..=31)?;
-        if ![256, 512, 1024, 2048, 4096].contains(&self.max_mtu_bytes) {
-            let allowed = "a power of two from 256 to 4096";
-            return Err(Error::setting("max_mtu_bytes", self.max_mtu_bytes, allowed));
-        }
+        check_mtu("max_mtu_bytes", self.max_mtu_bytes)?;
         self.ports().map(drop)
     }
+}
+
+const MTUS: &str = "a power of two from 256 to 4096";
+
+fn check_mtu(name: &'static str, bytes: u16) -> Result<()> {
+    let known = bytes.is_power_of_two() && (256..=4096).contains(&bytes);
+    known.then_some(()).ok_or_else(|| Error::setting(name, bytes, MTUS))
 }
 
 fn parse<T: FromStr>(name: &'static str, text: &str, allowed: &str) -> Result<T> {
@@ -213,6 +222,8 @@ mod tests {
             error("SLIPRING_TRAFFIC_CLASS", "high"),
             "SLIPRING_TRAFFIC_CLASS is \"high\", but must be from 0 to 255"
         );
+        assert!(error("SLIPRING_MAX_MTU", "1500").starts_with("SLIPRING_MAX_MTU is 1500"));
+        assert_eq!(with("SLIPRING_MAX_MTU", "1024").unwrap().max_mtu_bytes, 1024);
         assert!(error("SLIPRING_GID", "mlx5_0=").starts_with("SLIPRING_GID is \"\""));
     }
 }

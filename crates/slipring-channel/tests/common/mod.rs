@@ -266,7 +266,8 @@ impl World {
             };
         }
         self.idle_steps = if moved { 0 } else { self.idle_steps + 1 };
-        let pause = Duration::from_nanos(250 << (2 * self.idle_steps).min(20));
+        let growth = if self.stride >= SECOND { 6 } else { 2 };
+        let pause = Duration::from_nanos(250 << (growth * self.idle_steps.min(10)).min(22));
         self.simulation.advance(pause.min(self.stride));
     }
 
