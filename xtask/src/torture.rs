@@ -97,6 +97,7 @@ pub(crate) fn soak(seconds: u64, seed: Option<u64>, on_device: bool) -> Result<(
 pub(crate) fn memcheck() -> Result<()> {
     // It cannot see what an adapter or a peer writes, so it would take all that for uninitialized.
     const VALGRIND: &str = "valgrind --quiet --error-exitcode=99 --fair-sched=yes \
+        --suppressions=xtask/src/valgrind.supp \
         --undef-value-errors=no --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
     packages::require(&["valgrind"])?;
     let programs = test::programs()?;

@@ -203,6 +203,27 @@ impl Run {
         }
     }
 
+    /// It grows with each fault that strikes.
+    fn upsets(&self) -> u64 {
+        let statuses = self.places().map(|place| self.world.status(place));
+        statuses.map(|status| status.moves + status.resent_bytes).sum()
+    }
+
+    /// Sends with too little time for timers to rescue more than a few stalls. Only an arranged fault that has been
+    /// waiting for such a message excuses a delay.
+    fn is_prompt(&mut self) -> bool {
+        let (before, deadline) = (self.upsets(), self.world.now() + 500 * MILLISECOND);
+        let count = self.length.most_in_a_burst * 5 / 3;
+        let done = |world: &World| self.channels.iter().all(|&ends| world.has_delivered(ends));
+        self.world.stride = MILLISECOND / 10;
+        self.places().for_each(|place| self.world.send(place, count));
+        self.world.run_until(SECOND, |world| done(world) || world.now() >= deadline);
+        self.world.stride = self.length.stride;
+        self.check_memory();
+        assert!(done(&self.world) || self.upsets() > before, "stalled:\n{}", self.world.describe());
+        done(&self.world)
+    }
+
     fn heal(&mut self) {
         for (program, channel) in self.places() {
             let program = &mut self.world.programs[program];
@@ -216,14 +237,8 @@ impl Run {
         self.world.stride = self.length.stride;
         // Arranged faults show only under traffic, so it takes a round with none.
         for _ in 0..20 {
-            let moves = |run: &Self| {
-                run.places()
-                    .map(|place| run.world.status(place))
-                    .map(|status| status.moves + status.resent_bytes)
-                    .sum::<u64>()
-            };
             let (before, places, best) =
-                (moves(self), Vec::from_iter(self.places()), Some(self.best));
+                (self.upsets(), Vec::from_iter(self.places()), Some(self.best));
             self.deliver(self.length.most_in_a_burst * 2 / 3, 60 * SECOND);
             // Traffic can go round a hung queue pair, which then lasts until its probe times out.
             if std::mem::take(&mut self.hung) {
@@ -233,7 +248,7 @@ impl Run {
                 places.iter().all(|&place| world.status(place).transport == best)
             });
             self.world.run_for(SECOND);
-            if moves(self) == before {
+            if self.upsets() == before && self.is_prompt() {
                 return;
             }
         }
@@ -285,10 +300,6 @@ fn run(seed: u64, length: Length) -> String {
     let mut run = Run::new(seed, length);
     run.suffer();
     run.heal();
-    // This leaves too little time for timers to rescue more than a few stalls.
-    run.world.stride = MILLISECOND / 10;
-    run.deliver(length.most_in_a_burst * 5 / 3, 500 * MILLISECOND);
-    run.world.stride = length.stride;
     let summary = format!("{:?} {}", run.world.now(), run.world.describe());
     run.close();
     summary

@@ -89,7 +89,7 @@ fn memory_and_thread_are_bound_to_a_node() {
     numa::pin_to_node(0).unwrap();
     let memory = Memory::placed(4096, Placement { numa_node: Some(0), ..HUGE }).unwrap();
     let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
-    let start = format!("{:x} ", memory.pointer_to(0, 0).addr());
+    let start = format!("{:08x} ", memory.pointer_to(0, 0).addr());
     let line = maps.lines().find(|line| line.starts_with(&start)).unwrap();
     assert!(line.contains("N0=1") && !line.contains("default"), "{line}");
 }
@@ -101,12 +101,10 @@ fn guarded_memory_lies_between_pages_that_cannot_be_touched() {
         memory.write(len - 1, &[1]);
         let (start, maps) =
             (memory.pointer_to(0, 0).addr(), std::fs::read_to_string("/proc/self/maps").unwrap());
-        assert!(maps.contains(&format!("-{start:x} ---p")), "nothing guards the start");
-        assert!(
-            maps.lines()
-                .any(|line| line.starts_with(&format!("{:x}-", start + len))
-                    && line.contains("---p"))
-        );
+        assert!(maps.contains(&format!("-{start:08x} ---p")), "nothing guards the start");
+        assert!(maps.lines().any(
+            |line| line.starts_with(&format!("{:08x}-", start + len)) && line.contains("---p")
+        ));
     }
 }
 
