@@ -19,9 +19,8 @@ async fn main() -> std::io::Result<()> {
 "#;
 
 pub(crate) fn run() -> Result<()> {
-    cargo("deny --workspace --all-features check licenses sources")
-        .run()
-        .context("this needs `cargo install --locked cargo-deny`")?;
+    cargo("deny --version").read().context("this needs `cargo install --locked cargo-deny`")?;
+    cargo("deny --workspace --all-features check licenses sources").run()?;
     let crates = fs::read_dir(root().join("crates"))?
         .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
         .collect::<Result<Vec<_>>>()?;
