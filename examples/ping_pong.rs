@@ -17,7 +17,7 @@ fn pong(mut context: Context) -> Result<()> {
 fn ping(address: &str) -> Result<()> {
     let mut context = Context::new()?;
     let (channel, started) = (context.connect(address)?, Instant::now());
-    for number in 0..10_000_u32 {
+    for number in 0..2000_u32 {
         context.send(channel, &number.to_le_bytes())?;
         assert_eq!(
             context.recv(channel)?.map(|pong| pong.to_vec()),

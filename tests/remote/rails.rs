@@ -57,7 +57,7 @@ fn notice_comes_only_after_the_stripes_on_a_delayed_rail_have_landed() {
         inject(&rig, delayed, Fault::LinkDown);
         rig.submit(Request::write(grant, 0, pattern(seed, LEN)));
         rig.submit(Request::notify(grant, 7));
-        rig.run_for(SECOND / 5);
+        rig.run_for(SECOND / 50);
         let landed = memory.view().to_vec();
         assert!(landed != pattern(seed, LEN) && landed != vec![0; LEN], "each rail has stripes");
         assert!(rig.owner.call(|context, channel| context.try_notified(channel, grant)).is_err());

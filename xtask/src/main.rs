@@ -105,11 +105,6 @@ fn slipring() -> Result<PathBuf> {
     )
 }
 
-/// Runs a script in guests that have `slipring` on their path.
-fn run_with_slipring(guests: Guests, script: &str) -> Result<()> {
-    guests.run(&format!("PATH={}:$PATH\n{script}", quote(slipring()?.with_file_name(""))))
-}
-
 /// Runs `program`, which is tests/two_rails.rs, between two guests.
 fn two_rails(program: &str, arguments: &str, seconds: u32) -> Result<()> {
     let script =
@@ -154,15 +149,16 @@ fn main() -> ExitCode {
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Vm(VmTask::Test) => test::with_rdma(false),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),
-        Task::Vm(VmTask::Run { guests, command }) => match &command[..] {
-            [script] => run_with_slipring(guests, script),
-            words => {
-                run_with_slipring(guests, &words.iter().map(quote).collect::<Vec<_>>().join(" "))
-            }
-        },
+        Task::Vm(VmTask::Run { guests, command }) => {
+            let script = match &command[..] {
+                [script] => script.clone(),
+                words => Vec::from_iter(words.iter().map(quote)).join(" "),
+            };
+            slipring().and_then(|program| guests.run_with(&program, &script))
+        }
         Task::Vm(VmTask::Far) => far::test(),
         Task::Vm(VmTask::Policy) => policy::test_script()
-            .and_then(|script| run_with_slipring(Guests { count: 1, seconds: 600 }, &script)),
+            .and_then(|script| test::in_guests(Guests { count: 1, seconds: 600 }, &script)),
         Task::Paging(arguments) => far::paging::run(arguments),
         Task::Bindgen => bindgen(),
         Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),

@@ -64,6 +64,7 @@ pub(crate) fn cargo(arguments: &str) -> Command {
     if libclang.exists() && std::env::var_os("LIBCLANG_PATH").is_none() {
         cargo.env("LIBCLANG_PATH", libclang);
     }
+    cargo.env("CMAKE", root().join("xtask/src/configure_only.sh"));
     cargo
 }
 

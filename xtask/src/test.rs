@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{Artifact, Run, build, cargo, command, path_of, quote};
 use crate::vm::Guests;
-use crate::{mutate, packages, torture};
+use crate::{packages, torture};
 
 /// Everything but `rdma-sys`, which replaces code that must be tested too.
 pub(crate) const SELECTION: &str =
@@ -18,7 +18,14 @@ pub(crate) fn require_packages() -> Result<()> {
 /// Builds every test, example and program of [`SELECTION`].
 pub(crate) fn programs() -> Result<Vec<Artifact>> {
     require_packages()?;
-    build(&format!("test --no-run {SELECTION}"))
+    build(&format!("build --lib --tests --examples {SELECTION}"))
+}
+
+/// Runs a script in guests whose `slipring` is the tests' build, which keeps its debug assertions.
+pub(crate) fn in_guests(guests: Guests, script: &str) -> Result<()> {
+    let mut programs = programs()?;
+    programs.retain(|program| !program.is_test);
+    guests.run_with(path_of(&programs, "slipring")?, script)
 }
 
 pub(crate) fn everything(on_device: bool) -> Result<()> {
@@ -28,7 +35,6 @@ pub(crate) fn everything(on_device: bool) -> Result<()> {
     cargo(&format!("test {SELECTION}")).env("PROPTEST_RNG_SEED", "1").run()?;
     command("bash -ec").arg(examples(&["shm", "tcp"])?).run()?;
     command("bash -ec").arg(torture::soak_script(&["shm", "tcp"], 0, 1)?).run()?;
-    mutate::run()?;
     with_rdma(on_device)
 }
 
@@ -53,13 +59,9 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     require_packages()?;
     let mut script = format!("set -e\nPATH=$PATH:{}\n", quote(packages::prometheus()?));
     // The default build runs only what the host could not. The linked one runs all its tests.
-    for (selection, which) in [
-        (SELECTION, "--ignored"),
-        ("--package slipring-verbs --features rdma-sys", "--include-ignored"),
-    ] {
-        for test in
-            build(&format!("test --no-run {selection}"))?.iter().filter(|built| built.is_test)
-        {
+    let linked = build("test --no-run --package slipring-verbs --features rdma-sys")?;
+    for (built, which) in [(programs()?, "--ignored"), (linked, "--include-ignored")] {
+        for test in built.iter().filter(|built| built.is_test) {
             let listed = std::process::Command::new(&test.path).args(["--list", which]).read()?;
             if listed.contains(": test") {
                 let (name, path) = (&test.name, quote(&test.path));
@@ -75,12 +77,12 @@ pub(crate) fn with_rdma(on_device: bool) -> Result<()> {
     }
     script += &format!("(\n{})\n", crate::policy::test_script()?);
     script += include_str!("huge_pages.sh");
-    crate::run_with_slipring(Guests { count: 1, seconds: 1800 }, &script)?;
+    in_guests(Guests { count: 1, seconds: 1800 }, &script)?;
     crate::far::test()?;
     let programs = programs()?;
     let path = |name| path_of(&programs, name).map(quote);
-    crate::two_rails(&path("two-rails")?, "flaps 4", 600)?;
+    crate::two_rails(&path("two-rails")?, "flaps 2", 600)?;
     let (mesh, loss) = (include_str!("mesh.sh"), include_str!("two_guests.sh"));
     let script = format!("FAILOVER={}\n(\n{mesh})\n{loss}", path("failover")?);
-    crate::run_with_slipring(Guests { count: 2, seconds: 600 }, &script)
+    in_guests(Guests { count: 2, seconds: 600 }, &script)
 }

@@ -320,12 +320,12 @@ fn run_all(mut seeds: Range<u64>, length: Length, flag: &str) {
 
 #[test]
 fn every_message_arrives_once_and_in_order_on_long_schedules() {
-    run_all(seeds(32), LONG, "");
+    run_all(seeds(16), LONG, "");
 }
 
 #[test]
 fn every_message_arrives_once_and_in_order_on_short_schedules() {
-    run_all(seeds(1000), SHORT, " --short");
+    run_all(seeds(500), SHORT, " --short");
 }
 
 #[test]

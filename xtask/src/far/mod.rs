@@ -8,17 +8,17 @@ use crate::packages;
 use crate::shell::quote;
 use crate::vm::Guests;
 
+const GUEST: Guests = Guests { count: 1, seconds: 1200 };
+
 pub(crate) fn test() -> Result<()> {
-    run(include_str!("test.sh"))
+    crate::test::in_guests(GUEST, &script(include_str!("test.sh"))?)
 }
 
 pub(crate) fn bench() -> Result<()> {
-    run(include_str!("bench.sh"))
+    GUEST.run_with(&crate::slipring()?, &script(include_str!("bench.sh"))?)
 }
 
-fn run(script: &str) -> Result<()> {
+fn script(body: &str) -> Result<String> {
     packages::require(&[packages::FAR])?;
-    let script =
-        format!("XTASK={}\n{}{script}", quote(std::env::current_exe()?), include_str!("common.sh"));
-    crate::run_with_slipring(Guests { count: 1, seconds: 1200 }, &script)
+    Ok(format!("XTASK={}\n{}{body}", quote(std::env::current_exe()?), include_str!("common.sh")))
 }

@@ -2,16 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use anyhow::{Context, Result};
 
-use crate::packages;
+use super::archive;
 use crate::shell::{Run, command};
-
-/// Packages that lead to a kernel, the best Soft-RoCE first.
-const CANDIDATES: [&str; 3] =
-    ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
 const MODULES: [&str; 11] = [
     "virtio_pci",
@@ -51,34 +46,10 @@ impl Kernel {
     }
 }
 
-/// The packages that hold the image and modules which `package` stands for.
-fn parts_of(package: &str) -> Vec<String> {
-    let output =
-        command("apt-cache depends --important").arg(package).stderr(Stdio::null()).output();
-    let text = output.map(|output| output.stdout).unwrap_or_default();
-    let mut parts = Vec::new();
-    for name in String::from_utf8_lossy(&text).lines().filter_map(|l| l.split("Depends: ").nth(1)) {
-        if ["linux-image-", "linux-modules-", "linux-binary-"].iter().any(|p| name.starts_with(p)) {
-            parts.push(name.to_owned());
-            if !name.starts_with("linux-modules-") {
-                parts.extend(parts_of(name));
-            }
-        }
-    }
-    parts
-}
-
 fn unpack(scratch: &Path, ready: &Path) -> Result<()> {
-    packages::refresh()?;
-    let parts = CANDIDATES.into_iter().map(parts_of).find(|parts| !parts.is_empty());
-    let parts = parts.with_context(|| format!("apt offers none of {CANDIDATES:?}"))?;
-    command("apt-get download -qq -o APT::Sandbox::User=root")
-        .args(parts)
-        .current_dir(scratch)
-        .run()?;
     let tree = scratch.join("tree");
-    for package in fs::read_dir(scratch)?.collect::<Result<Vec<_>, _>>()? {
-        command("dpkg-deb --extract").arg(package.path()).arg(&tree).run()?;
+    for package in archive::download_kernel(scratch)? {
+        command("dpkg-deb --extract").arg(package).arg(&tree).run()?;
     }
     if !tree.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", tree.join("lib"))?;

@@ -2,6 +2,7 @@
 //!
 //! Guests see the host's files read-only, may write under `/run`, and reach only each other.
 
+mod archive;
 mod kernel;
 
 use std::fs;
@@ -16,6 +17,12 @@ use kernel::Kernel;
 
 use crate::packages;
 use crate::shell::{Run, command, quote, root};
+
+/// QEMU is slow at copies that go byte by byte, and at a fifth level of page tables.
+const CPU: &str = "max,-erms,-fsrm,-la57";
+/// With programs at fixed addresses, QEMU need not translate them anew for each process.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off norandmaps";
 
 /// How to run a script.
 #[derive(Debug, Clone, Copy, clap::Args)]
@@ -34,7 +41,12 @@ impl Guests {
         self.read(script).map(drop)
     }
 
-    /// The same, and returns what they print.
+    /// The same, with `program` on the path.
+    pub(crate) fn run_with(self, program: &Path, script: &str) -> Result<()> {
+        self.run(&format!("PATH={}:$PATH\n{script}", quote(program.with_file_name(""))))
+    }
+
+    /// Like [`run`](Self::run), and returns what they print.
     pub(crate) fn read(self, script: &str) -> Result<String> {
         packages::require(&[packages::GUESTS])?;
         let (kernel, scratch) = (Kernel::fetch()?, tempfile::tempdir()?);
@@ -63,12 +75,11 @@ impl Guests {
         let Self { count, seconds } = self;
         let mut qemu = command(&format!(
             "timeout --foreground {seconds} qemu-system-x86_64 -nodefaults -no-reboot -display none \
-             -serial stdio -accel tcg,thread=multi -cpu max -m 2G -smp {} -initrd initrd \
+             -serial stdio -accel tcg,thread=multi -cpu {CPU} -m 2G -smp {} -initrd initrd \
              -virtfs local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap",
             2 / count
         ));
-        let options = "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off";
-        qemu.arg("-append").arg(format!("{options} GUEST={guest} GUESTS={count}"));
+        qemu.arg("-append").arg(format!("{KERNEL_OPTIONS} GUEST={guest} GUESTS={count}"));
         qemu.arg("-kernel").arg(&kernel.image);
         let serves = if guest == 1 { "on" } else { "off" };
         for rail in (0..2).filter(|_| count == 2) {

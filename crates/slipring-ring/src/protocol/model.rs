@@ -5,8 +5,11 @@
 //! steps, and the send queue is short. Each state must keep the pointers in order and read only what
 //! was sent, and from each the finish must still be reachable, so no wake-up is ever lost.
 
-use std::collections::{HashMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use foldhash::quality::FixedState;
 
 use super::*;
 
@@ -260,15 +263,13 @@ impl State {
     }
 
     fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        self.hash(&mut hasher);
-        hasher.finish()
+        FixedState::default().hash_one(self)
     }
 }
 
 /// Returns the number of states.
 fn explore(shape: Shape, first: State) -> usize {
-    let mut numbers = HashMap::from([(first.fingerprint(), 0)]);
+    let mut numbers = HashMap::from_iter([(first.fingerprint(), 0)]);
     let mut predecessors: Vec<Vec<u32>> = vec![Vec::new()];
     let (mut unexplored, mut can_finish) = (vec![(0, first)], Vec::new());
     while let Some((number, state)) = unexplored.pop() {
