@@ -330,7 +330,8 @@ fn slow_connect_holds_up_neither_the_caller_nor_other_channels() {
     )
     .unwrap();
     let slow = context.connect(silent.local_addr().unwrap()).unwrap();
-    let channel = context.connect(format!("localhost:{}", address.port())).unwrap();
+    // Only the resolver understands "127.1", and it needs no hosts file for that.
+    let channel = context.connect(format!("127.1:{}", address.port())).unwrap();
     echo_all(&mut context, channel, 0..100, 1000, |_| {});
     assert!(context.status(slow).unwrap().error.is_none());
     assert!(

@@ -66,7 +66,8 @@ async fn bytes_flow_both_ways_with_no_flush() {
 async fn addresses_agree() {
     let listener = bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
-    let client = connect(("localhost", address.port())).await.unwrap();
+    // Only the resolver understands "127.1", and it needs no hosts file for that.
+    let client = connect(("127.1", address.port())).await.unwrap();
     let (server, peer) = listener.accept().await.unwrap();
     assert_eq!([client.peer_addr().unwrap(), server.local_addr().unwrap()], [address; 2]);
     assert_eq!([client.local_addr().unwrap(), server.peer_addr().unwrap()], [peer; 2]);

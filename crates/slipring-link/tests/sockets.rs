@@ -32,9 +32,10 @@ fn on_loopback(client: Options, server: Options) -> (Result<Link>, Option<Link>)
 
 #[test]
 fn names_ipv6_and_wildcards_connect() {
+    // Only the resolver understands "127.1", and it needs no hosts file for that.
     for (bind, host) in [
-        ("localhost:0", "localhost"),
-        ("0.0.0.0:0", "localhost"),
+        ("127.1:0", "127.1"),
+        ("0.0.0.0:0", "127.1"),
         ("[::1]:0", "::1"),
         ("[::]:0", "::1"),
         ("[::]:0", "127.0.0.1"),
