@@ -14,7 +14,7 @@ pub(crate) const GUESTS: &str =
     "qemu-system-x86 busybox-static cpio kmod xz-utils zstd iproute2 ibverbs-providers librdmacm1";
 /// To build rdma-sys, the ibverbs crate and our own declarations.
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
-    cmake make libudev-dev libnl-3-dev libnl-route-3-dev";
+    cmake make python3 libudev-dev libnl-3-dev libnl-route-3-dev";
 /// To use far memory in a guest.
 pub(crate) const FAR: &str = "fio nbd-client";
 /// To show a policy on programs that are not ours.
