@@ -97,9 +97,7 @@ fn notice_succeeds_although_the_owner_closes_at_once() {
         let mut rig = Rig::new(bed);
         let (_memory, grant) = rig.lend(8, READ_WRITE);
         let ticket = rig.start(Request::notify(grant, 1));
-        while rig.owner.call(|context, channel| context.try_notified(channel, grant)).is_err() {
-            rig.step();
-        }
+        rig.wait_for_notice(grant);
         rig.owner.call(|context, channel| context.release(channel));
         rig.wait(ticket).unwrap();
         rig.run_until(|rig| rig.owner.context.usage().channels == 0);

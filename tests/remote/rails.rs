@@ -57,14 +57,12 @@ fn notice_comes_only_after_the_stripes_on_a_delayed_rail_have_landed() {
         inject(&rig, delayed, Fault::LinkDown);
         rig.submit(Request::write(grant, 0, pattern(seed, LEN)));
         rig.submit(Request::notify(grant, 7));
-        rig.run_for(SECOND / 50);
+        rig.run_for(SECOND / 5);
         let landed = memory.view().to_vec();
         assert!(landed != pattern(seed, LEN) && landed != vec![0; LEN], "each rail has stripes");
         assert!(rig.owner.call(|context, channel| context.try_notified(channel, grant)).is_err());
         inject(&rig, delayed, Fault::LinkUp);
-        while rig.owner.call(|context, channel| context.try_notified(channel, grant)).is_err() {
-            rig.step();
-        }
+        rig.wait_for_notice(grant);
         assert!(memory.view().to_vec() == pattern(seed, LEN));
     }
 }
@@ -79,9 +77,7 @@ fn notice_waits_for_stripes_that_an_adapter_has_acknowledged_but_not_placed() {
         for round in 0..4 {
             rig.submit(Request::write(grant, 0, pattern(round, LEN)));
             rig.submit(Request::notify(grant, 7));
-            while rig.owner.call(|context, channel| context.try_notified(channel, grant)).is_err() {
-                rig.step();
-            }
+            rig.wait_for_notice(grant);
             assert!(memory.view().to_vec() == pattern(round, LEN));
         }
     }

@@ -271,6 +271,14 @@ impl Rig {
         self.wait(ticket)
     }
 
+    /// Stops at the very step in which the owner learns of a notice.
+    #[track_caller]
+    pub(crate) fn wait_for_notice(&mut self, grant: Grant) {
+        self.run_until(|rig| rig.owner.news.contains(&News::Notified(grant)));
+        self.owner.news.remove(&News::Notified(grant));
+        self.owner.call(|context, channel| context.try_notified(channel, grant)).unwrap();
+    }
+
     #[track_caller]
     pub(crate) fn revoke(&mut self, grant: Grant, patience: Duration) {
         match self.owner.call(|context, channel| context.try_revoke(channel, grant, patience)) {
