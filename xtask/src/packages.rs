@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use crate::shell::{Run, command, root};
 
 /// For the feature `numa`.
-pub(crate) const NUMA: &str = "pkg-config libhwloc-dev";
+pub(crate) const NUMA: &str = "pkg-config libhwloc-dev libudev-dev";
 /// To boot guests with Soft-RoCE.
 pub(crate) const GUESTS: &str =
     "qemu-system-x86 busybox-static cpio kmod xz-utils zstd iproute2 ibverbs-providers librdmacm1";
