@@ -18,8 +18,9 @@ use kernel::Kernel;
 use crate::packages;
 use crate::shell::{Run, command, quote, root};
 
-/// QEMU is slow at copies that go byte by byte, and at a fifth level of page tables.
-const CPU: &str = "max,-erms,-fsrm,-la57";
+/// QEMU is slow at copies that go byte by byte, and at a fifth level of page tables. In version 7.2
+/// its `cmpxchg16b` can spoil the flags register, and the kernel's allocator then crashes now and again.
+const CPU: &str = "max,-erms,-fsrm,-la57,-cx16";
 /// With programs at fixed addresses, QEMU need not translate them anew for each process.
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off norandmaps";
