@@ -77,7 +77,7 @@ impl Core {
                 queue_pairs, cached_queue_pairs, cache_bytes, locked_bytes, outstanding, ..
             },
             hub,
-        ) = (self.usage(), &self.hub);
+        ) = (self.shared_usage(), &self.hub);
         let ports =
             BTreeSet::from_iter(hub.rails.values().map(|rail| hub.ports.name(rail.site.port)));
         let mut summary = Summary {

@@ -299,9 +299,16 @@ impl Core {
     }
 
     pub(super) fn usage(&self) -> Usage {
-        let mut usage = Usage {
+        Usage {
             channels: self.channels.values().filter(|channel| !channel.is_companion()).count(),
             lingering: self.channels.values().filter(|channel| channel.is_lingering()).count(),
+            ..self.shared_usage()
+        }
+    }
+
+    /// The part of [`usage`](Self::usage) that needs no look at each channel.
+    pub(super) fn shared_usage(&self) -> Usage {
+        let mut usage = Usage {
             undelivered: self.hub.undelivered,
             polled_channels: self.hub.hot.len(),
             cache_bytes: self.hub.pool.bytes(),
