@@ -71,7 +71,7 @@ fn fickle(seed: u64) -> impl Policy {
 }
 
 impl Run {
-    fn new(seed: u64, length: Length) -> Self {
+    fn new(seed: u64, mut length: Length) -> Self {
         let mut world = World::new(seed);
         let random = &mut world.random;
         let (required, best) = match random.u8(..8) {
@@ -80,6 +80,10 @@ impl Run {
             3 => (Some(Transport::Tcp), Transport::Tcp),
             _ => (None, Transport::Sim),
         };
+        // Arranged faults can strike one new queue pair after another, for seconds each, with no TCP to go on with.
+        if required == Some(Transport::Sim) {
+            length.patience = LONG.patience;
+        }
         let profiles =
             [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
         let mut profile = random.choice(profiles).unwrap();
@@ -326,6 +330,11 @@ fn every_message_arrives_once_and_in_order_on_long_schedules() {
 #[test]
 fn every_message_arrives_once_and_in_order_on_short_schedules() {
     run_all(seeds(500), SHORT, " --short");
+}
+
+#[test]
+fn required_transport_outlasts_four_failed_queue_pairs_in_a_row() {
+    run(1_896_026, SHORT);
 }
 
 #[test]
