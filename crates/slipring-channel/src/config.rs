@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use slipring_fabric::Error;
 
-use crate::{Options, Result};
+use crate::host::{Host, Os};
+use crate::{Budget, Options, Result};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -71,6 +72,13 @@ impl Config {
     /// Changes the settings that [`Context::tune`](crate::Context::tune) can change later.
     pub fn tuning(self, change: impl FnOnce(Tuning) -> Tuning) -> Self {
         Self { tuning: change(self.tuning), ..self }
+    }
+
+    /// This process's memory, under [`memory_budget`](Self::memory_budget).
+    #[doc(hidden)]
+    pub fn budget(&self) -> Result<Budget> {
+        let (meters, memlock) = Os::current()?.memory();
+        Ok(Budget::new(meters, self.memory_budget, memlock))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

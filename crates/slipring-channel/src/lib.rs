@@ -57,6 +57,8 @@ pub use context::Context;
 pub use error::{CloseError, Error, Result, SendError};
 pub use event::{Channel, Event};
 pub use listener::{Arrival, Caller, Listener};
+#[doc(hidden)]
+pub use memory::{Budget, Charge};
 pub use message::{Buffer, Msg, Slot};
 pub use slipring_fabric::{Error as FabricError, View};
 #[doc(hidden)]

@@ -17,7 +17,7 @@ pub(crate) struct Meters {
 
 /// Bytes that are counted until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Charge {
+pub struct Charge {
     meter: Arc<AtomicUsize>,
     bytes: usize,
 }
@@ -46,8 +46,9 @@ pub(crate) enum Need {
     Spare,
 }
 
+/// One context's limits on what its whole process holds.
 #[derive(Debug, Clone)]
-pub(crate) struct Budget {
+pub struct Budget {
     meters: Meters,
     mapped_limit: usize,
     locked_limit: usize,
@@ -91,12 +92,12 @@ impl Budget {
     }
 
     /// Counts memory that we can do without.
-    pub(crate) fn map(&self, bytes: usize) -> Option<Charge> {
+    pub fn map(&self, bytes: usize) -> Option<Charge> {
         Charge::within(&self.meters.mapped, bytes, self.mapped_limit)
     }
 
     /// Counts memory that a window has already promised.
-    pub(crate) fn map_anyway(&self, bytes: usize) -> Charge {
+    pub fn map_anyway(&self, bytes: usize) -> Charge {
         self.meters.mapped.fetch_add(bytes, Relaxed);
         Charge { meter: self.meters.mapped.clone(), bytes }
     }

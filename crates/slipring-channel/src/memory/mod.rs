@@ -5,5 +5,6 @@ mod budget;
 mod pool;
 
 pub(crate) use block::{Block, Slab};
-pub(crate) use budget::{Budget, Charge, Meters, Need};
+pub use budget::{Budget, Charge};
+pub(crate) use budget::{Meters, Need};
 pub(crate) use pool::{CHUNK_BYTES, Chunk, Pool};
