@@ -52,7 +52,7 @@ impl Default for Options {
             send_depth: 256,
             rails: None,
             queue_pairs: 1,
-            versions: 1..=1,
+            versions: 2..=2,
         }
     }
 }

@@ -111,7 +111,7 @@ fn flood_of_silent_clients_does_not_evict_an_admitted_one() {
     let mut turn =
         || assert!(listener.accept_timeout(Duration::from_micros(200)).unwrap().is_none());
     let mut admitted = TcpStream::connect(address).unwrap();
-    admitted.write_all(&[&b"SLIPRING\x01\x40\x00\x01\x00\x01\x00"[..], &[0; 60]].concat()).unwrap();
+    admitted.write_all(&[&b"SLIPRING\x01\x40\x00\x02\x00\x02\x00"[..], &[0; 60]].concat()).unwrap();
     admitted.set_nonblocking(true).unwrap();
     while admitted.peek(&mut [0]).is_err() {
         turn();
@@ -201,4 +201,32 @@ fn verbs_connects_by_address_and_through_rdma_cm() {
             assert!(link.route().contains("GID"), "{}", link.route());
         }
     }
+}
+
+#[test]
+fn peer_of_wire_version_1_gets_a_clear_refusal() {
+    let old_greeting = [&b"SLIPRING\x01\x40\x00\x01\x00\x01\x00"[..], &[0; 60]].concat();
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = server.local_addr().unwrap();
+    let client = std::thread::spawn(move || Link::connect_with(address, &plain()));
+    let (mut old_server, _) = server.accept().unwrap();
+    old_server.write_all(&old_greeting).unwrap();
+    assert_eq!(
+        client.join().unwrap().unwrap_err().to_string(),
+        "we speak wire versions 2..=2 and the peer 1..=1; upgrade the older end"
+    );
+
+    // An old client gets our versions and nothing more, so it can name the same refusal.
+    let mut listener = Listener::bind_with("127.0.0.1:0", &plain()).unwrap();
+    let mut old_client = TcpStream::connect(listener.local_addr()).unwrap();
+    old_client.write_all(&old_greeting).unwrap();
+    let heard = std::thread::spawn(move || {
+        let mut heard = Vec::new();
+        old_client.read_to_end(&mut heard).map(|_| heard)
+    });
+    while !heard.is_finished() {
+        assert!(listener.accept_timeout(Duration::from_millis(5)).unwrap().is_none());
+    }
+    let heard = heard.join().unwrap().unwrap();
+    assert_eq!((&heard[11..15], heard.len()), (&[2, 0, 2, 0][..], old_greeting.len()));
 }

@@ -1,4 +1,4 @@
-//! Whole handshakes of version 1, written out from `docs/wire-format.md`. No release may change them.
+//! Whole handshakes of version 2, written out from `docs/wire-format.md`. No release may change them.
 //!
 //! Each real end hears the other's stored bytes, and must say its own. A reason for declining is not compared.
 
@@ -14,15 +14,15 @@ use crate::Key;
 
 const KEYED_CLIENT: &[u8] = &hex!(
     "534c495052494e47"
-    "01 4000 0100 0100 07000000 0000000000000000 11111111111111111111111111111111"
+    "01 4000 0200 0200 07000000 0000000000000000 11111111111111111111111111111111"
     "        aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa"
-    "01 2000 838a059b8512d311fa5b6969b451fee538b389cd22b13f044cce5d7a85d1c2a7"
+    "01 2000 938c2545927414e735274d77339224fe179cfceeab3e3030f7c96c501264d6a4"
 );
 const KEYED_SERVER: &[u8] = &hex!(
     "534c495052494e47"
-    "01 4000 0100 0100 07000000 0000000000000000 22222222222222222222222222222222"
+    "01 4000 0200 0200 07000000 0000000000000000 22222222222222222222222222222222"
     "        bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb"
-    "01 2000 c9c5eb966cb919d87461e9987d6dc41b2a220a32014cb054e03b2dabceacbe86"
+    "01 2000 9a535b3c1d9e1b7c59de233a2cb95fb3ff19589eb272524e6af5047990d10460"
 );
 
 fn read_without_reasons(socket: &mut TcpStream, len: usize) -> Vec<u8> {
@@ -86,7 +86,7 @@ fn new_channel_between_two_hosts_with_adapters() {
 
 #[test]
 fn resumed_channel() {
-    let proof = hex!("cfdd948b8ad60d92d7cfe3e58ac4dba8aff7f3a6342f3d4043c45a68948bdeef");
+    let proof = hex!("24bf13f1289b753b93b9a9e09d3348f56e263816a9c0e7c4995e134a44237a11");
     let resumes = (u128::from_le_bytes([0x22; 16]), [b's'; 16]);
     let standby = channel(&[&hex!("01 2300 01")[..], &proof, b"hi"].concat(), &[], Some(resumes));
     assert_eq!(standby.proof, Some(proof));
@@ -95,7 +95,7 @@ fn resumed_channel() {
 #[test]
 fn bare_link_on_tcp_with_no_key() {
     let says = |incarnation, nonce| {
-        let greeting = hex!("534c495052494e47 01 4000 0100 0100 00000000 0000000000000000");
+        let greeting = hex!("534c495052494e47 01 4000 0200 0200 00000000 0000000000000000");
         [&greeting[..], &[incarnation; 16], &[nonce; 32], &hex!("02 0000  02 0000  01 0000")]
             .concat()
     };

@@ -71,7 +71,7 @@ fn drain(stream: &Stream) -> Vec<u8> {
 }
 
 fn hello(has_key: bool) -> Vec<u8> {
-    [&b"SLIPRING\x01\x40\x00\x01\x00\x01\x00"[..], &[has_key.into()], &[0; 59]].concat()
+    [&b"SLIPRING\x01\x40\x00\x02\x00\x02\x00"[..], &[has_key.into()], &[0; 59]].concat()
 }
 
 #[test]
