@@ -1,6 +1,9 @@
 //! Private and shared memory, as a user and as a hostile peer meet it.
 
+use std::process::Command;
+
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use slipring_fabric::{Error, Memory, Placement, numa};
 
 const HUGE: Placement = Placement { huge_pages: true, numa_node: None };
@@ -121,4 +124,26 @@ fn long_copy_is_whole_wherever_its_ends_lie_in_their_pages() {
             "at {offset}"
         );
     }
+}
+
+#[test]
+fn file_size_limit_is_an_error_that_names_it() {
+    // A limit binds a whole process, so the test runs again in one of its own.
+    if std::env::var_os("UNDER_LIMIT").is_none() {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.arg("file_size_limit_is_an_error_that_names_it").env("UNDER_LIMIT", "1");
+        let output = again.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        return;
+    }
+    let limit = 3 << 20;
+    setrlimit(Resource::Fsize, Rlimit { current: Some(limit as u64), maximum: Some(limit as u64) })
+        .unwrap();
+    // Whole huge pages would pass the limit, and ordinary ones do not.
+    Memory::shared(limit, HUGE).unwrap();
+    let error = Memory::shared(limit + 1, HUGE).unwrap_err();
+    assert!(error.to_string().contains("RLIMIT_FSIZE"), "{error}");
+    let Error::Os { cause, .. } = error else { panic!("{error}") };
+    assert_eq!(cause.raw_os_error(), Some(libc::EFBIG));
+    Memory::placed(limit + 1, HUGE).unwrap();
 }

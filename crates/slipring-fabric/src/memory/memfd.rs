@@ -3,8 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{Advice, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::Placement;
 use super::mapping::{HUGE_PAGE, Mapping, READ_WRITE};
@@ -32,6 +33,7 @@ pub(super) fn create_with(
     (flags, seals): (MemfdFlags, SealFlags),
     placement: Placement,
 ) -> Result<(Mapping, OwnedFd)> {
+    check_file_size_limit(len)?;
     let reserve = |e| Error::os("reserve shared memory", e);
     let file = fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(|e| Error::os("create shared memory", e))?;
@@ -47,6 +49,16 @@ pub(super) fn create_with(
         .map_err(reserve)?;
     fs::fcntl_add_seals(&file, seals).map_err(|e| Error::os("seal shared memory", e))?;
     Ok((mapping, file))
+}
+
+/// The limit binds a memfd as it does any file, and the kernel answers a breach with a fatal SIGXFSZ.
+fn check_file_size_limit(len: usize) -> Result<()> {
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+        let operation =
+            "fit shared memory in the file size limit (RLIMIT_FSIZE, `ulimit -f`, LimitFSIZE)";
+        return Err(Error::os(operation, Errno::FBIG));
+    }
+    Ok(())
 }
 
 pub(super) fn attach(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
