@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use slipring_fabric::Capabilities;
 use slipring_fabric::route::{PortSummary, Subnet};
 
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 /// The deepest completion queue that a tenant gets.
 pub(crate) const MAX_COMPLETIONS: usize = 1 << 14;
 
@@ -38,8 +38,12 @@ pub(crate) struct Opening {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Call {
     Drain,
+    /// The tenant chooses its number. That of the first protection domain is zero.
+    AddProtectionDomain(u64),
+    RemoveProtectionDomain(u64),
     /// Comes with the file. Gives the region's number, key and address.
     Register {
+        protection_domain: u64,
         offset: usize,
         len: usize,
         access: u32,
@@ -56,6 +60,7 @@ pub(crate) enum Making {
     Refresh,
     /// Gives a draft's number, its address and its route.
     Prepare {
+        protection_domain: u64,
         send: usize,
         receive: usize,
     },

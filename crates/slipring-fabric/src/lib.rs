@@ -2,8 +2,8 @@
 //!
 //! It is for Slipring's own crates, which re-export all that a user needs. The rest is hidden, and can change.
 //!
-//! A [`Provider`] is an adapter, real or imitated, with one protection domain and one completion
-//! queue. Protocols reach it through a [`Domain`], which checks each piece of [`Work`], counts
+//! A [`Provider`] is an adapter, real or imitated, with one completion queue and one or more protection
+//! domains. Protocols reach it through a [`Domain`], which checks each piece of [`Work`], counts
 //! queue slots and completion space, and asks the [`Policy`]. They branch on [`Capabilities`],
 //! never on a provider's name.
 //!
@@ -42,7 +42,7 @@ pub use policy::Checkpoint;
 pub use policy::{Batch, Policy, Verdict};
 pub use provider::{Capabilities, Depths, Refused};
 #[doc(hidden)]
-pub use provider::{Provider, QueueId, RegionId};
+pub use provider::{ProtectionDomainId, Provider, QueueId, RegionId};
 pub use work::{Access, Failure, Op, Remote};
 #[doc(hidden)]
 pub use work::{Event, Local, Work};

@@ -21,6 +21,40 @@ impl RegionId {
     }
 }
 
+/// Names a protection domain. A region's key and bytes serve only the queue pairs of its own.
+///
+/// No two added ones in a process have the same name, even after a removal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProtectionDomainId(u64);
+
+impl ProtectionDomainId {
+    /// The one that every provider starts with. It cannot be removed.
+    pub const FIRST: Self = Self(0);
+
+    /// The most shared receives that an added one holds. An adapter pins 32 to 64 KiB for a queue of that many.
+    pub const MAX_SHARED_RECEIVES: usize = 1023;
+
+    /// The error for a name that a provider does not have.
+    pub const UNKNOWN: Error =
+        Error::Invalid("the protection domain has been removed, or is another provider's");
+
+    /// A name that has not been used.
+    pub fn fresh() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The name as a number, for a broker.
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
+    /// How many shared receives it holds, on a provider whose first protection domain holds `first_depth`.
+    pub fn shared_receive_depth(self, first_depth: usize) -> usize {
+        if self == Self::FIRST { first_depth } else { first_depth.min(Self::MAX_SHARED_RECEIVES) }
+    }
+}
+
 /// What a provider can do.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -113,7 +147,7 @@ pub struct Refused {
     pub error: Error,
 }
 
-/// An adapter, real or imitated: one protection domain, one completion queue, many queue pairs.
+/// An adapter, real or imitated: one completion queue, one or more protection domains, many queue pairs.
 ///
 /// This is the raw interface, with the sharp edges of verbs. Unsignaled work holds its slot until a
 /// later completion is polled, the completion queue can overrun, and events for a destroyed queue
@@ -125,8 +159,36 @@ pub trait Provider: Send {
     /// What this provider can do.
     fn capabilities(&self) -> &Capabilities;
 
-    /// Lets work use `memory`. Returns its name, and its first byte as a peer addresses it.
+    /// Adds an empty protection domain, which shares the completion queue and the descriptor with the others.
+    fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
+        Err(Error::Invalid("this provider has only one protection domain"))
+    }
+
+    /// Removes an added protection domain, with its queue pairs, regions and shared receives. No peer can then reach
+    /// its memory. Its events may still appear, until [`poll`](Self::poll) next finds nothing.
+    fn remove_protection_domain(&mut self, _id: ProtectionDomainId) {}
+
+    /// The protection domain that a queue pair was made in.
+    fn protection_domain_of(&self, _queue: QueueId) -> ProtectionDomainId {
+        ProtectionDomainId::FIRST
+    }
+
+    /// Lets work in the first protection domain use `memory`. Returns its name, and its first byte as a peer
+    /// addresses it.
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)>;
+
+    /// Like [`register`](Self::register), in any protection domain.
+    fn register_in(
+        &mut self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
+        if id != ProtectionDomainId::FIRST {
+            return Err(ProtectionDomainId::UNKNOWN);
+        }
+        self.register(memory, access)
+    }
 
     /// Revokes a region. Once this succeeds, no peer can reach the memory.
     fn deregister(&mut self, region: RegionId) -> Result<()>;
@@ -164,7 +226,7 @@ pub trait Provider: Send {
         self.destroy(queue);
     }
 
-    /// Posts a buffer for any queue pair that was made with no receives of its own.
+    /// Posts a buffer for any queue pair of the buffer's protection domain that was made with no receives of its own.
     ///
     /// Its event comes even if that queue pair has been destroyed. But a queue pair that ends in the
     /// middle of a SEND may take one buffer with it.

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use slipring_broker::tenant;
 use slipring_fabric::route::{Address, GidHints, GidKind, Path, PortSummary};
-use slipring_fabric::{Depths, Error, QueueId, Result};
+use slipring_fabric::{Depths, Error, ProtectionDomainId, QueueId, Result};
 use slipring_soft::sim;
 use slipring_verbs::cm::{self, Progress};
 use slipring_verbs::{Port, QueuePair, UnconnectedQueuePair, Verbs};
@@ -23,13 +23,13 @@ const NO_RDMA_CM: Error = Error::Invalid("the peer wants rdma_cm, which a broker
 pub struct Sizes {
     /// Entries in its completion queue, unless the device allows fewer.
     pub completions: usize,
-    /// Whether it has a shared receive queue, of half that depth.
+    /// Whether its protection domains have shared receive queues. That of the first is half that deep.
     pub shared_receives: bool,
-    /// Queue pairs kept for use again.
+    /// Queue pairs kept for use again, over all its protection domains.
     pub cached_queues: usize,
 }
 
-/// Makes the queue pairs of one provider, on any thread. Its calls can block.
+/// Makes the queue pairs of one protection domain of a provider, on any thread. Its calls can block.
 #[derive(Debug, Clone)]
 pub struct QueueMaker(Maker);
 
@@ -88,7 +88,7 @@ impl QueueMaker {
         let verbs = Verbs::within_limits(port, sizes.completions, sizes.shared_receives)?
             .with_queue_cache(sizes.cached_queues);
         let maker = Maker::Verbs(verbs.maker().clone(), local_ip);
-        Ok((AnyProvider(Choice::Verbs(verbs.into())), Self(maker)))
+        Ok((AnyProvider(Choice::Verbs(verbs.into(), local_ip)), Self(maker)))
     }
 
     /// The same for a simulated adapter.
@@ -106,7 +106,7 @@ impl QueueMaker {
         }
     }
 
-    /// How many queue pairs wait to be used again.
+    /// How many queue pairs wait to be used again, in all of the provider's protection domains.
     pub fn cached(&self) -> usize {
         if let Maker::Verbs(maker, _) = &self.0 { maker.cached() } else { 0 }
     }
@@ -250,13 +250,26 @@ impl Prepared {
 }
 
 impl AnyProvider {
-    /// Takes a connected queue pair that came from this provider's [`QueueMaker`].
+    /// What makes the queue pairs of one of its protection domains. Once that is removed, the maker fails.
+    pub fn maker_in(&self, id: ProtectionDomainId) -> Result<QueueMaker> {
+        Ok(QueueMaker(match &self.0 {
+            Choice::Verbs(verbs, local_ip) => Maker::Verbs(verbs.maker_in(id)?, *local_ip),
+            Choice::Brokered(brokered) => Maker::Brokered(brokered.maker_in(id)?),
+            Choice::Sim(adapter) => Maker::Sim(adapter.maker_in(id)?, adapter.index()),
+            Choice::Shm(_) | Choice::Tcp(_) => {
+                return Err(Error::Invalid("this provider is not an adapter"));
+            }
+        }))
+    }
+
+    /// Takes a connected queue pair that came from one of this provider's makers, unless its protection domain has
+    /// been removed.
     pub fn add(&mut self, prepared: Prepared) -> Result<QueueId> {
         match (&mut self.0, prepared.stage) {
-            (Choice::Verbs(verbs), Stage::Connected(queue)) => Ok(verbs.add(queue)),
+            (Choice::Verbs(verbs, _), Stage::Connected(queue)) => verbs.add(queue),
             (Choice::Brokered(brokered), Stage::BrokeredConnected(draft)) => brokered.add(draft),
-            (Choice::Sim(_), Stage::SimConnected(mut queue)) => {
-                Ok(queue.id.take().unwrap_or_default())
+            (Choice::Sim(adapter), Stage::SimConnected(mut queue)) => {
+                adapter.add(queue.id.take().unwrap_or_default())
             }
             _ => Err(Error::Invalid("the queue pair is not connected, or is another provider's")),
         }

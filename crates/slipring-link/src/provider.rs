@@ -1,14 +1,15 @@
 //! The closed set of providers that a handshake chooses from.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::str::FromStr;
 use std::time::Instant;
 
 use slipring_broker::tenant::Brokered;
 use slipring_fabric::{
-    Access, Capabilities, Error, Event, Local, Memory, Placement, Provider, QueueId, Refused,
-    RegionId, Remote, Result, Work,
+    Access, Capabilities, Error, Event, Local, Memory, Placement, ProtectionDomainId, Provider,
+    QueueId, Refused, RegionId, Remote, Result, Work,
 };
 use slipring_soft::{Shm, Tcp, sim};
 use slipring_verbs::Verbs;
@@ -56,7 +57,8 @@ pub struct AnyProvider(pub(crate) Choice);
 #[derive(Debug)]
 pub(crate) enum Choice {
     Shm(Box<Shm>),
-    Verbs(Box<Verbs>),
+    /// With the address on which it listens for rdma_cm, if its GID gives none.
+    Verbs(Box<Verbs>, IpAddr),
     Brokered(Box<Brokered>),
     Tcp(Box<Tcp>),
     Sim(Box<sim::Adapter>),
@@ -67,7 +69,7 @@ impl AnyProvider {
     pub fn transport(&self) -> Transport {
         match self.0 {
             Choice::Shm(_) => Transport::Shm,
-            Choice::Verbs(_) | Choice::Brokered(_) => Transport::Verbs,
+            Choice::Verbs(..) | Choice::Brokered(_) => Transport::Verbs,
             Choice::Tcp(_) => Transport::Tcp,
             Choice::Sim(_) => Transport::Sim,
         }
@@ -78,7 +80,7 @@ macro_rules! forward {
     ($choice:expr, $method:ident($($argument:ident),*)) => {
         match $choice {
             Choice::Shm(provider) => provider.$method($($argument),*),
-            Choice::Verbs(provider) => provider.$method($($argument),*),
+            Choice::Verbs(provider, _) => provider.$method($($argument),*),
             Choice::Brokered(provider) => provider.$method($($argument),*),
             Choice::Tcp(provider) => provider.$method($($argument),*),
             Choice::Sim(provider) => provider.$method($($argument),*),
@@ -91,8 +93,29 @@ impl Provider for AnyProvider {
         forward!(&self.0, capabilities())
     }
 
+    fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
+        forward!(&mut self.0, add_protection_domain())
+    }
+
+    fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        forward!(&mut self.0, remove_protection_domain(id))
+    }
+
+    fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
+        forward!(&self.0, protection_domain_of(queue))
+    }
+
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
         forward!(&mut self.0, register(memory, access))
+    }
+
+    fn register_in(
+        &mut self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
+        forward!(&mut self.0, register_in(id, memory, access))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {

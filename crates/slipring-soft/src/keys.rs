@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use slipring_fabric::{Access, Error, Local, Memory, QueueId, RegionId, Remote, Result, View};
+use slipring_fabric::{
+    Access, Error, Local, Memory, ProtectionDomainId, QueueId, RegionId, Remote, Result, View,
+};
 
 #[derive(Debug)]
 struct Entry {
+    protection_domain: ProtectionDomainId,
     memory: Memory,
     access: Access,
     key: u32,
@@ -32,6 +35,7 @@ impl Keys {
     /// Registers `memory` under the first free key from `key` on.
     pub(crate) fn insert(
         &mut self,
+        protection_domain: ProtectionDomainId,
         memory: &Memory,
         mut access: Access,
         key: u32,
@@ -41,7 +45,7 @@ impl Keys {
         }
         access.set(Access::LOCAL_WRITE, access.writes());
         let (id, key) = (RegionId::fresh(), self.free_key(key));
-        self.regions.insert(id, Entry { memory: memory.clone(), access, key });
+        self.regions.insert(id, Entry { protection_domain, memory: memory.clone(), access, key });
         self.by_key.insert(key, id);
         Ok((id, Remote { key, address: 0 }))
     }
@@ -76,15 +80,20 @@ impl Keys {
         self.windows.values().any(|window| window.range.region == region)
     }
 
-    /// Like [`resolve`](Self::resolve), for a request on `queue`, which may name a window.
+    /// Like [`resolve`](Self::resolve), for a request on `queue`, which may name a window, and reaches only regions of
+    /// the queue pair's protection domain.
     pub(crate) fn resolve_on(
         &self,
-        queue: QueueId,
+        (queue, protection_domain): (QueueId, ProtectionDomainId),
         at: Remote,
         len: usize,
         need: Access,
     ) -> Option<Local> {
-        let Some(window) = self.windows.get(&at.key) else { return self.resolve(at, len, need) };
+        let Some(window) = self.windows.get(&at.key) else {
+            return self
+                .resolve(at, len, need)
+                .filter(|&local| !self.is_foreign(local, protection_domain));
+        };
         let local = Local { offset: at.address.try_into().ok()?, len, ..window.range };
         let skipped = local.offset.checked_sub(window.range.offset)?;
         let inside = skipped.checked_add(len).is_some_and(|end| end <= window.range.len);
@@ -95,6 +104,20 @@ impl Keys {
         let entry = self.regions.remove(&region);
         self.by_key.remove(&entry.ok_or(Error::Invalid("the region is not registered"))?.key);
         Ok(())
+    }
+
+    pub(crate) fn remove_all_in(&mut self, protection_domain: ProtectionDomainId) {
+        self.regions.retain(|_, entry| entry.protection_domain != protection_domain);
+        self.by_key.retain(|_, region| self.regions.contains_key(region));
+    }
+
+    pub(crate) fn protection_domain_of(&self, local: Local) -> Option<ProtectionDomainId> {
+        Some(self.regions.get(&local.region)?.protection_domain)
+    }
+
+    /// Whether `local` is registered in another protection domain than this one.
+    pub(crate) fn is_foreign(&self, local: Local, protection_domain: ProtectionDomainId) -> bool {
+        self.protection_domain_of(local).is_some_and(|owner| owner != protection_domain)
     }
 
     pub(crate) fn memories(&self) -> impl Iterator<Item = &Memory> {

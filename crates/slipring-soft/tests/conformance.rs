@@ -1,7 +1,11 @@
 //! The provider contract on shm, tcp and each simulated profile.
 
-use slipring_fabric::conformance::{DEPTHS, End, Pair};
-use slipring_fabric::conformance_tests;
+use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
+use slipring_fabric::route::{GidHints, Path};
+use slipring_fabric::{
+    Depths, ProtectionDomainId, QueueId, Result, conformance_tests, protection_domain_tests,
+};
+use slipring_soft::sim::{Adapter, Network, Profile, QueueMaker};
 
 mod shm {
     use slipring_soft::Shm;
@@ -45,23 +49,60 @@ mod tcp {
     conformance_tests!(connect);
 }
 
+fn network() -> Network {
+    let seed = fastrand::u64(..);
+    println!("seed {seed}");
+    Network::new(seed)
+}
+
+struct Simulated(Profile);
+
+impl Connector for Simulated {
+    type Provider = Adapter;
+    type Maker = QueueMaker;
+    type Connected = QueueId;
+
+    fn open(&self) -> [Adapter; 2] {
+        let (network, mut profile) = (network(), self.0.clone());
+        profile.capabilities.completion_depth = 256;
+        [(); 2].map(|()| network.adapter(profile.clone()).with_shared_receives(128))
+    }
+
+    fn maker_in(adapter: &Adapter, id: ProtectionDomainId) -> Result<QueueMaker> {
+        adapter.maker_in(id)
+    }
+
+    fn connect([near, far]: [&QueueMaker; 2], depths: Depths) -> Result<[QueueId; 2]> {
+        let (ours, here) = near.prepare(depths, GidHints::default())?;
+        let (theirs, there) = far.prepare(depths, GidHints::default())?;
+        near.connect(ours, Path::between(&here, &there)?, true)?;
+        far.connect(theirs, Path::between(&there, &here)?, false)?;
+        Ok([ours, theirs])
+    }
+
+    fn add(adapter: &mut Adapter, queue: QueueId) -> Result<QueueId> {
+        adapter.add(queue)
+    }
+}
+
 macro_rules! simulated {
     ($($name:ident: $profile:expr;)*) => {$(
         mod $name {
-            use slipring_soft::sim::{Adapter, Network, Profile};
-
             use super::*;
 
             fn connect() -> Pair<Adapter> {
-                let seed = fastrand::u64(..);
-                println!("seed {seed}");
-                let network = Network::new(seed);
+                let network = network();
                 let (mut near, mut far) = (network.adapter($profile), network.adapter($profile));
                 let (a, b) = near.connect_to(&mut far, DEPTHS).unwrap();
                 Pair { near: End::new(near, a), far: End::new(far, b) }
             }
 
+            fn connector() -> Simulated {
+                Simulated($profile)
+            }
+
             conformance_tests!(connect);
+            protection_domain_tests!(connector);
         }
     )*};
 }

@@ -211,6 +211,49 @@ fn changing_or_deregistering_a_posted_source_is_reported() {
 }
 
 #[test]
+fn buffer_of_another_protection_domain_fails_its_queue_pair() {
+    let foreign = |adapter: &mut Adapter| {
+        let (id, memory) = (adapter.add_protection_domain().unwrap(), Memory::new(8).unwrap());
+        let (region, _) =
+            adapter.register_in(id, &memory, Access::LOCAL_WRITE | Access::BIND).unwrap();
+        Local { region, offset: 0, len: 8 }
+    };
+    let mistakes: [&dyn Fn(&mut Rig); 3] = [
+        &|rig| {
+            let (source, target) =
+                (foreign(&mut rig.near), Buffer::new(&mut rig.far, &[1; 8], Access::REMOTE_WRITE));
+            rig.post(Work::new(Op::Write(target.remote), source)).unwrap();
+        },
+        &|rig| {
+            let (source, inbox) =
+                (Buffer::new(&mut rig.near, &[1; 8], Access::empty()), foreign(&mut rig.far));
+            rig.far.post_receive(rig.far_queue, inbox, 0).unwrap();
+            rig.post(Work::new(Op::Send, source.local)).unwrap();
+        },
+        &|rig| {
+            let range = foreign(&mut rig.near);
+            rig.near.bind(rig.queue, range, Access::REMOTE_WRITE, 0).unwrap();
+        },
+    ];
+    for mistake in mistakes {
+        let mut rig = Rig::new(1, Profile::roce());
+        mistake(&mut rig);
+        assert_eq!(rig.outcome(), Err(Failure::Other(4)));
+        assert_eq!(rig.network.violations(), ["work named a buffer of another protection domain"]);
+    }
+}
+
+#[test]
+fn removed_protection_domain_leaves_no_queue_pair_and_no_locked_memory() {
+    let mut rig = Rig::new(1, Profile::roce());
+    let id = rig.near.add_protection_domain().unwrap();
+    rig.near.register_in(id, &Memory::new(8).unwrap(), Access::empty()).unwrap();
+    rig.near.maker_in(id).unwrap().prepare(DEPTHS, GidHints::default()).unwrap();
+    rig.near.remove_protection_domain(id);
+    assert_eq!((rig.network.census().queue_pairs, rig.network.locked_memory()), (2, 0));
+}
+
+#[test]
 fn iwarp_has_its_own_rules() {
     assert!(on_some_seed(|seed| {
         let mut rig = Rig::new(seed, Profile::iwarp());

@@ -1,63 +1,103 @@
 //! Making a provider's queue pairs, and using old ones again.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use slipring_fabric::ProtectionDomainId;
 
 use crate::completion::RawQueue;
 use crate::receive::RawSharedQueue;
 use crate::{
-    CompletionQueue, Depths, Port, ProtectionDomain, QueuePair, Result, UnconnectedQueuePair,
+    CompletionQueue, Depths, Error, Port, ProtectionDomain, QueuePair, Result, SharedReceiveQueue,
+    UnconnectedQueuePair,
 };
 
+/// What the queue pairs of one protection domain are made from.
+#[derive(Debug)]
+struct Parents {
+    domain: ProtectionDomain,
+    /// It is made when a queue pair or a receive first needs it.
+    shared_receives: Option<Arc<RawSharedQueue>>,
+    /// The handle that posts to it, until the provider takes that.
+    unclaimed: Option<SharedReceiveQueue>,
+}
+
+/// What all the makers of a provider share. Nothing is made or destroyed under its lock.
 #[derive(Debug)]
 struct Stock {
     port: Port,
-    cache: Vec<QueuePair>,
+    domains: BTreeMap<ProtectionDomainId, Parents>,
+    /// Zero means that there are no shared receive queues.
+    shared_receive_depth: usize,
+    /// The oldest is first.
+    cache: Vec<(ProtectionDomainId, QueuePair)>,
+    cache_capacity: usize,
 }
 
-/// Makes queue pairs for one [`Verbs`](crate::Verbs) provider.
+impl Stock {
+    fn parents(&mut self, id: ProtectionDomainId) -> Result<&mut Parents> {
+        self.domains.get_mut(&id).ok_or(ProtectionDomainId::UNKNOWN)
+    }
+}
+
+/// Makes queue pairs in one protection domain of a [`Verbs`](crate::Verbs) provider, until that domain is removed.
 ///
 /// Making and connecting one can take milliseconds, and a second if the peer's address does not
-/// resolve. So this works on any thread, while another polls. Clones share the cache.
+/// resolve. So this works on any thread, while another polls. All of a provider's makers share one cache.
 #[derive(Debug, Clone)]
 pub struct QueueMaker {
     stock: Arc<Mutex<Stock>>,
-    domain: ProtectionDomain,
     completions: Arc<RawQueue>,
-    pub(crate) shared_receives: Option<Arc<RawSharedQueue>>,
-    pub(crate) cache_capacity: usize,
+    id: ProtectionDomainId,
 }
 
 impl QueueMaker {
+    /// The maker of a provider's first protection domain.
     pub(crate) fn new(
         domain: &ProtectionDomain,
         port: &Port,
         completions: &CompletionQueue,
     ) -> Self {
-        Self {
-            stock: Arc::new(Mutex::new(Stock { port: port.clone(), cache: Vec::new() })),
-            domain: domain.clone(),
-            completions: completions.raw().clone(),
-            shared_receives: None,
+        let stock = Stock {
+            port: port.clone(),
+            domains: BTreeMap::new(),
+            shared_receive_depth: 0,
+            cache: Vec::new(),
             cache_capacity: 0,
-        }
+        };
+        let maker = Self {
+            stock: Arc::new(Mutex::new(stock)),
+            completions: completions.raw().clone(),
+            id: ProtectionDomainId::FIRST,
+        };
+        maker.add_domain(maker.id, domain);
+        maker
     }
 
     fn stock(&self) -> MutexGuard<'_, Stock> {
         self.stock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Takes a queue pair from the cache, or makes one. Either way it starts at a new, random packet
-    /// number.
+    /// Takes a queue pair of its protection domain from the cache, or makes one. Either way it starts at a new,
+    /// random packet number.
     pub fn prepare(&self, depths: Depths) -> Result<UnconnectedQueuePair> {
-        let (port, cached) = {
-            let mut stock = self.stock();
-            // The oldest first: packets meant for its last connection have had longest to die out.
-            let index = stock.cache.iter().position(|queue| queue.depths() == depths);
-            (stock.port.clone(), index.map(|index| stock.cache.remove(index)))
+        let mut stock = self.stock();
+        let (port, domain) = (stock.port.clone(), stock.parents(self.id)?.domain.clone());
+        let shares_receives = depths.receive == 0 && stock.shared_receive_depth > 0;
+        // The oldest first: packets meant for its last connection have had longest to die out.
+        let index =
+            stock.cache.iter().position(|(id, queue)| *id == self.id && queue.depths() == depths);
+        let cached = index.map(|index| stock.cache.remove(index));
+        drop(stock);
+
+        let queue = match cached {
+            Some((_, queue)) => queue,
+            None => {
+                let shared = shares_receives.then(|| self.shared_receives(self.id)).transpose()?;
+                QueuePair::create(&domain, &port, &self.completions, depths, shared.as_ref())?
+            }
         };
-        let shared = self.shared_receives.as_ref().filter(|_| depths.receive == 0);
-        let create = || QueuePair::create(&self.domain, &port, &self.completions, depths, shared);
-        UnconnectedQueuePair::initialize(cached.map_or_else(create, Ok)?, &port)
+        UnconnectedQueuePair::initialize(queue, &port)
     }
 
     /// Reads the port's state and GID table again, for the queue pairs that follow.
@@ -68,16 +108,86 @@ impl QueueMaker {
         Ok(())
     }
 
-    /// How many queue pairs the cache holds.
+    /// How many queue pairs the cache holds, of all the provider's protection domains.
     pub fn cached(&self) -> usize {
         self.stock().cache.len()
     }
 
-    pub(crate) fn keep(&self, mut queue: QueuePair) {
+    pub(crate) fn set_cache_capacity(&self, count: usize) {
+        self.stock().cache_capacity = count;
+    }
+
+    pub(crate) fn set_shared_receive_depth(&self, depth: usize) {
+        self.stock().shared_receive_depth = depth;
+    }
+
+    /// The maker for another protection domain of the same provider.
+    pub(crate) fn for_domain(&self, id: ProtectionDomainId) -> Result<Self> {
+        self.stock().parents(id)?;
+        Ok(Self { id, ..self.clone() })
+    }
+
+    pub(crate) fn add_domain(&self, id: ProtectionDomainId, domain: &ProtectionDomain) {
+        let parents = Parents { domain: domain.clone(), shared_receives: None, unclaimed: None };
+        self.stock().domains.insert(id, parents);
+    }
+
+    pub(crate) fn remove_domain(&self, id: ProtectionDomainId) {
+        let mut stock = self.stock();
+        let parents = stock.domains.remove(&id);
+        let cached = Vec::from_iter(stock.cache.extract_if(.., |(owner, _)| *owner == id));
+        drop(stock);
+        drop((cached, parents));
+    }
+
+    fn shared_receives(&self, id: ProtectionDomainId) -> Result<Arc<RawSharedQueue>> {
+        let mut stock = self.stock();
+        let depth = id.shared_receive_depth(stock.shared_receive_depth);
+        let parents = stock.parents(id)?;
+        if let Some(shared) = &parents.shared_receives {
+            return Ok(shared.clone());
+        } else if depth == 0 {
+            return Err(Error::Invalid("there is no shared receive queue"));
+        }
+        let domain = parents.domain.clone();
+        drop(stock);
+
+        let made = SharedReceiveQueue::new(&domain, depth)?;
+        let mut stock = self.stock();
+        let parents = stock.parents(id)?;
+        // Another thread may have made one meanwhile.
+        if let Some(shared) = &parents.shared_receives {
+            return Ok(shared.clone());
+        }
+        let shared = made.raw().clone();
+        (parents.shared_receives, parents.unclaimed) = (Some(shared.clone()), Some(made));
+        Ok(shared)
+    }
+
+    /// Gives the provider, once, the handle that posts a protection domain's shared receives.
+    pub(crate) fn claim_shared_receives(
+        &self,
+        id: ProtectionDomainId,
+    ) -> Result<SharedReceiveQueue> {
+        self.shared_receives(id)?;
+        let unclaimed = self.stock().parents(id)?.unclaimed.take();
+        Ok(unclaimed.expect("the provider keeps the handle that it has claimed"))
+    }
+
+    /// Caches a queue pair. In a full cache it takes the place of the oldest of another protection domain.
+    pub(crate) fn keep(&self, id: ProtectionDomainId, mut queue: QueuePair) {
+        let mut stock = self.stock();
+        let full = stock.cache.len() >= stock.cache_capacity;
+        let foreign = stock.cache.iter().position(|(owner, _)| *owner != id).filter(|_| full);
         // rdma_cm has its own rules for when a number may be used again.
-        let wanted = queue.connection.is_none() && self.cached() < self.cache_capacity;
-        if wanted && queue.reset().is_ok() {
-            self.stock().cache.push(queue);
+        if queue.connection.is_some() || full && foreign.is_none() {
+            return;
+        }
+        let evicted = foreign.map(|index| stock.cache.remove(index));
+        drop(stock);
+        drop(evicted);
+        if queue.reset().is_ok() {
+            self.stock().cache.push((id, queue));
         }
     }
 }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -74,7 +74,8 @@ impl ProtectionDomain {
         // SAFETY: the region was just made, and its keys never change.
         let (local_key, key) = unsafe { ((*raw).lkey, (*raw).rkey) };
         let (held, remote) = ((memory, self.clone()), Remote { key, address });
-        Ok(MemoryRegion(Arc::new(Region { handle: Some(handle), held, access, local_key, remote })))
+        let handle = Mutex::new(Some(handle));
+        Ok(MemoryRegion(Arc::new(Region { handle, held, access, local_key, remote })))
     }
 
     pub(crate) fn raw(&self) -> Result<*mut sys::ibv_pd> {
@@ -82,7 +83,7 @@ impl ProtectionDomain {
     }
 
     #[inline]
-    fn is(&self, other: &Self) -> bool {
+    pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
@@ -116,8 +117,8 @@ pub(crate) fn explain_memlock(error: Error, len: usize) -> Error {
 
 #[derive(Debug)]
 struct Region {
-    /// `None` only after `deregister`, when no handle to this remains.
-    handle: Option<Handle<sys::ibv_mr>>,
+    /// `None` once its keys have been revoked.
+    handle: Mutex<Option<Handle<sys::ibv_mr>>>,
     held: (Memory, ProtectionDomain),
     access: Access,
     local_key: u32,
@@ -125,10 +126,14 @@ struct Region {
 }
 
 impl Region {
-    fn revoke(&mut self) -> bool {
+    fn handle(&self) -> MutexGuard<'_, Option<Handle<sys::ibv_mr>>> {
+        self.handle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn revoke(&self) -> bool {
         let deregister = self.held.1.device().verbs().ibv_dereg_mr;
         // SAFETY: the matching destructor, and the handle is taken.
-        self.handle.take().is_none_or(|handle| unsafe { handle.destroy(deregister, &self.held) })
+        self.handle().take().is_none_or(|handle| unsafe { handle.destroy(deregister, &self.held) })
     }
 }
 
@@ -171,13 +176,18 @@ impl MemoryRegion {
     /// Fails with [`Error::RegionBusy`] while a clone, a request or a window holds it, and then only drops
     /// this clone.
     pub fn deregister(self) -> Result<Memory> {
-        let mut region = Arc::into_inner(self.0).ok_or(Error::RegionBusy)?;
+        let region = Arc::into_inner(self.0).ok_or(Error::RegionBusy)?;
         region.held.1.raw()?;
         if region.revoke() { Ok(region.held.0.clone()) } else { Err(crate::Failure::Device.into()) }
     }
 
+    /// Revokes its keys even while receives hold it. They keep the memory mapped, and fail if they are used.
+    pub(crate) fn revoke(self) {
+        self.0.revoke();
+    }
+
     pub(crate) fn raw(&self) -> Result<*mut sys::ibv_mr> {
-        self.0.handle.as_ref().ok_or(Error::Invalid("the region is not registered"))?.get()
+        self.0.handle().as_ref().ok_or(Error::Invalid("the region is not registered"))?.get()
     }
 }
 

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, epoll};
-use slipring_fabric::{Capabilities, Event, Local, Provider, QueueId, RegionId, Work};
+use slipring_fabric::{
+    Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work,
+};
 use slotmap::{SecondaryMap, SlotMap};
 
 use crate::window::WindowCache;
@@ -23,18 +25,29 @@ const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, SOFT_IWARP];
 /// How long a failed queue pair gets to finish with the shared receives that it has taken.
 const LAST_RECEIVE_TIME: Duration = Duration::from_millis(10);
 
+/// One of a provider's protection domains.
+#[derive(Debug)]
+struct Protection {
+    domain: ProtectionDomain,
+    /// Each needs its own, since Soft-RoCE checks a receive's buffer against the domain of the queue pair that takes
+    /// it. It is `None` until the first receive is posted.
+    shared_receives: Option<SharedReceiveQueue>,
+}
+
+type Regions = BTreeMap<RegionId, (ProtectionDomainId, MemoryRegion)>;
+
 /// A port of an adapter, as a [`Provider`]. It reads the device's events itself.
 #[derive(Debug)]
 pub struct Verbs {
     queues: SlotMap<QueueId, QueuePair>,
     by_number: BTreeMap<u32, QueueId>,
+    queue_domains: SecondaryMap<QueueId, ProtectionDomainId>,
     windows: SecondaryMap<QueueId, WindowCache>,
-    regions: BTreeMap<RegionId, MemoryRegion>,
+    regions: Regions,
     completions: CompletionQueue,
     channel: CompletionChannel,
-    domain: ProtectionDomain,
+    domains: BTreeMap<ProtectionDomainId, Protection>,
     port: Port,
-    shared_receives: Option<SharedReceiveQueue>,
     maker: QueueMaker,
     capabilities: Capabilities,
     /// Watches the channel and the device's events.
@@ -48,7 +61,7 @@ pub struct Verbs {
 }
 
 impl Verbs {
-    /// Makes a protection domain and a completion queue of `completion_depth` on `port`.
+    /// Makes the first protection domain and a completion queue of `completion_depth` on `port`.
     pub fn new(port: Port, completion_depth: usize) -> Result<Self> {
         // Events go to whoever reads first, so nobody else may have this context.
         let port = port.into_exclusive()?;
@@ -83,14 +96,15 @@ impl Verbs {
         Ok(Self {
             queues: SlotMap::with_key(),
             by_number: BTreeMap::new(),
+            queue_domains: SecondaryMap::new(),
             windows: SecondaryMap::new(),
             regions: BTreeMap::new(),
             maker: QueueMaker::new(&domain, &port, &completions),
             completions,
             channel,
-            domain,
+            domains: [(ProtectionDomainId::FIRST, Protection { domain, shared_receives: None })]
+                .into(),
             port,
-            shared_receives: None,
             capabilities,
             epoll,
             early: VecDeque::new(),
@@ -112,18 +126,18 @@ impl Verbs {
         Self::new(port, depth)?.with_shared_receives(depth / 2)
     }
 
-    /// Gives it a shared receive queue of `depth`, for queue pairs that have no receives of their own.
-    pub fn with_shared_receives(mut self, depth: usize) -> Result<Self> {
-        let shared = SharedReceiveQueue::new(&self.domain, depth)?;
-        self.maker.shared_receives = Some(shared.raw().clone());
-        self.shared_receives = Some(shared);
+    /// Gives each protection domain a shared receive queue, for queue pairs that have no receives of their own. It is
+    /// made when it is first needed. See [`ProtectionDomainId::shared_receive_depth`].
+    pub fn with_shared_receives(self, depth: usize) -> Result<Self> {
+        SharedReceiveQueue::check_depth(self.port.device(), depth)?;
+        self.maker.set_shared_receive_depth(depth);
         Ok(self)
     }
 
     /// Keeps up to `count` [recycled](Provider::recycle) queue pairs for later connections.
     #[must_use]
-    pub fn with_queue_cache(mut self, count: usize) -> Self {
-        self.maker.cache_capacity = count;
+    pub fn with_queue_cache(self, count: usize) -> Self {
+        self.maker.set_cache_capacity(count);
         self
     }
 
@@ -132,18 +146,26 @@ impl Verbs {
         &self.port
     }
 
-    /// What makes its queue pairs. Connect each, then [`add`](Self::add) it.
+    /// What makes the queue pairs of its first protection domain. Connect each, then [`add`](Self::add) it.
     pub fn maker(&self) -> &QueueMaker {
         &self.maker
     }
 
-    /// Takes a connected queue pair that came from its [`maker`](Self::maker).
-    pub fn add(&mut self, queue: QueuePair) -> QueueId {
+    /// The same for any of its protection domains.
+    pub fn maker_in(&self, id: ProtectionDomainId) -> Result<QueueMaker> {
+        self.maker.for_domain(id)
+    }
+
+    /// Takes a connected queue pair that came from one of its makers, unless its protection domain has been removed.
+    pub fn add(&mut self, queue: QueuePair) -> Result<QueueId> {
+        let owner = self.domains.iter().find(|(_, known)| known.domain.is(queue.domain()));
+        let (&protection_domain, _) = owner.ok_or(ProtectionDomainId::UNKNOWN)?;
         self.capabilities.inline_bytes = queue.inline_bytes();
         queue.watch(&mut self.completions);
         let (number, id) = (queue.number(), self.queues.insert(queue));
         self.by_number.insert(number, id);
-        id
+        self.queue_domains.insert(id, protection_domain);
+        Ok(id)
     }
 
     fn next_completion(&mut self) -> Result<Option<Event>> {
@@ -174,6 +196,7 @@ impl Verbs {
         }
         self.by_number.remove(&number);
         self.drained.remove(&number);
+        self.queue_domains.remove(id);
         self.queues.remove(id)
     }
 
@@ -194,8 +217,8 @@ impl Verbs {
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
 const NO_REGION: Error = Error::Invalid("the region is not registered");
 
-fn slice(regions: &BTreeMap<RegionId, MemoryRegion>, local: Local) -> Option<Slice<'_>> {
-    Some(regions.get(&local.region)?.slice(local.offset, local.len))
+fn slice(regions: &Regions, local: Local) -> Option<Slice<'_>> {
+    Some(regions.get(&local.region)?.1.slice(local.offset, local.len))
 }
 
 impl Provider for Verbs {
@@ -203,23 +226,65 @@ impl Provider for Verbs {
         &self.capabilities
     }
 
+    fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
+        let (id, domain) =
+            (ProtectionDomainId::fresh(), ProtectionDomain::new(self.port.device())?);
+        self.maker.add_domain(id, &domain);
+        self.domains.insert(id, Protection { domain, shared_receives: None });
+        Ok(id)
+    }
+
+    fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        if id == ProtectionDomainId::FIRST {
+            return;
+        }
+        let members = self.queue_domains.iter().filter(|(_, owner)| **owner == id);
+        for queue in Vec::from_iter(members.map(|(queue, _)| queue)) {
+            self.remove(queue);
+        }
+        self.maker.remove_domain(id);
+        self.domains.remove(&id);
+        // A queue pair that was never added keeps the shared receives, and they their regions. Its peer must not
+        // reach those either.
+        for (_, (_, region)) in self.regions.extract_if(.., |_, (owner, _)| *owner == id) {
+            region.revoke();
+        }
+    }
+
+    fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
+        self.queue_domains.get(queue).copied().unwrap_or(ProtectionDomainId::FIRST)
+    }
+
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        let region = self.domain.register(memory.clone(), access)?;
+        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    }
+
+    fn register_in(
+        &mut self,
+        owner: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
+        let protection = self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;
+        let region = protection.domain.register(memory.clone(), access)?;
         let (id, remote) = (RegionId::fresh(), region.remote());
-        self.regions.insert(id, region);
+        self.regions.insert(id, (owner, region));
         Ok((id, remote))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
-        self.shared_receives.iter_mut().for_each(SharedReceiveQueue::release_finished);
-        let held = self.regions.get(&region).ok_or(NO_REGION)?;
+        let (owner, held) = self.regions.get(&region).ok_or(NO_REGION)?;
+        if let Some(Protection { shared_receives: Some(shared), .. }) = self.domains.get_mut(owner)
+        {
+            shared.release_finished();
+        }
         if held.is_shared() {
             self.windows.iter_mut().for_each(|(id, windows)| windows.trim(&self.queues[id]));
         }
         if held.is_shared() {
             return Err(Error::RegionBusy);
         }
-        self.regions.remove(&region).ok_or(NO_REGION)?.deregister().map(drop)
+        self.regions.remove(&region).ok_or(NO_REGION)?.1.deregister().map(drop)
     }
 
     fn bind(&mut self, id: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
@@ -253,11 +318,17 @@ impl Provider for Verbs {
     }
 
     fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
-        let buffer = slice(&self.regions, buffer).ok_or(NO_REGION)?;
-        let shared = self.shared_receives.as_mut();
-        shared
-            .ok_or(Error::Invalid("there is no shared receive queue"))?
-            .post_receive(buffer, token)
+        let (owner, region) = self.regions.get(&buffer.region).ok_or(NO_REGION)?;
+        let protection = self.domains.get_mut(owner).ok_or(ProtectionDomainId::UNKNOWN)?;
+        let shared = match &mut protection.shared_receives {
+            Some(shared) => shared,
+            unclaimed => {
+                let shared = self.maker.claim_shared_receives(*owner)?;
+                self.completions.watch(&shared.raw().board);
+                unclaimed.insert(shared)
+            }
+        };
+        shared.post_receive(region.slice(buffer.offset, buffer.len), token)
     }
 
     fn destroy(&mut self, queue: QueueId) {
@@ -265,8 +336,9 @@ impl Provider for Verbs {
     }
 
     fn recycle(&mut self, queue: QueueId) {
+        let protection_domain = self.protection_domain_of(queue);
         if let Some(queue) = self.remove(queue) {
-            self.maker.keep(queue);
+            self.maker.keep(protection_domain, queue);
         }
     }
 

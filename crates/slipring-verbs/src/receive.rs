@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use crate::ledger::{Board, Kind, Ledger, MAX_DEPTH};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::sys::{self, Handle};
-use crate::{Access, Error, Failure, MemoryRegion, ProtectionDomain, Result, Slice};
+use crate::{Access, Device, Error, Failure, MemoryRegion, ProtectionDomain, Result, Slice};
 
 type Post<Q> =
     unsafe extern "C" fn(*mut Q, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> c_int;
@@ -71,8 +71,7 @@ pub struct SharedReceiveQueue {
 impl SharedReceiveQueue {
     /// Makes a queue for `depth` receives.
     pub fn new(domain: &ProtectionDomain, depth: usize) -> Result<Self> {
-        let limit = domain.device().limits().shared_receive_depth.min(MAX_DEPTH);
-        Error::check_range("shared receive depth", depth, 1..=limit)?;
+        Self::check_depth(domain.device(), depth)?;
         let attr = sys::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
         let mut init = sys::ibv_srq_init_attr { srq_context: null_mut(), attr };
         // SAFETY: the domain is live, and `init` is filled in.
@@ -83,6 +82,11 @@ impl SharedReceiveQueue {
         let (domain, board) = (domain.clone(), ledger.board().clone());
         let raw = RawSharedQueue { handle, domain, board, orphans: OnceLock::new() };
         Ok(Self { raw: Arc::new(raw), ledger })
+    }
+
+    pub(crate) fn check_depth(device: &Device, depth: usize) -> Result<()> {
+        let limit = device.limits().shared_receive_depth.min(MAX_DEPTH);
+        Error::check_range("shared receive depth", depth, 1..=limit)
     }
 
     /// Posts a buffer for one SEND or immediate. Fails with [`Error::Full`] if there is no room.

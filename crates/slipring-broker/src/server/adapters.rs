@@ -3,15 +3,15 @@
 use std::net::IpAddr;
 
 use slipring_fabric::route::{Address, PortSummary};
-use slipring_fabric::{Depths, Error, Provider, QueueId, Result};
+use slipring_fabric::{Depths, Error, ProtectionDomainId, Provider, QueueId, Result};
 use slipring_verbs::{Port, QueueMaker, QueuePair, Settings, UnconnectedQueuePair, Verbs};
 
 /// A host's adapters, real or imitated.
 pub trait Adapters: Send + Sync + 'static {
-    /// One protection domain and completion queue, that no other shares.
+    /// A completion queue and protection domains that no other shares.
     type Provider: Provider + 'static;
-    /// Makes its queue pairs.
-    type Maker: Send + 'static;
+    /// Makes the queue pairs of one protection domain.
+    type Maker: Clone + Send + 'static;
     /// A new queue pair. It is destroyed when it is dropped.
     type Unconnected: Send + 'static;
     /// Likewise.
@@ -28,6 +28,11 @@ pub trait Adapters: Send + Sync + 'static {
         shared_receives: bool,
     ) -> Result<(Self::Provider, Self::Maker)>;
 
+    /// The maker for a protection domain that was added to `provider`.
+    fn maker_in(_provider: &Self::Provider, _id: ProtectionDomainId) -> Result<Self::Maker> {
+        Err(ProtectionDomainId::UNKNOWN)
+    }
+
     /// Reads the port's addresses again.
     fn refresh(_maker: &Self::Maker) -> Result<()> {
         Ok(())
@@ -40,7 +45,7 @@ pub trait Adapters: Send + Sync + 'static {
     /// Connects one.
     fn connect(queue: Self::Unconnected, peer: &Address) -> Result<Self::Connected>;
 
-    /// Gives it to its provider.
+    /// Gives it to its provider, which still has its protection domain.
     fn add(provider: &mut Self::Provider, queue: Self::Connected) -> QueueId;
 }
 
@@ -70,6 +75,10 @@ impl Adapters for Settings {
         Ok((verbs, maker))
     }
 
+    fn maker_in(provider: &Verbs, id: ProtectionDomainId) -> Result<QueueMaker> {
+        provider.maker_in(id)
+    }
+
     fn refresh(maker: &QueueMaker) -> Result<()> {
         maker.refresh()
     }
@@ -88,6 +97,6 @@ impl Adapters for Settings {
     }
 
     fn add(provider: &mut Verbs, queue: QueuePair) -> QueueId {
-        provider.add(queue)
+        provider.add(queue).expect("a protection domain takes its drafts with it")
     }
 }

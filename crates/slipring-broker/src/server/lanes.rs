@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use slipring_fabric::{Domain, Error, Event, Failure, Provider, QueueId, Result, Work};
+use slipring_fabric::{
+    Domain, Error, Event, Failure, ProtectionDomainId, Provider, QueueId, Result, Work,
+};
 use slotmap::SecondaryMap;
 
 use super::quota::Share;
@@ -14,6 +16,7 @@ const TURN_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 struct Lane {
+    protection_domain: ProtectionDomainId,
     waiting: VecDeque<Work>,
     depth: usize,
     /// Or why the broker has ended the queue pair.
@@ -41,16 +44,33 @@ pub(super) struct Lanes {
 }
 
 impl Lanes {
-    pub(super) fn add(&mut self, queue: QueueId, depth: usize, peer: IpAddr, shares: [Share; 2]) {
+    pub(super) fn add(
+        &mut self,
+        (queue, protection_domain): (QueueId, ProtectionDomainId),
+        depth: usize,
+        peer: IpAddr,
+        shares: [Share; 2],
+    ) {
         self.lanes.insert(
             queue,
-            Lane { waiting: VecDeque::new(), depth, peer: Ok(peer), _shares: shares },
+            Lane {
+                protection_domain,
+                waiting: VecDeque::new(),
+                depth,
+                peer: Ok(peer),
+                _shares: shares,
+            },
         );
     }
 
     pub(super) fn remove(&mut self, queue: QueueId) {
         self.lanes.remove(queue);
         self.line.retain(|&other| other != queue);
+    }
+
+    pub(super) fn remove_all_in(&mut self, protection_domain: ProtectionDomainId) {
+        self.lanes.retain(|_, lane| lane.protection_domain != protection_domain);
+        self.line.retain(|&queue| self.lanes.contains_key(queue));
     }
 
     /// Fails for a queue pair that the tenant still has, though the broker has ended it.

@@ -1,6 +1,7 @@
 //! The broker's end: admitting tenants.
 
 mod adapters;
+mod drafts;
 mod lanes;
 mod making;
 mod quota;

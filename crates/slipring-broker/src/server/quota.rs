@@ -42,6 +42,7 @@ impl Drop for Share {
 pub(super) struct Quota {
     pub(super) connections: Arc<Stock>,
     pub(super) queue_pairs: Arc<Stock>,
+    pub(super) protection_domains: Arc<Stock>,
     pub(super) regions: Arc<Stock>,
     pub(super) bytes: Arc<Stock>,
 }
@@ -52,6 +53,8 @@ impl Quota {
         Self {
             connections: stock("connections to the broker", limits.connections),
             queue_pairs: stock("queue pairs", limits.queue_pairs),
+            // One is of no use without a queue pair.
+            protection_domains: stock("protection domains", limits.queue_pairs),
             regions: stock("regions", REGIONS),
             bytes: stock("bytes of pinned memory", limits.memory_bytes),
         }

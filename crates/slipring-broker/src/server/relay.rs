@@ -1,16 +1,20 @@
 //! The loop that carries a tenant's requests to the adapter, and its events back.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use slab::Slab;
-use slipring_fabric::{Access, Domain, Error, Event, Failure, Local, Memory, Region, Result};
+use slipring_fabric::{
+    Access, Domain, Error, Event, Failure, Local, Memory, ProtectionDomainId, Provider, Region,
+    Result,
+};
 use slotmap::Key;
 
 use super::Adapters;
+use super::drafts::Drafts;
 use super::lanes::Lanes;
-use super::making::{Draft, Drafts, NO_DRAFT, Stage};
 use super::quota::Share;
 use super::session::Session;
 use crate::calls::Call;
@@ -38,7 +42,7 @@ pub(super) struct Relay<'a, A: Adapters> {
     exchange: Exchange<Notice, Request>,
     session: &'a Session<A>,
     socket: &'a Socket,
-    drafts: &'a Drafts<A>,
+    drafts: &'a Mutex<Drafts<A>>,
 }
 
 impl<'a, A: Adapters> Relay<'a, A> {
@@ -46,7 +50,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
         session: &'a Session<A>,
         domain: Domain<A::Provider>,
         (socket, exchange): (&'a Socket, Exchange<Notice, Request>),
-        drafts: &'a Drafts<A>,
+        drafts: &'a Mutex<Drafts<A>>,
     ) -> Self {
         Self {
             domain,
@@ -131,9 +135,10 @@ impl<'a, A: Adapters> Relay<'a, A> {
     }
 
     #[inline]
-    fn local(&self, (region, offset, len): Bytes) -> Result<Local> {
+    fn local(&self, (region, offset, len): Bytes) -> Result<(ProtectionDomainId, Local)> {
         let (region, _) = self.regions.get(region.into()).ok_or(NO_REGION)?;
-        Ok(region.local(offset.try_into().unwrap_or(usize::MAX), len as usize))
+        let local = region.local(offset.try_into().unwrap_or(usize::MAX), len as usize);
+        Ok((region.protection_domain(), local))
     }
 
     #[inline]
@@ -144,14 +149,16 @@ impl<'a, A: Adapters> Relay<'a, A> {
             let local = request.bytes().map(|bytes| self.local(bytes)).transpose()?;
             let taken = match (request.work(), request.kind, local) {
                 (Some(mut work), ..) => {
-                    work.local = local;
+                    work.local = local.map(|(_, local)| local);
                     self.lanes.push(queue, work)
                 }
-                (_, RECEIVE, Some(buffer)) => self
+                (_, RECEIVE, Some((_, buffer))) => self
                     .lanes
                     .check(queue)
                     .and_then(|()| self.domain.post_receive(queue, buffer, token)),
-                (_, SHARED_RECEIVE, Some(buffer)) => self.domain.post_shared_receive(buffer, token),
+                (_, SHARED_RECEIVE, Some((id, buffer))) => {
+                    self.domain.post_shared_receive_in(id, buffer, token)
+                }
                 _ => Err(Error::Invalid("a request is malformed")),
             };
             match taken {
@@ -184,8 +191,17 @@ impl<'a, A: Adapters> Relay<'a, A> {
         self.take_requests()?;
         match call {
             Call::Drain => self.socket.reply(Ok(())),
-            Call::Register { offset, len, access } => {
-                self.socket.reply(self.register(files, (offset, len), access))
+            Call::AddProtectionDomain(number) => {
+                self.socket.reply(self.add_protection_domain(number))
+            }
+            Call::RemoveProtectionDomain(number) => {
+                let removed = self.remove_protection_domain(number);
+                // The tenant counts on the completion space at once.
+                self.pass_events(self.domain.capabilities().completion_depth)?;
+                self.socket.reply(removed)
+            }
+            Call::Register { protection_domain, offset, len, access } => {
+                self.socket.reply(self.register(protection_domain, files, (offset, len), access))
             }
             Call::Deregister(number) => self.socket.reply(self.deregister(number.into())),
             Call::Add(draft) => self.socket.reply(self.add(draft)),
@@ -200,8 +216,27 @@ impl<'a, A: Adapters> Relay<'a, A> {
         Ok(true)
     }
 
+    fn add_protection_domain(&mut self, number: u64) -> Result<()> {
+        let mut drafts = lock(self.drafts);
+        let shares = drafts.reserve_protection_domain(number, &self.session.quota)?;
+        let id = self.domain.add_protection_domain()?;
+        let maker = A::maker_in(self.domain.provider(), id)
+            .inspect_err(|_| self.domain.remove_protection_domain(id))?;
+        drafts.add_protection_domain(number, id, maker, shares);
+        Ok(())
+    }
+
+    fn remove_protection_domain(&mut self, number: u64) -> Result<()> {
+        let (id, _shares) = lock(self.drafts).remove_protection_domain(number)?;
+        self.domain.remove_protection_domain(id);
+        self.lanes.remove_all_in(id);
+        self.regions.retain(|_, (region, _)| region.protection_domain() != id);
+        Ok(())
+    }
+
     fn register(
         &mut self,
+        protection_domain: u64,
         files: Vec<OwnedFd>,
         (offset, len): (usize, usize),
         access: u32,
@@ -216,8 +251,12 @@ impl<'a, A: Adapters> Relay<'a, A> {
         let bytes = offset.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
         let shares = [quota.regions.take(1)?, quota.bytes.take(bytes.unwrap_or(usize::MAX))?];
         let file = files.first().ok_or(Error::Invalid("the region's file is missing"))?;
-        let region =
-            self.domain.register(Memory::borrowed(file, offset, len)?, access - Access::BIND)?;
+        let id = lock(self.drafts).protection_domain(protection_domain)?;
+        let region = self.domain.register_in(
+            id,
+            Memory::borrowed(file, offset, len)?,
+            access - Access::BIND,
+        )?;
         let remote = region.remote();
         Ok((self.regions.insert((region, shares)), remote.key, remote.address))
     }
@@ -229,17 +268,11 @@ impl<'a, A: Adapters> Relay<'a, A> {
     }
 
     fn add(&mut self, number: usize) -> Result<u64> {
-        let mut drafts = lock(self.drafts);
-        let is_connected =
-            drafts.get(number).is_some_and(|draft| matches!(draft.stage, Stage::Connected(..)));
-        let Some(Draft { stage: Stage::Connected(queue, peer), depths, shares }) =
-            is_connected.then(|| drafts.remove(number))
-        else {
-            return Err(NO_DRAFT);
-        };
+        let (queue, peer, depths, shares) = lock(self.drafts).take_connected(number)?;
         let queue = A::add(self.domain.provider_mut(), queue);
         self.domain.adopt(queue, depths);
-        self.lanes.add(queue, depths.send, peer, shares);
+        let id = self.domain.provider().protection_domain_of(queue);
+        self.lanes.add((queue, id), depths.send, peer, shares);
         Ok(queue.data().as_ffi())
     }
 }

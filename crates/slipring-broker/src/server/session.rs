@@ -1,14 +1,15 @@
 //! One connection of a tenant, from its hello.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use slipring_fabric::{Domain, Error, Result};
 use slipring_policy::Account;
 
-use super::making::{self, Drafts};
+use super::drafts::Drafts;
+use super::making;
 use super::quota::{Quota, Share};
 use super::relay::Relay;
 use super::toll::Toll;
@@ -95,13 +96,14 @@ impl<A: Adapters> Session<A> {
 
         let ((notices, log), (bell, their_bell), (making, their_making)) =
             (Log::create(completions)?, Socket::pair()?, Socket::pair()?);
-        let drafts = Drafts::default();
+        let shared_depth = if opening.shared_receives { completions } else { 0 };
+        let drafts = Mutex::new(Drafts::new(maker, shared_depth));
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name(format!("maker-{}", self.pid));
             let (making, drafts) = (&making, &drafts);
             let _hang_up = HangUp(making);
             thread
-                .spawn_scoped(scope, move || making::serve(self, (making, &maker), drafts))
+                .spawn_scoped(scope, move || making::serve(self, making, drafts))
                 .map_err(|e| Error::os("start a thread", e))?;
             let files = [log.as_fd(), their_bell.as_fd(), their_making.as_fd()];
             socket.send(&Ok::<_, String>(abilities), &files)?;

@@ -75,5 +75,6 @@ pub fn open(
         return Err(Error::Unavailable(why.into()));
     };
     let exchange = Exchange::new(requests, Log::attach(notices, completions)?, Socket(bell));
-    Ok((Brokered::new(abilities.into(), exchange, calls), QueueMaker::new(Socket(making))))
+    let maker = QueueMaker::new(Socket(making));
+    Ok((Brokered::new(abilities.into(), exchange, calls, maker.clone()), maker))
 }

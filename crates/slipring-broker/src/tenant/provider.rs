@@ -5,12 +5,12 @@ use std::os::fd::BorrowedFd;
 
 use serde::de::DeserializeOwned;
 use slipring_fabric::{
-    Access, Capabilities, Error, Event, Local, Memory, Owner, Provider, QueueId, Refused, RegionId,
-    Remote, Result, Work,
+    Access, Capabilities, Error, Event, Local, Memory, Owner, ProtectionDomainId, Provider,
+    QueueId, Refused, RegionId, Remote, Result, Work,
 };
 use slotmap::{Key, SecondaryMap};
 
-use super::Draft;
+use super::{Draft, QueueMaker};
 use crate::calls::Call;
 use crate::exchange::Exchange;
 use crate::records::{Bytes, Notice, RECEIVE, Request, SHARED_RECEIVE, queue_named};
@@ -18,16 +18,32 @@ use crate::socket::Socket;
 
 const NO_REGION: Error = Error::Invalid("the region is not registered");
 
+#[derive(Debug)]
+struct Region {
+    /// The broker's number for it.
+    number: u16,
+    protection_domain: ProtectionDomainId,
+    _memory: Memory,
+}
+
+#[derive(Debug)]
+struct Queue {
+    protection_domain: ProtectionDomainId,
+    /// Its receives that have been consumed and not replaced, unless it takes shared ones.
+    consumed: Option<usize>,
+}
+
 /// An adapter that a broker drives.
 #[derive(Debug)]
 pub struct Brokered {
     capabilities: Capabilities,
     pub(crate) exchange: Exchange<Request, Notice>,
     pub(crate) calls: Socket,
-    regions: BTreeMap<RegionId, (u16, Memory)>,
-    /// Receives that have been consumed and not replaced: of each queue pair that has its own, and shared ones.
-    consumed: SecondaryMap<QueueId, usize>,
-    consumed_shared: usize,
+    maker: QueueMaker,
+    regions: BTreeMap<RegionId, Region>,
+    queues: SecondaryMap<QueueId, Queue>,
+    /// Each with its shared receives that have been consumed and not replaced.
+    protection_domains: BTreeMap<ProtectionDomainId, usize>,
     broker_is_gone: bool,
     owner: Owner,
 }
@@ -37,18 +53,18 @@ impl Brokered {
         capabilities: Capabilities,
         exchange: Exchange<Request, Notice>,
         calls: Socket,
+        maker: QueueMaker,
     ) -> Self {
-        let (regions, consumed, consumed_shared, broker_is_gone) = Default::default();
-        let owner = Owner::current();
         Self {
             capabilities,
             exchange,
             calls,
-            regions,
-            consumed,
-            consumed_shared,
-            broker_is_gone,
-            owner,
+            maker,
+            regions: BTreeMap::new(),
+            queues: SecondaryMap::new(),
+            protection_domains: [(ProtectionDomainId::FIRST, 0)].into(),
+            broker_is_gone: false,
+            owner: Owner::current(),
         }
     }
 
@@ -58,38 +74,47 @@ impl Brokered {
         self.calls.answer().map(|(value, _)| value)
     }
 
-    /// Takes a connected queue pair that came from its maker.
+    /// What makes the queue pairs of one of its protection domains.
+    pub fn maker_in(&self, id: ProtectionDomainId) -> Result<QueueMaker> {
+        self.protection_domains.get(&id).ok_or(ProtectionDomainId::UNKNOWN)?;
+        Ok(self.maker.for_domain(id))
+    }
+
+    /// Takes a connected queue pair that came from one of its makers, unless its protection domain has been removed.
     pub fn add(&mut self, mut draft: Draft) -> Result<QueueId> {
+        let protection_domain = draft.protection_domain();
+        self.protection_domains.get(&protection_domain).ok_or(ProtectionDomainId::UNKNOWN)?;
         let queue =
             queue_named(self.call(&Call::Add(draft.number.take().unwrap_or(usize::MAX)), &[])?);
-        if draft.depths.receive > 0 {
-            self.consumed.insert(queue, 0);
-        }
+        let consumed = (draft.depths.receive > 0).then_some(0);
+        self.queues.insert(queue, Queue { protection_domain, consumed });
         Ok(queue)
     }
 
     #[inline]
     fn name(&self, local: Local) -> Result<Bytes> {
         let len = local.len.try_into().map_err(|_| Error::Invalid("a request is too long"))?;
-        Ok((self.regions.get(&local.region).ok_or(NO_REGION)?.0, local.offset as u64, len))
+        Ok((self.regions.get(&local.region).ok_or(NO_REGION)?.number, local.offset as u64, len))
     }
 
-    fn consumed(&mut self, queue: QueueId) -> &mut usize {
-        self.consumed.get_mut(queue).unwrap_or(&mut self.consumed_shared)
+    /// The count of consumed receives that `queue` adds to.
+    fn consumed_by(&mut self, queue: QueueId) -> Option<&mut usize> {
+        let Queue { protection_domain, consumed } = self.queues.get_mut(queue)?;
+        consumed.as_mut().or_else(|| self.protection_domains.get_mut(protection_domain))
     }
 
     /// A receive that replaces one is offered to the peer by a request behind it in the log. A further one may be
     /// offered on a socket, so it must be in place when this returns.
-    fn receive(&mut self, kind: u8, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
-        self.exchange.push(Request::new(kind, queue, token, Some(self.name(buffer)?)));
+    fn receive(&mut self, request: Request, replaces: bool) -> Result<()> {
+        self.exchange.push(request);
         self.exchange.publish();
-        let consumed = self.consumed(queue);
-        match consumed.checked_sub(1) {
-            Some(left) => *consumed = left,
-            None => self.call(&Call::Drain, &[])?,
-        }
-        Ok(())
+        if replaces { Ok(()) } else { self.call(&Call::Drain, &[]) }
     }
+}
+
+/// Takes one from `count`. Returns whether there was one.
+fn count_down(count: &mut usize) -> bool {
+    std::mem::replace(count, count.saturating_sub(1)) > 0
 }
 
 impl Provider for Brokered {
@@ -97,18 +122,53 @@ impl Provider for Brokered {
         &self.capabilities
     }
 
+    fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
+        let id = ProtectionDomainId::fresh();
+        self.call::<()>(&Call::AddProtectionDomain(id.number()), &[])?;
+        self.protection_domains.insert(id, 0);
+        Ok(id)
+    }
+
+    fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        if id == ProtectionDomainId::FIRST || self.protection_domains.remove(&id).is_none() {
+            return;
+        }
+        // It fails only if the broker has ended all our protection domains.
+        let _ = self.call::<()>(&Call::RemoveProtectionDomain(id.number()), &[]);
+        self.queues.retain(|_, queue| queue.protection_domain != id);
+        self.regions.retain(|_, region| region.protection_domain != id);
+    }
+
+    fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
+        self.queues.get(queue).map_or(ProtectionDomainId::FIRST, |queue| queue.protection_domain)
+    }
+
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
+        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    }
+
+    fn register_in(
+        &mut self,
+        protection_domain: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
         let private =
             || Error::Unavailable("the program's own memory is not lent to a broker".into());
         let (file, offset) = memory.as_loan().ok_or_else(private)?;
-        let call = Call::Register { offset, len: memory.len(), access: access.bits() };
+        let call = Call::Register {
+            protection_domain: protection_domain.number(),
+            offset,
+            len: memory.len(),
+            access: access.bits(),
+        };
         let ((number, key, address), id) = (self.call(&call, &[file])?, RegionId::fresh());
-        self.regions.insert(id, (number, memory.clone()));
+        self.regions.insert(id, Region { number, protection_domain, _memory: memory.clone() });
         Ok((id, Remote { key, address }))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
-        let number = self.regions.get(&region).ok_or(NO_REGION)?.0;
+        let number = self.regions.get(&region).ok_or(NO_REGION)?.number;
         self.call(&Call::Deregister(number), &[]).map(|()| _ = self.regions.remove(&region))
     }
 
@@ -124,15 +184,20 @@ impl Provider for Brokered {
     }
 
     fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
-        self.receive(RECEIVE, queue, buffer, token)
+        let replaces = self.consumed_by(queue).is_some_and(count_down);
+        self.receive(Request::new(RECEIVE, queue, token, Some(self.name(buffer)?)), replaces)
     }
 
     fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
-        self.receive(SHARED_RECEIVE, QueueId::null(), buffer, token)
+        let owner = self.regions.get(&buffer.region).ok_or(NO_REGION)?.protection_domain;
+        let replaces = self.protection_domains.get_mut(&owner).is_some_and(count_down);
+        let request =
+            Request::new(SHARED_RECEIVE, QueueId::null(), token, Some(self.name(buffer)?));
+        self.receive(request, replaces)
     }
 
     fn destroy(&mut self, queue: QueueId) {
-        self.consumed.remove(queue);
+        self.queues.remove(queue);
         // It fails only if the broker has ended all our queue pairs.
         let _ = self.call::<()>(&Call::Destroy(queue.data().as_ffi()), &[]);
     }
@@ -144,7 +209,11 @@ impl Provider for Brokered {
         }
         let event = notice.map(Event::from);
         match event {
-            Some(Event::Received { queue, .. }) => *self.consumed(queue) += 1,
+            Some(Event::Received { queue, .. }) => {
+                if let Some(consumed) = self.consumed_by(queue) {
+                    *consumed += 1;
+                }
+            }
             None if self.broker_is_gone => {
                 return Err(Error::Unavailable(
                     "the broker has exited, or has dropped this process".into(),

@@ -1,4 +1,4 @@
-//! What a tenant and a broker of version 1 exchange. No release may change it.
+//! What a tenant and a broker of version 2 exchange. A change needs a new version.
 
 use hex_literal::hex;
 use serde::Serialize;
@@ -20,19 +20,21 @@ fn assert_kept<T: Serialize + DeserializeOwned>(texts: &[&str]) {
 #[test]
 fn calls() {
     assert_kept::<Hello<Wish>>(&[
-        r#"{"version":1,"wish":"Survey"}"#,
-        r#"{"version":1,"wish":{"Open":{"port":"rxe0","local_ip":"10.0.0.1","completions":8,"shared_receives":true}}}"#,
+        r#"{"version":2,"wish":"Survey"}"#,
+        r#"{"version":2,"wish":{"Open":{"port":"rxe0","local_ip":"10.0.0.1","completions":8,"shared_receives":true}}}"#,
     ]);
     assert_kept::<Call>(&[
         r#""Drain""#,
-        r#"{"Register":{"offset":1,"len":2,"access":3}}"#,
+        r#"{"AddProtectionDomain":1}"#,
+        r#"{"RemoveProtectionDomain":1}"#,
+        r#"{"Register":{"protection_domain":4,"offset":1,"len":2,"access":3}}"#,
         r#"{"Deregister":1}"#,
         r#"{"Add":1}"#,
         r#"{"Destroy":1}"#,
     ]);
     assert_kept::<Making>(&[
         r#""Refresh""#,
-        r#"{"Prepare":{"send":1,"receive":2}}"#,
+        r#"{"Prepare":{"protection_domain":3,"send":1,"receive":2}}"#,
         &format!(r#"{{"Connect":{{"draft":1,"peer":[{}]}}}}"#, ["2"; 32].join(",")),
         r#"{"Discard":1}"#,
     ]);

@@ -19,7 +19,8 @@ fn register(
     (offset, len): (usize, usize),
     access: Access,
 ) -> bool {
-    tenant.calls.send(&Call::Register { offset, len, access: access.bits() }, &[file]).unwrap();
+    let call = Call::Register { protection_domain: 0, offset, len, access: access.bits() };
+    tenant.calls.send(&call, &[file]).unwrap();
     tenant.exchange.announce_call();
     tenant.calls.answer::<Value>().is_ok()
 }
@@ -93,10 +94,11 @@ fn a_bad_hello_is_told_why() {
     let open = |completions: u64| json!({ "Open": { "local_ip": "::1", "completions": completions, "shared_receives": false } });
     let _silent = Socket::connect(&rig.socket).unwrap();
     for (version, wish, why) in [
+        (1, json!("Survey"), "version 1"),
         (9, json!("Later"), "version 9"),
-        (1, json!("Later"), "malformed"),
-        (1, open(u64::MAX), "depth"),
-        (1, open(64), "log of requests"),
+        (2, json!("Later"), "malformed"),
+        (2, open(u64::MAX), "depth"),
+        (2, open(64), "log of requests"),
     ] {
         let socket = Socket::connect(&rig.socket).unwrap();
         socket.send(&json!({ "version": version, "wish": wish }), &[]).unwrap();
@@ -154,6 +156,34 @@ fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
         eventually(|| is_dropped(&mut first));
         drop(draft);
     }
+}
+
+#[test]
+fn a_removed_protection_domain_gives_back_its_quota() {
+    let limits = Limits { queue_pairs: 2, memory_bytes: 1 << 20, ..Limits::default() };
+    let (rig, memory) = (Rig::on(Network::new(1), limits), Memory::lendable(600 << 10).unwrap());
+    let (mut tenant, _) = rig.open().unwrap();
+    for _ in 0..3 {
+        let ids = [(); 2].map(|()| tenant.add_protection_domain().unwrap());
+        let refusal = tenant.add_protection_domain().unwrap_err().to_string();
+        assert!(refusal.contains("2 protection domains"), "{refusal}");
+        tenant.register_in(ids[0], &memory, Access::empty()).unwrap();
+        let makers = ids.map(|id| tenant.maker_in(id).unwrap());
+        for draft in Rig::connect(makers.each_ref(), DEPTHS).unwrap() {
+            tenant.add(draft).unwrap();
+        }
+        ids.into_iter().for_each(|id| tenant.remove_protection_domain(id));
+    }
+    for call in [
+        Call::AddProtectionDomain(0),
+        Call::RemoveProtectionDomain(0),
+        Call::RemoveProtectionDomain(7),
+    ] {
+        tenant.calls.send(&call, &[]).unwrap();
+        tenant.exchange.announce_call();
+        assert!(tenant.calls.answer::<()>().is_err(), "{call:?}");
+    }
+    tenant.register(&memory, Access::empty()).unwrap();
 }
 
 #[test]

@@ -8,13 +8,13 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use slipring_fabric::conformance::{DEPTHS, End, Pair};
+use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
 use slipring_fabric::route::{Address, GidHints, Path, PortSummary};
-use slipring_fabric::{Access, Depths, Failure, Op, QueueId, Result, Work};
+use slipring_fabric::{Access, Depths, Failure, Op, ProtectionDomainId, QueueId, Result, Work};
 use slipring_policy::{Rule, Store};
 use slipring_soft::sim::{self, Network, Profile};
 
-use crate::tenant::{self, Brokered, QueueMaker};
+use crate::tenant::{self, Brokered, Draft, QueueMaker};
 use crate::{Adapters, Broker, Limits};
 
 const COMPLETIONS: usize = 256;
@@ -35,14 +35,22 @@ impl Adapters for Network {
         &self,
         _: (Option<&str>, IpAddr),
         completions: usize,
-        _: bool,
+        shared_receives: bool,
     ) -> Result<(sim::Adapter, sim::QueueMaker)> {
         let mut profile = Profile::roce();
         (profile.capabilities.completion_depth, profile.capabilities.reads_end_early) =
             (completions, true);
-        let adapter = self.adapter(profile);
+        let adapter = self.adapter(profile).with_shared_receives(if shared_receives {
+            completions / 2
+        } else {
+            0
+        });
         let maker = adapter.maker();
         Ok((adapter, maker))
+    }
+
+    fn maker_in(adapter: &sim::Adapter, id: ProtectionDomainId) -> Result<sim::QueueMaker> {
+        adapter.maker_in(id)
     }
 
     fn prepare(
@@ -92,9 +100,34 @@ impl Rig {
     /// Two connections, with a queue pair between them.
     fn pair(&self) -> Result<Pair<Brokered>> {
         let ((mut near, ours), (mut far, theirs)) = (self.open()?, self.open()?);
-        let ((a, here, _), (b, there, _)) = (ours.prepare(DEPTHS)?, theirs.prepare(DEPTHS)?);
-        let (a, b) = (near.add(a.connect(&there)?)?, far.add(b.connect(&here)?)?);
+        let [a, b] = Self::connect([&ours, &theirs], DEPTHS)?;
+        let (a, b) = (near.add(a)?, far.add(b)?);
         Ok(Pair { near: End::new(near, a), far: End::new(far, b) })
+    }
+}
+
+impl Connector for Rig {
+    type Provider = Brokered;
+    type Maker = QueueMaker;
+    type Connected = Draft;
+
+    fn open(&self) -> [Brokered; 2] {
+        [(); 2].map(|()| {
+            tenant::open(&self.socket, (None, [192, 0, 2, 1].into()), COMPLETIONS, true).unwrap().0
+        })
+    }
+
+    fn maker_in(tenant: &Brokered, id: ProtectionDomainId) -> Result<QueueMaker> {
+        tenant.maker_in(id)
+    }
+
+    fn connect([ours, theirs]: [&QueueMaker; 2], depths: Depths) -> Result<[Draft; 2]> {
+        let ((a, here, _), (b, there, _)) = (ours.prepare(depths)?, theirs.prepare(depths)?);
+        Ok([a.connect(&there)?, b.connect(&here)?])
+    }
+
+    fn add(tenant: &mut Brokered, draft: Draft) -> Result<QueueId> {
+        tenant.add(draft)
     }
 }
 
@@ -119,23 +152,34 @@ fn eventually(mut is_done: impl FnMut() -> bool) {
     }
 }
 
-fn readable_pair(adapters: impl Adapters) -> Pair<Brokered> {
-    Rig::on(adapters, Limits { remote_reads: true, ..Limits::default() }).pair().unwrap()
+fn with_remote_reads(adapters: impl Adapters) -> Rig {
+    Rig::on(adapters, Limits { remote_reads: true, ..Limits::default() })
 }
 
 mod on_sim {
+    fn rig() -> super::Rig {
+        super::with_remote_reads(super::Network::new(1))
+    }
     fn connect() -> super::Pair<super::Brokered> {
-        super::readable_pair(super::Network::new(1))
+        rig().pair().unwrap()
     }
     slipring_fabric::conformance_tests!(connect);
+    slipring_fabric::protection_domain_tests!(rig);
 }
 
 mod on_verbs {
+    fn rig() -> super::Rig {
+        super::with_remote_reads(slipring_verbs::Settings::from_env().unwrap())
+    }
     fn connect() -> super::Pair<super::Brokered> {
-        super::readable_pair(slipring_verbs::Settings::from_env().unwrap())
+        rig().pair().unwrap()
     }
     slipring_fabric::conformance_tests!(
         #[ignore = "needs an RDMA device"]
         connect
+    );
+    slipring_fabric::protection_domain_tests!(
+        #[ignore = "needs an RDMA device"]
+        rig
     );
 }

@@ -1,14 +1,43 @@
 //! The behaviour that every provider must show, as tests.
 //!
 //! Give [`conformance_tests!`](crate::conformance_tests) a function that returns a connected
-//! [`Pair`]. The tests panic on failure.
+//! [`Pair`]. If the provider can add protection domains, also give
+//! [`protection_domain_tests!`](crate::protection_domain_tests) a function that returns a [`Connector`]. The tests
+//! panic on failure.
 
+pub mod domains;
 mod pair;
 pub mod protection;
 pub mod queues;
 pub mod transfers;
 
+pub use domains::Connector;
 pub use pair::{DEPTHS, End, Pair, contents, pattern};
+
+/// Defines one `#[test]` for each test of protection domains, with any attributes given before `$connector`.
+#[macro_export]
+macro_rules! protection_domain_tests {
+    ($(#[$attribute:meta])* $connector:path) => {
+        $crate::protection_domain_tests!(@each [$(#[$attribute])*] $connector,
+            key_works_only_in_its_own_domain,
+            buffer_of_another_domain_posts_nothing,
+            shared_receives_serve_only_their_own_domain,
+            recycled_queue_pair_stays_in_its_domain,
+            removal_frees_all_that_a_domain_had_and_spares_the_others,
+            maker_and_queue_pair_that_outlive_their_domain_are_refused
+        );
+    };
+    (@each $attributes:tt $connector:path, $($name:ident),*) => {
+        $($crate::protection_domain_tests!(@one $attributes $connector, $name);)*
+    };
+    (@one [$(#[$attribute:meta])*] $connector:path, $name:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            $crate::conformance::domains::$name(&$connector());
+        }
+    };
+}
 
 /// Defines one `#[test]` for each conformance test, with any attributes given before `$connect`.
 #[macro_export]

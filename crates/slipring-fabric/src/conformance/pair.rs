@@ -1,7 +1,8 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    Access, Depths, Domain, Event, Failure, Memory, Op, Provider, QueueId, Region, Remote, Work,
+    Access, Depths, Domain, Event, Failure, Memory, Op, ProtectionDomainId, Provider, QueueId,
+    Region, Remote, Work,
 };
 
 /// The depths that a provider under test must give its queue pairs.
@@ -31,10 +32,15 @@ impl<P: Provider> End<P> {
 
     /// Registers new memory that holds `bytes`.
     pub fn region(&mut self, bytes: &[u8], access: Access) -> Region {
+        self.region_in(ProtectionDomainId::FIRST, bytes, access)
+    }
+
+    /// The same in any protection domain.
+    pub fn region_in(&mut self, id: ProtectionDomainId, bytes: &[u8], access: Access) -> Region {
         let lends = self.domain.capabilities().relayed;
         let memory = if lends { Memory::lendable } else { Memory::new }(bytes.len()).unwrap();
         memory.write(0, bytes);
-        self.domain.register(memory, access).unwrap()
+        self.domain.register_in(id, memory, access).unwrap()
     }
 
     /// Posts `works`, which must all fit.
@@ -46,6 +52,15 @@ impl<P: Provider> End<P> {
     pub fn drain(&mut self) {
         while let Some(event) = self.domain.poll().unwrap() {
             self.events.push(event);
+        }
+    }
+
+    /// Polls this end alone until it has an event.
+    pub fn poll_until_event(&mut self) {
+        let deadline = Instant::now() + PATIENCE;
+        while self.events.is_empty() {
+            assert!(Instant::now() < deadline, "no event came");
+            self.drain();
         }
     }
 

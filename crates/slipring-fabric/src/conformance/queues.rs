@@ -82,11 +82,7 @@ pub fn closed_queue_reports_nothing_more<P: Provider>(connect: &impl Fn() -> Pai
     let inbox = pair.far.region(&[0; 8], Access::LOCAL_WRITE);
     pair.far.domain.post_receive(pair.far.queue, inbox.local(0, 8), 0).unwrap();
     pair.near.post(&[probe().signaled(1), Work::new(Op::Send, None).signaled(2)]);
-    let deadline = Instant::now() + PATIENCE;
-    while pair.far.events.is_empty() {
-        assert!(Instant::now() < deadline, "the SEND never arrived");
-        pair.far.drain();
-    }
+    pair.far.poll_until_event();
     pair.near.domain.close(pair.near.queue);
     pair.near.drain();
     assert_eq!(pair.near.events, []);

@@ -2,6 +2,7 @@
 
 mod ledger;
 mod posting;
+mod protection;
 mod regions;
 mod windows;
 
@@ -18,7 +19,7 @@ use slotmap::{Key, SecondaryMap};
 
 use crate::{
     Access, Batch, Capabilities, Checkpoint, Depths, Error, Event, Local, Memory, Owner, Placement,
-    Policy, Provider, QueueId, RegionId, Result, Verdict, Work,
+    Policy, ProtectionDomainId, Provider, QueueId, RegionId, Result, Verdict, Work,
 };
 
 /// The provider's token is a sequence number, with this bit set for a receive: a failed
@@ -40,6 +41,7 @@ pub struct Counters {
 
 #[derive(Debug)]
 struct Queue {
+    protection_domain: ProtectionDomainId,
     sends: Ledger,
     receives: Ledger,
     /// Requests posted since the last signaled one.
@@ -54,6 +56,7 @@ struct Queue {
 /// - A full send queue is back-pressure, and unsignaled work cannot clog it for good.
 /// - The completion queue cannot overrun, even if every queue pair fails at once.
 /// - A region stays registered while work in flight or a window names it.
+/// - Work that names a region of another protection domain is refused, and its queue pair lives on.
 /// - A READ that is reported as a success is whole.
 /// - Events for a closed queue pair never appear, except to give back a shared receive.
 ///
@@ -66,11 +69,14 @@ pub struct Domain<P> {
     owner: Owner,
     regions: Regions,
     queues: SecondaryMap<QueueId, Queue>,
-    shared_receives: Slab<(u64, RegionId)>,
+    /// The token and region of each, or `None` if its protection domain has been removed.
+    shared_receives: Slab<Option<(u64, RegionId)>>,
+    /// The keys of those removed ones. Each stays taken for as long as its event could come.
+    dropped_receives: Vec<usize>,
     /// Completion entries promised to requests. An unsignaled one needs its entry if it fails.
     sends_in_flight: usize,
     receives_in_flight: usize,
-    /// Entries that closed queue pairs may have left in the completion queue.
+    /// Entries that closed queue pairs and removed protection domains may have left in the completion queue.
     abandoned: usize,
     /// What is being posted, and for each its entry and whether it ends one of the caller's requests.
     chain: Vec<Work>,
@@ -90,6 +96,7 @@ impl<P: Provider> Domain<P> {
             regions: Regions::default(),
             queues: SecondaryMap::new(),
             shared_receives: Slab::new(),
+            dropped_receives: Vec::new(),
             sends_in_flight: 0,
             receives_in_flight: 0,
             abandoned: 0,
@@ -137,8 +144,18 @@ impl<P: Provider> Domain<P> {
         self.held_until
     }
 
-    /// Registers `memory`. It stays so until [`deregister`](Self::deregister) or drop.
-    pub fn register(&mut self, memory: Memory, mut access: Access) -> Result<Region> {
+    /// Registers `memory` in the first protection domain. It stays so until [`deregister`](Self::deregister) or drop.
+    pub fn register(&mut self, memory: Memory, access: Access) -> Result<Region> {
+        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    }
+
+    /// Like [`register`](Self::register), in any protection domain.
+    pub fn register_in(
+        &mut self,
+        protection_domain: ProtectionDomainId,
+        memory: Memory,
+        mut access: Access,
+    ) -> Result<Region> {
         self.owner.check()?;
         let limit = self.capabilities().max_region_bytes;
         Error::check_range("a region's length", memory.len(), 1..=limit)?;
@@ -149,9 +166,9 @@ impl<P: Provider> Domain<P> {
             return Err(Error::Invalid("this provider does not let peers READ"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
-        let (id, remote) = self.provider.register(&memory, access)?;
-        self.regions.insert(id, memory.len(), access);
-        Ok(Region { id, memory, remote })
+        let (id, remote) = self.provider.register_in(protection_domain, &memory, access)?;
+        self.regions.insert(id, protection_domain, memory.len(), access);
+        Ok(Region { id, protection_domain, memory, remote })
     }
 
     /// Revokes `region`, unless local work in flight still uses it.
@@ -165,9 +182,15 @@ impl<P: Provider> Domain<P> {
 
     /// Takes charge of a new queue pair that the provider made with `depths`.
     pub fn adopt(&mut self, queue: QueueId, depths: Depths) {
-        let (sends, receives) = (Ledger::new(depths.send), Ledger::new(depths.receive));
-        let windows = BTreeMap::new();
-        self.queues.insert(queue, Queue { sends, receives, unsignaled: 0, windows, failure: None });
+        let state = Queue {
+            protection_domain: self.provider.protection_domain_of(queue),
+            sends: Ledger::new(depths.send),
+            receives: Ledger::new(depths.receive),
+            unsignaled: 0,
+            windows: BTreeMap::new(),
+            failure: None,
+        };
+        self.queues.insert(queue, state);
     }
 
     /// Whether `queue` certainly has nothing in flight, so that every later event is for later work.
@@ -207,8 +230,8 @@ impl<P: Provider> Domain<P> {
     ///
     /// Receives can take at most three quarters of the completion queue, so that sending goes on.
     pub fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
-        let ledger = &self.usable(queue)?.receives;
-        self.admit_receive(buffer)?;
+        let Queue { protection_domain, receives: ledger, .. } = self.usable(queue)?;
+        self.admit_receive(*protection_domain, buffer)?;
         if ledger.room() == 0 {
             return Err(Error::Full);
         }
@@ -220,11 +243,21 @@ impl<P: Provider> Domain<P> {
         Ok(())
     }
 
-    /// See [`Provider::post_shared_receive`].
+    /// See [`Provider::post_shared_receive`]. The buffer must be of the first protection domain.
     pub fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
+        self.post_shared_receive_in(ProtectionDomainId::FIRST, buffer, token)
+    }
+
+    /// The same in any protection domain. An added one holds at most [`ProtectionDomainId::MAX_SHARED_RECEIVES`].
+    pub fn post_shared_receive_in(
+        &mut self,
+        protection_domain: ProtectionDomainId,
+        buffer: Local,
+        token: u64,
+    ) -> Result<()> {
         self.owner.check()?;
-        self.admit_receive(buffer)?;
-        let key = self.shared_receives.insert((token, buffer.region));
+        self.admit_receive(protection_domain, buffer)?;
+        let key = self.shared_receives.insert(Some((token, buffer.region)));
         let posted = self.provider.post_shared_receive(buffer, SHARED | key as u64);
         posted.inspect_err(|_| _ = self.shared_receives.remove(key))?;
         self.regions.hold(Some(buffer.region));
@@ -232,8 +265,8 @@ impl<P: Provider> Domain<P> {
         Ok(())
     }
 
-    fn admit_receive(&self, buffer: Local) -> Result<()> {
-        self.regions.check(buffer, Access::LOCAL_WRITE, self.capabilities())?;
+    fn admit_receive(&self, protection_domain: ProtectionDomainId, buffer: Local) -> Result<()> {
+        self.regions.check(protection_domain, buffer, Access::LOCAL_WRITE, self.capabilities())?;
         let share = self.capabilities().completion_depth * 3 / 4;
         if self.completion_room() == 0 || self.receives_in_flight >= share {
             return Err(Error::Full);
@@ -265,7 +298,12 @@ impl<P: Provider> Domain<P> {
                 return Ok(Some(event));
             }
         }
-        self.abandoned = 0;
+        if self.abandoned > 0 {
+            self.abandoned = 0;
+            for key in self.dropped_receives.drain(..) {
+                self.shared_receives.remove(key);
+            }
+        }
         Ok(None)
     }
 
@@ -285,7 +323,9 @@ impl<P: Provider> Domain<P> {
         }
         let Some(token) = token else { return state.map(|_| event) };
         if *token & SHARED != 0 {
-            let (theirs, region) = self.shared_receives.try_remove((*token & !SHARED) as usize)?;
+            let key = (*token & !SHARED) as usize;
+            let (theirs, region) = (*self.shared_receives.get(key)?)?;
+            self.shared_receives.remove(key);
             self.regions.release(Some(region));
             self.receives_in_flight -= 1;
             *token = theirs;

@@ -14,7 +14,8 @@ impl<P: Provider> Domain<P> {
     ///
     /// Offer the rest again after polling. If one is malformed, none is posted.
     pub fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<usize> {
-        let room = self.usable(queue)?.sends.room().min(self.completion_room()).min(MAX_CHAIN);
+        let state = self.usable(queue)?;
+        let room = state.sends.room().min(self.completion_room()).min(MAX_CHAIN);
         let mut slots = 0;
         let fits = |work: &&Work| {
             slots += 1 + usize::from(self.needs_witness(work));
@@ -22,7 +23,7 @@ impl<P: Provider> Domain<P> {
         };
         let works = &works[..works.iter().take_while(fits).count()];
         for work in works {
-            self.regions.check_work(work, self.provider.capabilities())?;
+            self.regions.check_work(state.protection_domain, work, self.provider.capabilities())?;
         }
         let bytes = works.iter().map(Work::byte_count).sum();
         if works.is_empty() || !self.ask_policy(Batch::new(works.len(), bytes))? {

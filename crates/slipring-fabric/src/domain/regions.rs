@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Access, Capabilities, Error, Local, Memory, Op, RegionId, Remote, Result, Work};
+use crate::{
+    Access, Capabilities, Error, Local, Memory, Op, ProtectionDomainId, RegionId, Remote, Result,
+    Work,
+};
 
 /// Memory that is registered with a [`Domain`](crate::Domain).
 #[derive(Debug, Clone)]
 pub struct Region {
     pub(super) id: RegionId,
+    pub(super) protection_domain: ProtectionDomainId,
     pub(super) memory: Memory,
     pub(super) remote: Remote,
 }
@@ -17,6 +21,11 @@ impl Region {
     #[inline]
     pub fn memory(&self) -> &Memory {
         &self.memory
+    }
+
+    /// The protection domain that it is registered in.
+    pub fn protection_domain(&self) -> ProtectionDomainId {
+        self.protection_domain
     }
 
     /// Its first byte, as a peer addresses it.
@@ -33,6 +42,7 @@ impl Region {
 
 #[derive(Debug)]
 struct Record {
+    protection_domain: ProtectionDomainId,
     len: usize,
     access: Access,
     /// Requests and receives in flight that name the region.
@@ -43,8 +53,22 @@ struct Record {
 pub(super) struct Regions(BTreeMap<RegionId, Record>);
 
 impl Regions {
-    pub(super) fn insert(&mut self, id: RegionId, len: usize, access: Access) {
-        self.0.insert(id, Record { len, access, users: 0 });
+    pub(super) fn insert(
+        &mut self,
+        id: RegionId,
+        protection_domain: ProtectionDomainId,
+        len: usize,
+        access: Access,
+    ) {
+        self.0.insert(id, Record { protection_domain, len, access, users: 0 });
+    }
+
+    pub(super) fn is_in(&self, id: RegionId, protection_domain: ProtectionDomainId) -> bool {
+        self.0.get(&id).is_some_and(|record| record.protection_domain == protection_domain)
+    }
+
+    pub(super) fn remove_all_in(&mut self, protection_domain: ProtectionDomainId) {
+        self.0.retain(|_, record| record.protection_domain != protection_domain);
     }
 
     pub(super) fn check_idle(&self, id: RegionId) -> Result<()> {
@@ -71,9 +95,17 @@ impl Regions {
         self.0.get(&id).ok_or(Error::Invalid("the region is not registered here"))
     }
 
-    /// Checks that `local` lies in a region that has the rights `need`.
-    pub(super) fn check_range(&self, local: Local, need: Access) -> Result<()> {
+    /// Checks that `local` lies in a region of `protection_domain` that has the rights `need`.
+    pub(super) fn check_range(
+        &self,
+        protection_domain: ProtectionDomainId,
+        local: Local,
+        need: Access,
+    ) -> Result<()> {
         let record = self.record(local.region)?;
+        if record.protection_domain != protection_domain {
+            return Err(Error::Invalid("the local region belongs to another protection domain"));
+        }
         if local.offset > record.len || local.len > record.len - local.offset {
             return Err(Error::Invalid("the local range is outside its region"));
         }
@@ -86,12 +118,23 @@ impl Regions {
     }
 
     /// Checks also that one request can move it.
-    pub(super) fn check(&self, local: Local, need: Access, caps: &Capabilities) -> Result<()> {
-        self.check_range(local, need)?;
+    pub(super) fn check(
+        &self,
+        protection_domain: ProtectionDomainId,
+        local: Local,
+        need: Access,
+        caps: &Capabilities,
+    ) -> Result<()> {
+        self.check_range(protection_domain, local, need)?;
         Error::check_range("a request's length", local.len, 0..=caps.max_message_bytes)
     }
 
-    pub(super) fn check_work(&self, work: &Work, caps: &Capabilities) -> Result<()> {
+    pub(super) fn check_work(
+        &self,
+        protection_domain: ProtectionDomainId,
+        work: &Work,
+        caps: &Capabilities,
+    ) -> Result<()> {
         if work.op.immediate().is_some() && !caps.immediate_data {
             return Err(Error::Invalid("this provider has no immediate data"));
         }
@@ -106,6 +149,6 @@ impl Regions {
             op if op.fetches() => Access::LOCAL_WRITE,
             _ => Access::empty(),
         };
-        work.local.map_or(Ok(()), |local| self.check(local, need, caps))
+        work.local.map_or(Ok(()), |local| self.check(protection_domain, local, need, caps))
     }
 }

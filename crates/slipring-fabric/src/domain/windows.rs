@@ -14,7 +14,8 @@ impl<P: Provider> Domain<P> {
         token: u64,
     ) -> Result<Remote> {
         let writes = if access.writes() { Access::LOCAL_WRITE } else { Access::empty() };
-        self.regions.check_range(range, Access::BIND | writes)?;
+        let protection_domain = self.usable(queue)?.protection_domain;
+        self.regions.check_range(protection_domain, range, Access::BIND | writes)?;
         let sequence = self.next_slot(queue)?;
         let remote = self.provider.bind(queue, range, access, sequence)?;
         self.regions.hold(Some(range.region));

@@ -12,8 +12,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use queue::{Host, Queue, STAGING_BYTES};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Placement, Provider,
-    QueueId, Refused, RegionId, Remote, Result, Work,
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Placement,
+    ProtectionDomainId, Provider, QueueId, Refused, RegionId, Remote, Result, Work,
 };
 use slotmap::SlotMap;
 
@@ -180,7 +180,8 @@ impl<W: Wire> Provider for Engine<W> {
     }
 
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        let (region, remote) = self.keys.insert(memory, access, self.next_key)?;
+        let (region, remote) =
+            self.keys.insert(ProtectionDomainId::FIRST, memory, access, self.next_key)?;
         self.next_key = remote.key.wrapping_add(1);
         Ok((region, remote))
     }

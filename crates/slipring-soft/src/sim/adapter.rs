@@ -9,11 +9,11 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, GidEntry, GidHints, GidKind, Path, choose_gid};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, Provider, QueueId,
-    Refused, RegionId, Remote, Result, Work,
+    Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
+    Provider, QueueId, Refused, RegionId, Remote, Result, Work,
 };
 
-use super::device::{Device, Queue, Request, Stage};
+use super::device::{Device, FOREIGN_BUFFER, LOCAL_PROTECTION, Queue, Request, Stage};
 use super::switch::Transit;
 use super::world::pinned_bytes;
 use super::{Fault, Kind, Network, Profile};
@@ -29,12 +29,13 @@ pub struct Adapter {
     bell: Arc<OwnedFd>,
 }
 
-/// Makes and connects the queue pairs of one [`Adapter`], from any thread.
+/// Makes and connects the queue pairs of one protection domain of an [`Adapter`], from any thread.
 #[derive(Debug, Clone)]
 pub struct QueueMaker {
     network: Network,
     index: usize,
     profile: Arc<Profile>,
+    protection_domain: ProtectionDomainId,
 }
 
 impl Adapter {
@@ -51,16 +52,30 @@ impl Adapter {
         self.index
     }
 
-    /// What makes its queue pairs.
+    /// What makes the queue pairs of its first protection domain.
     pub fn maker(&self) -> QueueMaker {
         QueueMaker {
             network: self.network.clone(),
             index: self.index,
             profile: self.profile.clone().into(),
+            protection_domain: ProtectionDomainId::FIRST,
         }
     }
 
-    /// Gives it a shared receive queue of `depth`, for queue pairs that have no receives of their own.
+    /// The same for any of its protection domains.
+    pub fn maker_in(&self, protection_domain: ProtectionDomainId) -> Result<QueueMaker> {
+        self.network.world().devices[self.index].check_protection_domain(protection_domain)?;
+        Ok(QueueMaker { protection_domain, ..self.maker() })
+    }
+
+    /// Takes a queue pair that came from one of its makers, unless its protection domain has been removed.
+    pub fn add(&mut self, queue: QueueId) -> Result<QueueId> {
+        let exists = self.network.world().devices[self.index].queues.contains_key(queue);
+        if exists { Ok(queue) } else { Err(ProtectionDomainId::UNKNOWN) }
+    }
+
+    /// Gives each protection domain a shared receive queue, for queue pairs that have no receives of their own. See
+    /// [`ProtectionDomainId::shared_receive_depth`].
     #[must_use]
     pub fn with_shared_receives(self, depth: usize) -> Self {
         self.network.world().devices[self.index].shared_depth = depth;
@@ -103,6 +118,7 @@ impl QueueMaker {
         Error::check_range("receive depth", depths.receive, 0..=1 << 15)?;
         let gid = choose_gid(&self.gid_table(), hints)?.entry;
         let mut world = self.network.world();
+        world.devices[self.index].check_protection_domain(self.protection_domain)?;
         let first_packet = self.profile.first_packet.unwrap_or(world.random.u32(..1 << 24));
         let Device { queues, failed, .. } = &mut world.devices[self.index];
         if *failed {
@@ -125,6 +141,7 @@ impl QueueMaker {
             read_depth: self.profile.read_depth,
         };
         let queue = Queue {
+            protection_domain: self.protection_domain,
             address,
             depths,
             path: None,
@@ -194,8 +211,21 @@ impl Device {
         });
         if queue.failed {
             self.flush(id);
+        } else if let Some(local) = work.local {
+            self.refuse_if_foreign(id, local);
         }
         Ok(())
+    }
+
+    /// Dooms a queue pair's newest request if `local` is of another protection domain.
+    fn refuse_if_foreign(&mut self, id: QueueId, local: Local) {
+        let queue = &mut self.queues[id];
+        if self.keys.is_foreign(local, queue.protection_domain)
+            && let Some(request) = queue.requests.back_mut()
+        {
+            (request.stage, request.window) = (Stage::Refused(LOCAL_PROTECTION), None);
+            self.violations.push(FOREIGN_BUFFER);
+        }
     }
 
     /// Posts a request that never leaves the adapter.
@@ -218,10 +248,50 @@ impl Provider for Adapter {
         &self.profile.capabilities
     }
 
+    fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
+        let (device, id) =
+            (&mut self.network.world().devices[self.index], ProtectionDomainId::fresh());
+        if device.failed {
+            return Err(Failure::Device.into());
+        }
+        device.protection_domains.insert(id, VecDeque::new());
+        Ok(id)
+    }
+
+    fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        if id == ProtectionDomainId::FIRST {
+            return;
+        }
+        let mut world = self.network.world();
+        let queues = world.devices[self.index].queues.iter();
+        let members = queues.filter(|(_, queue)| queue.protection_domain == id);
+        for queue in Vec::from_iter(members.map(|(queue, _)| queue)) {
+            world.destroy((self.index, queue));
+        }
+        let device = &mut world.devices[self.index];
+        device.protection_domains.remove(&id);
+        device.keys.remove_all_in(id);
+    }
+
+    fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
+        let queues = &self.network.world().devices[self.index].queues;
+        queues.get(queue).map_or(ProtectionDomainId::FIRST, |queue| queue.protection_domain)
+    }
+
     fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
+        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    }
+
+    fn register_in(
+        &mut self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
         let limit = self.profile.capabilities.max_region_bytes;
         Error::check_range("a region's length", memory.len(), 1..=limit)?;
         let mut world = self.network.world();
+        world.devices[self.index].check_protection_domain(id)?;
         let (need, limit) = (pinned_bytes(memory), world.lock_limit);
         if world.locked_memory() + need > limit {
             return Err(Error::MemoryLock { need, limit });
@@ -229,7 +299,7 @@ impl Provider for Adapter {
         if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
             return Err(Error::Invalid("a dma-buf cannot have memory windows"));
         }
-        world.devices[self.index].keys.insert(&memory.as_device_sees_it()?, access, 1)
+        world.devices[self.index].keys.insert(id, &memory.as_device_sees_it()?, access, 1)
     }
 
     fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
@@ -244,6 +314,7 @@ impl Provider for Adapter {
         device
             .post_window(queue, (remote.key, Some(access)), token)
             .inspect_err(|_| device.keys.set_window(remote.key, None))?;
+        device.refuse_if_foreign(queue, range);
         world.serve_sleepers();
         Ok(remote)
     }
@@ -304,10 +375,12 @@ impl Provider for Adapter {
     fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {
         let device = &mut self.network.world().devices[self.index];
         device.keys.check(Some(buffer), true)?;
-        if device.shared_receives.len() >= device.shared_depth {
+        let id = device.keys.protection_domain_of(buffer).ok_or(ProtectionDomainId::UNKNOWN)?;
+        let shared = device.protection_domains.get_mut(&id).ok_or(ProtectionDomainId::UNKNOWN)?;
+        if shared.len() >= id.shared_receive_depth(device.shared_depth) {
             return Err(Error::Full);
         }
-        device.shared_receives.push_back((buffer, token));
+        shared.push_back((buffer, token));
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use slipring_fabric::route::Path;
 use slipring_fabric::{Access, Event, Failure, Local, Memory, Op, Work};
 
-use super::device::Stage;
+use super::device::{FOREIGN_BUFFER, LOCAL_PROTECTION, Stage};
 use super::world::{Place, StalePacket, World};
 use super::{Fault, Kind};
 
@@ -83,19 +83,23 @@ impl World {
         if work.op == Op::Send || work.op.immediate().is_some() {
             let queue = &mut device.queues[id];
             if queue.depths.receive == 0 && queue.receives.is_empty() {
-                queue.receives.extend(device.shared_receives.pop_front());
+                let shared = device.protection_domains.get_mut(&queue.protection_domain);
+                queue.receives.extend(shared.and_then(|shared| shared.pop_front()));
             }
             device.not_ready += u64::from(queue.receives.is_empty());
         }
         let receive = device.queues[id].receives.front().ok_or(Failure::ReceiverNotReady);
-        let resolve =
-            |at, need| device.keys.resolve_on(id, at, len, need).ok_or(Failure::RemoteAccess);
+        let resolve = |at, need| device.resolve(id, at, len, need).ok_or(Failure::RemoteAccess);
         if work.op.immediate().is_some() {
             receive?;
         }
         match work.op {
             Op::Send | Op::SendImmediate(_) => match receive?.0 {
                 buffer if len > buffer.len => Err(Failure::InvalidRequest),
+                buffer if device.keys.is_foreign(buffer, device.queues[id].protection_domain) => {
+                    device.violations.push(FOREIGN_BUFFER);
+                    Err(LOCAL_PROTECTION)
+                }
                 buffer => Ok(Some(buffer)),
             },
             _ if len == 0 => Ok(None),
@@ -185,7 +189,7 @@ impl World {
             let ours = near.keys.memory(local, Access::empty());
             let theirs = far.keys.memory(at, Access::empty()).ok_or(Failure::RemoteAccess)?;
             // A key is checked for each packet, and may have been revoked since the first.
-            let named = |remote| far.keys.resolve_on(peer.1, remote, at.len, Access::empty());
+            let named = |remote| far.resolve(peer.1, remote, at.len, Access::empty());
             if work.op.remote().is_some_and(|remote| named(remote) != Some(at)) {
                 return Err(Failure::RemoteAccess);
             }
@@ -283,7 +287,7 @@ impl World {
         if stale.meant_for != Some(place) {
             device.violations.push("a new queue pair accepted an old one's packet");
         }
-        let at = device.keys.resolve_on(place.1, stale.at, stale.bytes.len(), Access::REMOTE_WRITE);
+        let at = device.resolve(place.1, stale.at, stale.bytes.len(), Access::REMOTE_WRITE);
         if let Some((at, memory)) =
             at.and_then(|at| Some((at, device.keys.memory(at, Access::empty())?)))
         {

@@ -1,18 +1,25 @@
 //! The state of one simulated adapter, and all that happens within it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use slipring_fabric::route::{Address, Path};
-use slipring_fabric::{Access, Depths, Event, Failure, Local, Memory, QueueId, Work};
+use slipring_fabric::{
+    Access, Depths, Event, Failure, Local, Memory, ProtectionDomainId, QueueId, Remote, Result,
+    Work,
+};
 use slotmap::SlotMap;
 
 use super::switch::Transit;
 use super::{Fault, Profile};
 use crate::keys::Keys;
+
+/// `IBV_WC_LOC_PROT_ERR`, with which an adapter fails work whose buffer is of another protection domain.
+pub(super) const LOCAL_PROTECTION: Failure = Failure::Other(4);
+pub(super) const FOREIGN_BUFFER: &str = "work named a buffer of another protection domain";
 
 /// How far a request has come.
 #[derive(Debug, PartialEq, Eq)]
@@ -42,6 +49,7 @@ pub(super) struct Request {
 
 #[derive(Debug)]
 pub(super) struct Queue {
+    pub(super) protection_domain: ProtectionDomainId,
     pub(super) address: Address,
     pub(super) depths: Depths,
     pub(super) path: Option<Path>,
@@ -63,7 +71,8 @@ pub(super) struct Device {
     pub(super) profile: Profile,
     pub(super) queues: SlotMap<QueueId, Queue>,
     pub(super) keys: Keys,
-    pub(super) shared_receives: VecDeque<(Local, u64)>,
+    /// Each protection domain, with its shared receives.
+    pub(super) protection_domains: BTreeMap<ProtectionDomainId, VecDeque<(Local, u64)>>,
     pub(super) shared_depth: usize,
     /// SENDs that found no receive.
     pub(super) not_ready: u64,
@@ -93,7 +102,7 @@ impl Device {
             profile,
             queues: SlotMap::with_key(),
             keys: Keys::default(),
-            shared_receives: VecDeque::new(),
+            protection_domains: [(ProtectionDomainId::FIRST, VecDeque::new())].into(),
             shared_depth: 0,
             not_ready: 0,
             port_busy_until: Duration::ZERO,
@@ -124,6 +133,25 @@ impl Device {
             }
             _ => self.faults.push(fault),
         }
+    }
+
+    pub(super) fn check_protection_domain(&self, id: ProtectionDomainId) -> Result<()> {
+        if self.protection_domains.contains_key(&id) {
+            Ok(())
+        } else {
+            Err(ProtectionDomainId::UNKNOWN)
+        }
+    }
+
+    /// The bytes that a request on the queue pair `id` names, if it has the rights `need` to them.
+    pub(super) fn resolve(
+        &self,
+        id: QueueId,
+        at: Remote,
+        len: usize,
+        need: Access,
+    ) -> Option<Local> {
+        self.keys.resolve_on((id, self.queues[id].protection_domain), at, len, need)
     }
 
     /// Uses up an arranged fault, if there is one.

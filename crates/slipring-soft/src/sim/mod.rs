@@ -12,6 +12,8 @@
 //!   ends, a missing route header, or one of the decoys in the GID table.
 //! - A destroyed queue pair's completions are purged or kept at random, and its WRITEs may still
 //!   land. Keys and queue pair numbers are reused at once.
+//! - A key works only on queue pairs of its own protection domain. A local buffer of another is accepted, and fails
+//!   the queue pair when its turn comes. That is a violation too.
 //! - A memory window works only on its own queue pair and within its bounds.
 //! - Work completes between a poll and arming, and descriptors wake for nothing.
 //! - On iWARP there are no immediates, atomics or windows, a WRITE completes before it lands, a READ needs a
