@@ -23,6 +23,7 @@ mod connect;
 mod error;
 mod handshake;
 mod key;
+mod key_file;
 mod link;
 mod listener;
 mod options;

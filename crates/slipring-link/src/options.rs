@@ -25,11 +25,16 @@ pub struct Spread {
 }
 
 /// How to connect and whom to admit.
+///
+/// The default has the key that `SLIPRING_KEY_FILE` names, and reads no other variable. If that key is unusable,
+/// binding and connecting fail. A simulation does not use it.
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Options {
     pub(crate) transport: Option<Transport>,
     pub(crate) key: Option<Key>,
+    /// The program asked for no key, so any that there is comes from `SLIPRING_KEY_FILE`.
+    key_is_default: bool,
     pub(crate) timeout: Duration,
     pub(crate) verbs: VerbsSettings,
     pub(crate) broker: Option<PathBuf>,
@@ -44,7 +49,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             transport: None,
-            key: None,
+            key: Key::from_env(),
+            key_is_default: true,
             timeout: Duration::from_secs(10),
             verbs: VerbsSettings::default(),
             broker: None,
@@ -70,7 +76,10 @@ impl Options {
                 Error::setting("SLIPRING_TRANSPORT", format_args!("{name:?}"), allowed)
             })?),
         };
-        let key = variable("SLIPRING_KEY_FILE").map(Key::from_file).transpose()?;
+        let defaults = Self { key_is_default: false, ..Self::default() };
+        if let Some(key) = &defaults.key {
+            key.check()?;
+        }
         let count = |name: &'static str| {
             let parsed = variable(name).map(|text| {
                 let count =
@@ -86,7 +95,7 @@ impl Options {
             Some(word) if word == "off" => None,
             named => named.map(PathBuf::from).or_else(needed_broker),
         };
-        Ok(Self { transport, key, verbs, broker, rails, queue_pairs, ..Self::default() })
+        Ok(Self { transport, verbs, broker, rails, queue_pairs, ..defaults })
     }
 
     /// Requires one transport, or with `None` takes the best that works.
@@ -100,7 +109,18 @@ impl Options {
     /// Without one, anyone who reaches the port is admitted, and only processes of the same user
     /// get shared memory.
     pub fn key(self, key: Key) -> Self {
-        Self { key: Some(key), ..self }
+        Self { key: Some(key), key_is_default: false, ..self }
+    }
+
+    /// The key for a handshake. What a simulation does must not depend on the host's.
+    pub(crate) fn key_for(&self, simulated: bool) -> Option<&Key> {
+        if simulated && self.key_is_default { None } else { self.key.as_ref() }
+    }
+
+    /// What the author of the key's file may have meant otherwise.
+    #[doc(hidden)]
+    pub fn key_doubt(&self) -> Option<String> {
+        self.key.as_ref()?.doubt()
     }
 
     /// Limits the time for the handshake, and for each round of setting up a ring.
@@ -202,7 +222,7 @@ impl Options {
         self.transport
     }
 
-    /// Whether only holders of a [`key`](Self::key) are admitted.
+    /// Whether only holders of a [`key`](Self::key) are admitted. A key that is unusable counts, and admits nobody.
     #[doc(hidden)]
     pub fn has_key(&self) -> bool {
         self.key.is_some()
@@ -225,8 +245,12 @@ impl Options {
             return Err(Error::setting("connect_timeout", value, "from 1 ms to 1 hour").into());
         }
         self.verbs.check()?;
+        let simulated = self.transport == Some(Transport::Sim);
+        if let Some(key) = self.key_for(simulated) {
+            key.check()?;
+        }
         // This also reads the rules, so that no poll loop has to.
-        if self.policies == Policies::default() && self.transport != Some(Transport::Sim) {
+        if self.policies == Policies::default() && !simulated {
             self.account()?;
         }
         if self.transport == Some(Transport::Verbs) {

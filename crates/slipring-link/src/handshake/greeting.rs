@@ -7,8 +7,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Role, Talk};
-use crate::key::MAX_SECRETS;
-use crate::{Error, Result, Service};
+use crate::key_file::MAX_SECRETS;
+use crate::{Error, Key, Result, Service};
 
 /// Optional abilities of this build. There are none yet; a peer's unknown bits are ignored.
 const FEATURES: u64 = 0;
@@ -18,6 +18,9 @@ const HAS_KEY: u32 = 1;
 const CHANNELS: u32 = 2;
 /// This end makes no bare links.
 const NO_LINKS: u32 = 4;
+
+/// Why a server declines when it cannot check a proof. The details are for its own log.
+const KEY_UNUSABLE: &str = "the server cannot use its key file";
 
 /// Every version begins its greeting so. Later ones may add bytes.
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -42,6 +45,11 @@ pub(crate) struct Terms {
 }
 
 impl Talk {
+    fn key(&self) -> Option<&Key> {
+        let simulated = self.side.adapter.is_some() || self.side.simulated_rdma.is_some();
+        self.side.options.key_for(simulated)
+    }
+
     pub(super) async fn greet(&mut self) -> Result<Terms> {
         let (stream, versions) = (self.side.stream.clone(), self.side.options.versions.clone());
         let service = match self.side.service {
@@ -52,7 +60,7 @@ impl Talk {
         let ours = Hello {
             oldest_version: (*versions.start()).into(),
             newest_version: (*versions.end()).into(),
-            flags: (service | if self.side.options.key.is_some() { HAS_KEY } else { 0 }).into(),
+            flags: (service | if self.key().is_some() { HAS_KEY } else { 0 }).into(),
             features: FEATURES.into(),
             incarnation: self.side.incarnation,
             nonce: self.random()?,
@@ -94,24 +102,32 @@ impl Talk {
     async fn admit(&mut self, peer_has_key: bool, transcript: &[u8]) -> Result<()> {
         const MISMATCH: Error = Error::NotAdmitted("the keys differ");
         let stream = &self.side.stream;
-        let secrets = match (&self.side.options.key, peer_has_key) {
+        let secrets = match (self.key(), peer_has_key) {
             (None, false) => return Ok(()),
             (None, true) => return Err(Error::NotAdmitted("the peer has a key and we have none")),
             (Some(_), false) => return Err(Error::NotAdmitted("the peer has no key")),
             (Some(key), true) => key.secrets(),
         };
         if self.side.role == Role::Client {
+            let secrets = secrets?;
             let proofs = secrets.iter().flat_map(|secret| secret.prove("client", transcript));
             stream.send(Ok(&proofs.collect::<Vec<u8>>()))?;
             return match stream.receive().await {
                 Ok(proof) if secrets.iter().any(|s| s.verify("server", transcript, &proof)) => {
                     Ok(())
                 }
+                Err(Error::Declined(why)) if why == KEY_UNUSABLE => {
+                    Err(Error::NotAdmitted(KEY_UNUSABLE))
+                }
                 Ok(_) | Err(Error::Declined(_)) => Err(MISMATCH),
                 Err(error) => Err(error),
             };
         }
         let proofs = stream.receive().await?;
+        if secrets.is_err() {
+            stream.send(Err(KEY_UNUSABLE))?;
+        }
+        let secrets = secrets?;
         for proof in proofs.chunks(32).take(MAX_SECRETS) {
             if let Some(secret) = secrets.iter().find(|s| s.verify("client", transcript, proof)) {
                 return stream.send(Ok(&secret.prove("server", transcript)));

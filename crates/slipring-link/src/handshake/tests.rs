@@ -25,7 +25,9 @@ fn keyed(secret: &[u8; 16]) -> Options {
 }
 
 fn speaking(versions: std::ops::RangeInclusive<u16>) -> Options {
-    Options { versions, ..Options::default() }
+    let mut options = Options::default();
+    options.versions = versions;
+    options
 }
 
 #[test]
