@@ -59,6 +59,32 @@ fn bad_settings_are_problems_and_do_not_stop_the_other_checks() {
 }
 
 #[test]
+fn unusable_key_and_rules_are_problems_and_do_not_stop_the_other_checks() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("key"), "# the shared key of the cluster\n").unwrap();
+    std::fs::write(folder.path().join("rules.json"), r#"{"version":1,"group":{}}"#).unwrap();
+    let report =
+        under(&format!("SLIPRING_KEY_FILE={0}/key SLIPRING_POLICY={0}", folder.path().display()));
+    assert_problem(&report, "it has comments, but no key", "correct");
+    assert_problem(&report, "unknown field `group`", "policy clear");
+    assert_eq!(working_transports(&report)[..2], ["shm", "tcp"]);
+    assert_problem(&under("SLIPRING_KEY_FILE="), "SLIPRING_KEY_FILE is empty", "unset");
+}
+
+#[test]
+fn doubtful_key_and_missing_rules_are_noted() {
+    let key = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&key, "0123456789abcdef # since March").unwrap();
+    let variables = "SLIPRING_POLICY=/no/such/rules SLIPRING_MAX_MTU=1024 SLIPRING_KEY_FILE";
+    let findings = under(&format!("{variables}={}", key.path().display()))["findings"].to_string();
+    assert!(
+        findings.contains("the # on line 1") && findings.contains("no rule binds"),
+        "{findings}"
+    );
+    assert!(!findings.contains("0123456789") && !findings.contains("not a setting"), "{findings}");
+}
+
+#[test]
 fn text_report_gives_remedies_and_no_escape_sequence() {
     let output =
         Command::new(PROGRAM).arg("doctor").env("SLIPRING_DEVICE", "a\x1b[2J").output().unwrap();

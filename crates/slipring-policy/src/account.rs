@@ -1,19 +1,19 @@
 //! What binds one process.
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use slipring_fabric::{Owner, PerProcess, Result};
+use slipring_fabric::{Error, Owner, PerProcess, Result};
 
+use crate::book::Entry;
 use crate::budget::Budget;
+use crate::follower::Follower;
 use crate::slots::Slots;
-use crate::store::Entry;
 use crate::traffic::{self, Meter};
-use crate::{Cgroup, Gate, Rule, Store, lock};
+use crate::{Gate, Rule, Store, lock};
 
 /// How often the rules are read while there is traffic, and while there is none.
 const LOOK_BUSY: Duration = Duration::from_millis(200);
@@ -24,8 +24,8 @@ pub(crate) struct State {
     /// The rules of its cgroup and of those above, the nearest first.
     pub(crate) chain: Vec<Entry>,
     pub(crate) budget: Budget,
-    /// Why the rules could last not be read.
-    trouble: Option<String>,
+    /// Why the rules cannot be used.
+    trouble: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -33,6 +33,8 @@ pub(crate) struct Inner {
     /// Counts the changes of rules. It grows only under the lock.
     pub(crate) generation: AtomicU64,
     pub(crate) state: Mutex<State>,
+    /// It is locked before the state.
+    follower: Mutex<Follower>,
     pub(crate) meter: Meter,
     pub(crate) owner: Owner,
     /// One moment, and the monotonic clock's reading of it.
@@ -55,14 +57,22 @@ pub struct Account(pub(crate) Arc<Inner>);
 impl Account {
     pub(crate) fn new(meter: Meter) -> Self {
         let reading = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let (origin, (generation, state)) =
+        let (origin, (generation, state, follower)) =
             ((Instant::now(), reading.as_nanos() as u64), Default::default());
-        Self(Arc::new(Inner { generation, state, meter, owner: Owner::current(), origin }))
+        Self(Arc::new(Inner {
+            generation,
+            state,
+            follower,
+            meter,
+            owner: Owner::current(),
+            origin,
+        }))
     }
 
     /// This process's, under the rules of [`Store::from_env`]. There is none if those are off.
     ///
-    /// A thread follows changes of the rules and of the process's cgroup, within a second.
+    /// A thread follows changes of the rules and of the process's cgroup, within a second. While the rules cannot be
+    /// used this fails, and the gates that exist stay under the last ones.
     pub fn current() -> Result<Option<Self>> {
         Self::watched(true)
     }
@@ -74,23 +84,16 @@ impl Account {
     }
 
     fn watched(shares: bool) -> Result<Option<Self>> {
-        static CURRENT: PerProcess<[OnceLock<Account>; 2]> = PerProcess::new();
+        static CURRENT: PerProcess<[OnceLock<Watched>; 2]> = PerProcess::new();
         let current = &CURRENT.get()[usize::from(shares)];
-        if let Some(account) = current.get() {
-            return Ok(Some(account.clone()));
-        }
-        let follow = |store: Store| {
-            let account = Self::fixed(Rule::default());
-            account.follow(&store, shares);
-            traffic::table();
-            let watcher = std::thread::Builder::new().name("slipring-policy".into());
-            let watched = account.clone();
-            if let Err(error) = watcher.spawn(move || watched.watch(&store, shares)) {
-                tracing::warn!(%error, "cannot start a thread, so changes of policy are not followed");
+        let watched = match current.get() {
+            Some(watched) => watched,
+            None => {
+                let Some(store) = Store::from_env()? else { return Ok(None) };
+                current.get_or_init(|| Watched::new(store, shares))
             }
-            account
         };
-        Ok(Store::from_env()?.map(|store| current.get_or_init(|| follow(store)).clone()))
+        watched.account().map(Some)
     }
 
     /// One that only `rule` binds, and that shares nothing with other processes. It also works in a simulation.
@@ -111,6 +114,18 @@ impl Account {
         lock(&self.0.state).chain.iter().all(|entry| entry.rule.permits(peer))
     }
 
+    /// Whether the rules allow a peer whose address is unknown, as they do unless one lists the only peers.
+    #[doc(hidden)]
+    pub fn permits_unknown(&self) -> bool {
+        lock(&self.0.state).chain.iter().all(|entry| entry.rule.allow.is_empty())
+    }
+
+    /// Fails if the rules could not be used at the last look. No new connection may then be made.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        lock(&self.0.state).trouble.clone().map_or(Ok(()), Err)
+    }
+
     /// Takes the rules that `store` now has for this process. If it cannot be read, the last ones stay.
     #[doc(hidden)]
     pub fn refresh(&self, store: &Store) {
@@ -118,26 +133,20 @@ impl Account {
     }
 
     fn follow(&self, store: &Store, shares: bool) {
-        let chain = store.book().and_then(|book| {
-            if book.is_empty() {
-                return Ok(Vec::new());
+        let mut follower = lock(&self.0.follower);
+        let trouble = match follower.read(store, shares) {
+            Ok(Some(chain)) => {
+                self.bind(chain, |budget| follower.slots(budget));
+                None
             }
-            let cgroup = Cgroup::of(Path::new("/proc/self"));
-            Ok(book.chain(&cgroup.map_err(|e| crate::Error::os("read /proc/self/cgroup", e))?))
-        });
-        let trouble = chain.as_ref().err().map(ToString::to_string);
-        let known = std::mem::replace(&mut lock(&self.0.state).trouble, trouble.clone());
-        let share = |budget| {
-            store.open_budget(budget).map(|file| Slots::Shared(file.into())).unwrap_or_else(|error| {
-                tracing::warn!(%error, "cannot share a group's budget, so this process has one of its own");
-                Slots::default()
-            })
+            Ok(None) => None,
+            Err(error) => Some(error),
         };
-        match chain {
-            Ok(chain) if shares => self.bind(chain, share),
-            Ok(chain) => self.bind(chain, |_| Slots::default()),
-            Err(error) if known != trouble => tracing::warn!(%error, "the policy stays as it was"),
-            Err(_) => {}
+        let known = std::mem::replace(&mut lock(&self.0.state).trouble, trouble.clone());
+        if let Some(error) = trouble
+            && known.is_none_or(|known| known.to_string() != error.to_string())
+        {
+            tracing::warn!(%error, "new connections are refused, and open ones keep the last rules");
         }
     }
 
@@ -154,13 +163,45 @@ impl Account {
         (state.chain, state.budget) = (chain, budget);
         self.0.generation.fetch_add(1, Relaxed);
     }
+}
 
-    fn watch(&self, store: &Store, shares: bool) {
+/// The process's account, and the thread that keeps it current.
+#[derive(Debug)]
+struct Watched {
+    account: Account,
+    store: Store,
+    shares: bool,
+    has_thread: Mutex<bool>,
+}
+
+impl Watched {
+    fn new(store: Store, shares: bool) -> Self {
+        traffic::table();
+        Self { account: Account::fixed(Rule::default()), store, shares, has_thread: false.into() }
+    }
+
+    /// The account for a new connection. Where no thread can start, each of those looks at the rules instead.
+    fn account(&'static self) -> Result<Account> {
+        let mut has_thread = lock(&self.has_thread);
+        if !*has_thread || self.account.check().is_err() {
+            self.account.follow(&self.store, self.shares);
+        }
+        if !*has_thread {
+            let thread = std::thread::Builder::new().name("slipring-policy".into());
+            match thread.spawn(move || self.watch()) {
+                Ok(_) => *has_thread = true,
+                Err(error) => tracing::debug!(%error, "no thread follows the policy"),
+            }
+        }
+        self.account.check().map(|()| self.account.clone())
+    }
+
+    fn watch(&self) {
         let mut posts = None;
         loop {
             let now = traffic::own_posts();
             std::thread::sleep(if posts.replace(now) == Some(now) { LOOK_IDLE } else { LOOK_BUSY });
-            self.follow(store, shares);
+            self.account.follow(&self.store, self.shares);
         }
     }
 }

@@ -16,6 +16,11 @@ const MOUNTS: [&str; 2] = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
 pub struct Cgroup(String);
 
 impl Cgroup {
+    /// The whole host.
+    pub(crate) fn root() -> Self {
+        Self("/".into())
+    }
+
     /// That of the process with this folder in `/proc`, as our cgroup namespace names it. With no v2 hierarchy, and
     /// outside that namespace, it is `/`.
     pub(crate) fn of(process: &Path) -> io::Result<Self> {
@@ -25,7 +30,7 @@ impl Cgroup {
     pub(crate) fn named_in(text: &[u8]) -> Self {
         let text = String::from_utf8_lossy(text);
         let path = text.split('\n').find_map(|line| line.strip_prefix("0::"));
-        path.and_then(Self::normalized).unwrap_or(Self("/".into()))
+        path.and_then(Self::normalized).unwrap_or_else(Self::root)
     }
 
     fn normalized(path: &str) -> Option<Self> {

@@ -16,17 +16,20 @@
 //! ```
 //!
 //! A gate never blocks. Under a limit it takes its process's lock once in about 64 batches, and the process makes
-//! four system calls for each 5 ms of a shared budget that it uses.
+//! four system calls for each 5 ms of a shared budget that it uses, and one more for each other user that shares it.
 #![forbid(unsafe_code)]
 
 mod account;
+mod book;
 mod budget;
 mod cgroup;
+mod follower;
 mod gate;
 mod pacer;
 mod peers;
 mod rate;
 mod rules;
+mod shared;
 mod slots;
 mod store;
 mod tenants;

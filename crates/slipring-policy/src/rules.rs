@@ -46,7 +46,7 @@ impl fmt::Display for Delay {
 
 /// What holds for the processes of one cgroup, and of all below it. The default asks for nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Rule {
     /// The limit for all of them together. Those that want more get equal shares.

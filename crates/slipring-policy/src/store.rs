@@ -1,49 +1,30 @@
 //! The folder where a host keeps its rules, and the budgets that its processes share.
 
-use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
 use slipring_fabric::{Error, Result};
 
-use crate::{Cgroup, Rule, Rules};
+use crate::book::Book;
+use crate::shared::Location;
+use crate::{Rule, Rules};
 
 const DEFAULT_FOLDER: &str = "/run/slipring/policy";
 const RULES: &str = "rules.json";
-const VERSION: u32 = 1;
+const NO_LINKS: i32 = rustix::fs::OFlags::NOFOLLOW.bits() as i32;
+const BUDGETS: &str = "budgets";
+/// For the budgets of a process that cannot write in the folder, as on a read-only mount.
+const SPARE_BUDGETS: &str = "/dev/shm";
 
-/// A group's rule, and the name of its budget.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    /// No later rule has it, so a process never keeps the budget of a rule that was cleared.
-    pub(crate) budget: u64,
-    #[serde(flatten)]
-    pub(crate) rule: Rule,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Book {
-    version: u32,
-    groups: BTreeMap<Cgroup, Entry>,
-}
-
-impl Book {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.groups.is_empty()
-    }
-
-    /// What binds a process in `cgroup`, the nearest first.
-    pub(crate) fn chain(&self, cgroup: &Cgroup) -> Vec<Entry> {
-        cgroup.lineage().filter_map(|group| self.groups.get(&group).cloned()).collect()
-    }
-
-    fn rules(&self) -> Rules {
-        self.groups.iter().map(|(group, entry)| (group.clone(), entry.rule.clone())).collect()
-    }
+/// What tells one state of the rules' file from another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Revision {
+    inode: u64,
+    bytes: u64,
+    changed: (i64, i64),
 }
 
 /// A folder of rules. Everyone can read them, and only the folder's owner can change them.
@@ -84,23 +65,35 @@ impl Store {
     }
 
     pub(crate) fn book(&self) -> Result<Book> {
-        #[derive(Deserialize)]
-        struct Header {
-            version: u32,
-        }
-        let unreadable = |why: &dyn std::fmt::Display| {
+        let book = match self.read() {
+            Ok(None) => Ok(Book::default()),
+            Ok(Some(bytes)) => Book::parse(&bytes),
+            Err(error) => Err(error.to_string()),
+        };
+        book.map_err(|why| {
             Error::Unavailable(format!("cannot read {}: {why}", self.rules.display()))
-        };
-        let bytes = match fs::read(&self.rules) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Book::default()),
-            bytes => bytes.map_err(|error| unreadable(&error))?,
-        };
-        match serde_json::from_slice(&bytes) {
-            Ok(Header { version }) if version != VERSION => Err(unreadable(&format_args!(
-                "its format is {version}, and this program knows {VERSION}"
-            ))),
-            _ => serde_json::from_slice(&bytes).map_err(|error| unreadable(&error)),
+        })
+    }
+
+    /// The file's bytes, if there is one. Finding that there is none takes no descriptor.
+    fn read(&self) -> io::Result<Option<Vec<u8>>> {
+        match fs::symlink_metadata(&self.rules) {
+            Ok(_) if fs::metadata(&self.rules)?.is_file() => fs::read(&self.rules).map(Some),
+            Ok(_) => Err(io::Error::other("it is not a regular file")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            // Nobody has named this folder, and a sandbox hides the way to it, so nothing says that there are rules.
+            Err(_) if self.folder == Path::new(DEFAULT_FOLDER) && !self.folder.exists() => Ok(None),
+            Err(error) => Err(error),
         }
+    }
+
+    pub(crate) fn revision(&self) -> Option<Revision> {
+        let file = fs::metadata(&self.rules).ok()?;
+        Some(Revision {
+            inode: file.ino(),
+            bytes: file.len(),
+            changed: (file.ctime(), file.ctime_nsec()),
+        })
     }
 
     /// Changes the rules in one step, and returns them. A rule that asks for nothing is removed.
@@ -129,14 +122,7 @@ impl Store {
         rules.retain(|_, rule| *rule != Rule::default());
 
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        let unused =
-            old.groups.values().fold(now, |first, entry| first.max(entry.budget.wrapping_add(1)));
-        let entries = rules.iter().zip(0..).map(|((group, rule), index)| {
-            let budget =
-                old.groups.get(group).map_or(unused.wrapping_add(index), |entry| entry.budget);
-            (group.clone(), Entry { budget, rule: rule.clone() })
-        });
-        self.write(&Book { version: VERSION, groups: entries.collect() }).map_err(failed)?;
+        self.write(&old.revised(&rules, now)).map_err(failed)?;
         Ok(rules)
     }
 
@@ -153,41 +139,68 @@ impl Store {
     }
 
     fn create(&self, name: &str, mode: u32) -> io::Result<File> {
-        let file = open().create(true).mode(mode).open(self.folder.join(name))?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(mode)
+            .custom_flags(NO_LINKS)
+            .open(self.folder.join(name))?;
         file.set_permissions(Permissions::from_mode(mode)).map(|()| file)
     }
 
     fn write(&self, book: &Book) -> io::Result<()> {
-        let limited = book.groups.values().filter(|entry| entry.rule.rate.is_some());
-        let budgets = Vec::from_iter(limited.map(|entry| budget_name(entry.budget)));
-        budgets.iter().try_for_each(|name| self.create(name, 0o666).map(drop))?;
+        let budgets = self.folder.join(BUDGETS);
+        let is_shared = book.budgets().next().is_some();
+        if is_shared {
+            fs::create_dir_all(&budgets)?;
+            // As in /tmp, anyone can make a file, and nobody can replace another's.
+            let folder = File::options().read(true).custom_flags(NO_LINKS).open(&budgets)?;
+            folder.set_permissions(Permissions::from_mode(0o1777))?;
+        }
         let mut draft = self.create("draft", 0o644)?;
-        draft.set_len(0)?;
         draft.write_all(&serde_json::to_vec_pretty(book)?)?;
         draft.sync_all()?;
         fs::rename(self.folder.join("draft"), &self.rules)?;
-        for file in fs::read_dir(&self.folder)? {
-            let name = file?.file_name().to_string_lossy().into_owned();
-            let is_budget =
-                name.strip_prefix("budget-").is_some_and(|id| id.parse::<u64>().is_ok());
-            if is_budget && !budgets.contains(&name) {
-                fs::remove_file(self.folder.join(name))?;
-            }
+
+        // What other users have made must not fail a change that is already in force.
+        let prefix = self.budget_prefix()?;
+        let kept = Vec::from_iter(book.budgets().map(|budget| format!("{prefix}{budget}-")));
+        for folder in self.budget_folders() {
+            remove_files(&folder, |name| {
+                name.starts_with(&prefix) && !kept.iter().any(|kept| name.starts_with(kept))
+            });
         }
+        if !is_shared {
+            let _ = fs::remove_dir(budgets);
+        }
+        // A folder of version 1 can hold budgets that everyone can write.
+        remove_files(&self.folder, |name| {
+            name.strip_prefix("budget-").is_some_and(|id| id.parse::<u64>().is_ok())
+        });
         Ok(())
     }
 
-    pub(crate) fn open_budget(&self, budget: u64) -> io::Result<File> {
-        open().open(self.folder.join(budget_name(budget)))
+    fn budget_folders(&self) -> [PathBuf; 2] {
+        [self.folder.join(BUDGETS), SPARE_BUDGETS.into()]
+    }
+
+    /// It differs from that of any other store, and is the same wherever this one is mounted.
+    fn budget_prefix(&self) -> io::Result<String> {
+        let folder = fs::metadata(&self.folder)?;
+        Ok(format!("slipring-budget-{}-{}-", folder.dev(), folder.ino()))
+    }
+
+    pub(crate) fn locate(&self, budget: u64) -> io::Result<Location> {
+        let prefix = format!("{}{budget}-", self.budget_prefix()?);
+        Ok(Location { folders: self.budget_folders(), prefix })
     }
 }
 
-fn budget_name(budget: u64) -> String {
-    format!("budget-{budget}")
-}
-
-fn open() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.read(true).write(true).custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
-    options
+fn remove_files(folder: &Path, is_stale: impl Fn(&str) -> bool) {
+    for file in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if is_stale(&file.file_name().to_string_lossy()) {
+            let _ = fs::remove_file(file.path());
+        }
+    }
 }

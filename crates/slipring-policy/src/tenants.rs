@@ -1,6 +1,6 @@
 //! The accounts that a broker keeps for other processes.
 //!
-//! Their budgets are in the broker's own memory, since the shared ones can be written by anyone.
+//! Their budgets are in the broker's own memory, since a tenant can write its share of the others.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,8 +12,8 @@ use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 use rustix::io::Errno;
 use slipring_fabric::{Error, Result};
 
+use crate::book::Book;
 use crate::slots::Slots;
-use crate::store::Book;
 use crate::traffic::Meter;
 use crate::{Account, Cgroup, Store};
 
@@ -57,11 +57,11 @@ impl Tenants {
         Ok(Self { book: store.book()?, store, by_pid: BTreeMap::new(), budgets: BTreeMap::new() })
     }
 
-    /// The account of the process that has connected with these credentials.
+    /// The account of the process that has connected with these credentials. It fails while the rules cannot be read.
     pub fn admit(&mut self, pid: u32, user: u32) -> Result<Account> {
         let failed = |e| Error::os("find the tenant's process", e);
         // A rule that has just been set binds the next tenant from its first byte.
-        self.store.book().into_iter().for_each(|book| self.book = book);
+        self.book = self.store.book()?;
         let process = File::open(format!("/proc/{pid}")).map_err(failed)?;
         // Root owns the folder of a process that has changed its user.
         if ![user, 0].contains(&process.metadata().map_err(failed)?.uid()) {

@@ -2,11 +2,16 @@
 
 use std::fs::{self, File};
 use std::net::IpAddr;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use slipring_policy::{Account, Batch, Delay, Gate, Policy, Rule, Store, Verdict, traffic};
 
 const BYTES: usize = 10_000;
+const NOBODY: u32 = 65534;
 
 fn set(store: &Store, change: impl FnOnce(&mut Rule)) {
     store.change(|rules| change(rules.entry("/".parse().unwrap()).or_default())).unwrap();
@@ -23,6 +28,13 @@ fn follower(store: &Store) -> Account {
     let account = Account::fixed(Rule::default());
     account.refresh(store);
     account
+}
+
+/// The one file of a budget that only this user has joined.
+fn own_budget(store: &Store) -> PathBuf {
+    let files = Vec::from_iter(fs::read_dir(store.folder().join("budgets")).unwrap());
+    let [Ok(file)] = &files[..] else { panic!("{files:?}") };
+    file.path()
 }
 
 /// The batches that each gate passes in ten seconds. It stops at 5,000.
@@ -73,14 +85,95 @@ fn processes_share_a_budget_and_follow_its_changes() {
 #[test]
 fn a_budget_that_is_locked_emptied_or_full_of_nonsense_wedges_nobody() {
     let ((_folder, store), mut clock) = (limited_store(), Instant::now());
-    let mut files = fs::read_dir(store.folder()).unwrap().map(|file| file.unwrap().path());
-    let budget = files.find(|path| path.to_string_lossy().contains("budget-")).unwrap();
-    let (mut gates, stopped_holder) = ([follower(&store).gate(None)], File::open(&budget).unwrap());
+    let (mut gates, budget) = ([follower(&store).gate(None)], own_budget(&store));
+    let stopped_holder = File::open(&budget).unwrap();
     stopped_holder.lock().unwrap();
     for nonsense in [&[][..], &[0xff; 8], &[1; 3]] {
         fs::write(&budget, nonsense).unwrap();
         assert_near(race(&mut gates, &mut clock), [1000]);
     }
+}
+
+#[test]
+fn no_file_can_be_written_by_another_user() {
+    let (_folder, store) = limited_store();
+    let old_budget = store.folder().join("budget-7");
+    fs::write(&old_budget, []).unwrap();
+    set(&store, |_| {});
+    follower(&store);
+    assert!(!old_budget.exists());
+    let mode = |path| fs::metadata(store.folder().join(path)).unwrap().mode() & 0o7777;
+    let paths = ["rules.json".into(), "lock".into(), "budgets".into(), own_budget(&store)];
+    assert_eq!(paths.map(mode), [0o644, 0o600, 0o1777, 0o644]);
+}
+
+#[test]
+fn processes_share_a_budget_where_the_folder_takes_no_file() {
+    let ((_folder, store), mut clock) = (limited_store(), Instant::now());
+    fs::remove_dir(store.folder().join("budgets")).unwrap();
+    let mut gates = [(); 2].map(|()| follower(&store).gate(None));
+    let passed = race(&mut gates, &mut clock);
+    store.clear().unwrap();
+    assert_near(passed, [500, 500]);
+}
+
+/// It lives until it is waited for.
+fn process_of_nobody() -> Child {
+    Command::new("cat").uid(NOBODY).current_dir("/").stdin(Stdio::piped()).spawn().unwrap()
+}
+
+#[test]
+#[ignore = "needs root"]
+fn processes_of_different_users_are_limited_together() {
+    let ((folder, store), mut member) = (limited_store(), process_of_nobody());
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
+    let roots = follower(&store);
+    let roots_file = own_budget(&store);
+    let as_nobody = || {
+        rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(NOBODY)).unwrap();
+        [follower(&store), follower(&store)]
+    };
+    let [first, second] = std::thread::scope(|scope| scope.spawn(as_nobody).join().unwrap());
+    // That thread named this process, which is root's.
+    let theirs = format!("{}{NOBODY}", roots_file.to_str().unwrap().strip_suffix('0').unwrap());
+    let theirs = File::options().write(true).open(theirs).unwrap();
+    theirs.write_all_at(&u64::from(member.id()).to_le_bytes(), 8).unwrap();
+    roots.refresh(&store);
+
+    let mut gates = [roots, first, second].map(|account| account.gate(None));
+    assert_near(race(&mut gates, &mut Instant::now()), [333; 3]);
+    member.wait().unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_user_slows_a_group_only_from_within_and_cannot_stop_it() {
+    let mut member = process_of_nobody();
+    // The first process is not that user's.
+    for (pid, expected) in [(std::process::id(), 200), (member.id(), 3)] {
+        let ((_folder, store), start) = (limited_store(), Instant::now());
+        let account = follower(&store);
+        let mut theirs = own_budget(&store).into_os_string();
+        theirs.push("-theirs");
+        let file = File::create(theirs).unwrap();
+        std::os::unix::fs::fchown(&file, Some(NOBODY), None).unwrap();
+        file.set_permissions(fs::Permissions::from_mode(0o644)).unwrap();
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        let in_five_seconds = (now.tv_sec as u64 + 5) * 1_000_000_000;
+        file.write_all_at(&[in_five_seconds, pid.into()].map(u64::to_le_bytes).concat(), 0)
+            .unwrap();
+        account.refresh(&store);
+
+        let (mut gate, mut clock, mut passed) = (account.gate(None), start, 0_usize);
+        while clock < start + Duration::from_secs(2) {
+            match gate.admit(Batch::new(1, BYTES).at(clock)) {
+                Verdict::NotBefore(time) => clock = time,
+                _ => passed += 1,
+            }
+        }
+        assert!(passed.abs_diff(expected) <= 2, "{passed}");
+    }
+    member.wait().unwrap();
 }
 
 #[test]
@@ -91,6 +184,7 @@ fn rules_that_cannot_be_read_leave_the_last_ones_and_are_not_overwritten() {
         fs::write(store.folder().join("rules.json"), text).unwrap();
         account.refresh(&store);
         assert_near(race(&mut [account.gate(None)], &mut clock), [1000]);
+        assert!(account.check().unwrap_err().to_string().contains(complaint));
         assert!(store.change(|_| {}).unwrap_err().to_string().contains(complaint));
     }
     store.clear().unwrap();

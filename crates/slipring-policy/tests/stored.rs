@@ -31,7 +31,37 @@ fn golden_rules_are_read_and_written_back_unchanged() {
     assert_eq!([rules[0].delay, rules[1].delay], [Delay::Fixed(4000), Delay::Adaptive].map(Some));
     let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
     assert_eq!(json(&fs::read_to_string(folder.path().join("rules.json")).unwrap()), json(STORED));
-    assert!(folder.path().join("budget-7").exists());
+}
+
+#[test]
+fn what_would_be_ignored_is_refused_with_its_line() {
+    for (right, wrong, complaint) in [
+        (r#""deny": ["10"#, r#""denny": ["10"#, "unknown field `denny`"),
+        (r#""version": 1,"#, r#""version": 1, "rate": 1000000,"#, "unknown field `rate`"),
+        (r#""deny": []"#, r#""deny": ["10.0.0.1"], "deny": []"#, "duplicate field `deny`"),
+        (r#""/a/b""#, r#""/a""#, "a second rule for /a"),
+        (r#""/a/b""#, r#""a/""#, "a second rule for /a"),
+    ] {
+        let (_folder, store) = store_with(STORED.replace(right, wrong).as_bytes());
+        let error = store.rules().unwrap_err().to_string();
+        assert!(error.contains(complaint) && error.contains("at line"), "{error}");
+    }
+}
+
+#[test]
+fn byte_order_mark_changes_nothing() {
+    let rules = |text: &str| {
+        let (_folder, store) = store_with(text.as_bytes());
+        store.rules().unwrap()
+    };
+    assert_eq!(rules(&format!("\u{feff}{STORED}")), rules(STORED));
+}
+
+#[test]
+fn link_to_rules_that_have_gone_is_not_taken_for_no_rules() {
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("gone.json", folder.path().join("rules.json")).unwrap();
+    assert!(Store::new(folder.path()).rules().is_err());
 }
 
 /// Text that is refused, or whose value reads back from how it is shown.

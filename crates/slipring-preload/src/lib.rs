@@ -43,13 +43,32 @@ macro_rules! real {
     }};
 }
 
-/// Opens a device whose queue pairs post through the policy.
+/// Whether a check has failed. If so, it tells the user why, and sets `errno` to `EPERM`.
+fn is_refused(check: Result<(), String>) -> bool {
+    let Err(why) = check else { return false };
+    eprintln!("slipring: {why}");
+    // SAFETY: each thread has an `errno` of its own.
+    unsafe { *libc::__errno_location() = libc::EPERM };
+    true
+}
+
+fn check_path(attributes: &ibv_qp_attr) -> Result<(), String> {
+    let path = &attributes.ah_attr;
+    // SAFETY: the flag says that the GID is set, and any bytes make one.
+    let gid = (path.is_global != 0).then(|| unsafe { path.grh.dgid.raw });
+    sender::check_peer(gid.map(|gid| Ipv6Addr::from(gid).to_canonical()))
+}
+
+/// Opens a device whose queue pairs post through the policy. It fails with `EPERM` while the rules cannot be used.
 ///
 /// # Safety
 /// As in libibverbs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     type Open = unsafe extern "C" fn(*mut ibv_device) -> *mut ibv_context;
+    if is_refused(sender::check_rules()) {
+        return std::ptr::null_mut();
+    }
     // SAFETY: the caller's promise. No other thread has the new context yet.
     unsafe {
         let context = real!(c"ibv_open_device", c"IBVERBS_1.1", Open, device);
@@ -75,7 +94,23 @@ pub unsafe extern "C" fn ibv_qp_to_qp_ex(queue: *mut ibv_qp) -> *mut ibv_qp_ex {
     }
 }
 
-/// Changes a queue pair, but fails with `EPERM` rather than connect it to a GID that the policy denies.
+/// Makes the address of a datagram's peer, but fails with `EPERM` if the policy denies that peer.
+///
+/// # Safety
+/// As in libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_ah(domain: *mut c_void, path: *mut c_void) -> *mut c_void {
+    type Create = unsafe extern "C" fn(*mut c_void, *mut c_void) -> *mut c_void;
+    // SAFETY: the caller's promise. The path has the type of a queue pair's.
+    unsafe {
+        if is_refused(check_path(&ibv_qp_attr { ah_attr: *path.cast(), ..Default::default() })) {
+            return std::ptr::null_mut();
+        }
+        real!(c"ibv_create_ah", c"IBVERBS_1.1", Create, domain, path)
+    }
+}
+
+/// Changes a queue pair, but fails with `EPERM` rather than connect it to a peer that the policy denies.
 ///
 /// # Safety
 /// As in libibverbs.
@@ -86,15 +121,10 @@ pub unsafe extern "C" fn ibv_modify_qp(
     mask: c_int,
 ) -> c_int {
     type Modify = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
-    // SAFETY: the caller's promise. The mask says that the path is set, and its flag that the GID is.
+    // SAFETY: the caller's promise. The mask says that the path is set.
     unsafe {
-        if mask as u32 & IBV_QP_AV != 0 && (*attributes).ah_attr.is_global != 0 {
-            let peer = Ipv6Addr::from((*attributes).ah_attr.grh.dgid.raw).to_canonical();
-            if !sender::permits(peer) {
-                eprintln!("slipring: the policy denies the peer {peer}");
-                *libc::__errno_location() = libc::EPERM;
-                return libc::EPERM;
-            }
+        if mask as u32 & IBV_QP_AV != 0 && is_refused(check_path(&*attributes)) {
+            return libc::EPERM;
         }
         let status = real!(c"ibv_modify_qp", c"IBVERBS_1.1", Modify, queue, attributes, mask);
         // mlx5 writes its own `wr_complete` back as the state changes. Where it has, nobody may be posting.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use slipring_fabric::{Checkpoint, Owner, PerProcess};
+use slipring_fabric::{Checkpoint, Owner, PerProcess, Result};
 use slipring_policy::{Account, Batch, Rule, Store, Verdict};
 
 /// The rules are read once in each such span.
@@ -39,7 +39,8 @@ impl Post {
 
 struct Process {
     account: Account,
-    store: Option<Store>,
+    /// It is an error if `SLIPRING_POLICY` makes no sense.
+    store: Result<Option<Store>>,
     span: AtomicI64,
 }
 
@@ -52,12 +53,9 @@ impl Process {
     fn current() -> &'static Self {
         static CURRENT: PerProcess<OnceLock<Process>> = PerProcess::new();
         CURRENT.get().get_or_init(|| {
-            let store = Store::from_env()
-                .inspect_err(|error| eprintln!("slipring: {error}"))
-                .ok()
-                .flatten();
+            let store = Store::from_env();
             let account = Account::fixed(Rule::default());
-            store.iter().for_each(|store| account.refresh(store));
+            store.iter().flatten().for_each(|store| account.refresh(store));
             Self { account, store, span: span().into() }
         })
     }
@@ -65,7 +63,7 @@ impl Process {
     fn keep_current(&self) {
         let now = span();
         if self.span.load(Relaxed) != now && self.span.swap(now, Relaxed) != now {
-            self.store.iter().for_each(|store| self.account.refresh(store));
+            self.store.iter().flatten().for_each(|store| self.account.refresh(store));
         }
     }
 }
@@ -131,8 +129,23 @@ pub(crate) fn complete(queue_number: u32, id: u64) {
     });
 }
 
-pub(crate) fn permits(peer: IpAddr) -> bool {
+/// Fails while the rules cannot be used.
+pub(crate) fn check_rules() -> Result<(), String> {
     let process = Process::current();
     process.keep_current();
-    process.account.permits(peer)
+    process.store.as_ref().map_err(ToString::to_string)?;
+    process.account.check().map_err(|error| error.to_string())
+}
+
+/// Fails unless the rules allow this peer. An InfiniBand path with no GID has no address.
+pub(crate) fn check_peer(peer: Option<IpAddr>) -> Result<(), String> {
+    check_rules()?;
+    let account = &Process::current().account;
+    match peer {
+        Some(peer) if !account.permits(peer) => Err(format!("the policy denies the peer {peer}")),
+        None if !account.permits_unknown() => {
+            Err("the policy allows only listed peers, and this path has no GID".into())
+        }
+        _ => Ok(()),
+    }
 }

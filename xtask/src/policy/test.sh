@@ -33,8 +33,29 @@ for program in 'ib_write_bw' 'ib_send_bw --events' "$POSTER classic" "$POSTER ex
     *) between 2 17 "$(within run/inner slipring run -- $program)" ;;
     esac
 done
+
+echo "a user outside the group claims its budget"
+budget=$(echo /run/slipring/policy/budgets/*-0)
+setpriv --reuid 65534 --regid 65534 --clear-groups perl -e '
+    open my $file, ">", $ARGV[0] or die;
+    while (sysseek $file, 0, 0) { syswrite $file, pack "Q<2", (`cut -d. -f1 /proc/uptime` + 8) * 1e9, $$; sleep 1 }
+' "${budget%0}65534" &
+STRANGER=$!
+until [ -s "${budget%0}65534" ]; do kill -0 $STRANGER; sleep 0.2; done
+between 2 17 "$(within run/inner slipring run -- $POSTER classic)"
+kill $STRANGER
+
 slipring policy set /run --deny 192.0.2.0/24
 fails 'denies the peer 192.0.2.1' within run slipring run -- $POSTER classic
+port=$((port + 1))
+UD=(ibv_ud_pingpong -d rxe0 -g 1 -n 1 -p $port)
+timeout 60 "${UD[@]}" >/dev/null 2>&1 &
+listening $port
+fails 'denies the peer 192.0.2.1' within run slipring run -- "${UD[@]}" 127.0.0.1
+kill $! 2>/dev/null || true
+mkdir /run/bad-rules
+fails 'rules.json: EOF' env SLIPRING_POLICY=/run/bad-rules slipring run -- \
+    sh -c 'echo { >$SLIPRING_POLICY/rules.json; exec "$0" classic' $POSTER
 fails 'No such file' slipring run -- no-such-program
 
 echo "slipring broker"

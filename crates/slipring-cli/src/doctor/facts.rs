@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 /// The variables that the library reads.
-pub(super) const VARIABLES: [&str; 16] = [
+pub(super) const VARIABLES: [&str; 17] = [
     "SLIPRING_BROKER",
     "SLIPRING_CONTROL",
     "SLIPRING_DEVICE",
     "SLIPRING_GID",
     "SLIPRING_KEY_FILE",
+    "SLIPRING_MAX_MTU",
     "SLIPRING_ORDERED_PLACEMENT",
     "SLIPRING_PKEY_INDEX",
     "SLIPRING_POLICY",
@@ -27,6 +28,7 @@ pub(super) const VARIABLES: [&str; 16] = [
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Facts {
     pub(super) settings: Settings,
+    pub(super) policy: Policy,
     /// Why libibverbs lists nothing.
     pub(super) library_error: Option<String>,
     /// PCI addresses of NVIDIA network adapters that have no RDMA device.
@@ -48,6 +50,19 @@ pub(super) struct Settings {
     pub(super) named: Vec<(String, Option<u8>)>,
     /// Any user can read the key file.
     pub(super) key_is_public: bool,
+    /// What the key file's author may have meant otherwise.
+    pub(super) key_doubt: Option<String>,
+}
+
+/// The host's rules.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Policy {
+    /// Why this process cannot use them.
+    pub(super) error: Option<String>,
+    /// What `SLIPRING_POLICY` names, if that does not exist.
+    pub(super) missing_folder: Option<String>,
+    /// Groups that have a rule, and that this process cannot find.
+    pub(super) absent_cgroups: Vec<String>,
 }
 
 impl Settings {

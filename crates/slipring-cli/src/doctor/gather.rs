@@ -5,15 +5,21 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
+use slipring_channel::policy::{Account, Rule, Store};
 use slipring_link::{Options, Transport};
 use slipring_verbs::{self as verbs, GidKind};
 
-use super::facts::{Access, Device, Facts, Gid, Memory, Port, Settings, VARIABLES};
+use super::facts::{Access, Device, Facts, Gid, Memory, Policy, Port, Settings, VARIABLES};
 use super::loopback;
 use crate::sysfs::{DEVICES, list, read};
 
 pub(super) fn facts() -> Facts {
-    let (settings, options) = settings();
+    let (settings, mut options) = settings();
+    let policy = policy(&settings);
+    if policy.error.is_some() {
+        // That is reported once, and does not stop the other checks.
+        options = options.policy(|peer| Account::fixed(Rule::default()).gate(peer));
+    }
     let listed = verbs::Device::names();
     let library_error = listed.as_ref().err().map(ToString::to_string);
     let listed = listed.unwrap_or_default();
@@ -35,6 +41,7 @@ pub(super) fn facts() -> Facts {
     }
     Facts {
         settings,
+        policy,
         library_error,
         driverless: driverless(),
         devices,
@@ -65,7 +72,20 @@ fn settings() -> (Settings, Options) {
     let key =
         settings.variables.get("SLIPRING_KEY_FILE").and_then(|path| std::fs::metadata(path).ok());
     settings.key_is_public = key.is_some_and(|key| key.permissions().mode() & 0o004 != 0);
+    settings.key_doubt = options.key_doubt();
     (settings, options)
+}
+
+fn policy(settings: &Settings) -> Policy {
+    let error = Account::current().err().map(|error| error.to_string());
+    let Ok(Some(store)) = Store::from_env() else { return Policy { error, ..Policy::default() } };
+    let named = settings.variables.get("SLIPRING_POLICY");
+    let absent = store.rules().unwrap_or_default().into_keys().filter(|cgroup| !cgroup.exists());
+    Policy {
+        error,
+        missing_folder: named.filter(|_| !store.folder().exists()).cloned(),
+        absent_cgroups: absent.map(|cgroup| cgroup.to_string()).collect(),
+    }
 }
 
 fn access(file: &str) -> Access {

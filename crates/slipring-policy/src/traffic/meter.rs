@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use slipring_fabric::{Memory, Owner, PerProcess, Placement};
 
@@ -24,9 +25,18 @@ thread_local! {
 
 /// There is none while the process has no memory or descriptor to spare.
 pub(crate) fn table() -> Option<&'static Memory> {
+    static FAILURES: PerProcess<AtomicU64> = PerProcess::new();
     let cell = TABLE.get();
     if cell.get().is_none() {
-        let (table, file) = Memory::shared_as(NAME, ROWS * ROW, Placement::default()).ok()?;
+        // In a sandbox that forbids it, each batch would pay for another attempt.
+        let failures = FAILURES.get();
+        if failures.load(Relaxed) > 0 && !failures.fetch_add(1, Relaxed).is_power_of_two() {
+            return None;
+        }
+        let Ok((table, file)) = Memory::shared_as(NAME, ROWS * ROW, Placement::default()) else {
+            failures.fetch_max(1, Relaxed);
+            return None;
+        };
         table.publish(ID, std::process::id().into());
         table.publish(0, VERSION);
         let _ = cell.set((table, file));

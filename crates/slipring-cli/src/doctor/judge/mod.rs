@@ -1,6 +1,7 @@
 //! From facts to findings.
 
 mod adapters;
+mod policy;
 mod settings;
 
 use serde::Serialize;
@@ -35,6 +36,7 @@ struct Findings(Vec<Finding>);
 pub(super) fn findings(facts: &Facts) -> Vec<Finding> {
     let mut found = Findings(Vec::new());
     found.settings(&facts.settings);
+    found.policy(&facts.policy);
     found.named_devices(facts);
     found.rdma(facts);
     for device in &facts.devices {

@@ -34,6 +34,14 @@ impl Findings {
                 ),
             }
         }
+        if let Some(doubt) = &settings.key_doubt {
+            self.add(
+                Level::Note,
+                "settings",
+                format!("in SLIPRING_KEY_FILE, {doubt}"),
+                "write each key on a line of its own, and each comment on one that begins with `# `",
+            );
+        }
         if settings.key_is_public {
             self.add(
                 Level::Note,
