@@ -33,7 +33,7 @@ fn meet(
     let mut meeting = Meeting::dial(
         vec![address],
         &Options::default().transport(transport),
-        Call { introduction, resumes },
+        Call { introduction, resumes, greeting_timeout: None },
     );
     loop {
         if let Some(result) = meeting.poll(Instant::now()) {
@@ -119,8 +119,13 @@ impl Mock {
 
     fn packet(&mut self, acks: [u64; 3], items: &[u8]) {
         let (domain, queue, region) = self.rdma.as_mut().unwrap();
-        let bytes =
-            [words(&[u64::from(self.packets + 1) | 7 << 32]), words(&acks), items.into()].concat();
+        let bytes = [
+            words(&[u64::from(self.packets + 1) | 7 << 32]),
+            words(&acks),
+            words(&[0]),
+            items.into(),
+        ]
+        .concat();
         let offset = 512 * self.packets as usize;
         region.memory().write(offset, &bytes);
         domain
@@ -140,7 +145,7 @@ impl Mock {
         } else if self.rdma.is_some() {
             self.packet(acks, &part);
         } else {
-            self.say(2, &words(&acks));
+            self.say(2, &[words(&acks), words(&[0])].concat());
             self.socket.write_all(&part).unwrap();
         }
     }

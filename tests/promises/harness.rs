@@ -7,7 +7,7 @@ use std::process::{ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use slipring::{Builder, Transport};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Lines};
 use tokio::net::{TcpListener, TcpStream};
@@ -23,6 +23,8 @@ pub(crate) enum Net {
     /// tokio's own sockets, which show what is right.
     Tokio,
     Ours(Transport),
+    /// Whichever transport the defaults pick.
+    Auto,
 }
 
 pub(crate) const SHM: Net = Net::Ours(Transport::Shm);
@@ -64,26 +66,30 @@ impl Net {
         match self {
             Self::Tokio => "tokio_tcp".into(),
             Self::Ours(transport) => transport.to_string(),
+            Self::Auto => "auto".into(),
         }
     }
 
     /// The defaults, except that the transport is required.
     pub(crate) fn builder(self) -> Builder {
-        let Self::Ours(transport) = self else { panic!("tokio's sockets have no builder") };
-        Builder::new().transport(transport)
+        match self {
+            Self::Tokio => panic!("tokio's sockets have no builder"),
+            Self::Ours(transport) => Builder::new().transport(transport),
+            Self::Auto => Builder::new(),
+        }
     }
 
     pub(crate) async fn bind(self) -> AnyListener {
         match self {
             Self::Tokio => AnyListener::Tokio(TcpListener::bind("127.0.0.1:0").await.unwrap()),
-            Self::Ours(_) => AnyListener::Ours(self.builder().bind("127.0.0.1:0").await.unwrap()),
+            _ => AnyListener::Ours(self.builder().bind("127.0.0.1:0").await.unwrap()),
         }
     }
 
     pub(crate) async fn connect(self, address: &str) -> io::Result<AnyStream> {
         Ok(match self {
             Self::Tokio => Box::new(TcpStream::connect(address).await?),
-            Self::Ours(_) => Box::new(self.builder().connect(address).await?),
+            _ => Box::new(self.builder().connect(address).await?),
         })
     }
 }
@@ -150,7 +156,7 @@ pub(crate) fn run(suites: impl IntoIterator<Item = Suite>) -> ExitCode {
     };
     roles.retain(|(name, _)| name == role);
     let [(_, play)] = roles[..] else { panic!("{} roles are called {role}", roles.len()) };
-    play(ALL.into_iter().find(|known| known.name() == *net).unwrap(), rest);
+    play(ALL.into_iter().chain([Net::Auto]).find(|known| known.name() == *net).unwrap(), rest);
     ExitCode::SUCCESS
 }
 
@@ -214,6 +220,13 @@ impl Peer {
 
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_raw(self.id() as i32).unwrap(), signal).unwrap();
+    }
+
+    /// Stops it, and waits until every thread has stopped.
+    pub(crate) fn pause(&self) {
+        self.signal(Signal::STOP);
+        let id = WaitId::Pid(Pid::from_raw(self.id() as i32).unwrap());
+        waitid(id, WaitIdOptions::STOPPED).unwrap();
     }
 
     /// The most memory that it has had resident, in bytes.

@@ -5,12 +5,26 @@
 
 #[macro_use]
 mod harness;
+mod proxy;
 
 mod delivery;
 mod guards;
+mod leaks;
+mod limits;
+mod liveness;
+mod migration;
 mod remote;
 mod rpc;
 
 fn main() -> std::process::ExitCode {
-    harness::run([delivery::suite(), guards::suite(), remote::suite(), rpc::suite()])
+    harness::run([
+        delivery::suite(),
+        guards::suite(),
+        leaks::suite(),
+        limits::suite(),
+        liveness::suite(),
+        migration::suite(),
+        remote::suite(),
+        rpc::suite(),
+    ])
 }

@@ -8,7 +8,10 @@ use slipring_fabric::Error;
 use crate::host::{Host, Os};
 use crate::{Budget, Options, Result};
 
+const DEFAULT_BUDGET: usize = 1 << 30;
 const HOUR: Duration = Duration::from_secs(3600);
+/// How long a host may not answer, unless the user has set a limit.
+const OUTAGE: Duration = Duration::from_secs(10);
 
 /// A context's settings.
 #[derive(Debug, Clone)]
@@ -16,7 +19,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub struct Config {
     pub(crate) options: Options,
     pub(crate) max_message_bytes: usize,
-    pub(crate) memory_budget: usize,
+    memory_budget: Option<usize>,
     pub(crate) shared_receives: bool,
     pub(crate) cached_queue_pairs: usize,
     pub(crate) tuning: Tuning,
@@ -27,7 +30,7 @@ impl Default for Config {
         Self {
             options: Options::default(),
             max_message_bytes: 64 << 20,
-            memory_budget: 1 << 30,
+            memory_budget: None,
             shared_receives: false,
             cached_queue_pairs: 16,
             tuning: Tuning::default(),
@@ -52,10 +55,11 @@ impl Config {
         Self { max_message_bytes, ..self }
     }
 
-    /// While the process's contexts together hold this much, rings do not grow and windows shrink.
-    /// What is registered also stays within three quarters of the memlock limit. Default 1 GiB.
+    /// Bounds what peers can make the process hold. While its contexts together hold this much, rings do not grow,
+    /// windows shrink and long messages wait. What is registered also stays within three quarters of the memlock limit.
+    /// Default 1 GiB, or a quarter of the process's limit on memory if that is less.
     pub fn memory_budget(self, memory_budget: usize) -> Self {
-        Self { memory_budget, ..self }
+        Self { memory_budget: Some(memory_budget), ..self }
     }
 
     /// Has queue pairs draw on a shared receive queue, which halves the registered memory of a quiet
@@ -77,13 +81,23 @@ impl Config {
     /// This process's memory, under [`memory_budget`](Self::memory_budget).
     #[doc(hidden)]
     pub fn budget(&self) -> Result<Budget> {
-        let (meters, memlock) = Os::current()?.memory();
-        Ok(Budget::new(meters, self.memory_budget, memlock))
+        Ok(self.budget_on(&*Os::current()?))
+    }
+
+    pub(crate) fn budget_on(&self, host: &dyn Host) -> Budget {
+        // Most of a limit is for the program.
+        let share = host.memory_limit().map_or(usize::MAX, |limit| limit / 4);
+        let (meters, memlock) = host.memory();
+        Budget::new(meters, self.memory_budget.unwrap_or(DEFAULT_BUDGET.min(share)), memlock)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         Error::check_range("max_message_bytes", self.max_message_bytes, 0..=1 << 31)?;
-        Error::check_range("memory_budget", self.memory_budget, 128 << 10..=usize::MAX)?;
+        Error::check_range(
+            "memory_budget",
+            self.memory_budget.unwrap_or(DEFAULT_BUDGET),
+            128 << 10..=usize::MAX,
+        )?;
         Error::check_range("cached_queue_pairs", self.cached_queue_pairs, 0..=1 << 16)?;
         self.tuning.check()
     }
@@ -117,10 +131,13 @@ pub struct Tuning {
     pub(crate) polling: Polling,
     pub(crate) timeout: Option<Duration>,
     pub(crate) keepalive: Duration,
+    /// For a host that does not answer, and for a required transport that is down.
     pub(crate) peer_timeout: Duration,
+    /// For a process that is silent while its host answers.
+    pub(crate) pause_timeout: Option<Duration>,
     pub(crate) resume_timeout: Duration,
     pub(crate) idle_after: Duration,
-    pub(crate) linger: Duration,
+    pub(crate) linger: Option<Duration>,
 }
 
 impl Default for Tuning {
@@ -131,17 +148,18 @@ impl Default for Tuning {
             polling: Polling::default(),
             timeout: None,
             keepalive: Duration::from_secs(2),
-            peer_timeout: Duration::from_secs(10),
+            peer_timeout: OUTAGE,
+            pause_timeout: None,
             resume_timeout: Duration::from_secs(3),
             idle_after: Duration::from_secs(1),
-            linger: Duration::from_secs(30),
+            linger: None,
         }
     }
 }
 
 impl Tuning {
-    /// Lets a peer run this far, and one message, ahead of our reading. From 4 KiB to 256 MiB. Until
-    /// we first read, it is at most 256 KiB. Default 4 MiB.
+    /// Lets a peer run this far ahead of our reading, and us this far ahead of its acknowledgements. From 4 KiB to
+    /// 256 MiB. It opens from 256 KiB as it is used, and as the memory budget allows. Default 4 MiB.
     pub fn window_bytes(self, window_bytes: usize) -> Self {
         Self { window_bytes, ..self }
     }
@@ -167,14 +185,17 @@ impl Tuning {
         Self { keepalive, ..self }
     }
 
-    /// Gives up on a peer that is silent for this long, and on a required transport that is down for
-    /// this long. At least 3 s, since heartbeats come each second. Default 10 s.
-    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
-        Self { peer_timeout, ..self }
+    /// Gives up on a peer whose process is silent for this long, as when it is stopped. At least 3 s, since heartbeats
+    /// come each second. With none, the default, such a peer is reported and kept.
+    ///
+    /// It is also how long the peer's host may be unreachable, or a required transport down. With none that is 10 s.
+    pub fn peer_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        let pause_timeout = timeout.into();
+        Self { peer_timeout: pause_timeout.unwrap_or(OUTAGE), pause_timeout, ..self }
     }
 
-    /// Allows this long to replace a broken socket. A peer on another host that is killed is reported
-    /// only after it. Default 3 s.
+    /// Allows this long to replace a broken socket, unless another lane works. A peer on another host that is killed
+    /// is reported only after it. Default 3 s.
     pub fn resume_timeout(self, resume_timeout: Duration) -> Self {
         Self { resume_timeout, ..self }
     }
@@ -186,9 +207,9 @@ impl Tuning {
     }
 
     /// Limits how long a released or dropped channel goes on trying to deliver, from when its policy last let bytes
-    /// go. Default 30 s.
-    pub fn linger(self, linger: Duration) -> Self {
-        Self { linger, ..self }
+    /// go. With none, the default, it goes on for as long as the peer lives.
+    pub fn linger(self, linger: impl Into<Option<Duration>>) -> Self {
+        Self { linger: linger.into(), ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -198,7 +219,7 @@ impl Tuning {
         check_time("peer_timeout", self.peer_timeout, Duration::from_secs(3)..=HOUR)?;
         check_time("resume_timeout", self.resume_timeout, Duration::ZERO..=HOUR)?;
         check_time("idle_after", self.idle_after, Duration::from_millis(1)..=HOUR)?;
-        check_time("linger", self.linger, Duration::ZERO..=HOUR)
+        check_time("linger", self.linger.unwrap_or_default(), Duration::ZERO..=HOUR)
     }
 }
 

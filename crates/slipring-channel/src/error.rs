@@ -51,7 +51,8 @@ pub enum Error {
     /// The socket broke, and only other processes answer at the peer's address.
     #[error("the peer has restarted: another process answers at its address")]
     PeerRestarted,
-    /// No heartbeat came for this long.
+    /// For this long the peer's host did not answer, or its process was silent beyond
+    /// [`Tuning::peer_timeout`](crate::Tuning::peer_timeout).
     #[error("nothing was heard from the peer for {0:?}; it is frozen or unreachable")]
     PeerSilent(Duration),
     /// The transport that one end requires does not work, for this reason.
@@ -71,18 +72,34 @@ pub enum Error {
 }
 
 impl Error {
+    /// The refusal of a key together with plain TCP.
+    #[doc(hidden)]
+    pub fn plain_tcp_with_key() -> Self {
+        let allowed =
+            "off while a key is set, since a plain peer proves no key; remove one of them";
+        slipring_fabric::Error::setting("plain_tcp", "on", allowed).into()
+    }
+
     pub(crate) fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
         slipring_fabric::Error::os(operation, cause).into()
     }
 }
 
 impl From<Error> for io::Error {
-    /// Its kind is the one that a TCP socket would give.
+    /// Its kind is the one that a TCP socket would give. What the system refused is the system's own error.
     fn from(error: Error) -> Self {
         use io::ErrorKind::*;
         use slipring_fabric::Error as Fabric;
         use slipring_link::Error as Link;
 
+        if let Error::Fabric(cause) | Error::Connect(Link::Fabric(cause)) = &error
+            && let Fabric::Os { cause, .. } = cause
+            && let Some(code) = cause.raw_os_error()
+        {
+            // No `io::Error` has both a code and a text.
+            tracing::debug!(%error, "the system refused");
+            return Self::from_raw_os_error(code);
+        }
         let kind = match &error {
             Error::Fabric(cause) | Error::Connect(Link::Fabric(cause)) => match cause {
                 Fabric::Os { cause, .. } => cause.kind(),

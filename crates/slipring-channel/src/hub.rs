@@ -1,9 +1,9 @@
 //! All that a context's channels share.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_link::Sizes;
@@ -13,8 +13,9 @@ use crate::control::FilterRule;
 use crate::host::{Host, Mail, Mailbox, Urgency, lock};
 use crate::lane::{Rail, RailId, Seat, SocketLane};
 use crate::memory::{Budget, Pool};
+use crate::peer::Peers;
 use crate::protocol::frame::Frame;
-use crate::protocol::{Backoff, Ports, Reorderers, Site, Throttles};
+use crate::protocol::{Ports, Reorderers, Site, Throttles};
 use crate::{Channel, Config, Error, Event, Result, Tuning};
 
 /// The depth of a context's first completion queue. Each further one is four times as deep. We ask for one less, or mlx5
@@ -22,26 +23,6 @@ use crate::{Channel, Config, Error, Event, Result, Tuning};
 const FIRST_COMPLETIONS: usize = 1024;
 /// The window while the memory budget is spent.
 const LEAN_WINDOW_BYTES: usize = 64 << 10;
-
-slotmap::new_key_type! {
-    pub(crate) struct PeerId;
-}
-
-/// A process at the other end of some channels.
-#[derive(Debug)]
-pub(crate) struct Peer {
-    incarnation: u128,
-    pub(crate) channels: BTreeSet<Channel>,
-    /// Something has come from it since the last tick.
-    pub(crate) heard: bool,
-    pub(crate) silence: Duration,
-    /// One of its queue pairs has failed, so the others may have too.
-    pub(crate) suspect: bool,
-    /// Our further ports that have never reached it, and when one of its channels may try each again.
-    pub(crate) barren: BTreeMap<usize, (Backoff, Instant)>,
-    /// Which channel was last probed, and how long ago.
-    pub(crate) probed: (Channel, Duration),
-}
 
 /// Something to do for a channel's companion or link, which its connection cannot reach.
 #[derive(Debug)]
@@ -101,7 +82,7 @@ pub(crate) struct Hub {
     pub(crate) now: Instant,
     pub(crate) is_simulated: bool,
     pub(crate) random: fastrand::Rng,
-    pub(crate) epoll: OwnedFd,
+    pub(crate) epoll: Arc<OwnedFd>,
 
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
@@ -119,8 +100,7 @@ pub(crate) struct Hub {
     pub(crate) rails: SlotMap<RailId, Rail>,
     /// The channels that wait for the rail that is being opened.
     pub(crate) rail_waiters: Option<BTreeSet<Channel>>,
-    pub(crate) peers: SlotMap<PeerId, Peer>,
-    by_incarnation: BTreeMap<u128, PeerId>,
+    pub(crate) peers: Peers,
 
     pub(crate) events: VecDeque<Event>,
     /// Each with its place in the backlog.
@@ -149,8 +129,7 @@ impl Hub {
     pub(crate) fn new(host: Arc<dyn Host>, config: Config) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|e| Error::os("create an epoll set", e))?;
-        let (mailbox, (meters, memlock)) = (Mailbox::new(host.random()?)?, host.memory());
-        let mut budget = Budget::new(meters, config.memory_budget, memlock);
+        let (mailbox, mut budget) = (Mailbox::new(host.random()?)?, config.budget_on(&*host));
         budget.lends = config.options.has_broker();
         // In this order, no operator's change is missed.
         let mut post = lock(&mailbox.post);
@@ -167,7 +146,7 @@ impl Hub {
             host,
             mailbox,
             config,
-            epoll,
+            epoll: epoll.into(),
             budget,
             throttles: Throttles::default(),
             reorderers: Reorderers::default(),
@@ -176,8 +155,7 @@ impl Hub {
             channels_on_rails: 0,
             rails: SlotMap::with_key(),
             rail_waiters: None,
-            peers: SlotMap::with_key(),
-            by_incarnation: BTreeMap::new(),
+            peers: Peers::default(),
             events: VecDeque::new(),
             accepted: VecDeque::new(),
             dirty: Vec::new(),
@@ -247,33 +225,6 @@ impl Hub {
 
     pub(crate) fn unwatch(&self, fd: impl AsFd) {
         let _ = epoll::delete(&self.epoll, fd);
-    }
-
-    pub(crate) fn join_peer(&mut self, incarnation: u128, channel: Channel) -> PeerId {
-        let id = *self.by_incarnation.entry(incarnation).or_insert_with(|| {
-            let (channels, probed) = (BTreeSet::new(), Default::default());
-            self.peers.insert(Peer {
-                incarnation,
-                channels,
-                heard: true,
-                silence: Duration::ZERO,
-                suspect: false,
-                barren: BTreeMap::new(),
-                probed,
-            })
-        });
-        self.peers[id].channels.insert(channel);
-        self.peers[id].heard = true;
-        id
-    }
-
-    pub(crate) fn leave_peer(&mut self, id: PeerId, channel: Channel) {
-        let Some(peer) = self.peers.get_mut(id) else { return };
-        peer.channels.remove(&channel);
-        if peer.channels.is_empty() {
-            self.by_incarnation.remove(&peer.incarnation);
-            self.peers.remove(id);
-        }
     }
 
     /// Has the host's ports looked at, and `waiter` called back.

@@ -47,6 +47,7 @@ mod lane;
 mod listener;
 mod memory;
 mod message;
+mod peer;
 mod protocol;
 pub mod remote;
 pub mod sim;
@@ -56,6 +57,8 @@ pub use config::{Config, Polling, Tuning};
 pub use context::Context;
 pub use error::{CloseError, Error, Result, SendError};
 pub use event::{Channel, Event};
+#[doc(hidden)]
+pub use host::{Leaving, Standing, Watchdog, Watched};
 pub use listener::{Arrival, Caller, Listener};
 #[doc(hidden)]
 pub use memory::{Budget, Charge};

@@ -1,11 +1,11 @@
 //! A port that belongs to no context.
 
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use crate::host::{Guest, Host, Listening, Mail, Mailbox, Os, lock};
-use crate::{Options, Result};
+use crate::{Error, Options, Result};
 
 /// A port whose peers can be spread over several contexts.
 ///
@@ -36,8 +36,11 @@ impl Listener {
         Self::open(addresses, options, false)
     }
 
-    /// Like [`bind`](Self::bind), but also takes plain TCP clients, which no key guards.
+    /// Like [`bind`](Self::bind), but also takes plain TCP clients. No key could guard those, so with one it fails.
     pub fn bind_with_plain_tcp(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
+        if options.has_key() {
+            return Err(Error::plain_tcp_with_key());
+        }
         Self::open(addresses, options, true)
     }
 
@@ -59,6 +62,18 @@ impl Listener {
             Mail::Plain(socket, peer, _place) => Some(Arrival::Plain(socket, peer)),
             _ => None,
         })
+    }
+
+    /// Whether there is something to [`take`](Self::take).
+    #[doc(hidden)]
+    pub fn has_arrivals(&self) -> bool {
+        self.mailbox.has_work()
+    }
+
+    /// Its descriptor, to keep.
+    #[doc(hidden)]
+    pub fn shared_fd(&self) -> Arc<OwnedFd> {
+        self.mailbox.shared_fd()
     }
 
     /// Frees the port, as dropping it does. Peers that have arrived can still be taken.

@@ -52,7 +52,7 @@ impl<'a> Msg<'a> {
     }
 }
 
-/// Room for one message in a channel, to fill in place. It holds whatever was there before.
+/// Room for one message in a channel, to fill in place. It holds zeros, or bytes that this channel has sent before.
 #[derive(Debug)]
 #[must_use = "a slot sends nothing until it is committed"]
 pub struct Slot<'a> {
@@ -106,10 +106,10 @@ impl DerefMut for Slot<'_> {
     }
 }
 
-/// A message in a context's registered memory, which can be filled at leisure and on any thread.
+/// A message in a context's cache, which can be filled at leisure and on any thread.
 ///
-/// On verbs the peer READs it where it lies, if the memory budget allows. It holds whatever was there
-/// before, and returns to the cache when it is dropped or acknowledged.
+/// It starts as zeros, and returns to the cache when it is dropped or acknowledged. It could go to any peer, so none
+/// may read it where it lies: on verbs it is copied as it leaves.
 #[derive(Debug)]
 pub struct Buffer {
     /// From a context's own cache, with no clone.
@@ -120,7 +120,9 @@ pub struct Buffer {
 impl Buffer {
     pub(crate) fn new(block: Block, len: usize) -> Self {
         assert!(block.is_unique());
-        Self { block, len }
+        let mut buffer = Self { block, len };
+        buffer.fill(0);
+        buffer
     }
 
     pub(crate) fn into_block(self) -> Block {

@@ -1,6 +1,7 @@
 //! What a context says about itself and its channels.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::{Error, Transport};
 
@@ -24,7 +25,7 @@ pub enum Progress {
     Unsent,
     /// It is on its way.
     Sent,
-    /// It would outlive this process: it is acknowledged, or in memory that the peer has mapped.
+    /// It would outlive this process: it is acknowledged, or the peer's host holds it for a peer that is not reading.
     Safe,
 }
 
@@ -75,6 +76,8 @@ pub struct Status {
     pub unacknowledged_bytes: u64,
     /// Bytes that have arrived and not been read.
     pub unread_bytes: u64,
+    /// For how long the peer's process has said nothing, if that is several seconds. It may be paused.
+    pub peer_silent_for: Option<Duration>,
     /// Why it has ended, if it has.
     pub error: Option<Error>,
 }

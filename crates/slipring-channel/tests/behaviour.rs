@@ -155,29 +155,69 @@ fn outstanding_work_is_capped_and_shared_fairly() {
 }
 
 #[test]
-fn killed_frozen_or_unreachable_peer_fails_within_fifteen_seconds() {
-    for (transport, harm) in
-        TRANSPORTS.into_iter().flat_map(|transport| (0..3).map(move |harm| (transport, harm)))
-    {
+fn killed_or_unreachable_peer_fails_within_fifteen_seconds() {
+    let killed = TRANSPORTS.map(|transport| (transport, true));
+    let unreachable = [Transport::Verbs, Transport::Tcp].map(|transport| (transport, false));
+    for (transport, is_killed) in killed.into_iter().chain(unreachable) {
         let (mut world, ends @ [near, far]) = World::pair(&requiring(transport));
         world.exchange(ends, 10);
-        let peer = &mut world.programs[far.0];
-        peer.stalled = true;
-        match harm {
-            0 => peer.process.kill(),
-            1 => peer.process.freeze(true),
-            _ => {
-                peer.process.isolate(true);
-                peer.process.inject(Fault::LinkDown);
-            }
+        if is_killed {
+            world.programs.remove(far.0).process.kill();
+        } else {
+            world.programs[far.0].process.isolate(true);
+            world.programs[far.0].process.inject(Fault::LinkDown);
         }
         world.run_until(15 * SECOND, |world| world.end(near).closed);
         let error = world.programs[near.0].call().try_recv(near.1).unwrap_err();
         assert!(
-            matches!((harm, &error), (0, Error::PeerGone) | (1 | 2, Error::PeerSilent(_))),
-            "{transport} {harm}: {error}"
+            matches!(
+                (is_killed, &error),
+                (true, Error::PeerGone) | (false, Error::PeerSilent(_) | Error::Transport(_))
+            ),
+            "{transport} {is_killed}: {error}"
         );
     }
+}
+
+#[test]
+fn paused_peer_is_reported_and_kept_even_if_its_queue_pair_fails_meanwhile() {
+    for (transport, paused) in
+        TRANSPORTS.into_iter().flat_map(|transport| [(transport, 0), (transport, 1)])
+    {
+        let (mut world, ends) = World::pair(&requiring(transport));
+        world.exchange(ends, 10);
+        let set_paused = |world: &mut World, is_paused| {
+            world.programs[paused].stalled = is_paused;
+            world.programs[paused].process.freeze(is_paused);
+        };
+        world.programs[0].process.inject(Fault::LinkDown);
+        world.run_for(6 * SECOND);
+        set_paused(&mut world, true);
+        world.programs[0].process.inject(Fault::LinkUp);
+        world.send(ends[1 - paused], 10);
+        world.run_for(30 * SECOND);
+        assert!(world.status(ends[1 - paused]).peer_silent_for > Some(25 * SECOND));
+        set_paused(&mut world, false);
+        world.exchange(ends, 10);
+        assert_eq!(ends.map(|end| world.status(end).peer_silent_for), [None; 2]);
+    }
+}
+
+#[test]
+fn channel_lives_on_rdma_while_tcp_is_cut() {
+    let config = Config::default().tuning(|tuning| tuning.peer_timeout(8 * SECOND));
+    let (mut world, ends) = World::pair(&config);
+    world.programs[1].process.isolate(true);
+    world.run_for(40 * SECOND);
+    world.exchange(ends, 10);
+    assert_eq!(ends.map(|end| world.status(end).moves), [0, 0]);
+
+    // The socket comes back, and can then take over.
+    world.programs[1].process.isolate(false);
+    world.run_for(20 * SECOND);
+    world.programs[1].process.inject(Fault::LinkDown);
+    world.exchange(ends, 10);
+    assert_eq!(world.status(ends[0]).transport, Some(Transport::Tcp));
 }
 
 #[test]

@@ -52,6 +52,7 @@ fn stalled_reader_stops_the_sender_with_no_receiver_not_ready_and_is_kept() {
             World::pair(&Config::default().shared_receives(shared));
         world.programs[far.0].pause(far.1, true);
         world.send(near, 20_000);
+        world.programs[far.0].call().tune(|tuning| tuning.window_bytes(256 << 10)).unwrap();
         world.run_for(SECOND);
         let (sent, requests) =
             (world.end(near).sent, world.programs[0].context.usage().work_requests);

@@ -26,10 +26,13 @@ pub fn random<const N: usize>() -> slipring_fabric::Result<[u8; N]> {
     fill_random(&mut bytes).map(|()| bytes)
 }
 
-/// This process's random identity. A forked child draws its own.
-fn incarnation() -> Result<[u8; 16]> {
-    static DRAWN: PerProcess<OnceLock<[u8; 16]>> = PerProcess::new();
-    let fresh = random()?;
+/// This process's random identity, and a secret that never leaves it. A forked child draws its own.
+fn identity() -> Result<[[u8; 16]; 2]> {
+    static DRAWN: PerProcess<OnceLock<[[u8; 16]; 2]>> = PerProcess::new();
+    if let Some(drawn) = DRAWN.get().get() {
+        return Ok(*drawn);
+    }
+    let fresh = [random()?, random()?];
     Ok(*DRAWN.get().get_or_init(|| fresh))
 }
 
@@ -45,14 +48,16 @@ impl Side {
             io::Result::Ok((socket.local_addr()?, socket.peer_addr()?))
         };
         let (local_addr, peer_addr) = prepare().map_err(|e| Error::os("set up the socket", e))?;
+        let [incarnation, secret] = identity()?;
         Ok(Self {
             local_addr,
             peer_addr,
-            ..Self::new(role, options, socket.into(), incarnation()?)
+            secret,
+            ..Self::new(role, options, socket.into(), incarnation)
         })
     }
 
-    /// An end that wants a bare link, on a socket with no address.
+    /// An end that wants a bare link, on a socket with no address. It has no secret beyond its incarnation.
     pub(crate) fn new(
         role: Role,
         options: &Options,
@@ -69,6 +74,7 @@ impl Side {
             local_addr: (Ipv4Addr::LOCALHOST, 0).into(),
             peer_addr: (Ipv4Addr::LOCALHOST, 0).into(),
             incarnation,
+            secret: incarnation,
             random: Box::new(|bytes| Ok(fill_random(bytes)?)),
             adapter: None,
             simulated_rdma: None,

@@ -23,6 +23,8 @@ pub struct Call {
     pub introduction: Vec<u8>,
     /// To resume a channel: the incarnation that must answer, and the channel's secret.
     pub resumes: Option<(u128, [u8; 16])>,
+    /// How long the server has to greet, beyond the network's round trips, if that is less than the whole handshake has.
+    pub greeting_timeout: Option<Duration>,
 }
 
 /// An admitted peer's socket, and the transports that both ends allow. A channel is built on it.
@@ -37,6 +39,9 @@ pub struct Standby {
     pub peer_addr: SocketAddr,
     /// The peer process's random identity.
     pub peer_incarnation: u128,
+    /// The same for all connections that one process makes to one address of another. Unlike an incarnation, which
+    /// anyone may learn and claim, no third process can bring it about. So it says who may share memory and keys.
+    pub pairing: u128,
     /// The client's [`Call::introduction`].
     pub introduction: Vec<u8>,
     /// Shared memory, if that works.
@@ -73,6 +78,7 @@ impl Standby {
 enum Stage {
     /// It tries each address in turn, and gives each an equal share of the time.
     Dialing {
+        /// With the time at which it is given up.
         socket: Option<(OwnedFd, Instant)>,
         untried: VecDeque<SocketAddr>,
         each: Duration,
@@ -144,11 +150,11 @@ impl Meeting {
                 match sockopt::socket_error(&fd).flatten().and_then(|()| net::getpeername(&fd)) {
                     Ok(_) => {
                         let side = Side::over_tcp(Role::Client, &terms.0, fd.into())?;
-                        let side = Side {
-                            service: Service::Channels,
-                            call: Some(terms.1.clone()),
-                            ..side
-                        };
+                        // A greeting and a proof take two round trips. Allow for twice that.
+                        let (mut call, round_trip) = (terms.1.clone(), now - (until - *each));
+                        call.greeting_timeout =
+                            call.greeting_timeout.map(|time| time + 4 * round_trip);
+                        let side = Side { service: Service::Channels, call: Some(call), ..side };
                         self.0 = Stage::Talking(Handshake::new(side, now));
                         return Ok(());
                     }

@@ -4,11 +4,14 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use slipring_channel::{Config, Error, Options, Policies, Tuning};
+use slipring_channel::{Config, Error, Options, Policies};
 use tokio::net::ToSocketAddrs;
 
 use crate::policy::Policy;
 use crate::{Key, Listener, Stream, Transport};
+
+/// What a peer takes unread. Linux's defaults take a little over 4 MiB, and each write adds 8 to 15 bytes to ours.
+const WINDOW_BYTES: usize = 6 << 20;
 
 /// Listens and connects with settings other than the defaults.
 ///
@@ -32,9 +35,6 @@ use crate::{Key, Listener, Stream, Transport};
 /// # Ok(())
 /// # }
 /// ```
-///
-/// Streams with equal settings share buffers and queues. On verbs their peers can reach those buffers,
-/// so give peers that must not see each other different keys.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[must_use]
 pub struct Builder {
@@ -101,17 +101,20 @@ impl Builder {
         Self { connect_timeout: Some(timeout), ..self }
     }
 
-    /// Gives up on a peer that is frozen or unreachable for this long. At least 3 s. Default 10 s.
+    /// Gives up on a peer whose process is silent for this long, as when it is stopped. At least 3 s. By default such a
+    /// peer is kept, as with TCP, and only a host that is unreachable for 10 s is given up. This sets that time too.
     pub fn peer_timeout(self, timeout: Duration) -> Self {
         Self { peer_timeout: Some(timeout), ..self }
     }
 
-    /// Limits how long a dropped stream goes on trying to deliver. Default 30 s.
+    /// Limits how long a dropped stream goes on trying to deliver, and so how long it can hold up the process's exit. By
+    /// default it goes on for as long as the peer lives.
     pub fn linger(self, linger: Duration) -> Self {
         Self { linger: Some(linger), ..self }
     }
 
-    /// While the process's streams together hold this many bytes, their buffers do not grow. Default 1 GiB.
+    /// Bounds what peers can make the process hold, by slowing them down. Default 1 GiB, or a quarter of the process's
+    /// limit on memory if that is less.
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { memory_budget: Some(bytes), ..self }
     }
@@ -147,15 +150,15 @@ impl Builder {
         Self { policies: Policies::new(make), ..self }
     }
 
-    /// Also talks to peers that do not have Slipring. [`Stream::is_plain`] tells which those are, and
-    /// **no key guards them**. Default off.
+    /// Also talks to peers that do not have Slipring. [`Stream::is_plain`] tells which those are. They can prove no
+    /// [`key`](Self::key), so with one, binding and connecting fail. Default off.
     ///
     /// A listener then serves plain TCP clients on its port. One that waits for the server to speak first
     /// is accepted after a second.
     ///
-    /// A client whose greeting is not understood connects again as plain TCP, unless it requires shared
-    /// memory or verbs. So the server first sees one or two connections with nonsense on them. If it ignores that in
-    /// silence, the client waits for [`connect_timeout`](Self::connect_timeout). Falling back needs the runtime's timers.
+    /// A client whose greeting is not understood, or not answered in half a second, connects again as plain TCP, unless it
+    /// requires shared memory or verbs. So the server first sees one or two connections with nonsense on them. The process
+    /// remembers the address, and tries a greeting there again once a minute.
     pub fn plain_tcp(self, allowed: bool) -> Self {
         Self { plain_tcp: allowed, ..self }
     }
@@ -196,8 +199,12 @@ impl Builder {
         let config = set(Config::default(), self.memory_budget, Config::memory_budget)
             .max_message_bytes(max_message_bytes)
             .options(|_| options.clone())
-            .tuning(|tuning| set(tuning, self.peer_timeout, Tuning::peer_timeout))
-            .tuning(|tuning| set(tuning, self.linger, Tuning::linger));
+            .tuning(|tuning| {
+                tuning
+                    .window_bytes(WINDOW_BYTES)
+                    .peer_timeout(self.peer_timeout)
+                    .linger(self.linger)
+            });
         let spin = self.spin.unwrap_or(Duration::from_micros(200));
         Ok(Settings { options, config, max_message_bytes, spin })
     }

@@ -37,8 +37,10 @@
 //! As with tokio's sockets, a stream fails once the runtime that made it has shut down.
 #![forbid(unsafe_code)]
 
+mod acceptor;
 #[cfg(feature = "axum")]
 mod axum;
+mod backlog;
 mod builder;
 #[cfg(feature = "hyper")]
 mod hyper;
@@ -50,7 +52,6 @@ pub mod rpc;
 mod stream;
 #[cfg(feature = "tonic")]
 pub mod tonic;
-mod usher;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,5 +1,6 @@
 //! Accepting streams, and draining them.
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::backlog::{Backlog, Waiting};
 use crate::reactor::Pool;
-use crate::usher::{self, Unaccepted};
-use crate::{Builder, Stream};
+
+use crate::{Builder, Stream, acceptor};
 
 /// How often a drain looks whether dropped streams have delivered everything.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -29,7 +31,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// longer replace a broken socket.
 pub struct Listener {
     shared: Arc<Shared>,
-    ready: Pin<Box<async_channel::Receiver<Unaccepted<Stream>>>>,
+    backlog: Arc<Backlog>,
+    /// For its use as a stream of connections.
+    waiting: Waiting,
 }
 
 struct Shared {
@@ -69,10 +73,10 @@ impl Listener {
         };
         let port = Arc::new(bind(&addresses, &pool.settings.options)?);
         let ((tickets, ticket), closing) = (watch::channel(()), CancellationToken::new());
-        let ready = usher::start(port.clone(), pool.clone(), ticket, closing.clone())?;
+        let backlog = acceptor::start(port.clone(), pool.clone(), ticket, closing.clone())?;
         tracing::debug!(target: "slipring", address = %port.local_addr(), "listening");
         let shared = Arc::new(Shared { port, pool, tickets, closing: closing.drop_guard() });
-        Ok(Self { shared, ready: Box::pin(ready) })
+        Ok(Self { shared, backlog, waiting: None })
     }
 
     /// The address that it listens on.
@@ -88,8 +92,10 @@ impl Listener {
     /// It is cancel safe.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         tokio::task::coop::consume_budget().await;
-        let closed = |_| io::Error::new(io::ErrorKind::NotConnected, "the listener has closed");
-        let stream = self.ready.recv().await.map_err(closed)?.accept();
+        let closed = || io::Error::new(io::ErrorKind::NotConnected, "the listener has closed");
+        let mut waiting = None;
+        let stream =
+            poll_fn(|cx| self.backlog.poll_next(cx, &mut waiting)).await.ok_or_else(closed)?;
         let peer = stream.about().peer_addr;
         Ok((stream, peer))
     }
@@ -106,8 +112,8 @@ impl Listener {
     /// Once it has been polled, the port is free. Dropping it only ends the wait.
     pub async fn drain(self, deadline: impl Into<Instant>) -> io::Result<()> {
         self.close();
-        let Self { shared, ready } = self;
-        drop(ready);
+        let Self { shared, backlog, .. } = self;
+        drop(backlog);
         tracing::debug!(target: "slipring", address = %shared.port.local_addr(), "draining");
         let lost_before = shared.pool.lingering().1;
         let drained = async {
@@ -162,13 +168,14 @@ impl futures_util::Stream for Listener {
     type Item = io::Result<Stream>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.ready.as_mut().poll_next(cx).map(|stream| stream.map(|stream| Ok(stream.accept())))
+        let Self { backlog, waiting, .. } = &mut *self;
+        backlog.poll_next(cx, waiting).map(|stream| stream.map(Ok))
     }
 }
 
 impl Clone for Listener {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), ready: Box::pin((*self.ready).clone()) }
+        Self { shared: self.shared.clone(), backlog: self.backlog.clone(), waiting: None }
     }
 }
 

@@ -19,6 +19,7 @@ pub(crate) fn pair(
     reader: OwnedReadHalf,
     writer: OwnedWriteHalf,
 ) -> (MessageSender, MessageReceiver) {
+    endpoint.start_reading();
     (
         MessageSender { endpoint: endpoint.clone(), writer, luck: Luck::default(), held: None },
         MessageReceiver { endpoint, _reader: reader, luck: Luck::default(), failed: false },
@@ -46,12 +47,18 @@ impl MessageSender {
     /// If it is dropped, nothing was sent.
     pub async fn send(&mut self, message: impl AsRef<[u8]>) -> io::Result<()> {
         let message = message.as_ref();
-        self.send_with(message.len(), |bytes| bytes.copy_from_slice(message)).await
+        poll_fn(|cx| {
+            ready!(self.poll_held(cx))?;
+            self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
+                context.try_send(channel, message)
+            })
+        })
+        .await
     }
 
     /// Waits for room for `len` bytes, and has `fill` write them where the peer or the adapter reads them.
     ///
-    /// The room holds old bytes, so write every one. Other streams wait while `fill` runs, so keep it short.
+    /// The room holds zeros, or bytes that this stream has sent before. Other streams wait while `fill` runs, so keep it short.
     ///
     /// # Panics
     /// If `fill` uses a stream. It may drop one.
@@ -73,8 +80,7 @@ impl MessageSender {
         .await
     }
 
-    /// Registered memory for a message of `len` bytes, to fill at leisure and on any thread. It holds old
-    /// bytes. On verbs the peer reads it where it lies.
+    /// Zeroed memory for a message of `len` bytes, to fill at leisure and on any thread.
     pub fn allocate(&self, len: usize) -> io::Result<Buffer> {
         self.endpoint.with(|context, _| context.allocate(len))
     }
@@ -146,7 +152,9 @@ impl Sink<Bytes> for MessageSender {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll_held(cx)
+        ready!(self.poll_held(cx))?;
+        let Self { endpoint, luck, .. } = &mut *self;
+        endpoint.poll_flush(cx, luck)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

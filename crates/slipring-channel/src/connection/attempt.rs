@@ -394,7 +394,7 @@ impl Connection {
             if progress != before && hub.now >= since + HEALTHY_AFTER {
                 (path.backoff, path.first_cause) = (RETRY, None);
             }
-            hub.peers.get_mut(self.peer).into_iter().for_each(|peer| peer.suspect = true);
+            hub.peers.get_mut(self.peer).into_iter().for_each(|peer| peer.note_failed_queue_pair());
             meters::PATH_FAILURES.add(self.life.fate.is_none().into());
         } else if let Some(port) = path
             .port()

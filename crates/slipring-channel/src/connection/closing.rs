@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Connection;
+use super::{Connection, Delivery};
 use crate::hub::Hub;
 use crate::memory::Chunk;
 use crate::protocol::frame::{self, Frame};
@@ -20,6 +20,7 @@ impl Connection {
                 self.fail(error, hub);
             }
             self.inbox.discard();
+            self.defers_long_messages = false;
             self.kin.awaits_companion = self.kin.has_companion;
             self.stir(hub);
             self.mark_dirty(hub);
@@ -35,8 +36,11 @@ impl Connection {
 
     /// Closes with nobody waiting.
     pub(crate) fn release(&mut self, hub: &mut Hub) {
-        if !std::mem::replace(&mut self.life.released, true) && self.close(hub).is_none() {
-            self.set_deadline(hub.now + hub.config.tuning.linger, hub);
+        if !std::mem::replace(&mut self.life.released, true)
+            && self.close(hub).is_none()
+            && let Some(linger) = hub.config.tuning.linger
+        {
+            self.set_deadline(hub.now + linger, hub);
         }
     }
 
@@ -45,7 +49,7 @@ impl Connection {
         // A goodbye that finds no socket would leave the peer waiting for us to resume.
         if self.life.fate.is_some()
             || self.outbox.unacknowledged_bytes() > 0
-            || self.resume.is_some()
+            || self.resume.as_ref().is_some_and(|resume| !resume.is_overdue())
             || self.kin.awaits_companion
         {
             return;
@@ -53,7 +57,11 @@ impl Connection {
         self.say_goodbye("", hub);
         self.life.leaving = self.socket.is_some();
         self.seal_fate(Error::Finished, hub);
-        self.set_deadline(hub.now + FAREWELL, hub);
+        if self.life.leaving {
+            self.set_deadline(hub.now + FAREWELL, hub);
+        } else {
+            self.end(Error::Finished, false, hub);
+        }
     }
 
     fn say_goodbye(&mut self, reason: &str, hub: &mut Hub) {
@@ -128,7 +136,7 @@ impl Connection {
         }
         self.life.released |= !self.tie.awaited && !self.life.announced;
         self.life.fate = Some(cause);
-        self.resume = None;
+        (self.resume, self.delivery) = (None, Delivery::default());
         self.stop_upgrading(hub);
         self.note_arrivals(hub);
         self.report(Event::Closed(self.id), hub);
@@ -146,8 +154,10 @@ impl Connection {
         (self.draft, self.chunk) = (Draft::default(), Chunk::default());
         self.outbox.abandon();
         self.inbox.shrink();
+        self.inbox.close_window();
+
         (self.life.leaving, self.life.deadline, self.review_at) = (false, None, None);
         self.cancel_timer(hub);
-        hub.leave_peer(self.peer, self.id);
+        hub.peers.leave(self.peer, self.id);
     }
 }

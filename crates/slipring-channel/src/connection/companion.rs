@@ -50,7 +50,7 @@ impl Connection {
         (companion.kin.principal, companion.tie) = (Some(self.id), self.tie.for_companion());
         (companion.tcp_allowed, companion.held[0]) = (self.tcp_allowed, self.held[0]);
         companion.upgrade = self.upgrade.as_ref().map(|_| Box::default());
-        companion.peer = hub.join_peer(self.tie.incarnation, id);
+        companion.peer = hub.peers.join(self.tie.pairing, id);
         self.kin.has_companion = true;
         Ok(companion)
     }

@@ -92,7 +92,7 @@ impl Connection {
         match hub.random.choice(Vec::from_iter(working)).filter(|_| self.route != Route::Socket) {
             Some(index) => self.lose_rdma(index, "the filter broke it", hub),
             None if self.resume.is_none() && self.life.announced && !self.is_companion() => {
-                self.lose_socket(hub)
+                self.lose_socket(false, hub)
             }
             None => {}
         }

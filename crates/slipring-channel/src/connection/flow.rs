@@ -1,5 +1,7 @@
 //! Sending on a channel's lanes, deciding when to acknowledge, and giving back what is idle.
 
+use std::time::Duration;
+
 use super::{Connection, Route};
 use crate::hub::Hub;
 use crate::memory::Chunk;
@@ -9,6 +11,8 @@ use crate::{Event, Result};
 
 /// On a network, this much is acknowledged at once. Less waits for a message to ride on.
 const ACK_BYTES: u64 = 64 << 10;
+/// How often a long message of the peer's is offered to a budget that is spent.
+const RETRY_BUDGET: Duration = Duration::from_millis(20);
 
 impl Connection {
     /// Notes that data has moved.
@@ -43,6 +47,9 @@ impl Connection {
     pub(crate) fn service(&mut self, hub: &mut Hub) {
         self.marks.dirty = false;
         self.transmit_or_fail(hub);
+        if self.delivery.is_flushing() {
+            self.note_flushed(hub);
+        }
         if self.life.closing {
             self.try_leave(hub);
         }
@@ -61,7 +68,13 @@ impl Connection {
     #[inline]
     fn transmit(&mut self, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
-        self.pass_policy(self.outbox.end(), hub)?;
+        self.pass_policy(self.outbox.sendable_end(), hub)?;
+        if let Some(end) = self.outbox.too_long_end() {
+            self.inbox.ask_for_room(end);
+        }
+        if self.outbox.acks().wanted.get() > self.inbox.landed() {
+            self.make_room_for_peer(hub)?;
+        }
         let passes = self.filter.is_none() || self.pass_filter(hub);
         let wanted = self.wanted_route();
         if wanted != self.route {
@@ -88,6 +101,9 @@ impl Connection {
             if sends && self.marks.hot {
                 self.open_in_ring(RECORD_HEADER);
             }
+            if self.outbox.has_ready() {
+                self.watch_delivery(hub);
+            }
         } else if !self.paths.is_empty() {
             self.transmit_rdma(sends, due && fast_acks, hub);
         }
@@ -105,6 +121,37 @@ impl Connection {
             hub.owing.push(self.id);
         }
         Ok(())
+    }
+
+    /// Helps a peer whose stream is held up: by its ring, which our reader has not emptied, or by our limit.
+    #[cold]
+    fn make_room_for_peer(&mut self, hub: &mut Hub) -> Result<()> {
+        if self.shm.is_some() {
+            self.inbox.evict(&mut hub.pool)?;
+        }
+        let wanted = self.outbox.acks().wanted.get();
+        if self.inbox.is_beyond_limit(wanted) {
+            self.inbox.admit_long(
+                wanted,
+                (hub.window_bytes(), !self.defers_long_messages),
+                &hub.budget,
+            );
+        }
+        if self.inbox.is_beyond_limit(wanted)
+            && !self.defers_long_messages
+            && self.inbox.unread_bytes() == 0
+        {
+            // Other contexts free memory, and say nothing.
+            let time = *self.retry_budget_at.get_or_insert(hub.now + RETRY_BUDGET);
+            self.schedule(time, hub);
+        }
+        Ok(())
+    }
+
+    /// Says whether messages that are longer than the window should stay with the peer for now.
+    pub(crate) fn defer_long_messages(&mut self, defers: bool, hub: &mut Hub) {
+        self.defers_long_messages = defers;
+        self.mark_dirty(hub);
     }
 
     /// Takes the wanted route, once nothing can still be on its way along the old one.
@@ -183,6 +230,7 @@ impl Connection {
             self.check_socket(hub);
         }
         self.sorter.iter_mut().for_each(|sorter| sorter.forget(self.inbox.landed()));
+        self.inbox.review_window();
         let mut again = std::mem::take(&mut self.marks.busy);
         if !again {
             self.seal(hub);

@@ -135,6 +135,7 @@ impl Connection {
             fallen_back: self.has_fallen_back(),
             paths: status.paths,
             paths_down: self.paths_down(),
+            peer_silent_seconds: status.peer_silent_for.map(|time| time.as_secs()),
             window_bytes: self.outbox.credit(),
             unacknowledged_bytes: status.unacknowledged_bytes,
             unread_bytes: status.unread_bytes,

@@ -19,6 +19,9 @@ impl Connection {
             lane.acknowledge(self.outbox.acks().landed.get());
         }
         self.note_room(hub);
+        if self.outbox.acks().wanted.get() > self.inbox.landed() {
+            self.mark_dirty(hub);
+        }
         Ok(())
     }
 
@@ -27,10 +30,11 @@ impl Connection {
     pub(super) fn note_input(&mut self, hub: &mut Hub) {
         self.marks.warm = true;
         if let Some(peer) = hub.peers.get_mut(self.peer) {
-            peer.heard = true;
+            peer.note_heard();
         }
         if std::mem::replace(&mut self.noted, self.inbox.landed()) < self.inbox.landed() {
             self.touch(hub);
+            self.inbox.grow_window(hub.config.tuning.window_bytes, &hub.budget);
             self.note_arrivals(hub);
         }
     }
@@ -89,6 +93,14 @@ impl Connection {
         }
     }
 
+    /// Takes all that the peer has put in shared memory.
+    pub(super) fn drain_shm(&mut self, hub: &mut Hub) {
+        let mut before = None;
+        while before.replace(self.inbox.landed()) != Some(self.inbox.landed()) {
+            self.read_shm(hub);
+        }
+    }
+
     pub(crate) fn handle_doorbell(&mut self, buffer: &mut [u8], hub: &mut Hub) {
         let Some(lane) = &mut self.shm else { return };
         let present = lane.answer_bell();
@@ -96,10 +108,7 @@ impl Connection {
         self.read_shm(hub);
         if !present {
             // Its last messages, and its goodbye, come before the news that it has gone.
-            let mut before = None;
-            while before.replace(self.inbox.landed()) != Some(self.inbox.landed()) {
-                self.read_shm(hub);
-            }
+            self.drain_shm(hub);
             self.handle_socket(buffer, hub);
             self.end(Error::PeerGone, false, hub);
         }

@@ -4,7 +4,7 @@ use super::{Connection, Route};
 use crate::hub::Hub;
 use crate::lane::FRAME_MESSAGE_BYTES;
 use crate::memory::{Block, CHUNK_BYTES, Chunk};
-use crate::protocol::{Draft, END, Next, Part, RECORD_HEADER, record_bytes};
+use crate::protocol::{Draft, END, Next, Part, RECORD_HEADER, record_bytes, write_record};
 use crate::{Buffer, Error, Event, Result, View};
 
 /// What may wait outside a shared ring while a larger one is on offer.
@@ -13,20 +13,29 @@ const SHM_BACKLOG_BYTES: u64 = 256 << 10;
 impl Connection {
     /// Whether a message of `len` bytes may join the stream now.
     #[inline]
-    fn admit(&mut self, len: usize) -> Result<()> {
+    fn admit(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
         self.check_alive()?;
         if self.life.finished {
             return Err(Error::Finished);
         } else if len > self.max_message_bytes {
             return Err(Error::TooLong { len, limit: self.max_message_bytes });
         } else if !self.life.announced || self.outbox.credit() == 0 {
-            return self.block();
+            return self.block(hub);
+        }
+        // The peer's reading will make room for it. If the peer has read everything, it must be asked.
+        if !self.outbox.has_credit_for(record_bytes(len))
+            && self.outbox.acks().released.get() < self.outbox.end()
+        {
+            return self.block(hub);
         }
         Ok(())
     }
 
-    fn block(&mut self) -> Result<()> {
+    fn block(&mut self, hub: &mut Hub) -> Result<()> {
         self.marks.wants_room = true;
+        if self.shm.is_some() {
+            self.watch_delivery(hub);
+        }
         Err(Error::WouldBlock)
     }
 
@@ -35,37 +44,39 @@ impl Connection {
     pub(crate) fn chunk_bytes(&self, hub: &Hub) -> usize {
         let long = self.route == Route::Socket && !hub.budget.is_spent();
         // Several must fit in the window, or each would wait for the one before.
-        let quarter = if long { self.outbox.acks().window() / 4 } else { 0 };
+        let quarter =
+            if long { (self.outbox.acks().window() / 4).min(self.outbox.credit()) } else { 0 };
         (quarter.clamp(CHUNK_BYTES as u64, FRAME_MESSAGE_BYTES as u64) as usize)
             .min(self.max_message_bytes)
     }
 
-    /// Whether to hold back a message that would wait in the context's cache.
+    /// Whether to hold back a message that would wait in the context's cache. The peer's word on its window does not
+    /// decide how much we keep for it.
     fn is_hoarding(&self, hub: &Hub) -> bool {
-        hub.budget.is_spent() && self.outbox.unacknowledged_bytes() >= hub.window_bytes() as u64
+        self.outbox.unacknowledged_bytes() >= hub.window_bytes() as u64
     }
 
     /// Seals the draft, and opens one with room for `len` bytes.
     #[inline]
     pub(crate) fn open(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
-        self.admit(len)?;
+        self.admit(len, hub)?;
         self.mark_dirty(hub);
         if self.open_in_ring(record_bytes(len)) {
             return Ok(());
         }
         let (need, credit) = (record_bytes(len), self.outbox.credit() as usize);
-        let on_fast_lane = self.stays_on_fast_lane();
+        let on_fast_lane = self.stays_on_fast_lane() && self.outbox.has_credit_for(need);
         if let Some(lane) = self.shm.as_mut().filter(|_| on_fast_lane) {
             let backlog = self.outbox.unsent_bytes();
             // Copying is slower than waiting for a ring that is as large as it will get.
             let growing = lane.grow(need, &hub.budget) && backlog < SHM_BACKLOG_BYTES;
             if !growing && (backlog > 0 || lane.can_hold(need)) {
-                return self.block();
+                return self.block(hub);
             }
         }
         if self.is_hoarding(hub) {
-            return self.block();
+            return self.block(hub);
         }
         self.draft_in_ring = false;
         if need > Chunk::LONGEST {
@@ -92,6 +103,7 @@ impl Connection {
     pub(super) fn open_in_ring(&mut self, bytes: usize) -> bool {
         let credit = self.outbox.credit() as usize;
         let allowed = credit > 0
+            && self.outbox.has_credit_for(bytes)
             && self.outbox.unsent_bytes() == 0
             && !self.life.finished
             && self.stays_on_fast_lane();
@@ -108,6 +120,12 @@ impl Connection {
     pub(crate) fn draft_for_writing(&mut self, hub: &mut Hub) -> &mut Draft {
         self.mark_dirty(hub);
         &mut self.draft
+    }
+
+    /// Whether the draft may lie where another peer's bytes have been.
+    #[inline(always)]
+    pub(crate) fn draft_is_in_cache(&self) -> bool {
+        !self.draft_in_ring
     }
 
     /// Moves the draft's messages into the outbox.
@@ -157,20 +175,18 @@ impl Connection {
     /// Whether [`push_buffer`](Self::push_buffer) may be called for `len` bytes.
     pub(crate) fn admit_buffer(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
-        self.admit(len)?;
-        if self.is_hoarding(hub) { self.block() } else { Ok(()) }
+        self.admit(len, hub)?;
+        if self.is_hoarding(hub) { self.block(hub) } else { Ok(()) }
     }
 
     pub(crate) fn push_buffer(&mut self, buffer: Buffer, hub: &mut Hub) {
         let (len, block) = (buffer.len(), buffer.into_block());
-        self.push_record(&block, 0, len as u32, hub);
+        write_record(&block, 0, len);
+        self.push_record(&block, record_bytes(len), 1, hub);
     }
 
-    fn push_record(&mut self, block: &Block, offset: usize, len: u32, hub: &mut Hub) {
-        block.write_words(offset, [len.into()]);
-        let (bytes, messages) =
-            if len == END { (RECORD_HEADER, 0) } else { (record_bytes(len as usize), 1) };
-        self.outbox.push(block, offset, bytes, messages);
+    fn push_record(&mut self, block: &Block, bytes: usize, messages: u64, hub: &mut Hub) {
+        self.outbox.push(block, 0, bytes, messages);
         self.touch(hub);
         self.mark_dirty(hub);
     }
@@ -184,7 +200,9 @@ impl Connection {
         self.check_alive()?;
         let block = hub.pool.take(RECORD_HEADER)?;
         self.life.finished = true;
-        self.push_record(&block, 0, END, hub);
+        block.write_words(0, [END.into()]);
+        self.push_record(&block, RECORD_HEADER, 0, hub);
+        self.watch_delivery(hub);
         Ok(())
     }
 

@@ -7,13 +7,16 @@
 mod attempt;
 mod closing;
 mod companion;
+mod delivery;
 mod filter;
 mod flow;
 mod history;
 mod input;
+mod liveness;
 mod messages;
 mod paths;
 mod policing;
+mod resume;
 mod standby;
 mod striping;
 
@@ -22,19 +25,22 @@ use std::time::Instant;
 
 pub(crate) use companion::AdapterUse;
 use companion::Kin;
+use delivery::Delivery;
 use filter::Filter;
 use history::History;
 pub(crate) use paths::Beside;
 use paths::{Path, Upgrade};
+use resume::Resume;
 use slipring_fabric::Checkpoint;
-use standby::{Resume, Tie};
+use standby::Tie;
 
 use crate::control::{Selector, meters};
-use crate::hub::{Hub, PeerId};
+use crate::hub::Hub;
 use crate::lane::{ShmLane, SocketLane};
 use crate::memory::Chunk;
+use crate::peer::PeerId;
 use crate::protocol::{Draft, Inbox, Outbox, Sorter, Spray};
-use crate::{Channel, Error, Event, Lane, Progress, Result, Status, Transport};
+use crate::{Channel, Error, Event, Lane, Result, Status, Transport};
 
 /// How a channel sends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -102,6 +108,11 @@ pub(crate) struct Connection {
     noted: u64,
     max_message_bytes: usize,
     pub(crate) reports_acks: bool,
+    /// Messages that are longer than the window stay with the peer, since nobody reads yet.
+    defers_long_messages: bool,
+    /// When such a message is next offered to the budget.
+    retry_budget_at: Option<Instant>,
+    delivery: Delivery,
 
     socket: Option<SocketLane>,
     shm: Option<ShmLane>,
@@ -115,6 +126,8 @@ pub(crate) struct Connection {
     tcp_allowed: bool,
     /// Whether we, and the peer, want it on TCP.
     held: [bool; 2],
+    /// It has left shared memory until a paused peer runs again.
+    held_for_paused_peer: bool,
     /// The transport as the user last heard of it.
     shown: Option<Transport>,
     moves: u64,
@@ -150,6 +163,9 @@ impl Connection {
             noted: 0,
             max_message_bytes,
             reports_acks: false,
+            defers_long_messages: false,
+            retry_budget_at: None,
+            delivery: Delivery::default(),
             socket: None,
             shm: None,
             paths: Vec::new(),
@@ -159,6 +175,7 @@ impl Connection {
             route: Route::Socket,
             tcp_allowed: true,
             held: [false; 2],
+            held_for_paused_peer: false,
             shown: None,
             moves: 0,
             filter: None,
@@ -233,7 +250,8 @@ impl Connection {
 
     #[inline]
     fn wanted_route(&self) -> Route {
-        if !self.tcp_allowed || self.held == [false; 2] && self.has_fast_lane() {
+        let is_held = self.held != [false; 2] || self.held_for_paused_peer;
+        if !self.tcp_allowed || !is_held && self.has_fast_lane() {
             if self.spray.is_none() { Route::Fast } else { Route::Striped }
         } else {
             Route::Socket
@@ -286,6 +304,9 @@ impl Connection {
         let held = match self.held {
             [true, _] => Some("it is held on TCP".into()),
             [_, true] => Some("the peer holds it on TCP".into()),
+            _ if self.held_for_paused_peer => {
+                Some("shm: the peer is paused, and only its kernel takes data".into())
+            }
             _ => None,
         };
         let reasons =
@@ -295,33 +316,6 @@ impl Connection {
 
     pub(crate) fn acknowledged(&self) -> u64 {
         self.outbox.counts().1
-    }
-
-    #[inline]
-    pub(crate) fn progress(&self) -> Result<Progress> {
-        if self.outbox.unacknowledged_bytes() == 0 && self.draft.messages() == 0 {
-            return Ok(Progress::Safe);
-        }
-        self.check_alive()?;
-        let held_up = self.marks.backlogged
-            || self.route == Route::Striped
-                && self.spray.as_ref().is_some_and(|spray| spray.has_unsent())
-            || self.socket.as_ref().is_none_or(|s| s.congested);
-        Ok(if self.draft.messages() > 0 || self.outbox.unsent_bytes() > 0 {
-            Progress::Unsent
-        } else if self.shm.is_some() && self.route == Route::Fast {
-            Progress::Safe
-        } else if held_up {
-            Progress::Unsent
-        } else {
-            Progress::Sent
-        })
-    }
-
-    /// Whether it has been released or finished with messages that are not yet safe.
-    pub(crate) fn is_lingering(&self) -> bool {
-        (self.life.released || self.life.finished)
-            && matches!(self.progress(), Ok(Progress::Unsent | Progress::Sent))
     }
 
     pub(crate) fn status(&self, hub: &Hub) -> Status {
@@ -353,6 +347,7 @@ impl Connection {
             acknowledged: self.acknowledged(),
             unacknowledged_bytes: self.outbox.unacknowledged_bytes(),
             unread_bytes: self.inbox.unread_bytes(),
+            peer_silent_for: self.peer_silent_for(hub),
             error: self.life.fate.clone(),
         }
     }
@@ -387,6 +382,7 @@ impl Connection {
             self.handle_resume_time(hub);
             self.handle_upgrade_time(hub);
         }
+        self.handle_delivery_time(hub);
         if self.review_at.take_if(|time| *time <= hub.now).is_some() && self.life.fate.is_none() {
             self.review(hub);
         }
@@ -399,6 +395,9 @@ impl Connection {
         {
             self.mark_dirty(hub);
         }
+        if self.retry_budget_at.take_if(|time| *time <= hub.now).is_some() {
+            self.mark_dirty(hub);
+        }
         let due = [
             held_until.filter(|&time| time > hub.now),
             self.held_until,
@@ -407,6 +406,8 @@ impl Connection {
             self.kin.stir_at,
             self.resume_due(),
             self.upgrade_due(),
+            self.delivery.due(),
+            self.retry_budget_at,
         ];
         if let Some(time) = due.into_iter().flatten().min() {
             self.schedule(time, hub);

@@ -40,8 +40,9 @@ impl Connection {
                     // Time spent waiting for the policy does not count against a released channel.
                     if let Some(deadline) =
                         self.life.deadline.as_mut().filter(|_| self.life.released)
+                        && let Some(linger) = hub.config.tuning.linger
                     {
-                        *deadline = hub.now + hub.config.tuning.linger;
+                        *deadline = hub.now + linger;
                     }
                 }
                 Verdict::NotBefore(time) => {

@@ -1,26 +1,22 @@
-//! A channel's socket: getting the first, reading its frames, and replacing it when it breaks.
-//!
-//! Only the client can dial. It proves to the same process that it knows the channel's secret, and the
-//! server proves the same. Behind a load balancer it keeps dialing until it reaches that process.
+//! A channel's socket: getting one, and reading its frames.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::io::Errno;
 use slipring_link::Call;
 use slotmap::Key;
 use zerocopy::IntoBytes;
 
-use super::{Connection, Route};
+use super::Connection;
 use crate::host::{Dial, Guest};
 use crate::hub::{Errand, Hub, Source};
-use crate::lane::{FRAME_MESSAGE_BYTES, ShmLane, SocketLane, unanswered_for};
+use crate::lane::{FRAME_MESSAGE_BYTES, ShmLane, SocketLane};
+use crate::protocol::Acks;
 use crate::protocol::frame::{self, Frame, Introduction, Welcome};
-use crate::protocol::{Acks, Backoff};
 use crate::{Channel, Error, Result};
 
-/// Short, since a load balancer may send many tries to the wrong backend.
-const REDIAL: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
 /// More than an honest peer can make us queue, by reading nothing and asking for answers.
 const MAX_UNSENT_BYTES: usize = 4 * FRAME_MESSAGE_BYTES;
 /// Reads in one go, so that one peer cannot keep the context.
@@ -39,32 +35,29 @@ pub(super) struct Tie {
     /// Its place in the backlog, until it is accepted.
     pub(super) ticket: Option<Arc<()>>,
     pub(super) incarnation: u128,
+    pub(super) pairing: u128,
     /// What the client last said, with the secret.
-    introduction: Introduction,
+    pub(super) introduction: Introduction,
     /// What the server's welcome must hold.
     countersign: [u8; 32],
 }
 
 impl Tie {
     pub(super) fn for_companion(&self) -> Self {
-        let Self { is_client, peer_addr, local_addr, incarnation, .. } = *self;
-        Self { is_client, awaited: true, peer_addr, local_addr, incarnation, ..Self::default() }
+        let Self { is_client, peer_addr, local_addr, pairing, .. } = *self;
+        Self { is_client, awaited: true, peer_addr, local_addr, pairing, ..Self::default() }
     }
-}
-
-/// The search for a new socket.
-#[derive(Debug)]
-pub(super) struct Resume {
-    deadline: Instant,
-    backoff: Backoff,
-    dial_at: Option<Instant>,
-    /// The latest answer came from another process.
-    restarted: bool,
 }
 
 impl Connection {
     /// The client's end.
-    pub(crate) fn connect(id: Channel, address: String, secret: [u8; 16], hub: &mut Hub) -> Self {
+    pub(crate) fn connect(
+        id: Channel,
+        address: String,
+        secret: [u8; 16],
+        greeting_timeout: Option<Duration>,
+        hub: &mut Hub,
+    ) -> Self {
         let mut connection = Self::new(id, hub.config.max_message_bytes);
         (connection.tie.is_client, connection.tie.awaited) = (true, true);
         connection.set_deadline(hub.now + hub.config.options.time_limit(), hub);
@@ -76,11 +69,11 @@ impl Connection {
             ..Introduction::default()
         };
         let introduction = connection.tie.introduction.as_bytes().to_vec();
-        connection.dial(address, Call { introduction, resumes: None }, hub);
+        connection.dial(address, Call { introduction, resumes: None, greeting_timeout }, hub);
         connection
     }
 
-    fn dial(&self, address: String, call: Call, hub: &Hub) {
+    pub(super) fn dial(&self, address: String, call: Call, hub: &Hub) {
         let (options, mailbox) = (hub.config.options.clone(), hub.mailbox.clone());
         hub.host.clone().dial(Dial { address, options, call, mailbox, channel: self.id });
     }
@@ -112,14 +105,15 @@ impl Connection {
             (Some(standby.peer_addr), Some(standby.local_addr));
         (self.tie.incarnation, self.tie.reason) =
             (standby.peer_incarnation, std::mem::take(&mut standby.reason));
-        self.peer = hub.join_peer(standby.peer_incarnation, self.id);
+        (self.tie.pairing, self.peer) = (standby.pairing, hub.peers.join(standby.pairing, self.id));
         self.checkpoint = self.new_checkpoint(hub)?;
         self.check_policy(hub)?;
         self.tcp_allowed = standby.tcp;
         self.held[0] &= standby.tcp;
         self.upgrade = standby.rdma.then(Box::default);
-        // From here on heartbeats show whether the peer is there, and it may be slow to poll.
-        self.life.deadline.take_if(|_| !self.life.released && !self.life.hurried);
+        // From here on its host shows whether the peer is there, and it may be slow to poll.
+        let lingers = self.life.released && hub.config.tuning.linger.is_some();
+        self.life.deadline.take_if(|_| !lingers && !self.life.hurried);
         if let Some(pipe) = standby.pipe.take() {
             hub.watch(&*self.shm.insert(ShmLane::new(pipe)), Source::Doorbell(self.id))?;
             self.heat(hub);
@@ -181,14 +175,14 @@ impl Connection {
         let taken = match (result, &mut self.resume) {
             (Ok(guest), Some(resume)) => {
                 // The process is there. Its heartbeats will show whether it stays so.
-                resume.restarted = false;
+                resume.note_answer();
                 self.take_socket(&guest, hub)
             }
             (Ok(mut guest), None) => {
                 self.take_terms(&mut guest, hub).and_then(|()| self.take_socket(&guest, hub))
             }
             (Err(error), Some(resume)) => {
-                resume.restarted |= matches!(error, slipring_link::Error::OtherProcess);
+                resume.note_failure(&error);
                 return self.redial_later(hub);
             }
             (Err(error), None) => Err(error.into()),
@@ -238,7 +232,13 @@ impl Connection {
         for _ in 0..MAX_READS {
             let Some(socket) = &mut self.socket else { return };
             let known = socket.decoder.leftover.len();
-            let Some(len) = socket.read(buffer) else { return self.lose_socket(hub) };
+            let len = match socket.read(buffer) {
+                Ok(len) => len,
+                Err(error) => {
+                    return self
+                        .lose_socket(![Errno::PIPE, Errno::CONNRESET].contains(&error), hub);
+                }
+            };
             let result = self.take_frames(&buffer[..len], hub);
             if len > known {
                 self.note_input(hub);
@@ -280,7 +280,12 @@ impl Connection {
                 Frame::Welcome(welcome) if !welcomed => self.handle_welcome(&welcome, hub)?,
                 Frame::Welcome(_) => return Err(Error::Protocol("it sent a second welcome")),
                 _ if !welcomed => return Err(Error::Protocol("it sent no welcome")),
-                Frame::Data(part, bytes) => self.inbox.copy(part, bytes, &mut hub.pool)?,
+                Frame::Data(part, bytes) => {
+                    // While we were paused, the peer may have gone on here from where its ring ends.
+                    self.drain_shm(hub);
+                    self.inbox.copy(part, bytes, &mut hub.pool)?;
+                }
+                Frame::Wake => self.heat(hub),
                 Frame::Acks(acks) => self.take_acks(acks, hub)?,
                 Frame::Hold(held) => {
                     self.held[1] = held;
@@ -309,93 +314,10 @@ impl Connection {
             (welcome.context, welcome.channel);
         self.limit_messages(welcome.max_message_bytes.get());
         if let Some(socket) = &self.socket {
-            hub.host
-                .directory()
-                .welcome((self.tie.incarnation, welcome.context.get()), &socket.wire);
+            hub.host.directory().welcome((self.tie.pairing, welcome.context.get()), &socket.wire);
         }
         self.take_acks(welcome.acks, hub)?;
         self.use_socket(hub);
         Ok(())
-    }
-
-    /// Closes the socket, and undoes all that depended on it.
-    pub(super) fn drop_socket(&mut self, hub: &mut Hub) {
-        self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
-        hub.errands
-            .retain(|errand| !matches!(errand, (channel, Errand::Greet(_)) if *channel == self.id));
-        if self.kin.has_companion {
-            hub.errands.push_back((self.id, Errand::FollowSocket));
-        }
-        if self.route == Route::Socket {
-            self.rewind();
-        }
-        let deadline = hub.now + hub.config.tuning.resume_timeout;
-        self.resume.get_or_insert(Resume {
-            deadline,
-            backoff: REDIAL,
-            dial_at: None,
-            restarted: false,
-        });
-        self.interrupt_upgrade(hub);
-    }
-
-    pub(super) fn lose_socket(&mut self, hub: &mut Hub) {
-        let never_welcomed =
-            self.resume.is_none() && self.socket.as_ref().is_some_and(|socket| !socket.welcomed);
-        if never_welcomed {
-            return self.end(slipring_link::Error::HungUp.into(), false, hub);
-        } else if self.life.fate.is_some() {
-            return self.end(Error::PeerGone, false, hub);
-        }
-        self.note("the socket broke".into(), hub);
-        self.drop_socket(hub);
-        self.redial_later(hub);
-    }
-
-    /// Replaces a socket that has stopped carrying anything although its peer is heard on others, as when
-    /// a middlebox forgets one connection. The kernel would go on trying for a quarter of an hour.
-    pub(crate) fn check_socket(&mut self, hub: &mut Hub) {
-        if let Some(principal) = self.kin.principal {
-            return hub.errands.push_back((principal, Errand::CheckSocket));
-        }
-        let heard = hub.peers.get(self.peer).is_some_and(|peer| peer.silence.is_zero());
-        let unanswered = self.socket.as_ref().and_then(unanswered_for);
-        if heard && unanswered >= Some(hub.config.tuning.peer_timeout / 2) {
-            self.lose_socket(hub);
-        }
-    }
-
-    fn redial_later(&mut self, hub: &mut Hub) {
-        if let Some(resume) = self.resume.as_mut().filter(|_| self.tie.is_client) {
-            resume.dial_at = Some(hub.now + resume.backoff.fail(&mut hub.random));
-        }
-        self.resume_due().into_iter().for_each(|time| self.schedule(time, hub));
-    }
-
-    /// A companion leaves that to its principal.
-    fn seeks_socket(&self) -> bool {
-        self.socket.is_none() && !self.is_companion()
-    }
-
-    pub(super) fn resume_due(&self) -> Option<Instant> {
-        let resume = self.resume.as_ref().filter(|_| self.seeks_socket())?;
-        Some(resume.dial_at.map_or(resume.deadline, |time| time.min(resume.deadline)))
-    }
-
-    pub(super) fn handle_resume_time(&mut self, hub: &mut Hub) {
-        let seeks_socket = self.seeks_socket();
-        let Some(resume) = self.resume.as_mut().filter(|_| seeks_socket) else { return };
-        if hub.now >= resume.deadline {
-            let cause = if resume.restarted { Error::PeerRestarted } else { Error::PeerGone };
-            self.end(cause, false, hub);
-        } else if resume.dial_at.take_if(|time| *time <= hub.now).is_some()
-            && let Some(address) = self.tie.peer_addr
-        {
-            self.tie.introduction.attempt += 1;
-            let introduction =
-                Introduction { secret: [0; 16], ..self.tie.introduction }.as_bytes().to_vec();
-            let resumes = Some((self.tie.incarnation, self.tie.introduction.secret));
-            self.dial(address.to_string(), Call { introduction, resumes }, hub);
-        }
     }
 }

@@ -1,6 +1,5 @@
 //! What a context does by the clock: late acknowledgements, timers, keepalive and trimming.
 
-use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use rustix::time::{
@@ -10,7 +9,8 @@ use rustix::time::{
 use super::Core;
 use crate::connection::Connection;
 use crate::host::{Alarm, HEARTBEAT, lock};
-use crate::hub::{Hub, PeerId, Source};
+use crate::hub::{Hub, Source};
+use crate::peer::PeerId;
 use crate::protocol::Throttle;
 use crate::{Error, Result, control};
 
@@ -50,6 +50,8 @@ pub(super) struct Clock {
     owed_since: Option<Instant>,
     /// From when it should be polled: its last chores if it then had channels, or its alarm if it then slept.
     due_at: Option<Instant>,
+    /// How often it must do the housekeeper's work, if at all.
+    helps_every: Option<Duration>,
     looked_at: Instant,
     swept_at: Instant,
     ticked_at: Instant,
@@ -73,6 +75,7 @@ impl Clock {
             sockets_hot_until: None,
             owed_since: None,
             due_at: None,
+            helps_every: None,
             looked_at: hub.now,
             swept_at: hub.now,
             ticked_at: hub.now,
@@ -157,6 +160,12 @@ impl Core {
     /// The chores that come before input, so that what it brings can still be answered in one packet.
     pub(super) fn begin_chores(&mut self) {
         self.hub.now = self.hub.host.now();
+        self.clock.helps_every = self.hub.host.help_housekeeper();
+        // A tick comes each second, so the rest is a pause of our own. No peer is to blame for that.
+        let pause = (self.hub.now - self.clock.ticked_at).saturating_sub(2 * HEARTBEAT);
+        if !pause.is_zero() {
+            self.channels.values_mut().for_each(|connection| connection.forgive_pause(pause));
+        }
         let due_at = self.clock.due_at.take();
         if self.hub.mailbox.has_channels() {
             self.clock.due_at = Some(self.hub.now);
@@ -215,9 +224,7 @@ impl Core {
             // If this process was itself stopped, that is not the peers' silence.
             let elapsed =
                 (now - std::mem::replace(&mut self.clock.ticked_at, now)).min(2 * HEARTBEAT);
-            Vec::from_iter(self.hub.peers.keys())
-                .into_iter()
-                .for_each(|peer| self.watch_peer(peer, elapsed));
+            self.hub.peers.ids().into_iter().for_each(|peer| self.watch_peer(peer, elapsed));
             self.end_denied_channels();
             self.section("giving memory back", Self::trim);
             self.hub.throttles.each().for_each(Throttle::tick);
@@ -235,28 +242,27 @@ impl Core {
     }
 
     fn watch_peer(&mut self, id: PeerId, elapsed: Duration) {
-        let (Some(peer), tuning) = (self.hub.peers.get_mut(id), self.hub.config.tuning) else {
-            return;
-        };
-        peer.silence =
-            if std::mem::take(&mut peer.heard) { Duration::ZERO } else { peer.silence + elapsed };
-        peer.probed.1 += elapsed;
-        if peer.silence >= tuning.peer_timeout {
-            for channel in peer.channels.clone() {
-                self.visit(channel, |connection, hub| {
-                    connection.fail(Error::PeerSilent(tuning.peer_timeout), hub)
-                });
+        let Some(peer) = self.hub.peers.get_mut(id) else { return };
+        let has_fallen_silent = peer.tick(elapsed);
+        let probed = peer.take_probes(self.hub.config.tuning.keepalive);
+        if let Some(silence) = peer.silent_for() {
+            let channels = peer.channels();
+            if has_fallen_silent {
+                let peer =
+                    channels.first().and_then(|&channel| self.channels.get(channel)?.peer_addr());
+                tracing::warn!(
+                    ?peer,
+                    "a peer has fallen silent; it is paused, or its host is becoming unreachable"
+                );
+                channels
+                    .iter()
+                    .for_each(|&channel| _ = self.visit(channel, Connection::note_silence));
             }
-        } else if std::mem::take(&mut peer.suspect) {
-            peer.channels
-                .clone()
-                .into_iter()
-                .for_each(|channel| _ = self.visit(channel, Connection::probe));
-        } else if peer.probed.1 >= tuning.keepalive {
-            // They share a path, so one stands for all. That keeps the cost from growing with channels.
-            let later = peer.channels.range((Bound::Excluded(peer.probed.0), Bound::Unbounded));
-            let channel = later.chain(&peer.channels).next().copied().unwrap_or_default();
-            peer.probed = (channel, Duration::ZERO);
+            for channel in channels {
+                self.visit(channel, |connection, hub| connection.handle_silence(silence, hub));
+            }
+        }
+        for channel in probed {
             self.visit(channel, Connection::probe);
         }
     }
@@ -304,7 +310,15 @@ impl Core {
         let tick = ticks.then(|| self.clock.ticked_at + HEARTBEAT);
         let (now, timer) = (self.hub.host.now(), self.hub.timers.first().map(|timer| timer.0));
         self.clock.set_alarm(
-            [timer, tick, self.hub.throttles.handle_time(now)].into_iter().flatten().min(),
+            [
+                timer,
+                tick,
+                self.hub.throttles.handle_time(now),
+                self.clock.helps_every.map(|time| now + time),
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
             now,
         )
     }

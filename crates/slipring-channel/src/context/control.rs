@@ -7,7 +7,7 @@ use super::{Context, Core};
 use crate::control::{
     self, ContextReport, Order, Outcome, PollGap, Selector, Summary, Warnings, meters,
 };
-use crate::host::lock;
+use crate::host::{HEARTBEAT, lock};
 use crate::{Channel, Result, Usage};
 
 /// Pauses of the poll loop.
@@ -16,6 +16,8 @@ pub(super) struct Gaps {
     count: u64,
     /// The latest one's length and end.
     last: Option<(Duration, Instant)>,
+    /// Since when another thread has been polling for an owner that is blocked.
+    stalled_since: Option<Instant>,
 }
 
 impl Core {
@@ -35,7 +37,11 @@ impl Core {
         self.hub.now = self.hub.host.now();
         let principals = self.channels.values().filter(|connection| !connection.is_companion());
         let channels = principals.map(|connection| connection.describe(&self.hub)).collect();
-        ContextReport::new(self.summarize(), &self.hub.config.tuning, channels)
+        let mut report = ContextReport::new(self.summarize(), &self.hub.config.tuning, channels);
+        let stalled = self.gaps.stalled_since.map(|since| self.hub.now - since + HEARTBEAT);
+        report.stalled_seconds =
+            stalled.filter(|&time| time >= 2 * HEARTBEAT).map(|time| time.as_secs() as _);
+        report
     }
 
     fn obey(&mut self) -> Outcome {
@@ -116,7 +122,7 @@ impl Core {
     #[cold]
     pub(super) fn note_poll_gap(&mut self, gap: Duration) {
         static WARNINGS: Warnings = Warnings::new();
-        self.gaps = Gaps { count: self.gaps.count + 1, last: Some((gap, self.hub.now)) };
+        (self.gaps.count, self.gaps.last) = (self.gaps.count + 1, Some((gap, self.hub.now)));
         meters::POLL_GAPS.add(1);
         if let Some(suppressed) = WARNINGS.admit() {
             tracing::warn!(target: "slipring::trace", ?gap, suppressed, "a context with channels was not polled");
@@ -138,6 +144,20 @@ impl Core {
 }
 
 impl Context {
+    /// Says whether another thread is polling it for an owner that is blocked, so that operators still learn of that.
+    #[inline]
+    #[doc(hidden)]
+    pub fn note_stalled(&mut self, stalled: bool) {
+        let Ok(core) = self.core_mut() else { return };
+        if stalled {
+            core.gaps.stalled_since.get_or_insert_with(Instant::now);
+        } else if let Some(since) = core.gaps.stalled_since.take()
+            && since.elapsed() > control::poll_gap()
+        {
+            core.note_poll_gap(since.elapsed());
+        }
+    }
+
     /// Describes it and its channels, as `slipring stat` does.
     pub fn report(&mut self) -> Result<ContextReport> {
         self.core_mut().map(Core::report)

@@ -13,7 +13,7 @@ use slotmap::{SecondaryMap, SlotMap};
 use super::chores::Clock;
 use super::control::Gaps;
 use crate::connection::Connection;
-use crate::host::Host;
+use crate::host::{Host, Leaving};
 use crate::hub::{Hub, Source};
 use crate::lane::RailId;
 use crate::remote::{Link, Loss};
@@ -112,14 +112,17 @@ impl Core {
         self.flush();
     }
 
-    /// Drives a dropped context. Returns whether it may sleep, or `None` when it is done.
-    pub(crate) fn linger(&mut self) -> Option<bool> {
-        self.turn().ok()?;
-        while let Some(event) = self.next_event() {
-            self.visit(event.channel(), Connection::release);
-        }
-        let may_sleep = self.arm().ok()?;
-        (!self.channels.is_empty()).then_some(may_sleep)
+    /// Takes a turn for a context whose channels have all been released.
+    pub(crate) fn wind_down(&mut self) -> Leaving {
+        let may_sleep = self.turn().and_then(|_| {
+            while let Some(event) = self.next_event() {
+                self.visit(event.channel(), Connection::release);
+            }
+            self.arm()
+        });
+        let is_done = self.channels.is_empty() || may_sleep.is_err();
+        let may_exit = self.channels.values().all(|connection| connection.may_exit(&self.hub));
+        Leaving { may_sleep: may_sleep.unwrap_or(true), may_exit, is_done }
     }
 
     pub(super) fn has_events(&self) -> bool {

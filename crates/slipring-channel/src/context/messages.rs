@@ -1,8 +1,20 @@
 //! Sending and receiving.
 
+use std::io::IoSlice;
+
 use super::{Context, Core};
+use crate::memory::CHUNK_BYTES;
 use crate::protocol::record_bytes;
 use crate::{Buffer, Channel, Error, Msg, Result, SendError, Slot};
+
+/// Who fills a slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Filler {
+    /// We write every byte.
+    Library,
+    /// What the user leaves is sent as it is, so it must not be another peer's.
+    User,
+}
 
 impl Core {
     /// Gives a channel's draft room for `len` bytes.
@@ -26,11 +38,23 @@ impl Core {
     }
 
     #[inline(always)]
-    fn reserve(&mut self, channel: Channel, len: usize, block: bool) -> Result<Slot<'_>> {
+    fn reserve(
+        &mut self,
+        channel: Channel,
+        len: usize,
+        block: bool,
+        filler: Filler,
+    ) -> Result<Slot<'_>> {
         if !self.channels.get(channel).is_some_and(|connection| connection.draft.fits(len)) {
             self.wait_for_room(channel, len, block)?;
         }
-        Ok(Slot::new(self.channels[channel].draft_for_writing(&mut self.hub), len))
+        let connection = &mut self.channels[channel];
+        let clears = filler == Filler::User && connection.draft_is_in_cache();
+        let mut slot = Slot::new(connection.draft_for_writing(&mut self.hub), len);
+        if clears {
+            slot.fill(0);
+        }
+        Ok(slot)
     }
 
     #[inline(always)]
@@ -60,7 +84,9 @@ impl Context {
     /// Messages leave in batches: when one is full, and at the next call that flushes, polls or has to wait.
     #[inline]
     pub fn send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.reserve(channel, message.len())?.commit_copy(message);
+        self.core_mut()?
+            .reserve(channel, message.len(), true, Filler::Library)?
+            .commit_copy(message);
         Ok(())
     }
 
@@ -68,20 +94,43 @@ impl Context {
     /// [`Error::WouldBlock`].
     #[inline]
     pub fn try_send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.try_reserve(channel, message.len())?.commit_copy(message);
+        self.core_mut()?
+            .reserve(channel, message.len(), false, Filler::Library)?
+            .commit_copy(message);
         Ok(())
+    }
+
+    /// Like [`try_send`](Self::try_send), for a stream of bytes: it takes as much of `slices` as now moves fastest in one
+    /// message, and at least 64 KiB. Returns how much.
+    #[inline]
+    #[doc(hidden)]
+    pub fn try_write(&mut self, channel: Channel, slices: &[IoSlice<'_>]) -> Result<usize> {
+        let core = self.core_mut()?;
+        let mut len = slices.iter().fold(0, |len: usize, slice| len.saturating_add(slice.len()));
+        if len > CHUNK_BYTES {
+            let (connection, hub) = core.channel(channel)?;
+            len = len.min(connection.chunk_bytes(hub).max(CHUNK_BYTES));
+        }
+        let (mut slot, mut filled) = (core.reserve(channel, len, false, Filler::Library)?, 0);
+        for slice in slices {
+            let part = slice.len().min(len - filled);
+            slot[filled..][..part].copy_from_slice(&slice[..part]);
+            filled += part;
+        }
+        slot.commit();
+        Ok(len)
     }
 
     /// Lends room for a message of `len` bytes, to fill in place. It waits for that room.
     #[inline(always)]
     pub fn reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
-        self.core_mut()?.reserve(channel, len, true)
+        self.core_mut()?.reserve(channel, len, true, Filler::User)
     }
 
     /// Like [`reserve`](Self::reserve), without waiting.
     #[inline(always)]
     pub fn try_reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
-        self.core_mut()?.reserve(channel, len, false)
+        self.core_mut()?.reserve(channel, len, false, Filler::User)
     }
 
     /// Takes memory for a message of `len` bytes from the cache.

@@ -13,7 +13,7 @@ use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_link::Standby;
 
 use crate::connection::Connection;
-use crate::host::{Host, Listening, Os};
+use crate::host::{Host, Leaving, Listening, Os};
 use crate::{
     Caller, Channel, CloseError, Config, Error, Event, Progress, Result, Status, Tuning, Usage,
 };
@@ -31,12 +31,13 @@ use crate::{
 ///
 /// Messages move, and acknowledgements return, only during its calls. But it need not be called to stay
 /// alive: another thread answers handshakes and sends heartbeats. Only replacing a broken socket needs
-/// the client to be polled within [`Tuning::resume_timeout`].
+/// both ends to be polled within [`Tuning::resume_timeout`].
 ///
 /// Methods that start with `try_` never wait. Those that do wait drive all channels meanwhile, and keep
 /// their events for [`poll`](Self::poll).
 ///
-/// Dropping it [releases](Self::release) its channels, and does not wait.
+/// Dropping it [releases](Self::release) its channels, and does not wait. The process then delivers their messages
+/// before it exits.
 ///
 /// It can move to another thread, but cannot be shared:
 ///
@@ -136,6 +137,16 @@ impl Context {
     /// [`Event::Connected`] or [`Event::Closed`] follows, the first only once the server is
     /// polled. Calls that wait can be made at once.
     pub fn connect(&mut self, address: impl Display) -> Result<Channel> {
+        self.connect_if_greeted(address, None)
+    }
+
+    /// Like [`connect`](Self::connect), but gives up on a server that does not greet within `timeout`.
+    #[doc(hidden)]
+    pub fn connect_if_greeted(
+        &mut self,
+        address: impl Display,
+        timeout: Option<Duration>,
+    ) -> Result<Channel> {
         let address = address.to_string();
         if address
             .rsplit_once(':')
@@ -151,7 +162,7 @@ impl Context {
         let (Core { channels, hub, .. }, secret) = (self.core_mut()?, slipring_link::random()?);
         hub.now = hub.host.now();
         hub.mailbox.note_life(true);
-        Ok(channels.insert_with_key(|id| Connection::connect(id, address, secret, hub)))
+        Ok(channels.insert_with_key(|id| Connection::connect(id, address, secret, timeout, hub)))
     }
 
     /// Gives up on a channel that is connecting unless it works within `limit`, even if its server has
@@ -236,7 +247,7 @@ impl Context {
         CloseError { acknowledged: self.acknowledged(channel).unwrap_or(0), error }
     }
 
-    /// Closes a channel in the background, for at most [`Tuning::linger`]. It is gone at once.
+    /// Closes a channel in the background, for as long as the peer lives or [`Tuning::linger`] allows. It is gone at once.
     pub fn release(&mut self, channel: Channel) {
         if let Ok(core) = self.core_mut() {
             core.hub.now = core.hub.host.now();
@@ -287,10 +298,37 @@ impl Context {
         self.connection(channel)?.progress()
     }
 
-    /// The length of message in which a stream of bytes now moves fastest.
+    /// Sends what has been batched, and fails with [`Error::WouldBlock`] until all of a channel's messages would survive
+    /// `kill -9`. [`Event::Writable`] then follows.
+    #[inline]
     #[doc(hidden)]
-    pub fn chunk_bytes(&self, channel: Channel) -> Result<usize> {
-        self.connection(channel).map(|connection| connection.chunk_bytes(&self.core().hub))
+    pub fn try_flush(&mut self, channel: Channel) -> Result<()> {
+        let core = self.core_mut()?;
+        core.flush();
+        let (connection, hub) = core.channel(channel)?;
+        connection.check_flushed(hub)
+    }
+
+    /// Says whether a channel's messages that are longer than its window should stay with the peer, since nobody reads yet.
+    #[doc(hidden)]
+    pub fn defer_long_messages(&mut self, channel: Channel, defers: bool) -> Result<()> {
+        let (connection, hub) = self.core_mut()?.channel(channel)?;
+        connection.defer_long_messages(defers, hub);
+        Ok(())
+    }
+
+    /// Releases every channel, and takes a turn at delivering their messages. It is for a process that is exiting.
+    #[doc(hidden)]
+    pub fn wind_down(&mut self) -> Result<Leaving> {
+        let core = self.core_mut()?;
+        core.release_all();
+        Ok(core.wind_down())
+    }
+
+    /// Its descriptor, to keep.
+    #[doc(hidden)]
+    pub fn shared_fd(&self) -> Arc<OwnedFd> {
+        self.core().hub.epoll.clone()
     }
 
     /// The state of a channel.

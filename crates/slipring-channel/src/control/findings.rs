@@ -24,6 +24,8 @@ pub enum Trouble {
     Fallback,
     /// One of a channel's paths is down.
     PathDown,
+    /// A peer's process has fallen silent.
+    SilentPeer,
     /// A channel has just failed.
     ChannelFailed,
     /// Many channels wait for the cap on outstanding work.
@@ -99,6 +101,11 @@ fn trouble_of(channel: &ChannelReport) -> Option<(Trouble, String)> {
         .filter_map(|path| Some(format!("{}: {}", path.port, path.trouble.as_ref()?)));
     match &channel.error {
         Some(error) => is_recent.then(|| (Trouble::ChannelFailed, format!("failed: {error}"))),
+        None if channel.peer_silent_seconds.is_some() => {
+            let text =
+                "with a silent peer: its process is paused, or its host is becoming unreachable";
+            Some((Trouble::SilentPeer, text.into()))
+        }
         None if channel.fallen_back => {
             Some((Trouble::Fallback, format!("without RDMA: {}", paths.next()?)))
         }

@@ -112,6 +112,8 @@ pub struct ChannelReport {
     pub paths: Vec<PathStatus>,
     /// How many of those have worked, or should, and now do not.
     pub paths_down: usize,
+    /// For how long its peer's process has said nothing, if that is several seconds.
+    pub peer_silent_seconds: Option<u64>,
     /// How much more the peer's window allows. At zero, the peer's program is not reading.
     pub window_bytes: u64,
     /// Bytes that it keeps until they are acknowledged.

@@ -38,7 +38,7 @@ const TIME: &str = "a time such as 200us, 50ms or 2s";
 pub(super) enum Change {
     Count(fn(Tuning, usize) -> Tuning, usize),
     Time(fn(Tuning, Duration) -> Tuning, Duration),
-    Timeout(Option<Duration>),
+    Limit(fn(Tuning, Option<Duration>) -> Tuning, Option<Duration>),
     Polling(Polling),
     TraceEvery(u32),
     Threshold(&'static AtomicU64, u64),
@@ -71,10 +71,10 @@ pub(super) fn describe(tuning: &Tuning) -> BTreeMap<String, String> {
         ("polling", polling),
         ("timeout", tuning.timeout.map_or("none".into(), show)),
         ("keepalive", show(tuning.keepalive)),
-        ("peer_timeout", show(tuning.peer_timeout)),
+        ("peer_timeout", tuning.pause_timeout.map_or("none".into(), show)),
         ("resume_timeout", show(tuning.resume_timeout)),
         ("idle_after", show(tuning.idle_after)),
-        ("linger", show(tuning.linger)),
+        ("linger", tuning.linger.map_or("none".into(), show)),
         ("trace_every", live::trace_every().to_string()),
         ("slow_threshold", show(live::slow_threshold())),
         ("poll_gap", show(live::poll_gap())),
@@ -89,6 +89,7 @@ impl Change {
         };
         let count = || text.parse().map_err(|_| refuse("a whole number"));
         let time = |allowed: &str| parse_time(text).ok_or_else(|| refuse(allowed));
+        let limit = || (text != "none").then(|| time("none, or a time such as 5s")).transpose();
         let threshold = |place| {
             let nanoseconds =
                 time(TIME)?.as_nanos().try_into().ok().filter(|&nanoseconds| nanoseconds >= 1000);
@@ -104,13 +105,12 @@ impl Change {
             ("polling", _) => Self::Polling(Polling::Adaptive(time(
                 "event, busy, or a time to spin such as 200us",
             )?)),
-            ("timeout", "none") => Self::Timeout(None),
-            ("timeout", _) => Self::Timeout(Some(time("none, or a time such as 2s")?)),
+            ("timeout", _) => Self::Limit(Tuning::timeout, limit()?),
             ("keepalive", _) => Self::Time(Tuning::keepalive, time(TIME)?),
-            ("peer_timeout", _) => Self::Time(Tuning::peer_timeout, time(TIME)?),
+            ("peer_timeout", _) => Self::Limit(Tuning::peer_timeout, limit()?),
             ("resume_timeout", _) => Self::Time(Tuning::resume_timeout, time(TIME)?),
             ("idle_after", _) => Self::Time(Tuning::idle_after, time(TIME)?),
-            ("linger", _) => Self::Time(Tuning::linger, time(TIME)?),
+            ("linger", _) => Self::Limit(Tuning::linger, limit()?),
             ("trace_every", _) => {
                 Self::TraceEvery(text.parse().map_err(|_| refuse("a whole number, or 0 for off"))?)
             }
@@ -137,7 +137,7 @@ impl Change {
         match self {
             Self::Count(set, count) => set(tuning, count),
             Self::Time(set, time) => set(tuning, time),
-            Self::Timeout(timeout) => tuning.timeout(timeout),
+            Self::Limit(set, limit) => set(tuning, limit),
             Self::Polling(polling) => tuning.polling(polling),
             Self::TraceEvery(_) | Self::Threshold(..) => tuning,
         }

@@ -13,14 +13,14 @@ use zerocopy::FromBytes;
 
 use super::{Dial, Guest, Mail, Mailbox, lock};
 use crate::control::Desk;
-use crate::lane::Wire;
+use crate::lane::{Wire, widen_receive_buffer};
 use crate::protocol::frame::Introduction;
 
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A context with channels that goes unpolled for this many heartbeats is reported.
 const STALL_BEATS: u32 = 10;
 
-/// A peer's incarnation and context.
+/// A peer's pairing and context.
 type Reader = (u128, u64);
 
 #[derive(Debug, Default)]
@@ -35,6 +35,7 @@ pub(crate) struct Directory {
 fn guest(standby: Standby) -> slipring_link::Result<Box<Guest>> {
     let introduction = Introduction::read_from_prefix(&standby.introduction);
     let (introduction, _) = introduction.map_err(|_| slipring_link::Error::Malformed)?;
+    widen_receive_buffer(&standby.socket);
     Ok(Box::new(Guest {
         introduction,
         wire: Wire::new(standby.socket.clone()),
@@ -67,10 +68,7 @@ impl Directory {
     pub(crate) fn receive(&self, standby: Standby) -> Option<Box<Guest>> {
         let guest =
             guest(standby).inspect_err(|error| tracing::debug!(%error, "dropped a client")).ok()?;
-        self.welcome(
-            (guest.standby.peer_incarnation, guest.introduction.context.get()),
-            &guest.wire,
-        );
+        self.welcome((guest.standby.pairing, guest.introduction.context.get()), &guest.wire);
         if !guest.standby.resumes() {
             return Some(guest);
         }

@@ -1,23 +1,29 @@
 //! The one thread that a process always has for its contexts. It runs handshakes, sends heartbeats, takes
-//! operators' calls and finishes dropped contexts, and otherwise sleeps.
+//! operators' calls, finishes dropped contexts and stands in for blocked ones, and otherwise sleeps.
+//!
+//! Where a limit allows no further thread, whoever polls a context does its work in between.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak, mpsc};
+use std::os::fd::OwnedFd;
+
+use std::sync::{Arc, Condvar, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use slipring_link::{Arrival, Listener, Meeting};
+use rustix::thread::{Pid, gettid};
+use slipring_link::{Listener, Meeting};
 
-use super::{Dial, Directory, HEARTBEAT, Mailbox};
+use super::task::Task;
+use super::{Dial, Directory, HEARTBEAT, Mailbox, Watched, lock};
+use crate::Result;
 use crate::context::Core;
 use crate::control::Server;
-use crate::{Error, Result};
 
 /// Handshakes under way with one address. A listener drops slow ones when it has many more.
 const MAX_MEETINGS: usize = 64;
-/// How long a listener rests when it cannot accept, as for want of descriptors.
-const REST: Duration = Duration::from_millis(100);
+/// How long an exiting process waits for goodbyes, once nothing can be lost. They only spare its peers a wait.
+const GOODBYES: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub(super) enum Order {
@@ -25,109 +31,115 @@ pub(super) enum Order {
     Listen(Box<Listener>, Weak<Mailbox>, Weak<()>),
     Dial(Vec<SocketAddr>, Box<Dial>),
     Adopt(Box<Core>),
+    Watch {
+        watched: Weak<dyn Watched>,
+        fd: Arc<OwnedFd>,
+        alive: Weak<()>,
+    },
+    Exit,
+}
+
+/// What other threads share with the housekeeper.
+#[derive(Debug)]
+struct Shared {
+    orders: Mutex<Vec<Order>>,
+    bell: Arc<Mailbox>,
+    house: Mutex<House>,
+    thread: OnceLock<Pid>,
+    may_exit: Mutex<bool>,
+    exit: Condvar,
 }
 
 #[derive(Debug)]
 pub(super) struct Housekeeper {
-    orders: mpsc::Sender<Order>,
-    bell: Arc<Mailbox>,
+    shared: Arc<Shared>,
+    has_thread: bool,
 }
 
 impl Housekeeper {
     pub(super) fn start(directory: Arc<Directory>) -> Result<Self> {
-        let ((orders, received), bell) = (mpsc::channel(), Mailbox::new(0)?);
-        let tasks = Vec::from_iter(
-            Server::open().map(|server| Task::Control { server, rests_until: None }),
-        );
-        let mut house = House { directory, bell: bell.clone(), tasks, lines: BTreeMap::new() };
-        let thread = std::thread::Builder::new().name("slipring".into());
-        thread.spawn(move || house.keep(&received)).map_err(|e| Error::os("start a thread", e))?;
-        Ok(Self { orders, bell })
+        let control = Server::open().map(|server| Task::Control { server, rests_until: None });
+        let house = House {
+            directory,
+            tasks: Vec::from_iter(control),
+            lines: BTreeMap::new(),
+            next_beat: Instant::now() + HEARTBEAT,
+            exit_from: None,
+        };
+        let shared = Arc::new(Shared {
+            orders: Mutex::default(),
+            bell: Mailbox::new(0)?,
+            house: Mutex::new(house),
+            thread: OnceLock::new(),
+            may_exit: Mutex::new(false),
+            exit: Condvar::new(),
+        });
+        let theirs = shared.clone();
+        let started =
+            std::thread::Builder::new().name("slipring".into()).spawn(move || theirs.keep());
+        if let Err(error) = &started {
+            tracing::warn!(%error, "cannot start a thread, so connecting is slower and an idle process does not sleep");
+        }
+        Ok(Self { shared, has_thread: started.is_ok() })
+    }
+
+    #[inline]
+    pub(super) fn has_thread(&self) -> bool {
+        self.has_thread
     }
 
     pub(super) fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
-        self.bell.ring();
+        lock(&self.shared.orders).push(order);
+        self.wake();
+    }
+
+    pub(super) fn wake(&self) {
+        self.shared.bell.ring();
+    }
+
+    /// Does what can be done at once, in place of a thread.
+    pub(super) fn help(&self) {
+        // The housekeeper's own work may have brought us here.
+        if let Ok(mut house) = self.shared.house.try_lock() {
+            house.turn(&self.shared, false);
+        }
+    }
+
+    /// Closes every channel that it can reach, and waits until the process can exit with nothing lost.
+    pub(super) fn finish(&self) {
+        self.order(Order::Exit);
+        if !self.has_thread() {
+            if let Ok(mut house) = self.shared.house.try_lock() {
+                while !house.turn(&self.shared, true) {}
+            }
+        } else if self.shared.thread.get() != Some(&gettid()) {
+            drop(self.shared.exit.wait_while(lock(&self.shared.may_exit), |may_exit| !*may_exit));
+        }
     }
 }
 
-#[derive(Debug)]
-enum Task {
-    Listen {
-        listener: Box<Listener>,
-        mailbox: Weak<Mailbox>,
-        alive: Weak<()>,
-        rests_until: Option<Instant>,
-    },
-    Dial {
-        meeting: Meeting,
-        addresses: Vec<SocketAddr>,
-        dial: Box<Dial>,
-    },
-    Control {
-        server: Server,
-        rests_until: Option<Instant>,
-    },
-    Linger {
-        core: Box<Core>,
-        asleep: bool,
-    },
-}
-
-impl Task {
-    /// What it waits for, and until when.
-    fn interest(&self, now: Instant) -> (Vec<PollFd<'_>>, Option<Instant>) {
-        match self {
-            Self::Listen { rests_until: Some(time), .. }
-            | Self::Control { rests_until: Some(time), .. } => (Vec::new(), Some(*time)),
-            Self::Control { server, .. } => (vec![PollFd::new(server, PollFlags::IN)], None),
-            Self::Listen { listener, .. } => listener.interest(),
-            Self::Dial { meeting, .. } => {
-                let (fd, due) = meeting.interest();
-                (Vec::from_iter(fd), due.or(Some(now)))
+impl Shared {
+    fn keep(&self) {
+        /// If a user's code panics on this thread, the process must still be able to exit.
+        struct LetGo<'a>(&'a Shared);
+        impl Drop for LetGo<'_> {
+            fn drop(&mut self) {
+                self.0.allow_exit();
             }
-            Self::Linger { core, asleep } => {
-                (vec![PollFd::new(&**core, PollFlags::IN)], (!asleep).then_some(now))
+        }
+        let _let_go = LetGo(self);
+        self.thread.get_or_init(gettid);
+        let mut house = lock(&self.house);
+        loop {
+            if house.turn(self, true) {
+                self.allow_exit();
             }
         }
     }
 
-    /// Returns whether it goes on.
-    fn advance(&mut self, directory: &Arc<Directory>, now: Instant) -> bool {
-        match self {
-            Self::Control { server, rests_until } => {
-                *rests_until = (!server.accept(directory)).then(|| now + REST);
-                true
-            }
-            Self::Listen { listener, mailbox, alive, rests_until } => {
-                let Some(mailbox) = mailbox.upgrade().filter(|_| alive.strong_count() > 0) else {
-                    return false;
-                };
-                if mailbox.is_crowded() {
-                    *rests_until = Some(now + REST);
-                    return true;
-                }
-                let arrival = listener
-                    .next(Duration::ZERO)
-                    .inspect_err(|error| tracing::debug!(%error, "the listener rests"));
-                *rests_until = arrival.is_err().then(|| now + REST);
-                match arrival {
-                    Ok(Some(Arrival::Standby(standby))) => directory
-                        .receive(standby)
-                        .into_iter()
-                        .for_each(|guest| mailbox.usher(guest)),
-                    Ok(Some(Arrival::Plain(socket, peer))) => mailbox.usher_plain(socket, peer),
-                    _ => {}
-                }
-                true
-            }
-            Self::Dial { meeting, dial, .. } => {
-                meeting.poll(now).map(|result| directory.dialed(dial, result)).is_none()
-            }
-            Self::Linger { core, asleep } => {
-                core.linger().map(|may_sleep| *asleep = may_sleep).is_some()
-            }
-        }
+    fn allow_exit(&self) {
+        *lock(&self.may_exit) = true;
+        self.exit.notify_all();
     }
 }
 
@@ -142,33 +154,53 @@ struct Line {
 #[derive(Debug)]
 struct House {
     directory: Arc<Directory>,
-    bell: Arc<Mailbox>,
     tasks: Vec<Task>,
     lines: BTreeMap<Vec<SocketAddr>, Line>,
+    next_beat: Instant,
+    /// Present once the process is exiting: from when it no longer waits for goodbyes.
+    exit_from: Option<Instant>,
 }
 
 impl House {
-    fn keep(&mut self, orders: &mpsc::Receiver<Order>) {
-        let mut next_beat = Instant::now() + HEARTBEAT;
-        loop {
-            self.bell.collect();
-            orders.try_iter().for_each(|order| self.take(order));
-            self.start_dials();
-            let mut ready = self.wait(next_beat).into_iter();
-            let now = Instant::now();
-            if now >= next_beat {
-                self.directory.beat();
-                self.directory.publish_metrics();
-                next_beat = now + HEARTBEAT;
+    /// Does all that is ready, after waiting for something if it `may_sleep`. Returns whether the process may exit.
+    fn turn(&mut self, shared: &Shared, may_sleep: bool) -> bool {
+        shared.bell.collect();
+        let orders = std::mem::take(&mut *lock(&shared.orders));
+        orders.into_iter().for_each(|order| self.take(order));
+        self.start_dials();
+        let now = Instant::now();
+        let mut deadline = if may_sleep { self.next_beat } else { now };
+        if let Some(time) = self.exit_from {
+            self.tasks.iter_mut().for_each(Task::begin_exit);
+            if self.may_exit(now >= time) {
+                self.exit_from = None;
+                return true;
+            } else if now < time {
+                deadline = deadline.min(time);
             }
-            self.tasks.retain_mut(|task| {
-                let goes_on = ready.next() != Some(true) || task.advance(&self.directory, now);
-                if let (Task::Dial { addresses, .. }, false) = (task, goes_on) {
-                    self.lines.get_mut(addresses).into_iter().for_each(|line| line.under_way -= 1);
-                }
-                goes_on
-            });
         }
+
+        let mut ready = self.wait(&shared.bell, deadline).into_iter();
+        let now = Instant::now();
+        self.tasks.retain_mut(|task| {
+            let goes_on = ready.next() != Some(true) || task.advance(&self.directory, now);
+            if let (Task::Dial { addresses, .. }, false) = (task, goes_on) {
+                self.lines.get_mut(addresses).into_iter().for_each(|line| line.under_way -= 1);
+            }
+            goes_on
+        });
+        if now >= self.next_beat {
+            self.directory.beat();
+            self.directory.publish_metrics();
+            self.tasks.iter_mut().for_each(Task::beat);
+            self.next_beat = now + HEARTBEAT;
+        }
+        false
+    }
+
+    fn may_exit(&self, without_goodbyes: bool) -> bool {
+        let mut closing = self.tasks.iter().filter_map(Task::leaving);
+        closing.all(|leaving| leaving.is_done || leaving.may_exit && without_goodbyes)
     }
 
     fn take(&mut self, order: Order) {
@@ -180,7 +212,9 @@ impl House {
                 let expires = Instant::now() + dial.options.time_limit();
                 self.lines.entry(addresses).or_default().waiting.push_back((dial, expires));
             }
-            Order::Adopt(core) => self.tasks.push(Task::Linger { core, asleep: false }),
+            Order::Adopt(core) => self.tasks.push(Task::linger(core)),
+            Order::Watch { watched, fd, alive } => self.tasks.push(Task::watch(watched, fd, alive)),
+            Order::Exit => self.exit_from = Some(Instant::now() + GOODBYES),
         }
     }
 
@@ -206,8 +240,8 @@ impl House {
     }
 
     /// Sleeps until `deadline` at the latest. Returns, for each task, whether it can go on.
-    fn wait(&self, mut deadline: Instant) -> Vec<bool> {
-        let (mut fds, now) = (vec![PollFd::new(&*self.bell, PollFlags::IN)], Instant::now());
+    fn wait(&self, bell: &Mailbox, mut deadline: Instant) -> Vec<bool> {
+        let (mut fds, now) = (vec![PollFd::new(bell, PollFlags::IN)], Instant::now());
         let mut spans = Vec::new();
         for task in &self.tasks {
             let (wanted, due) = task.interest(now);

@@ -54,7 +54,7 @@ pub(crate) struct Mailbox {
     /// Each guest holds a clone until it is accepted.
     backlog: Arc<()>,
     mail: Mutex<Vec<Mail>>,
-    bell: OwnedFd,
+    bell: Arc<OwnedFd>,
 }
 
 impl Mailbox {
@@ -67,7 +67,7 @@ impl Mailbox {
             post: Mutex::default(),
             backlog: Arc::default(),
             mail: Mutex::default(),
-            bell,
+            bell: bell.into(),
         }))
     }
 
@@ -123,6 +123,10 @@ impl Mailbox {
     /// Notes that its context runs, and whether that has channels.
     pub(crate) fn note_life(&self, has_channels: bool) {
         self.unpolled_beats.store(has_channels.into(), Relaxed);
+    }
+
+    pub(crate) fn shared_fd(&self) -> Arc<OwnedFd> {
+        self.bell.clone()
     }
 
     pub(crate) fn ring(&self) {

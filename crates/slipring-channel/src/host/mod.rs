@@ -1,23 +1,28 @@
 //! What a context gets from its process: a clock, adapters, and someone to do whatever can block.
 
 mod directory;
+mod exit;
 mod housekeeper;
 mod mailbox;
 mod os;
+mod task;
+mod watchdog;
 mod workers;
 
 use std::fmt::Debug;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use directory::{Directory, HEARTBEAT};
 pub(crate) use mailbox::{Guest, Mail, Mailbox};
 pub(crate) use os::Os;
 use slipring_link::{AnyProvider, Call, Options, QueueMaker, Sizes};
+pub use watchdog::{Leaving, Standing, Watchdog, Watched};
 
 use crate::context::Core;
+use crate::lane::{TcpState, Wire};
 use crate::memory::Meters;
 use crate::protocol::Survey;
 use crate::{Channel, Result};
@@ -70,6 +75,18 @@ pub(crate) trait Host: Debug + Send + Sync {
 
     /// The process's use of memory, and its limit on locked memory.
     fn memory(&self) -> (Meters, Option<usize>);
+
+    /// The most memory that the process may use, if it has a limit.
+    fn memory_limit(&self) -> Option<usize> {
+        None
+    }
+
+    fn tcp_state(&self, wire: &Wire) -> TcpState;
+
+    /// If there is no thread for the housekeeper's work, does some, and says how soon it wants to be called again.
+    fn help_housekeeper(&self) -> Option<Duration> {
+        None
+    }
 
     fn directory(&self) -> &Directory;
 

@@ -3,20 +3,26 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, getrlimit};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use slipring_fabric::{Owner, PerProcess};
 use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
 
 use super::housekeeper::{Housekeeper, Order};
 use super::workers::Workers;
-use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, Urgency, lock};
+use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, Urgency, exit, lock};
 use crate::context::Core;
+use crate::lane::{TcpState, Wire};
 use crate::memory::{Budget, Meters};
 use crate::protocol::Survey;
 use crate::{Error, Result};
+
+/// How often a context does the housekeeper's work, where that has no thread. A handshake takes a few such turns.
+const HELP_EVERY: Duration = Duration::from_millis(2);
 
 #[derive(Debug)]
 pub(crate) struct Os {
@@ -24,6 +30,7 @@ pub(crate) struct Os {
     housekeeper: Housekeeper,
     workers: Workers,
     meters: Meters,
+    memory_limit: Option<usize>,
 }
 
 /// Frees a listener's port at once, although the housekeeper holds its socket a little longer.
@@ -43,24 +50,45 @@ impl Drop for Port {
     }
 }
 
+static CURRENT: PerProcess<OnceLock<Arc<Os>>> = PerProcess::new();
+
 impl Os {
     /// This process. A forked child has none of its parent's threads, and gets its own.
     pub(crate) fn current() -> Result<Arc<Self>> {
-        static CURRENT: PerProcess<Mutex<Option<Arc<Os>>>> = PerProcess::new();
-        let mut current = lock(CURRENT.get());
-        if let Some(os) = &*current {
+        static STARTING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _starting = lock(STARTING.get());
+        if let Some(os) = Self::existing() {
             return Ok(os.clone());
         }
         let directory = Arc::<Directory>::default();
         let housekeeper = Housekeeper::start(directory.clone())?;
-        let os = Arc::new(Self {
-            directory,
-            housekeeper,
-            workers: Workers::default(),
-            meters: Meters::default(),
-        });
-        Ok(current.insert(os).clone())
+        let (workers, meters, memory_limit) =
+            (Workers::default(), Meters::default(), memory_limit());
+        let os = Arc::new(Self { directory, housekeeper, workers, meters, memory_limit });
+        exit::deliver_at_exit();
+        Ok(CURRENT.get().get_or_init(|| os).clone())
     }
+
+    /// This process, if it has used channels.
+    pub(super) fn existing() -> Option<&'static Arc<Self>> {
+        CURRENT.get().get()
+    }
+
+    pub(super) fn housekeeper(&self) -> &Housekeeper {
+        &self.housekeeper
+    }
+}
+
+/// The least of the process's limits on memory, and those of its cgroups.
+fn memory_limit() -> Option<usize> {
+    let own = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let of_groups = Path::new(group).ancestors().map(|group| {
+        let file = Path::new("/sys/fs/cgroup").join(group).join("memory.max");
+        std::fs::read_to_string(file).ok()?.trim().parse().ok()
+    });
+    own.into_iter().chain(of_groups).flatten().min()?.try_into().ok()
 }
 
 impl Host for Os {
@@ -79,6 +107,23 @@ impl Host for Os {
 
     fn memory(&self) -> (Meters, Option<usize>) {
         (self.meters.clone(), Budget::memlock())
+    }
+
+    fn memory_limit(&self) -> Option<usize> {
+        self.memory_limit
+    }
+
+    fn tcp_state(&self, wire: &Wire) -> TcpState {
+        TcpState::of(wire)
+    }
+
+    fn help_housekeeper(&self) -> Option<Duration> {
+        if self.housekeeper.has_thread() {
+            return None;
+        }
+        self.housekeeper.help();
+
+        Some(HELP_EVERY)
     }
 
     fn directory(&self) -> &Directory {

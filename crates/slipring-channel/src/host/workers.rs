@@ -36,7 +36,7 @@ impl State {
 pub(super) struct Workers(Arc<(Mutex<State>, Condvar)>);
 
 impl Workers {
-    /// If no thread can be started, the job waits for a later call. Its channel times out.
+    /// If no thread can be started, the caller runs the job.
     pub(super) fn run(&self, urgency: Urgency, job: Job) {
         let mut state = lock(&self.0.0);
         state.jobs[urgency as usize].push_back(job);
@@ -47,10 +47,29 @@ impl Workers {
                 .spawn(move || workers.work())
             {
                 Ok(_) => state.threads += 1,
-                Err(error) => tracing::warn!(%error, "cannot start a thread"),
+                Err(error) => tracing::debug!(%error, "cannot start a thread"),
             }
         }
         self.0.1.notify_one();
+        drop(state);
+        self.help();
+    }
+
+    /// Runs the jobs on this thread, if there is no other for them.
+    fn help(&self) {
+        loop {
+            let mut state = lock(&self.0.0);
+            let job = if state.threads == 0 {
+                state.jobs.iter_mut().find_map(VecDeque::pop_front)
+            } else {
+                None
+            };
+            let Some(mut job) = job else { return };
+            drop(state);
+            while !job() {
+                std::thread::sleep(AGAIN_AFTER);
+            }
+        }
     }
 
     fn work(&self) {

@@ -6,7 +6,7 @@ mod rdma;
 mod registry;
 mod shm;
 mod socket;
-mod tcp_info;
+mod tcp;
 #[cfg(test)]
 mod tests;
 
@@ -15,4 +15,4 @@ pub(crate) use rail::{Ending, ONE_SIDED_DEPTHS, Rail, RailId, Seat};
 pub(crate) use rdma::{Cargo, Load, RdmaLane, Sink};
 pub(crate) use shm::ShmLane;
 pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, Wire};
-pub(crate) use tcp_info::unanswered_for;
+pub(crate) use tcp::{TcpState, widen_receive_buffer};

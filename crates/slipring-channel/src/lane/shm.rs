@@ -24,6 +24,7 @@ const LIMIT: usize = 32;
 const OFFER: usize = 40;
 /// The offer that was last answered, above a bit for "mapped".
 const ANSWER: usize = 48;
+const WANTED: usize = 56;
 /// Odd while this end must be rung. Each such time has its own number.
 const NAP: usize = CACHE_LINE;
 const FIRST_RING: usize = 2 * CACHE_LINE;
@@ -245,6 +246,7 @@ impl ShmLane {
         self.ours.publish(LANDED, acks.landed.get());
         self.ours.publish(RELEASED, acks.released.get());
         self.ours.publish(LIMIT, acks.limit.get());
+        self.ours.publish(WANTED, acks.wanted.get());
         self.stamp += 1;
         self.ours.publish(STAMP, self.stamp);
         (self.unpublished, self.unrung) = (false, true);
@@ -323,6 +325,7 @@ impl ShmLane {
             landed: self.theirs.observe(LANDED).into(),
             released: released.into(),
             limit: limit.into(),
+            wanted: self.theirs.observe(WANTED).into(),
         };
         (
             acks,

@@ -7,6 +7,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use super::TcpState;
 use crate::View;
 use crate::protocol::frame::{COMPANION, DATA, Decoder, Frame};
 use crate::protocol::{Outbox, Part, record_bytes};
@@ -17,6 +18,9 @@ const WRITE_BYTES: usize = 128 << 10;
 const LONG_BYTES: usize = 32 << 10;
 /// The longest message that goes in one frame. Control frames wait behind it.
 pub(crate) const FRAME_MESSAGE_BYTES: usize = 256 << 10;
+
+/// Heartbeats stop while the peer's kernel would take less than this. That is half of Linux's smallest default.
+const ROOM_FOR_HEARTBEATS: usize = 8 << 10;
 
 /// The half of a socket that writes. The housekeeper shares it, to send heartbeats.
 #[derive(Debug)]
@@ -79,11 +83,21 @@ impl Wire {
 
     /// Shows the peer that this process runs. Any bytes do that.
     pub(crate) fn beat(&self) {
+        // They must not fill the socket of a peer that is paused, or the kernel would ask its host ever more seldom.
+        if TcpState::of(self).room.is_some_and(|room| room < ROOM_FOR_HEARTBEATS) {
+            return;
+        }
         let mut unsent = self.unsent();
         if unsent.bytes.is_empty() {
             Frame::Heartbeat.encode(0, &mut unsent.bytes);
         }
         self.write(&mut unsent, 0);
+    }
+}
+
+impl AsFd for Wire {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 
@@ -178,18 +192,18 @@ impl SocketLane {
         }
     }
 
-    /// Reads into `buffer`, behind the decoder's leftover. Returns the bytes there, or `None` if the
-    /// connection has ended.
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Option<usize> {
+    /// Reads into `buffer`, behind the decoder's leftover. Returns the bytes there. The end of the connection is an error.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
         let (front, rest) = buffer.split_at_mut(self.decoder.leftover.len());
         let len = match recv(&self.wire.fd, rest, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => 0,
-            Ok((0, _)) | Err(_) => return None,
+            Ok((0, _)) => return Err(Errno::PIPE),
+            Err(error) => return Err(error),
             Ok((len, _)) => len,
         };
         front.copy_from_slice(&self.decoder.leftover);
         self.decoder.leftover.clear();
-        Some(front.len() + len)
+        Ok(front.len() + len)
     }
 
     pub(crate) fn shrink(&mut self) {

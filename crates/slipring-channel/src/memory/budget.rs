@@ -10,6 +10,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Meters {
     mapped: Arc<AtomicUsize>,
+    /// The part of `mapped` that windows have only promised.
+    promised: Arc<AtomicUsize>,
+    overdrafts: Arc<AtomicUsize>,
     locked: Arc<AtomicUsize>,
     /// The highest limit on `locked` that a context has had.
     most_locked: Arc<AtomicUsize>,
@@ -33,6 +36,53 @@ impl Drop for Charge {
     fn drop(&mut self) {
         self.meter.fetch_sub(self.bytes, Relaxed);
     }
+}
+
+/// Memory that a window lets its peer fill. It counts as used until this is dropped.
+#[derive(Debug, Default)]
+pub(crate) struct Promise {
+    /// Its counts among what is promised, and among all that is used.
+    charges: Option<[Charge; 2]>,
+}
+
+impl Promise {
+    /// Promises may take half the budget. Each takes at most this part of what is left, so that some always is.
+    const SHARE: usize = 16;
+
+    fn bytes(&self) -> usize {
+        self.charges.as_ref().map_or(0, |[promised, _]| promised.bytes)
+    }
+
+    /// Grows towards `bytes`, as far as the budget allows. Returns its new size.
+    pub(crate) fn raise(&mut self, bytes: usize, budget: &Budget) -> usize {
+        let (meters, limit) = (&budget.meters, budget.mapped_limit);
+        let unpromised = (limit / 2).saturating_sub(meters.promised.load(Relaxed));
+        let left = unpromised.min(limit.saturating_sub(meters.mapped.load(Relaxed)));
+        let more = bytes.min(left / Self::SHARE).saturating_sub(self.bytes());
+        let empty = |meter: &Arc<AtomicUsize>| Charge { meter: meter.clone(), bytes: 0 };
+        for charge in
+            self.charges.get_or_insert_with(|| [&meters.promised, &meters.mapped].map(empty))
+        {
+            charge.meter.fetch_add(more, Relaxed);
+            charge.bytes += more;
+        }
+        self.bytes()
+    }
+
+    /// Shrinks to at most `bytes`.
+    pub(crate) fn lower(&mut self, bytes: usize) {
+        let less = self.bytes().saturating_sub(bytes);
+        for charge in self.charges.iter_mut().flatten() {
+            charge.meter.fetch_sub(less, Relaxed);
+            charge.bytes -= less;
+        }
+    }
+}
+
+/// The process's one permit to take a message beyond its budget.
+#[derive(Debug)]
+pub(crate) struct Overdraft {
+    _count: Charge,
 }
 
 /// How much memory is wanted.
@@ -100,6 +150,10 @@ impl Budget {
     pub fn map_anyway(&self, bytes: usize) -> Charge {
         self.meters.mapped.fetch_add(bytes, Relaxed);
         Charge { meter: self.meters.mapped.clone(), bytes }
+    }
+
+    pub(crate) fn overdraw(&self) -> Option<Overdraft> {
+        Charge::within(&self.meters.overdrafts, 1, 1).map(|count| Overdraft { _count: count })
     }
 
     pub(crate) fn is_nearly_spent(&self) -> bool {

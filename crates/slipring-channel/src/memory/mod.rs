@@ -6,5 +6,5 @@ mod pool;
 
 pub(crate) use block::{Block, Slab};
 pub use budget::{Budget, Charge};
-pub(crate) use budget::{Meters, Need};
+pub(crate) use budget::{Meters, Need, Overdraft, Promise};
 pub(crate) use pool::{CHUNK_BYTES, Chunk, Pool};

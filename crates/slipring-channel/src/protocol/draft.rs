@@ -3,6 +3,17 @@
 use super::{RECORD_HEADER, record_bytes};
 use crate::memory::Block;
 
+/// Makes a record of the `len` bytes that lie behind the room for its header at `offset`.
+#[inline(always)]
+pub(crate) fn write_record(block: &Block, offset: usize, len: usize) {
+    block.write_words(offset, [len as u64]);
+    // The padding is sent too, and the block may last have held another peer's bytes.
+    let padding = record_bytes(len) - RECORD_HEADER - len;
+    if padding > 0 {
+        block.write(offset + RECORD_HEADER + len, &[0; 8][..padding]);
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Draft {
     /// It stays after a segment is taken, since the next is often in the same block.
@@ -50,7 +61,7 @@ impl Draft {
     /// Adds a message that fits, and is in place.
     #[inline(always)]
     pub(crate) fn commit(&mut self, len: usize) {
-        self.block().write_words(self.at, [len as u64]);
+        write_record(self.block(), self.at, len);
         self.at += record_bytes(len);
         self.room -= record_bytes(len);
         self.messages += 1;

@@ -89,8 +89,11 @@ pub(crate) enum Frame<'a> {
         acks: Acks,
         reason: &'a [u8],
     },
-    /// The client's offer of a companion or the server's acceptance, or with `false` the server's wish for one.
+    /// The client's offer of a companion or the server's acceptance, or with `false` the server's wish for one. From a
+    /// client's companion itself: whether it has shared memory.
     Companion(bool),
+    /// There is news in shared memory, and the doorbell could not be rung.
+    Wake,
 }
 
 fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
@@ -126,6 +129,7 @@ impl<'a> Frame<'a> {
             Self::Hold(held) => put(8, &[&[held.into()]]),
             Self::Goodbye { acks, reason } => put(9, &[acks.as_bytes(), reason]),
             Self::Companion(offered) => put(10, &[&[offered.into()]]),
+            Self::Wake => put(11, &[]),
         }
     }
 
@@ -149,6 +153,7 @@ impl<'a> Frame<'a> {
             8 => Ok(Self::Hold(split::<u8>(body)?.0 != 0)),
             9 => split(body).map(|(acks, reason)| Self::Goodbye { acks, reason }),
             10 => Ok(Self::Companion(split::<u8>(body)?.0 != 0)),
+            11 => Ok(Self::Wake),
             _ => Err(MALFORMED),
         }
     }

@@ -1,4 +1,4 @@
-//! The bytes of version 1, written out from `docs/wire-format.md`. No release may change them.
+//! The bytes of version 2, written out from `docs/wire-format.md`. No release may change them.
 
 use hex_literal::hex;
 use proptest::prelude::*;
@@ -13,10 +13,10 @@ use crate::memory::{Budget, Meters, Pool};
 const PART: Part = Part { position: 0x0102, rest: 24, len: 4 };
 
 fn acks() -> Acks {
-    Acks { landed: 3.into(), released: 2.into(), limit: 0x0400.into() }
+    Acks { landed: 3.into(), released: 2.into(), limit: 0x0400.into(), wanted: 9.into() }
 }
 
-fn frames() -> [(Frame<'static>, &'static [u8]); 10] {
+fn frames() -> [(Frame<'static>, &'static [u8]); 11] {
     let id = PairId { generation: 0x0107, path: 2 };
     let welcome = Welcome {
         context: 5.into(),
@@ -30,15 +30,15 @@ fn frames() -> [(Frame<'static>, &'static [u8]); 10] {
         (Frame::Data(PART, b"data"), &hex!("0201000000000000 18000000 040000 01 64617461")),
         (
             Frame::Acks(acks()),
-            &hex!("0000000000000000 00000000 180000 02"
-                  "0300000000000000 0200000000000000 0004000000000000"),
+            &hex!("0000000000000000 00000000 200000 02"
+                  "0300000000000000 0200000000000000 0004000000000000 0900000000000000"),
         ),
         (Frame::Heartbeat, &hex!("0000000000000000 00000000 000000 03")),
         (
             Frame::Welcome(welcome),
-            &hex!("0000000000000000 00000000 500000 04"
+            &hex!("0000000000000000 00000000 580000 04"
                   "0500000000000000 0600000000000000 0007000000000000"
-                  "0300000000000000 0200000000000000 0004000000000000"
+                  "0300000000000000 0200000000000000 0004000000000000 0900000000000000"
                   "cccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccccc"),
         ),
         (
@@ -54,10 +54,11 @@ fn frames() -> [(Frame<'static>, &'static [u8]); 10] {
         (Frame::Hold(true), &hex!("0000000000000000 00000000 010000 08 01")),
         (
             Frame::Goodbye { acks: acks(), reason: b"no" },
-            &hex!("0000000000000000 00000000 1a0000 09"
-                  "0300000000000000 0200000000000000 0004000000000000 6e6f"),
+            &hex!("0000000000000000 00000000 220000 09"
+                  "0300000000000000 0200000000000000 0004000000000000 0900000000000000 6e6f"),
         ),
         (Frame::Companion(true), &hex!("0000000000000000 00000000 010000 0a 01")),
+        (Frame::Wake, &hex!("0000000000000000 00000000 000000 0b")),
     ]
 }
 
@@ -77,7 +78,7 @@ fn items() -> [Item<'static>; 9] {
 }
 
 const PACKET: &[u8] = &hex!(
-    "01000000 03000000 0300000000000000 0200000000000000 0004000000000000"
+    "01000000 03000000 0300000000000000 0200000000000000 0004000000000000 0900000000000000"
     "0201000000000000 18000000 040000 01 64617461"
     "0201000000000000 18000000 040000 02 4000000000000000 0000000000000000"
     "0201000000000000 18000000 040000 03 0b0a000000000000 0d0c0000 00000000"

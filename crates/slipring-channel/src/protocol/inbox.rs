@@ -4,12 +4,10 @@ use std::collections::VecDeque;
 
 use slipring_fabric::View;
 
-use super::{Acks, END, Part, RECORD_HEADER, record_bytes};
-use crate::memory::{Block, CHUNK_BYTES, Chunk, Pool};
+use super::window::Window;
+use super::{Acks, END, OVERSHOOT_BYTES, Part, RECORD_HEADER, record_bytes};
+use crate::memory::{Block, Budget, CHUNK_BYTES, Chunk, Pool};
 use crate::{Error, Result};
-
-/// A peer that has never been read from may send no more than this.
-const FIRST_WINDOW_BYTES: usize = 256 << 10;
 
 /// Beyond this many spans, parts in a ring are copied, which joins them.
 const MAX_SPANS: usize = 4096;
@@ -64,6 +62,9 @@ pub(crate) struct Inbox {
     arrived: u64,
     /// The first byte that a READ has yet to bring.
     fetching: Option<u64>,
+    /// Nothing before this lies in a ring any more, read or not.
+    evicted: u64,
+    window: Window,
     /// What the sender was last told.
     told: Acks,
     /// That may not have reached it.
@@ -80,6 +81,8 @@ impl Inbox {
             landed: 0,
             arrived: 0,
             fetching: None,
+            evicted: 0,
+            window: Window::default(),
             told: Acks::default(),
             untold: false,
             longest_segment: record_bytes(max_message_bytes).max(CHUNK_BYTES),
@@ -105,7 +108,8 @@ impl Inbox {
 
     #[inline]
     fn excess(&self, part: Part) -> Option<&'static str> {
-        let overshoot = (self.longest_segment + RECORD_HEADER) as u64;
+        // The end of the stream needs no credit.
+        let overshoot = OVERSHOOT_BYTES + RECORD_HEADER as u64;
         if part.len > part.rest || part.rest > self.longest_segment {
             Some("it sent a message that is over the limit")
         } else if part.position.saturating_add(part.rest as u64) > self.told.limit.get() + overshoot
@@ -173,6 +177,7 @@ impl Inbox {
         let (start, end) = (part.position, part.position + part.rest as u64);
         if let Some(block) = alone {
             let block = block.map_or_else(|| pool.take(part.rest), Ok)?;
+            self.window.note_placed(end);
             self.spans.push_back(Span { block, offset: 0, start, end, in_ring: false });
             return Ok(());
         }
@@ -296,6 +301,7 @@ impl Inbox {
     /// Lets go of what has been read. A ring's last span is kept, to save a count for each message.
     #[inline]
     pub(crate) fn tidy(&mut self) {
+        self.window.note_read(self.read);
         while let Some(span) = self.spans.front()
             && span.end <= self.read
             && (!span.in_ring || self.spans.len() > 1)
@@ -350,11 +356,83 @@ impl Inbox {
         self.tidy();
     }
 
+    /// Copies what is unread out of the peer's rings, which gives the peer room for the rest of its window.
+    pub(crate) fn evict(&mut self, pool: &mut Pool) -> Result<()> {
+        let (first, mut chunk) = (self.released(), Chunk::default());
+        for span in self.spans.iter_mut().filter(|span| span.in_ring && span.end > first) {
+            let start = span.start.max(first);
+            let len = (span.end - start) as usize;
+            let (block, offset) = if Chunk::is_too_long(len, false) {
+                (pool.take(len)?, 0)
+            } else {
+                chunk.room(len, pool).map(|(block, offset)| (block.clone(), offset))?
+            };
+            chunk.fill(&block, len);
+            block.write_view(
+                offset,
+                span.block.view(span.offset + (start - span.start) as usize, len),
+            );
+            *span = Span { block, offset, start, end: span.end, in_ring: false };
+        }
+        self.evicted = self.landed;
+        Ok(())
+    }
+
+    #[inline]
+    fn released(&self) -> u64 {
+        self.read.max(self.evicted)
+    }
+
+    /// Opens the window further, to at most `window_bytes`, if the peer has used much of it.
+    #[inline]
+    pub(crate) fn grow_window(&mut self, window_bytes: usize, budget: &Budget) {
+        self.window.grow(self.landed, window_bytes as u64, budget);
+    }
+
+    /// Closes the window by a step, if the peer has used little of it since the last call.
+    pub(crate) fn review_window(&mut self) {
+        self.window.review(self.landed, self.told.limit.get());
+    }
+
+    /// Whether the peer's stream cannot reach `end` without a higher limit.
+    #[inline]
+    pub(crate) fn is_beyond_limit(&self, end: u64) -> bool {
+        end > self.told.limit.get() + OVERSHOOT_BYTES
+    }
+
+    /// Raises the limit for the peer's next message, which ends at `end`, if there is memory for that. One that
+    /// `window_bytes` do not cover must wait until its reader `is_reading`, and has read all before it.
+    pub(crate) fn admit_long(
+        &mut self,
+        end: u64,
+        (window_bytes, is_reading): (usize, bool),
+        budget: &Budget,
+    ) {
+        // A peer asks only once all before the message is here.
+        if end - self.landed > self.longest_segment as u64 {
+            return;
+        }
+        let awaited = is_reading && self.unread_bytes() == 0;
+        let in_window = end <= self.read + window_bytes as u64 + OVERSHOOT_BYTES;
+        if (awaited || in_window) && self.window.admit_long(self.landed, end, awaited, budget) {
+            self.told.limit = (end - OVERSHOOT_BYTES).into();
+            self.repeat_acks();
+        }
+    }
+
+    /// Has the peer told that our own stream is held up before it can reach `end`.
+    pub(crate) fn ask_for_room(&mut self, end: u64) {
+        if end > self.told.wanted.get() {
+            self.told.wanted = end.into();
+            self.repeat_acks();
+        }
+    }
+
     /// How far behind the sender's knowledge is, in bytes.
     #[inline]
     pub(crate) fn owed_bytes(&self) -> u64 {
         let behind =
-            (self.landed - self.told.landed.get()).max(self.read - self.told.released.get());
+            (self.landed - self.told.landed.get()).max(self.released() - self.told.released.get());
         if self.untold { u64::MAX } else { behind }
     }
 
@@ -370,17 +448,25 @@ impl Inbox {
     /// What to tell the sender now.
     #[inline]
     pub(crate) fn tell(&mut self, window_bytes: usize) -> Acks {
-        let window =
-            if self.read == 0 { window_bytes.min(FIRST_WINDOW_BYTES) } else { window_bytes };
-        let limit = self.told.limit.get().max(self.read + window as u64);
-        self.told =
-            Acks { landed: self.landed.into(), released: self.read.into(), limit: limit.into() };
+        let limit = (self.read + window_bytes as u64).min(self.landed + self.window.ahead());
+        self.told = Acks {
+            landed: self.landed.into(),
+            released: self.released().into(),
+            limit: self.told.limit.max(limit.into()),
+            wanted: self.told.wanted,
+        };
         self.untold = false;
         self.told
     }
 
+    /// Gives back what was set aside for a peer that will send no more.
+    pub(crate) fn close_window(&mut self) {
+        self.window = Window::default();
+    }
+
     /// Gives back all memory that holds nothing unread.
     pub(crate) fn shrink(&mut self) {
+        self.window.note_read(self.read);
         self.spans.retain(|span| span.end > self.read);
         self.spans.shrink_to(4);
         self.chunk = Chunk::default();

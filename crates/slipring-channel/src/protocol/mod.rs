@@ -34,12 +34,13 @@ mod spray;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod window;
 
 use std::ops::Range;
 
 pub(crate) use backoff::Backoff;
 pub(crate) use credits::Credits;
-pub(crate) use draft::Draft;
+pub(crate) use draft::{Draft, write_record};
 pub(crate) use gauge::{Gauge, Stamp};
 pub(crate) use hand::{Hand, NEVER_SENT};
 pub(crate) use inbox::{Inbox, Next, Target};
@@ -60,6 +61,8 @@ pub(crate) const END: u32 = u32::MAX;
 /// The most that one READ or WRITE moves.
 pub(crate) const FRAGMENT_BYTES: usize = 64 << 10;
 
+/// How far beyond the receiver's limit a message may end. One that starts just before it can still fill a chunk.
+pub(crate) const OVERSHOOT_BYTES: u64 = record_bytes(crate::memory::CHUNK_BYTES) as u64;
 /// A stripe's number is less than this far beyond the oldest that has not been taken.
 pub(crate) const STRIPE_WINDOW: u32 = 1024;
 
@@ -75,10 +78,13 @@ pub(crate) const fn record_bytes(len: usize) -> usize {
 pub(crate) struct Acks {
     /// The receiver holds all before this.
     pub(crate) landed: U64,
-    /// Its application has finished with all before this.
+    /// It no longer reads anything before this where the sender wrote it.
     pub(crate) released: U64,
-    /// A message may start before this.
+    /// A message may start before this, and end within [`OVERSHOOT_BYTES`] of it.
     pub(crate) limit: U64,
+    /// This one is about the other direction: its stream is held up before it can reach here. It needs a higher limit,
+    /// or room in its ring.
+    pub(crate) wanted: U64,
 }
 
 impl Acks {

@@ -1,8 +1,9 @@
 //! What has been given to a channel and not yet acknowledged.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use super::{Acks, Part};
+use super::{Acks, OVERSHOOT_BYTES, Part};
 use crate::memory::Block;
 use crate::{Error, Result};
 
@@ -50,6 +51,8 @@ pub(crate) struct Outbox {
     end: u64,
     /// The policy has let it go this far.
     pub(crate) allowed: u64,
+    /// A message that ends too far beyond the peer's limit. It waits until the peer has made room for it.
+    too_long: Option<Range<u64>>,
     acks: Acks,
     messages: u64,
     acknowledged: u64,
@@ -76,6 +79,24 @@ impl Outbox {
     #[inline]
     pub(crate) fn credit(&self) -> u64 {
         self.acks.limit.get().saturating_sub(self.end)
+    }
+
+    /// Whether records of `bytes` could leave with no further word from the peer.
+    #[inline]
+    pub(crate) fn has_credit_for(&self, bytes: usize) -> bool {
+        self.end + bytes as u64 <= self.acks.limit.get().saturating_add(OVERSHOOT_BYTES)
+    }
+
+    /// How far the peer's limit lets the stream go.
+    #[inline]
+    pub(crate) fn sendable_end(&self) -> u64 {
+        self.too_long.as_ref().map_or(self.end, |message| message.start)
+    }
+
+    /// The end of a message that waits for the peer to make room.
+    #[inline]
+    pub(crate) fn too_long_end(&self) -> Option<u64> {
+        self.too_long.as_ref().map(|message| message.end)
     }
 
     #[inline]
@@ -105,8 +126,12 @@ impl Outbox {
     /// Adds whole records. They join the last segment if they follow it and it has never left.
     pub(crate) fn push(&mut self, block: &Block, offset: usize, len: usize, messages: u64) {
         let start = self.end;
+        if messages > 0 && !self.has_credit_for(len) {
+            self.too_long = Some(start..start + len as u64);
+        }
         (self.end, self.messages) = (start + len as u64, self.messages + messages);
-        if let Some(last) = self.segments.back_mut().filter(|last| last.start >= self.furthest)
+        if self.too_long.is_none()
+            && let Some(last) = self.segments.back_mut().filter(|last| last.start >= self.furthest)
             && let Some((held, at)) = &last.place
             && held.is(block)
             && at + (last.end - last.start) as usize == offset
@@ -174,7 +199,10 @@ impl Outbox {
             landed: self.acks.landed.max(acks.landed),
             released: self.acks.released.max(acks.released),
             limit: self.acks.limit.max(acks.limit),
+            wanted: self.acks.wanted.max(acks.wanted),
         };
+        let reach = self.acks.limit.get().saturating_add(OVERSHOOT_BYTES);
+        self.too_long.take_if(|message| message.end <= reach);
         let (landed, before) = (self.acks.landed.get(), self.segments.len());
         while let Some(segment) = self.segments.pop_front_if(|segment| segment.end <= landed) {
             self.acknowledged = segment.messages;

@@ -97,7 +97,7 @@ mod tests {
     fn room_of_a_stripe_that_another_lane_has_delivered_stays_until_its_own_write_has_landed() {
         let (mut space, acks) = (
             RingSpace::new(0, 4096),
-            Acks { landed: 99.into(), released: 99.into(), limit: 99.into() },
+            Acks { landed: 99.into(), released: 99.into(), ..Acks::default() },
         );
         space.fill(0, 96, 96, true);
         space.keep_until(1);

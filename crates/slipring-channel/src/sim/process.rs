@@ -15,6 +15,7 @@ use crate::context::Core;
 use crate::host::{
     Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, Urgency, lock,
 };
+use crate::lane::{TcpState, Wire};
 use crate::memory::Meters;
 use crate::protocol::Survey;
 use crate::{Config, Context, Error, Result};
@@ -153,7 +154,9 @@ impl Simulated {
         jobs.retain_mut(|job| self.world.below(3) > 0 || !job());
         orphans.retain_mut(|core| {
             moved |= is_ready(PollFd::new(&*core, PollFlags::IN));
-            core.linger().inspect(|may_sleep| moved |= !may_sleep).is_some()
+            let leaving = core.wind_down();
+            moved |= !leaving.may_sleep;
+            !leaving.is_done
         });
         let mut state = lock(&self.state);
         state.jobs.append(&mut jobs);
@@ -230,6 +233,12 @@ impl Host for Simulated {
 
     fn memory(&self) -> (Meters, Option<usize>) {
         (self.meters.clone(), None)
+    }
+
+    fn tcp_state(&self, wire: &Wire) -> TcpState {
+        let inode = rustix::fs::fstat(wire).map_or(0, |stat| stat.st_ino);
+        let cut_since = lock(&self.world.relays).iter().find_map(|relay| relay.cut_since(inode));
+        TcpState { unanswered_for: cut_since.map(|time| self.now() - time), ..TcpState::default() }
     }
 
     fn directory(&self) -> &Directory {

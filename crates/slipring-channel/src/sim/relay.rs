@@ -3,7 +3,9 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Weak;
+use std::time::Instant;
 
+use rustix::fs::fstat;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
@@ -13,20 +15,32 @@ use super::{Simulated, World};
 pub(super) struct Relay {
     inner: [UnixStream; 2],
     pub(super) processes: [Weak<Simulated>; 2],
+    /// The inodes of the two ends that the processes hold.
+    ends: [u64; 2],
+    /// Since when nothing has been able to cross.
+    cut_since: Option<Instant>,
 }
 
 impl Relay {
     /// Returns it with the two ends.
     pub(super) fn new(processes: [Weak<Simulated>; 2]) -> std::io::Result<(Self, [OwnedFd; 2])> {
         let ((near, a), (far, b)) = (UnixStream::pair()?, UnixStream::pair()?);
-        Ok((Self { inner: [a, b], processes }, [near.into(), far.into()]))
+        let ends = [fstat(&near)?.st_ino, fstat(&far)?.st_ino];
+        Ok((Self { inner: [a, b], processes, ends, cut_since: None }, [near.into(), far.into()]))
+    }
+
+    /// Since when the socket with this inode has had no answer, if it is one of the ends.
+    pub(super) fn cut_since(&self, inode: u64) -> Option<Instant> {
+        self.cut_since.filter(|_| self.ends.contains(&inode))
     }
 
     /// Returns whether bytes crossed, or `None` once the connection has ended.
     pub(super) fn step(&mut self, world: &World) -> Option<bool> {
         if self.processes.iter().filter_map(Weak::upgrade).any(|process| process.is_isolated()) {
+            self.cut_since.get_or_insert(world.now());
             return Some(false);
         }
+        self.cut_since = None;
         let mut moved = false;
         for (from, to) in [(&self.inner[0], &self.inner[1]), (&self.inner[1], &self.inner[0])] {
             let mut bytes = [std::mem::MaybeUninit::uninit(); 32 << 10];

@@ -25,6 +25,9 @@ const KEYED_SERVER: &[u8] = &hex!(
     "01 2000 9a535b3c1d9e1b7c59de233a2cb95fb3ff19589eb272524e6af5047990d10460"
 );
 
+const TOKEN: &[u8] = &hex!("01 1000 f5402eb0b2d209950d1dce46c2a19556");
+const ANSWER: &[u8] = &hex!("01 1000 35e50da7935279d79a076efa53ae4bba");
+
 fn read_without_reasons(socket: &mut TcpStream, len: usize) -> Vec<u8> {
     let mut read = |len| {
         let mut bytes = vec![0; len];
@@ -70,7 +73,7 @@ fn channel(client: &[u8], server: &[u8], resumes: Option<(u128, [u8; 16])>) -> c
     let options = Options::default().key(Key::new(&[b'k'; 16]).unwrap());
     let arrival = replay(&client, &server, &options, |side| {
         (side.service, side.simulated_rdma) = (Service::Channels, Some(true));
-        side.call = Some(Call { introduction: b"hi".into(), resumes });
+        side.call = Some(Call { introduction: b"hi".into(), resumes, greeting_timeout: None });
     });
     let Arrival::Standby(standby) = arrival else { panic!("{arrival:?}") };
     assert_eq!(standby.introduction, b"hi");
@@ -80,7 +83,11 @@ fn channel(client: &[u8], server: &[u8], resumes: Option<(u128, [u8; 16])>) -> c
 #[test]
 fn new_channel_between_two_hosts_with_adapters() {
     let rounds = hex!("02 0000  01 0000  01 0000");
-    let standby = channel(&[&hex!("01 0300 00 6869")[..], &rounds].concat(), &rounds, None);
+    let standby = channel(
+        &[&hex!("01 0300 00 6869"), TOKEN, &rounds].concat(),
+        &[ANSWER, &rounds].concat(),
+        None,
+    );
     assert!(standby.rdma && standby.tcp && standby.pipe.is_none());
 }
 
@@ -88,7 +95,8 @@ fn new_channel_between_two_hosts_with_adapters() {
 fn resumed_channel() {
     let proof = hex!("24bf13f1289b753b93b9a9e09d3348f56e263816a9c0e7c4995e134a44237a11");
     let resumes = (u128::from_le_bytes([0x22; 16]), [b's'; 16]);
-    let standby = channel(&[&hex!("01 2300 01")[..], &proof, b"hi"].concat(), &[], Some(resumes));
+    let standby =
+        channel(&[&hex!("01 2300 01")[..], &proof, b"hi", TOKEN].concat(), ANSWER, Some(resumes));
     assert_eq!(standby.proof, Some(proof));
 }
 
@@ -109,7 +117,7 @@ proptest! {
     fn fuzz_damaged_greeting_or_proof_is_never_admitted(
         damage in prop::collection::btree_map(0..KEYED_CLIENT.len(), 1..=u8::MAX, 0..3),
     ) {
-        let mut bytes = [KEYED_CLIENT, &hex!("01 0300 00 6869  02 0000  01 0000  01 0000")].concat();
+        let mut bytes = [KEYED_CLIENT, &hex!("01 0300 00 6869"), TOKEN, &hex!("02 0000  01 0000  01 0000")].concat();
         damage.iter().for_each(|(&at, change)| bytes[at] ^= change);
         let options = Options::default().key(Key::new(&[b'k'; 16]).unwrap());
         let (ours, theirs) = UnixStream::pair().unwrap();

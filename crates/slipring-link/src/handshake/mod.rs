@@ -56,6 +56,8 @@ pub(crate) struct Side {
     pub(crate) local_addr: SocketAddr,
     pub(crate) peer_addr: SocketAddr,
     pub(crate) incarnation: [u8; 16],
+    /// Only this process knows it.
+    pub(crate) secret: [u8; 16],
     pub(crate) random: Random,
     /// Stands in for the host's adapters.
     pub(crate) adapter: Option<sim::Adapter>,
@@ -90,6 +92,8 @@ pub(crate) struct Handshake {
     stream: Stream,
     clock: Clock,
     timeout: Duration,
+    /// Holds instead until the peer is admitted.
+    greeting_timeout: Option<Duration>,
     started: Instant,
     pub(crate) peer_addr: SocketAddr,
 }
@@ -103,6 +107,7 @@ impl Handshake {
             stream: side.stream.clone(),
             clock: clock.clone(),
             timeout: side.options.timeout,
+            greeting_timeout: side.call.as_ref().and_then(|call| call.greeting_timeout),
             started: now,
             peer_addr: side.peer_addr,
             future: Box::pin(Talk { side, clock }.run()),
@@ -117,8 +122,16 @@ impl Handshake {
         match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => Some(result),
             Poll::Pending => {
-                (now >= self.started + self.timeout).then_some(Err(Error::TimedOut(self.timeout)))
+                let timeout = self.timeout(&self.clock.pace());
+                (now >= self.started + timeout).then_some(Err(Error::TimedOut(timeout)))
             }
+        }
+    }
+
+    fn timeout(&self, pace: &Pace) -> Duration {
+        match self.greeting_timeout {
+            Some(timeout) if !pace.admitted => timeout.min(self.timeout),
+            _ => self.timeout,
         }
     }
 
@@ -127,7 +140,7 @@ impl Handshake {
         if pace.ticking {
             pace.now + TICK
         } else {
-            pace.plain_at.unwrap_or(self.started + self.timeout)
+            pace.plain_at.unwrap_or(self.started + self.timeout(&pace))
         }
     }
 

@@ -1,6 +1,8 @@
 //! The handshake of a channel. It settles which transports are possible, and leaves queue pairs to
 //! the channel, which must be able to make them again at any time.
 
+use std::net::SocketAddr;
+
 use slipring_fabric::Error::Unavailable;
 use slipring_verbs::Device;
 
@@ -11,6 +13,7 @@ use crate::{Error, Result, Standby, Transport};
 impl Talk {
     pub(super) async fn stand_by(mut self, terms: Terms) -> Result<Standby> {
         let (proof, introduction) = self.introduce(&terms).await?;
+        let pairing = self.pair().await?;
         let (mut pipe, mut rdma, mut tcp, mut reasons) = (None, false, false, Vec::new());
         if proof.is_none() {
             let met = match self.meet(self.allowed(Transport::Shm)).await {
@@ -35,6 +38,7 @@ impl Talk {
             local_addr: self.side.local_addr,
             peer_addr: self.side.peer_addr,
             peer_incarnation: terms.peer_incarnation,
+            pairing,
             introduction,
             pipe,
             rdma,
@@ -69,6 +73,27 @@ impl Talk {
             .stream
             .send(Ok(&[&[proof.is_some().into()], proof_bytes, &call.introduction].concat()))?;
         Ok((proof, call.introduction))
+    }
+
+    /// Finds the [`Standby::pairing`].
+    ///
+    /// The client shows a token that it shows only at the address which it has dialled. The server answers with one that
+    /// it shows only for that token. So neither can be learnt by calling, or by being called at, another address.
+    async fn pair(&mut self) -> Result<u128> {
+        let (stream, secret) = (self.side.stream.clone(), Secret::new(&self.side.secret));
+        let derive = |label: &str, token: &[u8], address: SocketAddr| {
+            let hash = secret.prove(label, &[token, address.to_string().as_bytes()].concat());
+            *hash.first_chunk::<16>().expect("a hash has 32 bytes")
+        };
+        let pairing = if self.side.role == Role::Client {
+            stream.send(Ok(&derive("token", &[], self.side.peer_addr)))?;
+            derive("client", &stream.receive().await?, self.side.peer_addr)
+        } else {
+            let answer = derive("server", &stream.receive().await?, self.side.local_addr);
+            stream.send(Ok(&answer))?;
+            answer
+        };
+        Ok(u128::from_le_bytes(pairing))
     }
 
     fn find_adapter(&self) -> slipring_fabric::Result<()> {

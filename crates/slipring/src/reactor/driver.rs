@@ -4,7 +4,7 @@
 //! timers and sockets. When that stops paying it arms the context and sleeps.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,8 +24,8 @@ const CROWDED: Duration = Duration::from_micros(5);
 /// Makes a shard, and spawns its driver and its keeper on the current runtime.
 pub(super) fn start(pool: Arc<Pool>) -> io::Result<Arc<Shard>> {
     let context = Context::with(&pool.settings.config)?;
-    let bell = watch_fd(context.as_fd().try_clone_to_owned()?)?;
-    let shard = Arc::new(Shard::new(pool, context, Timer::new()?));
+    let bell = watch_fd(context.shared_fd())?;
+    let shard = Shard::new(pool, context, Timer::new()?)?;
     let [service, keeping] = [(); Service::COUNT].map(|()| Service(shard.clone()));
     let mut driver =
         Driver { service, bell, spinning_since: None, luck: Luck::default(), crowded: false };
@@ -39,7 +39,7 @@ pub(super) fn start(pool: Arc<Pool>) -> io::Result<Arc<Shard>> {
 struct Driver {
     service: Service,
     /// The context's descriptor.
-    bell: AsyncFd<OwnedFd>,
+    bell: AsyncFd<Arc<OwnedFd>>,
     spinning_since: Option<Instant>,
     luck: Luck,
     /// Another thread wants this core, and may well be the peer.
@@ -69,6 +69,7 @@ impl Driver {
             std::thread::yield_now();
             return Ok(Pace::Polling);
         };
+        locked.note_run()?;
         locked.set_polling();
         locked.state.driven = true;
         let (started, longest) = (Instant::now(), shard.pool.settings.spin);

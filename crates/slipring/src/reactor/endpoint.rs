@@ -40,6 +40,7 @@ impl Endpoint {
         let mut locked = shard.lock();
         locked.note_use();
         let channel = make(locked.context()?)?;
+        locked.state.context.defer_long_messages(channel, true).ok();
         locked.enter(channel);
         drop(locked);
         Ok(Self { shard, channel, transfers: AtomicUsize::new(0) })
@@ -52,7 +53,7 @@ impl Endpoint {
     ) -> io::Result<T> {
         let mut shard = self.shard.lock();
         shard.note_use();
-        let context = shard.context_for(self.channel)?;
+        let context = shard.context()?;
         let result = act(context, self.channel);
         context.flush()?;
         shard.note_write(self.channel);
@@ -76,6 +77,13 @@ impl Endpoint {
         shard.note_write(self.channel);
     }
 
+    /// Lets the peer send messages that are longer than the window, now that someone reads.
+    #[cold]
+    pub(crate) fn start_reading(&self) {
+        // If that fails, so does the read.
+        let _ = self.with(|context, channel| context.defer_long_messages(channel, false));
+    }
+
     pub(crate) fn status(&self) -> io::Result<Status> {
         Ok(self.shard.lock().context()?.status(self.channel)?)
     }
@@ -94,8 +102,11 @@ impl Endpoint {
         let mut shard = self.shard.lock();
         shard.note_use();
         old_waker = shard.take_waker(self.channel, side);
+        if shard.is_exiting() {
+            return Poll::Pending;
+        }
 
-        let mut result = attempt(shard.context_for(self.channel)?, self.channel);
+        let mut result = attempt(shard.context()?, self.channel);
         if matches!(result, Err(Error::WouldBlock)) {
             (shard, result) = self.try_luck(shard, luck, attempt)?;
         }
@@ -184,9 +195,12 @@ impl Endpoint {
             drop(shard);
             std::thread::yield_now();
             shard = self.shard.lock();
+            if shard.is_exiting() {
+                break;
+            }
             shard.note_use();
             // Another thread may have taken our event.
-            let result = match attempt(shard.context_for(self.channel)?, self.channel) {
+            let result = match attempt(shard.context()?, self.channel) {
                 Err(Error::WouldBlock) => {
                     self.spin(&mut shard, &mut Luck::default(), &mut attempt)?
                 }
@@ -207,6 +221,16 @@ impl Endpoint {
             status => Err(status.error.unwrap_or(Error::WouldBlock)),
         };
         std::future::poll_fn(|cx| self.poll(cx, (Side::Writer, &mut luck), check)).await
+    }
+
+    /// Waits until all that has been written would survive `kill -9`.
+    #[inline]
+    pub(crate) fn poll_flush(
+        &self,
+        cx: &mut task::Context<'_>,
+        luck: &mut Luck,
+    ) -> Poll<io::Result<()>> {
+        self.poll(cx, (Side::Writer, luck), |context, channel| context.try_flush(channel))
     }
 
     /// Ends our stream, and waits until all of it would outlive this process.

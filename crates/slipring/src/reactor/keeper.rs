@@ -5,6 +5,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::time::{
@@ -21,12 +22,12 @@ const RETIRE_AFTER: Duration = Duration::from_secs(2);
 
 /// Our own, so that streams need no timers of the runtime and ignore a paused clock.
 #[derive(Debug)]
-pub(super) struct Timer(AsyncFd<OwnedFd>);
+pub(super) struct Timer(AsyncFd<Arc<OwnedFd>>);
 
 impl Timer {
     pub(super) fn new() -> io::Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        watch_fd(timer).map(Self)
+        watch_fd(timer.into()).map(Self)
     }
 
     /// Has it turn readable once, after `time`.
@@ -36,7 +37,7 @@ impl Timer {
             it_value: time.try_into().unwrap_or_default(),
         };
         // It fails only for a bad descriptor or time.
-        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+        let _ = timerfd_settime(self.0.get_ref(), TimerfdTimerFlags::empty(), &setting);
     }
 }
 
@@ -61,6 +62,7 @@ pub(super) async fn keep(Service(shard): &Service) -> io::Result<()> {
             shard.timer.set(LOOK_IN);
             continue;
         };
+        locked.note_run()?;
         if locked.state.pace != Pace::Asleep {
             if !std::mem::take(&mut locked.state.driven) {
                 locked.take_events()?;

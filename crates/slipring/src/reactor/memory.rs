@@ -35,7 +35,7 @@ impl Endpoint {
     ) -> io::Result<T> {
         let mut shard = self.shard.lock();
         shard.note_use();
-        shard.context_for(self.channel)?;
+        shard.context()?;
         let result = act(&mut shard.state.context, self.channel);
         shard.use_memory(self.channel);
         if urgent {
@@ -58,7 +58,10 @@ impl Endpoint {
         let mut shard = self.shard.lock();
         shard.note_use();
         _old_waker = shard.take_memory_waker(self.channel, topic);
-        let mut result = attempt(shard.context_for(self.channel)?, self.channel);
+        if shard.is_exiting() {
+            return Poll::Pending;
+        }
+        let mut result = attempt(shard.context()?, self.channel);
         if matches!(result, Err(Error::WouldBlock)) && (alone || self.is_off_worker()) {
             let mut luck = std::mem::take(shard.memory_luck(self.channel));
             (shard, result) = self.try_luck(shard, &mut luck, attempt)?;

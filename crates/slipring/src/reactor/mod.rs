@@ -42,7 +42,7 @@ static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
     deprecated,
     reason = "that is for descriptors that can be closed behind its back, and this one is owned"
 )]
-pub(crate) fn watch_fd(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+pub(crate) fn watch_fd(fd: Arc<OwnedFd>) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
     AsyncFd::with_interest(fd, Interest::READABLE)
 }
 
@@ -82,10 +82,12 @@ impl Pool {
             builder: builder.clone().plain_tcp(false),
             environment: std::env::vars_os().filter(ours).collect(),
         };
+        // Declared first: a pool holds the user's policy, which must not be dropped under the lock.
+        let mut living = Vec::new();
         let mut pools = lock(&POOLS);
-        pools.retain(|pool| pool.strong_count() > 0);
-        if let Some(pool) = pools.iter().filter_map(Weak::upgrade).find(|pool| pool.name == name) {
-            return Ok(pool);
+        pools.retain(|pool| pool.upgrade().map(|pool| living.push(pool)).is_some());
+        if let Some(pool) = living.iter().find(|pool| pool.name == name) {
+            return Ok(pool.clone());
         }
         let places = runtime.metrics().num_workers().min(MAX_SHARDS);
         let pool = Arc::new(Self {
@@ -106,13 +108,19 @@ impl Pool {
     fn shard(self: &Arc<Self>) -> io::Result<Arc<Shard>> {
         let Shards { places, turn, .. } = &mut *lock(&self.shards);
         let index = std::mem::replace(turn, (*turn + 1) % places.len());
-        if let Some(shard) = places[index].upgrade().filter(|shard| shard.lock().context().is_ok())
-        {
+        let usable =
+            |place: &Weak<Shard>| place.upgrade().filter(|shard| shard.lock().context().is_ok());
+        if let Some(shard) = usable(&places[index]) {
             return Ok(shard);
         }
-        let shard = driver::start(self.clone())?;
-        places[index] = Arc::downgrade(&shard);
-        Ok(shard)
+        match driver::start(self.clone()) {
+            Ok(shard) => {
+                places[index] = Arc::downgrade(&shard);
+                Ok(shard)
+            }
+            // A context takes descriptors. Where those are short, the ones that exist must do.
+            Err(error) => places.iter().find_map(usable).ok_or(error),
+        }
     }
 
     /// Forgets a shard that only its own tasks hold. Returns whether that was so.
@@ -135,6 +143,11 @@ impl Pool {
     /// Fails if the settings could never work.
     pub(crate) fn check(self: &Arc<Self>) -> io::Result<()> {
         self.shard().map(drop)
+    }
+
+    /// Keeps one context polled until the result is dropped.
+    pub(crate) fn hold_context(self: &Arc<Self>) -> io::Result<impl Send + use<>> {
+        self.shard()
     }
 
     /// Has `make` start a channel in one of the contexts.

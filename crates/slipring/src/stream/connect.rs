@@ -3,12 +3,17 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slipring_channel::{ConnectError, Error};
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 
-use crate::reactor::Pool;
+use super::plain_servers;
+use crate::reactor::{Pool, within};
 use crate::{Builder, Stream, Transport};
+
+/// A server of ours greets from a thread that does little else. One that is silent for this long waits for more from us.
+const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// How a handshake failed.
 fn cause(error: &io::Error) -> Option<&ConnectError> {
@@ -21,6 +26,9 @@ impl Stream {
         builder: &Builder,
     ) -> io::Result<Self> {
         let pool = Pool::current(builder)?;
+        if builder.plain_tcp && pool.settings.options.has_key() {
+            return Err(Error::plain_tcp_with_key().into());
+        }
         let required = pool.settings.options.required_transport();
         let may_be_plain = builder.plain_tcp && matches!(required, None | Some(Transport::Tcp));
         let mut failure = io::Error::new(io::ErrorKind::InvalidInput, "the name has no address");
@@ -36,13 +44,22 @@ impl Stream {
 
     async fn dial(address: SocketAddr, pool: &Arc<Pool>, may_be_plain: bool) -> io::Result<Self> {
         let (limit, mut hung_up_before) = (pool.settings.options.time_limit(), false);
+        if may_be_plain && let Some(reason) = plain_servers::recall(address) {
+            return Self::dial_plain(address, reason, limit).await;
+        }
         let error = loop {
             let endpoint = pool.open(|context| {
-                let channel = context.connect(address)?;
+                let channel = context
+                    .connect_if_greeted(address, may_be_plain.then_some(GREETING_TIMEOUT))?;
                 context.limit_connecting(channel, limit).map(|()| channel)
             })?;
             let error = match endpoint.established().await {
-                Ok(status) => return Self::on_channel(endpoint.into(), &status, None),
+                Ok(status) => {
+                    if may_be_plain {
+                        plain_servers::forget(address);
+                    }
+                    return Self::on_channel(endpoint.into(), &status, None);
+                }
                 // One that has finished a handshake is not plain.
                 Err(error) if !may_be_plain || endpoint.status()?.peer_addr.is_some() => {
                     return Err(error);
@@ -58,7 +75,17 @@ impl Stream {
                 _ => return Err(error),
             }
         };
-        let socket = tokio::time::timeout(limit, TcpStream::connect(address)).await??;
-        Self::on_socket(socket, address, format!("the server is plain TCP: {error}"), None)
+        let reason = format!("the server is plain TCP: {error}");
+        plain_servers::remember(address, reason.clone());
+        Self::dial_plain(address, reason, limit).await
+    }
+
+    async fn dial_plain(address: SocketAddr, reason: String, limit: Duration) -> io::Result<Self> {
+        let connected = within(limit, TcpStream::connect(address)).await?;
+        // What listens there next may be another program.
+        let socket = connected
+            .unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()))
+            .inspect_err(|_| plain_servers::forget(address))?;
+        Self::on_socket(socket, address, reason, None)
     }
 }

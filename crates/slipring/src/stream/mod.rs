@@ -3,6 +3,7 @@
 mod about;
 mod borrowed;
 mod connect;
+mod plain_servers;
 mod read;
 mod write;
 
@@ -23,7 +24,7 @@ use crate::reactor::Endpoint;
 use crate::remote::{Peer, WeakPeer};
 use crate::{Builder, MessageReceiver, MessageSender, PathStatus, Transport, messages};
 
-/// A write of up to this much is taken whole. For a longer one, the channel says how much to take.
+/// A write of up to this much is taken whole.
 pub(crate) const CHUNK_BYTES: usize = 64 << 10;
 
 /// What carries one direction: a channel, or half of a plain socket.
@@ -35,10 +36,11 @@ enum Carrier<H> {
 
 /// A stream of bytes to one peer, like tokio's `TcpStream`.
 ///
-/// - A write needs no further call, and flushing does nothing. What cannot leave at once follows while the runtime runs.
-/// - `shutdown` ends our direction, and waits until what was written would outlive this process.
-/// - Dropping it never waits. What was written still arrives, while the process lives. After its
-///   runtime has shut down, that waits until the runtime's other streams have been dropped too.
+/// - A write needs no further call. What it has accepted reaches the peer after a drop, a return from `main` or
+///   [`process::exit`](std::process::exit), followed by a clean end.
+/// - `flush` waits until what was written would also survive `kill -9`.
+/// - `shutdown` ends our direction, and waits until the peer's host has everything.
+/// - Dropping it never waits.
 /// - A peer that dies gives an error, never a clean end.
 ///
 /// # Cancel safety
@@ -53,7 +55,7 @@ pub struct Stream {
 impl Stream {
     /// Connects to a [`Listener`](crate::Listener), trying each address that the name has.
     ///
-    /// As with TCP, it does not wait to be accepted. The server's runtime must be running.
+    /// As with TCP, it does not wait to be accepted.
     ///
     /// # Cancel safety
     /// If it is dropped, the server may accept a stream that ends at once.
@@ -264,8 +266,9 @@ impl AsyncWrite for Stream {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    #[inline]
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

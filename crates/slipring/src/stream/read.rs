@@ -27,6 +27,7 @@ pub struct OwnedReadHalf {
     pub(crate) luck: Luck,
     /// How much of the channel's next message has been read.
     offset: usize,
+    has_read: bool,
     buffer: Box<[u8]>,
     buffered: std::ops::Range<usize>,
     /// What a peek met behind the buffered bytes. A socket gives its error only once.
@@ -73,6 +74,7 @@ impl OwnedReadHalf {
             about,
             luck: Luck::default(),
             offset: 0,
+            has_read: false,
             buffer: Box::default(),
             buffered: 0..0,
             failure: None,
@@ -135,6 +137,9 @@ impl OwnedReadHalf {
             },
             Carrier::Channel(_) if buffer.remaining() == 0 => Poll::Ready(Ok(())),
             Carrier::Channel(endpoint) => {
+                if !std::mem::replace(&mut self.has_read, true) {
+                    endpoint.start_reading();
+                }
                 endpoint.poll(cx, (Side::Reader, &mut self.luck), |context, channel| {
                     copy_out(context, channel, &mut self.offset, buffer)
                 })

@@ -5,12 +5,12 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::AsyncWrite;
 use tokio::net::tcp;
 
-use super::{About, CHUNK_BYTES, Carrier};
+use super::{About, Carrier};
 use crate::reactor::{Luck, Side};
 
 /// The writing half of a [`Stream`](super::Stream). Dropping it ends that direction.
@@ -19,11 +19,13 @@ pub struct OwnedWriteHalf {
     /// After the carrier, so that a drain outlasts that.
     pub(super) about: Arc<About>,
     luck: Luck,
+    /// Nothing has been written since the last flush.
+    is_flushed: bool,
 }
 
 impl OwnedWriteHalf {
     pub(super) fn new(carrier: Carrier<tcp::OwnedWriteHalf>, about: Arc<About>) -> Self {
-        Self { carrier, about, luck: Luck::default() }
+        Self { carrier, about, luck: Luck::default(), is_flushed: true }
     }
 
     /// See [`Stream::local_addr`](super::Stream::local_addr).
@@ -58,22 +60,12 @@ impl AsyncWrite for OwnedWriteHalf {
             Carrier::Plain(socket) => return Pin::new(socket).poll_write_vectored(cx, slices),
             Carrier::Channel(endpoint) => endpoint,
         };
-        let offered = slices.iter().fold(0, |len: usize, slice| len.saturating_add(slice.len()));
-        if offered == 0 {
+        if slices.iter().all(|slice| slice.is_empty()) {
             return Poll::Ready(Ok(0));
         }
+        this.is_flushed = false;
         endpoint.poll(cx, (Side::Writer, &mut this.luck), |context, channel| {
-            let most = if offered > CHUNK_BYTES { context.chunk_bytes(channel)? } else { offered };
-            let len = offered.min(most.max(CHUNK_BYTES));
-            let mut slot = context.try_reserve(channel, len)?;
-            let mut filled = 0;
-            for slice in slices {
-                let part = slice.len().min(len - filled);
-                slot[filled..][..part].copy_from_slice(&slice[..part]);
-                filled += part;
-            }
-            slot.commit();
-            Ok(len)
+            context.try_write(channel, slices)
         })
     }
 
@@ -81,7 +73,13 @@ impl AsyncWrite for OwnedWriteHalf {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    #[inline]
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if let (Carrier::Channel(endpoint), false) = (&this.carrier, this.is_flushed) {
+            ready!(endpoint.poll_flush(cx, &mut this.luck))?;
+            this.is_flushed = true;
+        }
         Poll::Ready(Ok(()))
     }
 

@@ -113,6 +113,8 @@ pub(crate) struct RdmaLane {
     unposted: Vec<Work>,
     /// Flights that have completed.
     retired: u64,
+    /// How many must have completed for the peer's adapter to have all data that was posted.
+    data_flights: u64,
     /// A value of `retired`, and when it was first seen with work in flight.
     waiting_since: Option<(u64, Instant)>,
 
@@ -175,6 +177,7 @@ impl RdmaLane {
             flights: VecDeque::with_capacity(SEND_DEPTH),
             unposted: Vec::with_capacity(SEND_DEPTH),
             retired: 0,
+            data_flights: 0,
             waiting_since: None,
             announced: VecDeque::new(),
             ring: Ring::Absent(0),
@@ -238,6 +241,13 @@ impl RdmaLane {
 
     pub(crate) fn is_working(&self) -> bool {
         !self.flights.is_empty()
+    }
+
+    /// Whether all data that it has taken lies in the peer's memory, where it no longer needs this process.
+    pub(crate) fn has_delivered(&self, rail: &Rail) -> bool {
+        let completed =
+            self.retired >= self.data_flights && rail.domain.capabilities().acknowledged;
+        completed && self.announced.is_empty()
     }
 
     /// How many requests it has ever started.

@@ -90,6 +90,9 @@ impl RdmaLane {
             packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
             self.acks_due = false;
             let local = rail.name(&packet.block, 0, packet.len).0;
+            if packet.len > bare {
+                self.data_flights = self.launched() + 1;
+            }
             self.launch(Op::Send, Some(local), Flight::Packet { _buffer: packet.block });
         }
         self.post(rail)

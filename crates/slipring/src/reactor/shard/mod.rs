@@ -8,15 +8,16 @@
 //!    memory. Each of those rouses it.
 
 mod memory;
+mod watched;
 
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Waker;
 use std::time::Instant;
 
 use memory::MemoryWaiters;
-use slipring_channel::{Channel, Context, Event, Progress};
+use slipring_channel::{Channel, Context, Event, Progress, Watchdog};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
@@ -45,6 +46,15 @@ pub(super) enum Pace {
     Asleep,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    /// The runtime has shut down, and streams fail. The housekeeper delivers what they had written.
+    Closed,
+    /// The process is exiting, and the housekeeper has closed every channel. Tasks that still run wait for ever.
+    Exiting,
+}
+
 #[derive(Debug, Default)]
 struct Waiters {
     wakers: [Option<Waker>; 2],
@@ -57,8 +67,7 @@ struct Waiters {
 #[derive(Debug)]
 pub(super) struct State {
     pub(super) context: Context,
-    /// Nothing drives the context any more. When the shard is dropped, it goes on in the background.
-    closed: bool,
+    life: Life,
     /// The keeper will look in soon.
     pub(super) kept: bool,
     /// The driver has polled since the keeper last looked.
@@ -82,13 +91,18 @@ pub(super) struct Shard {
     state: Mutex<State>,
     /// Threads that wait for the lock. Whoever spins with it stops for them.
     contenders: AtomicU32,
+    /// The driver or the keeper has run since the housekeeper last asked.
+    has_run: AtomicBool,
+    /// After `state`, so that an exiting process waits until the context has been handed over.
+    watchdog: OnceLock<Watchdog>,
 }
 
 impl Shard {
-    pub(super) fn new(pool: Arc<Pool>, context: Context, timer: Timer) -> Self {
+    pub(super) fn new(pool: Arc<Pool>, context: Context, timer: Timer) -> io::Result<Arc<Self>> {
+        let fd = context.shared_fd();
         let state = State {
             context,
-            closed: false,
+            life: Life::Running,
             kept: false,
             driven: false,
             vacant_since: None,
@@ -98,13 +112,18 @@ impl Shard {
             waiting: 0,
             unsent: Vec::new(),
         };
-        Self {
+        let shard = Arc::new(Self {
             pool,
             timer,
             rouse: Notify::new(),
             state: Mutex::new(state),
             contenders: AtomicU32::new(0),
-        }
+            has_run: AtomicBool::new(true),
+            watchdog: OnceLock::new(),
+        });
+        let watchdog = Watchdog::new(Arc::downgrade(&shard) as _, fd)?;
+        shard.watchdog.get_or_init(|| watchdog);
+        Ok(shard)
     }
 
     #[inline]
@@ -158,7 +177,9 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         let mut shard = self.0.lock();
-        shard.state.closed = true;
+        if shard.state.life == Life::Running {
+            shard.state.life = Life::Closed;
+        }
         shard.rouse();
         self.0.timer.set(LOOK_IN);
         for channel in Vec::from_iter(shard.state.waiters.keys()) {
@@ -201,20 +222,25 @@ pub(super) struct Locked<'a> {
 impl Locked<'_> {
     #[inline(always)]
     pub(super) fn context(&mut self) -> io::Result<&mut Context> {
-        if self.state.closed {
+        if self.state.life != Life::Running {
             return Err(shut_down());
         }
         Ok(&mut self.state.context)
     }
 
-    /// The context, for an operation on `channel`. If that cannot go on, its peer must not take what it has
-    /// for the whole.
-    #[inline(always)]
-    pub(super) fn context_for(&mut self, channel: Channel) -> io::Result<&mut Context> {
-        if self.state.closed {
-            let _ = self.state.context.abort(channel, "its runtime has shut down");
+    #[inline]
+    pub(super) fn is_exiting(&self) -> bool {
+        self.state.life == Life::Exiting
+    }
+
+    /// Notes that the runtime runs our tasks. It fails if they should stop.
+    #[inline]
+    pub(super) fn note_run(&mut self) -> io::Result<()> {
+        self.context()?.note_stalled(false);
+        if !self.news.shard.has_run.load(Relaxed) {
+            self.news.shard.has_run.store(true, Relaxed);
         }
-        self.context()
+        Ok(())
     }
 
     /// Notes that the driver is not asleep.
@@ -324,7 +350,7 @@ impl Locked<'_> {
     /// Polls the context once, and acts on its event. Returns the channel that that was about.
     #[inline]
     pub(super) fn poll(&mut self) -> io::Result<Option<Channel>> {
-        let Some(event) = self.context()?.poll()? else { return Ok(None) };
+        let Some(event) = self.state.context.poll()? else { return Ok(None) };
         match event {
             Event::Readable(channel) => self.wake(channel, &[Side::Reader]),
             Event::Writable(channel) | Event::Acknowledged(channel) => {
