@@ -164,7 +164,7 @@ async fn each_failure_is_named_and_fails_one_call(transport: Transport) {
         ("panic later", vec![], (Panicked, true)),
         ("absent", vec![], (UnknownMethod, false)),
         ("double", vec![200], (Encoding, false)),
-        ("count", vec![0, 0], (Encoding, true)),
+        ("count", vec![20, 4, 0, 4, 0, 0], (Encoding, true)),
         ("echo", vec![0; 100_001], (TooLong, false)),
         ("sized", b"100001".to_vec(), (TooLong, true)),
         // Its own call was not sent, but the handler did run.

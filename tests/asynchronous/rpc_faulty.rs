@@ -19,6 +19,8 @@ const FAILURE: u8 = 7;
 const CREDIT: u8 = 9;
 const ASK: u8 = 11;
 const TIMES: u8 = 12;
+const OFFER: u8 = 13;
+const ACCEPT: u8 = 14;
 
 fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
@@ -31,6 +33,10 @@ fn hello(version: u8) -> Vec<u8> {
 
 fn call(id: u16, name: &[u8], body: &[u8]) -> Vec<u8> {
     frame(id, CALL, false, &[&[0xff; 8][..], &[name.len() as u8], name, body].concat())
+}
+
+fn offer(id: u16, len: u32) -> Vec<u8> {
+    frame(id, OFFER, false, &[&len.to_le_bytes()[..], &[0]].concat())
 }
 
 /// Its address, and how often it has echoed.
@@ -65,8 +71,10 @@ fn wire_format_is_as_documented() {
         let mut stream = Stream::connect(address).await.unwrap();
         let failure = [&[2, 1, 0, 0, 0, 0][..], b"the server has no method \"x\""].concat();
         for (sent, expected) in [
-            (hello(1), hello(1)),
+            (hello(2), hello(2)),
             (call(3, b"echo", b"hi"), frame(3, REPLY, false, b"hi")),
+            (offer(1, 15), frame(1, ACCEPT, false, b"")),
+            (call(1, b"echo", b"hi"), frame(1, REPLY, false, b"hi")),
             (call(0, b"x", b""), frame(0, FAILURE, false, &failure)),
         ] {
             let mut said = vec![0; expected.len()];
@@ -90,10 +98,10 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
     on_each_runtime(async || {
         let (_server, address, _) = server().await;
         let honest = Client::connect(&address).await.unwrap();
-        assert_eq!(say(&address, b"GET / HTTP/1.1\r\n\r\n", false).await, hello(1));
-        assert_eq!(say(&address, &hello(2), false).await, hello(1));
+        assert_eq!(say(&address, b"GET / HTTP/1.1\r\n\r\n", false).await, hello(2));
+        assert_eq!(say(&address, &hello(1), false).await, hello(2));
         for lie in [
-            hello(1),
+            hello(2),
             frame(0, 99, false, b""),
             frame(0, REPLY, false, b""),
             frame(0, CALL, false, b"short"),
@@ -105,29 +113,69 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             frame(0, ASK, false, b"x"),
             frame(4, ASK, false, &[0; 8]),
             frame(0, TIMES, false, &[0; 40]),
+            frame(0, OFFER, false, b"x"),
+            offer(0, 70_000),
+            offer(4, 10),
             call(0, b"\xff", b""),
             call(4, b"echo", b""),
             call(1, b"never", b"").repeat(2),
         ] {
-            assert_eq!(say(&address, &[hello(1), lie].concat(), false).await, hello(1));
+            assert_eq!(say(&address, &[hello(2), lie].concat(), false).await, hello(2));
         }
         for seed in 0..100 {
             let random = |part| {
                 frame(
                     fastrand::u16(..5),
-                    fastrand::u8(2..13),
+                    fastrand::u8(2..15),
                     part % 5 == 0,
                     &bytes(seed, part % 20),
                 )
             };
             let frames = (0..10).flat_map(|_| random(fastrand::usize(..)));
             assert!(
-                say(&address, &Vec::from_iter(hello(1).into_iter().chain(frames)), true)
+                say(&address, &Vec::from_iter(hello(2).into_iter().chain(frames)), true)
                     .await
-                    .starts_with(&hello(1))
+                    .starts_with(&hello(2))
             );
         }
         assert_eq!(honest.call_raw("echo", "still here").await.unwrap(), "still here");
+    });
+}
+
+#[test]
+fn server_drops_a_client_that_sends_more_than_it_may() {
+    on_each_runtime(async || {
+        let listener = Listener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let router = Router::new().raw("never", |_| std::future::pending());
+        let _server = Server::new(router).spawn(listener);
+        for lie in [
+            (0..9).flat_map(|id| call(id, b"never", &[0; 30_000])).collect(),
+            (0..9).flat_map(|id| frame(id, CALL, true, &[0; 30_000])).collect(),
+            [offer(0, 100), frame(0, CALL, true, &[0; 101])].concat(),
+            offer(0, 100).repeat(2),
+        ] {
+            let said = say(&address, &[hello(2), lie].concat(), false).await;
+            assert!(said.len() <= hello(2).len() + frame(0, ACCEPT, false, b"").len());
+        }
+    });
+}
+
+#[test]
+fn control_characters_in_a_servers_failure_are_escaped() {
+    on_each_runtime(async || {
+        let listener = Listener::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::lazy(listener.local_addr().unwrap(), Builder::new());
+        let server = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(&hello(2)).await.unwrap();
+            stream.read_exact(&mut vec![0; hello(2).len() + 1]).await.unwrap();
+            let failure = frame(0, FAILURE, false, b"\0\0\0\0\0\0a\x1b[2J\n\xc2\x9b");
+            stream.write_all(&failure).await.unwrap();
+            stream
+        };
+        let (_stream, reply) = tokio::join!(server, client.call_raw("any", ""));
+        assert_eq!(reply.unwrap_err().to_string(), r"a\u{1b}[2J\n\u{9b}");
     });
 }
 
@@ -136,7 +184,7 @@ fn server_stops_answering_a_client_that_does_not_read() {
     on_each_runtime(async || {
         let (_server, address, echoes) = server().await;
         let mut stream = Stream::connect(address).await.unwrap();
-        stream.write_all(&hello(1)).await.unwrap();
+        stream.write_all(&hello(2)).await.unwrap();
         let request = call(0, b"echo", &[0; 30_000]);
         // Each is sent when the last has been answered, so that only the lack of reading is wrong.
         for sent in 1..200 {
@@ -159,18 +207,22 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
             [frame(0, BEGIN, false, b""), frame(0, ITEM, false, &[0; 30_000]).repeat(20)].concat();
         for (greeting, lie, expected) in [
             (b"220 mail.example ready\r\n".to_vec(), vec![], "does not speak Slipring's RPC"),
-            (hello(2), vec![], "upgrade the older end"),
-            (hello(1), frame(1, REPLY, false, b""), "it answered no call"),
-            (hello(1), frame(1, REPLY, true, b""), "it answered no call"),
-            (hello(1), frame(0, ITEM, false, b""), "out of turn"),
-            (hello(1), frame(0, FAILURE, false, b"x"), "a failure is malformed"),
-            (hello(1), frame(0, TIMES, false, &[0; 41]), "its times are malformed"),
-            (hello(1), flood, "out of turn"),
+            (hello(1), vec![], "upgrade the older end"),
+            (hello(2), frame(1, REPLY, false, b""), "it answered no call"),
+            (hello(2), frame(1, REPLY, true, b""), "it answered no call"),
+            (hello(2), frame(0, ITEM, false, b""), "out of turn"),
+            (hello(2), frame(0, FAILURE, false, b"x"), "a failure is malformed"),
+            (hello(2), frame(0, TIMES, false, &[0; 41]), "its times are malformed"),
+            (hello(2), offer(0, 10), "it offered a short reply"),
+            (hello(2), offer(0, u32::MAX), "over the limit"),
+            (hello(2), offer(0, 1 << 20).repeat(2), "two messages of one call"),
+            (hello(2), frame(0, REPLY, true, &[0; 30_000]).repeat(9), "over the limit"),
+            (hello(2), flood, "out of turn"),
         ] {
             let server = async {
                 let (mut stream, _) = listener.accept().await.unwrap();
                 stream.write_all(&greeting).await.unwrap();
-                if stream.read_exact(&mut vec![0; hello(1).len() + 1]).await.is_ok() {
+                if stream.read_exact(&mut vec![0; hello(2).len() + 1]).await.is_ok() {
                     let _ = stream.write_all(&lie).await;
                     let _ = stream.read_to_end(&mut Vec::new()).await;
                 }
@@ -185,7 +237,7 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
                 error.kind() == ErrorKind::Unavailable && error.to_string().contains(expected),
                 "{error}"
             );
-            assert_eq!(error.may_have_run(), greeting == hello(1));
+            assert_eq!(error.may_have_run(), greeting == hello(2));
         }
     });
 }

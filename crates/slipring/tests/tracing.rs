@@ -22,7 +22,6 @@ const DELAY: Duration = Duration::from_secs(2);
 const DELAY_NS: i128 = DELAY.as_nanos() as i128;
 /// Just over the slow threshold.
 const SLOW: Duration = Duration::from_millis(110);
-const ODD_NAME: &str = "block\n\x1b[2J";
 
 fn router() -> Router {
     let done = || Ok(Response::One("done".into()));
@@ -37,7 +36,6 @@ fn router() -> Router {
             done()
         })
         .raw("block", block)
-        .raw(ODD_NAME, block)
         .raw("never", |_| std::future::pending())
         .raw("fail", async |_| Err(Error::new(1, "no")))
         .raw("panic", async |_| panic!("as staged"))
@@ -187,7 +185,7 @@ fn warnings_are_limited_and_count_those_left_out() {
         let _server = Server::new(router()).spawn(listener);
         // After one slow handler, a connection keeps the next off its task.
         let block = async || {
-            Client::connect(address).await.unwrap().call_raw(ODD_NAME, "").await.unwrap();
+            Client::connect(address).await.unwrap().call_raw("block", "").await.unwrap();
         };
         let start = Instant::now();
         for _ in 0..5 {
@@ -201,8 +199,17 @@ fn warnings_are_limited_and_count_those_left_out() {
             assert!((2..=allowed + 1).contains(&warnings.len()), "{warnings:?}");
             let counted = warnings.iter().map(|warning| 1 + warning.numbers["suppressed"]);
             assert_eq!(counted.sum::<i128>(), 6, "{warnings:?}");
-            assert_eq!(warnings[0].texts["method"], r"block\n\u{1b}[2J");
+            assert_eq!(warnings[0].texts["method"], "block");
         }
+    });
+}
+
+#[test]
+fn control_characters_in_a_name_are_escaped() {
+    sampling(1, async || {
+        let (_server, client) = pair(1).await;
+        client.call_raw("odd\n\x1b[2J", "").await.unwrap_err();
+        assert_eq!(sampled(r"odd\n\u{1b}[2J").await.texts["outcome"], "failed");
     });
 }
 
@@ -279,7 +286,7 @@ fn absurd_times_do_not_fail_the_call() {
         let (listener, address) = listen().await;
         let server = async {
             let (mut stream, _) = listener.accept().await.unwrap();
-            let hello = frame(1, b"SRPC\x01\0\x01\0\x01\0\0\0\x01\0");
+            let hello = frame(1, b"SRPC\x02\0\x02\0\x01\0\0\0\x01\0");
             stream.write_all(&hello).await.unwrap();
             let mut said = vec![0; hello.len() + 16];
             stream.read_exact(&mut said).await.unwrap();

@@ -1,6 +1,7 @@
 use std::fmt::Display;
 use std::io;
 
+use super::text::printable;
 use crate::remote::{Failed, NotLent};
 
 /// The result of a call.
@@ -26,7 +27,7 @@ pub enum ErrorKind {
     Unavailable,
 }
 
-/// Why a call failed.
+/// Why a call failed. Its text has an escape, such as `\n`, in place of each control character.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(pub(super) Box<Details>);
@@ -51,7 +52,7 @@ impl Error {
 
     /// One for a call that may have run.
     pub(super) fn after(kind: ErrorKind, message: impl Display) -> Self {
-        let message = message.to_string();
+        let message = printable(&message.to_string());
         Self(Box::new(Details { kind, code: None, message, may_have_run: true, passed_on: false }))
     }
 
@@ -60,6 +61,12 @@ impl Error {
         let mut error = Self::after(kind, message);
         error.0.may_have_run = false;
         error
+    }
+
+    /// The same, with the name of the method that it is about.
+    pub(super) fn in_method(mut self, method: &str) -> Self {
+        self.0.message = format!("method {method:?}: {}", self.0.message);
+        self
     }
 
     /// Marks it as it leaves a client or a handler.

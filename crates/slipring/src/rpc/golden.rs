@@ -1,4 +1,4 @@
-//! The bytes of version 1, written out from `docs/wire-format.md`. No release may change them.
+//! The bytes of version 2, written out from `docs/wire-format.md`. No release may change them.
 
 use std::time::Duration;
 
@@ -6,13 +6,16 @@ use bytes::Bytes;
 use hex_literal::hex;
 use proptest::prelude::*;
 
-use super::wire::{self, Header, Hello, Kind, Times};
+use super::wire::{self, Header, Hello, Kind, Offer, Times};
 use super::{Error, ErrorKind};
 
 #[test]
 fn header_of_each_kind() {
     use Kind::*;
-    let kinds = [Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times];
+    let kinds = [
+        Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times, Offer,
+        Accept,
+    ];
     for (kind, number) in kinds.into_iter().zip(1..) {
         let bytes = [0x02, 0x01, 0, 0, 0x04, 0x03, number, 1];
         assert_eq!(Header { len: 0x0102, id: 0x0304, kind, more: true }.encode(), bytes);
@@ -23,7 +26,7 @@ fn header_of_each_kind() {
 
 #[test]
 fn hello() {
-    let bytes = hex!("0e000000 0000 01 00 53525043 0100 0100 0001 00000004");
+    let bytes = hex!("0e000000 0000 01 00 53525043 0200 0200 0001 00000004");
     assert_eq!(Hello { max_calls: 256, max_message_bytes: 64 << 20 }.frame(), bytes);
     let hello = Hello::decode(&[&bytes[8..], b"from a later version"].concat()).unwrap();
     assert_eq!((hello.max_calls, hello.max_message_bytes), (256, 64 << 20));
@@ -69,15 +72,28 @@ fn failure_of_each_kind() {
 }
 
 #[test]
+fn offer() {
+    let (offer, bytes) = (Offer { len: 0x0403_0201, is_blocking: true }, hex!("01020304 01"));
+    assert_eq!((offer.encode(), Offer::decode(&bytes)), (bytes, Some(offer)));
+}
+
+#[test]
 fn typed_value() {
-    let bytes = hex!("ac02 03 6b6579 01 01");
-    assert_eq!(postcard::to_allocvec(&(300_u32, "key", Some(true))).unwrap(), bytes);
+    #[derive(serde::Serialize)]
+    struct Point {
+        x: Result<(), ()>,
+    }
+    let value = (300_u32, "key", Some(true), vec![7_u8, 8], Point { x: Ok(()) });
+    let bytes = hex!(
+        "14 06 2c010000 10 03000000 6b6579 13 03 11 02000000 0708 16 17 01 78 18 02 4f6b 01 00 00"
+    );
+    assert_eq!(super::codec::encode(&value).unwrap()[..], bytes);
 }
 
 proptest! {
     #[test]
     fn fuzz_bodies_are_refused_or_read_whole(
-        bytes in prop::collection::vec(prop_oneof![0..14_u8, any::<u8>()], 0..48),
+        bytes in prop::collection::vec(prop_oneof![0..16_u8, any::<u8>()], 0..48),
     ) {
         if let Some((&prefix, header)) = bytes.first_chunk().and_then(|b| Some(b).zip(Header::decode(*b))) {
             prop_assert_eq!(header.encode(), prefix);

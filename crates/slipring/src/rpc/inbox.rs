@@ -1,14 +1,20 @@
 //! Bytes from the peer, cut into messages.
+//!
+//! Whatever comes has memory set aside for it, so a lack of memory never stops us from reading.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::wire::{self, HEADER_BYTES, Header, Hello, Kind};
+use super::memory::{Account, Lease};
+use super::offers::Offers;
+use super::outbox::Outbox;
+use super::wire::{self, HEADER_BYTES, Header, Hello, Kind, Offer};
 use crate::OwnedReadHalf;
 
 /// The least room for one read.
@@ -19,6 +25,17 @@ pub(super) struct Message {
     pub(super) id: u16,
     pub(super) kind: Kind,
     pub(super) body: Bytes,
+    pub(super) lease: Option<Box<Lease>>,
+}
+
+/// A message that has been accepted, or of which some frames have come.
+#[derive(Debug, Default)]
+struct Partial {
+    /// Known from its first frame.
+    kind: Option<Kind>,
+    body: BytesMut,
+    offered_len: Option<usize>,
+    lease: Option<Box<Lease>>,
 }
 
 #[derive(Debug)]
@@ -27,20 +44,27 @@ pub(super) struct Inbox {
     bytes: BytesMut,
     /// What the frame at the front still lacks, if that is known.
     missing: usize,
-    /// Messages of which only some frames have come.
-    partial: BTreeMap<u16, (Kind, BytesMut)>,
+    partial: BTreeMap<u16, Partial>,
+    offers: Offers,
+    account: Arc<Account>,
     max_message_bytes: usize,
     /// No call has this number or a higher one.
     pub(super) max_calls: u16,
 }
 
 impl Inbox {
-    pub(super) fn new(reader: OwnedReadHalf, max_message_bytes: usize) -> Self {
+    pub(super) fn new(
+        reader: OwnedReadHalf,
+        account: Arc<Account>,
+        max_message_bytes: usize,
+    ) -> Self {
         Self {
             reader,
             bytes: BytesMut::new(),
             missing: 0,
             partial: BTreeMap::new(),
+            offers: Offers::default(),
+            account,
             max_message_bytes,
             max_calls: 0,
         }
@@ -75,14 +99,45 @@ impl Inbox {
         self.reader.luck.skip_next();
     }
 
-    /// Drops the part of a message that has come. Returns whether there was one.
+    /// Drops a message that has been offered, or has come in part. Returns whether there was one.
     pub(super) fn forget(&mut self, id: u16) -> bool {
-        self.partial.remove(&id).is_some()
+        self.offers.remove(id).is_some() | self.partial.remove(&id).is_some()
     }
 
-    /// The calls that have part of a message here.
+    /// The calls that have an offer or part of a message here.
     pub(super) fn begun(&self) -> impl Iterator<Item = u16> {
-        self.partial.keys().copied()
+        self.partial.keys().copied().chain(self.offers.ids())
+    }
+
+    /// Keeps an offer until it can be accepted.
+    pub(super) fn note_offer(&mut self, id: u16, body: &[u8]) -> io::Result<Offer> {
+        let offer = Offer::decode(body).ok_or_else(|| wire::broken("an offer is malformed"))?;
+        if offer.len > self.max_message_bytes + wire::CALL_PREFIX_BYTES {
+            return Err(wire::broken("a message is over the limit"));
+        } else if self.begun().any(|begun| begun == id) {
+            return Err(wire::broken("it offered two messages of one call"));
+        }
+        self.offers.push(id, offer);
+        Ok(offer)
+    }
+
+    #[inline]
+    pub(super) fn has_offers(&self) -> bool {
+        !self.offers.is_empty()
+    }
+
+    /// Accepts the offers that there is memory for. The task is woken when there is some for one that is `needed`.
+    pub(super) fn accept_offers(
+        &mut self,
+        cx: &mut Context<'_>,
+        outbox: &mut Outbox,
+        needed: impl Fn(u16, Offer) -> bool,
+    ) {
+        while let Some((id, offer, lease)) = self.offers.poll_take(cx, &self.account, &needed) {
+            let (body, offered_len) = (BytesMut::with_capacity(offer.len), Some(offer.len));
+            self.partial.insert(id, Partial { kind: None, body, offered_len, lease: Some(lease) });
+            outbox.push(id, Kind::Accept, &[], &Bytes::new());
+        }
     }
 
     /// The next whole message among the bytes that have been read.
@@ -100,24 +155,41 @@ impl Inbox {
             if id >= self.max_calls && (has_body || id > 0) || more && !has_body {
                 return Err(wire::broken("a frame is not for any call"));
             } else if !(more || has_body && self.partial.contains_key(&id)) {
-                return Ok(Some(Message { id, kind, body: self.bytes.split_to(len).freeze() }));
-            } else if let Some(body) = self.gather(id, kind, len, more)? {
-                return Ok(Some(Message { id, kind, body }));
+                let mut lease = None;
+                if kind == Kind::Call && wire::window_cost(len) > 0 {
+                    self.account.add_from_window(&mut lease, len)?;
+                }
+                let body = self.bytes.split_to(len).freeze();
+                return Ok(Some(Message { id, kind, body, lease }));
+            }
+            self.gather(id, kind, len)?;
+            if !more && let Some(Partial { body, lease, .. }) = self.partial.remove(&id) {
+                return Ok(Some(Message { id, kind, body: body.freeze(), lease }));
             }
         }
         Ok(None)
     }
 
     /// Adds the next `len` bytes to a long message.
-    fn gather(&mut self, id: u16, kind: Kind, len: usize, more: bool) -> io::Result<Option<Bytes>> {
-        let (first_kind, body) = self.partial.entry(id).or_insert((kind, BytesMut::new()));
-        if *first_kind != kind
-            || body.len() + len > self.max_message_bytes + wire::CALL_PREFIX_BYTES
+    fn gather(&mut self, id: u16, kind: Kind, len: usize) -> io::Result<()> {
+        let partial = match self.partial.entry(id) {
+            Entry::Occupied(partial) => partial.into_mut(),
+            Entry::Vacant(_) if self.offers.ids().any(|offered| offered == id) => {
+                return Err(wire::broken("it sent a message that was not accepted"));
+            }
+            Entry::Vacant(place) => place.insert(Partial::default()),
+        };
+        let unoffered_limit =
+            wire::UNOFFERED_BYTES.min(self.max_message_bytes + wire::CALL_PREFIX_BYTES);
+        if *partial.kind.get_or_insert(kind) != kind
+            || partial.body.len() + len > partial.offered_len.unwrap_or(unoffered_limit)
         {
             return Err(wire::broken("a message is over the limit, or changes its kind"));
+        } else if kind == Kind::Call && partial.offered_len.is_none() {
+            self.account.add_from_window(&mut partial.lease, len)?;
         }
-        body.extend_from_slice(&self.bytes[..len]);
+        partial.body.extend_from_slice(&self.bytes[..len]);
         self.bytes.advance(len);
-        Ok(if more { None } else { self.partial.remove(&id).map(|(_, body)| body.freeze()) })
+        Ok(())
     }
 }

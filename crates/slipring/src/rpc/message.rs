@@ -67,7 +67,7 @@ impl Request {
         self
     }
 
-    /// The method's name.
+    /// The method's name. A server refuses one with control characters before its service sees it.
     pub fn method(&self) -> &str {
         std::str::from_utf8(&self.method).unwrap_or_default()
     }

@@ -3,10 +3,6 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use bytes::Bytes;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 macro_rules! method_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -52,21 +48,4 @@ method_type! {
 method_type! {
     /// A method that takes a `Q` and gives any number of `R`.
     Streaming
-}
-
-/// The error is a sentence for people.
-pub(super) fn encode<T: Serialize>(value: &T) -> Result<Bytes, String> {
-    let encoded = postcard::to_extend(value, Vec::with_capacity(128));
-    encoded
-        .map(Bytes::from)
-        .map_err(|error| format!("cannot encode a {}: {error}", std::any::type_name::<T>()))
-}
-
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let why = match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => return Ok(value),
-        Ok((_, rest)) => format!("{} bytes are left over", rest.len()),
-        Err(error) => error.to_string(),
-    };
-    Err(format!("the peer did not send a {}: {why}", std::any::type_name::<T>()))
 }

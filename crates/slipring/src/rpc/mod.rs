@@ -32,23 +32,55 @@
 //! - **Dropping a call** or its stream of replies drops the handler's future, as does its deadline.
 //! - **Nothing is retried.** [`Error::may_have_run`] says whether a retry is safe.
 //! - **A long message** travels in pieces, and short ones pass between them.
-//! - **Types** are encoded by [postcard], which has no field names. To change a type, add a method. Decoding
-//!   recurses as deep as the value is, so do not take a recursive type from a peer that you do not trust.
 //! - **A few calls are sampled,** and their time split into queueing, network and handling. The events go to
 //!   `tracing`, with the target `slipring::trace`.
 //! - **tower:** [`Client`] and [`Router`] are services from [`Request`] to [`Response`], and [`Server`] runs any
 //!   such service.
+//!
+//! # Types
+//!
+//! The receiver gets the value that was sent, or an error of kind [`Encoding`](ErrorKind::Encoding) that names the
+//! method. So the two ends' types may differ, as they do during a rolling upgrade:
+//!
+//! | The ends differ in | Result |
+//! |---|---|
+//! | the order of fields or variants, or the name of a type | It works. |
+//! | the type of an integer, or of a float | It works if the value fits exactly. |
+//! | a field that only the receiver has | It works if that is an `Option`, or has `#[serde(default)]`. |
+//! | a field that only the sender has | It works while that is `None`, and no other field is missing. |
+//! | a variant that only the sender has | It works until that variant is sent. |
+//! | a newtype around a value, or the kind of a sequence or a map | It works if the receiver's type takes the contents. |
+//! | anything else, such as a field's name or a tuple's length | The call fails. |
+//!
+//! A tuple's items have no names, so they go by position. A value may nest 256 levels deep, where each struct, tuple,
+//! sequence, map, variant and `Some` is a level. Its collections may take 64 MiB, and eight times its encoded length
+//! more. Types that need `deserialize_any`, as with serde's `flatten`, `untagged` and `tag`, are refused, because
+//! serde converts their contents where no check can see it.
+//!
+//! # Memory
+//!
+//! Requests and replies share half of the [memory budget](crate::Builder::memory_budget), and one connection gets about
+//! half of that. A request counts until its call ends. A long message waits at its sender until there is room, while
+//! short calls, cancels and credits pass it. Two messages at a time may exceed the share, so one of any size gets through.
+//!
+//! When a connection's unsent replies exceed its part, its handlers are not polled until the client has read them.
+//! They keep any lock that they hold meanwhile. But they do go on when another call waits for the service to be
+//! ready, so they keep nobody from a place in tower's `ConcurrencyLimit`.
 
 mod client;
+mod codec;
 mod error;
 #[cfg(test)]
 mod golden;
 mod inbox;
+mod memory;
 mod message;
 mod method;
+mod offers;
 mod outbox;
 mod router;
 mod server;
+mod text;
 mod trace;
 mod wire;
 

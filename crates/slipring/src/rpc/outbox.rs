@@ -1,6 +1,7 @@
 //! Messages on their way to the peer.
 //!
 //! Short ones are framed at once. Long ones take turns, a frame at a time, and never wait for all the short ones.
+//! One that the peer has to find memory for is offered first, and holds up nothing while it waits.
 //! The connection's task sends them. But whoever adds one sends it when it is alone or completes a batch.
 
 use std::collections::VecDeque;
@@ -11,22 +12,26 @@ use std::task::{Context, Poll, Waker};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::AsyncWrite;
 
+use super::memory::Lease;
 use super::trace::clock;
-use super::wire::{FRAME_BYTES, Header, Kind};
+use super::wire::{FRAME_BYTES, Header, Kind, Offer};
 use crate::OwnedWriteHalf;
 
 /// Frames that leave together. Fewer cost more each, and more leave the peer idle while we fill them.
 const BATCH_FRAMES: usize = 32;
 /// Beyond this, those who can wait add nothing.
-const FULL_BYTES: usize = 1 << 20;
+const FULL_BYTES: usize = 256 << 10;
 const STAMP_BYTES: usize = size_of::<u64>();
 
-/// The rest of a long message.
+/// What has yet to be framed of a message.
 #[derive(Debug)]
-struct Parcel {
-    id: u16,
-    kind: Kind,
-    rest: Bytes,
+pub(super) struct Parcel {
+    pub(super) id: u16,
+    pub(super) kind: Kind,
+    /// It comes first, and is shorter than a frame.
+    pub(super) prefix: Vec<u8>,
+    pub(super) rest: Bytes,
+    pub(super) lease: Option<Box<Lease>>,
 }
 
 #[derive(Debug)]
@@ -39,6 +44,8 @@ pub(super) struct Outbox {
     parcels: VecDeque<Parcel>,
     /// Bytes written since one of them last had a turn.
     since_turn: usize,
+    /// Messages that the peer has not yet accepted.
+    offered: VecDeque<Parcel>,
     /// Where in `framed` the time of leaving belongs.
     stamps: Vec<usize>,
     /// Of the connection's task.
@@ -55,6 +62,7 @@ impl Outbox {
             frames: 0,
             parcels: VecDeque::new(),
             since_turn: 0,
+            offered: VecDeque::new(),
             stamps: Vec::new(),
             waker: Waker::noop().clone(),
             attended: true,
@@ -68,17 +76,50 @@ impl Outbox {
     /// Whether a long message of this call has yet to be framed.
     #[inline]
     pub(super) fn holds(&self, id: u16) -> bool {
-        self.parcels.iter().any(|parcel| parcel.id == id)
+        self.parcels.iter().chain(&self.offered).any(|parcel| parcel.id == id)
     }
 
     /// Drops the rest of this call's long message.
     pub(super) fn abandon(&mut self, id: u16) {
-        self.parcels.retain(|parcel| parcel.id != id);
+        if self.holds(id) {
+            self.parcels.retain(|parcel| parcel.id != id);
+            self.offered.retain(|parcel| parcel.id != id);
+            // Others may have been waiting for it to leave.
+            self.call_task();
+        }
     }
 
     /// Adds a message: a short `prefix`, and then `body`. It must be followed by [`send`](Self::send).
     #[inline]
     pub(super) fn push(&mut self, id: u16, kind: Kind, prefix: &[&[u8]], body: &Bytes) {
+        if let Some(rest) = self.frame(id, kind, prefix, body) {
+            self.queue(Parcel { id, kind, prefix: Vec::new(), rest, lease: None });
+        }
+    }
+
+    /// Adds a message that is framed in its turn. It must be followed by [`send`](Self::send).
+    pub(super) fn queue(&mut self, parcel: Parcel) {
+        self.parcels.push_back(parcel);
+    }
+
+    /// Offers a message, and keeps it until it is accepted. It must be followed by [`send`](Self::send).
+    pub(super) fn offer(&mut self, parcel: Parcel) {
+        let len = parcel.prefix.len() + parcel.rest.len();
+        let is_blocking = parcel.lease.as_ref().is_some_and(|lease| lease.is_overdraft());
+        self.push(parcel.id, Kind::Offer, &[&Offer { len, is_blocking }.encode()], &Bytes::new());
+        self.offered.push_back(parcel);
+    }
+
+    /// For the connection's task: the peer has room for this call's message, which may have been abandoned since.
+    pub(super) fn note_accepted(&mut self, id: u16) {
+        if let Some(index) = self.offered.iter().position(|parcel| parcel.id == id) {
+            self.parcels.extend(self.offered.remove(index));
+        }
+    }
+
+    /// Adds one frame, and returns what is left of `body`.
+    #[inline]
+    fn frame(&mut self, id: u16, kind: Kind, prefix: &[&[u8]], body: &Bytes) -> Option<Bytes> {
         let prefix_len: usize = prefix.iter().map(|part| part.len()).sum();
         let taken = body.len().min(FRAME_BYTES - prefix_len);
         let more = taken < body.len();
@@ -86,9 +127,7 @@ impl Outbox {
         prefix.iter().for_each(|part| self.framed.extend_from_slice(part));
         self.framed.extend_from_slice(&body[..taken]);
         self.frames += 1;
-        if more {
-            self.parcels.push_back(Parcel { id, kind, rest: body.slice(taken..) });
-        }
+        more.then(|| body.slice(taken..))
     }
 
     /// Adds a frame of `prefix` and a timestamp, which is taken just before the frame leaves.
@@ -136,10 +175,12 @@ impl Outbox {
     pub(super) fn flush(&mut self) -> io::Result<bool> {
         self.attended = false;
         if (self.framed.len() < FRAME_BYTES || self.since_turn >= 2 * FRAME_BYTES)
-            && let Some(Parcel { id, kind, rest }) = self.parcels.pop_front()
+            && let Some(Parcel { id, kind, prefix, rest, lease }) = self.parcels.pop_front()
         {
             self.since_turn = 0;
-            self.push(id, kind, &[], &rest);
+            if let Some(rest) = self.frame(id, kind, &[&prefix], &rest) {
+                self.queue(Parcel { id, kind, prefix: Vec::new(), rest, lease });
+            }
         }
         self.write()?;
         Ok(self.framed.is_empty() && !self.parcels.is_empty())
@@ -168,7 +209,7 @@ impl Outbox {
 
     /// Ends our direction, and drops what has not left.
     pub(super) fn close(&mut self) {
-        (self.writer, self.framed, self.parcels, self.stamps) = Default::default();
+        (self.writer, self.framed, self.parcels, self.offered, self.stamps) = Default::default();
         self.waker = Waker::noop().clone();
     }
 }

@@ -10,7 +10,7 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::method::{decode, encode};
+use super::codec::{decode, encode};
 use super::{Call, Error, ErrorKind, Method, Request, Response, Result, Streaming};
 
 type Answer = BoxFuture<'static, Result<Response>>;
@@ -24,8 +24,9 @@ type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
 #[must_use]
 pub struct Router(Arc<BTreeMap<&'static [u8], Handler>>);
 
-fn encode_reply<R: Serialize>(reply: Result<R>) -> Result<bytes::Bytes> {
-    encode(&reply.map_err(Error::given)?).map_err(|why| Error::after(ErrorKind::Encoding, why))
+fn encode_reply<R: Serialize>(method: &str, reply: Result<R>) -> Result<bytes::Bytes> {
+    encode(&reply.map_err(Error::given)?)
+        .map_err(|why| Error::after(ErrorKind::Encoding, why).in_method(method))
 }
 
 impl Router {
@@ -51,7 +52,7 @@ impl Router {
     ) -> Self {
         self.add(name, move |request| match decode(&request.body) {
             Ok(value) => handler(value, request.call),
-            Err(why) => ready(Err(Error::before(ErrorKind::Encoding, why))).boxed(),
+            Err(why) => ready(Err(Error::before(ErrorKind::Encoding, why).in_method(name))).boxed(),
         })
     }
 
@@ -66,9 +67,10 @@ impl Router {
         R: Serialize,
         F: Future<Output = Result<R>> + Send + 'static,
     {
-        self.add_typed(method.name(), move |value, call| {
+        let name = method.name();
+        self.add_typed(name, move |value, call| {
             let reply = handler(value, call);
-            Box::pin(async { encode_reply(reply.await).map(Response::One) })
+            Box::pin(async move { encode_reply(name, reply.await).map(Response::One) })
         })
     }
 
@@ -84,10 +86,12 @@ impl Router {
         F: Future<Output = Result<S>> + Send + 'static,
         S: Stream<Item = Result<R>> + Send + 'static,
     {
-        self.add_typed(method.name(), move |value, call| {
+        let name = method.name();
+        self.add_typed(name, move |value, call| {
             let replies = handler(value, call);
-            Box::pin(async {
-                Ok(Response::Many(replies.await.map_err(Error::given)?.map(encode_reply).boxed()))
+            Box::pin(async move {
+                let replies = replies.await.map_err(Error::given)?;
+                Ok(Response::Many(replies.map(move |reply| encode_reply(name, reply)).boxed()))
             })
         })
     }

@@ -17,8 +17,20 @@ const MAX_TEXT_BYTES: usize = 4 << 10;
 /// A stream's replies may start within this many bytes of what its reader has taken.
 pub(super) const STREAM_WINDOW: i64 = 256 << 10;
 
+/// A longer reply must be offered. So must a request, unless the [`window_cost`] of all calls under way that were not
+/// offered stays within this.
+pub(super) const UNOFFERED_BYTES: usize = 256 << 10;
+/// Messages up to this length are bounded by the number of calls alone.
+pub(super) const SHORT_BYTES: usize = 1 << 10;
+
+/// What a request that was not offered counts against [`UNOFFERED_BYTES`]. `len` includes its prefix.
+#[inline]
+pub(super) fn window_cost(len: usize) -> usize {
+    if len > SHORT_BYTES { len } else { 0 }
+}
+
 const MAGIC: &[u8; 4] = b"SRPC";
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 
 /// What a reply counts against [`STREAM_WINDOW`]. Even an empty one takes memory.
 pub(super) fn cost(reply: &[u8]) -> i64 {
@@ -60,6 +72,8 @@ pub(super) enum Kind {
     GoAway,
     Ask,
     Times,
+    Offer,
+    Accept,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -82,8 +96,10 @@ impl Header {
     #[inline]
     pub(super) fn decode([a, b, c, d, e, f, kind, more]: [u8; HEADER_BYTES]) -> Option<Self> {
         use Kind::*;
-        const KINDS: &[Kind] =
-            &[Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times];
+        const KINDS: &[Kind] = &[
+            Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times,
+            Offer, Accept,
+        ];
         let (len, id) = (u32::from_le_bytes([a, b, c, d]) as usize, u16::from_le_bytes([e, f]));
         let kind = *KINDS.get(usize::from(kind).checked_sub(1)?)?;
         (len <= FRAME_BYTES && more <= 1).then_some(Self { len, id, kind, more: more == 1 })
@@ -145,6 +161,26 @@ pub(super) fn decode_call(mut bytes: Bytes) -> Option<(Option<Duration>, Bytes, 
         bytes.split_to(name_len),
         bytes,
     ))
+}
+
+/// Word of a message that its sender keeps until the receiver accepts it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Offer {
+    pub(super) len: usize,
+    /// The server answers no other call of the connection until this message has left.
+    pub(super) is_blocking: bool,
+}
+
+impl Offer {
+    pub(super) fn encode(self) -> [u8; 5] {
+        let [a, b, c, d] = (self.len as u32).to_le_bytes();
+        [a, b, c, d, self.is_blocking.into()]
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        let &[a, b, c, d, blocking @ (0 | 1)] = bytes else { return None };
+        Some(Self { len: u32::from_le_bytes([a, b, c, d]) as usize, is_blocking: blocking == 1 })
+    }
 }
 
 /// What a server says of a sampled call, in nanoseconds.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::task::Waker;
 
 use bytes::Bytes;
@@ -18,11 +18,15 @@ use super::task::Task;
 use crate::reactor::Pool;
 use crate::remote::WeakPeer;
 use crate::rpc::inbox::Inbox;
-use crate::rpc::outbox::Outbox;
+use crate::rpc::memory::{Account, Lease, Memory, Reserve};
+use crate::rpc::outbox::{Outbox, Parcel};
 use crate::rpc::trace::Sample;
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Error, ErrorKind, Result};
 use crate::{Builder, lock};
+
+/// For the replies to all of the process's clients.
+static RESERVE: LazyLock<Reserve> = LazyLock::new(Reserve::new);
 
 /// A call that has yet to be sent.
 #[derive(Debug)]
@@ -44,6 +48,10 @@ pub(super) struct Entry {
     /// The single reply, the end of the stream, or a failure.
     pub(super) end: Option<Result<Option<Bytes>>>,
     pub(super) abandoned: bool,
+    /// What its request takes of the window.
+    pub(super) window_bytes: usize,
+    /// For a long reply that the caller has yet to take. It uses up a stream's credit, so it is the last of `items`.
+    pub(super) lease: Option<Box<Lease>>,
     /// The connection's task takes it when the answer begins, or the connection ends.
     pub(super) sample: Option<Box<Sample>>,
 }
@@ -54,7 +62,27 @@ pub(super) struct State {
     pub(super) calls: Slab<Entry>,
     /// Calls that the server has not ended.
     pub(super) unanswered: usize,
+    /// What those calls take of the window for requests that are not offered.
+    pub(super) window_bytes: usize,
+    /// Some replies are on offer. A caller that starts to wait may make one of them needed.
+    pub(super) has_offers: bool,
     pub(super) open: bool,
+}
+
+impl State {
+    /// Adds a request to the outbox, or only an offer of it if the window has no room.
+    #[inline]
+    fn push_request(&mut self, id: u16, prefix: [&[u8]; 2], body: &Bytes) {
+        let cost = wire::window_cost(prefix[0].len() + prefix[1].len() + body.len());
+        if self.window_bytes + cost <= wire::UNOFFERED_BYTES {
+            self.window_bytes += cost;
+            self.calls[id.into()].window_bytes = cost;
+            self.outbox.push(id, Kind::Call, &prefix, body);
+        } else {
+            let (prefix, rest) = (prefix.concat(), body.clone());
+            self.outbox.offer(Parcel { id, kind: Kind::Call, prefix, rest, lease: None });
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -76,7 +104,8 @@ impl Connection {
         let (span, peer) = (stream.about().span.clone(), stream.weak_peer());
         let peer_addr = stream.about().peer_addr;
         let (reader, mut writer) = stream.into_split();
-        let mut inbox = Inbox::new(reader, max_message_bytes);
+        let account = Account::new(Memory::new(&pool.settings, RESERVE.clone())?);
+        let mut inbox = Inbox::new(reader, account, max_message_bytes);
         writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
         let silent = || {
             io::Error::new(
@@ -94,6 +123,8 @@ impl Connection {
                 outbox: Outbox::new(writer),
                 calls: Slab::new(),
                 unanswered: 0,
+                window_bytes: 0,
+                has_offers: false,
                 open: true,
             }),
             places: Semaphore::new(hello.max_calls.into()),
@@ -162,7 +193,7 @@ impl Connection {
             state.calls[id.into()].sample = Some(sample);
             state.outbox.push_stamped(id, Kind::Ask, &[]);
         }
-        state.outbox.push(id, Kind::Call, &[&prefix, request.method.as_bytes()], request.body);
+        state.push_request(id, [&prefix, request.method.as_bytes()], request.body);
         let alone = state.calls.len() == 1;
         state.outbox.send(alone);
         // It then polls for the reply.

@@ -20,7 +20,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
-use super::method::{decode, encode};
+use super::codec::{decode, encode};
+use super::text::printable;
 use super::trace::{self, Sample};
 use super::{Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming};
 use crate::Builder;
@@ -38,18 +39,22 @@ pub struct Client {
     deadline: Option<Instant>,
 }
 
-fn encode_request(request: &impl Serialize) -> Result<Bytes> {
-    encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).given())
+fn encode_request(method: &str, request: &impl Serialize) -> Result<Bytes> {
+    encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).in_method(method).given())
 }
 
-fn mismatch(why: impl Display) -> Error {
-    Error::after(ErrorKind::Encoding, why).given()
+fn mismatch(method: &str, why: impl Display) -> Error {
+    Error::after(ErrorKind::Encoding, why).in_method(method).given()
+}
+
+fn decode_reply<R: DeserializeOwned>(method: &str, reply: &[u8]) -> Result<R> {
+    decode(reply).map_err(|why| mismatch(method, why))
 }
 
 impl Response {
     #[inline]
-    fn into_one(self) -> Result<Bytes> {
-        let Self::One(reply) = self else { return Err(mismatch("the method streams its replies")) };
+    fn into_one(self, method: &str) -> Result<Bytes> {
+        let Self::One(reply) = self else { return Err(mismatch(method, "it streams its replies")) };
         Ok(reply)
     }
 }
@@ -105,8 +110,9 @@ impl Client {
         method: Method<Q, R>,
         request: &Q,
     ) -> Result<R> {
-        decode(&self.exchange(method.name(), &encode_request(request)?, None).await?.into_one()?)
-            .map_err(mismatch)
+        let name = method.name();
+        let response = self.exchange(name, &encode_request(name, request)?, None).await?;
+        decode_reply(name, &response.into_one(name)?)
     }
 
     /// Calls a streaming method, and waits until its handler has given the stream.
@@ -118,12 +124,13 @@ impl Client {
         Q: Serialize,
         R: DeserializeOwned + 'static,
     {
-        match self.exchange(method.name(), &encode_request(request)?, None).await? {
-            Response::One(_) => Err(mismatch("the method has a single reply")),
+        let name = method.name();
+        match self.exchange(name, &encode_request(name, request)?, None).await? {
+            Response::One(_) => Err(mismatch(name, "it has a single reply")),
             Response::Many(replies) => {
-                let decode_next = |mut replies: Replies<Bytes>| async {
+                let decode_next = move |mut replies: Replies<Bytes>| async move {
                     let Some(reply) = replies.next().await else { return Ok(None) };
-                    Ok(Some((decode(&reply?).map_err(mismatch)?, replies)))
+                    Ok(Some((decode_reply(name, &reply?)?, replies)))
                 };
                 Ok(futures_util::stream::try_unfold(replies, decode_next).boxed())
             }
@@ -136,7 +143,7 @@ impl Client {
     /// # Cancel safety
     /// Dropping it cancels the handler, which may already have run.
     pub async fn call_raw(&self, method: &str, body: impl Into<Bytes>) -> Result<Bytes> {
-        self.exchange(method, &body.into(), None).await?.into_one()
+        self.exchange(method, &body.into(), None).await?.into_one(method)
     }
 
     /// Sends any request, and waits for its reply or the start of its replies.
@@ -154,7 +161,8 @@ impl Client {
         body: &Bytes,
         deadline: Option<Instant>,
     ) -> Result<Response> {
-        let span = tracing::debug_span!(target: "slipring::rpc", "call", method);
+        let span =
+            tracing::debug_span!(target: "slipring::rpc", "call", method = printable(method));
         let failed = |error: Error| {
             tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed");
             error.given()

@@ -1,5 +1,6 @@
 //! A call that has been sent, as its caller holds it.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -53,6 +54,9 @@ impl Pending {
         let mut state = self.connection.state();
         let entry = &mut state.calls[id.into()];
         if let Some(found) = take(entry) {
+            if entry.items.as_ref().is_some_and(VecDeque::is_empty) {
+                entry.lease = None;
+            }
             return Poll::Ready(Ok(found));
         } else if let Some(end) = entry.end.take() {
             state.calls.remove(id.into());
@@ -62,6 +66,9 @@ impl Pending {
             return Poll::Ready(end);
         }
         let _old_waker = entry.waker.replace(cx.waker().clone());
+        if state.has_offers {
+            state.outbox.call_task();
+        }
         drop(state);
         let Some(deadline) = &mut self.deadline else { return Poll::Pending };
         ready!(deadline.as_mut().poll(cx));

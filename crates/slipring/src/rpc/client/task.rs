@@ -6,8 +6,9 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use super::connection::{Connection, State};
+use super::connection::{Connection, Entry, State};
 use crate::rpc::inbox::{Inbox, Message};
+use crate::rpc::text::printable;
 use crate::rpc::trace::{Estimator, Outcome, Sample};
 use crate::rpc::wire::{self, Kind, Times};
 use crate::rpc::{Error, ErrorKind};
@@ -51,6 +52,7 @@ impl Task {
             let mut state = connection.state();
             state.outbox.attend(cx.waker());
             let taken = self.take_messages(&mut state);
+            self.accept_offers(cx, &mut state);
             let done = !state.open && state.unanswered == 0;
             // Callers often call again, and their calls can then leave together.
             let comes_back = self.woken.len() > 1;
@@ -85,8 +87,23 @@ impl Task {
         }
     }
 
+    /// A reply that nobody waits for stays with the server while memory is short.
+    #[inline]
+    fn accept_offers(&mut self, cx: &mut Context<'_>, state: &mut State) {
+        let State { outbox, calls, has_offers, .. } = state;
+        if self.inbox.has_offers() {
+            // Only the server's answer frees the number of a call that was abandoned.
+            let is_awaited = |entry: &Entry| entry.waker.is_some() || entry.abandoned;
+            self.inbox.accept_offers(cx, outbox, |id, offer| {
+                calls.get(id.into()).is_some_and(is_awaited)
+                    || offer.is_blocking && calls.iter().any(|(_, entry)| is_awaited(entry))
+            });
+        }
+        *has_offers = self.inbox.has_offers();
+    }
+
     fn take_messages(&mut self, state: &mut State) -> io::Result<()> {
-        while let Some(Message { id, kind, body }) = self.inbox.next()? {
+        while let Some(Message { id, kind, body, lease }) = self.inbox.next()? {
             if kind == Kind::GoAway {
                 tracing::debug!(target: "slipring::rpc", "the server is draining");
                 self.connection.stop_taking_calls(state);
@@ -94,7 +111,15 @@ impl Task {
             }
             let entry = state.calls.get_mut(id.into()).filter(|entry| entry.end.is_none());
             let entry = entry.ok_or_else(|| wire::broken("it answered no call"))?;
-            if kind == Kind::Times {
+            if kind == Kind::Accept {
+                state.outbox.note_accepted(id);
+                continue;
+            } else if kind == Kind::Offer {
+                if self.inbox.note_offer(id, &body)?.len <= wire::UNOFFERED_BYTES {
+                    return Err(wire::broken("it offered a short reply"));
+                }
+                continue;
+            } else if kind == Kind::Times {
                 let times =
                     Times::decode(&body).ok_or_else(|| wire::broken("its times are malformed"))?;
                 let sample = entry.sample.as_mut();
@@ -103,6 +128,11 @@ impl Task {
             } else if let Some(mut sample) = entry.sample.take() {
                 sample.note_answer(outcome(kind, entry.abandoned), &mut self.estimator);
                 self.samples.push(*sample);
+            }
+            if let Some(mut lease) = lease {
+                // Its caller may await another reply before it takes this one.
+                lease.leave_reserve();
+                entry.lease = Some(lease);
             }
             self.woken.extend(entry.waker.take());
             entry.end = match (kind, &mut entry.items) {
@@ -125,6 +155,7 @@ impl Task {
                 _ => return Err(wire::broken("it sent a frame out of turn")),
             };
             state.unanswered -= 1;
+            state.window_bytes -= entry.window_bytes;
             if entry.abandoned {
                 state.calls.remove(id.into());
                 self.connection.places.add_permits(1);
@@ -146,7 +177,7 @@ impl Task {
 impl Drop for Task {
     fn drop(&mut self) {
         let cause = self.cause.as_ref().map_or("it was closed here".into(), io::Error::to_string);
-        tracing::debug!(target: "slipring::rpc", cause, "closed");
+        tracing::debug!(target: "slipring::rpc", cause = printable(&cause), "closed");
         let error =
             Error::after(ErrorKind::Unavailable, format_args!("the connection was lost: {cause}"));
         let mut state = self.connection.state();

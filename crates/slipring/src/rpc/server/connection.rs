@@ -17,12 +17,15 @@ use tower_service::Service;
 
 use super::BoxError;
 use super::answer::{State, cancelled};
-use super::dispatch::Dispatcher;
+use super::backlog::Backlog;
+use super::dispatch::{Arrival, Dispatcher};
 use super::timing::Timings;
 use crate::rpc::inbox::{Inbox, Message};
+use crate::rpc::memory::{Account, Lease, Memory};
 use crate::rpc::outbox::Outbox;
+use crate::rpc::text::{is_printable, printable};
 use crate::rpc::wire::{self, Hello, Kind};
-use crate::rpc::{Call, Request, Response};
+use crate::rpc::{Call, Error, ErrorKind, Request, Response};
 use crate::{Stream, lock};
 
 #[derive(Debug, Clone)]
@@ -32,32 +35,38 @@ pub(super) struct Terms {
     /// For the client's greeting.
     pub(super) patience: Duration,
     pub(super) draining: CancellationToken,
+    pub(super) backlog: Backlog,
+    pub(super) memory: Memory,
 }
 
 pub(super) async fn serve<S>(stream: Stream, service: S, terms: Terms)
 where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
-    let Terms { max_calls, max_message_bytes, patience, draining } = terms;
+    let Terms { max_calls, max_message_bytes, patience, draining, backlog, memory } = terms;
+    let account = Account::new(memory);
     let peer_addr = stream.about().peer_addr;
     let call = Call { deadline: None, peer_addr: Some(peer_addr), peer: stream.weak_peer() };
     let (reader, mut writer) = stream.into_split();
     let served = async {
-        let mut inbox = Inbox::new(reader, max_message_bytes);
+        let mut inbox = Inbox::new(reader, account.clone(), max_message_bytes);
         writer.write_all(&Hello { max_calls, max_message_bytes }.frame()).await?;
         let hello = crate::reactor::within(patience, inbox.hello()).await?;
         let hello = hello.ok_or(io::ErrorKind::TimedOut)??;
         inbox.max_calls = max_calls;
         let state = State {
             outbox: Outbox::new(writer),
+            account: account.clone(),
+            backlog,
             handlers: BTreeMap::new(),
             held_up: Vec::new(),
             timings: Timings::default(),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
         };
         let state = Arc::new(Mutex::new(state));
-        let dispatcher = Dispatcher::new(state.clone(), service, peer_addr);
-        let mut connection = Connection { dispatcher, state, inbox, call };
+        let dispatcher = Dispatcher::new(state.clone(), account, service, peer_addr);
+        let mut connection =
+            Connection { dispatcher, state, inbox, call, offered_at: BTreeMap::new() };
         let mut draining = pin!(future::maybe_done(draining.cancelled()));
         poll_fn(|cx| {
             if draining.as_mut().output_mut().is_none() && draining.as_mut().poll(cx).is_ready() {
@@ -67,7 +76,7 @@ where
         })
         .await
     };
-    let error = served.await.err().map(tracing::field::display);
+    let error = served.await.err().map(|error| printable(&error.to_string()));
     tracing::debug!(target: "slipring::rpc", error, "closed");
 }
 
@@ -78,6 +87,8 @@ struct Connection<S: Service<Request>> {
     dispatcher: Dispatcher<S>,
     /// What all its calls have in common.
     call: Call,
+    /// When each request was offered that has yet to come. Its timeout runs from then.
+    offered_at: BTreeMap<u16, Instant>,
 }
 
 impl<S> Connection<S>
@@ -94,7 +105,7 @@ where
             if std::mem::take(&mut self.dispatcher.spawned) {
                 self.inbox.make_way();
             }
-            let (more, is_full) = self.flush()?;
+            let (more, is_full) = self.flush(cx)?;
             // A client that does not read gets no more answers. An honest one reads whatever we do.
             match if is_full { Poll::Pending } else { self.inbox.poll_fill(cx)? } {
                 Poll::Ready(false) => return Poll::Ready(Ok(())),
@@ -106,27 +117,37 @@ where
     }
 
     /// Returns whether to call again at once, and whether the outbox is full.
-    fn flush(&mut self) -> io::Result<(bool, bool)> {
+    fn flush(&mut self, cx: &mut Context<'_>) -> io::Result<(bool, bool)> {
         let mut state = lock(&self.state);
-        let State { outbox, handlers, held_up, .. } = &mut *state;
+        let State { outbox, account, handlers, held_up, .. } = &mut *state;
+        if self.inbox.has_offers() {
+            self.inbox.accept_offers(cx, outbox, |_, _| true);
+        }
         let (more, is_full) = (outbox.flush()?, outbox.is_full());
-        let freed = held_up.extract_if(.., |id| !is_full && !outbox.holds(*id));
+        let has_room = !is_full && !account.is_overdrawn();
+        let freed = held_up.extract_if(.., |id| has_room && !outbox.holds(*id));
         let woken = Vec::from_iter(freed.filter_map(|id| handlers.get_mut(&id)?.waker.take()));
         drop(state);
         woken.into_iter().for_each(Waker::wake);
-        Ok((more, is_full))
+        let may_resume = self.dispatcher.note_room(has_room);
+        Ok((more || may_resume, is_full))
     }
 
     #[inline]
     fn take(&mut self, message: Message, cx: &mut Context<'_>) -> io::Result<()> {
-        let Message { id, kind, body } = message;
+        let Message { id, kind, body, lease } = message;
         match kind {
             Kind::Call if self.dispatcher.waiting() < usize::from(self.inbox.max_calls) => {
-                let (timeout, method, body) =
-                    wire::decode_call(body).ok_or_else(|| wire::broken("a call is malformed"))?;
-                let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-                let call = Call { deadline, ..self.call.clone() };
-                self.dispatcher.offer(id, Request { method, body, call }, cx)
+                self.take_call(id, body, lease, cx)
+            }
+            Kind::Offer => {
+                self.inbox.note_offer(id, &body)?;
+                self.offered_at.insert(id, Instant::now());
+                Ok(())
+            }
+            Kind::Accept => {
+                lock(&self.state).outbox.note_accepted(id);
+                Ok(())
             }
             Kind::Ask => {
                 let sent = body[..].try_into().map_err(|_| wire::broken("an ask is malformed"))?;
@@ -149,8 +170,33 @@ where
         }
     }
 
+    #[inline]
+    fn take_call(
+        &mut self,
+        id: u16,
+        body: Bytes,
+        lease: Option<Box<Lease>>,
+        cx: &mut Context<'_>,
+    ) -> io::Result<()> {
+        let (timeout, method, body) =
+            wire::decode_call(body).ok_or_else(|| wire::broken("a call is malformed"))?;
+        let offered_at = if lease.is_some() { self.offered_at.remove(&id) } else { None };
+        let deadline = timeout
+            .and_then(|timeout| offered_at.unwrap_or_else(Instant::now).checked_add(timeout));
+        let request = Request { method, body, call: Call { deadline, ..self.call.clone() } };
+        if !is_printable(&request.method) {
+            drop(lease);
+            let why = "a method's name may have no control characters";
+            let error = Error::before(ErrorKind::UnknownMethod, why).in_method(request.method());
+            self.dispatcher.end_wait(id);
+            return self.dispatcher.end(id, Err(error));
+        }
+        self.dispatcher.submit(Arrival { id, request, lease }, cx)
+    }
+
     /// A call that has ended meanwhile is left alone.
     fn cancel(&mut self, id: u16) -> io::Result<()> {
+        self.offered_at.remove(&id);
         if self.dispatcher.withdraw(id) || self.inbox.forget(id) {
             self.dispatcher.end_wait(id);
             return self.dispatcher.end(id, Err(cancelled()));

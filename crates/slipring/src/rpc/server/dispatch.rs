@@ -17,18 +17,35 @@ use tracing::Instrument;
 
 use super::BoxError;
 use super::answer::{Answer, Handler, State, panicked};
+use super::backlog::Waiter;
 use super::pacer::Pacer;
 use super::timing::Timings;
 use crate::lock;
+use crate::rpc::memory::{Account, Lease};
 use crate::rpc::trace::{self, clock};
 use crate::rpc::wire::{self, Kind};
 use crate::rpc::{Error, ErrorKind, Request, Response, Result};
 
+/// A call that has come whole.
+pub(super) struct Arrival {
+    pub(super) id: u16,
+    pub(super) request: Request,
+    /// It must be dropped before the call ends, since the client then uses that part of its window again.
+    pub(super) lease: Option<Box<Lease>>,
+}
+
 pub(super) struct Dispatcher<S: Service<Request>> {
     state: Arc<Mutex<State>>,
+    account: Arc<Account>,
     service: S,
-    /// Calls that the service is not yet ready for.
-    waiting: VecDeque<(u16, Request)>,
+    /// Calls that the service or the outbox is not yet ready for.
+    waiting: VecDeque<Arrival>,
+    /// Whether the outbox could take more replies when we last looked.
+    has_room: bool,
+    /// A call waits because it could not.
+    is_held_back: bool,
+    /// Present while the service is what they wait for.
+    waiter: Option<Waiter>,
     /// Why the service takes no more calls.
     failure: Option<Error>,
     /// Room for a call's future. It is used again unless the call moves to a task.
@@ -49,14 +66,40 @@ impl<S> Dispatcher<S>
 where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
-    pub(super) fn new(state: Arc<Mutex<State>>, service: S, peer_addr: SocketAddr) -> Self {
-        let (waiting, failure, pacer, timings, spawned) = Default::default();
+    pub(super) fn new(
+        state: Arc<Mutex<State>>,
+        account: Arc<Account>,
+        service: S,
+        peer_addr: SocketAddr,
+    ) -> Self {
+        let (waiting, waiter, failure, pacer, timings, spawned) = Default::default();
         let room = Box::pin(None);
-        Self { state, service, waiting, failure, room, pacer, timings, peer_addr, spawned }
+        Self {
+            state,
+            account,
+            service,
+            waiting,
+            has_room: true,
+            is_held_back: false,
+            waiter,
+            failure,
+            room,
+            pacer,
+            timings,
+            peer_addr,
+            spawned,
+        }
     }
 
     pub(super) fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// Notes whether the outbox can take more replies. Returns whether that lets a waiting call start.
+    #[inline]
+    pub(super) fn note_room(&mut self, has_room: bool) -> bool {
+        self.has_room = has_room;
+        has_room && std::mem::take(&mut self.is_held_back)
     }
 
     /// More has come from the client.
@@ -89,36 +132,32 @@ where
 
     /// Starts a call, or keeps it until its turn.
     #[inline]
-    pub(super) fn offer(
-        &mut self,
-        id: u16,
-        request: Request,
-        cx: &mut Context<'_>,
-    ) -> io::Result<()> {
+    pub(super) fn submit(&mut self, call: Arrival, cx: &mut Context<'_>) -> io::Result<()> {
+        let id = call.id;
         if self.timings.has(id) {
             let arrived = self.arrival();
             self.timings.note_whole(id, arrived);
         }
         if self.waiting.is_empty() && self.may_start(cx) {
-            return self.start(id, request, cx);
+            return self.start(call, cx);
         }
-        self.waiting.push_back((id, request));
+        self.waiting.push_back(call);
         Ok(())
     }
 
     pub(super) fn start_waiting(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         while !self.waiting.is_empty()
             && self.may_start(cx)
-            && let Some((id, request)) = self.waiting.pop_front()
+            && let Some(call) = self.waiting.pop_front()
         {
-            self.start(id, request, cx)?;
+            self.start(call, cx)?;
         }
         Ok(())
     }
 
     /// Drops a call that has not started. Returns whether there was one.
     pub(super) fn withdraw(&mut self, id: u16) -> bool {
-        let place = self.waiting.iter().position(|waiting| waiting.0 == id);
+        let place = self.waiting.iter().position(|waiting| waiting.id == id);
         let found = place.and_then(|index| self.waiting.remove(index)).is_some();
         if found && self.waiting.is_empty() {
             self.give_up_place();
@@ -129,16 +168,29 @@ where
     /// Asking a service whether it is ready can reserve a place in a limit that all connections share.
     fn give_up_place(&mut self) {
         self.service = self.service.clone();
+        self.waiter = None;
     }
 
-    /// Whether the service is ready or has failed. If not, the task will be woken: by the service, or when
-    /// its budget is spent, by its next read or write.
+    /// Whether the service is ready or has failed. If not, the task will be woken: by the service, by the
+    /// outbox, or when its budget is spent, by its next read or write.
     #[inline]
     fn may_start(&mut self, cx: &mut Context<'_>) -> bool {
-        if !coop::has_budget_remaining() || self.failure.is_some() {
+        if !self.has_room || self.account.is_overdrawn() {
+            if !std::mem::replace(&mut self.is_held_back, true) {
+                self.give_up_place();
+            }
+            return false;
+        } else if !coop::has_budget_remaining() || self.failure.is_some() {
             return self.failure.is_some();
         }
-        self.failure = Some(match catch_unwind(AssertUnwindSafe(|| self.service.poll_ready(cx))) {
+        let readiness = catch_unwind(AssertUnwindSafe(|| self.service.poll_ready(cx)));
+        if !matches!(readiness, Ok(Poll::Pending)) {
+            self.waiter = None;
+        } else if self.waiter.is_none() {
+            let backlog = lock(&self.state).backlog.clone();
+            self.waiter = Some(backlog.join());
+        }
+        self.failure = Some(match readiness {
             Ok(Poll::Pending) => return false,
             Ok(Poll::Ready(Ok(()))) => return true,
             Ok(Poll::Ready(Err(error))) => Error::before(ErrorKind::Failed, error.into()),
@@ -150,14 +202,17 @@ where
     }
 
     #[inline]
-    fn start(&mut self, id: u16, request: Request, cx: &mut Context<'_>) -> io::Result<()> {
+    fn start(&mut self, call: Arrival, cx: &mut Context<'_>) -> io::Result<()> {
+        let Arrival { id, request, lease } = call;
         let span =
             tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
         let (_entered, deadline) = (span.enter(), request.call.deadline);
         let is_sampled = self.end_wait(id);
-        if let Some(failure) = &self.failure {
-            return self.end(id, Err(failure.clone()));
+        if let Some(failure) = self.failure.clone() {
+            drop(lease);
+            return self.end(id, Err(failure));
         } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            drop(lease);
             self.give_up_place();
             let why = "the deadline passed before the call could start";
             return self.end(id, Err(Error::before(ErrorKind::TimedOut, why)));
@@ -178,22 +233,24 @@ where
                 polled.map_err(service_error)
             })
         }));
-        match polled {
-            Ok(Poll::Ready(Ok(Response::One(reply)))) => self.end(id, Ok(Some(reply))),
-            Ok(Poll::Ready(Err(error))) => self.end(id, Err(error)),
-            Ok(Poll::Ready(many)) => self.spawn(id, future::ready(many), deadline),
+        let end = match polled {
+            Ok(Poll::Ready(Ok(Response::One(reply)))) => Ok(Some(reply)),
+            Ok(Poll::Ready(Err(error))) => Err(error),
+            Ok(Poll::Ready(many)) => return self.spawn(id, lease, future::ready(many), deadline),
             Ok(Poll::Pending) => {
                 let mut room = std::mem::replace(&mut self.room, Box::pin(None));
                 let response = async move {
                     room.as_mut().as_pin_mut().expect("it is pending").await.map_err(service_error)
                 };
-                self.spawn(id, response, deadline)
+                return self.spawn(id, lease, response, deadline);
             }
             Err(payload) => {
                 self.room.set(None);
-                self.end(id, Err(panicked(&*payload)))
+                Err(panicked(&*payload))
             }
-        }
+        };
+        drop(lease);
+        self.end(id, end)
     }
 
     /// The state, if no call is using the number `id`.
@@ -208,16 +265,20 @@ where
 
     /// Ends a call that has no task.
     #[inline]
-    pub(super) fn end(&self, id: u16, end: Result<Option<Bytes>>) -> io::Result<()> {
+    pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) -> io::Result<()> {
         let mut state = self.claim(id)?;
         state.end(id, end);
         state.outbox.send(false);
+        let is_full = state.outbox.is_full();
+        drop(state);
+        self.has_room = !is_full;
         Ok(())
     }
 
     fn spawn(
         &mut self,
         id: u16,
+        lease: Option<Box<Lease>>,
         response: impl Future<Output = Result<Response>> + Send + 'static,
         deadline: Option<Instant>,
     ) -> io::Result<()> {
@@ -225,7 +286,13 @@ where
         self.claim(id)?
             .handlers
             .insert(id, Handler { abort, credit: wire::STREAM_WINDOW, waker: None });
-        let answer = Answer { state: self.state.clone(), id, end: None };
+        let answer = Answer {
+            state: self.state.clone(),
+            account: self.account.clone(),
+            id,
+            lease,
+            end: None,
+        };
         tokio::spawn(
             Abortable::new(answer.give(response, deadline), registration).in_current_span(),
         );

@@ -1,6 +1,7 @@
 //! The answering end.
 
 mod answer;
+mod backlog;
 mod connection;
 mod dispatch;
 mod pacer;
@@ -9,12 +10,14 @@ mod timing;
 use std::io;
 use std::time::Duration;
 
+use backlog::Backlog;
 use connection::Terms;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_service::Service;
 use tracing::Instrument;
 
+use super::memory::{Memory, Reserve};
 use super::{Request, Response};
 use crate::Listener;
 
@@ -63,6 +66,9 @@ where
             max_message_bytes: settings.max_message_bytes,
             patience: settings.options.time_limit(),
             draining: draining.clone(),
+            backlog: Backlog::default(),
+            memory: Memory::new(settings, Reserve::new())
+                .expect("binding the listener has opened the budget"),
         };
         let (clients, stop) = (listener.clone(), stopping.clone());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(async move {

@@ -8,16 +8,12 @@ use tracing::{Level, Span};
 
 use super::clock::nanos;
 use super::parts::{Away, Parts};
+use crate::rpc::text::printable;
 
 const TARGET: &str = "slipring::trace";
 
 static SLOW_CALLS: Warnings = Warnings::new();
 static SLOW_SECTIONS: Warnings = Warnings::new();
-
-/// A name with no control characters, since not every subscriber escapes them.
-fn printable(name: &str) -> String {
-    name.escape_debug().to_string()
-}
 
 /// Reports a sampled call.
 pub(super) fn note_call(span: &Span, method: &str, peer: &str, outcome: &str, parts: Parts) {

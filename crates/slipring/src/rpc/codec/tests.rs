@@ -1,0 +1,186 @@
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{MAX_DEPTH, MAX_ERROR_BYTES, Tag, decode, encode};
+
+fn convert<T: DeserializeOwned>(value: impl Serialize) -> Result<T, String> {
+    decode(&encode(&value)?)
+}
+
+#[track_caller]
+fn assert_refused<T: DeserializeOwned + Debug>(value: impl Serialize, cause: &str) {
+    let error = convert::<T>(value).unwrap_err();
+    assert!(error.contains(cause), "{error}");
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Marker;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct Wrapper(Option<Option<()>>);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+enum Value {
+    Unit,
+    Scalars(bool, char, i8, u64, i128, u128, Marker, Wrapper),
+    Record { text: String, bytes: Vec<u8>, array: [u8; 3], time: Duration, address: SocketAddr },
+    List(Vec<Value>),
+    Map(BTreeMap<(i16, String), Value>),
+}
+
+fn values() -> impl Strategy<Value = Value> {
+    let leaf = prop_oneof![
+        Just(Value::Unit),
+        any::<(bool, char, i8, u64, i128, u128, Option<Option<()>>)>().prop_map(
+            |(a, b, c, d, e, f, g)| { Value::Scalars(a, b, c, d, e, f, Marker, Wrapper(g)) }
+        ),
+        any::<(String, Vec<u8>, [u8; 3], Duration, [u8; 4], u16)>().prop_map(
+            |(text, bytes, array, time, host, port)| {
+                Value::Record { text, bytes, array, time, address: (host, port).into() }
+            }
+        ),
+    ];
+    leaf.prop_recursive(4, 32, 4, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..4).prop_map(Value::List),
+            prop::collection::btree_map(any::<(i16, String)>(), inner, 0..4).prop_map(Value::Map),
+        ]
+    })
+}
+
+proptest! {
+    #[test]
+    fn equal_types_give_the_same_value(value in values()) {
+        prop_assert_eq!(convert::<Value>(&value).unwrap(), value);
+    }
+
+    #[test]
+    fn damaged_value_is_refused_or_read(value in values(), at: usize, byte in 0..26_u8) {
+        let mut bytes = encode(&value).unwrap().to_vec();
+        let at = at % bytes.len();
+        prop_assert!(decode::<Value>(&bytes[..at]).is_err());
+        bytes[at] = byte;
+        if let Ok(other) = decode::<Value>(&bytes) {
+            prop_assert_eq!(convert::<Value>(&other).unwrap(), other);
+        }
+    }
+
+    #[test]
+    fn number_is_kept_or_refused(number: i64, shift in 0..64, bits: u64) {
+        let number = number >> shift;
+        prop_assert_eq!(convert::<u32>(number).ok(), u32::try_from(number).ok());
+        prop_assert_eq!(convert::<i8>(number as u128).ok(), i8::try_from(number as u128).ok());
+        prop_assert!(convert::<f64>(number).is_err());
+        prop_assert_eq!(convert::<f64>(f64::from_bits(bits)).unwrap().to_bits(), bits);
+        if let Ok(narrow) = convert::<f32>(f64::from_bits(bits)) {
+            prop_assert_eq!(f64::from(narrow).to_bits(), bits);
+        }
+    }
+}
+
+#[test]
+fn bytes_take_one_byte_each_and_are_still_a_sequence() {
+    assert_eq!(encode(&vec![200_u8; 1000]).unwrap().len(), 1005);
+    assert_eq!(convert::<Vec<u16>>(vec![1_u8, 200]).unwrap(), [1, 200]);
+    assert_eq!(convert::<Vec<u8>>(vec![1_u16, 200]).unwrap(), [1, 200]);
+    assert_refused::<Vec<i8>>(vec![1_u8, 200], "200");
+    assert_refused::<[u8; 1]>(vec![1_u8, 200], "left over");
+}
+
+#[test]
+fn field_is_dropped_only_if_nothing_is_lost() {
+    #[derive(Serialize)]
+    struct Sent {
+        key: u8,
+        limit: Option<u8>,
+    }
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Without {
+        key: u8,
+    }
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Renamed {
+        key: u8,
+        #[serde(default = "ten")]
+        most: Option<u8>,
+    }
+    fn ten() -> Option<u8> {
+        Some(10)
+    }
+    assert_eq!(convert::<Without>(Sent { key: 1, limit: None }).unwrap(), Without { key: 1 });
+    assert_refused::<Without>(Sent { key: 1, limit: Some(2) }, "`limit`");
+    assert_refused::<Renamed>(Sent { key: 1, limit: Some(2) }, "`limit`");
+    assert_refused::<Renamed>(Sent { key: 1, limit: None }, "`limit`");
+}
+
+#[test]
+fn types_that_serde_would_buffer_are_refused() {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Inner {
+        ratio: f32,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Flat {
+        #[serde(flatten)]
+        inner: Inner,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Untagged {
+        Ratio(f32),
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Tagged {
+        Ratio { ratio: f32 },
+    }
+    assert_refused::<Flat>(Flat { inner: Inner { ratio: 0.1 } }, "deserialize_any");
+    assert_refused::<Untagged>(0.1_f64, "deserialize_any");
+    assert_refused::<Tagged>(Tagged::Ratio { ratio: 0.1 }, "deserialize_any");
+}
+
+#[test]
+fn both_directions_have_the_same_depth_limit() {
+    #[derive(Debug, Serialize, Deserialize)]
+    enum Chain {
+        End,
+        Link(Box<Chain>),
+    }
+    let chain = |depth| (0..depth).fold(Chain::End, |rest, _| Chain::Link(rest.into()));
+    let deepest = encode(&chain(MAX_DEPTH)).unwrap();
+    decode::<Chain>(&deepest).unwrap();
+    assert!(encode(&chain(MAX_DEPTH + 1)).unwrap_err().contains("deeper than 256"));
+    let deeper = [&[Tag::Variant as u8, 4], &b"Link"[..], &deepest].concat();
+    assert!(decode::<Chain>(&deeper).unwrap_err().contains("deeper than 256"));
+}
+
+#[test]
+fn few_bytes_cannot_take_much_memory() {
+    assert_eq!(encode(&vec![(); 1000]).unwrap().len(), 1002);
+    let claim = [Tag::Bytes as u8, 0xff, 0xff, 0xff, 0xff];
+    assert!(decode::<Vec<u8>>(&claim).unwrap_err().contains("cut short"));
+    type Page = Option<[[u64; 32]; 32]>;
+    assert_eq!(convert::<Vec<Page>>(vec![None::<()>; 100]).unwrap().len(), 100);
+    assert_refused::<Vec<Page>>(vec![None::<()>; 1 << 20], "far more memory");
+}
+
+#[test]
+fn error_quotes_only_the_start_of_a_long_value() {
+    #[derive(Debug, Deserialize)]
+    #[serde(try_from = "String")]
+    struct Never;
+    impl TryFrom<String> for Never {
+        type Error = String;
+
+        fn try_from(text: String) -> Result<Self, String> {
+            Err(text)
+        }
+    }
+    assert!(convert::<Never>("é".repeat(100_000)).unwrap_err().len() < 2 * MAX_ERROR_BYTES);
+}
