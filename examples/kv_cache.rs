@@ -33,7 +33,7 @@ async fn push_layers(decoder: Peer, cache: Pool, prompt: u8, pages: Grant) -> Re
 }
 
 async fn prefill(listener: Listener) -> Result<()> {
-    let cache = Pool::mappable(4 * PAGE_BYTES)?;
+    let cache = Pool::new(4 * PAGE_BYTES)?;
     let router = Router::new().method(PREFILL, move |(prompt, pages), call| {
         // As on a GPU, the work goes on although its request has been aborted.
         let pushed =

@@ -120,3 +120,24 @@ fn first_use_during_an_outage_does_not_end_a_channel_that_requires_verbs() {
         rig.run(Request::write(grant, 0, vec![1])).unwrap();
     }
 }
+
+#[test]
+fn notice_follows_its_write_while_only_the_messages_are_on_tcp() {
+    for seed in 0..4 {
+        let mut profile = Profile::roce();
+        profile.write_lag = 100 * SECOND;
+        let config = slipring_tests::channels::config(None);
+        let mut rig = Rig::with(Bed::Sim(seed, vec![profile]), &config);
+        let (memory, grant) = rig.lend(4096, READ_WRITE);
+        for round in 0..8 {
+            // The first notice breaks the queue pair that carries messages, and spares the others.
+            inject(&rig, Fault::FailAfterDelivery);
+            rig.run(Request::notify(grant, 0)).unwrap();
+            rig.wait_for_notice(grant);
+            rig.submit(Request::write(grant, 0, pattern(round, 4096)));
+            rig.submit(Request::notify(grant, 1));
+            rig.wait_for_notice(grant);
+            assert!(memory.view().to_vec() == pattern(round, 4096));
+        }
+    }
+}

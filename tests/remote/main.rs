@@ -1,7 +1,9 @@
 //! Remote memory in the channel layer. Each test runs on simulated adapters and on every real transport.
 
+mod budget;
 mod failover;
 mod field;
+mod mirrors;
 mod model;
 mod policy;
 mod posting;

@@ -212,7 +212,7 @@ fn transfer_beyond_the_devices_limits_is_split_or_takes_another_path() {
 }
 
 #[test]
-fn mappable_pools_move_with_one_copy_and_private_memory_is_never_mapped() {
+fn mappable_pools_are_read_with_one_copy_and_private_memory_is_never_mapped() {
     let mut rig = Rig::new(Bed::Real(Transport::Shm));
     for mappable in [true, false] {
         let region = || {
@@ -229,7 +229,7 @@ fn mappable_pools_move_with_one_copy_and_private_memory_is_never_mapped() {
             rig.run(Request::read(grant, 0, ours.clone())).unwrap();
             rig.borrower.stats().mapped_bytes - before
         };
-        assert_eq!([both(), both(), both(), both()][3], if mappable { 8192 } else { 0 });
+        assert_eq!([both(), both(), both(), both()][3], if mappable { 4096 } else { 0 });
     }
 }
 

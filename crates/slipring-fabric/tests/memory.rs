@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use slipring_fabric::{Error, Memory, Placement, numa};
 
@@ -69,6 +69,28 @@ fn memory_that_could_fault_is_not_attached() {
     assert!(matches!(Memory::attach(unsealed, 4096), Err(Error::Invalid(_))));
     let (_memory, short) = Memory::shared(4096, Placement::default()).unwrap();
     assert!(matches!(Memory::attach(short, 4097), Err(Error::Invalid(_))));
+}
+
+/// It shows most on a host with huge pages to reserve, in a cgroup that may fault in only one.
+#[test]
+fn file_with_holes_is_refused_or_can_be_read_to_its_end() {
+    let len = 2 << 20;
+    for kind in [MemfdFlags::empty(), MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB] {
+        let Ok(file) = fs::memfd_create("holes", kind | MemfdFlags::ALLOW_SEALING) else {
+            continue;
+        };
+        fs::ftruncate(&file, 2 * len as u64).unwrap();
+        // It has as many blocks as are asked for, but not the right ones.
+        let _ = fs::fallocate(&file, FallocateFlags::empty(), len as u64, len as u64);
+        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::FUTURE_WRITE | SealFlags::SEAL;
+        fs::fcntl_add_seals(&file, seals).unwrap();
+        for attached in [Memory::attach_lazily(&file, len), Memory::attach(&file, len)] {
+            match attached {
+                Ok(memory) => assert_eq!(memory.view(len - 1, 1).to_vec(), [0]),
+                Err(error) => assert!(!kind.is_empty(), "{error}"),
+            }
+        }
+    }
 }
 
 #[test]

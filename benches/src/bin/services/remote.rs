@@ -280,17 +280,19 @@ pub(crate) async fn on_shm(rounds: usize, [cpu, owners_cpu]: [&str; 2]) -> Resul
         }
         count as f64 / started.elapsed().as_secs_f64()
     };
-    let mut rows = Vec::new();
-    for (pools, mappable) in [("mappable", true), ("private", false)] {
-        for (label, tasks, reads) in
-            [("Write", 1, false), ("Write, two at a time", 2, false), ("Read", 1, true)]
-        {
-            rows.push((
-                format!("{label}, {pools} pools"),
-                Load { reads, mappable, ..Load::writes(tasks, MIB, Posting::default()) },
-            ));
-        }
-    }
+    let large = |tasks, reads, mappable| Load {
+        reads,
+        mappable,
+        ..Load::writes(tasks, MIB, Posting::default())
+    };
+    let rows = [
+        ("Read, mappable pools", large(1, true, true)),
+        ("Read, private pools", large(1, true, false)),
+        ("Write, mappable pools that are being read", large(1, false, true)),
+        ("Write, private pools", large(1, false, false)),
+        ("Write, two at a time, private pools", large(2, false, false)),
+    ]
+    .map(|(label, load)| (label.to_owned(), load));
     bench.compare("1 MiB on shm", rounds, &rows, Some(("`memcpy`", &memcpy))).await?;
     let small = |tasks, reads| Load { reads, ..Load::writes(tasks, 4 * KIB, Posting::default()) };
     let rows =

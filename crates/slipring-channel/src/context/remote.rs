@@ -151,4 +151,9 @@ impl Context {
     pub(crate) fn link(&mut self, channel: Channel) -> &mut Link {
         self.core_mut().unwrap().existing_link(channel).unwrap()
     }
+
+    /// The link runs at the next flush.
+    pub(crate) fn link_and_hub(&mut self, channel: Channel) -> (&mut Link, &mut crate::hub::Hub) {
+        self.core_mut().unwrap().link(channel).unwrap()
+    }
 }

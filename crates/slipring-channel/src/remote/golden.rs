@@ -1,9 +1,9 @@
-//! The words of version 1, written out from `docs/wire-format.md`. No release may change them.
+//! The words of version 2, written out from `docs/wire-format.md`. No release may change them.
 
 use slipring_fabric::{Memory, Remote};
 
 use super::request::Action;
-use super::wire::{HEADER, LaneId, Mapped, Message, Order};
+use super::wire::{HEADER, LaneId, Message, Order, Part};
 use super::{Grant, Refusal, Rights};
 
 fn bytes_of<const N: usize>(words: [u64; N]) -> Vec<u8> {
@@ -24,27 +24,22 @@ fn grant() {
 
 #[test]
 fn each_message() {
-    let (id, store, lane) = (51, 52, LaneId { index: 7, generation: 53 });
-    let (mapped, none) = (Mapped { store, offset: 54 }, Mapped::default());
-    let order =
-        |action, offset, len, source| Message::Order(Order { action, id, offset, len, source });
+    let (id, lane) = (51, LaneId { index: 7, generation: 53 });
+    let order = |action, offset, len| Message::Order(Order { action, id, offset, len });
     let refused = |refusal| Message::Done(Err(refusal));
     let memory = Memory::new(HEADER).unwrap();
     for (message, words) in [
         (Message::Hello { incarnation: 55 }, [1, 55, 0, 0, 0, 0]),
-        (
-            Message::Open(Grant { incarnation: 0, id, len: 56, rights: 3 }, mapped),
-            [2, 51, 56, 3, 52, 54],
-        ),
+        (Message::Open(Grant { incarnation: 0, id, len: 56, rights: 3 }), [2, 51, 56, 3, 0, 0]),
         (Message::Close { id }, [3, 51, 0, 0, 0, 0]),
-        (Message::Closed { id }, [4, 51, 0, 0, 0, 0]),
+        (Message::Closed { count: 51 }, [4, 51, 0, 0, 0, 0]),
         (Message::Sync, [5, 0, 0, 0, 0, 0]),
         (Message::Synced, [6, 0, 0, 0, 0, 0]),
-        (order(Action::Read, 57, 58, none), [7, 51, 57, 58, 0, 0]),
-        (order(Action::Write, 57, 58, mapped), [8, 51, 57, 58, 52, 54]),
-        (order(Action::FetchAdd(59), 57, 8, none), [9, 51, 57, 59, 0, 0]),
-        (order(Action::CompareSwap(59, 60), 57, 8, none), [10, 51, 57, 59, 60, 0]),
-        (order(Action::Notify(59), 0, 0, none), [11, 51, 59, 0, 0, 0]),
+        (order(Action::Read, 57, 58), [7, 51, 57, 58, 0, 0]),
+        (order(Action::Write, 57, 58), [8, 51, 57, 58, 0, 0]),
+        (order(Action::FetchAdd(59), 57, 8), [9, 51, 57, 59, 0, 0]),
+        (order(Action::CompareSwap(59, 60), 57, 8), [10, 51, 57, 59, 60, 0]),
+        (order(Action::Notify(59), 0, 0), [11, 51, 59, 0, 0, 0]),
         (Message::Done(Ok(59)), [12, 0, 59, 0, 0, 0]),
         (refused(Refusal::Revoked), [12, 1, 0, 0, 0, 0]),
         (refused(Refusal::OutOfRange), [12, 2, 0, 0, 0, 0]),
@@ -52,9 +47,8 @@ fn each_message() {
         (refused(Refusal::Misaligned), [12, 4, 0, 0, 0, 0]),
         (refused(Refusal::Unreachable), [12, 5, 0, 0, 0, 0]),
         (refused(Refusal::TooMany), [12, 6, 0, 0, 0, 0]),
-        (Message::Map { store, len: 56 }, [13, 52, 56, 0, 0, 0]),
-        (Message::MapAnswer { store, mapped: true }, [14, 52, 1, 0, 0, 0]),
-        (Message::Unmap { store }, [15, 52, 0, 0, 0, 0]),
+        (Message::Map(Part { id, offset: 54, len: 56, serial: 52 }), [13, 51, 54, 56, 52, 0]),
+        (Message::MapAnswer { mapped: true }, [14, 1, 0, 0, 0, 0]),
         (Message::Offer(lane, 61), [16, 7, 53, 61, 0, 0]),
         (Message::Answer(lane, None), [17, 7, 53, 0, 0, 0]),
         (Message::Answer(lane, Some(Remote { address: 63, key: 62 })), [17, 7, 53, 1, 63, 62]),

@@ -65,7 +65,7 @@ impl Posting {
 ///
 /// It runs, and is dropped, within the context, so it must be quick, and must not use the context or a stream.
 pub trait Admission: Send {
-    /// Whether `bytes` more, at most 1 MiB, may start. A refusal holds until something lands, so with
+    /// Whether `bytes` more, at most 256 KiB, may start. A refusal holds until something lands, so with
     /// nothing in flight it is not asked.
     fn admits(&mut self, in_flight: usize, bytes: usize) -> bool;
 
@@ -97,7 +97,7 @@ pub struct Stats {
     pub registered_bytes: u64,
     /// Bytes that adapters have moved, with a copy at this end.
     pub copied_bytes: u64,
-    /// Bytes that were copied once, out of a [mappable](super::Pool::mappable) pool.
+    /// Bytes that were read with one copy, through a mapping of what was lent from a [mappable](super::Pool::mappable) pool.
     pub mapped_bytes: u64,
     /// Bytes that travelled in messages.
     pub message_bytes: u64,

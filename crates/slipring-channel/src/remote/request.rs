@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::{Grant, Region, Rights, Shared, Store};
-use crate::Error;
+use crate::{Error, View};
 
 slotmap::new_key_type! {
     /// Names a request on one channel, until it is completed or abandoned.
@@ -52,6 +52,14 @@ impl Local {
         match self {
             Self::Region(region) => (&region.store, region.offset),
             Self::Shared(shared) => shared.place(),
+        }
+    }
+
+    /// Copies `bytes` to `offset` of its store.
+    pub(super) fn write_view(&self, offset: usize, bytes: View<'_>) {
+        match self {
+            Self::Region(region) => region.store.memory.write_view(offset, bytes),
+            Self::Shared(shared) => shared.write_view(offset - shared.place().1, bytes),
         }
     }
 
@@ -216,7 +224,8 @@ pub enum Refusal {
     /// One side is a dma-buf, and no adapter can carry the request. [`Stats::reason`](super::Stats) says why.
     #[error("only an RDMA adapter can reach a dma-buf, and none can carry this request")]
     Unreachable,
-    /// A channel has 65,536 grants, or a grant has 1,024 notices that its owner has not taken.
+    /// A channel has 65,536 grants, or a grant has 1,024 notices that its owner has not taken, or as many as the
+    /// owner's memory budget allows.
     #[error("there are too many grants, or too many notices that wait")]
     TooMany,
 }

@@ -2,6 +2,7 @@
 
 use slipring_fabric::Remote;
 
+use super::memory::BLOCK_BYTES;
 use super::request::Action;
 use super::{Grant, Refusal};
 use crate::protocol::frame::MAX_PATHS;
@@ -11,8 +12,6 @@ use crate::{Error, Result, View};
 pub(super) const HEADER: usize = 48;
 /// The most that one message or work request moves.
 pub(super) const PIECE_BYTES: usize = 256 << 10;
-/// The most that an owner is asked to copy out of a mapping at once. Shorter copies are slower.
-pub(super) const PULL_BYTES: usize = 1 << 20;
 pub(crate) const MAX_MESSAGE_BYTES: usize = HEADER + PIECE_BYTES;
 /// Pieces that one end may have under way.
 pub(super) const MAX_PIECES: usize = 4096;
@@ -40,12 +39,14 @@ pub(crate) struct LaneId {
     pub(super) generation: u64,
 }
 
-/// Bytes of a mapped store.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Mapped {
-    /// Zero for none.
-    pub(super) store: u64,
+/// The bytes of a grant that a mirror holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Part {
+    pub(super) id: u64,
     pub(super) offset: u64,
+    pub(super) len: usize,
+    /// What the mirror's word holds while it is current.
+    pub(super) serial: u64,
 }
 
 /// A piece of a request, for the owner to carry out.
@@ -55,45 +56,37 @@ pub(super) struct Order {
     pub(super) id: u64,
     pub(super) offset: u64,
     pub(super) len: usize,
-    /// Where a write's bytes are, unless they follow.
-    pub(super) source: Mapped,
 }
 
 /// Each is sent by the owner of a grant, by its borrower, or where neither is named by either.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Message {
-    /// The first. On shared memory the sender has passed its page of words.
+    /// The first.
     Hello {
         incarnation: u64,
     },
     /// Owner. The grant's incarnation is that of its hello.
-    Open(Grant, Mapped),
+    Open(Grant),
     /// Owner.
     Close {
         id: u64,
     },
-    /// Borrower: nothing of that grant is under way, or ever will be.
+    /// Borrower: nothing is under way, or ever will be, on the first this many grants that were closed.
     Closed {
-        id: u64,
+        count: u64,
     },
-    /// Borrower: answer behind every grant that has been opened.
+    /// Borrower: answer behind every grant that has been opened. Only one is unanswered at a time.
     Sync,
     Synced,
-    /// Borrower.
+    /// Borrower. A write's bytes follow. At most [`MAX_PIECES`] are unanswered.
     Order(Order),
     /// Owner, in the order of the orders. A read's bytes follow.
     Done(Result<u64, Refusal>),
-    /// The sender has passed a store's file.
-    Map {
-        store: u64,
-        len: u64,
-    },
+    /// Owner: it has passed a mirror's file. Only one is unanswered at a time.
+    Map(Part),
+    /// Borrower.
     MapAnswer {
-        store: u64,
         mapped: bool,
-    },
-    Unmap {
-        store: u64,
     },
     /// Borrower: it is to use the ports of this path of the companion. An offer follows.
     Offer(LaneId, usize),
@@ -122,16 +115,14 @@ impl Message {
         let of_lane = |kind, lane: LaneId| [kind, lane.index as u64, lane.generation, 0, 0, 0];
         let words = match self {
             Self::Hello { incarnation } => [1, incarnation, 0, 0, 0, 0],
-            Self::Open(grant, at) => {
-                [2, grant.id, grant.len, grant.rights.into(), at.store, at.offset]
-            }
+            Self::Open(grant) => [2, grant.id, grant.len, grant.rights.into(), 0, 0],
             Self::Close { id } => [3, id, 0, 0, 0, 0],
-            Self::Closed { id } => [4, id, 0, 0, 0, 0],
+            Self::Closed { count } => [4, count, 0, 0, 0, 0],
             Self::Sync => [5, 0, 0, 0, 0, 0],
             Self::Synced => [6, 0, 0, 0, 0, 0],
-            Self::Order(Order { action, id, offset, len, source }) => match action {
+            Self::Order(Order { action, id, offset, len }) => match action {
                 Action::Read => [7, id, offset, len as u64, 0, 0],
-                Action::Write => [8, id, offset, len as u64, source.store, source.offset],
+                Action::Write => [8, id, offset, len as u64, 0, 0],
                 Action::FetchAdd(add) => [9, id, offset, add, 0, 0],
                 Action::CompareSwap(expect, swap) => [10, id, offset, expect, swap, 0],
                 Action::Notify(value) => [11, id, value, 0, 0, 0],
@@ -141,9 +132,8 @@ impl Message {
                 let index = REFUSALS.iter().position(|known| *known == refusal).unwrap_or(0);
                 [12, index as u64 + 1, 0, 0, 0, 0]
             }
-            Self::Map { store, len } => [13, store, len, 0, 0, 0],
-            Self::MapAnswer { store, mapped } => [14, store, mapped.into(), 0, 0, 0],
-            Self::Unmap { store } => [15, store, 0, 0, 0, 0],
+            Self::Map(Part { id, offset, len, serial }) => [13, id, offset, len as u64, serial, 0],
+            Self::MapAnswer { mapped } => [14, mapped.into(), 0, 0, 0, 0],
             Self::Offer(lane, path) => [16, lane.index as u64, lane.generation, path as u64, 0, 0],
             Self::Answer(lane, witness) => {
                 let Remote { address, key } = witness.unwrap_or_default();
@@ -179,29 +169,28 @@ impl Message {
             let valid = a < super::posting::MAX_LANES as u64;
             valid.then_some(LaneId { index: a as usize, generation: b }).ok_or(MALFORMED)
         };
-        let order = |action, offset, len: u64, source: Mapped| {
-            let order = Order { action, id: a, offset, len: len as usize, source };
-            let longest = if source.store == 0 { PIECE_BYTES } else { PULL_BYTES };
-            (len <= longest as u64).then_some(Self::Order(order)).ok_or(MALFORMED)
+        let order = |action, offset, len: u64| {
+            let order = Order { action, id: a, offset, len: len as usize };
+            (len <= PIECE_BYTES as u64).then_some(Self::Order(order)).ok_or(MALFORMED)
         };
-        let (mapped, none) = (Mapped { store: d, offset: e }, Mapped::default());
         let message = match kind {
             1 => Self::Hello { incarnation: a },
-            2 => Self::Open(Grant { incarnation: 0, id: a, len: b, rights: c as u8 }, mapped),
+            2 => Self::Open(Grant { incarnation: 0, id: a, len: b, rights: c as u8 }),
             3 => Self::Close { id: a },
-            4 => Self::Closed { id: a },
+            4 => Self::Closed { count: a },
             5 => Self::Sync,
             6 => Self::Synced,
-            7 => order(Action::Read, b, c, none)?,
-            8 => order(Action::Write, b, c, mapped)?,
-            9 => order(Action::FetchAdd(c), b, 8, none)?,
-            10 => order(Action::CompareSwap(c, d), b, 8, none)?,
-            11 => order(Action::Notify(b), 0, 0, none)?,
+            7 => order(Action::Read, b, c)?,
+            8 => order(Action::Write, b, c)?,
+            9 => order(Action::FetchAdd(c), b, 8)?,
+            10 => order(Action::CompareSwap(c, d), b, 8)?,
+            11 => order(Action::Notify(b), 0, 0)?,
             12 if a == 0 => Self::Done(Ok(b)),
             12 if a <= REFUSALS.len() as u64 => Self::Done(Err(REFUSALS[a as usize - 1])),
-            13 => Self::Map { store: a, len: b },
-            14 => Self::MapAnswer { store: a, mapped: b != 0 },
-            15 => Self::Unmap { store: a },
+            13 if c <= BLOCK_BYTES as u64 => {
+                Self::Map(Part { id: a, offset: b, len: c as usize, serial: d })
+            }
+            14 => Self::MapAnswer { mapped: a != 0 },
             16 if c < MAX_PATHS as u64 => Self::Offer(lane()?, c as usize),
             17 => Self::Answer(lane()?, (c != 0).then_some(Remote { address: d, key: e as u32 })),
             18 => Self::Down(lane()?),

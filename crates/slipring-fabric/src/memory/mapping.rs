@@ -29,12 +29,11 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// These are never reserved huge pages. After `fork`, a write to one needs a second, and a process that finds none
+    /// gets SIGBUS. A transparent one is split instead.
     pub(super) fn private(len: usize, placement: Placement) -> Result<Self> {
         let len = len.next_multiple_of(page_size());
         let huge = placement.wants_huge_pages(len);
-        if huge && let Ok(mapping) = Self::reserved_huge(len, placement) {
-            return Ok(mapping);
-        }
         let slack = if huge { HUGE_PAGE } else { 0 };
         let mut mapping = Self::anonymous(len + slack, MapFlags::empty())?;
         if huge {
@@ -68,18 +67,6 @@ impl Mapping {
         Self::anonymous(len, MapFlags::NORESERVE)
     }
 
-    /// A cgroup or a node can refuse huge pages that `mmap` has promised, so only having faulted them
-    /// in counts as success.
-    fn reserved_huge(len: usize, placement: Placement) -> Result<Self> {
-        let len = len.next_multiple_of(HUGE_PAGE);
-        let mapping = Self::anonymous(len, MapFlags::HUGETLB | MapFlags::HUGE_2MB)?;
-        mapping.bind(placement)?;
-        mapping
-            .advise(len, Advice::LinuxPopulateWrite)
-            .map_err(|e| Error::os("reserve memory", e))?;
-        Ok(mapping)
-    }
-
     fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         // SAFETY: with no address given, the kernel picks a range that nothing uses.
         let base =
@@ -111,6 +98,12 @@ impl Mapping {
             Ok(()) | Err(Errno::INVAL) => Ok(()),
             Err(e) => Err(Error::os("reserve memory", e)),
         }
+    }
+
+    /// Like [`populate`](Self::populate), for reserved huge pages. A cgroup or a node can refuse those after `mmap`
+    /// has promised them, which is a SIGBUS. So only having faulted them in counts as success.
+    pub(super) fn populate_huge(&self, advice: Advice) -> Result<()> {
+        self.advise(self.mapped_bytes, advice).map_err(|e| Error::os("reserve huge pages", e))
     }
 
     fn advise(&self, len: usize, advice: Advice) -> Result<(), Errno> {

@@ -43,7 +43,11 @@ pub(super) fn create_with(
     if placement.wants_huge_pages(len) {
         mapping.prefer_huge_pages(len);
     }
-    mapping.populate(len, Advice::LinuxPopulateWrite)?;
+    if flags.contains(MemfdFlags::HUGETLB) {
+        mapping.populate_huge(Advice::LinuxPopulateWrite)?;
+    } else {
+        mapping.populate(len, Advice::LinuxPopulateWrite)?;
+    }
     // On any kernel, a full backing store is an error here and not a SIGBUS later.
     retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))
         .map_err(reserve)?;
@@ -71,5 +75,10 @@ pub(super) fn attach(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
     }
     // A mapping of huge pages can only be undone in whole ones.
     let mapped_bytes = len.next_multiple_of(usize::try_from(stat.st_blksize).unwrap_or(1).max(1));
-    Mapping::of_file(file, mapped_bytes, ProtFlags::READ)
+    let mapping = Mapping::of_file(file, mapped_bytes, ProtFlags::READ)?;
+    // The file's count of blocks does not show where its holes are, so they are filled now. The seals allow no new ones.
+    if !fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
+        mapping.populate_huge(Advice::LinuxPopulateRead)?;
+    }
+    Ok(mapping)
 }

@@ -37,7 +37,7 @@ pub const CACHE_LINE: usize = 128;
 /// Where the pages of a [`Memory`] come from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// For 2 MiB or more, try reserved huge pages, then transparent ones, then ordinary pages.
+    /// For 2 MiB or more, try transparent huge pages, and for shared memory reserved ones before those.
     pub huge_pages: bool,
     /// Bind the pages to this node. See [`numa`](crate::numa).
     pub numa_node: Option<u32>,

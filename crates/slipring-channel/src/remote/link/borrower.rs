@@ -1,23 +1,28 @@
 //! The peer's grants as we know them, and our requests from submission to their end.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 
 use slipring_fabric::{Memory, Remote};
 use slotmap::SlotMap;
 
-use super::desk::{Desk, Note};
+use super::allowance::Allowance;
+use super::desk::Desk;
 use super::direct::Lane;
 use super::owner::MAX_GRANTS;
 use crate::hub::Hub;
+use crate::memory::Budget;
 use crate::remote::posting::MAX_LANES;
 use crate::remote::queue::{Batch, Piece, Queue};
 use crate::remote::request::Action;
-use crate::remote::wire::{LaneId, MALFORMED, Mapped, Message, Order};
+use crate::remote::wire::{LaneId, MALFORMED, Message};
 use crate::remote::{
     Admission, Failed, Grant, Local, News, Outcome, Posting, Refusal, Request, Rights, Ticket,
 };
 use crate::{Error, Result, View};
+
+/// What the record of a grant may take in a tree whose nodes are half full.
+const GRANT_BYTES: usize = 2 * size_of::<Borrowed>();
 
 /// A request, from its submission until nothing touches its memory and its user has done with it.
 #[derive(Debug)]
@@ -36,7 +41,7 @@ pub(super) struct Job {
 pub(super) enum Terms {
     /// The user has it before the owner's word has come. If it has not by this many syncs, it never will.
     Awaited(u64),
-    Open(Grant, Mapped),
+    Open(Grant),
     Closed,
 }
 
@@ -45,19 +50,23 @@ pub(super) struct Borrowed {
     pub(super) terms: Terms,
     pub(super) queue: Queue,
     pub(super) keys: [Option<Remote>; MAX_LANES],
-    /// Those allow atomics.
+    /// For each lane, how many flights it had launched with this grant's latest WRITE.
+    pub(super) written: [u64; MAX_LANES],
+    /// The keys allow atomics.
     pub(super) atomics: bool,
     /// No more will come.
     pub(super) keyless: bool,
     /// A piece has failed or been dropped since the last notice.
     pub(super) incomplete: bool,
     pub(super) in_line: bool,
+    /// Its place among the grants that the owner has closed, from one.
+    close_number: u64,
 }
 
 impl Borrowed {
     fn new(terms: Terms) -> Self {
-        let (queue, keys, atomics, keyless, incomplete, in_line) = Default::default();
-        Self { terms, queue, keys, atomics, keyless, incomplete, in_line }
+        let (queue, keys, written, atomics, keyless, incomplete, in_line) = Default::default();
+        Self { terms, queue, keys, written, atomics, keyless, incomplete, in_line, close_number: 0 }
     }
 
     fn join_line(&mut self, id: u64, line: &mut VecDeque<u64>) {
@@ -87,8 +96,13 @@ pub(crate) struct Borrower {
     /// The latest grant that the owner has opened, and how many it has opened and closed.
     latest: u64,
     opens: u64,
-    pub(super) closes: u64,
-    /// How many syncs have been sent, and answered.
+    closes: u64,
+    /// The close numbers of the grants that still have requests.
+    closing: BTreeSet<u64>,
+    allowance: Allowance,
+    /// The latest grant that the budget had no room to record. Up to there, an unknown one may be open.
+    unrecorded: u64,
+    /// How many syncs are wanted, and have been answered. Each is sent when the last has been answered.
     syncs: u64,
     pub(super) synced: u64,
 }
@@ -179,9 +193,17 @@ impl Borrower {
         match self.grants.get(&grant.id).map(|borrowed| borrowed.terms) {
             Some(Terms::Closed) => return Err(Refusal::Revoked.into()),
             None if grant.id > self.latest => {
-                self.syncs += 1;
-                desk.say(Message::Sync);
+                // One that is under way may have been answered before the grant was opened.
+                if self.syncs == self.synced {
+                    desk.say(Message::Sync);
+                }
+                self.syncs = (self.syncs + 1).min(self.synced + 2);
                 self.grants.insert(grant.id, Borrowed::new(Terms::Awaited(self.syncs)));
+            }
+            // Its keys have passed us by, and the owner checks each message anyway.
+            None if grant.id <= self.unrecorded => {
+                let borrowed = Borrowed { keyless: true, ..Borrowed::new(Terms::Open(grant)) };
+                self.grants.insert(grant.id, borrowed);
             }
             _ => {}
         }
@@ -272,10 +294,17 @@ impl Borrower {
         Some(&self.jobs.get(piece.ticket)?.local.as_ref()?.place().0.memory)
     }
 
-    /// The bytes that must follow an order.
-    pub(super) fn payload(&self, order: &Order, piece: &Piece) -> Option<View<'_>> {
-        let inline = order.action == Action::Write && order.source.store == 0;
-        self.memory(piece).filter(|_| inline).map(|memory| memory.view(piece.local, piece.len))
+    /// Puts what a read has fetched in its place.
+    pub(super) fn deliver(&self, piece: &Piece, bytes: View<'_>) {
+        if let Some(local) = self.jobs.get(piece.ticket).and_then(|job| job.local.as_ref()) {
+            local.write_view(piece.local, bytes);
+        }
+    }
+
+    /// The bytes that must follow the order for `piece`.
+    pub(super) fn payload(&self, piece: &Piece) -> Option<View<'_>> {
+        let memory = self.memory(piece).filter(|_| piece.action == Action::Write)?;
+        Some(memory.view(piece.local, piece.len))
     }
 
     pub(super) fn handle_done(
@@ -289,7 +318,14 @@ impl Borrower {
         if data.len() != expected || self.ordered.len() <= desk.unsent_orders {
             return Err(MALFORMED);
         }
-        self.memory(&piece).into_iter().for_each(|memory| memory.write_view(piece.local, data));
+        self.deliver(&piece, data);
+        // The close of a grant that was not recorded may have come before its first use.
+        if let (Err(Refusal::Revoked), Some(borrowed)) = (result, self.grants.get_mut(&piece.grant))
+            && piece.grant <= self.unrecorded
+        {
+            borrowed.terms = Terms::Closed;
+            borrowed.join_line(piece.grant, &mut self.line);
+        }
         self.ordered.pop_front();
         self.finish(&piece, result, desk);
         Ok(())
@@ -299,37 +335,78 @@ impl Borrower {
         self.incarnation.get_or_insert(incarnation);
     }
 
-    pub(super) fn handle_open(&mut self, grant: Grant, mapped: Mapped) -> Result<()> {
+    pub(super) fn handle_open(
+        &mut self,
+        grant: Grant,
+        desk: &mut Desk,
+        budget: &Budget,
+    ) -> Result<()> {
         // An owner stops counting a grant before we hear that it is closed, but never the other way round.
         if grant.id <= self.latest || self.opens - self.closes >= MAX_GRANTS as u64 {
             return Err(MALFORMED);
         }
-        let terms =
-            Terms::Open(Grant { incarnation: self.incarnation.ok_or(MALFORMED)?, ..grant }, mapped);
+        let terms = Terms::Open(Grant { incarnation: self.incarnation.ok_or(MALFORMED)?, ..grant });
         (self.latest, self.opens) = (grant.id, self.opens + 1);
-        self.grants.entry(grant.id).or_insert_with(|| Borrowed::new(terms)).terms = terms;
+        if let Some(awaited) = self.grants.get_mut(&grant.id) {
+            awaited.terms = terms;
+        } else if self.allowance.covers((self.grants.len() + 1) * GRANT_BYTES, budget) {
+            self.grants.insert(grant.id, Borrowed::new(terms));
+        } else {
+            self.unrecorded = grant.id;
+            desk.explain("memory_budget has no room for the keys of more of the peer's grants");
+        }
         Ok(())
     }
 
-    pub(super) fn handle_close(&mut self, id: u64) -> Result<()> {
-        let open =
-            self.grants.get_mut(&id).filter(|borrowed| matches!(borrowed.terms, Terms::Open(..)));
-        let borrowed = open.ok_or(MALFORMED)?;
-        borrowed.terms = Terms::Closed;
-        borrowed.join_line(id, &mut self.line);
+    pub(super) fn handle_close(&mut self, id: u64, desk: &mut Desk) -> Result<()> {
+        let known = self.grants.get_mut(&id);
+        let open = match &known {
+            Some(borrowed) if id <= self.unrecorded => borrowed.close_number == 0,
+            Some(borrowed) => matches!(borrowed.terms, Terms::Open(_)),
+            None => id <= self.unrecorded,
+        };
+        if !open || self.closes == self.opens {
+            return Err(MALFORMED);
+        }
         self.closes += 1;
+        desk.imports.close(id);
+        match known {
+            Some(borrowed) if borrowed.in_line || borrowed.queue.has_started() => {
+                (borrowed.terms, borrowed.close_number) = (Terms::Closed, self.closes);
+                borrowed.join_line(id, &mut self.line);
+                self.closing.insert(self.closes);
+            }
+            _ => self.forget(id),
+        }
         Ok(())
     }
 
     /// Forgets a grant that is not open, once nothing of it is left.
-    pub(super) fn forget(&mut self, id: u64, desk: &mut Desk) {
-        if self.grants.remove(&id).is_some_and(|borrowed| borrowed.terms == Terms::Closed) {
-            desk.answer(Note::Say(Message::Closed { id }));
+    pub(super) fn forget(&mut self, id: u64) {
+        if let Some(borrowed) = self.grants.remove(&id) {
+            self.closing.remove(&borrowed.close_number);
         }
     }
 
-    pub(super) fn handle_synced(&mut self) {
+    /// How many of the grants that were closed first have nothing left.
+    pub(super) fn finished_closes(&self) -> u64 {
+        self.closing.first().map_or(self.closes, |number| number - 1)
+    }
+
+    /// Gives back the budget of grants that have been forgotten.
+    pub(super) fn account(&mut self, budget: &Budget) {
+        self.allowance.covers(self.grants.len() * GRANT_BYTES, budget);
+    }
+
+    pub(super) fn handle_synced(&mut self, desk: &mut Desk) -> Result<()> {
+        if self.synced == self.syncs {
+            return Err(MALFORMED);
+        }
         self.synced += 1;
+        if self.synced < self.syncs {
+            desk.say(Message::Sync);
+        }
+        Ok(())
     }
 
     pub(super) fn handle_key(
@@ -346,7 +423,7 @@ impl Borrower {
         if let Some(borrowed) = self.grants.get_mut(&id).filter(|_| current) {
             (borrowed.keys[lane.index], borrowed.atomics) = (Some(remote), atomics);
             if !atomics
-                && matches!(borrowed.terms, Terms::Open(grant, _) if grant.rights().contains(Rights::ADAPTER_ATOMIC))
+                && matches!(borrowed.terms, Terms::Open(grant) if grant.rights().contains(Rights::ADAPTER_ATOMIC))
             {
                 desk.explain("the peer's processor does atomics, since it has several adapters or one without them");
             }
@@ -360,7 +437,7 @@ impl Borrower {
 
     pub(super) fn end(&mut self, cause: &Error, desk: &mut Desk, hub: &mut Hub) {
         self.lanes.drain(..).for_each(|mut lane| lane.line.close(hub));
-        (self.grants, self.line, self.ordered) = Default::default();
+        (self.grants, self.line, self.ordered, self.allowance) = Default::default();
         (desk.stats.in_flight_bytes, desk.stats.quarantined_bytes) = (0, 0);
         self.jobs.retain(|_, job| !job.abandoned);
         for (ticket, job) in self.jobs.iter_mut().filter(|(_, job)| job.pieces > 0) {

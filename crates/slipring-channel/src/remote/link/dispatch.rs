@@ -2,11 +2,12 @@
 
 use super::borrower::{Borrower, Terms};
 use super::desk::{Desk, Note};
+use crate::View;
 use crate::hub::Hub;
 use crate::protocol::FRAGMENT_BYTES;
 use crate::remote::queue::Piece;
 use crate::remote::request::Action;
-use crate::remote::wire::{MAX_PIECES, Mapped, Order, PIECE_BYTES, PULL_BYTES};
+use crate::remote::wire::{MAX_PIECES, Order, PIECE_BYTES};
 use crate::remote::{Refusal, Rights};
 
 /// What one call may copy out of mappings, so that the context's other channels do not wait long.
@@ -29,8 +30,8 @@ impl Borrower {
             let Some(borrowed) = self.grants.get_mut(&id) else { continue };
             let done = borrowed.queue.front().is_none();
             match borrowed.terms {
-                Terms::Open(..) if done => borrowed.in_line = false,
-                _ if done && !borrowed.queue.has_started() => self.forget(id, desk),
+                Terms::Open(_) if done => borrowed.in_line = false,
+                _ if done && !borrowed.queue.has_started() => self.forget(id),
                 _ => {
                     self.line.push_back(id);
                     idle_turns += 1;
@@ -50,12 +51,20 @@ impl Borrower {
 
     /// Starts a piece or a batch of one grant. Returns whether there was one.
     fn take_turn(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) -> bool {
-        let Some(piece) = self.next_piece(id, PIECE_BYTES, desk) else { return false };
+        let Some(piece) = self.next_piece(id, PIECE_BYTES, desk) else {
+            // A notice's witness goes right behind the WRITEs, which saves a round trip.
+            let front = self.grants.get(&id).and_then(|borrowed| borrowed.queue.front());
+            if front.is_some_and(|piece| matches!(piece.action, Action::Notify(_))) {
+                self.witness_writes(id, hub);
+            }
+            return false;
+        };
         match self.choose_path(&piece, desk, hub) {
             Path::Wait => false,
             Path::Lane(index) => self.fill_lane(index, id, desk, hub),
+            Path::Owner if !self.witness_writes(id, hub) => false,
             Path::Owner => {
-                let piece = self.next_piece(id, self.longest_without_adapter(&piece, desk), desk);
+                let piece = self.next_piece(id, Self::longest_without_adapter(&piece, desk), desk);
                 let Some(piece) = piece.filter(|piece| self.admits(piece, desk, hub)) else {
                     return false;
                 };
@@ -67,19 +76,17 @@ impl Borrower {
     }
 
     /// What is not mapped is copied twice, and short pieces let both ends copy at once.
-    fn longest_without_adapter(&self, piece: &Piece, desk: &mut Desk) -> usize {
-        match (piece.action, self.grants[&piece.grant].terms) {
-            (Action::Read, Terms::Open(_, at)) if at.store != 0 => PIECE_BYTES,
-            _ if self.can_be_pulled(piece, desk) => PULL_BYTES,
-            _ => FRAGMENT_BYTES,
-        }
+    fn longest_without_adapter(piece: &Piece, desk: &Desk) -> usize {
+        Self::mapped(piece, desk).map_or(FRAGMENT_BYTES, |bytes| bytes.len().min(PIECE_BYTES))
     }
 
-    /// Whether it is a write from a pool that the owner has mapped.
-    fn can_be_pulled(&self, piece: &Piece, desk: &mut Desk) -> bool {
-        let local =
-            self.jobs[piece.ticket].local.as_ref().filter(|_| piece.action == Action::Write);
-        local.is_some_and(|local| desk.maps.offer(local.place().0))
+    /// The mapped bytes from where `piece` starts, if it is a read.
+    fn mapped<'a>(piece: &Piece, desk: &'a Desk) -> Option<View<'a>> {
+        if piece.action == Action::Read {
+            desk.imports.view(piece.grant, piece.remote)
+        } else {
+            None
+        }
     }
 
     /// Up to `longest` bytes of a grant that may start. It first drops the pieces that never will.
@@ -95,7 +102,7 @@ impl Borrower {
                 (_, Terms::Awaited(syncs)) if syncs > self.synced => return None,
                 (None, _) => None,
                 (_, Terms::Closed) => Some(Refusal::Revoked),
-                (Some(job), Terms::Open(grant, _)) if job.grant == grant => {
+                (Some(job), Terms::Open(grant)) if job.grant == grant => {
                     let piece = borrowed.queue.next(longest)?;
                     if !(matches!(piece.action, Action::Notify(_))
                         && std::mem::take(&mut borrowed.incomplete))
@@ -177,38 +184,17 @@ impl Borrower {
     pub(super) fn go_without_adapter(&mut self, piece: Piece, desk: &mut Desk) {
         if piece.on_device {
             return self.finish(&piece, Err(Refusal::Unreachable), desk);
-        } else if piece.action == Action::Read && self.read_mapped(&piece, desk).is_some() {
+        } else if let Some(bytes) = Self::mapped(&piece, desk).and_then(|all| all.get(0, piece.len))
+        {
+            self.deliver(&piece, bytes);
             desk.stats.mapped_bytes += piece.len as u64;
             return self.finish(&piece, Ok(0), desk);
-        }
-        let mut source = Mapped::default();
-        if self.can_be_pulled(&piece, desk) {
-            source = Mapped { store: piece.store, offset: piece.local as u64 };
-            desk.stats.mapped_bytes += piece.len as u64;
         } else if piece.action.is_transfer() {
             desk.stats.message_bytes += piece.len as u64;
         }
-        let order = Order {
-            action: piece.action,
-            id: piece.grant,
-            offset: piece.remote,
-            len: piece.len,
-            source,
-        };
+        let order =
+            Order { action: piece.action, id: piece.grant, offset: piece.remote, len: piece.len };
         desk.push(Note::Order(order, piece));
         self.ordered.push_back(piece);
-    }
-
-    /// Copies out of the owner's pool, unless the owner may have begun to use the bytes for something else.
-    fn read_mapped(&self, piece: &Piece, desk: &Desk) -> Option<()> {
-        let Terms::Open(_, at) = self.grants.get(&piece.grant)?.terms else { return None };
-        let (bytes, memory) = (desk.maps.view(at, piece.remote, piece.len)?, self.memory(piece)?);
-        let unchanged = || (desk.maps.peer_closes() == Some(self.closes)).then_some(());
-        unchanged()?;
-        memory.write_view(piece.local, bytes);
-        unchanged().or_else(|| {
-            memory.write(piece.local, &vec![0; piece.len]);
-            None
-        })
     }
 }

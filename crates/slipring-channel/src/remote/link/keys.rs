@@ -120,6 +120,9 @@ impl Lent {
         if !atomics {
             access.remove(Access::REMOTE_ATOMIC);
         }
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            self.memory.expose_to_adapter();
+        }
         let known = self.keys.registrations.iter().find(|(rail, _)| *rail == id);
         let by_window = caps.memory_windows
             && (!caps.windows_overreach || len == store.memory.len())
@@ -149,13 +152,7 @@ impl Lent {
     fn tell_key(&self, line: &Line, Remote { key, address }: Remote, desk: &mut Desk, hub: &Hub) {
         let atomics =
             self.grant.rights().contains(Rights::ADAPTER_ATOMIC) && has_atomics(line, hub);
-        desk.answer(Note::Say(Message::Key {
-            id: self.grant.id,
-            lane: line.id,
-            key,
-            address,
-            atomics,
-        }));
+        desk.say(Message::Key { id: self.grant.id, lane: line.id, key, address, atomics });
     }
 }
 
@@ -178,7 +175,7 @@ impl Owner {
             }
         }
         if let Some(reason) = keys.refusal.take_if(|_| keys.lanes == [Key::None; MAX_LANES]) {
-            desk.answer(Note::text(Message::NoKey { id }, reason.as_bytes()));
+            desk.push(Note::text(Message::NoKey { id }, reason.as_bytes()));
         }
     }
 
@@ -281,7 +278,13 @@ impl Owner {
         let was_up = gate.line.place().is_some();
         gate.line.close(hub);
         (gate.chores, gate.posted) = (VecDeque::new(), 0);
-        desk.answer(Note::text(Message::Gone(gate.line.id), cause.as_bytes()));
+        desk.withdraw(|message| match message {
+            Message::Answer(lane, _) | Message::Gone(lane) | Message::Key { lane, .. } => {
+                lane.index == index
+            }
+            _ => false,
+        });
+        desk.push(Note::text(Message::Gone(gate.line.id), cause.as_bytes()));
         if was_up {
             self.lent.values_mut().for_each(|lent| lent.keys.lanes[index] = Key::None);
             self.give_all_keys(desk, hub);

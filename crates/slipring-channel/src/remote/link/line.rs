@@ -48,6 +48,8 @@ pub(super) struct Line {
     deadline: Option<Instant>,
     /// The peer's, until it has been used.
     offer: Option<Vec<u8>>,
+    /// Our offer for this generation has been queued.
+    offered: bool,
     /// What a witness READs at the owner, and where that lies or lands at this end.
     witness: Option<Remote>,
     scratch: Option<Block>,
@@ -68,6 +70,7 @@ impl Line {
             stage: Stage::Idle,
             deadline: None,
             offer: None,
+            offered: false,
             witness: None,
             scratch: None,
             job_out: false,
@@ -161,19 +164,30 @@ impl Line {
         }
         let rail = &mut hub.rails[seat.rail];
         let scratch = self.scratch.insert(rail.scratch().map_err(|error| error.to_string())?);
+        // The peer reads these, and the block has held other things.
+        scratch.write(0, &[0; WITNESS_BYTES]);
         match self.offer.take() {
             Some(theirs) => {
                 let readable = rail.domain.capabilities().remote_reads;
                 let witness = readable.then(|| rail.name(scratch, 0, WITNESS_BYTES).1);
-                desk.answer(Note::text(Message::Answer(id, witness), prepared.offer()));
+                desk.push(Note::text(Message::Answer(id, witness), prepared.offer()));
                 self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
             }
             None => {
                 desk.push(Note::text(Message::Offer(id, self.path), prepared.offer()));
-                self.stage = Stage::Offered(seat, prepared);
+                (self.stage, self.offered) = (Stage::Offered(seat, prepared), true);
             }
         }
         Ok(false)
+    }
+
+    /// Tells the owner that our end is destroyed, unless it has not heard of it.
+    pub(super) fn say_down(&mut self, desk: &mut Desk) {
+        if std::mem::take(&mut self.offered)
+            && !desk.withdraw(|message| matches!(message, Message::Offer(id, _) if id == self.id))
+        {
+            desk.say(Message::Down(self.id));
+        }
     }
 
     pub(super) fn handle_answer(

@@ -1,162 +1,174 @@
-//! Pools that the two ends of a shared-memory channel map from each other, read-only.
+//! Which [mirrors](Mirror) the two ends of a shared-memory channel make for each other, and map.
 //!
-//! A mapping outlives the grants in it. So each end also shows one word: how many grants it has closed. It
-//! raises that before it reuses their memory, and a reader checks after its copy that it has heard of them all.
+//! Fresh pages cost more than the copy that they save, so a block of a grant is mirrored only once the peer has
+//! read more bytes of it than it has. The peer can do without any mirror, and then reads in messages.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use slipring_fabric::{Memory, Placement, Result};
+use slipring_fabric::{Error, Result};
 use slipring_soft::shm::Socket;
 
-use super::desk::{Desk, Note};
 use crate::View;
-use crate::remote::Store;
-use crate::remote::wire::{Mapped, Message};
+use crate::hub::Hub;
+use crate::memory::Charge;
+use crate::remote::Shared;
+use crate::remote::memory::{Mirror, Mirrored};
+use crate::remote::wire::{Message, Part};
 
-/// The name, in place of a store's, of the page that holds the word.
-const PAGE: u64 = u64::MAX;
-const PAGE_BYTES: usize = 4096;
-/// The word, once the link has ended.
-const ENDED: u64 = u64::MAX;
-const MAX_MAPPINGS: usize = 4096;
+/// The most mirrors in one direction of a channel.
+const MAX_MIRRORS: usize = 4096;
+/// And in a process. That is a quarter of the mappings that Linux allows by default.
+const MAX_PROCESS_MIRRORS: usize = 16_384;
 
-#[derive(Debug, Default)]
-pub(super) struct Maps {
-    page: Option<Memory>,
-    closes: u64,
-    /// Our stores, each with whether the peer has mapped it.
-    offers: BTreeMap<u64, (Weak<Store>, bool)>,
-    /// Those not yet passed. One goes at a time, so that a lost file cannot be mistaken for the next.
-    unoffered: VecDeque<u64>,
-    unanswered: Option<u64>,
-    /// The peer cannot map anything.
-    off: bool,
-    theirs: BTreeMap<u64, Memory>,
+static MIRRORS: AtomicUsize = AtomicUsize::new(0);
+static MIRROR_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// A place among the process's mirrors. They stay for long and only add speed, so they get half of the budget.
+#[derive(Debug)]
+struct Permit {
+    bytes: usize,
+    charge: Option<Charge>,
 }
 
-impl Maps {
-    /// Offers `store` if it can be mapped and has not been offered. Returns whether the peer has mapped it.
-    pub(super) fn offer(&mut self, store: &Arc<Store>) -> bool {
-        if store.file.is_none() || self.off {
-            return false;
+impl Permit {
+    /// `held` is how many the channel has in that direction.
+    fn new(len: usize, held: usize, hub: &Hub) -> Result<Self> {
+        let bytes = len + rustix::param::page_size();
+        let (count, total) =
+            (MIRRORS.fetch_add(1, Relaxed), MIRROR_BYTES.fetch_add(bytes, Relaxed) + bytes);
+        let permit = Self { bytes, charge: hub.budget.map(bytes) };
+        if held >= MAX_MIRRORS || count >= MAX_PROCESS_MIRRORS {
+            Err(Error::Unavailable("too many parts of grants are mapped already".into()))
+        } else if permit.charge.is_none()
+            || total > hub.config.memory_budget / 2
+            || hub.budget.is_nearly_spent()
+        {
+            Err(Error::Unavailable("memory_budget has no room to map more of a grant".into()))
+        } else {
+            Ok(permit)
         }
-        let first = || {
-            self.unoffered.push_back(store.id);
-            (Arc::downgrade(store), false)
-        };
-        self.offers.entry(store.id).or_insert_with(first).1
     }
+}
 
-    pub(super) fn has_offers(&self) -> bool {
-        !self.offers.is_empty()
+impl Drop for Permit {
+    fn drop(&mut self) {
+        MIRRORS.fetch_sub(1, Relaxed);
+        MIRROR_BYTES.fetch_sub(self.bytes, Relaxed);
     }
+}
 
-    pub(super) fn unmap(&mut self, store: u64) {
-        self.theirs.remove(&store);
-    }
+/// A grant's id, and an offset there.
+type Place = (u64, u64);
 
-    /// Counts a grant as closed, ahead of all that this thread does next.
-    pub(super) fn count_close(&mut self) {
-        self.closes += 1;
-        self.show(self.closes);
-    }
+fn all_of(id: u64) -> std::ops::RangeInclusive<Place> {
+    (id, 0)..=(id, u64::MAX)
+}
 
-    fn show(&self, word: u64) {
-        self.page.iter().for_each(|page| _ = page.publish_then_observe(0, word, page, 0));
-    }
+/// The mirrors of our grants, each by where its block starts.
+#[derive(Debug, Default)]
+pub(super) struct Exports {
+    /// The bytes of each block that have been read in messages, since it was last tried.
+    read_bytes: BTreeMap<Place, usize>,
+    wanted: BTreeMap<Place, Shared>,
+    /// The order in which those are tried.
+    turns: VecDeque<Place>,
+    made: BTreeMap<Place, (Mirrored, Permit)>,
+    serial: u64,
+    /// One file is passed at a time, so that the peer holds no more descriptors.
+    unanswered: Option<Place>,
+}
 
-    pub(super) fn close(&mut self) {
-        self.show(ENDED);
-        *self = Self { off: true, ..Self::default() };
-    }
-
-    /// The peer's word, behind all that this thread has read.
-    pub(super) fn peer_closes(&self) -> Option<u64> {
-        let word = self.theirs.get(&PAGE)?.observe_after_publishing(0);
-        (word != ENDED).then_some(word)
-    }
-
-    /// Bytes of the peer's, if they are mapped.
-    pub(super) fn view(&self, at: Mapped, skip: u64, len: usize) -> Option<View<'_>> {
-        let (memory, offset) = (self.theirs.get(&at.store)?, at.offset.checked_add(skip)?);
-        memory.view(0, memory.len()).get(offset.try_into().ok()?, len)
-    }
-
-    /// Passes the page if it has not been, and otherwise the next store. Returns its name and length.
-    fn pass_next(&mut self, socket: &Socket) -> Result<Option<(u64, usize)>> {
-        if self.page.is_none() {
-            let (page, file) = Memory::shared(PAGE_BYTES, Placement::default())?;
-            self.page.insert(page).publish(0, self.closes);
-            return socket.pass_file(file.as_fd()).map(|()| Some((PAGE, PAGE_BYTES)));
+impl Exports {
+    /// Counts a read of `len` bytes at `offset` of grant `id`, which covers `memory`.
+    pub(super) fn note_read(&mut self, id: u64, memory: &Shared, offset: usize, len: usize) {
+        if len == 0 || !memory.can_be_mirrored() {
+            return;
         }
-        while let Some(id) = self.unoffered.pop_front() {
-            if let Some(store) = self.offers.get(&id).and_then(|offer| offer.0.upgrade())
-                && let Some(file) = &store.file
-            {
-                return socket.pass_file(file.as_fd()).map(|()| Some((id, store.memory.len())));
-            }
+        let block = memory.block_around(offset);
+        let place = (id, block.start as u64);
+        if self.made.contains_key(&place) || self.wanted.contains_key(&place) {
+            return;
+        }
+        let read_bytes = self.read_bytes.entry(place).or_default();
+        *read_bytes += len.min(block.end - offset);
+        if *read_bytes > block.len() {
+            self.read_bytes.remove(&place);
+            self.wanted.insert(place, memory.slice(block));
+            self.turns.push_back(place);
+        }
+    }
+
+    /// Makes the next mirror that is wanted, and passes its file. Returns what the peer must be told.
+    pub(super) fn pass_next(
+        &mut self,
+        socket: Option<&mut Socket>,
+        hub: &Hub,
+    ) -> Result<Option<Message>> {
+        while self.unanswered.is_none()
+            && let Some(place) = self.turns.pop_front()
+        {
+            let (Some(block), Some(socket)) = (self.wanted.remove(&place), &socket) else {
+                continue;
+            };
+            let (len, serial) = (block.len(), self.serial + 1);
+            let permit = Permit::new(len, self.made.len(), hub)?;
+            let (mirror, file) = Mirror::create(len, serial)?;
+            let Some(mirrored) = block.mirror_in(mirror) else { continue };
+            socket.pass_file(file.as_fd())?;
+            self.made.insert(place, (mirrored, permit));
+            (self.serial, self.unanswered) = (serial, Some(place));
+            return Ok(Some(Message::Map(Part { id: place.0, offset: place.1, len, serial })));
         }
         Ok(None)
     }
 
-    fn stop_offering(&mut self) {
-        self.off = true;
-        self.unoffered.clear();
+    pub(super) fn handle_answer(&mut self, mapped: bool) {
+        if let Some(place) = self.unanswered.take()
+            && !mapped
+        {
+            self.made.remove(&place);
+        }
+    }
+
+    /// Retires a grant's mirrors, and lets go of its memory.
+    pub(super) fn close(&mut self, id: u64) {
+        self.made.extract_if(all_of(id), |_, _| true).for_each(drop);
+        self.read_bytes.extract_if(all_of(id), |_, _| true).for_each(drop);
+        if self.wanted.extract_if(all_of(id), |_, _| true).count() > 0 {
+            self.turns.retain(|place| place.0 != id);
+        }
     }
 }
 
-impl Desk {
-    pub(super) fn offer_next_store(&mut self, socket: Option<&mut Socket>) {
-        if self.maps.unoffered.is_empty() || self.maps.unanswered.is_some() {
-            return;
+/// The mirrors of the peer's grants.
+#[derive(Debug, Default)]
+pub(super) struct Imports {
+    mapped: BTreeMap<Place, (Mirror, Permit)>,
+}
+
+impl Imports {
+    /// Maps the file that the peer has just passed.
+    pub(super) fn map(&mut self, part: Part, socket: Option<&mut Socket>, hub: &Hub) -> Result<()> {
+        let missing = || Error::Unavailable("there is no socket to pass shared memory on".into());
+        let file = socket.ok_or_else(missing)?.take_file()?;
+        let permit = Permit::new(part.len, self.mapped.len(), hub)?;
+        let mirror = Mirror::attach(file, part.len, part.serial)?;
+        if mirror.view().is_some() {
+            self.mapped.insert((part.id, part.offset), (mirror, permit));
         }
-        let Some(socket) = socket else { return self.maps.stop_offering() };
-        match self.maps.pass_next(socket) {
-            Ok(None) => {}
-            Ok(Some((store, len))) => {
-                self.maps.unanswered = Some(store);
-                self.say(Message::Map { store, len: len as u64 });
-            }
-            Err(error) => {
-                self.maps.stop_offering();
-                self.explain(&error.to_string());
-            }
-        }
+        Ok(())
     }
 
-    pub(super) fn handle_map_answer(&mut self, store: u64, mapped: bool) {
-        if self.maps.unanswered.take_if(|awaited| *awaited == store).is_none() {
-            return;
-        }
-        self.maps.offers.entry(store).and_modify(|offer| offer.1 = mapped);
-        if !mapped {
-            self.explain("the peer could not map a pool; check its limit on open files");
-        }
-        if !mapped && store == PAGE {
-            self.maps.stop_offering();
-        }
+    /// The bytes of grant `id` from `offset` to the end of their mirror, if there are any and it is current.
+    pub(super) fn view(&self, id: u64, offset: u64) -> Option<View<'_>> {
+        let (&(_, start), (mirror, _)) = self.mapped.range((id, 0)..=(id, offset)).next_back()?;
+        let (bytes, skipped) = (mirror.view()?, usize::try_from(offset - start).ok()?);
+        bytes.get(skipped, bytes.len().checked_sub(skipped)?).filter(|rest| !rest.is_empty())
     }
 
-    pub(super) fn map(&mut self, store: u64, len: u64, socket: Option<&mut Socket>) {
-        let len = if store == PAGE { PAGE_BYTES } else { len.try_into().unwrap_or(0) };
-        let attached = socket.map(|socket| Memory::attach_lazily(socket.take_file()?, len));
-        if let Some(Err(error)) = &attached {
-            self.explain(&error.to_string());
-        }
-        let memory = attached
-            .and_then(Result::ok)
-            .filter(|_| store != 0 && self.maps.theirs.len() < MAX_MAPPINGS);
-        self.answer(Note::Say(Message::MapAnswer { store, mapped: memory.is_some() }));
-        self.maps.theirs.extend(memory.map(|memory| (store, memory)));
-    }
-
-    /// Has the peer unmap the pools that have been dropped, which it alone keeps in memory.
-    pub(super) fn review_mappings(&mut self) {
-        let dropped = self.maps.offers.extract_if(.., |_, offer| offer.0.strong_count() == 0);
-        Vec::from_iter(dropped)
-            .into_iter()
-            .for_each(|(store, _)| self.say(Message::Unmap { store }));
+    pub(super) fn close(&mut self, id: u64) {
+        self.mapped.extract_if(all_of(id), |_, _| true).for_each(drop);
     }
 }

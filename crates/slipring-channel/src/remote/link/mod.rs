@@ -4,10 +4,10 @@
 //! failover, and never wait behind the user's. A request takes one of three paths:
 //!
 //! - **An adapter**, on queue pairs that carry nothing else and are simply replaced when they break.
-//! - **A mapping**, on shared memory. Each process writes only its own memory: a reader copies out of the
-//!   owner's pool, and for a write the owner copies out of the writer's.
+//! - **A mapping**, on shared memory. A reader copies out of a mirror of the grant, which the owner keeps current.
 //! - **Messages**, which the owner carries out. That always works, except for a dma-buf.
 
+mod allowance;
 mod borrower;
 mod desk;
 mod direct;
@@ -31,14 +31,14 @@ use slipring_link::Prepared;
 use toll::Toll;
 
 use super::Stats;
-use super::wire::{HEADER, LaneId, Message, PIECE_BYTES};
+use super::wire::{HEADER, LaneId, Message, Part};
 use crate::connection::{AdapterUse, Connection};
 use crate::hub::Hub;
 use crate::lane::RailId;
 use crate::protocol::FRAGMENT_BYTES;
 use crate::{Channel, Error, Result, Slot, View};
 
-/// How often stuck queue pairs and dropped pools are looked for.
+/// How often stuck queue pairs are looked for.
 const REVIEW: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -74,7 +74,6 @@ impl Link {
         self.desk.striped = companion.is_striped();
         self.receive(companion, hub)?;
         if self.review_at.take_if(|time| *time <= hub.now).is_some() {
-            self.desk.review_mappings();
             self.owner.review(&mut self.desk, hub);
             self.borrower.review(&mut self.desk, hub);
         }
@@ -83,14 +82,19 @@ impl Link {
         self.borrower.tend_lanes(adapter, &mut self.desk, hub);
         if !self.closing {
             self.borrower.dispatch(&mut self.desk, hub);
+            self.desk.say_closed(self.borrower.finished_closes());
             self.desk.toll.take_hold()?.into_iter().for_each(|time| self.desk.run_again(time));
         }
         if std::mem::take(&mut self.desk.doubts) {
             companion.doubt(hub);
         }
+        self.pass_mirror(companion, hub);
         self.send(companion, hub)?;
+        self.desk.account(&hub.budget);
+        self.owner.account(&hub.budget);
+        self.borrower.account(&hub.budget);
 
-        if self.desk.maps.has_offers() || self.owner.is_working() || self.borrower.is_working() {
+        if self.owner.is_working() || self.borrower.is_working() {
             self.review_at.get_or_insert(hub.now + REVIEW);
         }
         let due =
@@ -109,20 +113,31 @@ impl Link {
             let (message, rest) = Message::decode(companion.take_message(len, hub))?;
             if self.closing {
                 continue;
-            } else if let Message::Map { store, len } = message {
-                self.desk.map(store, len, companion.shm_socket());
-                // Taking the file has emptied the doorbell.
-                companion.heat(hub);
+            } else if let Message::Map(part) = message {
+                self.handle_map(part, companion, hub);
             } else {
                 self.handle(message, rest, hub)?;
             }
             self.desk.check_backlog()?;
-            // Its next request can then be on its way during our next long copy.
-            if matches!(message, Message::Order(order) if order.len > PIECE_BYTES) {
-                self.send(companion, hub)?;
-                companion.service(hub);
-            }
         }
+    }
+
+    fn pass_mirror(&mut self, companion: &mut Connection, hub: &Hub) {
+        match self.desk.exports.pass_next(companion.shm_socket(), hub) {
+            Ok(None) => {}
+            Ok(Some(message)) => self.desk.say(message),
+            Err(error) => self.desk.explain(&error.to_string()),
+        }
+    }
+
+    fn handle_map(&mut self, part: Part, companion: &mut Connection, hub: &mut Hub) {
+        let result = self.desk.imports.map(part, companion.shm_socket(), hub);
+        // Taking the file has emptied the doorbell.
+        companion.heat(hub);
+        if let Err(error) = &result {
+            self.desk.explain(&error.to_string());
+        }
+        self.desk.say(Message::MapAnswer { mapped: result.is_ok() });
     }
 
     fn handle(&mut self, message: Message, rest: View<'_>, hub: &mut Hub) -> Result<()> {
@@ -130,9 +145,9 @@ impl Link {
         let text = || crate::protocol::frame::text(&rest.to_vec());
         match message {
             Message::Hello { incarnation } => borrower.handle_hello(incarnation),
-            Message::Open(grant, mapped) => borrower.handle_open(grant, mapped)?,
-            Message::Close { id } => borrower.handle_close(id)?,
-            Message::Synced => borrower.handle_synced(),
+            Message::Open(grant) => borrower.handle_open(grant, desk, &hub.budget)?,
+            Message::Close { id } => borrower.handle_close(id, desk)?,
+            Message::Synced => borrower.handle_synced(desk)?,
             Message::Done(result) => borrower.handle_done(result, rest, desk)?,
             Message::Answer(lane, witness) => {
                 borrower.handle_answer(lane, witness, rest.to_vec(), desk, hub)
@@ -145,30 +160,27 @@ impl Link {
                 desk,
             ),
             Message::NoKey { id } => borrower.handle_no_key(id, &text(), desk),
-            Message::Closed { id } => owner.handle_closed(id, desk, hub),
-            Message::Sync => desk.answer(Note::Say(Message::Synced)),
-            Message::Order(order) => owner.serve(order, rest, desk)?,
+            Message::Closed { count } => owner.handle_closed(count, desk, hub),
+            Message::Sync => desk.say(Message::Synced),
+            Message::Order(order) => owner.serve(order, rest, desk, &hub.budget)?,
             Message::Offer(lane, path) => owner.handle_offer(lane, path, rest.to_vec(), desk, hub),
             Message::Down(lane) => owner.handle_down(lane, desk, hub),
-            Message::MapAnswer { store, mapped } => desk.handle_map_answer(store, mapped),
-            Message::Unmap { store } => desk.maps.unmap(store),
-            Message::Map { .. } => {}
+            Message::MapAnswer { mapped } => desk.exports.handle_answer(mapped),
+            Message::Map(_) => {}
         }
         Ok(())
     }
 
     /// Gives the companion as many notes as it has room for.
     fn send(&mut self, companion: &mut Connection, hub: &mut Hub) -> Result<()> {
-        if companion.check_connected().is_ok() {
-            self.desk.offer_next_store(companion.shm_socket());
-        }
         while let Some(note) = self.desk.next_note() {
             let (message, text, data) = match note {
                 Note::Say(message) => (*message, &[][..], None),
                 Note::Text(message, text) => (*message, &text[..], None),
                 Note::Order(order, piece) => {
-                    (Message::Order(*order), &[][..], self.borrower.payload(order, piece))
+                    (Message::Order(*order), &[][..], self.borrower.payload(piece))
                 }
+                Note::Closed => (self.desk.closed_message(), &[][..], None),
                 Note::Read(order) => {
                     let bytes = self.owner.read(order);
                     (Message::Done(bytes.map(|_| 0)), &[][..], bytes.ok())

@@ -7,16 +7,20 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::allowance::Allowance;
 use super::desk::{Desk, Note};
 use super::keys::{Gate, Keys};
 use crate::hub::Hub;
+use crate::memory::Budget;
 use crate::remote::request::Action;
-use crate::remote::wire::{MALFORMED, Mapped, Message, Order};
+use crate::remote::wire::{MALFORMED, Message, Order};
 use crate::remote::{Grant, News, Refusal, Rights, Shared};
 use crate::{Error, Result, View};
 
 pub(super) const MAX_GRANTS: usize = 1 << 16;
 const MAX_NOTICES: usize = 1024;
+/// What a notice may take in a queue that doubles as it grows.
+const NOTICE_BYTES: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -34,6 +38,8 @@ pub(super) struct Lent {
     pub(super) memory: Shared,
     pub(super) stage: Stage,
     pub(super) keys: Keys,
+    /// Its place among the grants that have been closed, from one.
+    close_number: u64,
 }
 
 #[derive(Debug)]
@@ -43,6 +49,11 @@ pub(crate) struct Owner {
     pub(super) lent: BTreeMap<u64, Lent>,
     /// Those that the user has not taken. They outlast the channel, but not a revocation.
     notices: BTreeMap<u64, VecDeque<u64>>,
+    notice_count: usize,
+    allowance: Allowance,
+    /// How many grants have been closed, and by that number those whose peer has been asked to finish.
+    closes: u64,
+    asked: BTreeMap<u64, u64>,
     deadlines: BTreeSet<(Instant, u64)>,
     /// Our ends of the peer's queue pairs.
     pub(super) gates: Vec<Gate>,
@@ -50,8 +61,19 @@ pub(crate) struct Owner {
 
 impl Owner {
     pub(super) fn new(incarnation: u64) -> Self {
-        let (lent, notices, deadlines, gates) = Default::default();
-        Self { incarnation, latest: 0, lent, notices, deadlines, gates }
+        let (lent, notices, allowance, asked, deadlines, gates) = Default::default();
+        Self {
+            incarnation,
+            latest: 0,
+            lent,
+            notices,
+            notice_count: 0,
+            allowance,
+            closes: 0,
+            asked,
+            deadlines,
+            gates,
+        }
     }
 
     pub(crate) fn grant(
@@ -78,15 +100,16 @@ impl Owner {
             len: memory.len() as u64,
             rights: rights.bits(),
         };
-        let mut mapped = Mapped::default();
-        if rights.contains(Rights::READ) && store.file.is_some() {
-            desk.maps.offer(store);
-            mapped = Mapped { store: store.id, offset: offset as u64 };
-        }
-        desk.say(Message::Open(grant, mapped));
+        desk.say(Message::Open(grant));
         self.lent.insert(
             grant.id,
-            Lent { grant, memory: memory.clone(), stage: Stage::Open, keys: Keys::default() },
+            Lent {
+                grant,
+                memory: memory.clone(),
+                stage: Stage::Open,
+                keys: Keys::default(),
+                close_number: 0,
+            },
         );
         self.give_keys(grant.id, desk);
         Ok(grant)
@@ -106,12 +129,14 @@ impl Owner {
         hub: &mut Hub,
     ) -> Result<()> {
         self.check_ours(grant)?;
-        self.notices.remove(&grant.id);
+        self.notice_count -= self.notices.remove(&grant.id).map_or(0, |notices| notices.len());
         let Some(lent) = self.lent.get_mut(&grant.id) else { return Ok(()) };
         if lent.stage == Stage::Open {
-            desk.maps.count_close();
+            desk.exports.close(grant.id);
             desk.say(Message::Close { id: grant.id });
-            lent.stage = Stage::Asked(None);
+            self.closes += 1;
+            self.asked.insert(self.closes, grant.id);
+            (lent.stage, lent.close_number) = (Stage::Asked(None), self.closes);
         }
         if let (Stage::Asked(old), Some(new)) = (lent.stage, hub.now.checked_add(patience))
             && old.is_none_or(|old| new < old)
@@ -129,9 +154,12 @@ impl Owner {
         if self.lent.contains_key(&grant.id) { Err(Error::WouldBlock) } else { Ok(()) }
     }
 
-    pub(super) fn handle_closed(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) {
-        self.stop_asking(id);
-        self.settle(id, desk, hub);
+    pub(super) fn handle_closed(&mut self, count: u64, desk: &mut Desk, hub: &mut Hub) {
+        while let Some(first) = self.asked.first_entry().filter(|first| *first.key() <= count) {
+            let id = first.remove();
+            self.stop_asking(id);
+            self.settle(id, desk, hub);
+        }
     }
 
     fn stop_asking(&mut self, id: u64) {
@@ -139,6 +167,7 @@ impl Owner {
             && let Stage::Asked(deadline) = lent.stage
         {
             deadline.into_iter().for_each(|time| _ = self.deadlines.remove(&(time, id)));
+            self.asked.remove(&lent.close_number);
             lent.stage = Stage::Fencing;
         }
     }
@@ -171,7 +200,13 @@ impl Owner {
 
     pub(crate) fn next_notice(&mut self, grant: Grant, desk: &Desk) -> Result<u64> {
         self.check_ours(grant)?;
-        if let Some(value) = self.notices.get_mut(&grant.id).and_then(VecDeque::pop_front) {
+        if let Some(notices) = self.notices.get_mut(&grant.id)
+            && let Some(value) = notices.pop_front()
+        {
+            self.notice_count -= 1;
+            if notices.len() < notices.capacity() / 4 {
+                notices.shrink_to(2 * notices.len() + 4);
+            }
             return Ok(value);
         }
         desk.check_alive()?;
@@ -182,41 +217,47 @@ impl Owner {
         self.lent.get(&id).filter(|lent| lent.stage == Stage::Open).ok_or(Refusal::Revoked)
     }
 
-    /// The bytes that an order names, if it may use them.
-    fn target(&self, order: &Order) -> Result<(&slipring_fabric::Memory, usize), Refusal> {
+    /// The memory of an order's grant and the offset there, if it may use them.
+    fn target(&self, order: &Order) -> Result<(&Shared, usize), Refusal> {
         let lent = self.open(order.id)?;
         lent.grant.check(order.action.needs(), order.offset, order.len as u64)?;
-        let (store, offset) = lent.memory.place();
-        if store.is_on_device() {
+        if lent.memory.place().0.is_on_device() {
             return Err(Refusal::Unreachable);
         }
-        Ok((&store.memory, offset + order.offset as usize))
+        Ok((&lent.memory, order.offset as usize))
     }
 
     pub(super) fn read(&self, order: &Order) -> Result<View<'_>, Refusal> {
-        self.target(order).map(|(memory, offset)| memory.view(offset, order.len))
+        let (memory, offset) = self.target(order)?;
+        memory.view().get(offset, order.len).ok_or(Refusal::OutOfRange)
     }
 
     /// Carries out an order. `data` is what followed it.
-    pub(super) fn serve(&mut self, order: Order, data: View<'_>, desk: &mut Desk) -> Result<()> {
+    pub(super) fn serve(
+        &mut self,
+        order: Order,
+        data: View<'_>,
+        desk: &mut Desk,
+        budget: &Budget,
+    ) -> Result<()> {
         let update = |change: &dyn Fn(u64) -> u64| {
             self.target(&order).map(|(memory, at)| memory.update(at, change))
         };
         let result = match order.action {
-            Action::Read => None,
-            Action::Write if order.source.store == 0 => Some(self.write(&order, data)?),
-            // A writer that has given up may be using those bytes for something else.
-            Action::Write if desk.maps.peer_closes().is_none() => Some(Err(Refusal::Revoked)),
-            Action::Write => Some(
-                self.write(&order, desk.maps.view(order.source, 0, order.len).ok_or(MALFORMED)?)?,
-            ),
+            Action::Read => {
+                if let Ok((memory, offset)) = self.target(&order) {
+                    desk.exports.note_read(order.id, memory, offset, order.len);
+                }
+                None
+            }
+            Action::Write => Some(self.write(&order, data)?),
             Action::FetchAdd(add) => Some(update(&|old| old.wrapping_add(add))),
             Action::CompareSwap(expect, swap) => {
                 Some(update(&|old| if old == expect { swap } else { old }))
             }
-            Action::Notify(value) => Some(self.take_notice(order.id, value, desk)),
+            Action::Notify(value) => Some(self.take_notice(order.id, value, desk, budget)),
         };
-        desk.answer(result.map_or(Note::Read(order), |result| Note::Say(Message::Done(result))));
+        desk.push(result.map_or(Note::Read(order), |result| Note::Say(Message::Done(result))));
         desk.tell(News::Served);
         Ok(())
     }
@@ -228,14 +269,28 @@ impl Owner {
         Ok(self.target(order).map(|(memory, offset)| memory.write_view(offset, bytes)).map(|()| 0))
     }
 
-    fn take_notice(&mut self, id: u64, value: u64, desk: &mut Desk) -> Result<u64, Refusal> {
+    fn take_notice(
+        &mut self,
+        id: u64,
+        value: u64,
+        desk: &mut Desk,
+        budget: &Budget,
+    ) -> Result<u64, Refusal> {
         let (grant, notices) = (self.open(id)?.grant, self.notices.entry(id).or_default());
-        if notices.len() == MAX_NOTICES {
+        let affordable = self.allowance.covers((self.notice_count + 1) * NOTICE_BYTES, budget);
+        // A grant's first notice is always taken, so that its owner is sure to be woken.
+        if notices.len() == MAX_NOTICES || !affordable && !notices.is_empty() {
             return Err(Refusal::TooMany);
         }
         notices.push_back(value);
+        self.notice_count += 1;
         desk.tell(News::Notified(grant));
         Ok(0)
+    }
+
+    /// Gives back the budget of notices that have been taken.
+    pub(super) fn account(&mut self, budget: &Budget) {
+        self.allowance.covers(self.notice_count * NOTICE_BYTES, budget);
     }
 
     pub(super) fn tend(&mut self, desk: &mut Desk, hub: &mut Hub) {
@@ -254,6 +309,7 @@ impl Owner {
     pub(super) fn end(&mut self, desk: &mut Desk, hub: &mut Hub) {
         self.gates.drain(..).for_each(|mut gate| gate.line.close(hub));
         self.deadlines.clear();
+        self.asked.clear();
         for lent in std::mem::take(&mut self.lent).into_values() {
             desk.tell(News::Notified(lent.grant));
             lent.release(desk, hub);

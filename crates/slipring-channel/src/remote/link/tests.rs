@@ -1,9 +1,11 @@
-//! A borrower that has been made to believe in more than it was granted, so that only the owner's side checks.
+//! A borrower that has been made to believe in more than it was granted, so that only the owner's side checks,
+//! and one that talks without listening.
 
 use std::time::{Duration, Instant};
 
 use super::borrower::Terms;
-use crate::remote::wire::Mapped;
+use crate::remote::request::Action;
+use crate::remote::wire::{LaneId, MAX_PIECES, Message, Order, PIECE_BYTES};
 use crate::remote::{Failed, Grant, Outcome, Refusal, Region, Request, Rights};
 use crate::sim::{Profile, Simulation};
 use crate::{Channel, Config, Context, Error, Transport};
@@ -31,6 +33,17 @@ impl Pair {
         }
     }
 
+    /// Returns the borrower's channel and the owner's.
+    fn connect(&mut self) -> (Channel, Channel) {
+        let near = self.borrower.connect(self.owner.listen("127.0.0.1:0").unwrap()).unwrap();
+        let far = self.until(|pair| pair.borrower.poll().and(pair.owner.poll()).unwrap()).channel();
+        self.until(|pair| {
+            pair.owner.poll().and(pair.borrower.poll()).unwrap();
+            pair.borrower.status(near).unwrap().transport
+        });
+        (near, far)
+    }
+
     fn run(&mut self, channel: Channel, request: Request) -> Result<Outcome, Failed> {
         let ticket = self.borrower.submit(channel, request)?;
         self.until(|pair| {
@@ -43,12 +56,7 @@ impl Pair {
 }
 
 fn faulty_borrower_touches_nothing(mut pair: Pair) {
-    let near = pair.borrower.connect(pair.owner.listen("127.0.0.1:0").unwrap()).unwrap();
-    let far = pair.until(|pair| pair.borrower.poll().and(pair.owner.poll()).unwrap()).channel();
-    pair.until(|pair| {
-        pair.owner.poll().and(pair.borrower.poll()).unwrap();
-        pair.borrower.status(near).unwrap().transport
-    });
+    let (near, far) = pair.connect();
     type Fault = fn(Grant) -> Request;
     let faults: [(Rights, u64, Fault, Refusal); 6] = [
         (Rights::READ, 0, |grant| Request::write(grant, 0, vec![1; 8]), Refusal::Forbidden),
@@ -74,8 +82,7 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         let forged = Grant { id: grant.id + shift, len: u64::MAX, rights: u8::MAX, ..grant };
         let grants = &mut pair.borrower.link(near).borrower.grants;
         let mut borrowed = grants.remove(&grant.id).unwrap();
-        (borrowed.terms, borrowed.atomics, borrowed.keyless) =
-            (Terms::Open(forged, Mapped::default()), true, true);
+        (borrowed.terms, borrowed.atomics, borrowed.keyless) = (Terms::Open(forged), true, true);
         borrowed.keys.iter_mut().flatten().for_each(|remote| remote.key += (shift as u32) << 8);
         grants.insert(forged.id, borrowed);
 
@@ -124,4 +131,40 @@ fn simulated_adapter_refuses_a_faulty_borrower() {
 #[ignore = "needs an RDMA device"]
 fn adapter_refuses_a_faulty_borrower() {
     faulty_borrower_touches_nothing(real(Transport::Verbs));
+}
+
+/// Has an owner get `reads` long reads and then `more`, from a borrower that takes no answer. Returns how many notes
+/// the owner is left with, or why it ends the channel.
+fn flood(reads: usize, more: impl Iterator<Item = Message>) -> Result<usize, Error> {
+    let mut pair = real(Transport::Shm);
+    let (near, far) = pair.connect();
+    let memory = Region::new(PIECE_BYTES).unwrap().share();
+    let grant = pair.owner.grant(far, &memory, Rights::READ).unwrap();
+    pair.run(near, Request::read(grant, 0, vec![0])).unwrap();
+
+    let read = Order { action: Action::Read, id: grant.id, offset: 0, len: PIECE_BYTES };
+    for message in std::iter::repeat_n(Message::Order(read), reads).chain(more) {
+        let (link, hub) = pair.owner.link_and_hub(far);
+        link.handle(message, memory.slice(..0).view(), hub)?;
+        link.desk.check_backlog()?;
+        pair.owner.flush()?;
+    }
+    Ok(pair.owner.link(far).desk.unsent())
+}
+
+#[test]
+fn peer_that_passes_the_limit_on_unanswered_requests_is_cut_off() {
+    assert!(flood(MAX_PIECES, std::iter::empty()).is_ok());
+    assert!(matches!(flood(2 * MAX_PIECES, std::iter::empty()), Err(Error::Protocol(_))));
+}
+
+#[test]
+fn answers_to_closes_and_offers_do_not_pile_up() {
+    let more = (1..1000).flat_map(|id| {
+        let grant = Grant { incarnation: 0, id, len: 1, rights: 1 };
+        let offer = Message::Offer(LaneId { index: 0, generation: id }, 0);
+        [Message::Open(grant), Message::Close { id }, offer]
+    });
+    let unsent = flood(500, more).unwrap();
+    assert!(unsent <= 502, "{unsent}");
 }

@@ -3,10 +3,12 @@
 //! 1. A [`Store`]'s bytes are reached only through its regions, of which no two overlap.
 //! 2. A request that holds a [`Region`] or a [`Shared`] lets go only when no adapter can touch it any more.
 //!    So does a grant.
-//! 3. A store as a whole is never registered with a right for peers, and its file is sealed against their
-//!    writes.
+//! 3. A store as a whole is never registered with a right for peers.
+//! 4. A store's pages are private. No peer maps them, and a forked child has its own copy.
 #![allow(unsafe_code)]
 
+#[forbid(unsafe_code)]
+mod mirror;
 #[forbid(unsafe_code)]
 mod pool;
 #[forbid(unsafe_code)]
@@ -16,11 +18,12 @@ mod space;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+pub(super) use mirror::{BLOCK_BYTES, Mirror};
 pub use pool::Pool;
+pub(super) use shared::Mirrored;
 pub use shared::Shared;
 use slipring_fabric::Memory;
 use space::Space;
@@ -28,25 +31,25 @@ use space::Space;
 use crate::Result;
 use crate::host::lock;
 
-/// What is registered, or mapped by a peer, as a whole.
+/// What is registered as a whole.
 #[derive(Debug)]
 pub(crate) struct Store {
     /// Counted from one, and never used again in this process.
     pub(crate) id: u64,
     pub(crate) memory: Memory,
-    /// With this, a peer on this host can read it.
-    pub(crate) file: Option<OwnedFd>,
+    /// Peers on this host may be given mirrors of what is lent from it.
+    mappable: bool,
     /// What is free, if it is a pool.
     space: Option<Mutex<Space>>,
 }
 
 impl Store {
-    fn new(memory: Memory, file: Option<OwnedFd>, space: Option<Space>) -> Arc<Self> {
+    fn new(memory: Memory, mappable: bool, space: Option<Space>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
             id: NEXT.fetch_add(1, Relaxed),
             memory,
-            file,
+            mappable,
             space: space.map(Mutex::new),
         })
     }
@@ -85,7 +88,7 @@ impl Region {
     }
 
     fn whole(memory: Memory, len: usize) -> Self {
-        Self { store: Store::new(memory, None, None), offset: 0, len }
+        Self { store: Store::new(memory, false, None), offset: 0, len }
     }
 
     /// Gives up the slice, so that grants and several requests can use the bytes at once.
@@ -108,7 +111,7 @@ impl Deref for Region {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: by rules 1 to 3, only this region can write the bytes.
+        // SAFETY: by rules 1 to 4, only this region can write the bytes.
         unsafe { self.store.memory.view(self.offset, self.len).as_slice() }
     }
 }
@@ -117,7 +120,7 @@ impl DerefMut for Region {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         let start = self.store.memory.pointer_to(self.offset, self.len);
-        // SAFETY: the range is checked, writable and initialized. By rules 1 to 3 nothing else in this
+        // SAFETY: the range is checked, writable and initialized. By rules 1 to 4 nothing else in this
         // process touches it, and no peer writes it.
         unsafe { std::slice::from_raw_parts_mut(start, self.len) }
     }

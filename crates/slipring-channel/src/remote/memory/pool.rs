@@ -1,6 +1,5 @@
 //! Memory that is registered once and used in parts.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use slipring_fabric::{Memory, Placement};
@@ -10,6 +9,13 @@ use crate::Result;
 use crate::host::lock;
 
 const HUGE: Placement = Placement { huge_pages: true, numa_node: None };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Private,
+    Mappable,
+    Foreign,
+}
 
 /// Memory to [take](Self::take) regions from. Clones share it, on any thread.
 ///
@@ -21,34 +27,38 @@ pub struct Pool(Arc<Store>);
 impl Pool {
     /// Reserves `len` bytes.
     pub fn new(len: usize) -> Result<Self> {
-        Ok(Self::over(Memory::placed(len, HUGE)?, None))
+        Ok(Self::over(Memory::placed(len, HUGE)?, Origin::Private))
     }
 
-    /// Reserves `len` bytes that peers on this host map, which saves a copy in every transfer.
+    /// Like [`new`](Self::new), for memory that peers on this host read again and again.
     ///
-    /// A mapping cannot be taken back, and covers the whole pool. So a peer that has been granted a part for
-    /// reading, or been written to from a part, **could read all of it for good** by going round this library.
-    /// It can never write it.
+    /// Once a peer has read more of a lent mebibyte than that holds, it maps a copy, and from then on reads at the
+    /// speed of `memcpy` with no help from us. The copy has only bytes of that grant, and follows every change until
+    /// the grant is revoked. Such copies take up to half of the memory budget.
     pub fn mappable(len: usize) -> Result<Self> {
-        let (memory, file) = Memory::shared(len, HUGE)?;
-        Ok(Self::over(memory, Some(file)))
+        Ok(Self::over(Memory::placed(len, HUGE)?, Origin::Mappable))
     }
 
     /// Uses another allocator's bytes. `owner` is dropped after the pool and its regions, and otherwise as in
-    /// [`Region::from_owner`].
+    /// [`Region::from_owner`]. What they hold is not kept.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
-        Ok(Self::over(Memory::from_owner(owner)?, None))
+        Ok(Self::over(Memory::from_owner(owner)?, Origin::Foreign))
     }
 
-    fn over(memory: Memory, file: Option<OwnedFd>) -> Self {
-        let space = Space::new(memory.pointer_to(0, 0).addr(), memory.len());
-        Self(Store::new(memory, file, Some(space)))
+    fn over(memory: Memory, origin: Origin) -> Self {
+        let zeroed = origin != Origin::Foreign;
+        let space = Space::new(memory.pointer_to(0, 0).addr(), memory.len(), zeroed);
+        Self(Store::new(memory, origin == Origin::Mappable, Some(space)))
     }
 
-    /// `len` bytes that start a cache line, or `None` if no gap is that long. They hold what was last there.
+    /// `len` zeros that start a cache line, or `None` if no gap is that long.
+    ///
+    /// Bytes that have been used before are cleared here. To spare that, keep a region and use it again.
     pub fn take(&self, len: usize) -> Option<Region> {
-        let offset = lock(self.0.space.as_ref()?).take(len)?;
-        Some(Region { store: self.0.clone(), offset, len })
+        let (offset, used_bytes) = lock(self.0.space.as_ref()?).take(len)?;
+        let mut region = Region { store: self.0.clone(), offset, len };
+        region[..used_bytes].fill(0);
+        Some(region)
     }
 
     /// The bytes that no region, request or grant holds.

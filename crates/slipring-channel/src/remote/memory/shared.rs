@@ -1,11 +1,12 @@
 //! Bytes that peers and adapters may be using.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use slipring_fabric::Memory;
 
+use super::mirror::{Blocks, Mirror};
 use super::{Region, Store};
 use crate::{Result, View};
 
@@ -15,15 +16,35 @@ use crate::{Result, View};
 /// Its methods panic on a range that is out of bounds.
 #[derive(Debug, Clone)]
 pub struct Shared {
-    region: Arc<Region>,
+    whole: Arc<Whole>,
     /// Within the store.
     offset: usize,
     len: usize,
 }
 
+#[derive(Debug)]
+struct Whole {
+    region: Region,
+    blocks: Blocks,
+}
+
+/// A mirror that follows its bytes until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Mirrored {
+    bytes: Shared,
+    mirror: Arc<Mirror>,
+}
+
+impl Drop for Mirrored {
+    fn drop(&mut self) {
+        self.bytes.whole.blocks.remove(self.bytes.offset, &self.mirror);
+    }
+}
+
 impl Shared {
     pub(super) fn new(region: Region) -> Self {
-        Self { offset: region.offset, len: region.len, region: region.into() }
+        let (offset, len) = (region.offset, region.len);
+        Self { whole: Whole { region, blocks: Blocks::new(offset, len) }.into(), offset, len }
     }
 
     /// `len` bytes at `offset` of a dma-buf, such as a GPU's memory. **This is unverified on hardware.**
@@ -58,7 +79,7 @@ impl Shared {
             Bound::Unbounded => self.len,
         };
         assert!(start <= end && end <= self.len, "{start}..{end} is outside {} bytes", self.len);
-        Self { region: self.region.clone(), offset: self.offset + start, len: end - start }
+        Self { whole: self.whole.clone(), offset: self.offset + start, len: end - start }
     }
 
     /// The bytes, for reading.
@@ -69,7 +90,7 @@ impl Shared {
         self.memory().view(self.offset, self.len)
     }
 
-    /// Copies `bytes` to `offset`.
+    /// Copies `bytes` to `offset`. Writers in this process take turns, for each mebibyte of the region.
     ///
     /// # Panics
     /// If this is a dma-buf.
@@ -79,17 +100,63 @@ impl Shared {
             "the range is outside {} bytes",
             self.len
         );
-        self.memory().write(self.offset + offset, bytes);
+        let (memory, start) = (self.memory(), self.offset + offset);
+        self.whole.blocks.change(memory, start..start + bytes.len(), |part| {
+            memory.write(part.start, &bytes[part.start - start..part.end - start]);
+        });
+    }
+
+    /// Like [`write`](Self::write), for a range that has been checked.
+    pub(crate) fn write_view(&self, offset: usize, bytes: View<'_>) {
+        let (memory, start) = (self.memory(), self.offset + offset);
+        self.whole.blocks.change(memory, start..start + bytes.len(), |part| {
+            let bytes = bytes.get(part.start - start, part.len()).expect("it is a part of them");
+            memory.write_view(part.start, bytes);
+        });
+    }
+
+    /// Atomically changes the aligned word at `offset`, which has been checked. Returns what it held.
+    pub(crate) fn update(&self, offset: usize, change: impl Fn(u64) -> u64) -> u64 {
+        let (memory, start, mut previous) = (self.memory(), self.offset + offset, 0);
+        self.whole.blocks.change(memory, start..start + 8, |part| {
+            // In another allocator's memory, which has no mirrors, a word can lie in two blocks.
+            if part.start == start {
+                previous = memory.update(start, &change);
+            }
+        });
+        previous
+    }
+
+    pub(crate) fn can_be_mirrored(&self) -> bool {
+        self.whole.region.store.mappable && !self.whole.blocks.is_exposed()
+    }
+
+    /// Those of its bytes that share a block with the one at `offset`.
+    pub(crate) fn block_around(&self, offset: usize) -> Range<usize> {
+        let block = self.whole.blocks.around(self.offset + offset);
+        block.start.saturating_sub(self.offset)..self.len.min(block.end - self.offset)
+    }
+
+    /// Has `mirror` follow these bytes, which lie in one block, unless an adapter may write them.
+    pub(crate) fn mirror_in(self, mirror: Mirror) -> Option<Mirrored> {
+        let mirror = Arc::new(mirror);
+        let follows = self.whole.blocks.add(self.memory(), self.offset, &mirror);
+        follows.then(|| Mirrored { bytes: self, mirror })
+    }
+
+    /// Must be called before an adapter can write any of the region.
+    pub(crate) fn expose_to_adapter(&self) {
+        self.whole.blocks.expose();
     }
 
     fn memory(&self) -> &Memory {
-        assert!(!self.region.store.is_on_device(), "only an adapter can reach a dma-buf");
-        &self.region.store.memory
+        assert!(!self.whole.region.store.is_on_device(), "only an adapter can reach a dma-buf");
+        &self.whole.region.store.memory
     }
 
     /// Whether this is all that is left: no clone, slice, grant or request. Only then is it safe to reuse.
     pub fn is_unique(&self) -> bool {
-        let unique = Arc::strong_count(&self.region) == 1;
+        let unique = Arc::strong_count(&self.whole) == 1;
         // What the last other holder did comes before what the caller does next.
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         unique
@@ -97,15 +164,18 @@ impl Shared {
 
     /// The whole region, if this [is unique](Self::is_unique) and no dma-buf.
     pub fn try_into_region(self) -> Result<Region, Self> {
-        if self.region.store.is_on_device() {
+        if self.whole.region.store.is_on_device() {
             return Err(self);
         }
-        let Self { region, offset, len } = self;
-        Arc::try_unwrap(region).map_err(|region| Self { region, offset, len })
+        let Self { whole, offset, len } = self;
+        match Arc::try_unwrap(whole) {
+            Ok(whole) => Ok(whole.region),
+            Err(whole) => Err(Self { whole, offset, len }),
+        }
     }
 
     /// Its store, and where it starts there.
     pub(crate) fn place(&self) -> (&Arc<Store>, usize) {
-        (&self.region.store, self.offset)
+        (&self.whole.region.store, self.offset)
     }
 }

@@ -15,20 +15,24 @@ use crate::hub::Hub;
 use crate::protocol::Gauge;
 use crate::remote::Refusal;
 use crate::remote::link::borrower::Borrower;
-use crate::remote::link::desk::{Desk, Note};
+use crate::remote::link::desk::Desk;
 use crate::remote::link::line::Loss;
-use crate::remote::wire::{LaneId, Message};
+use crate::remote::wire::LaneId;
 
 impl Borrower {
     /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
     pub(super) fn close_lane(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
         let lane = &mut self.lanes[index];
         lane.line.close(hub);
-        desk.answer(Note::Say(Message::Down(lane.line.id)));
+        lane.line.say_down(desk);
         lane.flights.clear();
         lane.unposted.clear();
         (lane.signaled, lane.slots, lane.gauge, lane.moving) = (true, 0, Gauge::default(), false);
-        self.grants.values_mut().for_each(|borrowed| borrowed.keys[index] = None);
+        // The owner destroys its end before it takes our next message, which puts the WRITEs in memory.
+        lane.witnessed_flights = lane.retired;
+        for borrowed in self.grants.values_mut() {
+            (borrowed.keys[index], borrowed.written[index]) = (None, 0);
+        }
         if !cause.is_empty() {
             lane.retry_at = Some(hub.now + lane.backoff.fail(&mut hub.random));
             desk.doubts = true;

@@ -15,18 +15,19 @@ use crate::hub::Hub;
 use crate::lane::{ONE_SIDED_DEPTHS, RETRY, Rail, RailId};
 use crate::memory::Block;
 use crate::protocol::{Backoff, Gauge, Stamp};
+use crate::remote::Local as Buffer;
 use crate::remote::queue::{Piece, Run};
 use crate::remote::request::Action;
 use crate::remote::wire::PIECE_BYTES;
 
-/// One work request.
+/// One work request. One with no pieces is a witness.
 #[derive(Debug)]
 struct Flight {
     pieces: usize,
     /// Where its bytes are, unless they are in place.
     copy: Option<Block>,
     slots: usize,
-    stamp: Stamp,
+    stamp: Option<Stamp>,
 }
 
 #[derive(Debug)]
@@ -39,6 +40,10 @@ pub(super) struct Lane {
     unposted: Vec<Work>,
     signaled: bool,
     retired: u64,
+    /// How many flights had been launched with the latest witness. Once it has retired, their bytes are in memory.
+    witnessed_flights: u64,
+    /// How many had been launched with the latest witness that has retired.
+    placed_flights: u64,
     slots: usize,
     gauge: Gauge,
     /// It is to be closed when its work is done, and if it is moving then opened on another port.
@@ -62,6 +67,8 @@ impl Lane {
             unposted,
             signaled: true,
             retired,
+            witnessed_flights: 0,
+            placed_flights: 0,
             slots,
             gauge,
             draining,
@@ -69,6 +76,23 @@ impl Lane {
             witnessed: false,
             backoff: RETRY,
             retry_at,
+        }
+    }
+
+    fn launched(&self) -> u64 {
+        self.retired + self.flights.len() as u64
+    }
+
+    /// Launches a READ behind all its flights, unless it is full. A completion then calls for another try.
+    fn launch_witness(&mut self, hub: &Hub) {
+        let Some((rail, _)) = self.line.place() else { return };
+        let rail = &hub.rails[rail];
+        let slots = 1 + usize::from(rail.domain.capabilities().reads_end_early);
+        if self.slots + slots <= ONE_SIDED_DEPTHS.send {
+            self.unposted.push(Work { token: self.launched(), ..self.line.witness(rail) });
+            self.flights.push_back(Flight { pieces: 0, copy: None, slots, stamp: None });
+            (self.slots, self.signaled) = (self.slots + slots, false);
+            self.witnessed_flights = self.launched();
         }
     }
 
@@ -145,6 +169,21 @@ fn slots_for(action: Action, caps: &Capabilities, desk: &Desk) -> usize {
 }
 
 impl Borrower {
+    /// Whether all that has been written to a grant is in the owner's memory. If not, it sets about finding out.
+    ///
+    /// An adapter can acknowledge bytes that it has yet to place. A message could pass them, since any message may end
+    /// up on TCP. So whatever the owner's processor is to do waits for a READ behind them.
+    pub(super) fn witness_writes(&mut self, id: u64, hub: &Hub) -> bool {
+        let mut placed = true;
+        for (lane, &written) in self.lanes.iter_mut().zip(&self.grants[&id].written) {
+            if written > lane.witnessed_flights {
+                lane.launch_witness(hub);
+            }
+            placed &= written <= lane.placed_flights;
+        }
+        placed
+    }
+
     /// Starts a batch of one grant's pieces on a lane. Returns whether any has started.
     pub(super) fn fill_lane(
         &mut self,
@@ -188,7 +227,7 @@ impl Borrower {
                 if !self.posting.chaining {
                     self.post_lane(index, desk, hub);
                 }
-            } else if self.is_working() && !run.whole.on_device {
+            } else if !run.whole.on_device && (self.is_working() || !self.witness_writes(id, hub)) {
                 pieces.for_each(|piece| self.repeat(piece, desk));
             } else {
                 moved = true;
@@ -210,6 +249,11 @@ impl Borrower {
     ) -> bool {
         let Run { whole: Piece { action, remote, len, .. }, .. } = run;
         let (local, copy) = if let Some(local) = self.in_place(&run, desk, rail) {
+            for piece in pieces.clone().filter(|_| action == Action::Read) {
+                if let Some(Buffer::Shared(shared)) = &self.jobs[piece.ticket].local {
+                    shared.expose_to_adapter();
+                }
+            }
             desk.stats.registered_bytes += len as u64;
             (local, None)
         } else if run.whole.on_device {
@@ -239,15 +283,21 @@ impl Borrower {
         let caps = rail.domain.capabilities();
         let (slots, witnessed) = (slots_for(action, caps, desk), needs_witness(caps, desk));
         let lane = &mut self.lanes[index];
-        lane.unposted
-            .push(Work { token: lane.retired + lane.flights.len() as u64, ..Work::new(op, local) });
+        lane.unposted.push(Work { token: lane.launched(), ..Work::new(op, local) });
         lane.flights.push_back(Flight {
             pieces: run.pieces,
             copy,
             slots,
-            stamp: lane.gauge.load(len, now),
+            stamp: Some(lane.gauge.load(len, now)),
         });
         lane.pieces.extend(pieces);
+        // A WRITE that has a witness of its own completes only when it is in memory.
+        if let Some(borrowed) = self.grants.get_mut(&run.whole.grant)
+            && action != Action::Read
+            && !witnessed
+        {
+            borrowed.written[index] = lane.launched();
+        }
         (lane.slots, lane.signaled, lane.witnessed) = (lane.slots + slots, false, witnessed);
         true
     }
@@ -295,7 +345,7 @@ impl Borrower {
                 while self.lanes[index].retired <= token
                     && let Some(flight) = self.lanes[index].flights.pop_front()
                 {
-                    latest = Some(flight.stamp);
+                    latest = flight.stamp.or(latest);
                     self.retire(index, flight, desk);
                 }
                 if let Some(stamp) = latest.filter(|_| desk.striped) {
@@ -319,6 +369,10 @@ impl Borrower {
         let lane = &mut self.lanes[index];
         (lane.retired, lane.slots, lane.backoff) = (lane.retired + 1, lane.slots - slots, RETRY);
         lane.line.note_progress();
+        if pieces == 0 {
+            lane.placed_flights = lane.retired;
+            return;
+        }
         let mut offset = 0;
         for _ in 0..pieces {
             let Some(piece) = self.lanes[index].pieces.pop_front() else { return };
@@ -328,10 +382,9 @@ impl Borrower {
                 .map(|copy| copy.view(offset, piece.len));
             let previous =
                 fetched.filter(|_| piece.action.is_atomic()).and_then(|word| word.read(0));
-            self.memory(&piece)
-                .zip(fetched)
-                .into_iter()
-                .for_each(|(memory, bytes)| memory.write_view(piece.local, bytes));
+            if let Some(bytes) = fetched {
+                self.deliver(&piece, bytes);
+            }
             offset += piece.len;
             self.finish(&piece, Ok(previous.unwrap_or(0)), desk);
         }
