@@ -54,9 +54,12 @@ fn is_refused(check: Result<(), String>) -> bool {
 
 fn check_path(attributes: &ibv_qp_attr) -> Result<(), String> {
     let path = &attributes.ah_attr;
+    if path.is_global == 0 {
+        return sender::check_peer(None);
+    }
     // SAFETY: the flag says that the GID is set, and any bytes make one.
-    let gid = (path.is_global != 0).then(|| unsafe { path.grh.dgid.raw });
-    sender::check_peer(gid.map(|gid| Ipv6Addr::from(gid).to_canonical()))
+    let gid = unsafe { path.grh.dgid.raw };
+    sender::check_peer(Some(Ipv6Addr::from(gid).to_canonical()))
 }
 
 /// Opens a device whose queue pairs post through the policy. It fails with `EPERM` while the rules cannot be used.
