@@ -25,7 +25,8 @@ const MAX_PROCESS_MIRRORS: usize = 16_384;
 static MIRRORS: AtomicUsize = AtomicUsize::new(0);
 static MIRROR_BYTES: AtomicUsize = AtomicUsize::new(0);
 
-/// A place among the process's mirrors. They stay for long and only add speed, so they get half of the budget.
+/// A place among the process's mirrors. They stay for long and only add speed, so they leave as much of the budget
+/// free as they take.
 #[derive(Debug)]
 struct Permit {
     bytes: usize,
@@ -42,7 +43,7 @@ impl Permit {
         if held >= MAX_MIRRORS || count >= MAX_PROCESS_MIRRORS {
             Err(Error::Unavailable("too many parts of grants are mapped already".into()))
         } else if permit.charge.is_none()
-            || total > hub.config.memory_budget / 2
+            || hub.budget.map(total).is_none()
             || hub.budget.is_nearly_spent()
         {
             Err(Error::Unavailable("memory_budget has no room to map more of a grant".into()))
