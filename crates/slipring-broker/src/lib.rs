@@ -1,12 +1,12 @@
 //! RDMA for processes that are not trusted with the device.
 //!
-//! A [`Broker`] owns the adapters. For each connection of a tenant it opens a device context, a protection domain and
-//! a completion queue, and a thread relays the tenant's requests through the host's policy. To the tenant that is one
+//! A [`Broker`] owns the adapters. For each connection of a tenant it opens a device context, a completion queue and
+//! the protection domains that the tenant asks for, and a thread relays the tenant's requests through the host's policy. To the tenant that is one
 //! more [`Provider`](slipring_fabric::Provider).
 //!
 //! Requests and completions pass through two logs in shared memory, each of which only its writer can write. Payloads
 //! are not copied: the tenant lends the memory, and the broker registers it. Everything from a tenant is read once and
-//! checked, and nonsense ends that connection alone.
+//! checked, and nonsense ends that connection alone. A tenant in turn checks who listens before it lends anything.
 #![forbid(unsafe_code)]
 
 mod calls;

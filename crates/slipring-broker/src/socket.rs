@@ -4,8 +4,10 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -16,6 +18,9 @@ use slipring_fabric::{Error, Result};
 
 const MAX_BYTES: usize = 32 << 10;
 const MAX_FILES: usize = 3;
+/// How long a broker may take to accept, and over its first answer. Until then it holds none of a tenant's memory, so
+/// the tenant can give up.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) const HUNG_UP: &str = "the connection between tenant and broker has ended";
 
 /// What a call gives, or why it was refused.
@@ -38,6 +43,8 @@ impl Socket {
 
     pub(crate) fn connect(path: &Path) -> Result<Self, Errno> {
         let (socket, address) = (Self::new()?, SocketAddrUnix::new(path)?);
+        // This limits the wait for a listener whose backlog is full.
+        set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
         retry_on_intr(|| net::connect(&socket, &address)).map(|()| socket)
     }
 

@@ -14,6 +14,9 @@ A Slipring program that cannot open /dev/infiniband finds the default socket by 
 through SLIPRING_BROKER. `slipring policy` sets the tenants' rules. SLIPRING_DEVICE, SLIPRING_GID and
 SLIPRING_TRAFFIC_CLASS are the broker's to set. Run it in the host's PID and cgroup namespaces.
 
+The quotas are for each user in each service or container. Tenants trust a broker that runs as root
+or as their own user, or else in a folder that only its user can write.
+
 Examples:
   sudo slipring broker
   sudo SLIPRING_DEVICE=mlx5_1 slipring broker --socket /run/tenants/broker --memory 4G";
@@ -23,13 +26,13 @@ pub(crate) struct Arguments {
     /// Where to listen. Every user who can reach its folder is admitted.
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET)]
     socket: PathBuf,
-    /// The memory that each user may have pinned.
+    /// The memory that each user of a service may have pinned.
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size::parse)]
     memory: usize,
-    /// The queue pairs that each user may have.
+    /// The queue pairs that each user of a service may have.
     #[arg(long, value_name = "COUNT", default_value_t = Limits::default().queue_pairs)]
     queue_pairs: usize,
-    /// The connections that each user may have. A program needs one for each port and worker thread.
+    /// The connections that each user of a service may have. A program needs one for each port and worker thread.
     #[arg(long, value_name = "COUNT", default_value_t = Limits::default().connections)]
     connections: usize,
     /// Let peers READ tenants' memory. It is faster for large messages, but no limit sees it.

@@ -85,8 +85,8 @@ pub struct Capabilities {
     pub needs_cpu: bool,
     /// A region can have [`Access::REMOTE_READ`].
     pub remote_reads: bool,
-    /// Another process drives the adapter. So it registers only [`Memory::lendable`], and a receive that replaces a
-    /// consumed one is sure to be in place only once a later request has left.
+    /// Another process drives the adapter. So it registers only [`Memory::lendable`] and
+    /// [`Memory::lendable_read_only`], and a receive that replaces a consumed one is sure to be in place only once a later request has left.
     pub relayed: bool,
     /// Sources up to this long are copied into the request, which saves the adapter a fetch.
     pub inline_bytes: usize,

@@ -3,6 +3,7 @@
 //! # Who may touch a slot
 //!
 //! 1. No peer can write the sender's slots: they are registered without remote access, or sealed.
+//!    Those that a broker registers are sealed against it too.
 //! 2. The protocol counts a slot as room only when the receiver has released it and the WRITE that
 //!    carried it has completed. So no provider reads it, whatever the peer claims.
 //! 3. A [`Slot`] borrows the sender mutably, so there is one at a time.

@@ -214,8 +214,12 @@ fn allocate(
         let map = |len, placement| {
             if lends { Memory::lendable(len) } else { Memory::placed(len, placement) }
         };
-        let slots = map(layout.total_bytes, Placement { numa_node, ..placement })
-            .or_else(|_| map(layout.total_bytes, placement))?;
+        let slots = if lends && role == Role::Sender {
+            Memory::lendable_read_only(layout.total_bytes)?
+        } else {
+            map(layout.total_bytes, Placement { numa_node, ..placement })
+                .or_else(|_| map(layout.total_bytes, placement))?
+        };
         // Never relaxed ordering, since this memory is polled. Nobody can reach a sender's slots.
         let access = if role == Role::Sender { Access::empty() } else { Access::REMOTE_WRITE };
         let registered_slots = Some(domain.register(slots, access)?);

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slipring_fabric::{
     Domain, Error, Event, Failure, ProtectionDomainId, Provider, QueueId, Result, Work,
@@ -13,6 +13,11 @@ use super::quota::Share;
 
 /// A turn ends with the request that reaches this much, so that no queue pair keeps another's acknowledgements long.
 const TURN_BYTES: usize = 64 << 10;
+/// How long the adapter may hold work with neither a completion nor an error. A tenant cannot judge that itself, since
+/// it does not know what the policy holds back.
+const STALL: Duration = Duration::from_secs(5);
+/// A long turn gets a second more for each this many bytes, since even a link that works takes time over it.
+const BYTES_FOR_A_SECOND: usize = 256 << 10;
 
 #[derive(Debug)]
 struct Lane {
@@ -21,6 +26,9 @@ struct Lane {
     depth: usize,
     /// Or why the broker has ended the queue pair.
     peer: Result<IpAddr, Failure>,
+    /// Its [progress](Domain::progress) at the last review, and for how long that has stood.
+    stalled: (Option<u64>, Duration),
+    longest_turn_bytes: usize,
     _shares: [Share; 2],
 }
 
@@ -58,6 +66,8 @@ impl Lanes {
                 waiting: VecDeque::new(),
                 depth,
                 peer: Ok(peer),
+                stalled: (None, Duration::ZERO),
+                longest_turn_bytes: 0,
                 _shares: shares,
             },
         );
@@ -79,15 +89,33 @@ impl Lanes {
         Ok(self.lanes.get(queue).map_or(Ok(()), |lane| lane.peer.map(drop))?)
     }
 
-    /// Gives each queue pair whose peer is no longer permitted, once.
-    pub(super) fn newly_denied(&mut self, permits: impl Fn(IpAddr) -> bool) -> Vec<QueueId> {
-        let denied = |(queue, lane): (_, &mut Lane)| {
-            lane.peer.is_ok_and(|peer| !permits(peer)).then(|| {
-                lane.peer = Err(Failure::Denied);
-                queue
-            })
-        };
-        self.lanes.iter_mut().filter_map(denied).collect()
+    /// Gives, once, each queue pair that must end: its peer is no longer permitted, or its adapter has silently stopped.
+    pub(super) fn review(
+        &mut self,
+        elapsed: Duration,
+        permits: impl Fn(IpAddr) -> bool,
+        progress: impl Fn(QueueId) -> Option<u64>,
+    ) -> Vec<(QueueId, Failure)> {
+        let mut ended = Vec::new();
+        for (queue, lane) in &mut self.lanes {
+            let Ok(peer) = lane.peer else { continue };
+            let progress = progress(queue);
+            let stands = progress.is_some() && progress == lane.stalled.0;
+            lane.stalled =
+                (progress, if stands { lane.stalled.1 + elapsed } else { Duration::ZERO });
+            let allowance =
+                Duration::from_secs((lane.longest_turn_bytes / BYTES_FOR_A_SECOND) as u64);
+            let cause = if !permits(peer) {
+                Failure::Denied
+            } else if lane.stalled.1 >= STALL + allowance {
+                Failure::Unreachable
+            } else {
+                continue;
+            };
+            lane.peer = Err(cause);
+            ended.push((queue, cause));
+        }
+        ended
     }
 
     #[inline]
@@ -123,6 +151,7 @@ impl Lanes {
                 if held { bytes == 0 } else { before < TURN_BYTES }
             });
             let works = &works[..count.count()];
+            lane.longest_turn_bytes = lane.longest_turn_bytes.max(bytes);
             let posted =
                 match lane.peer.map_err(Error::from).and_then(|_| domain.post(queue, works)) {
                     Ok(posted) => posted,

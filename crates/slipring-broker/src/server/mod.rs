@@ -2,7 +2,9 @@
 
 mod adapters;
 mod drafts;
+mod holder;
 mod lanes;
+mod loan;
 mod making;
 mod quota;
 mod relay;
@@ -17,6 +19,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 pub use adapters::Adapters;
+use holder::Holder;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use quota::Quota;
 use rustix::io::Errno;
@@ -32,13 +35,13 @@ use crate::socket::Socket;
 /// How often the rules and the tenants' cgroups are read.
 const REFRESH: Duration = Duration::from_millis(200);
 
-/// What a broker gives. The limits are for each user, over all of that user's tenants.
+/// What a broker gives. The limits are for each user in each service or container, over all of its tenants.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Limits {
     /// A tenant has one for each port of each context, and each takes two of the broker's threads. Default 256.
     pub connections: usize,
-    /// Default 4,096.
+    /// It also limits protection domains, of which a tenant has one for each peer. Default 4,096.
     pub queue_pairs: usize,
     /// Registered memory, and that of queues. Default 1 GiB.
     pub memory_bytes: usize,
@@ -65,7 +68,7 @@ struct House<A> {
 pub struct Broker<A = Settings> {
     listener: Socket,
     house: Arc<House<A>>,
-    quotas: BTreeMap<u32, Weak<Quota>>,
+    quotas: BTreeMap<Holder, Weak<Quota>>,
 }
 
 impl<A: Adapters> Broker<A> {
@@ -97,19 +100,21 @@ impl<A: Adapters> Broker<A> {
         }
     }
 
+    fn session(&mut self, pid: u32, user: u32) -> Result<Session<A>> {
+        self.quotas.retain(|_, quota| quota.strong_count() > 0);
+        let known = self.quotas.entry(Holder::of(pid, user)?).or_default();
+        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.limits).into());
+        *known = Arc::downgrade(&quota);
+        let seat = quota.connections.take(1)?;
+        let account = lock(&self.house.tenants).admit(pid, user)?;
+        Ok(Session { house: self.house.clone(), pid, account, quota, _seat: seat })
+    }
+
     fn admit(&mut self, socket: Socket) {
         // Not through rustix, which cannot hold the process id, zero, of a peer in another namespace.
         let Ok(peer) = getsockopt(&socket, PeerCredentials) else { return };
-        self.quotas.retain(|_, quota| quota.strong_count() > 0);
-        let known = self.quotas.entry(peer.uid()).or_default();
-        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.limits).into());
-        *known = Arc::downgrade(&quota);
         let pid = peer.pid() as u32;
-        let session = quota.connections.take(1).and_then(|seat| {
-            let account = lock(&self.house.tenants).admit(pid, peer.uid())?;
-            Ok(Session { house: self.house.clone(), pid, account, quota, _seat: seat })
-        });
-        match session {
+        match self.session(pid, peer.uid()) {
             Err(error) => _ = socket.reply(Err::<(), _>(error)),
             Ok(session) => {
                 let thread = std::thread::Builder::new().name(format!("relay-{pid}"));

@@ -1,4 +1,4 @@
-//! What one user's tenants may hold together.
+//! What the tenants of one [`Holder`](super::holder::Holder) may hold together.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -26,9 +26,9 @@ impl Stock {
         let add = |used: usize| used.checked_add(count).filter(|&sum| sum <= self.limit);
         let (Self { what, limit, .. }, taken) =
             (&**self, self.used.fetch_update(Relaxed, Relaxed, add));
-        taken
-            .map(|_| Share(self.clone(), count))
-            .map_err(|_| Error::Unavailable(format!("one user may have at most {limit} {what}")))
+        taken.map(|_| Share(self.clone(), count)).map_err(|_| {
+            Error::Unavailable(format!("one user in one cgroup may have at most {limit} {what}"))
+        })
     }
 }
 

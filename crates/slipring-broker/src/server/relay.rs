@@ -7,15 +7,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use slab::Slab;
 use slipring_fabric::{
-    Access, Domain, Error, Event, Failure, Local, Memory, ProtectionDomainId, Provider, Region,
-    Result,
+    Access, Domain, Error, Event, Local, Memory, ProtectionDomainId, Provider, Result,
 };
 use slotmap::Key;
 
 use super::Adapters;
 use super::drafts::Drafts;
 use super::lanes::Lanes;
-use super::quota::Share;
+use super::loan::Loan;
 use super::session::Session;
 use crate::calls::Call;
 use crate::exchange::Exchange;
@@ -37,7 +36,7 @@ const NO_REGION: Error = Error::Invalid("there is no such region");
 pub(super) struct Relay<'a, A: Adapters> {
     /// First, so that its queue pairs and regions end before their shares are given back.
     domain: Domain<A::Provider>,
-    regions: Slab<(Region, [Share; 2])>,
+    regions: Slab<Loan>,
     lanes: Lanes,
     exchange: Exchange<Notice, Request>,
     session: &'a Session<A>,
@@ -79,8 +78,9 @@ impl<'a, A: Adapters> Relay<'a, A> {
                 std::thread::yield_now();
             }
             if now >= reviewed_at + REVIEW {
+                // A time in which the broker itself was stopped is not blamed on the adapter.
+                self.review((now - reviewed_at).min(LONGEST_SLEEP))?;
                 reviewed_at = now;
-                self.review()?;
             }
         }
     }
@@ -119,15 +119,16 @@ impl<'a, A: Adapters> Relay<'a, A> {
         self.exchange.answer_bell().then_some(()).ok_or_else(|| Error::Unavailable(HUNG_UP.into()))
     }
 
-    fn review(&mut self) -> Result<()> {
+    fn review(&mut self, elapsed: Duration) -> Result<()> {
         let Session { house, pid, account, .. } = self.session;
         // Another process may have inherited the connection, but it was this one's cgroup that bound it.
         if !lock(&house.tenants).has(*pid, account) {
             return Err(Error::Invalid("the process that connected has exited"));
         }
-        for queue in self.lanes.newly_denied(|peer| account.permits(peer)) {
+        let progress = |queue| self.domain.progress(queue);
+        for (queue, cause) in self.lanes.review(elapsed, |peer| account.permits(peer), progress) {
             self.domain.close(queue);
-            self.exchange.push(Event::Broken { queue, cause: Failure::Denied }.into());
+            self.exchange.push(Event::Broken { queue, cause }.into());
         }
         self.exchange.publish();
         self.check_bell()?;
@@ -136,9 +137,9 @@ impl<'a, A: Adapters> Relay<'a, A> {
 
     #[inline]
     fn local(&self, (region, offset, len): Bytes) -> Result<(ProtectionDomainId, Local)> {
-        let (region, _) = self.regions.get(region.into()).ok_or(NO_REGION)?;
-        let local = region.local(offset.try_into().unwrap_or(usize::MAX), len as usize);
-        Ok((region.protection_domain(), local))
+        let loan = self.regions.get(region.into()).ok_or(NO_REGION)?;
+        let local = loan.local(offset.try_into().unwrap_or(usize::MAX), len as usize);
+        Ok((loan.region().protection_domain(), local))
     }
 
     #[inline]
@@ -230,7 +231,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
         let (id, _shares) = lock(self.drafts).remove_protection_domain(number)?;
         self.domain.remove_protection_domain(id);
         self.lanes.remove_all_in(id);
-        self.regions.retain(|_, (region, _)| region.protection_domain() != id);
+        self.regions.retain(|_, loan| loan.region().protection_domain() != id);
         Ok(())
     }
 
@@ -252,17 +253,14 @@ impl<'a, A: Adapters> Relay<'a, A> {
         let shares = [quota.regions.take(1)?, quota.bytes.take(bytes.unwrap_or(usize::MAX))?];
         let file = files.first().ok_or(Error::Invalid("the region's file is missing"))?;
         let id = lock(self.drafts).protection_domain(protection_domain)?;
-        let region = self.domain.register_in(
-            id,
-            Memory::borrowed(file, offset, len)?,
-            access - Access::BIND,
-        )?;
-        let remote = region.remote();
-        Ok((self.regions.insert((region, shares)), remote.key, remote.address))
+        let memory = Memory::borrowed(file, offset, len)?;
+        let loan = Loan::register(&mut self.domain, id, (memory, access - Access::BIND), shares)?;
+        let remote = loan.region().remote();
+        Ok((self.regions.insert(loan), remote.key, remote.address))
     }
 
     fn deregister(&mut self, number: usize) -> Result<()> {
-        self.domain.deregister(&self.regions.get(number).ok_or(NO_REGION)?.0)?;
+        self.domain.deregister(self.regions.get(number).ok_or(NO_REGION)?.region())?;
         self.regions.remove(number);
         Ok(())
     }

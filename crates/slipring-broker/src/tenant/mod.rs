@@ -2,11 +2,11 @@
 
 mod maker;
 mod provider;
+mod trust;
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::time::Duration;
 
 pub use maker::{Draft, QueueMaker};
 pub use provider::Brokered;
@@ -17,10 +17,7 @@ use slipring_fabric::{Error, Result};
 
 use crate::calls::{self, Abilities, Hello, MAX_COMPLETIONS, Opening, Port, VERSION, Wish};
 use crate::exchange::{Exchange, Log};
-use crate::socket::Socket;
-
-/// How long a broker may take over its first answer. Until then it holds none of our memory, so we can give up.
-const PATIENCE: Duration = Duration::from_secs(10);
+use crate::socket::{PATIENCE, Socket};
 
 fn greet<T: DeserializeOwned>(
     path: &Path,
@@ -34,6 +31,7 @@ fn greet<T: DeserializeOwned>(
         ))
     };
     let socket = Socket::connect(path).map_err(unreachable)?;
+    trust::check_listener(&socket, path)?;
     set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).map_err(unreachable)?;
     // A broker that has already refused us has left its reason.
     match socket.send(&Hello { version: VERSION, wish }, files) {

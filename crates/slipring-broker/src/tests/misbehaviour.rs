@@ -116,7 +116,8 @@ fn memory_that_could_fault_or_be_read_by_peers_is_refused() {
     let (good, shrinkable) =
         (good.as_loan().unwrap().0, memfd_create("x", MemfdFlags::CLOEXEC).unwrap());
     ftruncate(&shrinkable, 4096).unwrap();
-    for file in [shrinkable.as_fd(), read_only.as_fd(), tempfile::tempfile().unwrap().as_fd()] {
+    assert!(!register(&mut tenant, read_only.as_fd(), (0, 4096), Access::LOCAL_WRITE));
+    for file in [shrinkable.as_fd(), tempfile::tempfile().unwrap().as_fd()] {
         assert!(!register(&mut tenant, file, (0, 4096), Access::empty()));
     }
     for range in [(0, 0), (1, 4096), (usize::MAX, 2), (2, usize::MAX)] {

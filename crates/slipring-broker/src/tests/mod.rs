@@ -3,6 +3,7 @@
 mod golden;
 mod misbehaviour;
 mod rules;
+mod users;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -10,9 +11,11 @@ use std::time::{Duration, Instant};
 
 use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
 use slipring_fabric::route::{Address, GidHints, Path, PortSummary};
-use slipring_fabric::{Access, Depths, Failure, Op, ProtectionDomainId, QueueId, Result, Work};
+use slipring_fabric::{
+    Access, Depths, Failure, Memory, Op, ProtectionDomainId, QueueId, Result, Work,
+};
 use slipring_policy::{Rule, Store};
-use slipring_soft::sim::{self, Network, Profile};
+use slipring_soft::sim::{self, Fault, Network, Profile};
 
 use crate::tenant::{self, Brokered, Draft, QueueMaker};
 use crate::{Adapters, Broker, Limits};
@@ -150,6 +153,53 @@ fn eventually(mut is_done: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "it never happened");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Sends twice from one place in memory that is sealed against the broker.
+fn send_from_sealed_memory(rig: &Rig) {
+    let (mut pair, memory) = (rig.pair().unwrap(), Memory::lendable_read_only(8192).unwrap());
+    let source = pair.near.domain.register(memory, Access::empty()).unwrap();
+    let target = pair.far.region(&[0; 1000], Access::REMOTE_WRITE);
+    for byte in [1, 2] {
+        source.memory().write(4000, &[byte; 1000]);
+        pair.run(Work::new(Op::Write(target.remote()), source.local(4000, 1000))).unwrap();
+        assert_eq!(target.memory().view(0, 1000).to_vec(), [byte; 1000]);
+    }
+}
+
+#[test]
+fn sealed_memory_is_sent_whether_or_not_the_kernel_can_pin_it() {
+    let network = Network::new(1);
+    let rig = Rig::on(network.clone(), Limits::default());
+    send_from_sealed_memory(&rig);
+    network.refuse_read_only_memory();
+    send_from_sealed_memory(&rig);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn sealed_memory_is_sent_on_verbs() {
+    send_from_sealed_memory(&Rig::on(
+        slipring_verbs::Settings::from_env().unwrap(),
+        Limits::default(),
+    ));
+}
+
+#[test]
+fn work_on_an_adapter_that_has_silently_stopped_fails_and_an_idle_queue_pair_stays() {
+    let network = Network::new(1);
+    let rig = Rig::on(network.clone(), Limits::default());
+    let (mut hung, mut idle) = (rig.pair().unwrap(), rig.pair().unwrap());
+    let probe = Work::new(Op::Write(Default::default()), None);
+    // No completion is due for it.
+    idle.near.post(&[probe]);
+    network.inject(0, Fault::Hang);
+    hung.near.post(&[probe.signaled(1)]);
+    eventually(|| {
+        hung.near.drain();
+        hung.near.failure() == Some(Failure::Unreachable)
+    });
+    write(&mut idle, 8).unwrap();
 }
 
 fn with_remote_reads(adapters: impl Adapters) -> Rig {

@@ -73,8 +73,14 @@ impl Pool {
     /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
     pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
         let charge = Some(self.budget.map_anyway(bytes));
-        let memory =
-            if self.budget.lends { Memory::lendable(bytes) } else { Memory::guarded(bytes) };
+        let memory = if !self.budget.lends {
+            Memory::guarded(bytes)
+        } else if self.for_peers {
+            Memory::lendable(bytes)
+        } else {
+            // The user fills these as slices. Where a limit denies us a file, lanes copy from private memory.
+            Memory::lendable_read_only(bytes).or_else(|_| Memory::guarded(bytes))
+        };
         Ok(Slab::new(memory?, class_of(len), charge, self.for_peers))
     }
 
@@ -174,6 +180,17 @@ mod tests {
         assert_ne!(pool.take(100).unwrap().pointer_to(0, 1), address);
         drop(clone);
         assert_eq!(pool.take(100).unwrap().pointer_to(0, 1), address);
+    }
+
+    #[test]
+    fn broker_can_write_only_regions_that_peers_can() {
+        for for_peers in [false, true] {
+            let mut pool = pool();
+            (pool.budget.lends, pool.for_peers) = (true, for_peers);
+            let block = pool.take(100).unwrap();
+            let (file, offset) = block.slab().memory.as_loan().unwrap();
+            assert_eq!(Memory::borrowed(file, offset, 100).unwrap().is_writable(), for_peers);
+        }
     }
 
     #[test]

@@ -199,6 +199,12 @@ impl<P: Provider> Domain<P> {
         !self.lent && self.queues.get(queue).is_some_and(idle)
     }
 
+    /// If `queue` awaits a completion, how many of its requests have completed so far.
+    pub fn progress(&self, queue: QueueId) -> Option<u64> {
+        let Queue { sends, unsignaled, .. } = self.usable(queue).ok()?;
+        (sends.len() > *unsignaled).then(|| sends.next_sequence() - sends.len() as u64)
+    }
+
     /// Destroys a queue pair. Its work ends without events, and its buffers are free.
     pub fn close(&mut self, queue: QueueId) {
         self.end(queue, P::destroy);

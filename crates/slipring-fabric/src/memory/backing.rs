@@ -7,6 +7,7 @@ use rustix::fs::{self, SealFlags};
 use rustix::param::page_size;
 
 use super::mapping::{Mapping, READ_WRITE};
+use super::unshared::Unshared;
 use super::{Memory, check_len};
 use crate::{Error, Result};
 
@@ -16,6 +17,8 @@ pub(super) enum Backing {
         _pages: Mapping,
     },
     Lendable {
+        /// Before the pages, so that it is dropped first.
+        _unshared: Option<Unshared>,
         pages: Mapping,
         file: OwnedFd,
     },

@@ -16,6 +16,7 @@ mod memfd;
 mod ordering;
 mod raw;
 mod socket;
+mod unshared;
 mod view;
 
 use std::os::fd::{AsFd, OwnedFd};

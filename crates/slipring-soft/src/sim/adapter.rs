@@ -296,6 +296,9 @@ impl Provider for Adapter {
         if world.locked_memory() + need > limit {
             return Err(Error::MemoryLock { need, limit });
         }
+        if !memory.is_writable() && !world.pins_read_only_memory {
+            return Err(Error::os("register memory", rustix::io::Errno::FAULT));
+        }
         if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
             return Err(Error::Invalid("a dma-buf cannot have memory windows"));
         }

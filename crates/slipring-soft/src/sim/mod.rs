@@ -153,6 +153,12 @@ impl Network {
         self.world().lock_limit = bytes;
     }
 
+    /// Has registering read-only memory fail, as it does for shared pages on Linux before 6.2.
+    #[doc(hidden)]
+    pub fn refuse_read_only_memory(&self) {
+        self.world().pins_read_only_memory = false;
+    }
+
     /// The bytes that are registered now, in whole pages.
     pub fn locked_memory(&self) -> u64 {
         self.world().locked_memory()
