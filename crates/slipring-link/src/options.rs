@@ -247,7 +247,7 @@ impl Options {
         self.verbs.check()?;
         let simulated = self.transport == Some(Transport::Sim);
         if let Some(key) = self.key_for(simulated) {
-            key.check()?;
+            key.secrets()?;
         }
         // This also reads the rules, so that no poll loop has to.
         if self.policies == Policies::default() && !simulated {

@@ -154,9 +154,9 @@ fn silent_foreign_and_absent_servers_are_told_apart() {
 
 #[test]
 fn key_file_is_the_same_key_however_an_editor_saved_it() {
+    let file = tempfile::NamedTempFile::new().unwrap();
     let key = |contents: &str| {
-        let mut file = tempfile::NamedTempFile::new().unwrap();
-        file.write_all(contents.as_bytes()).unwrap();
+        std::fs::write(&file, contents).unwrap();
         Key::from_file(file.path())
     };
     let server = plain().key(Key::new(b"0123456789abcdef").unwrap());
