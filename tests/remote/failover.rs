@@ -1,8 +1,8 @@
 //! What becomes of grants and requests when the path under them changes.
 
-use slipring_channel::Transport;
 use slipring_channel::remote::{Refusal, Region, Request, Rights};
 use slipring_channel::sim::{Fault, Profile};
+use slipring_channel::{Config, Transport};
 
 use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern, refusal};
 
@@ -86,6 +86,9 @@ fn killed_owner_fails_every_request_and_frees_every_queue_pair() {
     let (_memory, grant) = rig.lend(8, Rights::READ | Rights::ATOMIC);
     rig.owner.paused = true;
     rig.owner.process.as_ref().unwrap().kill();
+    // Until its context is dropped, its adapter answers as a paused process's would.
+    let bystander = rig.simulation.as_ref().unwrap().process(None);
+    rig.owner.context = bystander.context(&Config::default()).unwrap();
     assert_eq!(refusal(rig.run(Request::fetch_add(grant, 0, 1))), None);
     assert_eq!(rig.borrower.context.usage().queue_pairs, 0);
 }
