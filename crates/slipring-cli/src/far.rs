@@ -1,14 +1,19 @@
 //! `slipring far`: a memory server, and a file system and a disk on its memory.
 
+mod operator;
+
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
 use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use slipring_far::{Disk, Mount};
+use slipring_far::{Disk, MemoryServer, Mount};
 use tokio::net::UnixListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
 
 use crate::announce::announce;
 use crate::size;
@@ -36,11 +41,21 @@ Examples:
   slipring far disk --server a:7472 --size 16G --socket /run/far.sock
   slipring far disk --server a:7472 --server b:7472 --size 16G --socket /run/far.sock --swap";
 
+const OPERATOR_EXAMPLES: &str = "\
+Run it on the server's host, as the server's user or as root.
+
+Examples:
+  slipring far clients --server 127.0.0.1:7472
+  slipring far free --server 127.0.0.1:7472 3";
+
+/// Descriptors have run out when `accept` fails, which the clients that we have must survive.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Print one line of JSON when ready.
+    /// Print one line of JSON: the result, or that it is ready.
     #[arg(long, global = true)]
     json: bool,
 }
@@ -65,8 +80,11 @@ enum Command {
         server: String,
         /// Where to mount it.
         folder: PathBuf,
+        /// Let other users open it too, as far as the files' permissions allow.
+        #[arg(long)]
+        allow_other: bool,
     },
-    /// Serve a block device on a server's memory, by NBD.
+    /// Serve a block device on a server's memory, by NBD. It does not stop while an NBD client is connected.
     #[command(after_help = DISK_EXAMPLES)]
     Disk {
         /// The memory server. Name two for a mirror, which works while either does.
@@ -82,6 +100,22 @@ enum Command {
         #[arg(long)]
         swap: bool,
     },
+    /// List the clients of a memory server on this host.
+    #[command(after_help = OPERATOR_EXAMPLES)]
+    Clients {
+        /// Where the memory server listens.
+        #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7472")]
+        server: String,
+    },
+    /// Erase the data of a client that will never return, and free its memory.
+    #[command(after_help = OPERATOR_EXAMPLES)]
+    Free {
+        /// Where the memory server listens.
+        #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7472")]
+        server: String,
+        /// The client's number, from `slipring far clients`. It must not be connected.
+        client: u64,
+    },
 }
 
 pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
@@ -91,65 +125,128 @@ pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
             .context("--swap needs root, to be exempt from reclaim")?;
         mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT)
             .context("--swap cannot lock this process's memory")?;
+        std::fs::write("/proc/self/oom_score_adj", "-1000")
+            .context("--swap cannot exempt this process from the out-of-memory killer")?;
     }
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     if !matches!(command, Command::Serve { .. }) {
         builder.worker_threads(1);
     }
-    let runtime = builder.enable_all().build()?;
-    runtime.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        tokio::select! {
-            result = work(command, json) => result,
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
+    builder.enable_all().build()?.block_on(async {
+        match command {
+            Command::Serve { listen, capacity } => serve(&listen, capacity as u64, json).await,
+            Command::Mount { server, folder, allow_other } => {
+                mount(&server, &folder, allow_other, json).await
+            }
+            Command::Disk { server, size, socket, .. } => {
+                disk(&server, size as u64, &socket, json).await
+            }
+            Command::Clients { server } => operator::clients(&server, json).await,
+            Command::Free { server, client } => operator::free(&server, client, json).await,
         }
     })
 }
 
-async fn work(command: Command, json: bool) -> Result<()> {
-    match command {
-        Command::Serve { listen, capacity } => {
-            let files = getrlimit(Resource::Nofile);
-            let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-            let listener = slipring::Listener::bind(&listen)
-                .await
-                .with_context(|| format!("--listen {listen}"))?;
-            announce(json, &[("listening", listener.local_addr()?.to_string())])?;
-            let _running =
-                slipring::rpc::Server::new(slipring_far::router(capacity as u64)).spawn(listener);
-            std::future::pending().await
+/// The signals that ask us to stop.
+struct Stop {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Stop {
+    fn new() -> Result<Self> {
+        let interrupt = signal(SignalKind::interrupt())?;
+        Ok(Self { interrupt, terminate: signal(SignalKind::terminate())? })
+    }
+
+    async fn asked(&mut self) {
+        tokio::select! {
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
         }
-        Command::Mount { server, folder } => {
-            let mut mount = Mount::new(&server, &folder).await?;
-            announce(json, &[("mounted", folder.display().to_string())])?;
-            Ok(mount.unmounted().await?)
-        }
-        Command::Disk { server, size, socket, .. } => {
-            let (listener, _socket) = Socket::bind(&socket)?;
-            let disk = Disk::connect(&server, size as u64).await?;
-            announce(json, &[("listening", socket.display().to_string())])?;
-            // With no copy left it stays, to answer EIO.
-            tokio::join!(disk.watch(), tokio::spawn(accept(listener, disk.clone()))).1?
+    }
+
+    /// Gives `None` if a signal comes first.
+    async fn or<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            done = work => Some(done),
+            () = self.asked() => None,
         }
     }
 }
 
-async fn accept(listener: UnixListener, disk: Disk) -> Result<()> {
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Descriptors have run out, which the clients that we have must survive.
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-            continue;
-        };
-        let disk = disk.clone();
-        tokio::spawn(async move {
-            disk.serve(stream)
-                .await
-                .inspect_err(|error| eprintln!("slipring: serving an NBD client: {error}"))
-        });
+async fn serve(listen: &str, capacity: u64, json: bool) -> Result<()> {
+    let mut stop = Stop::new()?;
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let limit = getrlimit(resource);
+        let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
     }
+    let listener =
+        slipring::Listener::bind(listen).await.with_context(|| format!("--listen {listen}"))?;
+    let (address, server) = (listener.local_addr()?, MemoryServer::new(capacity));
+    if let Err(error) = operator::listen(address, server.clone()) {
+        eprintln!("slipring: `far clients` and `far free` will not reach this server: {error}");
+    }
+    announce(json, &[("listening", address.to_string())])?;
+    let _running = slipring::rpc::Server::new(server.router()).spawn(listener);
+    stop.asked().await;
+    Ok(())
+}
+
+async fn mount(server: &str, folder: &Path, allow_other: bool, json: bool) -> Result<()> {
+    let mut stop = Stop::new()?;
+    let mounted = if allow_other {
+        stop.or(Mount::for_all_users(server, folder)).await
+    } else {
+        stop.or(Mount::new(server, folder)).await
+    };
+    let Some(mut mount) = mounted.transpose()? else { return Ok(()) };
+    announce(json, &[("mounted", folder.display().to_string())])?;
+    match stop.or(mount.unmounted()).await {
+        Some(result) => result?,
+        None => mount.close().await,
+    }
+    Ok(())
+}
+
+async fn disk(servers: &[String], len: u64, socket: &Path, json: bool) -> Result<()> {
+    let mut stop = Stop::new()?;
+    // A disk must outlive the terminal from which it was started.
+    let _hangup = signal(SignalKind::hangup())?;
+    let (listener, _socket) = Socket::bind(socket)?;
+    let Some(disk) = stop.or(Disk::connect(servers, len)).await.transpose()? else { return Ok(()) };
+    announce(json, &[("listening", socket.display().to_string())])?;
+    // With no copy left it stays, to answer EIO.
+    let (mut clients, mut stopping) = (JoinSet::new(), false);
+    while !(stopping && clients.is_empty()) {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    let disk = disk.clone();
+                    clients.spawn(async move { disk.serve(stream).await });
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            },
+            Some(served) = clients.join_next() => {
+                if let Ok(Err(error)) = served {
+                    warn(&format!("serving an NBD client: {error}"));
+                }
+            }
+            () = stop.asked() => {
+                stopping = true;
+                if !clients.is_empty() {
+                    warn("the disk is in use, and stops once it is not: run swapoff or umount, then nbd-client -disconnect");
+                }
+            }
+        }
+    }
+    disk.close().await;
+    Ok(())
+}
+
+/// Unlike `eprintln`, it does not panic when the terminal has gone.
+fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "slipring: {text}");
 }
 
 /// A socket's file, which is removed when this is dropped.

@@ -3,8 +3,10 @@
 //! A [server](router) only hands out [grants](slipring::remote::Grant). A [`Mount`] or a [`Disk`] then moves its
 //! data by one-sided reads and writes.
 //!
-//! **This memory is volatile.** It is lost when the server stops, when its client stops, and when their
-//! connection cannot be resumed. From then on I/O fails with `EIO`.
+//! **This memory is volatile.** It is lost when the server stops or its client stops, and from then on I/O fails with
+//! `EIO`. A pause or a network cut of any length loses nothing: I/O waits until the server is back.
+//!
+//! Both ends need a runtime with I/O and timers enabled.
 //!
 //! ```
 //! # #[tokio::main]
@@ -23,13 +25,15 @@
 mod client;
 mod disk;
 mod fs;
+mod protocol;
+mod sentinel;
 mod server;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use disk::Disk;
 pub use fs::Mount;
-pub use server::router;
+pub use server::{ClientStatus, MemoryServer, router};
 
 /// The unit in which memory is handed out.
 const PAGE: usize = 4096;

@@ -1,11 +1,14 @@
 //! The disk as an NBD client sees it, on servers that can be killed.
 
 use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
 
 use proptest::prelude::*;
+use slipring::remote::Grant;
 use slipring::rpc::{Client, Method, Server};
 use slipring_far::{Disk, router};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::runtime::Runtime;
 
 const READ: u16 = 0;
@@ -167,21 +170,69 @@ fn server_is_full_until_a_client_leaves_and_the_next_sees_zeros() {
     });
 }
 
+type Secret = [u8; 16];
+type Ticket = (Secret, u64);
+const AVAILABLE: Method<(), u64> = Method::new("slipring.far.available");
+const OPEN: Method<(), Secret> = Method::new("slipring.far.open");
+const RESUME: Method<(Ticket, Vec<u64>), Vec<Grant>> = Method::new("slipring.far.resume");
+const ALLOCATE: Method<(Ticket, u64), (u64, Grant)> = Method::new("slipring.far.allocate");
+const FREE: Method<(Ticket, u64), ()> = Method::new("slipring.far.free");
+const WATCH: Method<(Secret, IpAddr, u16), u16> = Method::new("slipring.far.watch");
+const CLOSE: Method<Secret, ()> = Method::new("slipring.far.close");
+
 #[test]
-fn methods_keep_their_names_and_bytes() {
+fn only_the_secret_reclaims_extents_and_that_fences_the_old_connection() {
     let (runtime, address) = server(1 << 20);
     runtime.block_on(async {
-        let client = Client::connect(&address).await.unwrap();
-        let allocate = Method::<u64, [u8; 32]>::new("slipring.far.allocate");
-        let available = Method::<(), u64>::new("slipring.far.available");
-        let _peer = client.remote().await.unwrap();
-        let grant = client.call(allocate, &4096).await.unwrap();
-        assert_eq!(grant[16..], [4096_u64, 3].map(u64::to_le_bytes).concat());
-        assert_eq!(client.call(allocate, &(1 << 20)).await.unwrap_err().code(), Some(1));
-        assert_eq!(client.call(available, &()).await.unwrap(), (1 << 20) - 4096);
-        client.call(Method::<[u8; 32], ()>::new("slipring.far.free"), &grant).await.unwrap();
-        assert_eq!(client.call(available, &()).await.unwrap(), 1 << 20);
+        let old = Client::connect(&address).await.unwrap();
+        let (old_peer, secret) = (old.remote().await.unwrap(), old.call(OPEN, &()).await.unwrap());
+        let (kept, old_grant) = old.call(ALLOCATE, &((secret, 0), 4096)).await.unwrap();
+        old.call(ALLOCATE, &((secret, 0), 8192)).await.unwrap();
+        assert_eq!(old.call(ALLOCATE, &((secret, 0), 1 << 20)).await.unwrap_err().code(), Some(1));
+        old_peer.write(old_grant, 0, b"mine".to_vec()).await.unwrap();
+
+        let new = Client::connect(&address).await.unwrap();
+        let new_peer = new.remote().await.unwrap();
+        let stranger = new.call(OPEN, &()).await.unwrap();
+        for (other, code) in [([0; 16], 3), (stranger, 2)] {
+            let refused = new.call(RESUME, &((other, 1), vec![kept])).await.unwrap_err();
+            assert_eq!(refused.code(), Some(code));
+            assert_eq!(new.call(FREE, &((other, 0), kept)).await.unwrap_err().code(), Some(code));
+        }
+        let grants = new.call(RESUME, &((secret, 1), vec![kept])).await.unwrap();
+        assert_eq!(new.call(AVAILABLE, &()).await.unwrap(), (1 << 20) - 4096);
+
+        old_peer.write(old_grant, 0, b"late".to_vec()).await.unwrap_err();
+        assert_eq!(old.call(FREE, &((secret, 0), kept)).await.unwrap_err().code(), Some(2));
+        assert_eq!(old.call(RESUME, &((secret, 1), vec![])).await.unwrap_err().code(), Some(2));
+        assert_eq!(*new_peer.read(grants[0], 0, vec![0; 4]).await.unwrap(), *b"mine");
+
+        new.call(CLOSE, &secret).await.unwrap();
+        assert_eq!(new.call(AVAILABLE, &()).await.unwrap(), 1 << 20);
     });
+}
+
+#[test]
+fn sentinel_from_another_port_than_the_clients_is_refused() {
+    let (runtime, address) = server(1 << 20);
+    runtime.block_on(async {
+        let (client, loopback) = (Client::connect(&address).await.unwrap(), [127, 0, 0, 1].into());
+        let (secret, own) = (client.call(OPEN, &()).await.unwrap(), TcpSocket::new_v4().unwrap());
+        own.bind(SocketAddr::new(loopback, 0)).unwrap();
+        let request = (secret, loopback, own.local_addr().unwrap().port());
+        let sentinel = SocketAddr::new(loopback, client.call(WATCH, &request).await.unwrap());
+        TcpStream::connect(sentinel).await.unwrap().read_u8().await.unwrap_err();
+        own.connect(sentinel).await.unwrap().read_u8().await.unwrap();
+    });
+}
+
+#[test]
+fn two_spellings_of_one_server_are_no_mirror() {
+    let (runtime, address) = server(1 << 20);
+    let spellings = [address.replace("127.0.0.1", "localhost"), address];
+    let error = runtime.block_on(Disk::connect(&spellings, 4096)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(error.to_string().contains("are the same memory server"), "{error}");
 }
 
 #[test]

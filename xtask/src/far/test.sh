@@ -15,12 +15,18 @@ crash() {
     wait "$1" 2>/dev/null || true
 }
 
+as_nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
+
 echo "far: a file system"
 start server serve --listen 127.0.0.1:7472 --capacity 48M
 mkdir /run/far /run/near
+start mount mount --server 127.0.0.1:7472 /run/far --allow-other
+as_nobody ls /run/far
+stop "$mount"
 start mount mount --server 127.0.0.1:7472 /run/far
+fails_with 'Permission denied' as_nobody ls /run/far
 
-verify() { fio --directory=/run/far --verify=crc32c --verify_fatal=1 --verify_state_save=0 --unlink=1 --minimal "$@" >/dev/null; }
+verify() { fio --directory=/run/far --verify=crc32c --verify_fatal=1 --verify_state_save=0 --unlink=1 --fallocate=none --minimal "$@" >/dev/null; }
 verify --name=sequential --rw=write --bs=1M --size=16M
 verify --name=pages --rw=randwrite --bs=4k --size=1M --direct=1 --numjobs=2
 verify --name=ragged --rw=randwrite --bsrange=100-20000 --bs_unaligned --size=2M
@@ -46,6 +52,9 @@ for folder in /run/near /run/far; do (
     truncate -s 9000 hard
     printf 'in a hole' | dd of=sparse bs=1 seek=3000000 status=none
     printf appended >>soft/lib.rs
+    printf '%9000s' text >punched
+    fallocate --length 20000 punched
+    fallocate --punch-hole --offset 100 --length 8500 punched
     mkdir many
     touch many/{1..300}
     echo 'it outlives its name' >open
@@ -57,6 +66,10 @@ for folder in /run/near /run/far; do (
 diff /run/near.list /run/far.list
 diff -r --no-dereference /run/near /run/far
 [ "$(stat -c %b /run/far/sparse)" = 8 ]
+[ "$(stat -c %b /run/far/punched)" = 32 ]
+mknod /run/far/null c 1 3
+[ "$(stat -c %t:%T /run/far/null)" = 1:3 ]
+fails_with 'Permission denied' cat /run/far/null
 
 # A reader that replaces each entry, and adds another, sees each old one once.
 timeout 60 perl -e 'chdir shift; opendir D, "."; while ($_ = readdir D) {
@@ -68,23 +81,45 @@ fails_with 'full' slipring far disk --server 127.0.0.1:7472 --size 1M --socket /
 rm /run/far/large
 until [ "$(stat -f -c %f /run/far)" -gt 10000 ]; do sleep 0.1; done
 dd if=/dev/zero of=/run/far/large bs=1M count=8 status=none
+
+echo "far: a file system whose server is killed"
+exec 3</run/far/kept
 crash "$server"
 fails_with 'Input/output error' cat /run/far/kept
-fails_with 'Input/output error' sync /run/far/kept
-exec 3</run/far/kept
+for command in sync ls 'stat -f' 'ls -ld' df; do
+    fails_with 'Input/output error' $command /run/far
+done
 stop "$mount"
 exec 3<&-
 [ -z "$(ls /run/far)" ]
 
-echo "far: swapping on a mirror, of which one half is killed"
+# Soft-RoCE does not use the interface within one host, so only TCP can be cut here.
+echo "far: a network cut under a write"
+SLIPRING_TRANSPORT=tcp start server serve --listen 127.0.0.1:7472 --capacity 48M
+SLIPRING_TRANSPORT=tcp start mount mount --server 127.0.0.1:7472 /run/far
+echo before >/run/far/log
+tc qdisc add dev lo root netem loss 100%
+echo during >>/run/far/log &
+until slipring far clients | grep ' no ' >/dev/null; do sleep 1; done
+tc qdisc del dev lo root
+wait $!
+diff /run/far/log <(printf 'before\nduring\n')
+stop "$mount"
+stop "$server"
+
+echo "far: swapping on a mirror, of which one half is killed, and whose client is told to stop and is paused"
 start first serve --listen 127.0.0.1:7473 --capacity 128M
 start second serve --listen 127.0.0.1:7474 --capacity 128M
 swap_on --server 127.0.0.1:7473 --server 127.0.0.1:7474
-page 24M 48 25 12 | {
+page 24M 48 25 20 | {
     read -r
     sleep 2
     kill -9 "$first"
     before=$(swapped_in)
+    kill "$disk"
+    kill -STOP "$disk"
+    sleep 14
+    kill -CONT "$disk"
     read -r
     [ "$(swapped_in)" -gt $((before + 1000)) ]
 }
@@ -96,5 +131,5 @@ crash "$second"
 fails_with 'Input/output error' dd if=/dev/nbd0 bs=4k count=1 iflag=direct
 fails_with 'Input/output error' dd if=/dev/zero of=/dev/nbd0 bs=4k count=1 oflag=direct
 nbd-client -disconnect /dev/nbd0 >/dev/null
-stop "$disk"
+wait "$disk"
 [ ! -e /run/far.sock ]

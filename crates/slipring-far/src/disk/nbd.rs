@@ -4,6 +4,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slipring::remote::Region;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
@@ -46,6 +47,8 @@ const MAX_OPTION_BYTES: u32 = 8 << 10;
 const MAX_REQUEST_BYTES: u32 = 32 << 20;
 /// One connection's requests may hold this much, and each counts as at least a page.
 const BACKLOG_BYTES: usize = 64 << 20;
+/// How long a client that has left is still sent replies. A server that is out of reach may never allow them.
+const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Reply {
     cookie: u64,
@@ -68,7 +71,15 @@ impl Disk {
             (BufReader::new(reader), BufWriter::with_capacity(64 << 10, writer));
         if self.negotiate(&mut reader, &mut writer).await? {
             let (replies, ready) = mpsc::unbounded_channel();
-            tokio::try_join!(self.take_requests(reader, replies), send_replies(writer, ready))?;
+            let requests = async {
+                self.take_requests(reader, replies).await?;
+                tokio::time::sleep(LAST_REPLIES_TIMEOUT).await;
+                Ok(())
+            };
+            return tokio::select! {
+                result = requests => result,
+                result = send_replies(writer, ready) => result,
+            };
         }
         Ok(())
     }
@@ -90,7 +101,7 @@ impl Disk {
         if flags & !u32::from(FIXED_NEWSTYLE | NO_ZEROES) != 0 {
             return Err(broken("it has unknown flags"));
         }
-        let export = [&self.0.len.to_be_bytes()[..], &EXPORT_FLAGS.to_be_bytes()].concat();
+        let export = [&self.len.to_be_bytes()[..], &EXPORT_FLAGS.to_be_bytes()].concat();
         loop {
             let (magic, option, len) =
                 (reader.read_u64().await?, reader.read_u32().await?, reader.read_u32().await?);
@@ -146,23 +157,24 @@ impl Disk {
                 .acquire_many_owned(len.clamp(4096, MAX_REQUEST_BYTES))
                 .await
                 .map_err(io::Error::other)?;
-            let mut data = (command == WRITE).then(|| self.0.buffers.take(len as usize));
+            let mut data = (command == WRITE).then(|| self.mirror.buffers().take(len as usize));
             if let Some(data) = &mut data {
                 reader.read_exact(data).await?;
             }
             let (disk, replies) = (self.clone(), replies.clone());
             tokio::spawn(async move {
-                let inside = offset.checked_add(len.into()).is_some_and(|end| end <= disk.0.len);
+                let inside = offset.checked_add(len.into()).is_some_and(|end| end <= disk.len);
                 let result = match (command, data) {
                     (_, Some(_)) if !inside => Err(ENOSPC),
                     (_, Some(data)) => {
-                        disk.write(offset, data).await.map(|()| None).map_err(|_| EIO)
+                        disk.mirror.write(offset, data).await.map(|()| None).map_err(|_| EIO)
                     }
                     (READ, _) if inside && len <= MAX_REQUEST_BYTES => {
-                        disk.read(offset, len as usize).await.map(Some).map_err(|_| EIO)
+                        disk.mirror.read(offset, len as usize).await.map(Some).map_err(|_| EIO)
                     }
                     // What has been acknowledged is as safe as it will ever be.
-                    (FLUSH, _) => disk.live().next().map(|_| None).ok_or(EIO),
+                    (FLUSH, _) if disk.mirror.has_ended() => Err(EIO),
+                    (FLUSH, _) => Ok(None),
                     _ => Err(EINVAL),
                 };
                 let _ = replies.send(Reply { cookie, result, _room: room });

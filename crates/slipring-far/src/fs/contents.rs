@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use slipring::remote::{Region, Request};
 
 use super::pages::{Page, Pages, Part};
 use crate::PAGE;
+
+/// One write of zeros has up to this many pages, which fit our buffers.
+const ZERO_PAGES: u64 = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Contents {
@@ -36,11 +40,10 @@ impl Contents {
     /// Up to `len` bytes at `offset`.
     pub(super) async fn read(&self, offset: u64, len: usize, far: &Pages) -> io::Result<Region> {
         let len = self.size.saturating_sub(offset).min(len as u64) as usize;
-        let (mut buffer, mut parts) = (far.buffers.take(len), Vec::new());
+        let (buffer, mut parts) = (far.buffers.take(len), Vec::new());
         for (number, within, local, len) in cut(offset, len) {
-            match self.pages.get(&number) {
-                Some(&page) => parts.push(Part { page, within, local, len }),
-                None => buffer[local..local + len].fill(0),
+            if let Some(&page) = self.pages.get(&number) {
+                parts.push(Part { page, within, local, len });
             }
         }
         far.transfer(parts.into_iter(), buffer, Request::read_spans).await
@@ -65,9 +68,7 @@ impl Contents {
         // A fresh page is written whole, since it holds another file's bytes.
         let skipped = (offset % PAGE as u64) as usize;
         let mut buffer = far.buffers.take((skipped + data.len()).next_multiple_of(PAGE));
-        buffer[..skipped].fill(0);
         buffer[skipped..][..data.len()].copy_from_slice(data);
-        buffer[skipped + data.len()..].fill(0);
         let parts =
             cut(offset, data.len()).map(|(number, within, before, len)| match fresh.get(&number) {
                 Some(&page) => {
@@ -82,6 +83,45 @@ impl Contents {
         self.pages.extend(fresh);
         self.size = if data.is_empty() { self.size } else { self.size.max(end) };
         Ok(())
+    }
+
+    /// Gives each hole in `range` a page, so that writes there cannot lack room. The size stays.
+    pub(super) async fn reserve(&mut self, range: Range<u64>, far: &mut Pages) -> io::Result<()> {
+        let (mut first, end) = (range.start / PAGE as u64, range.end.div_ceil(PAGE as u64));
+        while first < end {
+            let next_used = self.pages.range(first..end).next().map_or(end, |(&number, _)| number);
+            let count = (next_used - first).min(ZERO_PAGES);
+            self.write_zeros(first * PAGE as u64, count as usize * PAGE, far).await?;
+            first += count.max(1);
+        }
+        Ok(())
+    }
+
+    /// Makes `range` zeros, and frees its whole pages. The size stays.
+    pub(super) async fn punch(&mut self, range: Range<u64>, far: &mut Pages) -> io::Result<()> {
+        let start = range.start.next_multiple_of(PAGE as u64).min(range.end);
+        let end = (range.end - range.end % PAGE as u64).max(start);
+        for edge in [range.start..start, end..range.end] {
+            if self.pages.contains_key(&(edge.start / PAGE as u64)) {
+                self.write_zeros(edge.start, (edge.end - edge.start) as usize, far).await?;
+            }
+        }
+        let whole = self.pages.extract_if(start / PAGE as u64..end / PAGE as u64, |_, _| true);
+        far.give(whole.map(|(_, page)| page)).await;
+        Ok(())
+    }
+
+    /// The size stays.
+    async fn write_zeros(&mut self, offset: u64, len: usize, far: &mut Pages) -> io::Result<()> {
+        let size = self.size;
+        self.write(offset, &vec![0; len], far).await?;
+        self.size = size;
+        Ok(())
+    }
+
+    /// Makes it at least `size` bytes long.
+    pub(super) fn extend(&mut self, size: u64) {
+        self.size = self.size.max(size);
     }
 
     pub(super) async fn truncate(&mut self, size: u64, far: &mut Pages) -> io::Result<()> {
@@ -107,7 +147,7 @@ mod tests {
         let listener = Listener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let server = Server::new(crate::router(capacity)).spawn(listener);
-        (Pages::new(Client::connect(&address).await.unwrap()).unwrap(), server)
+        (Pages::new(Client::connect(&address).await.unwrap().into()).unwrap(), server)
     }
 
     #[tokio::test]
@@ -121,7 +161,7 @@ mod tests {
                     + [0, 0, 1, PAGE - 1, random.usize(..PAGE)][random.usize(..5)]
             };
             let (offset, len) = (near_a_page(700), near_a_page(4) * [1, 1, 1, 50][model.len() % 4]);
-            match random.u8(..8) {
+            match random.u8(..10) {
                 0 => {
                     file.truncate(offset as u64, &mut far).await.unwrap();
                     model.resize(offset, 0);
@@ -131,6 +171,11 @@ mod tests {
                     file.write(offset as u64, &data, &mut far).await.unwrap();
                     model.resize(model.len().max(offset + len), 0);
                     model[offset..][..len].copy_from_slice(&data);
+                }
+                4 => file.reserve(offset as u64..(offset + len) as u64, &mut far).await.unwrap(),
+                5 => {
+                    file.punch(offset as u64..(offset + len) as u64, &mut far).await.unwrap();
+                    model.iter_mut().skip(offset).take(len).for_each(|byte| *byte = 0);
                 }
                 _ => {
                     let expected = &model[offset.min(model.len())..(offset + len).min(model.len())];

@@ -5,20 +5,23 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
-    INodeNo, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow,
-    WriteFlags,
+    INodeNo, KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
+    TimeOrNow, WriteFlags,
 };
+use rustix::fs::FallocateFlags;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use super::pages::Pages;
 use super::tree::{Entry, MAX_NAME_BYTES, Node, Result, Tree};
+use crate::client::{Client, State};
 use crate::{PAGE, lock};
 
 /// Every change comes through the kernel, so what it remembers stays true.
@@ -31,11 +34,36 @@ const MAX_REQUEST_BYTES: u32 = 1 << 20;
 #[derive(Debug)]
 pub(super) struct Fuse {
     runtime: Handle,
-    state: Mutex<(Tree, Pages)>,
+    client: Arc<Client>,
+    state: Arc<Mutex<(Tree, Pages)>>,
     /// For each open folder, the newest place when its listing began. A reader that makes entries still comes to an end.
     listings: Mutex<HashMap<u64, u64>>,
     folders_opened: AtomicU64,
     failure_logged: AtomicBool,
+}
+
+/// Has the kernel forget all attributes once the data is lost, so that even `stat` has to ask, and fails.
+#[derive(Debug)]
+pub(super) struct Invalidator {
+    states: watch::Receiver<State>,
+    state: Weak<Mutex<(Tree, Pages)>>,
+}
+
+impl Invalidator {
+    pub(super) async fn run(mut self, notifier: Notifier) {
+        let ended = self.states.wait_for(State::has_ended).await;
+        if !ended.is_ok_and(|state| matches!(*state, State::Lost(_))) {
+            return;
+        }
+        let Some(state) = self.state.upgrade() else { return };
+        tokio::task::spawn_blocking(move || {
+            let inodes = lock(&state).0.inodes();
+            for inode in inodes {
+                // A negative offset leaves the cached pages alone. It fails for a node that the kernel has forgotten.
+                let _ = notifier.inval_inode(inode, -1, 0);
+            }
+        });
+    }
 }
 
 fn reply_entry(reply: ReplyEntry, result: Result<FileAttr>) {
@@ -60,9 +88,27 @@ fn reply_empty(reply: ReplyEmpty, result: Result<()>) {
 }
 
 impl Fuse {
-    pub(super) fn new(runtime: Handle, tree: Tree, pages: Pages) -> Self {
+    pub(super) fn new(runtime: Handle, tree: Tree, client: Arc<Client>) -> io::Result<Self> {
+        let state = Arc::new(Mutex::new((tree, Pages::new(client.clone())?)));
         let (listings, folders_opened, failure_logged) = Default::default();
-        Self { runtime, state: Mutex::new((tree, pages)), listings, folders_opened, failure_logged }
+        Ok(Self { runtime, client, state, listings, folders_opened, failure_logged })
+    }
+
+    pub(super) fn invalidator(&self) -> Invalidator {
+        Invalidator { states: self.client.subscribe(), state: Arc::downgrade(&self.state) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, (Tree, Pages)> {
+        let mut state = lock(&self.state);
+        if self.client.has_ended() {
+            state.0.lose();
+        }
+        state
+    }
+
+    /// Waits while the server is out of reach, and fails if the data is lost.
+    fn await_server(&self) -> Result<()> {
+        self.wait(self.client.session()).map(drop)
     }
 
     /// Waits for work on far memory.
@@ -86,7 +132,7 @@ impl Fuse {
         reply: ReplyEntry,
         fill: impl FnOnce(&mut Node),
     ) {
-        let tree = &mut lock(&self.state).0;
+        let tree = &mut self.state().0;
         let made = tree.create(entry, kind, mode, (owner.uid, owner.gid)).map(|node| {
             fill(node);
             node.attr()
@@ -104,18 +150,18 @@ impl Filesystem for Fuse {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        reply_entry(reply, lock(&self.state).0.look_up((parent, name)));
+        reply_entry(reply, self.state().0.look_up((parent, name)));
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, count: u64) {
-        let (tree, pages) = &mut *lock(&self.state);
+        let (tree, pages) = &mut *self.state();
         if let Some(mut contents) = tree.forget(ino, count) {
             let _ = self.wait(contents.truncate(0, pages));
         }
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply_attr(reply, lock(&self.state).0.node(ino).map(|node| node.attr()));
+        reply_attr(reply, self.state().0.node(ino).map(|node| node.attr()));
     }
 
     fn setattr(
@@ -137,7 +183,7 @@ impl Filesystem for Fuse {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let ((tree, pages), now) = (&mut *lock(&self.state), SystemTime::now());
+        let ((tree, pages), now) = (&mut *self.state(), SystemTime::now());
         let settle = |time| if let TimeOrNow::SpecificTime(time) = time { time } else { now };
         let changed = tree.node(ino).and_then(|node| {
             if let Some(size) = size {
@@ -155,7 +201,7 @@ impl Filesystem for Fuse {
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        match lock(&self.state).0.node(ino) {
+        match self.state().0.node(ino) {
             Ok(node) => reply.data(node.target.as_bytes()),
             Err(errno) => reply.error(errno),
         }
@@ -168,17 +214,19 @@ impl Filesystem for Fuse {
         name: &OsStr,
         mode: u32,
         _umask: u32,
-        _rdev: u32,
+        rdev: u32,
         owner: Owner,
         reply: ReplyEntry,
     ) {
         let kind = match mode >> 12 {
             0o10 => FileType::RegularFile,
             0o01 => FileType::NamedPipe,
+            0o02 => FileType::CharDevice,
+            0o06 => FileType::BlockDevice,
             0o14 => FileType::Socket,
             _ => return reply.error(Errno::EPERM),
         };
-        self.make((parent, name), (kind, mode, owner), reply, |_| {});
+        self.make((parent, name), (kind, mode, owner), reply, |node| node.attr.rdev = rdev);
     }
 
     fn mkdir(
@@ -209,11 +257,11 @@ impl Filesystem for Fuse {
     }
 
     fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        reply_entry(reply, lock(&self.state).0.link(ino, (parent, name)));
+        reply_entry(reply, self.state().0.link(ino, (parent, name)));
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply_empty(reply, lock(&self.state).0.remove((parent, name)));
+        reply_empty(reply, self.state().0.remove((parent, name)));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -231,10 +279,7 @@ impl Filesystem for Fuse {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        reply_empty(
-            reply,
-            lock(&self.state).0.rename((parent, name), (new_parent, new_name), flags),
-        );
+        reply_empty(reply, self.state().0.rename((parent, name), (new_parent, new_name), flags));
     }
 
     fn read(
@@ -248,7 +293,7 @@ impl Filesystem for Fuse {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (tree, pages) = &mut *lock(&self.state);
+        let (tree, pages) = &mut *self.state();
         match tree
             .node(ino)
             .and_then(|node| self.wait(node.contents.read(offset, len as usize, pages)))
@@ -270,7 +315,7 @@ impl Filesystem for Fuse {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (tree, pages) = &mut *lock(&self.state);
+        let (tree, pages) = &mut *self.state();
         match tree.node(ino).and_then(|node| {
             self.wait(node.contents.write(offset, data, pages)).map(|()| node.touch())
         }) {
@@ -279,11 +324,43 @@ impl Filesystem for Fuse {
         }
     }
 
+    fn fallocate(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let (tree, pages) = &mut *self.state();
+        let (range, mode) = (offset..offset + len, FallocateFlags::from_bits_retain(mode as u32));
+        let done = tree.node(ino).and_then(|node| {
+            if mode == FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE {
+                self.wait(node.contents.punch(range, pages))?;
+            } else if mode == FallocateFlags::KEEP_SIZE {
+                self.wait(node.contents.reserve(range, pages))?;
+            } else if mode.is_empty() {
+                self.wait(node.contents.reserve(range, pages))?;
+                node.contents.extend(offset + len);
+            } else {
+                return Err(Errno::EOPNOTSUPP);
+            }
+            node.touch();
+            Ok(())
+        });
+        reply_empty(reply, done);
+    }
+
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply_empty(reply, if lock(&self.state).1.are_lost() { Err(Errno::EIO) } else { Ok(()) });
+        reply_empty(reply, self.await_server());
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        if let Err(errno) = self.await_server() {
+            return reply.error(errno);
+        }
         reply.opened(FileHandle(self.folders_opened.fetch_add(1, Relaxed)), FopenFlags::empty());
     }
 
@@ -307,7 +384,10 @@ impl Filesystem for Fuse {
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        let (tree, mut listings) = (&lock(&self.state).0, lock(&self.listings));
+        if let Err(errno) = self.await_server() {
+            return reply.error(errno);
+        }
+        let (tree, mut listings) = (&self.state().0, lock(&self.listings));
         if after == 0 {
             listings.remove(&handle.0);
         }
@@ -323,7 +403,7 @@ impl Filesystem for Fuse {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let (tree, pages) = &*lock(&self.state);
+        let (tree, pages) = &*self.state();
         let (nodes, page) = (tree.len() as u64 + FREE_NODES, PAGE as u32);
         match self.wait(pages.counts()) {
             Ok((used, free)) => reply.statfs(

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::Arc;
 
-use futures_util::FutureExt;
-use futures_util::future::join_all;
 use slipring::remote::{Grant, Region, Request, Shared, Span};
 
 use crate::PAGE;
 use crate::client::{Buffers, Client};
-use crate::server::MAX_EXTENT_BYTES;
+use crate::protocol::{ExtentId, MAX_EXTENT_BYTES};
 
 const LEAST_EXTENT_PAGES: u64 = 1024;
 
@@ -30,26 +29,23 @@ pub(super) struct Part {
 
 #[derive(Debug)]
 pub(super) struct Pages {
-    client: Client,
+    client: Arc<Client>,
     pub(super) buffers: Buffers,
-    /// Each with the number of its pages that are in use.
-    extents: BTreeMap<u32, (Grant, u32)>,
+    extents: BTreeMap<u32, Extent>,
     /// The lowest go first, so that a file's pages are mostly adjacent.
     free: BTreeSet<Page>,
     used: u64,
 }
 
-fn page_count(extent: Grant) -> u32 {
-    (extent.len() / PAGE as u64) as u32
+#[derive(Debug, Clone, Copy)]
+struct Extent {
+    id: ExtentId,
+    page_count: u32,
+    used_pages: u32,
 }
 
 impl Pages {
-    /// Whether the server has gone, with every page.
-    pub(super) fn are_lost(&self) -> bool {
-        self.client.peer.closed().now_or_never().is_some()
-    }
-
-    pub(super) fn new(client: Client) -> io::Result<Self> {
+    pub(super) fn new(client: Arc<Client>) -> io::Result<Self> {
         Ok(Self {
             client,
             buffers: Buffers::new()?,
@@ -71,7 +67,7 @@ impl Pages {
         }
         let pages = Vec::from_iter(std::iter::from_fn(|| self.free.pop_first()).take(count));
         pages.iter().for_each(|page| {
-            _ = self.extents.entry(page.extent).and_modify(|extent| extent.1 += 1)
+            _ = self.extents.entry(page.extent).and_modify(|extent| extent.used_pages += 1)
         });
         self.used += count as u64;
         Ok(pages)
@@ -81,7 +77,7 @@ impl Pages {
     async fn grow(&mut self, least: u64) -> io::Result<()> {
         let mut count =
             (self.used / 4).clamp(LEAST_EXTENT_PAGES, MAX_EXTENT_BYTES / PAGE as u64).max(least);
-        let grant = loop {
+        let id = loop {
             match self.client.allocate(count * PAGE as u64).await {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull && count > least => {
                     count = least.max(count / 2)
@@ -90,8 +86,8 @@ impl Pages {
             }
         };
         let extent = (0..).find(|number| !self.extents.contains_key(number)).unwrap_or_default();
-        self.extents.insert(extent, (grant, 0));
-        self.free.extend((0..page_count(grant)).map(|index| Page { extent, index }));
+        self.extents.insert(extent, Extent { id, page_count: count as u32, used_pages: 0 });
+        self.free.extend((0..count as u32).map(|index| Page { extent, index }));
         Ok(())
     }
 
@@ -99,15 +95,18 @@ impl Pages {
     pub(super) async fn give(&mut self, pages: impl IntoIterator<Item = Page>) {
         let mut emptied = Vec::new();
         for page in pages {
-            let Some((grant, in_use)) = self.extents.get_mut(&page.extent) else { continue };
-            (*in_use, self.used) = (*in_use - 1, self.used - 1);
+            let Some(extent) = self.extents.get_mut(&page.extent) else { continue };
+            extent.used_pages -= 1;
+            self.used -= 1;
             self.free.insert(page);
-            emptied.extend((*in_use == 0 && page.extent > 0).then_some((page.extent, *grant)));
+            if extent.used_pages == 0 && page.extent > 0 {
+                emptied.push((page.extent, *extent));
+            }
         }
-        for (extent, grant) in emptied {
+        for (extent, Extent { id, page_count, .. }) in emptied {
             self.extents.remove(&extent);
-            (0..page_count(grant)).for_each(|index| _ = self.free.remove(&Page { extent, index }));
-            self.client.free(grant).await;
+            (0..page_count).for_each(|index| _ = self.free.remove(&Page { extent, index }));
+            self.client.free(id).await;
         }
     }
 
@@ -134,14 +133,19 @@ impl Pages {
                 _ => list.push(Span { local, remote, len }),
             }
         }
-        let buffer = buffer.share();
-        let submit = |(extent, spans)| {
-            self.client.peer.submit(request(self.extents[&extent].0, spans, buffer.clone()))
-        };
-        join_all(lists.into_iter().map(submit))
-            .await
-            .into_iter()
-            .try_for_each(|result| result.map(drop))?;
+        let mut buffer = buffer.share();
+        loop {
+            let session = self.client.session().await?;
+            let requests = lists.iter().map(|(extent, spans)| {
+                request(session.grant(self.extents[extent].id), spans.clone(), buffer.clone())
+            });
+            let Err(failed) = session.transfer(requests).await else { break };
+            self.client.suspend(&session, &failed);
+            // The failed requests may hold the buffer for a while yet.
+            let mut copy = self.buffers.take(buffer.len());
+            copy.copy_from_slice(&buffer.view().to_vec());
+            buffer = copy.share();
+        }
         buffer.try_into_region().map_err(|_| io::Error::other("a transfer has kept its buffer"))
     }
 }

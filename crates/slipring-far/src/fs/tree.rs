@@ -78,13 +78,23 @@ pub(super) struct Tree {
     nodes: HashMap<INodeNo, Node>,
     /// Numbers both nodes and places, after the root and the places of `.` and `..`.
     latest: u64,
+    lost: bool,
 }
 
 impl Tree {
     pub(super) fn new(uid: u32, gid: u32) -> Self {
         let mut root = Node::new(INodeNo::ROOT, FileType::Directory, 0o755, (uid, gid));
         root.attr.nlink = 2;
-        Self { nodes: HashMap::from([(INodeNo::ROOT, root)]), latest: 2 }
+        Self { nodes: HashMap::from([(INodeNo::ROOT, root)]), latest: 2, lost: false }
+    }
+
+    /// Makes every later use of a node fail, since the files' contents are gone.
+    pub(super) fn lose(&mut self) {
+        self.lost = true;
+    }
+
+    pub(super) fn inodes(&self) -> Vec<INodeNo> {
+        Vec::from_iter(self.nodes.keys().copied())
     }
 
     pub(super) fn len(&self) -> usize {
@@ -97,6 +107,9 @@ impl Tree {
     }
 
     pub(super) fn node(&mut self, ino: INodeNo) -> Result<&mut Node> {
+        if self.lost {
+            return Err(Errno::EIO);
+        }
         self.nodes.get_mut(&ino).ok_or(Errno::ENOENT)
     }
 
