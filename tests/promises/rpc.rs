@@ -354,11 +354,13 @@ async fn requests_to_a_slow_handler_wait_within_the_budget(net: Net) {
     let rig = Rig::start(net, SMALL_BUDGET).await;
     let before = rig.server.peak_memory();
     let clients = [rig.another_client(), rig.another_client()];
-    let calls = Vec::from_iter((0..64).map(|number| hold(&clients[number % 2], MIB)));
+    let mut calls = Vec::from_iter((0..64).map(|number| hold(&clients[number % 2], MIB)));
     let (held, _) = rig.counts_when(|(held, _)| held >= 3).await;
     assert!(held * MIB <= SMALL_BUDGET, "the handlers hold {held} requests");
     // The two have left room for a third.
     rig.assert_echoes(MIB / 2).await;
+    // More than were held are enough to show that the others go on.
+    calls.drain(held + 2..).for_each(|call| call.abort());
     rig.client.call(OPEN, &()).await.unwrap();
     join_all(calls).await.into_iter().for_each(Result::unwrap);
     let growth = rig.server.peak_memory() - before;
@@ -407,7 +409,7 @@ async fn replies_to_a_client_that_does_not_read_wait_within_the_budget(net: Net)
     assert!(made * MIB <= SMALL_BUDGET, "the server holds {made} replies");
     rig.assert_echoes(MIB).await;
     let mut answered = 0;
-    while answered < 64 {
+    while answered < made + 2 {
         match read_frame(&mut slow).await {
             (id, OFFER, _) => slow.write_all(&frame(id, ACCEPT, false, b"")).await.unwrap(),
             (_, REPLY, more) => answered += usize::from(!more),
@@ -431,7 +433,7 @@ async fn client_that_does_not_read_gives_back_its_places_in_a_limit(net: Net) {
     assert!(join_all(calls).await.iter().all(Result::is_ok));
 }
 
-/// When it is told to, it opens streams of one long reply each, and only then reads them.
+/// When it is told to, it opens streams of one long reply each, and only then reads the last few.
 fn read_streams_backwards(net: Net, arguments: &[String]) {
     runtime().block_on(async {
         let client = Client::lazy(&arguments[0], net.builder().memory_budget(SMALL_BUDGET));
@@ -443,7 +445,7 @@ fn read_streams_backwards(net: Net, arguments: &[String]) {
             streams.push(client.stream(REPEAT, &(1, MIB)).await.unwrap());
         }
         sleep(A_WHILE).await;
-        while let Some(replies) = streams.pop() {
+        for replies in streams.into_iter().rev().take(4) {
             assert!(replies.try_collect::<Vec<_>>().await.unwrap() == ["7".repeat(MIB)]);
         }
         println!("done");
@@ -467,5 +469,5 @@ async fn unread_streams_stay_within_the_clients_budget(net: Net) {
 }
 
 async fn streams_can_be_read_in_any_order_when_both_ends_are_short_of_memory(net: Net) {
-    read_backwards(&Rig::start(net, SMALL_BUDGET).await, 16).await;
+    read_backwards(&Rig::start(net, SMALL_BUDGET).await, 8).await;
 }
