@@ -2,165 +2,13 @@
 //!
 //! The server must close that channel alone, say why, and allocate nothing for what was claimed.
 
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use slipring_channel::{Context, Error, Event, Options, Transport};
-use slipring_fabric::{Access, Depths, Domain, Memory, Op, QueueId, Region, Work};
-use slipring_link::{AnyProvider, Call, Meeting, QueueMaker, Sizes, Standby};
+use slipring_channel::{Context, Error, Event, Transport};
 use slipring_tests::channels::config;
-
-const SECRET: [u8; 16] = [9; 16];
-const LIMIT: u64 = 1 << 20;
-
-fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
-fn header(kind: u8, position: u64, rest: u32, len: u32) -> Vec<u8> {
-    words(&[position, u64::from(rest) | u64::from(len) << 32 | u64::from(kind) << 56])
-}
-
-/// The handshake. `resumed` is a server's context, its channel, and the attempt.
-fn meet(
-    address: SocketAddr,
-    transport: Transport,
-    resumed: [u64; 3],
-    resumes: Option<(u128, [u8; 16])>,
-) -> Standby {
-    let introduction = [words(&[77, LIMIT, LIMIT]), SECRET.into(), words(&resumed)].concat();
-    let mut meeting = Meeting::dial(
-        vec![address],
-        &Options::default().transport(transport),
-        Call { introduction, resumes, greeting_timeout: None },
-    );
-    loop {
-        if let Some(result) = meeting.poll(Instant::now()) {
-            return result.unwrap();
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-struct Mock {
-    socket: TcpStream,
-    incarnation: u128,
-    /// The body of the server's welcome.
-    welcome: Vec<u8>,
-    shm: Option<(slipring_soft::shm::Socket, Memory, Memory)>,
-    rdma: Option<(Domain<AnyProvider>, QueueId, Region)>,
-    packets: u32,
-}
-
-impl Mock {
-    fn on(standby: Standby) -> Self {
-        let socket = TcpStream::from(standby.socket.try_clone().unwrap());
-        socket
-            .set_nonblocking(false)
-            .and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(60))))
-            .unwrap();
-        let shm = standby.pipe.map(|pipe| pipe.into_parts());
-        Self {
-            socket,
-            incarnation: standby.peer_incarnation,
-            welcome: Vec::new(),
-            shm,
-            rdma: None,
-            packets: 0,
-        }
-    }
-
-    /// On verbs, its first packet shows the server's token with `flip` added.
-    fn connect(address: SocketAddr, transport: Transport, flip: u8) -> Self {
-        let mut mock = Self::on(meet(address, transport, [0; 3], None));
-        mock.welcome = mock.expect(4);
-        if transport != Transport::Verbs {
-            return mock;
-        }
-        let sizes = Sizes { completions: 64, shared_receives: false, cached_queues: 0 };
-        let (mut provider, maker) =
-            QueueMaker::open(&Options::from_env().unwrap(), address.ip(), sizes).unwrap();
-        let depths = Depths { send: 8, receive: 8 };
-        let prepared = maker.prepare(depths, None).unwrap();
-        mock.say(5, &[&[1, 0, 0, 0, 0, 1, 0], &[0; 16][..], prepared.offer()].concat());
-        let mut answer = mock.expect(5);
-        let queue = provider.add(prepared.join(&answer[23..]).unwrap()).unwrap();
-        let mut domain = Domain::new(provider);
-        domain.adopt(queue, depths);
-        let region = domain.register(Memory::new(8 << 10).unwrap(), Access::LOCAL_WRITE).unwrap();
-        (0..8)
-            .for_each(|token| domain.post_receive(queue, region.local(4096, 4096), token).unwrap());
-        mock.rdma = Some((domain, queue, region));
-        mock.expect(6);
-        answer[7] ^= flip;
-        mock.packet([0; 3], &[header(4, 0, 0, 0), answer[7..23].into()].concat());
-        mock
-    }
-
-    fn say(&mut self, kind: u8, body: &[u8]) {
-        self.socket
-            .write_all(&[header(kind, 0, 0, body.len() as u32), body.into()].concat())
-            .unwrap();
-    }
-
-    /// The body of the next frame of `kind`.
-    fn expect(&mut self, kind: u8) -> Vec<u8> {
-        loop {
-            let mut header = [0; 16];
-            self.socket.read_exact(&mut header).unwrap();
-            let mut body = vec![0; usize::from(u16::from_le_bytes([header[12], header[13]]))];
-            self.socket.read_exact(&mut body).unwrap();
-            if header[15] == kind {
-                return body;
-            }
-        }
-    }
-
-    fn packet(&mut self, acks: [u64; 3], items: &[u8]) {
-        let (domain, queue, region) = self.rdma.as_mut().unwrap();
-        let bytes = [
-            words(&[u64::from(self.packets + 1) | 7 << 32]),
-            words(&acks),
-            words(&[0]),
-            items.into(),
-        ]
-        .concat();
-        let offset = 512 * self.packets as usize;
-        region.memory().write(offset, &bytes);
-        domain
-            .post(*queue, &[Work::new(Op::Send, region.local(offset, bytes.len())).signaled(0)])
-            .unwrap();
-        self.packets += 1;
-    }
-
-    /// Sends acknowledgements and one part of 16 bytes on the transport's own lane.
-    fn send(&mut self, Lie { acks, position, rest, len, record, .. }: Lie) {
-        let part = [header(1, position, rest, len), words(&[record, 0])].concat();
-        if let Some((bell, ours, _)) = &self.shm {
-            ours.write(256, &part);
-            ours.write(8, &words(&[1, acks[0], acks[1], acks[2]]));
-            ours.publish(0, 1);
-            bell.ring();
-        } else if self.rdma.is_some() {
-            self.packet(acks, &part);
-        } else {
-            self.say(2, &[words(&acks), words(&[0])].concat());
-            self.socket.write_all(&part).unwrap();
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Lie {
-    acks: [u64; 3],
-    position: u64,
-    rest: u32,
-    len: u32,
-    record: u64,
-}
-
-const TRUTH: Lie = Lie { acks: [0; 3], position: 0, rest: 16, len: 16, record: 8 };
+use slipring_tests::mock::{LIMIT, Lie, Mock, SECRET, TRUTH, WAKE, header, meet, words};
 
 /// Lets a mock act on a new channel, and returns what the server's user then reads.
 fn outcome(transport: Transport, act: impl FnOnce(&mut Mock) + Send) -> Result<Vec<u8>, Error> {
@@ -213,7 +61,7 @@ fn endless_headers_in_shared_memory_are_refused() {
         let (bell, ours, _) = mock.shm.as_ref().unwrap();
         ours.write(256, &header(2, 0, 0, 0));
         ours.write(0, &words(&[1, 1 << 62]));
-        bell.ring();
+        bell.send(WAKE, None).unwrap();
     });
     assert!(read.unwrap_err().to_string().contains("more parts than"));
 }

@@ -120,13 +120,15 @@ fn task_that_blocks_its_worker_does_not_stop_other_streams() {
 }
 
 #[test]
-fn connect_gives_up_on_a_server_whose_runtime_does_not_run() {
+fn connect_needs_no_help_from_the_servers_runtime() {
     let stopped = current_thread();
     let listener = stopped.block_on(Listener::bind("127.0.0.1:0")).unwrap();
     on_each_runtime(async || {
-        let builder = Builder::new().plain_tcp(true).connect_timeout(Duration::from_secs(1));
-        let error = builder.connect(listener.local_addr().unwrap()).await.unwrap_err();
-        assert_eq!(error.kind(), std::io::ErrorKind::TimedOut);
+        let mut stream = Stream::connect(listener.local_addr().unwrap()).await.unwrap();
+        stream.write_u8(7).await.unwrap();
+    });
+    stopped.block_on(async {
+        assert_eq!(listener.accept().await.unwrap().0.read_u8().await.unwrap(), 7)
     });
 }
 

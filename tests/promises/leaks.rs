@@ -3,23 +3,27 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use slipring::Transport;
+use slipring_fabric::{Op, Remote};
+use slipring_tests::mock::{Mock, header, words};
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Net, OURS, Peer, TCP};
+use crate::harness::{Net, OURS, Peer, TCP, VERBS};
 use crate::proxy::Proxy;
 
 suite! {
     tests: [
         padding_holds_nothing_of_another_connection on [TCP],
         room_that_is_filled_in_part_holds_nothing_of_another_connection on OURS,
+peer_that_uses_every_key_reaches_only_its_own on [VERBS],
     ],
-    roles: [talk_to_two_peers],
+    roles: [talk_to_two_peers, serve_two_peers],
 }
 
-pub(crate) const SECRET: u8 = 0xa5;
+const SECRET: u8 = 0xa5;
 
 /// Whether `bytes` hold more of the secret in a row than a handshake's random bytes would.
-pub(crate) fn shows_secret(bytes: &[u8]) -> bool {
+fn shows_secret(bytes: &[u8]) -> bool {
     bytes.windows(5).any(|window| window == [SECRET; 5])
 }
 
@@ -65,4 +69,60 @@ async fn room_that_is_filled_in_part_holds_nothing_of_another_connection(net: Ne
     let messages: Vec<_> = receiver.map(Result::unwrap).collect().await;
     assert_eq!(messages.len(), 3200 + 20);
     assert!(!shows_secret(&messages.concat()));
+}
+
+/// On one context, gives each client of its first address a secret to fetch, and each of its second zeros.
+fn serve_two_peers(net: Net, _: &[String]) {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let serve = async |byte| {
+            let (listener, mut streams) = (net.bind().await, Vec::new());
+            println!("{}", listener.address());
+            loop {
+                let mut stream = listener.accept().await;
+                stream.write_all(&[byte; 6000]).await.unwrap();
+                streams.push(stream);
+            }
+        };
+        tokio::join!(biased; serve(SECRET), serve(0));
+    });
+}
+
+/// A client, with the keys to its message and to its ring.
+fn take_keys(address: &str) -> (Mock, [Remote; 2]) {
+    let mut mock = Mock::connect(address.parse().unwrap(), Transport::Verbs, 0);
+    let message = mock.expect_place(3);
+    mock.packet([0; 3], &[header(5, 0, 0, 0), words(&[0, 0])].concat());
+    let ring = mock.expect_place(6);
+    (mock, [message, ring])
+}
+
+async fn peer_that_uses_every_key_reaches_only_its_own(net: Net) {
+    let mut server = Peer::start(net, "serve_two_peers", &[]);
+    let addresses = [server.line().await, server.line().await];
+    let scenario = move || {
+        let (mut confidant, its_keys @ [secret, ring]) = take_keys(&addresses[0]);
+        // It reads its own secret, and writes that to its ring.
+        assert!(shows_secret(&confidant.access(Op::Read(secret)).unwrap()));
+        confidant.access(Op::Write(ring)).unwrap();
+
+        // Each refusal costs a queue pair.
+        let stranger = || Mock::connect(addresses[1].parse().unwrap(), Transport::Verbs, 0);
+        let (_holder, own_keys) = take_keys(&addresses[1]);
+        for Remote { address, key } in own_keys {
+            for step in [4096, -4096] {
+                let (mut stranger, mut at, mut pages) = (stranger(), address & !4095, 0);
+                while let Some(page) = stranger.access(Op::Read(Remote { address: at, key })) {
+                    assert!(!shows_secret(&page));
+                    (at, pages) = (at.wrapping_add_signed(step), pages + 1);
+                }
+                assert!(pages > 0);
+            }
+        }
+        // Keys are easy to guess.
+        for op in its_keys.into_iter().flat_map(|at| [Op::Read(at), Op::Write(at)]) {
+            assert_eq!(stranger().access(op), None, "{op:?}");
+        }
+        assert!(shows_secret(&confidant.access(Op::Read(ring)).unwrap()));
+    };
+    tokio::task::spawn_blocking(scenario).await.unwrap();
 }

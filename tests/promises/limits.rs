@@ -14,7 +14,7 @@ use crate::liveness::check_echo;
 suite! {
     tests: [
         service_runs_under_each_limit_and_sandbox on [Net::Tokio, Net::Auto],
-        nine_hundred_connections_fit_1024_descriptors on [Net::Tokio, TCP],
+        nine_hundred_connections_fit_1024_descriptors on [Net::Tokio, SHM, TCP],
         unread_streams_stay_within_the_budget_and_leave_room_for_others on OURS,
         long_messages_wait_at_their_sender_until_someone_reads on OURS,
     ],

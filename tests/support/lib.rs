@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod channels;
+pub mod mock;
 
 use std::os::fd::AsRawFd;
 use std::time::Duration;

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slipring_link::Sizes;
-use slotmap::{Key, KeyData, SlotMap};
+use slotmap::{Key, KeyData};
 
 use crate::control::FilterRule;
 use crate::host::{Host, Mail, Mailbox, Urgency, lock};
-use crate::lane::{Rail, RailId, Seat, SocketLane};
+use crate::lane::{AdapterId, DoorbellId, Doorbells, Rails, Seat};
 use crate::memory::{Budget, Pool};
 use crate::peer::Peers;
 use crate::protocol::frame::Frame;
@@ -33,6 +33,8 @@ pub(crate) enum Errand {
     /// Whole frames for the companion.
     Relay(Vec<u8>),
     FollowSocket,
+    /// The socket may have room for what the companion has to send.
+    Write,
     CheckSocket,
 }
 
@@ -40,8 +42,8 @@ pub(crate) enum Errand {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Source {
     Socket(Channel),
-    Doorbell(Channel),
-    Rail(RailId),
+    Doorbell(DoorbellId),
+    Adapter(AdapterId),
     Mailbox,
     Alarm,
 }
@@ -53,8 +55,8 @@ impl Source {
     fn encode(self) -> EventData {
         let (kind, key) = match self {
             Self::Socket(channel) => (0, channel.data().as_ffi()),
-            Self::Doorbell(channel) => (1, channel.data().as_ffi()),
-            Self::Rail(rail) => (2, rail.data().as_ffi()),
+            Self::Doorbell(id) => (1, id.data().as_ffi()),
+            Self::Adapter(id) => (2, id.data().as_ffi()),
             Self::Mailbox => (3, 0),
             Self::Alarm => (4, 0),
         };
@@ -66,7 +68,7 @@ impl Source {
         match data.u64() >> Self::SHIFT & 7 {
             0 => Self::Socket(key.into()),
             1 => Self::Doorbell(key.into()),
-            2 => Self::Rail(key.into()),
+            2 => Self::Adapter(key.into()),
             3 => Self::Mailbox,
             _ => Self::Alarm,
         }
@@ -97,8 +99,9 @@ pub(crate) struct Hub {
     pub(crate) port_waiters: Option<BTreeSet<Channel>>,
     /// How many channels have a queue pair.
     pub(crate) channels_on_rails: usize,
-    pub(crate) rails: SlotMap<RailId, Rail>,
-    /// The channels that wait for the rail that is being opened.
+    pub(crate) rails: Rails,
+    pub(crate) doorbells: Doorbells,
+    /// The channels that wait for the adapter that is being opened.
     pub(crate) rail_waiters: Option<BTreeSet<Channel>>,
     pub(crate) peers: Peers,
 
@@ -127,8 +130,10 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub(crate) fn new(host: Arc<dyn Host>, config: Config) -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .map_err(|e| Error::os("create an epoll set", e))?;
+        let epoll = Arc::new(
+            epoll::create(epoll::CreateFlags::CLOEXEC)
+                .map_err(|e| Error::os("create an epoll set", e))?,
+        );
         let (mailbox, mut budget) = (Mailbox::new(host.random()?)?, config.budget_on(&*host));
         budget.lends = config.options.has_broker();
         // In this order, no operator's change is missed.
@@ -146,14 +151,15 @@ impl Hub {
             host,
             mailbox,
             config,
-            epoll: epoll.into(),
+            doorbells: Doorbells::new(epoll.clone(), |id| Source::Doorbell(id).encode()),
+            epoll,
             budget,
             throttles: Throttles::default(),
             reorderers: Reorderers::default(),
             ports_in_doubt: false,
             port_waiters: None,
             channels_on_rails: 0,
-            rails: SlotMap::with_key(),
+            rails: Rails::default(),
             rail_waiters: None,
             peers: Peers::default(),
             events: VecDeque::new(),
@@ -199,16 +205,16 @@ impl Hub {
             .map_err(|e| Error::os("watch a descriptor", e))
     }
 
-    /// Changes whether a socket's having room is an event too. For a companion's, nothing else is.
-    pub(crate) fn watch_room(&self, socket: &SocketLane, channel: Channel) -> Result<()> {
-        let (epoll, source) = (&self.epoll, Source::Socket(channel).encode());
-        let watched = match (socket.is_companions(), socket.congested) {
-            (false, false) => epoll::modify(epoll, socket, source, EventFlags::IN),
-            (false, true) => epoll::modify(epoll, socket, source, EventFlags::IN | EventFlags::OUT),
-            (true, false) => epoll::delete(epoll, socket),
-            (true, true) => epoll::add(epoll, socket, source, EventFlags::OUT),
-        };
-        watched.map_err(|e| Error::os("watch a socket", e))
+    /// Changes whether the socket of a principal `channel` having room is an event too.
+    pub(crate) fn watch_room(
+        &self,
+        socket: impl AsFd,
+        channel: Channel,
+        wanted: bool,
+    ) -> Result<()> {
+        let flags = if wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        epoll::modify(&self.epoll, socket, Source::Socket(channel).encode(), flags)
+            .map_err(|e| Error::os("watch a socket", e))
     }
 
     /// Passes on a frame that is for `channel`'s companion.
@@ -236,14 +242,18 @@ impl Hub {
         self.port_waiters.get_or_insert_default().extend(waiter);
     }
 
-    /// A seat on a rail. If there is none, one is opened, and `channel` is called back.
-    pub(crate) fn seat(&mut self, channel: Channel, site: Site) -> Option<Seat> {
-        if let Some(seat) = self.rails.iter().find_map(|(id, rail)| rail.seat(id, site)) {
-            return Some(seat);
+    /// A seat on a rail of `channel`'s peer. If no adapter has one, one is opened, and `channel` is called back.
+    pub(crate) fn seat(&mut self, channel: Channel, site: Site) -> Result<Option<Seat>> {
+        let pairing = self.peers.pairing_of(channel).ok_or(Error::NoChannel)?;
+        if let Some(seat) = self.rails.seat(pairing, site, &self.budget)? {
+            return Ok(Some(seat));
         }
         if self.rail_waiters.is_none() {
-            let beside =
-                self.rails.values().filter(|rail| !rail.failed && rail.site.port == site.port);
+            let beside = self
+                .rails
+                .adapters
+                .values()
+                .filter(|adapter| !adapter.failed && adapter.site.port == site.port);
             let sizes = Sizes {
                 completions: (FIRST_COMPLETIONS << (2 * beside.count().min(3))) - 1,
                 shared_receives: self.config.shared_receives,
@@ -256,7 +266,7 @@ impl Hub {
             });
         }
         self.rail_waiters.get_or_insert_default().insert(channel);
-        None
+        Ok(None)
     }
 
     /// Has another thread do something that can block, and post its result.

@@ -2,7 +2,7 @@
 //!
 //! # Who may touch outgoing bytes
 //!
-//! 1. They lie in the context's own cache, which is never registered for writing, or in a shared ring
+//! 1. They lie in one of the context's caches that is never registered for writing, or in a shared ring
 //!    that is sealed against the peer. So only this process writes them.
 //! 2. The cache gives a block to one owner, and again only when its last clone is gone. A lane keeps
 //!    a clone while its adapter reads the block.

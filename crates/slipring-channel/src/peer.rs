@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::{Duration, Instant};
 
-use slotmap::SlotMap;
+use slotmap::{SecondaryMap, SlotMap};
 
 use crate::Channel;
 use crate::host::HEARTBEAT;
+use crate::memory::{Budget, PeerAccess, Pool};
 use crate::protocol::Backoff;
 
 /// A peer counts as silent once it has missed this much of its heartbeats. One can be late by chance.
@@ -28,6 +29,8 @@ pub(crate) struct Peer {
     suspect: bool,
     /// Which channel was last probed, and how long ago.
     probed: (Channel, Duration),
+    /// The cache for messages that it may READ.
+    cache: Option<Pool>,
     /// Our further ports that have never reached it, and when one of its channels may try each again.
     pub(crate) barren: BTreeMap<usize, (Backoff, Instant)>,
 }
@@ -35,6 +38,19 @@ pub(crate) struct Peer {
 impl Peer {
     pub(crate) fn channels(&self) -> Vec<Channel> {
         self.channels.iter().copied().collect()
+    }
+
+    #[inline]
+    pub(crate) fn cache(&mut self, budget: &Budget) -> &mut Pool {
+        self.cache.get_or_insert_with(|| Pool::for_one_peer(budget.clone(), PeerAccess::Read))
+    }
+
+    fn cache_bytes(&self) -> usize {
+        self.cache.as_ref().map_or(0, Pool::bytes)
+    }
+
+    fn is_spent(&self) -> bool {
+        self.channels.is_empty() && self.cache_bytes() == 0
     }
 
     #[inline]
@@ -78,12 +94,13 @@ impl Peer {
     }
 }
 
-/// A context's peers. Each lasts while it has a channel.
+/// A context's peers. Each lasts while it has a channel, or a cache that its next could use.
 #[derive(Debug, Default)]
 pub(crate) struct Peers {
     peers: SlotMap<PeerId, Peer>,
     /// See [`slipring_link::Standby::pairing`].
     by_pairing: BTreeMap<u128, PeerId>,
+    pairings: SecondaryMap<Channel, u128>,
 }
 
 impl Peers {
@@ -96,14 +113,35 @@ impl Peers {
         self.peers.get_mut(id)
     }
 
+    /// Those that have a channel.
     pub(crate) fn ids(&self) -> Vec<PeerId> {
-        self.peers.keys().collect()
+        self.peers.iter().filter(|(_, peer)| !peer.channels.is_empty()).map(|(id, _)| id).collect()
+    }
+
+    pub(crate) fn pairing_of(&self, channel: Channel) -> Option<u128> {
+        self.pairings.get(channel).copied()
+    }
+
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.peers.values().map(Peer::cache_bytes).sum()
+    }
+
+    /// Shrinks their caches, and forgets those of which nothing is left.
+    pub(crate) fn trim(&mut self) {
+        self.peers.retain(|_, peer| {
+            peer.cache.iter_mut().for_each(Pool::trim);
+            if peer.is_spent() {
+                self.by_pairing.remove(&peer.pairing);
+            }
+            !peer.is_spent()
+        });
     }
 
     pub(crate) fn join(&mut self, pairing: u128, channel: Channel) -> PeerId {
         let new = || self.peers.insert(Peer { pairing, ..Peer::default() });
         let id = *self.by_pairing.entry(pairing).or_insert_with(new);
         self.peers[id].channels.insert(channel);
+        self.pairings.insert(channel, pairing);
         self.peers[id].note_heard();
         id
     }
@@ -111,7 +149,8 @@ impl Peers {
     pub(crate) fn leave(&mut self, id: PeerId, channel: Channel) {
         let Some(peer) = self.peers.get_mut(id) else { return };
         peer.channels.remove(&channel);
-        if peer.channels.is_empty() {
+        self.pairings.remove(channel);
+        if peer.is_spent() {
             self.by_pairing.remove(&peer.pairing);
             self.peers.remove(id);
         }

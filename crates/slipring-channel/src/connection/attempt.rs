@@ -209,12 +209,18 @@ impl Connection {
             }
         }
         let Path { site, attempt, first_cause, .. } = &self.paths[index];
-        if matches!(attempt.stage, Stage::AwaitingRail)
-            && !attempt.job_out
-            && let Some(seat) = site.and_then(|site| hub.seat(self.id, site))
-        {
-            let (maker, depths) =
-                (hub.rails[seat.rail].maker.clone(), hub.rails[seat.rail].depths());
+        let Some(site) =
+            site.filter(|_| matches!(attempt.stage, Stage::AwaitingRail) && !attempt.job_out)
+        else {
+            return;
+        };
+        let seat = match hub.seat(self.id, site) {
+            Ok(seat) => seat,
+            Err(error) => return self.lose_rdma(index, &error.to_string(), hub),
+        };
+        if let Some(seat) = seat {
+            let rail = hub.rails.rail(seat.rail);
+            let (maker, depths) = (rail.maker(), rail.depths());
             let answering = attempt.offer.as_ref().map(|offer| offer.address.clone());
             let making =
                 Making::Prepare { maker, depths, answering, refresh: first_cause.is_some() };
@@ -250,7 +256,7 @@ impl Connection {
         };
         let (seat, token) = (seat.clone(), attempt.token);
         let prepared = match result {
-            Ok(_) if hub.rails[seat.rail].failed => {
+            Ok(_) if hub.rails.rail(seat.rail).has_failed() => {
                 return self.lose_rdma(id.path, "the local device failed", hub);
             }
             Ok(prepared) => prepared,
@@ -280,7 +286,7 @@ impl Connection {
         };
         let (proofs, rail) = (
             [attempt.offer.take().unwrap_or_default().token, attempt.token],
-            &mut hub.rails[seat.rail],
+            &mut hub.rails.rail(seat.rail),
         );
         match RdmaLane::new(self.id, (seat, need), rail, prepared, proofs) {
             Ok(made) => *lane = Some(Box::new(made)),
@@ -373,8 +379,9 @@ impl Connection {
         let Some(lane) = path.lane.take() else { return };
         let quiet =
             clean && (!self.life.leaving || self.life.peer_finished) && self.sorter.is_none();
-        let rail = &mut hub.rails[lane.seat.rail];
-        lane.close(rail, hub.throttles.of(rail.site.port), Ending { clean, quiet });
+        let rail = &mut hub.rails.rail(lane.seat.rail);
+        let throttle = hub.throttles.of(rail.port());
+        lane.close(rail, throttle, Ending { clean, quiet });
         self.spray.iter_mut().for_each(|spray| spray.remove_lane(index));
         if index == 0 {
             self.inbox.rewind()

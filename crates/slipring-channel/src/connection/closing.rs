@@ -149,8 +149,8 @@ impl Connection {
         (0..self.paths.len()).for_each(|index| self.close_rdma(index, clean, hub));
         self.upgrade = None;
         self.stop_striping(hub);
-        self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
-        self.shm.take().into_iter().for_each(|lane| hub.unwatch(&lane));
+        self.close_socket(hub);
+        self.close_shm(hub);
         (self.draft, self.chunk) = (Draft::default(), Chunk::default());
         self.outbox.abandon();
         self.inbox.shrink();

@@ -3,14 +3,18 @@
 //! It has its own streams and its own fast lane, but shares its principal's socket, where its frames bear a
 //! tag. So it needs no listener, and is resumed with its principal. On each socket the client offers it, and
 //! the server accepts. A server that wants one asks for that offer.
+//!
+//! On shared memory each end passes its memory before it first speaks. A limit can deny either end a step of that, so
+//! the client's companion ends by saying whether it has the server's. If not, both do without.
 
+use std::os::fd::AsFd;
 use std::time::Instant;
 
-use slipring_soft::shm::{HalfPipe, Socket};
+use slipring_fabric::{Memory, Placement};
 
 use super::Connection;
-use crate::hub::{Errand, Hub, Source};
-use crate::lane::ShmLane;
+use crate::hub::{Errand, Hub};
+use crate::lane::{FIRST_BYTES, FileKind, ShmLane};
 use crate::protocol::frame::Frame;
 use crate::remote::MAX_MESSAGE_BYTES;
 use crate::{Channel, Error, Result};
@@ -23,8 +27,10 @@ pub(super) struct Kin {
     pub(super) awaits_companion: bool,
     /// Present if it is a companion.
     pub(super) principal: Option<Channel>,
-    /// Present from a client's offer on shared memory until it is accepted.
-    pipe: Option<Box<HalfPipe>>,
+    /// A client's memory, until it has the server's.
+    offered: Option<Memory>,
+    /// A server's lane, until the client has said that it has one too.
+    unconfirmed: Option<Box<ShmLane>>,
     pub(super) stir_at: Option<Instant>,
 }
 
@@ -39,20 +45,54 @@ pub(crate) enum AdapterUse {
 impl Connection {
     /// Makes its companion, which will be called `id`.
     pub(crate) fn make_companion(&mut self, id: Channel, hub: &mut Hub) -> Result<Self> {
-        let proposal = self
-            .shm
-            .as_mut()
-            .filter(|_| self.tie.is_client)
-            .map(|lane| HalfPipe::propose(lane.socket()));
         let mut companion = Self::new(id, MAX_MESSAGE_BYTES);
         companion.serial = self.serial;
-        companion.kin.pipe = proposal.transpose()?.map(Box::new);
+
         (companion.kin.principal, companion.tie) = (Some(self.id), self.tie.for_companion());
         (companion.tcp_allowed, companion.held[0]) = (self.tcp_allowed, self.held[0]);
         companion.upgrade = self.upgrade.as_ref().map(|_| Box::default());
-        companion.peer = hub.peers.join(self.tie.pairing, id);
+
         self.kin.has_companion = true;
+        if self.shm.is_some() && self.tie.is_client {
+            let shared = self.share_first_ring(hub);
+            companion.kin.offered = self.unless_denied(shared, hub)?;
+        }
+        companion.peer = hub.peers.join(self.tie.pairing, id);
         Ok(companion)
+    }
+
+    fn share_first_ring(&self, hub: &Hub) -> slipring_fabric::Result<Memory> {
+        let (memory, file) = Memory::shared(FIRST_BYTES, Placement::default())?;
+        hub.doorbells.pass_file(self.id, FileKind::CompanionRing, file.as_fd()).map(|()| memory)
+    }
+
+    /// Makes the companion's lane, from the peer's memory and `ours`. A server has none yet.
+    fn make_companions_lane(
+        &self,
+        ours: Option<Memory>,
+        hub: &mut Hub,
+    ) -> slipring_fabric::Result<ShmLane> {
+        let theirs = Memory::attach(
+            hub.doorbells.take_file(self.id, FileKind::CompanionRing)?,
+            FIRST_BYTES,
+        )?;
+        Ok(ShmLane::new(ours.map_or_else(|| self.share_first_ring(hub), Ok)?, theirs))
+    }
+
+    /// Does without a companion's shared memory that could not be had, unless that is required.
+    fn unless_denied<T>(
+        &mut self,
+        result: slipring_fabric::Result<T>,
+        hub: &Hub,
+    ) -> Result<Option<T>> {
+        match result {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if self.tcp_allowed => {
+                self.note(format!("remote memory goes over TCP: {error}"), hub);
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Offers the companion, or asks for that.
@@ -79,28 +119,50 @@ impl Connection {
         else {
             return Ok(());
         };
-        let socket = socket.for_companion()?;
-        if let Some(lane) = self.shm.as_mut().filter(|_| companion.shm.is_none()) {
-            let half = companion
-                .kin
-                .pipe
-                .take()
-                .map_or_else(|| HalfPipe::accept(lane.socket()), |half| Ok(*half))?;
-            hub.watch(
-                &*companion.shm.insert(ShmLane::new(half.finish()?)),
-                Source::Doorbell(companion.id),
-            )?;
-            companion.heat(hub);
-            // Taking the file has emptied the doorbell.
-            self.heat(hub);
-        }
-        if !self.tie.is_client {
-            self.say(Frame::Companion(true), hub);
-        }
-        companion.socket = Some(socket);
+        companion.socket = Some(socket.for_companion());
         companion.inbox.repeat_acks();
-        companion.use_socket(hub);
+        let is_new =
+            self.shm.is_some() && !companion.life.announced && companion.kin.unconfirmed.is_none();
+        if self.tie.is_client {
+            if let Some(ours) = companion.kin.offered.take() {
+                let made = self.make_companions_lane(Some(ours), hub);
+                companion.shm = self.unless_denied(made, hub)?;
+            }
+            companion
+                .socket
+                .iter_mut()
+                .for_each(|socket| _ = socket.say(Frame::Companion(companion.shm.is_some())));
+            companion.heat(hub);
+            companion.use_socket(hub);
+            return Ok(());
+        }
+        if is_new {
+            let made = self.make_companions_lane(None, hub);
+            companion.kin.unconfirmed = self.unless_denied(made, hub)?.map(Box::new);
+        }
+        self.say(Frame::Companion(true), hub);
+        if companion.kin.unconfirmed.is_none() {
+            companion.use_socket(hub);
+        }
         Ok(())
+    }
+
+    /// Takes a client's word on whether its companion has shared memory.
+    pub(super) fn settle_companion(&mut self, has_shm: bool, hub: &mut Hub) -> Result<()> {
+        let Some(lane) = self.kin.unconfirmed.take() else { return Ok(()) };
+        if has_shm {
+            self.shm = Some(*lane);
+            self.heat(hub);
+        } else if !self.tcp_allowed {
+            return Err(Error::Transport("shm: the peer could not map our memory".into()));
+        }
+        self.use_socket(hub);
+        Ok(())
+    }
+
+    /// Goes on sending, now that its principal's socket may have room.
+    pub(crate) fn follow_room(&mut self, hub: &mut Hub) {
+        self.mark_dirty(hub);
     }
 
     /// Takes whole frames that its principal has read for it.
@@ -165,10 +227,6 @@ impl Connection {
     pub(crate) fn check_connected(&self) -> Result<()> {
         self.check_alive()?;
         self.life.announced.then_some(()).ok_or(Error::WouldBlock)
-    }
-
-    pub(crate) fn shm_socket(&mut self) -> Option<&mut Socket> {
-        self.shm.as_mut().map(ShmLane::socket)
     }
 
     pub(crate) fn adapter_use(&self) -> AdapterUse {

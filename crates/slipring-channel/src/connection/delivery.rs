@@ -89,7 +89,9 @@ impl Connection {
             }
             (Progress::Sent, ..) => {
                 self.has_fast_lane()
-                    && self.lanes().all(|lane| lane.has_delivered(&hub.rails[lane.seat.rail]))
+                    && self
+                        .lanes()
+                        .all(|lane| lane.has_delivered(hub.rails.capabilities(lane.seat.rail)))
             }
             (Progress::Unsent, ..) => false,
         })

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Connection, Route};
 use crate::hub::Hub;
+use crate::lane::SocketLane;
 use crate::memory::Chunk;
 use crate::protocol::frame::Frame;
 use crate::protocol::{Draft, RECORD_HEADER};
@@ -87,15 +88,20 @@ impl Connection {
         let due = owed >= self.ack_bytes(hub) || owed > 0 && self.marks.acks_due;
         let fast_acks = wanted != Route::Socket && self.has_fast_lane();
 
+        if route == Some(Route::Fast)
+            && let Some(len) = self.shm.as_mut().and_then(|lane| lane.carry(&mut self.outbox))
+        {
+            self.grow_ring(len, hub);
+        }
         if let Some(lane) = &mut self.shm {
-            if route == Some(Route::Fast) {
-                lane.carry(&mut self.outbox, &hub.budget);
-            }
             if lane.has_unpublished() || due && fast_acks {
                 lane.show(self.inbox.tell(hub.window_bytes()));
             }
-            if lane.alert() {
+            if let Some(sleeps) = lane.alert() {
                 self.heat(hub);
+                if sleeps {
+                    self.ring_peer(hub);
+                }
             }
             // The next message then finds its room ready.
             if sends && self.marks.hot {
@@ -108,10 +114,7 @@ impl Connection {
             self.transmit_rdma(sends, due && fast_acks, hub);
         }
         let data = route == Some(Route::Socket) && self.outbox.has_ready();
-        if data
-            || due && !fast_acks
-            || self.socket.as_ref().is_some_and(|socket| socket.congested || socket.watches_room)
-        {
+        if data || due && !fast_acks || self.socket.as_ref().is_some_and(SocketLane::needs_room) {
             self.transmit_socket(data, data || due && !fast_acks, hub)?;
         }
 
@@ -180,8 +183,8 @@ impl Connection {
         let acks = || (acks && inbox.owed_bytes() > 0).then(|| Frame::Acks(inbox.tell(window)));
         socket.transmit(acks, data.then_some(&mut self.outbox));
         hub.sockets_used |= data;
-        if socket.congested != std::mem::replace(&mut socket.watches_room, socket.congested) {
-            hub.watch_room(socket, self.id)?;
+        if let Some(wanted) = socket.update_watch() {
+            hub.watch_room(socket, self.kin.principal.unwrap_or(self.id), wanted)?;
         }
         Ok(())
     }
@@ -231,6 +234,7 @@ impl Connection {
         }
         self.sorter.iter_mut().for_each(|sorter| sorter.forget(self.inbox.landed()));
         self.inbox.review_window();
+        self.shm.iter_mut().for_each(|lane| lane.forget_refusal());
         let mut again = std::mem::take(&mut self.marks.busy);
         if !again {
             self.seal(hub);

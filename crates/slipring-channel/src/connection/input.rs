@@ -1,4 +1,4 @@
-//! Taking what the peer has sent on a fast lane.
+//! Taking the peer's acknowledgements, and what it has sent on a queue pair.
 
 use slipring_fabric::Event as Completion;
 
@@ -39,81 +39,6 @@ impl Connection {
         }
     }
 
-    /// Has the context poll the shared-memory lane, so that the peer need not ring.
-    #[inline]
-    pub(crate) fn heat(&mut self, hub: &mut Hub) {
-        self.marks.warm = true;
-        if let Some(lane) = self.shm.as_mut().filter(|_| !self.marks.hot) {
-            lane.wake();
-            self.marks.hot = true;
-            hub.hot.push(self.id);
-        }
-    }
-
-    /// Stops polling the lane, unless it has news, or with `if_quiet` has had any since the last such
-    /// call. Returns whether it stopped.
-    pub(crate) fn cool(&mut self, if_quiet: bool) -> bool {
-        let keep = std::mem::take(&mut self.marks.warm) && if_quiet;
-        self.marks.hot = self.shm.as_mut().is_some_and(|lane| keep || !lane.doze());
-        !self.marks.hot
-    }
-
-    #[inline]
-    pub(crate) fn has_shm_news(&self) -> bool {
-        self.shm.as_ref().is_some_and(|lane| lane.has_news())
-    }
-
-    #[inline]
-    pub(crate) fn read_shm(&mut self, hub: &mut Hub) {
-        let Some(lane) = &mut self.shm else { return };
-        match lane.read_parts(&mut self.inbox, &mut hub.pool) {
-            Ok(true) => self.note_arrivals(hub),
-            Ok(false) => self.read_shm_words(hub),
-            Err(error) => self.fail(error, hub),
-        }
-    }
-
-    #[inline(never)]
-    fn read_shm_words(&mut self, hub: &mut Hub) {
-        let Some(lane) = &mut self.shm else { return };
-        let (acks, negotiates) = lane.read_words();
-        if negotiates {
-            self.seal(hub);
-            self.shm.iter_mut().for_each(|lane| lane.negotiate());
-        }
-        self.note_input(hub);
-        // In a ping-pong the answer has left by now, and there is nothing more to do.
-        let settled =
-            !self.life.closing && self.outbox.unsent_bytes() == 0 && self.stays_on_fast_lane();
-        if negotiates || !settled || self.inbox.owed_bytes() > 0 {
-            self.mark_dirty(hub);
-        }
-        if let Err(error) = self.take_acks(acks, hub) {
-            self.fail(error, hub);
-        }
-    }
-
-    /// Takes all that the peer has put in shared memory.
-    pub(super) fn drain_shm(&mut self, hub: &mut Hub) {
-        let mut before = None;
-        while before.replace(self.inbox.landed()) != Some(self.inbox.landed()) {
-            self.read_shm(hub);
-        }
-    }
-
-    pub(crate) fn handle_doorbell(&mut self, buffer: &mut [u8], hub: &mut Hub) {
-        let Some(lane) = &mut self.shm else { return };
-        let present = lane.answer_bell();
-        self.heat(hub);
-        self.read_shm(hub);
-        if !present {
-            // Its last messages, and its goodbye, come before the news that it has gone.
-            self.drain_shm(hub);
-            self.handle_socket(buffer, hub);
-            self.end(Error::PeerGone, false, hub);
-        }
-    }
-
     /// Handles an event of a queue pair. For a shared receive, `buffer` already holds the packet.
     pub(crate) fn handle_completion(
         &mut self,
@@ -127,12 +52,13 @@ impl Connection {
         let Some((index, lane)) = lanes.find(|(_, lane)| lane.is_at(id, completion.queue())) else {
             return;
         };
-        let (rail, was_proven, was_doubted) = (&mut hub.rails[id], lane.is_proven(), lane.doubted);
+        let (rail, was_proven, was_doubted) =
+            (&mut hub.rails.rail(id), lane.is_proven(), lane.doubted);
         let (inbox, mut words) = (&mut self.inbox, None);
         let result = match completion {
             Completion::Completed { token, .. } => {
                 let plain = index == 0 && self.sorter.is_none();
-                lane.complete(token, plain.then_some(inbox), hub.throttles.of(rail.site.port));
+                lane.complete(token, plain.then_some(inbox), hub.throttles.of(rail.port()));
                 lane.doubted = false;
                 self.checkpoint.completed((index as u64, token), || hub.host.now());
                 Ok(())

@@ -67,11 +67,13 @@ impl Connection {
         }
         let (need, credit) = (record_bytes(len), self.outbox.credit() as usize);
         let on_fast_lane = self.stays_on_fast_lane() && self.outbox.has_credit_for(need);
-        if let Some(lane) = self.shm.as_mut().filter(|_| on_fast_lane) {
+        if let Some(can_hold) =
+            self.shm.as_ref().filter(|_| on_fast_lane).map(|lane| lane.can_hold(need))
+        {
             let backlog = self.outbox.unsent_bytes();
             // Copying is slower than waiting for a ring that is as large as it will get.
-            let growing = lane.grow(need, &hub.budget) && backlog < SHM_BACKLOG_BYTES;
-            if !growing && (backlog > 0 || lane.can_hold(need)) {
+            let growing = self.grow_ring(need, hub) && backlog < SHM_BACKLOG_BYTES;
+            if !growing && (backlog > 0 || can_hold) {
                 return self.block(hub);
             }
         }
@@ -79,10 +81,15 @@ impl Connection {
             return self.block(hub);
         }
         self.draft_in_ring = false;
+        // An adapter lets the peer read whole regions, so those must hold no other peer's messages.
+        let pool = match hub.peers.get_mut(self.peer).filter(|_| self.upgrade.is_some()) {
+            Some(peer) => peer.cache(&hub.budget),
+            None => &mut hub.pool,
+        };
         if need > Chunk::LONGEST {
-            self.draft.open(&hub.pool.take(need)?, 0, need, self.max_message_bytes);
+            self.draft.open(&pool.take(need)?, 0, need, self.max_message_bytes);
         } else {
-            let (block, offset) = self.chunk.room(need, &mut hub.pool)?;
+            let (block, offset) = self.chunk.room(need, pool)?;
             self.draft.open(
                 block,
                 offset,

@@ -17,6 +17,7 @@ mod messages;
 mod paths;
 mod policing;
 mod resume;
+mod shared_memory;
 mod standby;
 mod striping;
 
@@ -262,7 +263,7 @@ impl Connection {
         match (self.route, self.paths.iter().find_map(Path::proven)) {
             _ if !self.life.announced => None,
             (Route::Socket, _) => Some(Transport::Tcp),
-            (_, Some(lane)) => Some(hub.rails[lane.seat.rail].domain.provider().transport()),
+            (_, Some(lane)) => Some(hub.rails.transport(lane.seat.rail)),
             (_, None) => self.shm.as_ref().map(|_| Transport::Shm),
         }
     }

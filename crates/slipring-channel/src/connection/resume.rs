@@ -56,9 +56,20 @@ impl Resume {
 }
 
 impl Connection {
+    pub(super) fn close_socket(&mut self, hub: &Hub) {
+        let Some(mut socket) = self.socket.take() else { return };
+        socket.congested = false;
+        match (self.kin.principal, socket.update_watch()) {
+            (None, _) => hub.unwatch(&socket),
+            // That fails only if the principal has closed it too.
+            (Some(principal), Some(wanted)) => _ = hub.watch_room(&socket, principal, wanted),
+            (Some(_), None) => {}
+        }
+    }
+
     /// Closes the socket, and undoes all that depended on it.
     pub(super) fn drop_socket(&mut self, hub: &mut Hub) {
-        self.socket.take().into_iter().for_each(|socket| hub.unwatch(&socket));
+        self.close_socket(hub);
         hub.errands
             .retain(|errand| !matches!(errand, (channel, Errand::Greet(_)) if *channel == self.id));
         if self.kin.has_companion {
@@ -89,8 +100,12 @@ impl Connection {
         } else if self.life.fate.is_some() {
             return self.end(Error::PeerGone, false, hub);
         }
-        self.note("the socket broke".into(), hub);
         self.drop_socket(hub);
+        if self.has_lost_touch(hub) {
+            self.drain_shm(hub);
+            return self.end(Error::PeerGone, false, hub);
+        }
+        self.note("the socket broke".into(), hub);
         if let Some(resume) = &mut self.resume {
             resume.unreachable = unreachable;
         }

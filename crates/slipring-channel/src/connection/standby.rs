@@ -115,7 +115,10 @@ impl Connection {
         let lingers = self.life.released && hub.config.tuning.linger.is_some();
         self.life.deadline.take_if(|_| !lingers && !self.life.hurried);
         if let Some(pipe) = standby.pipe.take() {
-            hub.watch(&*self.shm.insert(ShmLane::new(pipe)), Source::Doorbell(self.id))?;
+            let (socket, ours, theirs) = pipe.into_parts();
+            self.shm = Some(ShmLane::new(ours, theirs));
+            let [tag, _]: [[u8; 8]; 2] = zerocopy::transmute!(self.tie.introduction.secret);
+            hub.doorbells.add(self.id, (standby.pairing, tag), socket)?;
             self.heat(hub);
         }
         Ok(())
@@ -150,6 +153,8 @@ impl Connection {
         if resumed {
             self.note("resumed on a new socket".into(), hub);
             self.inbox.repeat_acks();
+            // A wake-up may have been lost with the old one.
+            self.heat(hub);
         }
         if resumed || self.held[0] {
             self.say(Frame::Hold(self.held[0]), hub);
@@ -226,8 +231,8 @@ impl Connection {
 
     /// Reads the socket, and goes on writing to it.
     pub(crate) fn handle_socket(&mut self, buffer: &mut [u8], hub: &mut Hub) {
-        if self.is_companion() {
-            return self.mark_dirty(hub);
+        if self.kin.has_companion && self.socket.as_ref().is_some_and(SocketLane::companion_waits) {
+            hub.errands.push_back((self.id, Errand::Write));
         }
         for _ in 0..MAX_READS {
             let Some(socket) = &mut self.socket else { return };
@@ -279,19 +284,22 @@ impl Connection {
                 _ if self.life.fate.is_some() => {}
                 Frame::Welcome(welcome) if !welcomed => self.handle_welcome(&welcome, hub)?,
                 Frame::Welcome(_) => return Err(Error::Protocol("it sent a second welcome")),
+                Frame::Companion(has_shm) if self.is_companion() => {
+                    self.settle_companion(has_shm, hub)?
+                }
                 _ if !welcomed => return Err(Error::Protocol("it sent no welcome")),
                 Frame::Data(part, bytes) => {
                     // While we were paused, the peer may have gone on here from where its ring ends.
                     self.drain_shm(hub);
                     self.inbox.copy(part, bytes, &mut hub.pool)?;
                 }
-                Frame::Wake => self.heat(hub),
+                Frame::Wake => hub.doorbells.note_rung(self.principal()),
                 Frame::Acks(acks) => self.take_acks(acks, hub)?,
                 Frame::Hold(held) => {
                     self.held[1] = held;
                     self.stir(hub);
                 }
-                Frame::Companion(_) if self.is_companion() => {}
+
                 Frame::Companion(offered) => {
                     hub.errands.push_back((self.id, Errand::Greet(offered)))
                 }
@@ -313,6 +321,9 @@ impl Connection {
         (introduction.server_context, introduction.server_channel) =
             (welcome.context, welcome.channel);
         self.limit_messages(welcome.max_message_bytes.get());
+        if self.resume.is_none() {
+            hub.doorbells.share(self.id, welcome.context.get());
+        }
         if let Some(socket) = &self.socket {
             hub.host.directory().welcome((self.tie.pairing, welcome.context.get()), &socket.wire);
         }

@@ -48,9 +48,10 @@ impl Connection {
             };
             let load =
                 Load { cargo, acks, inbox: &mut self.inbox, window_bytes: hub.window_bytes() };
-            let rail = &mut hub.rails[lane.seat.rail];
+            let rail = &mut hub.rails.rail(lane.seat.rail);
             let launched = lane.launched();
-            if let Err(error) = lane.transmit(load, rail, hub.throttles.of(rail.site.port)) {
+            let throttle = hub.throttles.of(rail.port());
+            if let Err(error) = lane.transmit(load, rail, throttle) {
                 self.lose_rdma(index, &error.to_string(), hub);
                 continue;
             }

@@ -28,9 +28,6 @@ const LOOK_LAZILY: Duration = Duration::from_millis(1);
 const SOCKETS_STAY_HOT: Duration = Duration::from_millis(1);
 /// A shared-memory lane stops being polled after one to two of these with no traffic.
 const SWEEP: Duration = Duration::from_millis(10);
-/// A rail with no lanes, and its cached queue pairs, go after this many ticks.
-const RAIL_IDLE_TICKS: u32 = 10;
-
 /// How soon the ports are surveyed again after a path has failed, and while one is down.
 const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
 const SURVEY_WHILE_DOWN: Duration = Duration::from_secs(20);
@@ -291,22 +288,18 @@ impl Core {
     fn trim(&mut self) {
         self.hub.reorderers.trim();
         self.hub.pool.trim();
-        self.hub.rails.retain(|_, rail| {
-            rail.trim();
-            rail.idle_ticks = if rail.seats_taken() == 0 { rail.idle_ticks + 1 } else { 0 };
-            let keep = rail.idle_ticks < if rail.failed { 1 } else { RAIL_IDLE_TICKS };
-            if !keep {
-                let _ = rustix::event::epoll::delete(&self.hub.epoll, &rail.domain);
-                self.past_requests += rail.domain.counters().requests;
-            }
-            keep
-        });
+        self.hub.peers.trim();
+        for adapter in self.hub.rails.trim() {
+            self.hub.unwatch(&adapter.domain);
+            self.past_requests += adapter.domain.counters().requests;
+        }
     }
 
     /// Has the descriptor turn readable when the clock next calls for something.
     pub(super) fn set_alarm(&mut self) -> Result<()> {
-        let ticks =
-            !self.channels.is_empty() || !self.hub.rails.is_empty() || self.hub.pool.bytes() > 0;
+        let ticks = !self.channels.is_empty()
+            || !self.hub.rails.adapters.is_empty()
+            || self.hub.pool.bytes() + self.hub.peers.cache_bytes() > 0;
         let tick = ticks.then(|| self.clock.ticked_at + HEARTBEAT);
         let (now, timer) = (self.hub.host.now(), self.hub.timers.first().map(|timer| timer.0));
         self.clock.set_alarm(

@@ -84,8 +84,9 @@ impl Core {
             },
             hub,
         ) = (self.shared_usage(), &self.hub);
-        let ports =
-            BTreeSet::from_iter(hub.rails.values().map(|rail| hub.ports.name(rail.site.port)));
+        let ports = BTreeSet::from_iter(
+            hub.rails.adapters.values().map(|adapter| hub.ports.name(adapter.site.port)),
+        );
         let mut summary = Summary {
             ports: ports.into_iter().map(Into::into).collect(),
             queue_pairs,

@@ -15,7 +15,7 @@ use super::control::Gaps;
 use crate::connection::Connection;
 use crate::host::{Host, Leaving};
 use crate::hub::{Hub, Source};
-use crate::lane::RailId;
+use crate::lane::{AdapterId, QueueUser};
 use crate::remote::{Link, Loss};
 use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
 
@@ -30,7 +30,7 @@ pub(crate) struct Core {
     pub(super) links: SecondaryMap<Channel, Box<Link>>,
     pub(super) clock: Clock,
     pub(super) owner: Owner,
-    /// Requests that rails posted before they were closed.
+    /// Requests that adapters posted before they were closed.
     pub(super) past_requests: u64,
     pub(super) gaps: Gaps,
     buffer: Box<[u8]>,
@@ -148,6 +148,7 @@ impl Core {
     pub(super) fn flush(&mut self) {
         if !self.hub.dirty.is_empty()
             || !self.hub.errands.is_empty()
+            || self.hub.doorbells.have_rung()
             || self.hub.throttles.has_waiters()
         {
             self.service();
@@ -159,12 +160,23 @@ impl Core {
             // Errands first, so that a link's answers and its companion's acknowledgements leave together.
             if let Some((channel, errand)) = self.hub.errands.pop_front() {
                 self.do_errand(channel, errand);
+            } else if self.hub.doorbells.have_rung() {
+                self.answer_doorbells();
             } else if let Some(channel) = self.hub.throttles.next().or_else(|| self.hub.dirty.pop())
             {
                 self.visit(channel, Connection::service);
             } else {
                 return;
             }
+        }
+    }
+
+    fn answer_doorbells(&mut self) {
+        while let Some(channel) = self.hub.doorbells.next_rung() {
+            if let Some(companion) = self.links.get(channel).map(|link| link.companion) {
+                self.visit_with_buffer(companion, Connection::handle_doorbell);
+            }
+            self.visit_with_buffer(channel, Connection::handle_doorbell);
         }
     }
 
@@ -190,7 +202,7 @@ impl Core {
 
     #[inline]
     pub(super) fn poll_lanes(&mut self) -> bool {
-        self.poll_hot() | (!self.hub.rails.is_empty() && self.poll_rails())
+        self.poll_hot() | (!self.hub.rails.adapters.is_empty() && self.poll_adapters())
     }
 
     #[inline]
@@ -206,28 +218,23 @@ impl Core {
         progress
     }
 
-    fn poll_rails(&mut self) -> bool {
+    fn poll_adapters(&mut self) -> bool {
         let mut progress = false;
-        for index in 0..self.hub.rails.len() {
-            let Some(id) = self.hub.rails.keys().nth(index) else { break };
+        for index in 0..self.hub.rails.adapters.len() {
+            let Some(id) = self.hub.rails.adapters.keys().nth(index) else { break };
             // This ends, since peers get no new credits until the next flush.
-            while let Some(rail) = self.hub.rails.get_mut(id).filter(|rail| !rail.failed) {
-                match rail.poll(&mut self.buffer) {
-                    Ok(Some(event)) if let Some(&channel) = rail.one_sided.get(event.queue()) => {
-                        self.stir(channel)
-                            .into_iter()
-                            .for_each(|(link, hub)| link.handle_completion(id, event, hub));
-                        progress = true;
-                    }
+            while let Some(adapter) =
+                self.hub.rails.adapters.get_mut(id).filter(|adapter| !adapter.failed)
+            {
+                match adapter.poll(&mut self.buffer) {
                     Ok(Some(event)) => {
-                        let channel = rail.lanes.get(event.queue()).copied().unwrap_or_default();
-                        self.visit_with_buffer(channel, |connection, buffer, hub| {
-                            connection.handle_completion(id, event, buffer, hub)
-                        });
+                        if let Some(user) = adapter.user_of(event.queue()) {
+                            self.handle_completion(user, event);
+                        }
                         progress = true;
                     }
                     Ok(None) => break,
-                    Err(error) => self.fail_rail(id, &error),
+                    Err(error) => self.fail_adapter(id, &error),
                 }
             }
         }
@@ -245,19 +252,30 @@ impl Core {
         progress
     }
 
-    #[cold]
-    pub(super) fn fail_rail(&mut self, id: RailId, error: &slipring_fabric::Error) {
-        self.hub.rails[id].failed = true;
-        self.hub.unwatch(&self.hub.rails[id].domain);
-        for channel in Vec::from_iter(self.hub.rails[id].lanes.values().copied()) {
-            self.visit(channel, |connection, hub| {
-                connection.lose_rail(id, &error.to_string(), hub)
+    #[inline]
+    fn handle_completion(&mut self, user: QueueUser, event: slipring_fabric::Event) {
+        if !user.is_one_sided {
+            self.visit_with_buffer(user.channel, |connection, buffer, hub| {
+                connection.handle_completion(user.rail, event, buffer, hub)
             });
+        } else if let Some((link, hub)) = self.stir(user.channel) {
+            link.handle_completion(user.rail, event, hub);
         }
-        for channel in Vec::from_iter(self.hub.rails[id].one_sided.values().copied()) {
-            self.stir(channel)
-                .into_iter()
-                .for_each(|(link, hub)| link.lose_rail(Loss::Rail(id), &error.to_string(), hub));
+    }
+
+    #[cold]
+    pub(super) fn fail_adapter(&mut self, id: AdapterId, error: &slipring_fabric::Error) {
+        self.hub.rails.adapters[id].failed = true;
+        let (adapter, cause) = (&self.hub.rails.adapters[id], error.to_string());
+        self.hub.unwatch(&adapter.domain);
+        for user in adapter.users() {
+            if !user.is_one_sided {
+                self.visit(user.channel, |connection, hub| {
+                    connection.lose_rail(user.rail, &cause, hub)
+                });
+            } else if let Some((link, hub)) = self.stir(user.channel) {
+                link.lose_rail(Loss::Rail(user.rail), &cause, hub);
+            }
         }
     }
 
@@ -279,15 +297,16 @@ impl Core {
                 Source::Socket(channel) => {
                     _ = self.visit_with_buffer(channel, Connection::handle_socket)
                 }
-                Source::Doorbell(channel) => {
-                    progress |=
-                        self.visit_with_buffer(channel, Connection::handle_doorbell).is_some()
+                Source::Doorbell(id) => {
+                    self.hub.doorbells.read(id);
+                    progress |= self.hub.doorbells.have_rung();
+                    self.answer_doorbells();
                 }
-                Source::Rail(id) => {
+                Source::Adapter(id) => {
                     if let Some(Err(error)) =
-                        self.hub.rails.get_mut(id).map(|rail| rail.domain.inspect())
+                        self.hub.rails.adapters.get_mut(id).map(|adapter| adapter.domain.inspect())
                     {
-                        self.fail_rail(id, &error);
+                        self.fail_adapter(id, &error);
                     }
                 }
                 Source::Mailbox => self.section("connecting", |core| {
@@ -311,21 +330,21 @@ impl Core {
 
     /// The part of [`usage`](Self::usage) that needs no look at each channel.
     pub(super) fn shared_usage(&self) -> Usage {
+        let (cached, locked_bytes) = self.hub.rails.bytes();
         let mut usage = Usage {
+            locked_bytes,
             undelivered: self.hub.undelivered,
             polled_channels: self.hub.hot.len(),
-            cache_bytes: self.hub.pool.bytes(),
+            cache_bytes: self.hub.pool.bytes() + self.hub.peers.cache_bytes() + cached,
             outstanding: self.hub.throttles.outstanding(),
             work_requests: self.past_requests,
             ..Usage::default()
         };
-        for rail in self.hub.rails.values() {
-            let (cached, locked) = rail.bytes();
-            usage.cache_bytes += cached;
-            usage.locked_bytes += locked;
-            usage.queue_pairs += rail.lanes.len() + rail.one_sided.len();
-            usage.cached_queue_pairs += rail.maker.cached();
-            usage.work_requests += rail.domain.counters().requests;
+        for adapter in self.hub.rails.adapters.values() {
+            let (in_use, cached) = adapter.queue_pairs();
+            usage.queue_pairs += in_use;
+            usage.cached_queue_pairs += cached;
+            usage.work_requests += adapter.domain.counters().requests;
         }
         usage
     }

@@ -53,6 +53,7 @@ impl Core {
             Errand::FollowSocket => {
                 Ok(_ = self.visit(companion, |companion, hub| companion.follow_socket(hub)))
             }
+            Errand::Write => Ok(_ = self.visit(companion, Connection::follow_room)),
             Errand::CheckSocket => {
                 Ok(_ = self.visit(channel, |connection, hub| connection.check_socket(hub)))
             }

@@ -7,7 +7,7 @@ use super::Core;
 use crate::connection::Connection;
 use crate::host::{Guest, Mail};
 use crate::hub::Source;
-use crate::lane::{Rail, SocketLane};
+use crate::lane::SocketLane;
 use crate::protocol::frame::Frame;
 use crate::protocol::{Acks, Site, Survey};
 use crate::remote::Loss;
@@ -33,7 +33,7 @@ impl Core {
             }
             Mail::Control(order) => self.handle_order(order),
             Mail::Surveyed(result) => self.take_survey(result),
-            Mail::Opened(site, result) => self.take_rail(site, result),
+            Mail::Opened(site, result) => self.take_adapter(site, result),
         }
     }
 
@@ -52,17 +52,16 @@ impl Core {
         }
     }
 
-    fn take_rail(
+    fn take_adapter(
         &mut self,
         site: Site,
         result: slipring_fabric::Result<(AnyProvider, QueueMaker)>,
     ) {
         let hub = &mut self.hub;
         let added = result.map_err(Error::from).and_then(|opened| {
-            let id =
-                hub.rails.insert(Rail::new(opened, site, hub.config.shared_receives, &hub.budget));
-            hub.watch(&hub.rails[id].domain, Source::Rail(id))
-                .inspect_err(|_| _ = hub.rails.remove(id))
+            let id = hub.rails.add_adapter(opened, site, hub.config.shared_receives);
+            hub.watch(&hub.rails.adapters[id].domain, Source::Adapter(id))
+                .inspect_err(|_| _ = hub.rails.adapters.remove(id))
         });
         let why = added.err().map(|error| error.to_string());
         let failure = why.as_deref().map(|why| (Some(site), why));

@@ -14,19 +14,20 @@ impl Core {
         self.flush();
         self.pay_acks();
         self.cool(false);
-        for index in 0..self.hub.rails.len() {
-            if let Some((id, rail)) =
-                self.hub.rails.iter_mut().nth(index).filter(|(_, rail)| !rail.failed)
-                && let Err(error) = rail.domain.arm()
+        for index in 0..self.hub.rails.adapters.len() {
+            if let Some((id, adapter)) =
+                self.hub.rails.adapters.iter_mut().nth(index).filter(|(_, adapter)| !adapter.failed)
+                && let Err(error) = adapter.domain.arm()
             {
-                self.fail_rail(id, &error);
+                self.fail_adapter(id, &error);
             }
         }
         // What completed just before arming wakes nobody.
         let quiet = self.hub.hot.is_empty()
             && !self.poll_lanes()
             && self.hub.dirty.is_empty()
-            && self.hub.errands.is_empty();
+            && self.hub.errands.is_empty()
+            && !self.hub.doorbells.have_rung();
         self.set_alarm()?;
         self.clock.hurry(true);
         Ok(quiet)
@@ -37,7 +38,10 @@ impl Core {
     #[inline]
     pub(super) fn watch_hot(&mut self) -> bool {
         let Some(spins) = WATCHES.checked_div(self.hub.hot.len()) else { return false };
-        if self.clock.count_turns(1) || self.clock.sockets_are_hot() || !self.hub.rails.is_empty() {
+        if self.clock.count_turns(1)
+            || self.clock.sockets_are_hot()
+            || !self.hub.rails.adapters.is_empty()
+        {
             return false;
         }
         for _ in 0..spins {
@@ -94,7 +98,12 @@ impl Core {
                 armed = quiet >= spin && !self.clock.is_virtual() && self.arm()?;
                 // Otherwise the kernel's thread may wait for the scheduler's next tick.
                 if !armed
-                    && self.hub.rails.values().any(|rail| rail.domain.capabilities().needs_cpu)
+                    && self
+                        .hub
+                        .rails
+                        .adapters
+                        .values()
+                        .any(|adapter| adapter.domain.capabilities().needs_cpu)
                 {
                     std::thread::yield_now();
                 }

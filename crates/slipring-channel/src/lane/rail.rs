@@ -1,18 +1,21 @@
-//! One protection domain and completion queue, and what the queue pairs on it share.
+//! One peer's share of an adapter: a protection domain, and the memory that is registered in it.
 //!
-//! A rail seats only as many lanes as its completion queue could hold if all failed at once. A context
-//! that needs more opens a larger rail beside it.
+//! A key works only on the queue pairs of its own protection domain. Nothing is registered there for a peer to reach
+//! but memory that has only ever held that peer's bytes. So whatever a peer does with its keys, it reaches no other's.
 
 use std::sync::Arc;
 
-use slipring_fabric::{Depths, Domain, Error, Event, Failure, Local, QueueId, Remote, Result};
+use slipring_fabric::{
+    Access, Depths, Domain, Failure, Local, Memory, ProtectionDomainId, QueueId, Region, Remote,
+    Result,
+};
 use slipring_link::{AnyProvider, Prepared, QueueMaker};
-use slotmap::SecondaryMap;
+use slotmap::Key;
 
+use super::adapter::{Adapter, AdapterId, QueueUser, SHARED, SharedReceive};
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
-use crate::protocol::Site;
 use crate::protocol::packet::PACKET_BYTES;
 use crate::remote::Store;
 
@@ -26,14 +29,15 @@ pub(super) const RECEIVE_DEPTH: usize = 7;
 /// A queue pair for remote memory fills a seat too. With no receive of its own it would draw on the shared ones.
 pub(crate) const ONE_SIDED_DEPTHS: Depths =
     Depths { send: SEND_DEPTH + RECEIVE_DEPTH - 1, receive: 1 };
-/// Marks the token of a shared receive.
-const SHARED: u64 = 1 << 63;
+/// So many lanes can draw on one shared receive queue, and leave room for receives that are unpolled or lost.
+const SEATS_ON_SHARED_RECEIVES: usize =
+    ProtectionDomainId::MAX_SHARED_RECEIVES / (2 * RECEIVE_DEPTH);
 
-/// A place on a rail, for a lane or for one that is being made. The rail stays while any is held.
+/// A place for a lane, or for one that is being made. Its rail and its adapter stay while any is held.
 #[derive(Debug, Clone)]
 pub(crate) struct Seat {
     pub(crate) rail: RailId,
-    _count: Arc<()>,
+    _counts: [Arc<()>; 2],
 }
 
 /// How a queue pair ends.
@@ -45,106 +49,175 @@ pub(crate) struct Ending {
     pub(crate) quiet: bool,
 }
 
-/// The shared receive queue. Every credit that a lane gives out is first promised here.
+/// The count of a shared receive queue. Every credit that a lane gives out is first promised here.
 #[derive(Debug, Default)]
 struct SharedReceives {
-    buffers: Vec<Block>,
+    posted: usize,
     promised: usize,
     /// Closed lanes' packets may be in this many, until the completion queue is next empty.
     unpolled: usize,
+    /// How often it had been empty when the last of those closed.
+    emptied: u64,
     /// A queue pair that ends in mid-packet may take a buffer with it. This many may have.
     lost: usize,
 }
 
+impl SharedReceives {
+    fn forget_polled(&mut self, adapter: &Adapter) {
+        if std::mem::replace(&mut self.emptied, adapter.emptied) != adapter.emptied {
+            self.unpolled = 0;
+        }
+    }
+}
+
 #[derive(Debug)]
-pub(crate) struct Rail {
-    pub(crate) domain: Domain<AnyProvider>,
-    pub(crate) maker: QueueMaker,
-    pub(crate) lanes: SecondaryMap<QueueId, Channel>,
-    /// The queue pairs of remote memory.
-    pub(crate) one_sided: SecondaryMap<QueueId, Channel>,
-    pub(crate) failed: bool,
-    /// For how many ticks no seat has been held.
-    pub(crate) idle_ticks: u32,
-    pub(crate) site: Site,
+pub(super) struct RailState {
+    pub(super) adapter: AdapterId,
+    protection_domain: ProtectionDomainId,
+    maker: QueueMaker,
     seats: Arc<()>,
-    shared: Option<SharedReceives>,
+    /// For how many ticks no seat has been held.
+    idle_ticks: u32,
+    shared: SharedReceives,
     scratch: Option<Block>,
-    // After the domain, so that no buffer is freed before its queue pair.
     registry: Registry,
 }
 
-impl Rail {
-    pub(crate) fn new(
-        (provider, maker): (AnyProvider, QueueMaker),
-        site: Site,
-        shared: bool,
-        budget: &Budget,
-    ) -> Self {
-        Self {
-            domain: Domain::new(provider),
-            maker,
-            lanes: SecondaryMap::new(),
-            one_sided: SecondaryMap::new(),
-            failed: false,
-            idle_ticks: 0,
-            site,
+impl RailState {
+    pub(super) fn new(id: AdapterId, adapter: &mut Adapter, budget: &Budget) -> Result<Self> {
+        let protection_domain = adapter.domain.add_protection_domain()?;
+        let maker = adapter.domain.provider().maker_in(protection_domain);
+        Ok(Self {
+            adapter: id,
+            protection_domain,
+            maker: maker
+                .inspect_err(|_| adapter.domain.remove_protection_domain(protection_domain))?,
             seats: Arc::default(),
-            shared: shared.then(SharedReceives::default),
+            idle_ticks: 0,
+            shared: SharedReceives::default(),
             scratch: None,
-            registry: Registry::new(budget),
-        }
+            registry: Registry::new(protection_domain, budget),
+        })
     }
 
-    pub(crate) fn depths(&self) -> Depths {
-        Depths { send: SEND_DEPTH, receive: if self.shared.is_some() { 0 } else { RECEIVE_DEPTH } }
-    }
-
-    pub(crate) fn seats_taken(&self) -> usize {
+    fn seats_taken(&self) -> usize {
         Arc::strong_count(&self.seats) - 1
     }
 
-    /// A seat, if there is one and it is at `site`.
-    pub(crate) fn seat(&self, rail: RailId, site: Site) -> Option<Seat> {
-        let depth = self.domain.capabilities().completion_depth;
-        let worn = self.shared.as_ref().is_some_and(|shared| shared.lost > depth / 8);
-        let free = self.seats_taken() < (depth / (SEND_DEPTH + RECEIVE_DEPTH)).max(1);
-        (free && !worn && !self.failed && site == self.site)
-            .then(|| Seat { rail, _count: self.seats.clone() })
+    pub(super) fn has_seat(&self, adapter: &Adapter) -> bool {
+        let depth = adapter
+            .domain
+            .capabilities()
+            .completion_depth
+            .min(ProtectionDomainId::MAX_SHARED_RECEIVES);
+        adapter.receives.is_none()
+            || self.seats_taken() < SEATS_ON_SHARED_RECEIVES && self.shared.lost <= depth / 8
+    }
+
+    pub(super) fn seat(&self, id: RailId, adapters_count: Arc<()>) -> Seat {
+        Seat { rail: id, _counts: [self.seats.clone(), adapters_count] }
+    }
+
+    /// Gives back unused memory. Returns for how many calls it has had no seat.
+    pub(super) fn trim(&mut self, adapter: &mut Adapter) -> u32 {
+        self.scratch.take_if(|block| block.is_unique());
+        self.registry.trim(&mut adapter.domain);
+        self.idle_ticks = if self.seats_taken() == 0 { self.idle_ticks + 1 } else { 0 };
+        self.idle_ticks
+    }
+
+    pub(super) fn remove_from(&self, adapter: &mut Adapter) {
+        adapter.domain.remove_protection_domain(self.protection_domain);
+        if let Some(receives) = &mut adapter.receives {
+            receives.retain(|_, receive| receive.protection_domain != self.protection_domain);
+        }
+    }
+
+    /// The size of its cache, and of all that it has registered.
+    pub(super) fn bytes(&self) -> (usize, usize) {
+        self.registry.bytes()
+    }
+}
+
+/// A rail together with its adapter, as its queue pairs use it.
+#[derive(Debug)]
+pub(crate) struct Rail<'a> {
+    id: RailId,
+    adapter: &'a mut Adapter,
+    state: &'a mut RailState,
+}
+
+impl<'a> Rail<'a> {
+    #[inline]
+    pub(super) fn new(id: RailId, adapter: &'a mut Adapter, state: &'a mut RailState) -> Self {
+        Self { id, adapter, state }
+    }
+
+    #[inline]
+    pub(crate) fn domain(&mut self) -> &mut Domain<AnyProvider> {
+        &mut self.adapter.domain
+    }
+
+    #[inline]
+    pub(crate) fn capabilities(&self) -> &slipring_fabric::Capabilities {
+        self.adapter.domain.capabilities()
+    }
+
+    /// Our port's place among the host's.
+    #[inline]
+    pub(crate) fn port(&self) -> usize {
+        self.adapter.site.port
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.adapter.failed
+    }
+
+    pub(crate) fn maker(&self) -> QueueMaker {
+        self.state.maker.clone()
+    }
+
+    pub(crate) fn depths(&self) -> Depths {
+        Depths {
+            send: SEND_DEPTH,
+            receive: if self.has_shared_receives() { 0 } else { RECEIVE_DEPTH },
+        }
     }
 
     /// A buffer for one packet, without which a lane cannot exist.
     pub(super) fn packet_buffer(&mut self, need: Need) -> Result<Block> {
-        self.registry
-            .take(&mut self.domain, PACKET_BYTES, need)?
-            .ok_or_else(|| self.registry.spent(need))
+        let registry = &mut self.state.registry;
+        registry
+            .take(&mut self.adapter.domain, PACKET_BYTES, need)?
+            .ok_or_else(|| registry.spent(need))
     }
 
-    /// A block whose bytes mean nothing, for READs that matter only by their order. All share it.
+    /// A block whose bytes mean nothing, for READs that matter only by their order.
     pub(crate) fn scratch(&mut self) -> Result<Block> {
-        let block = self.scratch.take().map_or_else(|| self.packet_buffer(Need::Essential), Ok)?;
-        Ok(self.scratch.insert(block).clone())
+        let block =
+            self.state.scratch.take().map_or_else(|| self.packet_buffer(Need::Essential), Ok)?;
+        Ok(self.state.scratch.insert(block).clone())
     }
 
-    /// A block that the adapter and peers can write, if the budget allows.
+    /// A block that the adapter and the peer can write, if the budget allows.
     pub(crate) fn spare(&mut self, len: usize) -> Option<Block> {
-        let fits = len <= self.domain.capabilities().max_region_bytes / 2;
-        fits.then(|| self.registry.take(&mut self.domain, len, Need::Speed).ok()?)?
+        let fits = len <= self.capabilities().max_region_bytes / 2;
+        fits.then(|| self.state.registry.take(&mut self.adapter.domain, len, Need::Speed).ok()?)?
     }
 
-    /// Lets the adapter and peers read a block of the context's cache, if the budget allows.
+    /// Lets the adapter and the peer read a block of the peer's cache, if the budget allows.
     pub(super) fn expose(&mut self, block: &Block) -> bool {
-        self.registry.expose(&mut self.domain, block)
+        self.state.registry.expose(&mut self.adapter.domain, block)
     }
 
     /// Whether the adapter can READ into `block`.
     pub(super) fn reach(&mut self, block: &Block) -> bool {
-        self.registry.reach(&mut self.domain, block)
+        self.state.registry.reach(&mut self.adapter.domain, block)
     }
 
     /// Names bytes of a block that is its own, or exposed.
     pub(crate) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
-        self.registry.name(block, offset, len)
+        self.state.registry.name(block, offset, len)
     }
 
     /// Names bytes of the user's, whose store is registered at its first use. The error says why it cannot be.
@@ -154,7 +227,30 @@ impl Rail {
         offset: usize,
         len: usize,
     ) -> Result<Local, &str> {
-        self.registry.store(&mut self.domain, store).map(|region| region.local(offset, len))
+        self.state
+            .registry
+            .store(&mut self.adapter.domain, store)
+            .map(|region| region.local(offset, len))
+    }
+
+    /// Registers memory that the user has lent to the peer.
+    pub(crate) fn register(&mut self, memory: Memory, access: Access) -> Result<Region> {
+        self.adapter.domain.register_in(self.state.protection_domain, memory, access)
+    }
+
+    fn add(&mut self, prepared: Prepared, depths: Depths, user: QueueUser) -> Result<QueueId> {
+        if self.adapter.failed {
+            return Err(Failure::Device.into());
+        }
+        let queue = self.domain().provider_mut().add(prepared)?;
+        self.domain().adopt(queue, depths);
+        self.adapter.users.insert(queue, user);
+        Ok(queue)
+    }
+
+    /// Takes a connected queue pair for a lane of `channel`.
+    pub(super) fn add_lane(&mut self, prepared: Prepared, channel: Channel) -> Result<QueueId> {
+        self.add(prepared, self.depths(), QueueUser { channel, rail: self.id, is_one_sided: false })
     }
 
     /// Takes a connected queue pair for `channel`'s remote memory.
@@ -163,88 +259,68 @@ impl Rail {
         prepared: Prepared,
         channel: Channel,
     ) -> Result<QueueId> {
-        if self.failed {
-            return Err(Failure::Device.into());
-        }
-        let queue = self.domain.provider_mut().add(prepared)?;
-        self.domain.adopt(queue, ONE_SIDED_DEPTHS);
-        self.one_sided.insert(queue, channel);
-        Ok(queue)
+        self.add(
+            prepared,
+            ONE_SIDED_DEPTHS,
+            QueueUser { channel, rail: self.id, is_one_sided: true },
+        )
     }
 
     pub(crate) fn close_one_sided(&mut self, queue: QueueId) {
-        self.domain.close(queue);
-        self.one_sided.remove(queue);
+        self.domain().close(queue);
+        self.adapter.users.remove(queue);
     }
 
     pub(super) fn has_shared_receives(&self) -> bool {
-        self.shared.is_some()
+        self.adapter.receives.is_some()
     }
 
     /// Sets `count` shared receives aside for one lane, and posts more if need be.
     pub(super) fn promise(&mut self, count: usize) -> Result<()> {
-        while let Some(shared) = &self.shared
-            && shared.buffers.len() < shared.promised + shared.unpolled + shared.lost + count
-        {
-            let (token, buffer) =
-                (SHARED | shared.buffers.len() as u64, self.packet_buffer(Need::Essential)?);
-            self.domain.post_shared_receive(self.name(&buffer, 0, PACKET_BYTES).0, token)?;
-            self.shared.iter_mut().for_each(|shared| shared.buffers.push(buffer.clone()));
+        if self.has_shared_receives() {
+            self.state.shared.forget_polled(self.adapter);
+            let SharedReceives { posted, promised, unpolled, lost, .. } = self.state.shared;
+            for _ in posted..promised + unpolled + lost + count {
+                self.post_shared_receive()?;
+            }
         }
-        self.shared.iter_mut().for_each(|shared| shared.promised += count);
+        self.state.shared.promised += count;
+        Ok(())
+    }
+
+    fn post_shared_receive(&mut self) -> Result<()> {
+        let (block, protection_domain) =
+            (self.packet_buffer(Need::Essential)?, self.state.protection_domain);
+        let local = self.name(&block, 0, PACKET_BYTES).0;
+        let receives = self.adapter.receives.get_or_insert_default();
+        let id = receives.insert(SharedReceive { protection_domain, block, local });
+        let posted = self.adapter.domain.post_shared_receive_in(
+            protection_domain,
+            local,
+            SHARED | id.data().as_ffi(),
+        );
+        posted.inspect_err(|_| _ = receives.remove(id))?;
+        self.state.shared.posted += 1;
         Ok(())
     }
 
     /// Takes back a promise whose receives are posted again, or were never used.
     pub(super) fn release(&mut self, count: usize) {
-        self.shared.iter_mut().for_each(|shared| shared.promised -= count);
+        self.state.shared.promised -= count;
     }
 
     /// Ends a queue pair that was promised `count` receives.
     pub(super) fn close(&mut self, queue: QueueId, count: usize, ending: Ending) {
         if ending.clean {
-            self.domain.recycle(queue)
+            self.domain().recycle(queue)
         } else {
-            self.domain.close(queue)
+            self.domain().close(queue)
         }
-        self.lanes.remove(queue);
+        self.adapter.users.remove(queue);
         self.release(count);
-        if let Some(shared) = &mut self.shared {
-            shared.unpolled += count;
-            shared.lost += usize::from(!ending.quiet);
-        }
-    }
-
-    /// The next event. The packet of a shared receive is copied to `packet`, and its buffer posted again.
-    #[inline]
-    pub(crate) fn poll(&mut self, packet: &mut [u8]) -> Result<Option<Event>> {
-        let event = self.domain.poll()?;
-        let Some(shared) = &mut self.shared else { return Ok(event) };
-        let (token, len) = match event {
-            Some(Event::Received { token, len, .. }) => (token, len.min(PACKET_BYTES)),
-            Some(Event::Failed { token, .. }) if token & SHARED != 0 => (token, 0),
-            Some(_) => return Ok(event),
-            None => {
-                shared.unpolled = 0;
-                return Ok(None);
-            }
-        };
-        let buffer = shared
-            .buffers
-            .get((token & !SHARED) as usize)
-            .ok_or(Error::Invalid("unknown receive"))?;
-        buffer.view(0, len).copy_to(&mut packet[..len]);
-        self.domain.post_shared_receive(self.registry.name(buffer, 0, PACKET_BYTES).0, token)?;
-        Ok(event)
-    }
-
-    pub(crate) fn trim(&mut self) {
-        self.scratch.take_if(|block| block.is_unique());
-        self.registry.trim(&mut self.domain);
-    }
-
-    /// The size of its cache, and of all that it has registered.
-    pub(crate) fn bytes(&self) -> (usize, usize) {
-        self.registry.bytes()
+        let shared = &mut self.state.shared;
+        shared.forget_polled(self.adapter);
+        shared.unpolled += count;
+        shared.lost += usize::from(!ending.quiet);
     }
 }

@@ -1,17 +1,17 @@
-//! The memory that one adapter can reach.
+//! The memory that is registered on one rail.
 //!
-//! Its own cache is registered as it grows, and peers can write it, as they can those parts of other rails' caches
-//! that it READs into. Regions of the context's cache are
-//! registered when a lane first sends from them, and peers can only read them. The user's stores are
-//! registered with no right for peers, and outside the budget.
+//! Its own cache is registered as it grows, and the peer can write it, as it can those parts of its other rails' caches
+//! that this one READs into. Regions of the cache for messages to that peer are registered when a lane first sends from
+//! them, and it can only read them. The context's common cache is never registered. The user's stores are registered
+//! with no right for the peer, and outside the budget.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use slipring_fabric::{Access, Domain, Error, Local, Region, Remote, Result};
+use slipring_fabric::{Access, Domain, Error, Local, ProtectionDomainId, Region, Remote, Result};
 use slipring_link::AnyProvider;
 
-use crate::memory::{Block, Budget, Charge, Need, Pool, Slab};
+use crate::memory::{Block, Budget, Charge, Need, PeerAccess, Pool, Slab};
 use crate::remote::Store;
 
 #[derive(Debug)]
@@ -24,6 +24,7 @@ struct Entry {
 
 #[derive(Debug)]
 pub(super) struct Registry {
+    protection_domain: ProtectionDomainId,
     pool: Pool,
     budget: Budget,
     entries: BTreeMap<usize, Entry>,
@@ -38,11 +39,10 @@ fn key(slab: &Arc<Slab>) -> usize {
 }
 
 impl Registry {
-    pub(super) fn new(budget: &Budget) -> Self {
-        let mut pool = Pool::new(budget.clone());
-        pool.for_peers = true;
+    pub(super) fn new(protection_domain: ProtectionDomainId, budget: &Budget) -> Self {
         Self {
-            pool,
+            protection_domain,
+            pool: Pool::for_one_peer(budget.clone(), PeerAccess::Write),
             budget: budget.clone(),
             entries: BTreeMap::new(),
             stores: BTreeMap::new(),
@@ -63,9 +63,10 @@ impl Registry {
     ) -> Result<()> {
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, domain.capabilities().remote_reads);
-        access.set(Access::REMOTE_WRITE, slab.for_peers);
-        let region =
-            domain.register(slab.memory.clone(), access).inspect_err(|_| self.refused = true)?;
+        access.set(Access::REMOTE_WRITE, slab.peer_access == PeerAccess::Write);
+        let region = domain
+            .register_in(self.protection_domain, slab.memory.clone(), access)
+            .inspect_err(|_| self.refused = true)?;
         self.entries
             .insert(key(slab), Entry { slab: Arc::downgrade(slab), region, _charge: charge });
         Ok(())
@@ -101,16 +102,17 @@ impl Registry {
         ))
     }
 
-    /// Registers a block of the context's cache, if it is not yet and the budget allows.
+    /// Registers a block of the peer's cache, if it is not yet and the budget allows. Any other is refused.
     pub(super) fn expose(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
-        self.entries.contains_key(&key(block.slab()))
-            || self.admit(domain, block.slab(), Need::Speed)
+        let slab = block.slab();
+        slab.peer_access == PeerAccess::Read
+            && (self.entries.contains_key(&key(slab)) || self.admit(domain, slab, Need::Speed))
     }
 
     /// Whether the adapter can write a block. One of another rail's cache is registered here too, if the budget allows.
     pub(super) fn reach(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
         let slab = block.slab();
-        slab.for_peers
+        slab.peer_access == PeerAccess::Write
             && (self.entries.contains_key(&key(slab)) || self.admit(domain, slab, Need::Spare))
     }
 
@@ -130,8 +132,9 @@ impl Registry {
             self.forget_dropped_stores(domain);
             let windows = domain.capabilities().memory_windows && !store.is_on_device();
             let access = Access::LOCAL_WRITE | if windows { Access::BIND } else { Access::empty() };
-            let region =
-                domain.register(store.memory.clone(), access).map_err(|error| error.to_string());
+            let region = domain
+                .register_in(self.protection_domain, store.memory.clone(), access)
+                .map_err(|error| error.to_string());
             self.stores.insert(store.id, (Arc::downgrade(store), region));
         }
         self.stores[&store.id].1.as_ref().map_err(String::as_str)

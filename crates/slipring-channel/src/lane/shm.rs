@@ -4,10 +4,9 @@
 //! Under backlog the sender offers a larger ring, and jumps to it once the receiver has mapped it.
 //! When it is idle it jumps back.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slipring_fabric::{CACHE_LINE, Memory, Placement};
-use slipring_soft::shm::{Pipe, Socket};
 
 use crate::memory::{Block, Budget, Pool};
 use crate::protocol::{Acks, Inbox, Outbox, Part, RingSpace};
@@ -27,7 +26,11 @@ const ANSWER: usize = 48;
 const WANTED: usize = 56;
 /// Odd while this end must be rung. Each such time has its own number.
 const NAP: usize = CACHE_LINE;
+/// Nonzero once this end has given the channel up.
+const CLOSED: usize = CACHE_LINE + 8;
 const FIRST_RING: usize = 2 * CACHE_LINE;
+/// The size of the memory with the words and the first ring.
+pub(crate) const FIRST_BYTES: usize = 16 << 10;
 
 /// The kinds of header: a part follows it; or the next header starts this ring, the offered one, or
 /// the first one.
@@ -49,13 +52,12 @@ const MAX_HEADERS: u64 = 256;
 enum Growth {
     Possible,
     Offered(Block),
-    /// Until the lane has been idle.
+    /// Until the lane is next reviewed.
     Refused,
 }
 
 #[derive(Debug)]
 pub(crate) struct ShmLane {
-    socket: Socket,
     ours: Memory,
     theirs: Memory,
     stamp: u64,
@@ -92,14 +94,12 @@ fn ring_start(len: usize) -> usize {
 }
 
 impl ShmLane {
-    pub(crate) fn new(pipe: Pipe) -> Self {
-        let (socket, ours, theirs) = pipe.into_parts();
+    pub(crate) fn new(ours: Memory, theirs: Memory) -> Self {
         Self {
             ring: Block::whole(ours.clone(), None),
             space: RingSpace::new(FIRST_RING, ours.len()),
             peer_ring: Block::whole(theirs.clone(), None),
             peer_at: FIRST_RING,
-            socket,
             ours,
             theirs,
             stamp: 0,
@@ -118,10 +118,6 @@ impl ShmLane {
             mapped: None,
             answer: 0,
         }
-    }
-
-    pub(crate) fn socket(&mut self) -> &mut Socket {
-        &mut self.socket
     }
 
     /// Messages are published when they fill this much.
@@ -174,43 +170,55 @@ impl ShmLane {
         }
     }
 
-    /// Copies into the ring what was written elsewhere.
+    /// Copies into the ring what was written elsewhere. If that fills it, returns the length of what has no room.
     #[inline]
-    pub(crate) fn carry(&mut self, outbox: &mut Outbox, budget: &Budget) {
+    pub(crate) fn carry(&mut self, outbox: &mut Outbox) -> Option<usize> {
         while let Some(piece) = outbox.peek() {
             let longest = (self.ring.len() / 4).min(256 << 10);
             let part = Part { len: piece.part.len.min(longest), ..piece.part };
             self.space.reclaim(outbox.acks());
             let Some((offset, _)) = self.space.room(Part::HEADER + part.len) else {
-                self.grow(part.rest, budget);
-                return;
+                return Some(part.rest);
             };
             self.ring.write_view(offset + Part::HEADER, piece.block.view(piece.offset, part.len));
             self.write_part(offset + Part::HEADER, part);
             self.count_part(offset + Part::HEADER, part, piece.whole && part.len == part.rest);
             outbox.advance(part.len);
         }
+        None
     }
 
-    /// Offers a larger ring, for messages of `len` bytes, if one would help. Returns whether an offer
-    /// is open.
-    pub(crate) fn grow(&mut self, len: usize, budget: &Budget) -> bool {
+    /// Offers a larger ring, for messages of `len` bytes, if one would help. `pass` gives the peer its file. Returns whether
+    /// an offer is open, or why there cannot be one.
+    pub(crate) fn grow(
+        &mut self,
+        len: usize,
+        budget: &Budget,
+        pass: impl FnOnce(BorrowedFd<'_>) -> slipring_fabric::Result<()>,
+    ) -> slipring_fabric::Result<bool> {
         let for_len = len.saturating_mul(4).min(MOST_BYTES).next_power_of_two();
         let for_len = if len > MOST_BYTES / 3 { AMPLE_BYTES } else { for_len };
         let bytes = (8 * self.ring.len()).clamp(LEAST_BYTES, AMPLE_BYTES).max(for_len);
         if matches!(self.growth, Growth::Possible) && bytes > self.ring.len() {
-            let placement = Placement { huge_pages: true, numa_node: None };
-            let made = budget.map(bytes).and_then(|charge| {
-                Some(Block::whole(self.socket.share(bytes, placement).ok()?, Some(charge)))
-            });
-            self.growth = made.map_or(Growth::Refused, Growth::Offered);
-            if matches!(self.growth, Growth::Offered(_)) {
-                self.offer = ((self.offer >> 8) + 1) << 8 | u64::from(bytes.ilog2());
-                self.ours.publish(OFFER, self.offer);
-                self.unpublished = true;
-            }
+            self.growth = Growth::Refused;
+            let spent = || slipring_fabric::Error::Unavailable("the memory budget is spent".into());
+            let charge = budget.map(bytes).ok_or_else(spent)?;
+            let (memory, file) =
+                Memory::shared(bytes, Placement { huge_pages: true, numa_node: None })?;
+            pass(file.as_fd())?;
+            self.growth = Growth::Offered(Block::whole(memory, Some(charge)));
+            self.offer = ((self.offer >> 8) + 1) << 8 | u64::from(bytes.ilog2());
+            self.ours.publish(OFFER, self.offer);
+            self.unpublished = true;
         }
-        matches!(self.growth, Growth::Offered(_))
+        Ok(matches!(self.growth, Growth::Offered(_)))
+    }
+
+    /// Lets it try again for a larger ring, since what stood in the way may have passed.
+    pub(crate) fn forget_refusal(&mut self) {
+        if matches!(self.growth, Growth::Refused) {
+            self.growth = Growth::Possible;
+        }
     }
 
     fn jump(&mut self, kind: u8, ring: Block) {
@@ -223,9 +231,8 @@ impl ShmLane {
     pub(crate) fn shrink(&mut self, acks: Acks) -> bool {
         self.space.reclaim(acks);
         self.space.shrink();
-        match self.growth {
-            Growth::Offered(_) => return false,
-            _ => self.growth = Growth::Possible,
+        if matches!(self.growth, Growth::Offered(_)) {
+            return false;
         }
         let finished = self.used && self.space.is_empty() && acks.released >= self.held_until;
         if self.ring.len() > self.ours.len() && finished {
@@ -252,17 +259,14 @@ impl ShmLane {
         (self.unpublished, self.unrung) = (false, true);
     }
 
-    /// Returns whether something has been shown since the last call. If so, it rings a peer that does not poll.
+    /// If something has been shown since the last call, returns whether the peer does not poll and must be rung.
     #[inline]
-    pub(crate) fn alert(&mut self) -> bool {
+    pub(crate) fn alert(&mut self) -> Option<bool> {
         if !std::mem::take(&mut self.unrung) {
-            return false;
+            return None;
         }
         let nap = self.theirs.observe_after_publishing(NAP);
-        if nap % 2 == 1 && std::mem::replace(&mut self.rung_for, nap) != nap {
-            self.socket.ring();
-        }
-        true
+        Some(nap % 2 == 1 && std::mem::replace(&mut self.rung_for, nap) != nap)
     }
 
     #[inline]
@@ -292,10 +296,13 @@ impl ShmLane {
         self.ours.publish(NAP, self.naps);
     }
 
-    /// Empties the doorbell. Returns whether the peer is still there.
-    pub(crate) fn answer_bell(&mut self) -> bool {
-        self.socket.drain();
-        !self.socket.has_hung_up()
+    /// Says that this end has given the channel up. The peer looks for that when it is rung.
+    pub(crate) fn close(self) {
+        self.ours.publish(CLOSED, 1);
+    }
+
+    pub(crate) fn peer_has_closed(&self) -> bool {
+        self.theirs.observe(CLOSED) != 0
     }
 
     /// Takes the parts that the peer has published. Returns whether its other words can wait: reading
@@ -334,12 +341,12 @@ impl ShmLane {
         )
     }
 
-    /// Acts on the peer's offer of a ring, and on its answer to ours. No draft may be open.
-    pub(crate) fn negotiate(&mut self) {
+    /// Acts on the peer's offer of a ring, whose file `take` gives, and on its answer to ours. No draft may be open.
+    pub(crate) fn negotiate(&mut self, take: impl FnOnce() -> slipring_fabric::Result<OwnedFd>) {
         let (offer, answer) = (self.theirs.observe(OFFER), self.theirs.observe(ANSWER));
         // An offer can be seen before the jump that precedes it. Another stamp then follows.
         if offer != self.answer >> 1 && self.mapped.is_none() {
-            self.map(offer);
+            self.map(offer, take().ok());
         }
         if answer >> 1 == self.offer
             && matches!(self.growth, Growth::Offered(_))
@@ -372,20 +379,14 @@ impl ShmLane {
         Ok(())
     }
 
-    fn map(&mut self, offer: u64) {
+    fn map(&mut self, offer: u64, file: Option<OwnedFd>) {
         let bytes = 1_usize
             .checked_shl(offer as u8 as u32)
             .filter(|bytes| (LEAST_BYTES..=MOST_BYTES).contains(bytes));
         self.mapped =
-            bytes.and_then(|bytes| Some(Block::whole(self.socket.attach(bytes).ok()?, None)));
+            bytes.and_then(|bytes| Some(Block::whole(Memory::attach(file?, bytes).ok()?, None)));
         self.answer = offer << 1 | u64::from(self.mapped.is_some());
         self.ours.publish(ANSWER, self.answer);
         self.unpublished = true;
-    }
-}
-
-impl AsFd for ShmLane {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }

@@ -35,6 +35,8 @@ struct Unsent {
     bytes: Vec<u8>,
     /// How many have ever left.
     before: u64,
+    /// Whether the principal, and the companion, wait for room.
+    waiters: [bool; 2],
 }
 
 impl Unsent {
@@ -111,10 +113,10 @@ pub(crate) struct SocketLane {
     end: u64,
     /// Some of them wait for room.
     pub(crate) congested: bool,
-    /// The epoll set waits for that room.
-    pub(crate) watches_room: bool,
-    /// A companion only writes. Its own descriptor lets it wait for room by itself.
-    companions_fd: Option<OwnedFd>,
+    /// It is counted among the wire's waiters.
+    watches_room: bool,
+    /// A companion only writes.
+    is_companions: bool,
 }
 
 impl SocketLane {
@@ -126,21 +128,36 @@ impl SocketLane {
             end: 0,
             congested: false,
             watches_room: false,
-            companions_fd: None,
+            is_companions: false,
         }
     }
 
-    pub(crate) fn for_companion(&self) -> crate::Result<Self> {
-        let fd = self.wire.fd.try_clone().map_err(|e| crate::Error::os("copy a descriptor", e))?;
-        Ok(Self { companions_fd: Some(fd), ..Self::new(self.wire.clone()) })
+    pub(crate) fn for_companion(&self) -> Self {
+        Self { is_companions: true, ..Self::new(self.wire.clone()) }
     }
 
-    pub(crate) fn is_companions(&self) -> bool {
-        self.companions_fd.is_some()
+    /// Whether it waits for room, or has only just stopped.
+    #[inline]
+    pub(crate) fn needs_room(&self) -> bool {
+        self.congested || self.watches_room
+    }
+
+    /// Notes whether it waits for room. Returns whether the epoll set should, if that has changed.
+    pub(crate) fn update_watch(&mut self) -> Option<bool> {
+        if std::mem::replace(&mut self.watches_room, self.congested) == self.congested {
+            return None;
+        }
+        let waiters = &mut self.wire.unsent().waiters;
+        waiters[usize::from(self.is_companions)] = self.congested;
+        Some(waiters.contains(&true))
+    }
+
+    pub(crate) fn companion_waits(&self) -> bool {
+        self.wire.unsent().waiters[1]
     }
 
     fn tag(&self) -> u8 {
-        if self.is_companions() { COMPANION } else { 0 }
+        if self.is_companions { COMPANION } else { 0 }
     }
 
     /// Sends a control frame. Returns the bytes that now wait.
@@ -213,7 +230,7 @@ impl SocketLane {
 
 impl AsFd for SocketLane {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.companions_fd.as_ref().unwrap_or(&self.wire.fd).as_fd()
+        self.wire.as_fd()
     }
 }
 
@@ -231,7 +248,7 @@ mod tests {
         let (near, far) = UnixStream::pair().unwrap();
         let principal = SocketLane::new(Wire::new(Arc::new(near.into())));
         let (companion, block) =
-            (principal.for_companion().unwrap(), Block::whole(Memory::new(8 << 20).unwrap(), None));
+            (principal.for_companion(), Block::whole(Memory::new(8 << 20).unwrap(), None));
         let mut senders = [principal, companion].map(|lane| (lane, Outbox::default()));
         senders.iter_mut().for_each(|(_, outbox)| outbox.push(&block, 0, block.len(), 1));
         senders.iter_mut().for_each(|(_, outbox)| outbox.allowed = u64::MAX);

@@ -1,21 +1,13 @@
 //! A shared-memory lane whose peer writes anything.
 
 use proptest::prelude::*;
-use slipring_soft::shm::{Admit, Invitation, Pipe, Rendezvous};
+use slipring_fabric::{Error, Memory};
 
-use super::ShmLane;
+use super::{FIRST_BYTES, ShmLane};
 use crate::memory::{Budget, Meters, Pool};
 use crate::protocol::{Inbox, Next};
 
 const LONGEST: usize = 100_000;
-
-fn pipes() -> (Pipe, Pipe) {
-    let invitation = Invitation(slipring_link::random().unwrap());
-    let rendezvous = Rendezvous::open(invitation).unwrap();
-    let guest = invitation.dial(Admit::SameUser).unwrap();
-    let host = rendezvous.accept(Admit::SameUser).unwrap();
-    (host.finish().unwrap(), guest.finish().unwrap())
-}
 
 /// Mostly no change, so that a case gets past its first header.
 fn damage() -> impl Strategy<Value = u64> {
@@ -27,8 +19,8 @@ proptest! {
     fn fuzz_damaged_words_and_headers_end_in_an_error_or_in_bounded_messages(
         parts in prop::collection::vec((0..200_u64, prop::array::uniform6(damage())), 1..12),
     ) {
-        let (near, far) = pipes();
-        let (mut lane, (_bell, memory, _)) = (ShmLane::new(near), far.into_parts());
+        let [ours, memory] = [(); 2].map(|()| Memory::new(FIRST_BYTES).unwrap());
+        let mut lane = ShmLane::new(ours, memory.clone());
         let mut inbox = Inbox::new(LONGEST);
         let mut pool = Pool::new(Budget::new(Meters::default(), 1 << 30, None));
         let (mut at, mut position, mut honest) = (256, 0, true);
@@ -47,7 +39,7 @@ proptest! {
                 prop_assert!(!honest);
                 break;
             }
-            lane.negotiate();
+            lane.negotiate(|| Err(Error::Invalid("no file was passed")));
             let read = Vec::from_iter(std::iter::from_fn(|| {
                 inbox.tidy();
                 let Next::Message(len) = inbox.peek() else { return None };

@@ -8,12 +8,22 @@ use slipring_fabric::{Memory, View};
 
 use super::Charge;
 
+/// What an adapter may let a peer do with a region.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PeerAccess {
+    /// It holds the bytes of several peers.
+    None,
+    /// It only ever holds messages for that peer.
+    Read,
+    /// It only ever holds that peer's bytes, and never a message that the user fills.
+    Write,
+}
+
 /// One region. The counts are atomic only because a [`Buffer`](crate::Buffer) can leave its thread.
 #[derive(Debug)]
 pub(crate) struct Slab {
     pub(crate) memory: Memory,
-    /// It never holds a message that the user fills, so peers may be allowed to write it.
-    pub(crate) for_peers: bool,
+    pub(crate) peer_access: PeerAccess,
     block_bytes: usize,
     /// A bit for each block that nobody holds.
     free: Box<[AtomicU64]>,
@@ -27,13 +37,13 @@ impl Slab {
         memory: Memory,
         block_bytes: usize,
         charge: Option<Charge>,
-        for_peers: bool,
+        peer_access: PeerAccess,
     ) -> Arc<Self> {
         let count = memory.len() / block_bytes;
         let bits = |first: usize| AtomicU64::new(u64::MAX >> (64 - (count - first).min(64)));
         Arc::new(Self {
             memory,
-            for_peers,
+            peer_access,
             block_bytes,
             free: (0..count).step_by(64).map(bits).collect(),
             holders: (0..count).map(|_| AtomicU32::new(0)).collect(),
@@ -68,7 +78,9 @@ impl Block {
     /// All of `memory`, which belongs to no pool.
     pub(crate) fn whole(memory: Memory, charge: Option<Charge>) -> Self {
         let len = memory.len();
-        Slab::new(memory, len, charge, false).take().expect("a new slab has a free block")
+        Slab::new(memory, len, charge, PeerAccess::None)
+            .take()
+            .expect("a new slab has a free block")
     }
 
     #[inline]

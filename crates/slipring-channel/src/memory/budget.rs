@@ -122,6 +122,11 @@ impl Budget {
         getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
     }
 
+    /// What the process may hold.
+    pub fn limit(&self) -> usize {
+        self.mapped_limit
+    }
+
     /// The largest region that a cache should grow to.
     pub(crate) fn region_bytes(&self) -> usize {
         (self.locked_limit / 16).clamp(32 << 10, 4 << 20)

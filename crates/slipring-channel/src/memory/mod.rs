@@ -4,7 +4,7 @@ mod block;
 mod budget;
 mod pool;
 
-pub(crate) use block::{Block, Slab};
+pub(crate) use block::{Block, PeerAccess, Slab};
 pub use budget::{Budget, Charge};
 pub(crate) use budget::{Meters, Need, Overdraft, Promise};
 pub(crate) use pool::{CHUNK_BYTES, Chunk, Pool};

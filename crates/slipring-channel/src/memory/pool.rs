@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slipring_fabric::{Memory, Result};
 
-use super::{Block, Budget, Slab};
+use super::{Block, Budget, PeerAccess, Slab};
 
 const PAGE: usize = 4 << 10;
 /// A class's first region, unless one block is larger.
@@ -25,8 +25,7 @@ struct Class {
 pub(crate) struct Pool {
     classes: BTreeMap<usize, Class>,
     budget: Budget,
-    /// Peers may be allowed to write its regions.
-    pub(crate) for_peers: bool,
+    peer_access: PeerAccess,
 }
 
 /// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
@@ -36,7 +35,12 @@ fn class_of(len: usize) -> usize {
 
 impl Pool {
     pub(crate) fn new(budget: Budget) -> Self {
-        Self { classes: BTreeMap::new(), budget, for_peers: false }
+        Self::for_one_peer(budget, PeerAccess::None)
+    }
+
+    /// One whose blocks are only ever used for one peer.
+    pub(crate) fn for_one_peer(budget: Budget, peer_access: PeerAccess) -> Self {
+        Self { classes: BTreeMap::new(), budget, peer_access }
     }
 
     /// A block of at least `len` bytes.
@@ -45,6 +49,10 @@ impl Pool {
             return Ok(block);
         }
         let slab = self.map(len, self.next_region_bytes(len))?;
+        // What the budget cannot afford is not kept for a second use.
+        if len > CHUNK_BYTES && self.budget.is_spent() {
+            return Ok(slab.take().expect("a new slab has a free block"));
+        }
         Ok(self.add(len, slab))
     }
 
@@ -73,15 +81,15 @@ impl Pool {
     /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
     pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
         let charge = Some(self.budget.map_anyway(bytes));
-        let memory = if !self.budget.lends {
+        let memory = if !self.budget.lends || self.peer_access == PeerAccess::None {
             Memory::guarded(bytes)
-        } else if self.for_peers {
+        } else if self.peer_access == PeerAccess::Write {
             Memory::lendable(bytes)
         } else {
             // The user fills these as slices. Where a limit denies us a file, lanes copy from private memory.
             Memory::lendable_read_only(bytes).or_else(|_| Memory::guarded(bytes))
         };
-        Ok(Slab::new(memory?, class_of(len), charge, self.for_peers))
+        Ok(Slab::new(memory?, class_of(len), charge, self.peer_access))
     }
 
     /// Keeps a new region, and gives its first block.
@@ -184,9 +192,9 @@ mod tests {
 
     #[test]
     fn broker_can_write_only_regions_that_peers_can() {
-        for for_peers in [false, true] {
+        for (access, for_peers) in [(PeerAccess::Read, false), (PeerAccess::Write, true)] {
             let mut pool = pool();
-            (pool.budget.lends, pool.for_peers) = (true, for_peers);
+            (pool.budget.lends, pool.peer_access) = (true, access);
             let block = pool.take(100).unwrap();
             let (file, offset) = block.slab().memory.as_loan().unwrap();
             assert_eq!(Memory::borrowed(file, offset, 100).unwrap().is_writable(), for_peers);

@@ -5,8 +5,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use slipring_fabric::{CACHE_LINE, Error, Failure, Memory, Placement, Result};
+use slipring_fabric::{CACHE_LINE, Failure, Memory, Placement, Result};
 
 use super::socket::Socket;
 use crate::engine::Wire;
@@ -35,20 +34,6 @@ impl HalfPipe {
     pub(super) fn offer(socket: OwnedFd) -> Result<Self> {
         let socket = Socket::new(socket);
         Ok(Self { ours: socket.share(TOTAL_BYTES, Placement::default())?, socket })
-    }
-
-    /// Begins a second pipe to the process at the other end of `beside`, which [accepts](Self::accept) it.
-    pub fn propose(beside: &Socket) -> Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
-            .map_err(|e| Error::os("create a socket pair", e))?;
-        let half = Self::offer(ours)?;
-        beside.pass_file(theirs.as_fd()).map(|()| half)
-    }
-
-    /// Takes the pipe that the peer has already [proposed](Self::propose).
-    pub fn accept(beside: &mut Socket) -> Result<Self> {
-        Self::offer(beside.take_file()?)
     }
 
     /// Maps the peer's memory. The peer must already have its own half.

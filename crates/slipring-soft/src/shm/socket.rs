@@ -12,10 +12,7 @@ use rustix::net::{
 };
 use slipring_fabric::{Error, Memory, Placement, Result};
 
-/// The byte that goes with a file: for [`Socket::attach`], or for [`Socket::take_file`].
-const RING: u8 = 0;
-const OTHER: u8 = 1;
-/// Files kept of each kind. More are closed, so a peer cannot use up our descriptors.
+/// Files that are kept. More are closed, so a peer cannot use up our descriptors.
 const MAX_FILES: usize = 4;
 /// Packets read in one go. The rest keep the socket readable.
 const MAX_PACKETS: usize = 64;
@@ -26,7 +23,7 @@ const MAX_DRAINS: usize = 16;
 #[derive(Debug)]
 pub struct Socket {
     fd: OwnedFd,
-    files: [VecDeque<OwnedFd>; 2],
+    files: VecDeque<OwnedFd>,
     hung_up: bool,
 }
 
@@ -37,7 +34,7 @@ impl Socket {
 
     /// Makes the peer's end readable. If this fails, it is so already or the peer is gone.
     pub fn ring(&self) {
-        let _ = net::send(&self.fd, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        let _ = self.send(&[0], None);
     }
 
     pub(super) fn hang_up(&self) {
@@ -52,73 +49,63 @@ impl Socket {
     /// Makes memory that only this side can write, and sends it to the peer.
     pub fn share(&self, len: usize, placement: Placement) -> Result<Memory> {
         let (memory, file) = Memory::shared(len, placement)?;
-        self.send(RING, file.as_fd()).map(|()| memory)
-    }
-
-    /// Sends a file, for the peer to [take](Self::take_file). It keeps at most four.
-    pub fn pass_file(&self, file: BorrowedFd<'_>) -> Result<()> {
-        self.send(OTHER, file)
-    }
-
-    fn send(&self, kind: u8, file: BorrowedFd<'_>) -> Result<()> {
-        let files = [file];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        let sent = net::sendmsg(
-            &self.fd,
-            &[IoSlice::new(&[kind])],
-            &mut control,
-            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
-        );
-        sent.map(drop).map_err(|e| Error::os("pass shared memory to the peer", e))
-    }
-
-    /// The next file that the peer has passed.
-    pub fn take_file(&mut self) -> Result<OwnedFd> {
-        self.take(OTHER)
-    }
-
-    fn take(&mut self, kind: u8) -> Result<OwnedFd> {
-        // Doorbells may be queued before it.
-        for _ in 0..MAX_DRAINS {
-            if self.files[usize::from(kind)].is_empty() {
-                self.drain();
-            }
-        }
-        let missing = "the peer's shared memory did not arrive; check the limit on open files";
-        self.files[usize::from(kind)].pop_front().ok_or(Error::Unavailable(missing.into()))
+        let sent = self.send(&[0], Some(file.as_fd()));
+        sent.map(|()| memory).map_err(|e| Error::os("pass shared memory to the peer", e))
     }
 
     /// Maps, read-only, the next memory that the peer has shared. It must be `len` long.
     pub fn attach(&mut self, len: usize) -> Result<Memory> {
-        Memory::attach(self.take(RING)?, len)
+        // Doorbells may be queued before it.
+        for _ in 0..MAX_DRAINS {
+            if self.files.is_empty() {
+                self.drain();
+            }
+        }
+        let missing = "the peer's shared memory did not arrive; check the limit on open files";
+        Memory::attach(self.files.pop_front().ok_or(Error::Unavailable(missing.into()))?, len)
     }
 
     /// Reads what is waiting.
     pub fn drain(&mut self) {
         for _ in 0..MAX_PACKETS {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
-            let buffers = &mut [IoSliceMut::new(&mut byte)];
-            match net::recvmsg(
-                &self.fd,
-                buffers,
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT,
-            ) {
+            match self.receive(&mut [0]) {
+                Ok(file) => self.files.extend(file.filter(|_| self.files.len() < MAX_FILES)),
                 Err(Errno::AGAIN | Errno::INTR) => return,
-                Ok(packet) if packet.bytes > 0 => {}
-                _ => return self.hung_up = true,
-            }
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(files) = message {
-                    let kept = &mut self.files[usize::from(byte[0] != RING)];
-                    kept.extend(files);
-                    kept.truncate(MAX_FILES);
-                }
+                Err(_) => return self.hung_up = true,
             }
         }
+    }
+
+    /// Sends one packet, which must not be empty. With [`receive`](Self::receive) it serves another protocol.
+    pub fn send(&self, packet: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        net::sendmsg(&self.fd, &[IoSlice::new(packet)], &mut control, flags).map(drop)
+    }
+
+    /// Reads the start of one packet, and returns the file that came with it. The peer's leaving is an error.
+    pub fn receive(&self, packet: &mut [u8]) -> Result<Option<OwnedFd>, Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let mut receive =
+            || net::recvmsg(&self.fd, &mut [IoSliceMut::new(packet)], &mut control, flags);
+        // A peer that left with packets unread is reported once, ahead of its own last packets.
+        let received = match receive() {
+            Err(Errno::CONNRESET) => receive(),
+            received => received,
+        };
+        if received?.bytes == 0 {
+            return Err(Errno::PIPE);
+        }
+        Ok(control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        }))
     }
 }
 

@@ -11,7 +11,7 @@ use slipring_channel::{self as channel, Channel, Error};
 use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
 use tokio::net::tcp;
 
-use super::{About, Carrier, OwnedWriteHalf, ReuniteError, Stream};
+use super::{About, Carrier, OwnedWriteHalf, ReuniteError, Stream, plain_servers};
 use crate::reactor::{Luck, Side};
 
 /// The buffer behind [`AsyncBufRead`] and `peek`. It exists only once they are used.
@@ -133,7 +133,18 @@ impl OwnedReadHalf {
         match &mut self.carrier {
             Carrier::Plain(socket) => match self.failure.take() {
                 Some(error) => Poll::Ready(Err(error)),
-                None => Pin::new(socket).poll_read(cx, buffer),
+                None => {
+                    let room = buffer.remaining();
+                    let result = ready!(Pin::new(socket).poll_read(cx, buffer));
+                    // A server of ours that was only slow to greet hangs up on a plain client without a word.
+                    if room > 0
+                        && !std::mem::replace(&mut self.has_read, true)
+                        && buffer.remaining() == room
+                    {
+                        plain_servers::forget(self.about.peer_addr);
+                    }
+                    Poll::Ready(result)
+                }
             },
             Carrier::Channel(_) if buffer.remaining() == 0 => Poll::Ready(Ok(())),
             Carrier::Channel(endpoint) => {

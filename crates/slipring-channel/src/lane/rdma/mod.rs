@@ -8,7 +8,7 @@
 //! A stripe is a label, and then its bytes in any of those ways.
 //!
 //! Three things are counted apart: the peer's receives in [`Credits`], the send queue's slots in
-//! `flights`, and completion space by the [`Rail`].
+//! `flights`, and completion space by the adapter's seats.
 //!
 //! A lane needs no memory but its receives and one reserve buffer. When the budget allows no more,
 //! everything passes through that buffer, which only the lane's own completions hold up.
@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use receive::Sink;
 pub(crate) use send::{Cargo, Load};
-use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
+use slipring_fabric::{Capabilities, Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
@@ -139,7 +139,7 @@ impl RdmaLane {
     pub(crate) fn new(
         channel: Channel,
         (seat, need): (Seat, Need),
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
         prepared: Prepared,
         proofs: [[u8; 16]; 2],
     ) -> Result<Self> {
@@ -150,15 +150,11 @@ impl RdmaLane {
         let mut credits = Credits::new();
         rail.promise(Credits::LEAST as usize)?;
         let queue = rail
-            .domain
-            .provider_mut()
-            .add(prepared)
+            .add_lane(prepared, channel)
             .inspect_err(|_| rail.release(Credits::LEAST as usize))?;
-        rail.domain.adopt(queue, depths);
-        rail.lanes.insert(queue, channel);
         for (buffer, token) in receives.iter().zip(0..) {
             let local = rail.name(buffer, 0, PACKET_BYTES).0;
-            rail.domain
+            rail.domain()
                 .post_receive(queue, local, token)
                 .inspect_err(|_| rail.close(queue, Credits::LEAST as usize, Ending::default()))?;
         }
@@ -244,9 +240,8 @@ impl RdmaLane {
     }
 
     /// Whether all data that it has taken lies in the peer's memory, where it no longer needs this process.
-    pub(crate) fn has_delivered(&self, rail: &Rail) -> bool {
-        let completed =
-            self.retired >= self.data_flights && rail.domain.capabilities().acknowledged;
+    pub(crate) fn has_delivered(&self, adapter: &Capabilities) -> bool {
+        let completed = self.retired >= self.data_flights && adapter.acknowledged;
         completed && self.announced.is_empty()
     }
 
@@ -272,10 +267,10 @@ impl RdmaLane {
         self.flights.len() < SEND_DEPTH - PACKET_SLOTS
     }
 
-    fn post(&mut self, rail: &mut Rail) -> Result<()> {
+    fn post(&mut self, rail: &mut Rail<'_>) -> Result<()> {
         let Some(last) = self.unposted.last_mut() else { return Ok(()) };
         last.signaled = true;
-        let posted = rail.domain.post(self.queue, &self.unposted)?;
+        let posted = rail.domain().post(self.queue, &self.unposted)?;
         self.unposted.drain(..posted);
         Ok(())
     }
@@ -333,13 +328,13 @@ impl RdmaLane {
     }
 
     /// Ends the queue pair, and only then frees its memory.
-    pub(crate) fn close(self, rail: &mut Rail, throttle: &mut Throttle, ending: Ending) {
+    pub(crate) fn close(self, rail: &mut Rail<'_>, throttle: &mut Throttle, ending: Ending) {
         rail.close(self.queue, self.credits.backing() as usize, ending);
         self.flights.iter().for_each(|flight| flight.end(throttle));
     }
 
     /// How many receives the peer should have credits for.
-    fn credit_target(&self, rail: &Rail) -> u32 {
+    fn credit_target(&self, rail: &Rail<'_>) -> u32 {
         if rail.has_shared_receives() && self.own_ring.is_none() {
             Credits::LEAST
         } else {

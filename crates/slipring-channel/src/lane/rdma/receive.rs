@@ -70,10 +70,16 @@ impl Sink<'_> {
 
 impl RdmaLane {
     /// Copies the packet in our own receive `token` to `packet`, and posts that receive again.
-    pub(crate) fn collect(&mut self, token: u64, packet: &mut [u8], rail: &mut Rail) -> Result<()> {
+    pub(crate) fn collect(
+        &mut self,
+        token: u64,
+        packet: &mut [u8],
+        rail: &mut Rail<'_>,
+    ) -> Result<()> {
         let Some(buffer) = self.receives.get(token as usize) else { return Ok(()) };
         buffer.view(0, packet.len()).copy_to(packet);
-        Ok(rail.domain.post_receive(self.queue, rail.name(buffer, 0, PACKET_BYTES).0, token)?)
+        let local = rail.name(buffer, 0, PACKET_BYTES).0;
+        Ok(rail.domain().post_receive(self.queue, local, token)?)
     }
 
     /// Acts on a packet. Returns its acknowledgements, and its count of our stripes if it has one.
@@ -81,7 +87,7 @@ impl RdmaLane {
         &mut self,
         packet: &[u8],
         mut sink: Sink<'_>,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
     ) -> Result<(Acks, Option<u64>)> {
         if let Some(token) = self.expected_proof {
             let first = packet::open(packet).and_then(|(_, mut items)| Item::next(&mut items));
@@ -153,7 +159,7 @@ impl RdmaLane {
         Ok((header.acks, taken))
     }
 
-    fn lend_ring(&mut self, rail: &mut Rail) -> Result<()> {
+    fn lend_ring(&mut self, rail: &mut Rail<'_>) -> Result<()> {
         if self.own_ring.is_some() || self.notes.iter().any(|note| matches!(note, Item::Ring(..))) {
             return Err(Error::Protocol("it asked for a second ring"));
         }
@@ -175,7 +181,7 @@ impl RdmaLane {
         part: Part,
         from: Remote,
         sink: &mut Sink<'_>,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
     ) -> Result<()> {
         if self.fetches.len() == MAX_ANNOUNCED {
             return Err(Error::Protocol("it announced too much at once"));
@@ -190,8 +196,8 @@ impl RdmaLane {
         Ok(())
     }
 
-    pub(super) fn start_reads(&mut self, rail: &mut Rail, throttle: &mut Throttle) {
-        let longest = FRAGMENT_BYTES.min(rail.domain.capabilities().max_message_bytes);
+    pub(super) fn start_reads(&mut self, rail: &mut Rail<'_>, throttle: &mut Throttle) {
+        let longest = FRAGMENT_BYTES.min(rail.capabilities().max_message_bytes);
         while self.has_bulk_slot()
             && let Some(index) = self.fetches.iter().position(|fetch| fetch.started < fetch.len)
         {

@@ -46,7 +46,7 @@ impl RdmaLane {
     pub(crate) fn transmit(
         &mut self,
         mut load: Load<'_>,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) -> Result<()> {
         if self.withheld_proof.is_some() {
@@ -99,7 +99,7 @@ impl RdmaLane {
     }
 
     /// Registered memory of `len` bytes, or else the reserve, which may be shorter.
-    pub(super) fn buffer(&self, rail: &mut Rail, len: usize) -> Option<Block> {
+    pub(super) fn buffer(&self, rail: &mut Rail<'_>, len: usize) -> Option<Block> {
         let reserve = || self.reserve.is_unique().then(|| self.reserve.clone());
         if len <= PACKET_BYTES {
             reserve().or_else(|| rail.spare(len))
@@ -123,7 +123,7 @@ impl RdmaLane {
         &mut self,
         packet: &mut Packet,
         outbox: &mut Outbox,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
         while packet.room() >= ITEM_BYTES
@@ -144,7 +144,7 @@ impl RdmaLane {
         &mut self,
         packet: &mut Packet,
         hand: &mut Hand,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
         while packet.room() >= 2 * ITEM_BYTES
@@ -170,11 +170,11 @@ impl RdmaLane {
         &mut self,
         packet: &mut Packet,
         (piece, ordinal): (&Piece<'_>, Option<u64>),
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) -> Option<usize> {
         let Piece { block, offset, mut part, mut whole } = *piece;
-        let (exposed, caps) = (rail.expose(block), rail.domain.capabilities());
+        let (exposed, caps) = (rail.expose(block), rail.capabilities());
         let (longest, readable) = (FRAGMENT_BYTES.min(caps.max_message_bytes), caps.remote_reads);
         if !readable && part.len > longest {
             (part.len, whole) = (longest, false);

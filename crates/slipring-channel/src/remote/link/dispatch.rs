@@ -150,7 +150,7 @@ impl Borrower {
             self.lanes[index]
                 .line
                 .place()
-                .is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics)
+                .is_some_and(|(rail, _)| hub.rails.capabilities(rail).atomics)
         };
         piece.action.is_transfer()
             || piece.action.is_atomic() && self.grants[&piece.grant].atomics && has_atomics()

@@ -92,7 +92,7 @@ fn access(rights: Rights) -> Access {
 /// An adapter's atomics are not atomic against another's, and a peer cannot be kept to one.
 fn has_atomics(line: &Line, hub: &Hub) -> bool {
     hub.ports.share_a_device()
-        && line.place().is_some_and(|(rail, _)| hub.rails[rail].domain.capabilities().atomics)
+        && line.place().is_some_and(|(rail, _)| hub.rails.capabilities(rail).atomics)
 }
 
 impl Lent {
@@ -101,7 +101,7 @@ impl Lent {
         for (rail, region) in &self.keys.registrations {
             // A rail that is gone has taken its registrations with it.
             if let Some(Err(error)) =
-                hub.rails.get_mut(*rail).map(|rail| rail.domain.deregister(region))
+                hub.rails.get(*rail).map(|mut rail| rail.domain().deregister(region))
             {
                 tracing::error!(%error, "cannot take a grant back from the adapter; leaking its memory");
                 std::mem::forget(self.memory.clone());
@@ -115,8 +115,8 @@ impl Lent {
         let (id, queue) = line.place().ok_or(Failure::Flushed)?;
         let atomics = has_atomics(line, hub);
         let (rail, (store, offset), len) =
-            (&mut hub.rails[id], self.memory.place(), self.memory.len());
-        let (mut access, caps) = (access(self.grant.rights()), rail.domain.capabilities());
+            (&mut hub.rails.rail(id), self.memory.place(), self.memory.len());
+        let (mut access, caps) = (access(self.grant.rights()), rail.capabilities());
         if !atomics {
             access.remove(Access::REMOTE_ATOMIC);
         }
@@ -130,7 +130,7 @@ impl Lent {
             && !store.is_on_device()
             && known.is_none();
         if by_window && let Ok(range) = rail.name_in_store(store, offset, len) {
-            match rail.domain.bind(queue, range, access, self.grant.id) {
+            match rail.domain().bind(queue, range, access, self.grant.id) {
                 result @ (Ok(_) | Err(Error::Full | Error::Broken(_))) => {
                     return result.map(Key::Binding);
                 }
@@ -142,7 +142,7 @@ impl Lent {
         let remote = if let Some((_, region)) = known {
             region.remote()
         } else {
-            let region = rail.domain.register(store.memory.slice(offset, len), access)?;
+            let region = rail.register(store.memory.slice(offset, len), access)?;
             self.keys.registrations.push_mut((id, region)).1.remote()
         };
         self.tell_key(line, remote, desk, hub);
@@ -203,7 +203,9 @@ impl Owner {
         {
             let lent = self.lent.get_mut(&id).filter(|lent| lent.keys.lanes[index] == Key::Wanted);
             let done = match (window, lent) {
-                (Some(key), _) => hub.rails[rail].domain.unbind(queue, key, id).map(|()| true),
+                (Some(key), _) => {
+                    hub.rails.rail(rail).domain().unbind(queue, key, id).map(|()| true)
+                }
                 (None, None) => Ok(false),
                 (None, Some(lent)) => match lent.make_key(&gate.line, desk, hub) {
                     Err(error @ (Error::Full | Error::Broken(_))) => Err(error),

@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use slipring_fabric::{Op, QueueId, Remote, Work};
+use slipring_fabric::{Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::desk::{Desk, Note};
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
-use crate::lane::{Making, ONE_SIDED_DEPTHS, Rail, RailId, Seat, TOO_SLOW};
+use crate::lane::{Making, ONE_SIDED_DEPTHS, RailId, Seat, TOO_SLOW};
 use crate::memory::Block;
 use crate::protocol::Site;
 use crate::remote::wire::{LaneId, Message, WITNESS_BYTES};
@@ -52,7 +52,7 @@ pub(super) struct Line {
     offered: bool,
     /// What a witness READs at the owner, and where that lies or lands at this end.
     witness: Option<Remote>,
-    scratch: Option<Block>,
+    scratch: Option<(Block, Local)>,
     /// Another thread has a job for it, perhaps of an older generation. It never has two.
     job_out: bool,
     /// Reviews since its work last made progress.
@@ -122,10 +122,11 @@ impl Line {
         }
         if matches!(self.stage, Stage::AwaitingRail)
             && !self.job_out
-            && let Some(seat) =
-                hub.seat(desk.channel, self.site.ok_or("the channel has no such path")?)
+            && let Some(seat) = hub
+                .seat(desk.channel, self.site.ok_or("the channel has no such path")?)
+                .map_err(|error| error.to_string())?
         {
-            let (maker, answering) = (hub.rails[seat.rail].maker.clone(), self.offer.clone());
+            let (maker, answering) = (hub.rails.rail(seat.rail).maker(), self.offer.clone());
             let making = Making::Prepare {
                 maker,
                 depths: ONE_SIDED_DEPTHS,
@@ -157,19 +158,21 @@ impl Line {
         let (Stage::Away(seat), true) = (&self.stage, id == self.id) else { return Ok(false) };
         let (seat, prepared) = (seat.clone(), result.map_err(|error| error.to_string())?);
         if prepared.is_connected() {
-            let added = hub.rails[seat.rail].add_one_sided(*prepared, desk.channel);
+            let added = hub.rails.rail(seat.rail).add_one_sided(*prepared, desk.channel);
             let queue = added.map_err(|error| error.to_string())?;
             (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(seat, queue), None, 0);
             return Ok(true);
         }
-        let rail = &mut hub.rails[seat.rail];
-        let scratch = self.scratch.insert(rail.scratch().map_err(|error| error.to_string())?);
+        let rail = &mut hub.rails.rail(seat.rail);
+        let scratch = rail.scratch().map_err(|error| error.to_string())?;
         // The peer reads these, and the block has held other things.
         scratch.write(0, &[0; WITNESS_BYTES]);
+        let (local, remote) = rail.name(&scratch, 0, WITNESS_BYTES);
+        self.scratch = Some((scratch, local));
         match self.offer.take() {
             Some(theirs) => {
-                let readable = rail.domain.capabilities().remote_reads;
-                let witness = readable.then(|| rail.name(scratch, 0, WITNESS_BYTES).1);
+                let readable = rail.capabilities().remote_reads;
+                let witness = readable.then_some(remote);
                 desk.push(Note::text(Message::Answer(id, witness), prepared.offer()));
                 self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
             }
@@ -209,9 +212,9 @@ impl Line {
 
     /// A READ that completes only when the WRITEs before it are in the owner's memory. It fetches real bytes,
     /// since an adapter can answer an empty one without going to memory.
-    pub(super) fn witness(&self, rail: &Rail) -> Work {
+    pub(super) fn witness(&self) -> Work {
         match self.witness.zip(self.scratch.as_ref()) {
-            Some((at, scratch)) => Work::new(Op::Read(at), rail.name(scratch, 0, WITNESS_BYTES).0),
+            Some((at, (_, scratch))) => Work::new(Op::Read(at), *scratch),
             None => Work::new(Op::Read(Remote::default()), None),
         }
     }
@@ -230,7 +233,9 @@ impl Line {
 
     /// Destroys the queue pair. Nothing can then pass through it, in either direction.
     pub(super) fn close(&mut self, hub: &mut Hub) {
-        self.place().into_iter().for_each(|(rail, queue)| hub.rails[rail].close_one_sided(queue));
+        self.place()
+            .into_iter()
+            .for_each(|(rail, queue)| hub.rails.rail(rail).close_one_sided(queue));
         (self.stage, self.deadline, self.offer, self.scratch) = (Stage::Idle, None, None, None);
     }
 }

@@ -8,10 +8,11 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slipring_fabric::{Error, Result};
-use slipring_soft::shm::Socket;
 
 use crate::View;
+use crate::connection::Connection;
 use crate::hub::Hub;
+use crate::lane::FileKind;
 use crate::memory::Charge;
 use crate::remote::Shared;
 use crate::remote::memory::{Mirror, Mirrored};
@@ -43,7 +44,7 @@ impl Permit {
         if held >= MAX_MIRRORS || count >= MAX_PROCESS_MIRRORS {
             Err(Error::Unavailable("too many parts of grants are mapped already".into()))
         } else if permit.charge.is_none()
-            || hub.budget.map(total).is_none()
+            || total > hub.budget.limit() / 2
             || hub.budget.is_nearly_spent()
         {
             Err(Error::Unavailable("memory_budget has no room to map more of a grant".into()))
@@ -104,20 +105,20 @@ impl Exports {
     /// Makes the next mirror that is wanted, and passes its file. Returns what the peer must be told.
     pub(super) fn pass_next(
         &mut self,
-        socket: Option<&mut Socket>,
+        companion: &Connection,
         hub: &Hub,
     ) -> Result<Option<Message>> {
         while self.unanswered.is_none()
             && let Some(place) = self.turns.pop_front()
         {
-            let (Some(block), Some(socket)) = (self.wanted.remove(&place), &socket) else {
+            let Some(block) = self.wanted.remove(&place).filter(|_| companion.has_shm()) else {
                 continue;
             };
             let (len, serial) = (block.len(), self.serial + 1);
             let permit = Permit::new(len, self.made.len(), hub)?;
             let (mirror, file) = Mirror::create(len, serial)?;
             let Some(mirrored) = block.mirror_in(mirror) else { continue };
-            socket.pass_file(file.as_fd())?;
+            hub.doorbells.pass_file(companion.principal(), FileKind::RemoteMemory, file.as_fd())?;
             self.made.insert(place, (mirrored, permit));
             (self.serial, self.unanswered) = (serial, Some(place));
             return Ok(Some(Message::Map(Part { id: place.0, offset: place.1, len, serial })));
@@ -151,9 +152,8 @@ pub(super) struct Imports {
 
 impl Imports {
     /// Maps the file that the peer has just passed.
-    pub(super) fn map(&mut self, part: Part, socket: Option<&mut Socket>, hub: &Hub) -> Result<()> {
-        let missing = || Error::Unavailable("there is no socket to pass shared memory on".into());
-        let file = socket.ok_or_else(missing)?.take_file()?;
+    pub(super) fn map(&mut self, part: Part, companion: &Connection, hub: &mut Hub) -> Result<()> {
+        let file = hub.doorbells.take_file(companion.principal(), FileKind::RemoteMemory)?;
         let permit = Permit::new(part.len, self.mapped.len(), hub)?;
         let mirror = Mirror::attach(file, part.len, part.serial)?;
         if mirror.view().is_some() {

@@ -122,18 +122,17 @@ impl Link {
         }
     }
 
-    fn pass_mirror(&mut self, companion: &mut Connection, hub: &Hub) {
-        match self.desk.exports.pass_next(companion.shm_socket(), hub) {
+    fn pass_mirror(&mut self, companion: &Connection, hub: &Hub) {
+        match self.desk.exports.pass_next(companion, hub) {
             Ok(None) => {}
             Ok(Some(message)) => self.desk.say(message),
             Err(error) => self.desk.explain(&error.to_string()),
         }
     }
 
-    fn handle_map(&mut self, part: Part, companion: &mut Connection, hub: &mut Hub) {
-        let result = self.desk.imports.map(part, companion.shm_socket(), hub);
-        // Taking the file has emptied the doorbell.
-        companion.heat(hub);
+    fn handle_map(&mut self, part: Part, companion: &Connection, hub: &mut Hub) {
+        let result = self.desk.imports.map(part, companion, hub);
+
         if let Err(error) = &result {
             self.desk.explain(&error.to_string());
         }

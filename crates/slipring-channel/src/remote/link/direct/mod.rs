@@ -86,10 +86,9 @@ impl Lane {
     /// Launches a READ behind all its flights, unless it is full. A completion then calls for another try.
     fn launch_witness(&mut self, hub: &Hub) {
         let Some((rail, _)) = self.line.place() else { return };
-        let rail = &hub.rails[rail];
-        let slots = 1 + usize::from(rail.domain.capabilities().reads_end_early);
+        let slots = 1 + usize::from(hub.rails.capabilities(rail).reads_end_early);
         if self.slots + slots <= ONE_SIDED_DEPTHS.send {
-            self.unposted.push(Work { token: self.launched(), ..self.line.witness(rail) });
+            self.unposted.push(Work { token: self.launched(), ..self.line.witness() });
             self.flights.push_back(Flight { pieces: 0, copy: None, slots, stamp: None });
             (self.slots, self.signaled) = (self.slots + slots, false);
             self.witnessed_flights = self.launched();
@@ -134,11 +133,12 @@ impl Lane {
             if last.op.fetches() || !std::mem::take(&mut self.witnessed) {
                 last.signaled = true;
             } else {
-                let witness = self.line.witness(&hub.rails[rail]).signaled(last.token);
+                let witness = self.line.witness().signaled(last.token);
                 self.unposted.push(witness);
             }
         }
-        let domain = &mut hub.rails[rail].domain;
+        let mut rail = hub.rails.rail(rail);
+        let domain = rail.domain();
         let before = domain.counters().requests;
         let posted = domain.post(queue, &self.unposted)?;
         desk.stats.work_requests += domain.counters().requests - before;
@@ -197,7 +197,7 @@ impl Borrower {
         else {
             return false;
         };
-        let caps = hub.rails[rail].domain.capabilities();
+        let caps = hub.rails.capabilities(rail);
         let longest = PIECE_BYTES.min(caps.max_message_bytes);
         let merge_bytes = if self.posting.merging { longest } else { 0 };
         let (mut batch, mut dearest) = (std::mem::take(&mut self.batch), 1);
@@ -221,7 +221,13 @@ impl Borrower {
         let (mut moved, now) = (false, if desk.striped { hub.host.now() } else { hub.now });
         for (run, pieces) in batch.runs() {
             if self.lanes[index].line.place().is_some()
-                && self.launch((index, now), (run, key), pieces.clone(), desk, &mut hub.rails[rail])
+                && self.launch(
+                    (index, now),
+                    (run, key),
+                    pieces.clone(),
+                    desk,
+                    &mut hub.rails.rail(rail),
+                )
             {
                 moved = true;
                 if !self.posting.chaining {
@@ -245,7 +251,7 @@ impl Borrower {
         (run, key): (Run, Remote),
         pieces: impl Iterator<Item = Piece> + Clone,
         desk: &mut Desk,
-        rail: &mut Rail,
+        rail: &mut Rail<'_>,
     ) -> bool {
         let Run { whole: Piece { action, remote, len, .. }, .. } = run;
         let (local, copy) = if let Some(local) = self.in_place(&run, desk, rail) {
@@ -280,7 +286,7 @@ impl Borrower {
             Action::CompareSwap(expect, swap) => Op::CompareSwap { at, expect, swap },
             Action::Read | Action::Notify(_) => Op::Read(at),
         };
-        let caps = rail.domain.capabilities();
+        let caps = rail.capabilities();
         let (slots, witnessed) = (slots_for(action, caps, desk), needs_witness(caps, desk));
         let lane = &mut self.lanes[index];
         lane.unposted.push(Work { token: lane.launched(), ..Work::new(op, local) });
@@ -303,14 +309,14 @@ impl Borrower {
     }
 
     /// Names a run's bytes where they lie, if they are worth registering and can be.
-    fn in_place(&self, run: &Run, desk: &mut Desk, rail: &mut Rail) -> Option<Local> {
+    fn in_place(&self, run: &Run, desk: &mut Desk, rail: &mut Rail<'_>) -> Option<Local> {
         let store = self.jobs[run.whole.ticket].local.as_ref()?.place().0;
         let worth_it = store.is_pool()
             || store.is_on_device()
             || store.memory.len() >= self.posting.register_bytes;
         // There a READ would give the peer a key that writes the whole store.
         let exposes =
-            run.whole.action == Action::Read && rail.domain.capabilities().read_needs_remote_write;
+            run.whole.action == Action::Read && rail.capabilities().read_needs_remote_write;
         let named = (run.contiguous && worth_it && !exposes)
             .then(|| rail.name_in_store(store, run.whole.local, run.whole.len))?;
         named.inspect_err(|reason| desk.explain(reason)).ok()

@@ -1,0 +1,302 @@
+//! The Unix sockets beside shared memory. They wake a sleeping peer, carry the files of its rings and show its death.
+//!
+//! Each handshake leaves one. A client that already has one to the same context of the same peer moves the new channel
+//! there, and the server then closes the other. So a channel needs no descriptor but its TCP socket.
+//!
+//! Nothing depends on them alone. Without one, a channel wakes its peer over TCP and keeps the rings that it has.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use slipring_fabric::{Error, Result};
+use slipring_soft::shm::Socket;
+use slotmap::{SecondaryMap, SlotMap};
+
+use crate::Channel;
+use crate::control::Warnings;
+
+/// The kinds of packet. From the third on they carry a file, of each [`FileKind`] in turn.
+const WAKE: u8 = 0;
+const JOIN: u8 = 1;
+const FIRST_FILE: u8 = 2;
+/// A kind, and the tag of a channel.
+const PACKET_BYTES: usize = 9;
+
+/// Files kept of each kind for a channel. More are closed, so a peer cannot use up our descriptors.
+const MAX_FILES: usize = 2;
+/// Packets read in one go. The rest keep the socket readable.
+const MAX_PACKETS: usize = 64;
+/// More than a socket's buffer holds.
+const ALL_PACKETS: usize = 4096;
+/// While descriptors are short, a context keeps this many doorbells.
+const LEAST_DOORBELLS: usize = 2;
+
+slotmap::new_key_type! {
+    pub(crate) struct DoorbellId;
+}
+
+/// What a file is for. Those of one kind are taken in the order in which they were passed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FileKind {
+    Ring,
+    CompanionRing,
+    RemoteMemory,
+}
+
+#[derive(Debug)]
+struct Doorbell {
+    socket: Socket,
+    pairing: u128,
+    /// At a client, the server's context, if further channels to that may use it.
+    shared_with: Option<u64>,
+    users: BTreeSet<Channel>,
+}
+
+#[derive(Debug)]
+struct User {
+    pairing: u128,
+    /// Names the channel at both ends.
+    tag: [u8; 8],
+    /// It sends on the last. A client that has moved also keeps its first, until the server has closed that.
+    doorbells: Vec<DoorbellId>,
+    files: [VecDeque<OwnedFd>; 3],
+}
+
+/// A context's doorbells. A companion uses its principal's.
+#[derive(Debug)]
+pub(crate) struct Doorbells {
+    epoll: Arc<OwnedFd>,
+    /// What the epoll set says for each.
+    event: fn(DoorbellId) -> EventData,
+    doorbells: SlotMap<DoorbellId, Doorbell>,
+    by_pairing: BTreeMap<u128, BTreeSet<DoorbellId>>,
+    users: SecondaryMap<Channel, User>,
+    by_tag: BTreeMap<(u128, [u8; 8]), Channel>,
+    /// Channels that have been woken, or have lost their doorbell.
+    rung: VecDeque<Channel>,
+}
+
+impl Doorbells {
+    pub(crate) fn new(epoll: Arc<OwnedFd>, event: fn(DoorbellId) -> EventData) -> Self {
+        let (doorbells, by_pairing, users, by_tag, rung) = Default::default();
+        Self { epoll, event, doorbells, by_pairing, users, by_tag, rung }
+    }
+
+    /// Gives a new channel the socket from its handshake.
+    pub(crate) fn add(
+        &mut self,
+        channel: Channel,
+        (pairing, tag): (u128, [u8; 8]),
+        socket: Socket,
+    ) -> Result<()> {
+        if descriptors_are_short(socket.as_fd()) {
+            // One for this one, and one for the channel's TCP socket.
+            self.give_one_up();
+            self.give_one_up();
+        }
+        let id = self.doorbells.insert(Doorbell {
+            socket,
+            pairing,
+            shared_with: None,
+            users: BTreeSet::new(),
+        });
+        self.by_pairing.entry(pairing).or_default().insert(id);
+        self.users.insert(
+            channel,
+            User { pairing, tag, doorbells: Vec::new(), files: Default::default() },
+        );
+        self.by_tag.insert((pairing, tag), channel);
+        self.attach(channel, id);
+        epoll::add(&self.epoll, &self.doorbells[id].socket, (self.event)(id), EventFlags::IN)
+            .map_err(|e| Error::os("watch a socket", e))
+    }
+
+    /// Closes the one that serves the fewest channels, so that connections can have its descriptor.
+    fn give_one_up(&mut self) {
+        static WARNINGS: Warnings = Warnings::new();
+        let least_used = self.doorbells.iter().min_by_key(|(_, doorbell)| doorbell.users.len());
+        if let Some((id, _)) = least_used.filter(|_| self.doorbells.len() > LEAST_DOORBELLS) {
+            self.close(id);
+            if let Some(suppressed) = WARNINGS.admit() {
+                tracing::warn!(
+                    suppressed,
+                    "descriptors are short, so some shared memory is slower; raise `ulimit -n`"
+                );
+            }
+        }
+    }
+
+    /// Moves a client's channel to a doorbell that it has at the server's `context`, or else offers its own to later ones.
+    pub(crate) fn share(&mut self, channel: Channel, context: u64) {
+        let Some(user) = self.users.get(channel) else { return };
+        let (own, join) = (user.doorbells.first().copied(), packet(JOIN, user.tag));
+        let mut others = self.by_pairing.get(&user.pairing).into_iter().flatten().copied();
+        let joined = others.find(|&id| {
+            let doorbell = &self.doorbells[id];
+            doorbell.shared_with == Some(context) && doorbell.socket.send(&join, None).is_ok()
+        });
+        match (joined, own) {
+            (Some(id), _) => self.attach(channel, id),
+            (None, Some(own)) => self.doorbells[own].shared_with = Some(context),
+            (None, None) => {}
+        }
+    }
+
+    fn attach(&mut self, channel: Channel, id: DoorbellId) {
+        self.doorbells[id].users.insert(channel);
+        self.users[channel].doorbells.push(id);
+    }
+
+    /// Takes a channel off its doorbells, and closes those that no other uses.
+    fn detach(&mut self, channel: Channel) {
+        for id in std::mem::take(&mut self.users[channel].doorbells) {
+            self.doorbells[id].users.remove(&channel);
+            if self.doorbells[id].users.is_empty() {
+                self.close(id);
+            }
+        }
+    }
+
+    fn close(&mut self, id: DoorbellId) {
+        let Some(Doorbell { socket, pairing, users, .. }) = self.doorbells.remove(id) else {
+            return;
+        };
+        let _ = epoll::delete(&self.epoll, &socket);
+        let of_peer = self.by_pairing.entry(pairing).or_default();
+        of_peer.remove(&id);
+        if of_peer.is_empty() {
+            self.by_pairing.remove(&pairing);
+        }
+        for channel in users {
+            self.users[channel].doorbells.retain(|&other| other != id);
+            self.rung.push_back(channel);
+        }
+    }
+
+    /// Forgets a channel that has ended.
+    pub(crate) fn remove(&mut self, channel: Channel) {
+        if let Some(user) = self.users.get(channel) {
+            self.by_tag.remove(&(user.pairing, user.tag));
+            self.detach(channel);
+            self.users.remove(channel);
+        }
+    }
+
+    pub(crate) fn has_one_for(&self, channel: Channel) -> bool {
+        self.users.get(channel).is_some_and(|user| !user.doorbells.is_empty())
+    }
+
+    fn send(&self, channel: Channel, kind: u8, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        let user = self.users.get(channel).ok_or(Errno::NOTCONN)?;
+        let id = *user.doorbells.last().ok_or(Errno::NOTCONN)?;
+        self.doorbells[id].socket.send(&packet(kind, user.tag), file)
+    }
+
+    /// Wakes a channel's peer. Returns whether it could.
+    pub(crate) fn ring(&self, channel: Channel) -> bool {
+        self.send(channel, WAKE, None).is_ok()
+    }
+
+    pub(crate) fn pass_file(
+        &self,
+        channel: Channel,
+        kind: FileKind,
+        file: BorrowedFd<'_>,
+    ) -> Result<()> {
+        self.send(channel, FIRST_FILE + kind as u8, Some(file))
+            .map_err(|e| Error::os("pass shared memory to the peer", e))
+    }
+
+    /// The next file of a kind, which the peer must already have passed.
+    pub(crate) fn take_file(&mut self, channel: Channel, kind: FileKind) -> Result<OwnedFd> {
+        let missing = || {
+            Error::Unavailable(
+                "the peer's shared memory did not arrive; check the limit on open files".into(),
+            )
+        };
+        let user = self.users.get(channel).ok_or_else(missing)?;
+        // A client may have moved the channel to any of its doorbells.
+        let of_peer = self.by_pairing.get(&user.pairing).into_iter().flatten();
+        for id in Vec::from_iter(user.doorbells.iter().chain(of_peer).copied()) {
+            for _ in 0..ALL_PACKETS {
+                if !self.users[channel].files[kind as usize].is_empty() || !self.read_packet(id) {
+                    break;
+                }
+            }
+        }
+        self.users[channel].files[kind as usize].pop_front().ok_or_else(missing)
+    }
+
+    /// Reads a doorbell that is readable.
+    pub(crate) fn read(&mut self, id: DoorbellId) {
+        for _ in 0..MAX_PACKETS {
+            if !self.read_packet(id) {
+                break;
+            }
+        }
+    }
+
+    /// Returns whether there was one.
+    fn read_packet(&mut self, id: DoorbellId) -> bool {
+        let (Some(doorbell), mut bytes) = (self.doorbells.get(id), [0; PACKET_BYTES]) else {
+            return false;
+        };
+        let file = match doorbell.socket.receive(&mut bytes) {
+            Ok(file) => file,
+            Err(Errno::AGAIN | Errno::INTR) => return false,
+            Err(_) => {
+                self.close(id);
+                return false;
+            }
+        };
+        let [kind, tag @ ..] = bytes;
+        // Its channel may have ended.
+        let Some(&channel) = self.by_tag.get(&(doorbell.pairing, tag)) else { return true };
+        match kind {
+            WAKE => self.rung.push_back(channel),
+            JOIN if doorbell.users.contains(&channel) => {}
+            JOIN => {
+                self.detach(channel);
+                self.attach(channel, id);
+                // The peer may have rung on the one that has just been closed.
+                self.rung.push_back(channel);
+            }
+            _ => {
+                let kept = self.users[channel].files.get_mut(usize::from(kind - FIRST_FILE));
+                if let Some(kept) = kept.filter(|kept| kept.len() < MAX_FILES) {
+                    kept.extend(file);
+                }
+            }
+        }
+        true
+    }
+
+    /// Counts a channel as woken, as its peer has done over TCP.
+    pub(crate) fn note_rung(&mut self, channel: Channel) {
+        self.rung.push_back(channel);
+    }
+
+    #[inline]
+    pub(crate) fn have_rung(&self) -> bool {
+        !self.rung.is_empty()
+    }
+
+    pub(crate) fn next_rung(&mut self) -> Option<Channel> {
+        self.rung.pop_front()
+    }
+}
+
+fn packet(kind: u8, tag: [u8; 8]) -> [u8; PACKET_BYTES] {
+    let mut bytes = [kind; PACKET_BYTES];
+    bytes[1..].copy_from_slice(&tag);
+    bytes
+}
+
+/// Whether the process has used three quarters of its descriptors. A `new` one has the lowest number that was free.
+fn descriptors_are_short(new: BorrowedFd<'_>) -> bool {
+    getrlimit(Resource::Nofile).current.is_some_and(|limit| new.as_raw_fd() as u64 >= limit / 4 * 3)
+}
