@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{ALL, AnyStream, Net, OURS, Peer, SHM, TCP, bytes, hear, runtime};
+use crate::harness::{ALL, AnyStream, Net, OURS, Peer, SHM, TCP, bytes, hear, one_thread, runtime};
 use crate::proxy::Proxy;
 
 suite! {
@@ -21,6 +21,7 @@ suite! {
         both_ends_write_before_either_reads on ALL,
         unread_stream_takes_as_much_as_tcp on OURS,
         waker_may_drop_the_listener_that_it_waits_on on [SHM],
+policy_may_use_a_stream_as_it_is_dropped on [SHM],
     ],
     roles: [write_and_leave, read_when_told, write_then_read],
 }
@@ -39,8 +40,7 @@ fn block() {
 /// Connects, writes so many bytes, and leaves in the given way.
 fn write_and_leave(net: Net, arguments: &[String]) {
     let [address, len, way] = arguments else { panic!() };
-    let one_thread = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let runtime = if way == "block" { one_thread } else { runtime() };
+    let runtime = if way == "block" { one_thread() } else { runtime() };
     let kept = runtime.block_on(async {
         let mut stream = net.connect(address).await.unwrap();
         if way.starts_with("when told") {
@@ -95,7 +95,7 @@ async fn bytes_outlive_their_writer_and_wait_for_a_reader_that_starts_later(net:
 /// Listens, and blocks its only thread until told, before or after it accepts. Then it checks so many bytes.
 fn read_when_told(net: Net, arguments: &[String]) {
     let [len, when] = arguments else { panic!() };
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    one_thread().block_on(async {
         let listener = net.bind().await;
         println!("{}", listener.address());
         if when == "before accepting" {
@@ -215,7 +215,7 @@ async fn waker_may_drop_the_listener_that_it_waits_on(net: Net) {
     }
 
     let scenario = move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = one_thread();
         let listener = runtime.block_on(net.builder().bind("127.0.0.1:0")).unwrap();
         let task =
             Arc::new(Task(Mutex::new(Box::pin(async move { drop(listener.accept().await) }))));
@@ -228,4 +228,37 @@ async fn waker_may_drop_the_listener_that_it_waits_on(net: Net) {
         assert_eq!(alive.strong_count(), 0);
     };
     tokio::task::spawn_blocking(scenario).await.unwrap();
+}
+
+/// A policy is dropped when its connection ends, which the library finds out under a lock.
+async fn policy_may_use_a_stream_as_it_is_dropped(net: Net) {
+    use std::sync::{Arc, Mutex};
+
+    use slipring::Stream;
+    use slipring::policy::{Batch, Policy, Verdict};
+
+    struct Reporter(Arc<Mutex<Option<Stream>>>);
+    impl Policy for Reporter {
+        fn admit(&mut self, _: Batch) -> Verdict {
+            Verdict::Allow
+        }
+    }
+    impl Drop for Reporter {
+        fn drop(&mut self) {
+            let stream = self.0.lock().unwrap().take();
+            assert!(stream.is_none_or(|stream| stream.reason().is_empty()));
+        }
+    }
+
+    let scenario = async move {
+        let (listener, other) = (net.bind().await, Arc::<Mutex<Option<Stream>>>::default());
+        let shared = other.clone();
+        let builder = net.builder().policy(move |_| Reporter(shared.clone()));
+        let second = builder.connect(listener.address()).await.unwrap();
+        *other.lock().unwrap() = Some(second);
+        drop(builder.connect(listener.address()).await.unwrap());
+        assert!(read_all(&mut listener.accept().await).await.is_empty());
+    };
+    // On one thread, both streams have the same lock.
+    tokio::task::spawn_blocking(move || one_thread().block_on(scenario)).await.unwrap();
 }

@@ -165,6 +165,11 @@ pub(crate) fn runtime() -> Runtime {
     runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
 }
 
+/// A runtime with no thread of its own, and so with one context.
+pub(crate) fn one_thread() -> Runtime {
+    runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
 /// In a role, waits for the test's next [`Peer::tell`].
 pub(crate) async fn hear() -> String {
     let read = || std::io::stdin().lines().next().expect("the test has gone").unwrap();

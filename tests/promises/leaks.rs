@@ -8,7 +8,7 @@ use slipring_fabric::{Op, Remote};
 use slipring_tests::mock::{Mock, header, words};
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Net, OURS, Peer, TCP, VERBS};
+use crate::harness::{Net, OURS, Peer, TCP, VERBS, one_thread};
 use crate::proxy::Proxy;
 
 suite! {
@@ -29,7 +29,7 @@ fn shows_secret(bytes: &[u8]) -> bool {
 
 /// On one context, tells the first address secrets, and then gives the second as little as it can in each way.
 fn talk_to_two_peers(net: Net, arguments: &[String]) {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    one_thread().block_on(async {
         let sizes = [1, 100, 4000, 20_000, 60_000];
         let (mut first, _) =
             net.builder().connect(&arguments[0]).await.unwrap().into_messages().unwrap();
@@ -73,7 +73,7 @@ async fn room_that_is_filled_in_part_holds_nothing_of_another_connection(net: Ne
 
 /// On one context, gives each client of its first address a secret to fetch, and each of its second zeros.
 fn serve_two_peers(net: Net, _: &[String]) {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    one_thread().block_on(async {
         let serve = async |byte| {
             let (listener, mut streams) = (net.bind().await, Vec::new());
             println!("{}", listener.address());

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, Uid, setrlimit};
 use slipring::{Listener, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::{Net, OURS, Peer, SHM, TCP, bytes, hear, runtime};
+use crate::harness::{Net, OURS, Peer, SHM, TCP, bytes, hear, one_thread, runtime};
 use crate::liveness::check_echo;
 
 suite! {
@@ -37,7 +37,7 @@ fn limit(resource: Resource, value: u64) {
 
 /// Confines this process, which has one thread so far, and gives it a runtime that needs no other.
 fn confine(how: &str) -> tokio::runtime::Runtime {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = one_thread();
     let deny = |call| {
         slipring_tests::filter_system_calls(
             call,

@@ -63,6 +63,8 @@ pub use listener::{Arrival, Caller, Listener};
 #[doc(hidden)]
 pub use memory::{Budget, Charge};
 pub use message::{Buffer, Msg, Slot};
+#[doc(hidden)]
+pub use slipring_fabric::Section;
 pub use slipring_fabric::{Error as FabricError, View};
 #[doc(hidden)]
 pub use slipring_link::Policies;

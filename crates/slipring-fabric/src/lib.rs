@@ -18,6 +18,7 @@ compile_error!("Slipring runs only on Linux");
 #[cfg(feature = "conformance")]
 #[doc(hidden)]
 pub mod conformance;
+mod deferred;
 mod domain;
 mod error;
 mod fork;
@@ -29,6 +30,8 @@ mod provider;
 pub mod route;
 mod work;
 
+#[doc(hidden)]
+pub use deferred::Section;
 #[doc(hidden)]
 pub use domain::{Counters, Domain, Region};
 pub use error::{Error, Result};

@@ -91,7 +91,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// With no policy, everything passes.
     pub fn new(policy: Option<Box<dyn Policy>>) -> Self {
-        Self { policy, ..Self::default() }
+        Self { policy, untimed: 0, timed: VecDeque::new() }
     }
 
     /// Asks the policy.
@@ -124,6 +124,14 @@ impl Checkpoint {
             if let Some(policy) = self.policy.as_mut().filter(|_| timed_place == place) {
                 return policy.completed(posted, clock());
             }
+        }
+    }
+}
+
+impl Drop for Checkpoint {
+    fn drop(&mut self) {
+        if let Some(policy) = self.policy.take() {
+            crate::Section::drop_outside(policy);
         }
     }
 }

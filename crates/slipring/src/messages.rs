@@ -11,7 +11,7 @@ use futures_util::{Sink, Stream};
 use slipring_channel::Error;
 use tokio::io::AsyncWrite;
 
-use crate::reactor::{Endpoint, Loan, Luck, Side};
+use crate::reactor::{Endpoint, Luck, Side, lend};
 use crate::{Buffer, OwnedReadHalf, OwnedWriteHalf, View};
 
 pub(crate) fn pair(
@@ -69,10 +69,9 @@ impl MessageSender {
         let mut fill = Some(fill);
         poll_fn(|cx| {
             ready!(self.poll_held(cx))?;
-            let loan = Loan;
             self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
                 let mut slot = context.try_reserve(channel, len)?;
-                loan.lend(|| fill.take().map(|fill| fill(&mut slot)));
+                lend(|| fill.take().map(|fill| fill(&mut slot)));
                 slot.commit();
                 Ok(())
             })
@@ -200,9 +199,8 @@ impl MessageReceiver {
         cx: &mut Context<'_>,
         mut read: impl FnMut(View<'_>) -> Option<T>,
     ) -> Poll<io::Result<Option<T>>> {
-        let loan = Loan;
         self.endpoint.poll(cx, (Side::Reader, &mut self.luck), |context, channel| {
-            Ok(context.try_recv(channel)?.and_then(|message| loan.lend(|| read(message.view()))))
+            Ok(context.try_recv(channel)?.and_then(|message| lend(|| read(message.view()))))
         })
     }
 }

@@ -135,7 +135,7 @@ impl Context {
         channel: Channel,
         admission: impl Admission + 'static,
     ) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.borrower.admission = Some(Box::new(admission));
+        self.core_mut()?.link(channel)?.0.borrower.set_admission(Some(Box::new(admission)));
         Ok(())
     }
 

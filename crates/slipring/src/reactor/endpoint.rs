@@ -6,11 +6,11 @@ use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use slipring_channel::{Channel, Context, Error, Progress, Result, Status};
+use slipring_channel::{Channel, Context, Error, Progress, Result, Section, Status};
 use tokio::task::coop;
 
 use super::shard::{Locked, Shard};
-use super::{Luck, Side, loan};
+use super::{Luck, Side};
 
 /// A task spins in place for about as long as being woken by the driver would take. Nothing else runs on its
 /// thread meanwhile.
@@ -62,10 +62,11 @@ impl Endpoint {
 
     /// Ends our stream: with an error for the peer if there is a `failure`. It can be called from `drop`.
     pub(crate) fn end(self: &Arc<Self>, failure: Option<&'static str>) {
-        if loan::is_lending() {
-            let this = self.clone();
-            return loan::put_off(move || this.end(failure));
-        }
+        let this = self.clone();
+        Section::outside(move || this.end_now(failure));
+    }
+
+    fn end_now(&self, failure: Option<&'static str>) {
         let mut shard = self.shard.lock();
         shard.note_use();
         let context = &mut shard.state.context;
@@ -269,11 +270,8 @@ fn release(shard: &Shard, channel: Channel) {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if loan::is_lending() {
-            let (shard, channel) = (self.shard.clone(), self.channel);
-            return loan::put_off(move || release(&shard, channel));
-        }
-        release(&self.shard, self.channel);
+        let (shard, channel) = (self.shard.clone(), self.channel);
+        Section::outside(move || release(&shard, channel));
     }
 }
 

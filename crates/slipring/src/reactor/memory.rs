@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{self, Poll, ready};
 
 use slipring_channel::remote::News;
-use slipring_channel::{Channel, Context, Error, Result};
+use slipring_channel::{Channel, Context, Error, Result, Section};
 use tokio::task::coop;
 
-use super::{Endpoint, loan};
+use super::Endpoint;
 
 /// What a task waits for. The channel's end wakes them all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,14 +81,13 @@ impl Endpoint {
         topics: [Topic; N],
         act: impl FnOnce(&mut Context, Channel) + 'static,
     ) {
-        if loan::is_lending() {
-            let this = self.clone();
-            return loan::put_off(move || this.stop_waiting(topics, act));
-        }
-        let _old_wakers;
-        let mut shard = self.shard.lock();
-        shard.note_use();
-        _old_wakers = topics.map(|topic| shard.take_memory_waker(self.channel, topic));
-        act(&mut shard.state.context, self.channel);
+        let this = self.clone();
+        Section::outside(move || {
+            let _old_wakers;
+            let mut shard = this.shard.lock();
+            shard.note_use();
+            _old_wakers = topics.map(|topic| shard.take_memory_waker(this.channel, topic));
+            act(&mut shard.state.context, this.channel);
+        });
     }
 }

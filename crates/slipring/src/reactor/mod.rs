@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use endpoint::Endpoint;
 pub(crate) use keeper::within;
-pub(crate) use loan::Loan;
+pub(crate) use loan::lend;
 pub(crate) use luck::Luck;
 pub(crate) use memory::Topic;
 pub(crate) use shard::Side;

@@ -79,7 +79,7 @@ impl Borrowed {
 #[derive(Default)]
 pub(crate) struct Borrower {
     pub(super) posting: Posting,
-    pub(crate) admission: Option<Box<dyn Admission>>,
+    pub(super) admission: Option<Box<dyn Admission>>,
     pub(super) jobs: SlotMap<Ticket, Job>,
     pub(super) grants: BTreeMap<u64, Borrowed>,
     /// The grants that have pieces waiting, or are to be forgotten. They take turns.
@@ -108,6 +108,10 @@ pub(crate) struct Borrower {
 }
 
 impl Borrower {
+    pub(crate) fn set_admission(&mut self, admission: Option<Box<dyn Admission>>) {
+        slipring_fabric::Section::drop_outside(std::mem::replace(&mut self.admission, admission));
+    }
+
     pub(crate) fn set_posting(&mut self, posting: Posting) -> Result<()> {
         posting.check().map(|()| self.posting = posting)
     }
@@ -451,5 +455,11 @@ impl Borrower {
 impl fmt::Debug for Borrower {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Borrower").field("jobs", &self.jobs.len()).finish_non_exhaustive()
+    }
+}
+
+impl Drop for Borrower {
+    fn drop(&mut self) {
+        self.set_admission(None);
     }
 }

@@ -17,7 +17,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use memory::MemoryWaiters;
-use slipring_channel::{Channel, Context, Event, Progress, Watchdog};
+use slipring_channel::{Channel, Context, Event, Progress, Section, Watchdog};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
@@ -130,6 +130,7 @@ impl Shard {
     fn locked<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
         Locked {
             state,
+            _section: Section::enter(),
             news: News { shard: self, wakers: SmallVec::new(), rouse: false, served: false },
         }
     }
@@ -215,7 +216,8 @@ impl Drop for News<'_> {
 #[derive(Debug)]
 pub(super) struct Locked<'a> {
     pub(super) state: MutexGuard<'a, State>,
-    /// After `state`, so that no waker runs under the lock.
+    /// These come after `state`, so that no destructor of the user's, and no waker, runs under the lock.
+    _section: Section,
     news: News<'a>,
 }
 

@@ -1,0 +1,58 @@
+//! Keeping a user's destructors out from under our locks.
+//!
+//! A destructor can do anything: drop a stream, or wait for a thread that wants the lock. So while a thread is in a
+//! [`Section`], what would run one is put off until it leaves.
+
+use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
+
+thread_local! {
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+    /// Saves the usual section a look at the list.
+    static HAS_WORK: Cell<bool> = const { Cell::new(false) };
+    static WORK: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The time for which this thread holds a lock. It must be dropped after that.
+#[derive(Debug)]
+pub struct Section(PhantomData<*const ()>);
+
+impl Section {
+    /// Begins one.
+    #[inline]
+    pub fn enter() -> Self {
+        DEPTH.set(DEPTH.get() + 1);
+        Self(PhantomData)
+    }
+
+    /// Does `work` now, or else when this thread has left its sections.
+    pub fn outside(work: impl FnOnce() + 'static) {
+        // A thread that is ending has no list.
+        if DEPTH.get() == 0 || WORK.try_with(|_| ()).is_err() {
+            return work();
+        }
+        WORK.with_borrow_mut(|list| list.push(Box::new(work)));
+        HAS_WORK.set(true);
+    }
+
+    /// Drops `value` now, or else when this thread has left its sections.
+    pub fn drop_outside(value: impl Sized + 'static) {
+        Self::outside(move || drop(value));
+    }
+}
+
+impl Drop for Section {
+    #[inline]
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
+        if HAS_WORK.get() && DEPTH.get() == 0 {
+            do_work();
+        }
+    }
+}
+
+#[cold]
+fn do_work() {
+    HAS_WORK.set(false);
+    WORK.take().into_iter().for_each(|work| work());
+}
