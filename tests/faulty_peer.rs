@@ -38,6 +38,7 @@ fn lies_are_refused(transport: Transport) {
         (Lie { position: 8, ..TRUTH }, "skipped"),
         (Lie { position: u64::MAX - 7, ..TRUTH }, ""),
         (Lie { rest: u32::MAX, ..TRUTH }, "over the limit"),
+        (Lie { rest: 1 << 19, ..TRUTH }, "beyond the window"),
         (Lie { rest: 8, ..TRUTH }, ""),
         (Lie { len: 0xff_ffff, ..TRUTH }, ""),
         (Lie { record: 9, ..TRUTH }, "overruns"),
@@ -182,4 +183,18 @@ fn companion_cannot_be_resumed_and_ends_its_channel_on_nonsense() {
         assert!(first.expect(9).ends_with(b"malformed message about remote memory"));
     });
     assert!(matches!(events[..], [Event::Accepted(_), ..]), "{events:?}");
+}
+
+#[test]
+fn sender_keeps_no_more_than_its_own_window_for_a_peer_that_claims_an_endless_one() {
+    let mut server = Context::with(&config(Transport::Tcp)).unwrap();
+    let address = server.listen("127.0.0.1:0").unwrap();
+    let (channel, mut mock) = std::thread::scope(|scope| {
+        let mock = scope.spawn(|| Mock::connect(address, Transport::Tcp, 0));
+        (server.accept().unwrap(), mock.join().unwrap())
+    });
+    mock.send(Lie { acks: [0, 0, u64::MAX], ..TRUTH });
+    server.recv(channel).unwrap();
+    let taken = (0..1000).take_while(|_| server.try_send(channel, &[0; 64 << 10]).is_ok()).count();
+    assert_eq!(taken, 64, "4 MiB");
 }

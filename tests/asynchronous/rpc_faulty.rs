@@ -187,7 +187,7 @@ fn server_stops_answering_a_client_that_does_not_read() {
         stream.write_all(&hello(2)).await.unwrap();
         let request = call(0, b"echo", &[0; 30_000]);
         // Each is sent when the last has been answered, so that only the lack of reading is wrong.
-        for sent in 1..200 {
+        for sent in 1..400 {
             stream.write_all(&request).await.unwrap();
             let answered = until(|| echoes.load(SeqCst) == sent);
             if tokio::time::timeout(Duration::from_secs(1), answered).await.is_err() {

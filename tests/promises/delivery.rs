@@ -191,7 +191,8 @@ async fn both_ends_write_before_either_reads(net: Net) {
 const TCP_TAKES: usize = (4 << 20) + (128 << 10);
 
 async fn unread_stream_takes_as_much_as_tcp(net: Net) {
-    for piece in [TCP_TAKES, 500] {
+    // Headers and padding make the short writes longer than any window that would hold the long one.
+    for piece in [TCP_TAKES, 49] {
         let mut reader = Peer::start(net, "read_when_told", &[&TCP_TAKES, &"after accepting"]);
         let mut stream = net.connect(&reader.line().await).await.unwrap();
         for piece in bytes(1, TCP_TAKES).chunks(piece) {

@@ -8,7 +8,7 @@ use slipring_fabric::{Op, Remote};
 use slipring_tests::mock::{Mock, header, words};
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Net, OURS, Peer, TCP, VERBS, one_thread};
+use crate::harness::{Net, OURS, Peer, SHM, TCP, VERBS, one_thread};
 use crate::proxy::Proxy;
 
 suite! {
@@ -16,6 +16,7 @@ suite! {
         padding_holds_nothing_of_another_connection on [TCP],
         room_that_is_filled_in_part_holds_nothing_of_another_connection on OURS,
 peer_that_uses_every_key_reaches_only_its_own on [VERBS],
+forked_child_cannot_write_its_parents_ring on [SHM],
     ],
     roles: [talk_to_two_peers, serve_two_peers],
 }
@@ -125,4 +126,25 @@ async fn peer_that_uses_every_key_reaches_only_its_own(net: Net) {
         assert!(shows_secret(&confidant.access(Op::Read(ring)).unwrap()));
     };
     tokio::task::spawn_blocking(scenario).await.unwrap();
+}
+
+async fn forked_child_cannot_write_its_parents_ring(net: Net) {
+    let listener = net.builder().bind("127.0.0.1:0").await.unwrap();
+    let (mut sender, _) = net
+        .builder()
+        .connect(listener.local_addr().unwrap())
+        .await
+        .unwrap()
+        .into_messages()
+        .unwrap();
+    let fill = |room: &mut [u8]| {
+        room.fill(1);
+        assert!(slipring_tests::in_child(|| {
+            room.fill(2);
+            true
+        }));
+    };
+    sender.send_with(8, fill).await.unwrap();
+    let (_sender, mut receiver) = listener.accept().await.unwrap().0.into_messages().unwrap();
+    assert_eq!(receiver.next().await.unwrap().unwrap()[..], [1; 8]);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use rustix::process::{Resource, Rlimit, Uid, setrlimit};
 use slipring::{Listener, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -98,8 +98,8 @@ fn many_connections(net: Net, arguments: &[String]) {
     runtime.unwrap().block_on(async {
         let mut streams = Vec::new();
         if let Some(address) = arguments.get(1) {
-            for _ in 0..900 {
-                streams.push(net.connect(address).await.unwrap());
+            for _ in 0..900 / 6 {
+                streams.extend(try_join_all([(); 6].map(|()| net.connect(address))).await.unwrap());
             }
             join_all(streams.iter_mut().map(|stream| check_echo(stream, 20_000))).await;
             return;
@@ -178,7 +178,7 @@ async fn unread_streams_stay_within_the_budget_and_leave_room_for_others(net: Ne
         }
         stream
     };
-    // Their windows come to 96 MiB.
+    // Their windows come to 80 MiB.
     let _greedy = join_all((0..16).map(flood)).await;
     check_echo(&mut modest, 1 << 20).await;
     // Beyond the budget, each has a smallest window. On shared memory it also shows us its ring, which is not ours.

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use slipring::control::{self, Trouble};
+use slipring_tests::channels::Balancer;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::harness::{ALL, Net, OURS, Peer, SHM, VERBS, bytes, runtime};
+use crate::harness::{ALL, Net, OURS, Peer, SHM, TCP, VERBS, bytes, runtime};
 use crate::proxy::Proxy;
 
 suite! {
@@ -15,6 +16,7 @@ suite! {
         paused_peer_keeps_its_connections on ALL,
         paused_peer_is_reported_and_given_up_after_a_timeout_that_was_set on OURS,
         channel_outlives_a_socket_that_cannot_be_replaced on [SHM, VERBS],
+host_that_stops_answering_is_an_error on [TCP],
     ],
     roles: [echo],
 }
@@ -87,4 +89,14 @@ async fn channel_outlives_a_socket_that_cannot_be_replaced(net: Net) {
 
     server.signal(Signal::KILL);
     assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+async fn host_that_stops_answering_is_an_error(net: Net) {
+    let mut server = Peer::start(net, "echo", &[]);
+    let host = Balancer::start("127.0.0.1:0", vec![server.line().await.parse().unwrap()]);
+    let mut stream = net.connect(&host.address.to_string()).await.unwrap();
+    check_echo(&mut stream, 10).await;
+    server.pause();
+    host.forget(0);
+    assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::TimedOut);
 }

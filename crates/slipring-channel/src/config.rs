@@ -22,6 +22,7 @@ pub struct Config {
     memory_budget: Option<usize>,
     pub(crate) shared_receives: bool,
     pub(crate) cached_queue_pairs: usize,
+    pub(crate) carries_streams: bool,
     pub(crate) tuning: Tuning,
 }
 
@@ -33,6 +34,7 @@ impl Default for Config {
             memory_budget: None,
             shared_receives: false,
             cached_queue_pairs: 16,
+            carries_streams: false,
             tuning: Tuning::default(),
         }
     }
@@ -71,6 +73,12 @@ impl Config {
     /// Keeps up to this many cleanly closed queue pairs for later channels. Default 16.
     pub fn cached_queue_pairs(self, cached_queue_pairs: usize) -> Self {
         Self { cached_queue_pairs, ..self }
+    }
+
+    /// Says that its channels carry streams of bytes. Those must take a whole window unread, however short their writes.
+    #[doc(hidden)]
+    pub fn carrying_streams(self) -> Self {
+        Self { carries_streams: true, ..self }
     }
 
     /// Changes the settings that [`Context::tune`](crate::Context::tune) can change later.

@@ -19,8 +19,6 @@ use crate::{
 
 const SOFT_ROCE: u32 = 0xff_ffff;
 const SOFT_IWARP: u32 = 0x62_6d74;
-/// NVIDIA, Soft-RoCE and Soft-iWARP. Nothing is known of the others' order of placement.
-const ORDERED_VENDORS: [u32; 3] = [0x02c9, SOFT_ROCE, SOFT_IWARP];
 
 /// How long a failed queue pair gets to finish with the shared receives that it has taken.
 const LAST_RECEIVE_TIME: Duration = Duration::from_millis(10);
@@ -77,9 +75,9 @@ impl Verbs {
         let epoll = watch().map_err(|e| Error::os("watch the device", e))?;
 
         let mut capabilities = Capabilities::new(completion_depth);
-        let ordered = ORDERED_VENDORS.contains(&limits.vendor_id)
-            && std::env::var_os("MLX5_RELAXED_PACKET_ORDERING_ON").is_none();
-        capabilities.ordered_placement = port.settings.ordered_placement.unwrap_or(ordered);
+        let is_software = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);
+        // Firmware or an administrator can relax a real adapter's order, and no query shows that.
+        capabilities.ordered_placement = port.settings.ordered_placement.unwrap_or(is_software);
         capabilities.acknowledged = !limits.iwarp;
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
@@ -87,7 +85,7 @@ impl Verbs {
         capabilities.windows_overreach = limits.vendor_id == SOFT_ROCE;
         capabilities.read_needs_remote_write = limits.iwarp;
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
-        capabilities.needs_cpu = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);
+        capabilities.needs_cpu = is_software;
         capabilities.max_message_bytes = port.status().max_message_bytes;
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();

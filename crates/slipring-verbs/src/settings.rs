@@ -120,8 +120,8 @@ impl Settings {
         Self { max_mtu_bytes, ..self }
     }
 
-    /// States whether WRITEs land in the order they were posted. By default only NVIDIA adapters
-    /// and the kernel's software devices are trusted to. `SLIPRING_ORDERED_PLACEMENT`.
+    /// States whether WRITEs land in the order they were posted. By default only
+    /// the kernel's software devices are trusted to. `SLIPRING_ORDERED_PLACEMENT`.
     pub fn ordered_placement(self, ordered: bool) -> Self {
         Self { ordered_placement: Some(ordered), ..self }
     }

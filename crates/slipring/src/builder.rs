@@ -10,8 +10,8 @@ use tokio::net::ToSocketAddrs;
 use crate::policy::Policy;
 use crate::{Key, Listener, Stream, Transport};
 
-/// What a peer takes unread. Linux's defaults take a little over 4 MiB, and each write adds 8 to 15 bytes to ours.
-const WINDOW_BYTES: usize = 6 << 20;
+/// What a peer takes unread. Linux's defaults take a little over 4 MiB.
+const WINDOW_BYTES: usize = 5 << 20;
 
 /// Listens and connects with settings other than the defaults.
 ///
@@ -197,6 +197,7 @@ impl Builder {
         let options = set(options, self.key.clone(), Options::key);
         let options = set(options, self.connect_timeout, Options::connect_timeout);
         let config = set(Config::default(), self.memory_budget, Config::memory_budget)
+            .carrying_streams()
             .max_message_bytes(max_message_bytes)
             .options(|_| options.clone())
             .tuning(|tuning| {

@@ -234,6 +234,9 @@ impl Connection {
         }
         self.sorter.iter_mut().for_each(|sorter| sorter.forget(self.inbox.landed()));
         self.inbox.review_window();
+        if hub.config.carries_streams && !hub.budget.is_spent() {
+            self.inbox.discount_overhead(hub.window_bytes());
+        }
         self.shm.iter_mut().for_each(|lane| lane.forget_refusal());
         let mut again = std::mem::take(&mut self.marks.busy);
         if !again {

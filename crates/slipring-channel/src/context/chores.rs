@@ -226,7 +226,9 @@ impl Core {
             self.section("giving memory back", Self::trim);
             self.hub.throttles.each().for_each(Throttle::tick);
             self.keep_ports_current();
-            self.hub.mailbox.note_life(self.has_open_channels());
+            if !self.gaps.is_stalled() {
+                self.hub.mailbox.note_life(self.has_open_channels());
+            }
             self.post_summary();
         }
     }

@@ -20,6 +20,12 @@ pub(super) struct Gaps {
     stalled_since: Option<Instant>,
 }
 
+impl Gaps {
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled_since.is_some()
+    }
+}
+
 impl Core {
     pub(super) fn handle_order(&mut self, order: Order) {
         let id = self.hub.mailbox.id;

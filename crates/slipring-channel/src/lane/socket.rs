@@ -244,6 +244,19 @@ mod tests {
     use crate::memory::Block;
 
     #[test]
+    fn heartbeats_leave_room_in_the_socket_of_a_peer_that_does_not_read() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let near = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (_far, _) = listener.accept().unwrap();
+        near.set_nodelay(true).unwrap();
+        let wire = Wire::new(Arc::new(near.into()));
+        // More than half a day's.
+        (0..50_000).for_each(|_| wire.beat());
+        let state = TcpState::of(&*wire);
+        assert!(!state.has_unsent && state.room.is_none_or(|room| room > 0), "{state:?}");
+    }
+
+    #[test]
     fn companion_gets_its_turn_on_a_socket_that_its_principal_keeps_full() {
         let (near, far) = UnixStream::pair().unwrap();
         let principal = SocketLane::new(Wire::new(Arc::new(near.into())));

@@ -52,6 +52,16 @@ pub(crate) enum Next {
     Garbage,
 }
 
+/// The headers and padding of what a reader that has stopped has left unread.
+#[derive(Debug, Default)]
+struct Overhead {
+    /// Where the reader was at the last review. The count holds while it stays there.
+    read: u64,
+    /// Present once it has stayed there for a whole review: the position up to which records are counted.
+    counted_to: Option<u64>,
+    bytes: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct Inbox {
     spans: VecDeque<Span>,
@@ -65,6 +75,7 @@ pub(crate) struct Inbox {
     /// Nothing before this lies in a ring any more, read or not.
     evicted: u64,
     window: Window,
+    overhead: Overhead,
     /// What the sender was last told.
     told: Acks,
     /// That may not have reached it.
@@ -83,6 +94,7 @@ impl Inbox {
             fetching: None,
             evicted: 0,
             window: Window::default(),
+            overhead: Overhead::default(),
             told: Acks::default(),
             untold: false,
             longest_segment: record_bytes(max_message_bytes).max(CHUNK_BYTES),
@@ -387,6 +399,40 @@ impl Inbox {
     #[inline]
     pub(crate) fn grow_window(&mut self, window_bytes: usize, budget: &Budget) {
         self.window.grow(self.landed, window_bytes as u64, budget);
+        if self.overhead.counted_to.is_some() && !budget.is_spent() {
+            self.count_overhead();
+        }
+    }
+
+    /// Is called at each review. If the reader has not moved since the last and the window is full, it stops counting
+    /// headers and padding against that. Otherwise a stream of one-byte writes would take a sixteenth of what TCP takes.
+    pub(crate) fn discount_overhead(&mut self, window_bytes: usize) {
+        if self.overhead.read != self.read {
+            self.overhead = Overhead { read: self.read, ..Overhead::default() };
+        } else if self.overhead.counted_to.is_none() && self.unread_bytes() >= window_bytes as u64 {
+            self.overhead.counted_to = Some(self.read);
+            self.count_overhead();
+            self.repeat_acks();
+        }
+    }
+
+    #[cold]
+    fn count_overhead(&mut self) {
+        let Some(mut at) =
+            self.overhead.counted_to.take().filter(|_| self.overhead.read == self.read)
+        else {
+            return;
+        };
+        for span in self.spans.range(self.spans.partition_point(|span| span.end <= at)..) {
+            while at >= span.start && at + RECORD_HEADER as u64 <= span.end.min(self.landed) {
+                let header = span.block.view(span.offset + (at - span.start) as usize, 4).read(0);
+                let len = header.map_or(END, u32::from_le) as usize;
+                // An empty message must still use the window up.
+                self.overhead.bytes += (record_bytes(len) - len.max(1)) as u64;
+                at += record_bytes(len) as u64;
+            }
+        }
+        self.overhead.counted_to = Some(at);
     }
 
     /// Closes the window by a step, if the peer has used little of it since the last call.
@@ -448,7 +494,9 @@ impl Inbox {
     /// What to tell the sender now.
     #[inline]
     pub(crate) fn tell(&mut self, window_bytes: usize) -> Acks {
-        let limit = (self.read + window_bytes as u64).min(self.landed + self.window.ahead());
+        let unread_end =
+            self.read.max(self.overhead.read + self.overhead.bytes) + window_bytes as u64;
+        let limit = unread_end.min(self.landed + self.window.ahead());
         self.told = Acks {
             landed: self.landed.into(),
             released: self.released().into(),

@@ -16,6 +16,11 @@ pub(super) enum Backing {
     Mapped {
         _pages: Mapping,
     },
+    Shared {
+        /// Before the pages, so that it is dropped first.
+        _unshared: Unshared,
+        _pages: Mapping,
+    },
     Lendable {
         /// Before the pages, so that it is dropped first.
         _unshared: Option<Unshared>,

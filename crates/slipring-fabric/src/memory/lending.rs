@@ -7,7 +7,7 @@ use rustix::mm::ProtFlags;
 
 use super::backing::Backing;
 use super::mapping::{Mapping, READ_WRITE};
-use super::unshared::Unshared;
+use super::unshared::{InChild, Unshared};
 use super::{Memory, Placement, check_len, memfd};
 use crate::{Error, Result};
 
@@ -33,7 +33,9 @@ impl Memory {
         let how = (MemfdFlags::empty(), seals);
         let (pages, file) = memfd::create_with("slipring", len, how, Placement::default())?;
         let start = pages.start();
-        let _unshared = seals.contains(SealFlags::FUTURE_WRITE).then(|| Unshared::new(&pages, len));
+        let _unshared = seals
+            .contains(SealFlags::FUTURE_WRITE)
+            .then(|| Unshared::new(&pages, len, InChild::Copy));
         Ok(Self {
             start,
             len,

@@ -82,6 +82,10 @@ impl Mapping {
         Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
     }
 
+    pub(super) fn usable_bytes(&self) -> usize {
+        self.mapped_bytes - self.skipped_bytes
+    }
+
     pub(super) fn start(&self) -> *mut u8 {
         self.base.wrapping_add(self.skipped_bytes)
     }

@@ -26,6 +26,7 @@ use std::sync::atomic::{self, AtomicU64};
 use backing::Backing;
 use mapping::Mapping;
 use rustix::mm::Advice;
+use unshared::{InChild, Unshared};
 pub use view::View;
 
 use crate::{Error, Result};
@@ -94,7 +95,8 @@ impl Memory {
 
     /// Maps `len` bytes, and returns a descriptor with which another process can read them.
     ///
-    /// The memory has no name and is reserved in full. Only this mapping can ever write it.
+    /// The memory has no name and is reserved in full. Only this mapping can ever write it: a forked child
+    /// finds private zeroes there.
     pub fn shared(len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
         Self::shared_as("slipring", len, placement)
     }
@@ -103,8 +105,18 @@ impl Memory {
     #[doc(hidden)]
     pub fn shared_as(name: &str, len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
         check_len(len)?;
-        let (mapping, file) = memfd::create(name, len, placement)?;
-        Ok((Self::over(mapping, len, true), file))
+        let (pages, file) = memfd::create(name, len, placement)?;
+        let (start, _unshared) =
+            (pages.start(), Unshared::new(&pages, pages.usable_bytes(), InChild::Zeroes));
+        Ok((
+            Self {
+                start,
+                len,
+                writable: true,
+                backing: Backing::Shared { _unshared, _pages: pages }.into(),
+            },
+            file,
+        ))
     }
 
     /// Maps, read-only, the first `len` bytes that another process made with

@@ -1,4 +1,4 @@
-//! Shared mappings of which a forked child gets a private copy, as it does of the heap.
+//! Shared mappings in whose place a forked child gets private pages: a copy, as it does of the heap, or zeroes.
 //!
 //! Otherwise parent and child would each have `&mut` to the same bytes. The copy is made just before the fork, since
 //! the parent may write again before the child runs.
@@ -15,8 +15,16 @@ use rustix::mm::{self, MapFlags, MremapFlags};
 use super::mapping::{Mapping, READ_WRITE};
 use super::raw;
 
+/// What a child finds in a mapping's place.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum InChild {
+    Copy,
+    /// For bytes that mean nothing without their connection, which the child cannot use.
+    Zeroes,
+}
+
 /// The start and length of each such mapping.
-type Ranges = BTreeMap<usize, usize>;
+type Ranges = BTreeMap<usize, (usize, InChild)>;
 
 static RANGES: Mutex<Ranges> = Mutex::new(Ranges::new());
 
@@ -27,7 +35,7 @@ fn ranges() -> MutexGuard<'static, Ranges> {
 /// What the forking thread holds across the fork. The lock keeps the ranges mapped.
 struct Snapshot {
     ranges: MutexGuard<'static, Ranges>,
-    /// One for each range, unless there was no memory for it.
+    /// One for each range, unless none is wanted or there was no memory for it.
     copies: Vec<Option<Mapping>>,
 }
 
@@ -43,7 +51,7 @@ pub(super) struct Unshared {
 }
 
 impl Unshared {
-    pub(super) fn new(pages: &Mapping, len: usize) -> Self {
+    pub(super) fn new(pages: &Mapping, len: usize, contents: InChild) -> Self {
         static HOOK: Once = Once::new();
         HOOK.call_once(|| {
             // SAFETY: in the child, the handler makes system calls and frees memory, which the C library allows there.
@@ -52,7 +60,7 @@ impl Unshared {
             assert_eq!(status, 0, "no memory for a fork handler");
         });
         let start = pages.start().expose_provenance();
-        ranges().insert(start, len);
+        ranges().insert(start, (len, contents));
         Self { start }
     }
 }
@@ -65,8 +73,8 @@ impl Drop for Unshared {
 
 extern "C" fn prepare() {
     let ranges = ranges();
-    let copies = ranges.iter().map(|(&start, &len)| {
-        let copy = Mapping::unreserved(len).ok()?;
+    let copies = ranges.iter().map(|(&start, &(len, contents))| {
+        let copy = (contents == InChild::Copy).then(|| Mapping::unreserved(len).ok())??;
         // SAFETY: the range stays mapped while the lock is held, and the copy is new and as long. A race with
         // another thread only mixes bytes that nobody in the child holds, since that thread does not exist there.
         unsafe { raw::copy(with_exposed_provenance_mut::<u8>(start), copy.start(), len) };
@@ -84,7 +92,7 @@ extern "C" fn in_child() {
     let Some(snapshot) = SNAPSHOT.take() else { return };
     let Snapshot { mut ranges, copies } = ManuallyDrop::into_inner(snapshot);
     // From here on they are private, and a further fork needs no help.
-    for ((start, len), copy) in std::mem::take(&mut *ranges).into_iter().zip(copies) {
+    for ((start, (len, _)), copy) in std::mem::take(&mut *ranges).into_iter().zip(copies) {
         let start = with_exposed_provenance_mut(start);
         // SAFETY: the range is ours, the child has no other thread, and the same bytes take its place.
         let moved = |copy: &Mapping| unsafe {
@@ -95,7 +103,7 @@ extern "C" fn in_child() {
             std::mem::forget(copy);
             continue;
         }
-        // With no memory for a copy, the child gets zeroes. Most children go on to `exec`, and must not die for this.
+        // Zeroes must also do if there was no memory for a copy. Most children go on to `exec`, and must not die for that.
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the range is ours and stays mapped, and the child has no other thread.
         if unsafe { mm::mmap_anonymous(start, len, READ_WRITE, flags) }.is_err() {
