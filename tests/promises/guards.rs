@@ -1,7 +1,5 @@
 //! Keys and rules that cannot be used refuse, and a sandbox with neither refuses nothing.
 
-mod sandbox;
-
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::Path;
@@ -14,6 +12,7 @@ use slipring_soft::sim::Network;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{Net, OURS, Peer, SHM, TCP, hear, runtime};
+use crate::sandbox;
 
 suite! {
     tests: [

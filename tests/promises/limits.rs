@@ -10,6 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{Net, OURS, Peer, SHM, TCP, bytes, hear, one_thread, runtime};
 use crate::liveness::check_echo;
+use crate::sandbox;
 
 suite! {
     tests: [
@@ -38,13 +39,7 @@ fn limit(resource: Resource, value: u64) {
 /// Confines this process, which has one thread so far, and gives it a runtime that needs no other.
 fn confine(how: &str) -> tokio::runtime::Runtime {
     let runtime = one_thread();
-    let deny = |call| {
-        slipring_tests::filter_system_calls(
-            call,
-            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
-            libc::SECCOMP_RET_ALLOW,
-        )
-    };
+    let deny = |call| sandbox::deny(call, None, libc::EPERM);
     match how {
         "file size" => limit(Resource::Fsize, 0),
         "threads" => {
@@ -58,7 +53,7 @@ fn confine(how: &str) -> tokio::runtime::Runtime {
         "address space" => limit(Resource::As, 192 << 20),
         "locked memory" => limit(Resource::Memlock, 0),
         "no memfd" => deny(libc::SYS_memfd_create),
-        "no Unix sockets" => slipring_tests::deny_unix_sockets(),
+        "no Unix sockets" => sandbox::deny_unix_sockets(),
         "no getrandom" => deny(libc::SYS_getrandom),
         _ => panic!("{how}"),
     }

@@ -6,6 +6,7 @@
 #[macro_use]
 mod harness;
 mod proxy;
+mod sandbox;
 
 mod delivery;
 mod guards;

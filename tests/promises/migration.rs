@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use slipring::Key;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use slipring::policy::{Batch, Policy, Verdict};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
 use crate::harness::{ALL, Net};
@@ -15,7 +16,8 @@ suite! {
     tests: [
         server_that_waits_for_a_line_is_greeted_once on [Net::Auto],
         plain_tcp_with_a_key_is_refused on [Net::Auto],
-        errors_of_the_system_keep_their_code on ALL,
+        plain_peer_that_the_policy_denies_is_refused on [Net::Auto],
+errors_of_the_system_keep_their_code on ALL,
     ],
     roles: [],
 }
@@ -68,6 +70,25 @@ async fn plain_tcp_with_a_key_is_refused(net: Net) {
             "{error}"
         );
     }
+}
+
+async fn plain_peer_that_the_policy_denies_is_refused(net: Net) {
+    struct Nobody;
+    impl Policy for Nobody {
+        fn admit(&mut self, _: Batch) -> Verdict {
+            Verdict::Deny
+        }
+    }
+    let builder = net.builder().plain_tcp(true).policy(|_| Nobody);
+    let old_server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let error = builder.connect(old_server.local_addr().unwrap()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+
+    let listener = builder.bind("127.0.0.1:0").await.unwrap();
+    let mut old_client =
+        tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    old_client.write_all(b"GET").await.unwrap();
+    assert_eq!(old_client.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 async fn errors_of_the_system_keep_their_code(net: Net) {

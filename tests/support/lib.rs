@@ -73,33 +73,13 @@ pub fn message(number: u64, longest: usize) -> Vec<u8> {
 /// From now on, this thread's system call `number` gets the seccomp action `matching`, and all
 /// others get `otherwise`.
 pub fn filter_system_calls(number: libc::c_long, matching: u32, otherwise: u32) {
-    install_filter(&mut [
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, number as u32),
         step(libc::BPF_RET, 0, matching),
         step(libc::BPF_RET, 0, otherwise),
-    ]);
-}
-
-/// From now on this thread can make no Unix socket, as under systemd's `RestrictAddressFamilies`.
-pub fn deny_unix_sockets() {
-    install_filter(&mut [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 3, libc::SYS_socket as u32),
-        // The low half of the first argument.
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 16),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::AF_UNIX as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EAFNOSUPPORT as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ]);
-}
-
-/// One instruction of a filter. If it is a test that fails, `jf` of those behind it are skipped.
-fn step(code: u32, jf: u8, k: u32) -> libc::sock_filter {
-    libc::sock_filter { code: code as u16, jt: 0, jf, k }
-}
-
-fn install_filter(steps: &mut [libc::sock_filter]) {
+    ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: the program is valid during the call, which copies it.

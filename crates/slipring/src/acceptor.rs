@@ -110,16 +110,20 @@ impl Acceptor {
     fn admit_arrivals(&self) {
         for arrival in self.port.take() {
             let client = match arrival {
-                Arrival::Plain(socket, peer) => Client::Plain(socket, peer),
-                Arrival::Caller(caller) => match self.pool.open(|context| context.admit(caller)) {
-                    Ok(endpoint) => Client::Channel(Unaccepted(Some(endpoint.into()))),
-                    Err(error) => {
-                        tracing::warn!(target: "slipring", %error, "lost a client");
-                        continue;
-                    }
-                },
+                Arrival::Plain(socket, peer) => self
+                    .pool
+                    .settings
+                    .check_plain_peer(peer.ip())
+                    .map(|()| Client::Plain(socket, peer)),
+                Arrival::Caller(caller) => {
+                    let endpoint = self.pool.open(|context| context.admit(caller));
+                    endpoint.map(|endpoint| Client::Channel(Unaccepted(Some(endpoint.into()))))
+                }
             };
-            lock(&self.admitted).push(client);
+            match client {
+                Ok(client) => lock(&self.admitted).push(client),
+                Err(error) => tracing::warn!(target: "slipring", %error, "lost a client"),
+            }
         }
     }
 }

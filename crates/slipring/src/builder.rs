@@ -7,8 +7,8 @@ use std::time::Duration;
 use slipring_channel::{Config, Error, Options, Policies};
 use tokio::net::ToSocketAddrs;
 
-use crate::policy::Policy;
-use crate::{Key, Listener, Stream, Transport};
+use crate::policy::{Batch, Policy, Verdict};
+use crate::{FabricError, Key, Listener, Stream, Transport};
 
 /// What a peer takes unread. Linux's defaults take a little over 4 MiB.
 const WINDOW_BYTES: usize = 5 << 20;
@@ -132,7 +132,7 @@ impl Builder {
     }
 
     /// Gives each stream the policy that `make` returns for its peer, in place of the host's, and its remote memory
-    /// another. Plain TCP streams have none. Set it once and clone the builder, so that streams can share buffers.
+    /// another. That of a plain TCP stream is only asked whether it may connect. Set it once and clone the builder, so that streams can share buffers.
     ///
     /// ```
     /// use slipring::policy::{Account, Rule};
@@ -218,4 +218,15 @@ pub(crate) struct Settings {
     pub(crate) config: Config,
     pub(crate) max_message_bytes: usize,
     pub(crate) spin: Duration,
+}
+
+impl Settings {
+    /// Fails if the policy denies `peer`. A plain TCP stream is asked nothing more, since the kernel carries its bytes.
+    pub(crate) fn check_plain_peer(&self, peer: IpAddr) -> io::Result<()> {
+        let policy = self.options.policy_for(peer, false).map_err(Error::from)?;
+        if policy.is_some_and(|mut policy| policy.admit(Batch::new(0, 0)) == Verdict::Deny) {
+            return Err(Error::from(FabricError::Denied).into());
+        }
+        Ok(())
+    }
 }

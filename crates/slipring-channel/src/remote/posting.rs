@@ -63,7 +63,7 @@ impl Posting {
 
 /// Decides how much may be in flight, in place of [`Posting::window_bytes`]. What waits goes on merging.
 ///
-/// It runs, and is dropped, within the context, so it must be quick, and must not use the context or a stream.
+/// It runs within the context, so it must be quick, and must not use the context or a stream.
 pub trait Admission: Send {
     /// Whether `bytes` more, at most 256 KiB, may start. A refusal holds until something lands, so with
     /// nothing in flight it is not asked.

@@ -56,8 +56,12 @@ impl Traffic {
         };
         let processes = Vec::from_iter(all.into_iter().map(measure));
 
-        let rules =
-            crate::policy::store().ok().and_then(|store| store.rules().ok()).unwrap_or_default();
+        let rules = crate::policy::store().ok().map(|store| store.rules()).transpose();
+        let rules = rules
+            .inspect_err(|error| eprintln!("limits are not shown: {error}"))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
         let occupied =
             |cgroup: &Cgroup| processes.iter().any(|process| process.counts.cgroup == *cgroup);
         let mut cgroups = BTreeMap::<_, Group>::new();

@@ -45,7 +45,7 @@ impl Stream {
     async fn dial(address: SocketAddr, pool: &Arc<Pool>, may_be_plain: bool) -> io::Result<Self> {
         let (limit, mut hung_up_before) = (pool.settings.options.time_limit(), false);
         if may_be_plain && let Some(reason) = plain_servers::recall(address) {
-            return Self::dial_plain(address, reason, limit).await;
+            return Self::dial_plain(address, reason, pool).await;
         }
         let error = loop {
             let endpoint = pool.open(|context| {
@@ -77,10 +77,12 @@ impl Stream {
         };
         let reason = format!("the server is plain TCP: {error}");
         plain_servers::remember(address, reason.clone());
-        Self::dial_plain(address, reason, limit).await
+        Self::dial_plain(address, reason, pool).await
     }
 
-    async fn dial_plain(address: SocketAddr, reason: String, limit: Duration) -> io::Result<Self> {
+    async fn dial_plain(address: SocketAddr, reason: String, pool: &Pool) -> io::Result<Self> {
+        pool.settings.check_plain_peer(address.ip())?;
+        let limit = pool.settings.options.time_limit();
         let connected = within(limit, TcpStream::connect(address)).await?;
         // What listens there next may be another program.
         let socket = connected

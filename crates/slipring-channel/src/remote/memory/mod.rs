@@ -79,8 +79,7 @@ impl Region {
     }
 
     /// Another allocator's bytes, of which there must be some. `owner` is dropped once this is, and no adapter
-    /// has them registered. That can be within a context, so dropping it must not use a context or a stream, or
-    /// wait for a thread that may.
+    /// has them registered. Under tokio that never happens while a lock of ours is held.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
         let memory = Memory::from_owner(owner)?;
         let len = memory.len();

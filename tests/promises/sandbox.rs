@@ -8,26 +8,26 @@ const CALL: u32 = 0;
 const FIRST_ARGUMENT: u32 = if cfg!(target_endian = "little") { 16 } else { 20 };
 
 /// No path can be opened or looked at, be it in /proc, /sys or /run.
-pub(super) fn deny_files() {
+pub(crate) fn deny_files() {
     for call in [libc::SYS_openat, libc::SYS_statx, libc::SYS_newfstatat, libc::SYS_mkdirat] {
         deny(call, None, libc::EACCES);
     }
 }
 
-pub(super) fn deny_unix_sockets() {
+pub(crate) fn deny_unix_sockets() {
     for call in [libc::SYS_socket, libc::SYS_socketpair] {
         deny(call, Some(libc::AF_UNIX as u32), libc::EAFNOSUPPORT);
     }
 }
 
-pub(super) fn deny_threads() {
+pub(crate) fn deny_threads() {
     for call in [libc::SYS_clone, libc::SYS_clone3] {
         deny(call, None, libc::EAGAIN);
     }
 }
 
 /// Has `call` fail with `errno` in every thread, or only when it has this first argument.
-fn deny(call: c_long, first_argument: Option<u32>, errno: i32) {
+pub(crate) fn deny(call: c_long, first_argument: Option<u32>, errno: i32) {
     let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     let (offset, value) =
         first_argument.map_or((CALL, call as u32), |value| (FIRST_ARGUMENT, value));
