@@ -283,8 +283,8 @@ impl<'a> Rail<'a> {
             for _ in posted..promised + unpolled + lost + count {
                 self.post_shared_receive()?;
             }
+            self.state.shared.promised += count;
         }
-        self.state.shared.promised += count;
         Ok(())
     }
 
@@ -306,7 +306,9 @@ impl<'a> Rail<'a> {
 
     /// Takes back a promise whose receives are posted again, or were never used.
     pub(super) fn release(&mut self, count: usize) {
-        self.state.shared.promised -= count;
+        if self.has_shared_receives() {
+            self.state.shared.promised -= count;
+        }
     }
 
     /// Ends a queue pair that was promised `count` receives.

@@ -14,15 +14,14 @@
 
 use std::io;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 
 use slipring_channel::{Budget, Charge};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::wire;
 use crate::builder::Settings;
-use crate::lock;
 
 /// What all connections hold of the share.
 static SHARED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -47,25 +46,10 @@ pub(super) struct Memory {
     reserve: Reserve,
 }
 
-/// How much of `budget` is free or is RPC's, to within a hundredth.
-fn available_bytes(budget: &Budget) -> usize {
-    // Two searches at once would each take the other's trials for memory in use.
-    static SEARCHING: Mutex<()> = Mutex::new(());
-    let _alone = lock(&SEARCHING);
-    let mut free_bytes = 0;
-    for bit in (0..usize::BITS - 1).rev() {
-        let step = 1 << bit;
-        if step > free_bytes / 128 && budget.map(free_bytes + step).is_some() {
-            free_bytes += step;
-        }
-    }
-    free_bytes + SHARED_BYTES.load(SeqCst)
-}
-
 impl Memory {
     pub(super) fn new(settings: &Settings, reserve: Reserve) -> io::Result<Self> {
         let budget = settings.config.budget()?;
-        Ok(Self { share_bytes: available_bytes(&budget) / 2, budget, reserve })
+        Ok(Self { share_bytes: budget.limit() / 2, budget, reserve })
     }
 }
 
