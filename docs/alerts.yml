@@ -11,7 +11,7 @@ groups:
         expr: increase(slipring_lost_peers_total[5m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "Peers of {{ $labels.instance }} have died or gone silent. Run `slipring stat --log` there."
+          summary: "Peers of {{ $labels.instance }} have died or become unreachable. Run `slipring stat --log` there."
       - alert: SlipringPathDown
         expr: slipring_paths_down > 0
         for: 1m
