@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -19,11 +20,14 @@ suite! {
         dropped_stream_delivers_over_a_slow_link_for_as_long_as_that_takes on [Net::Tokio, TCP],
         bytes_leave_while_their_writers_runtime_is_blocked on ALL,
         both_ends_write_before_either_reads on ALL,
-        unread_stream_takes_as_much_as_tcp on OURS,
+        both_ends_send_a_short_and_a_long_message_before_either_reads on OURS,
+unread_stream_takes_as_much_as_tcp on OURS,
+client_that_was_never_accepted_is_reset_when_its_server_exits on ALL,
+writer_exits_while_a_reader_with_no_runtime_does_not_poll on [Net::Auto],
         waker_may_drop_the_listener_that_it_waits_on on [SHM],
 policy_may_use_a_stream_as_it_is_dropped on [SHM],
     ],
-    roles: [write_and_leave, read_when_told, write_then_read],
+    roles: [write_and_leave, read_when_told, write_then_read, send_then_receive, exit_without_accepting],
 }
 
 async fn read_all(stream: &mut AnyStream) -> Vec<u8> {
@@ -185,6 +189,61 @@ async fn both_ends_write_before_either_reads(net: Net) {
     let mut peer = Peer::start(net, "write_then_read", &[&listener.address()]);
     exchange(listener.accept().await).await;
     assert!(peer.wait().await.success());
+}
+
+async fn exchange_messages(stream: slipring::Stream) {
+    let ((mut sender, mut receiver), messages) =
+        (stream.into_messages().unwrap(), [bytes(1, 8), bytes(2, 2 << 20)]);
+    for message in &messages {
+        sender.send(message).await.unwrap();
+    }
+    for message in &messages {
+        assert!(receiver.next().await.unwrap().unwrap() == message[..]);
+    }
+}
+
+fn send_then_receive(net: Net, arguments: &[String]) {
+    runtime().block_on(async {
+        exchange_messages(net.builder().connect(&arguments[0]).await.unwrap()).await
+    });
+}
+
+async fn both_ends_send_a_short_and_a_long_message_before_either_reads(net: Net) {
+    let listener = net.builder().bind("127.0.0.1:0").await.unwrap();
+    let mut peer = Peer::start(net, "send_then_receive", &[&listener.local_addr().unwrap()]);
+    exchange_messages(listener.accept().await.unwrap().0).await;
+    assert!(peer.wait().await.success());
+}
+
+fn exit_without_accepting(net: Net, _: &[String]) {
+    runtime().block_on(async {
+        let listener = net.bind().await;
+        println!("{}", listener.address());
+        hear().await;
+        std::process::exit(0);
+    });
+}
+
+async fn client_that_was_never_accepted_is_reset_when_its_server_exits(net: Net) {
+    let mut server = Peer::start(net, "exit_without_accepting", &[]);
+    let mut stream = net.connect(&server.line().await).await.unwrap();
+    server.tell("exit").await;
+    assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+async fn writer_exits_while_a_reader_with_no_runtime_does_not_poll(net: Net) {
+    let (mut context, len) = (slipring_channel::Context::new().unwrap(), 200_000);
+    let address = context.listen("127.0.0.1:0").unwrap();
+    let mut writer = Peer::start(net, "write_and_leave", &[&address, &len, &"when told return"]);
+    let channel = tokio::task::block_in_place(|| context.accept()).unwrap();
+    context.flush().unwrap();
+    writer.tell("write").await;
+    assert!(writer.wait().await.success());
+    let mut received = Vec::new();
+    while let Some(message) = tokio::task::block_in_place(|| context.recv(channel)).unwrap() {
+        received.extend(message.to_vec());
+    }
+    assert!(received == bytes(1, len));
 }
 
 /// The most that Linux's defaults take: a send buffer of 4 MiB, and a receive buffer of 128 KiB.

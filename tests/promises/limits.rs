@@ -185,7 +185,7 @@ async fn long_messages_wait_at_their_sender_until_someone_reads(net: Net) {
     const LONG: usize = 24 << 20;
     let (mut server, address, mut modest, before) = start_server(net).await;
     let mut greedy = Vec::new();
-    for _ in 0..3 {
+    for _ in 0..4 {
         let (mut sender, receiver) =
             net.builder().connect(&address).await.unwrap().into_messages().unwrap();
         sender.send("-unread").await.unwrap();
@@ -200,12 +200,12 @@ async fn long_messages_wait_at_their_sender_until_someone_reads(net: Net) {
     let grown = server.peak_memory() - before;
     assert!(grown < LONG / 2, "it grew by {grown} bytes");
 
-    // Each is longer than the budget, so they must come one by one.
+    // Each is longer than the budget, so they must come two at a time.
     server.tell("read").await;
     for (sending, mut receiver) in greedy {
         assert_eq!(receiver.next().await.unwrap().unwrap()[..], (LONG as u64 + 6).to_be_bytes());
         sending.await.unwrap();
     }
     let grown = server.peak_memory() - before;
-    assert!(grown < 2 * LONG, "it grew by {grown} bytes");
+    assert!(grown < 3 * LONG, "it grew by {grown} bytes");
 }

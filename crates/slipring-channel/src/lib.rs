@@ -58,7 +58,7 @@ pub use context::Context;
 pub use error::{CloseError, Error, Result, SendError};
 pub use event::{Channel, Event};
 #[doc(hidden)]
-pub use host::{Leaving, Standing, Watchdog, Watched};
+pub use host::{ExitProgress, StandIn, Watchdog, Watched};
 pub use listener::{Arrival, Caller, Listener};
 #[doc(hidden)]
 pub use memory::{Budget, Charge};

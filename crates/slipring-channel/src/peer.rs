@@ -32,7 +32,7 @@ pub(crate) struct Peer {
     /// The cache for messages that it may READ.
     cache: Option<Pool>,
     /// Our further ports that have never reached it, and when one of its channels may try each again.
-    pub(crate) barren: BTreeMap<usize, (Backoff, Instant)>,
+    pub(crate) unreachable_ports: BTreeMap<usize, (Backoff, Instant)>,
 }
 
 impl Peer {

@@ -13,7 +13,7 @@ thread_local! {
     static WORK: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The time for which this thread holds a lock. It must be dropped after that.
+/// While one exists, this thread queues its users' destructors. Drop it after the lock's guard.
 #[derive(Debug)]
 pub struct Section(PhantomData<*const ()>);
 

@@ -9,6 +9,8 @@ pub(crate) const SECRET_BYTES: RangeInclusive<usize> = 16..=4096;
 /// The old one and the new one.
 pub(crate) const MAX_SECRETS: usize = 2;
 
+const NO_KEY: &str = "it has comments, but no key";
+
 #[derive(Debug)]
 pub(crate) struct Contents {
     pub(crate) secrets: Vec<Vec<u8>>,
@@ -31,8 +33,15 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Contents, String> {
     match std::str::from_utf8(bytes) {
         Ok(text) => parse_text(text.strip_prefix('\u{feff}').unwrap_or(text)),
         Err(_) => {
-            let has_comment =
-                whole.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"# "));
+            let mut lines =
+                whole.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+            let is_latin_comment = |line: &[u8]| {
+                line.starts_with(b"# ") && !line.trim_ascii().iter().any(u8::is_ascii_control)
+            };
+            if lines.clone().all(is_latin_comment) {
+                return Err(NO_KEY.into());
+            }
+            let has_comment = lines.any(|line| line.starts_with(b"# "));
             let doubt = "it is not UTF-8, so all of it is one key, comments included";
             one_secret(whole, has_comment.then(|| doubt.into()))
         }
@@ -67,8 +76,11 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
 fn is_comment(line: &str) -> bool {
     let is_invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}');
     let line = line.trim_start_matches(is_invisible);
-    // Base64 can begin with two slashes, so those count only as a word of their own.
-    line.starts_with('#') || matches!(line.split_whitespace().next(), None | Some("//" | ";"))
+    // Base64 can begin with two slashes, but has no white space.
+    let is_prose = line.contains(char::is_whitespace) || ["//", ";"].contains(&line);
+    line.is_empty()
+        || line.starts_with('#')
+        || is_prose && (line.starts_with("//") || line.starts_with(';'))
 }
 
 /// Whether a comment could as well be a generated password that begins with `#`.
@@ -78,15 +90,20 @@ fn is_like_a_secret(comment: &str) -> bool {
         && comment.contains(char::is_alphanumeric)
 }
 
+/// Whether a comment is `#` and a key as the manual makes them, which has been revoked by commenting it out.
+fn is_disabled_key(comment: &str) -> bool {
+    comment.len() == "#".len() + 44 && comment.ends_with('=')
+}
+
 fn parse_text(text: &str) -> Result<Contents, String> {
     let (comments, keys): (Vec<_>, Vec<_>) = lines(text).partition(|(_, line)| is_comment(line));
     match (&keys[..], &comments[..]) {
         ([], []) => return one_secret(b"", None),
-        ([], [(_, only)]) if is_like_a_secret(only) => {
+        ([], [(_, only)]) if is_like_a_secret(only) && !is_disabled_key(only) => {
             let doubt = "its only line begins with #, and is the key only while it stands alone";
             return one_secret(only.as_bytes(), Some(doubt.into()));
         }
-        ([], _) => return Err("it has comments, but no key".into()),
+        ([], _) => return Err(NO_KEY.into()),
         _ => {}
     }
     for (number, key) in &keys {

@@ -40,7 +40,8 @@ pub struct Standby {
     /// The peer process's random identity.
     pub peer_incarnation: u128,
     /// The same for all connections that one process makes to one address of another. Unlike an incarnation, which
-    /// anyone may learn and claim, no third process can bring it about. So it says who may share memory and keys.
+    /// anyone may learn and claim, it rests on a token that the client shows only to what answers at that address. So it
+    /// says which channels may share memory and keys.
     pub pairing: u128,
     /// The client's [`Call::introduction`].
     pub introduction: Vec<u8>,

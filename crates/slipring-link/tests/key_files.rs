@@ -62,6 +62,7 @@ fn comment_is_never_a_secret() {
         "#shared-key-of-the-cluster",
         "\u{a0}# the shared key of the cluster",
         "// the shared key of the cluster",
+        "//the shared key of the cluster",
         "; the shared key of the cluster",
         "################################",
     ];
@@ -91,6 +92,7 @@ fn unusable_file_is_refused_with_the_cause_and_no_secret() {
         ("# the shared key of the cluster\n".into(), "it has comments, but no key"),
         ("################################".into(), "it has comments, but no key"),
         (format!("#{OLD}\n#{NEW}"), "it has comments, but no key"),
+        (format!("#{}=", "A".repeat(43)), "it has comments, but no key"),
         (format!("key:\n{OLD}"), "on line 1, the key's length in bytes is 4"),
         (format!("{OLD}\n\n{NEW}\n{OLD}"), "line 4 is a third key"),
         (format!("{}{OLD}", "#\n".repeat(40_000)), "longer than 64 KiB"),
@@ -98,6 +100,8 @@ fn unusable_file_is_refused_with_the_cause_and_no_secret() {
         let error = read(contents).unwrap_err().to_string();
         assert!(error.contains(why) && !error.contains(OLD), "{error}");
     }
+    let latin = read(b"# Schl\xfcssel hier einf\xfcgen\r\n").unwrap_err();
+    assert!(latin.to_string().contains("it has comments, but no key"), "{latin}");
 }
 
 #[test]

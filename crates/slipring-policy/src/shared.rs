@@ -147,7 +147,11 @@ impl Location {
 
     fn create(&self, user: u32) -> io::Result<File> {
         let [best, spare] = &self.folders;
-        self.create_in(best, user).or_else(|_| self.create_in(spare, user))
+        self.create_in(best, user).or_else(|error| {
+            let (best, spare_name) = (best.display(), spare.display());
+            tracing::warn!(%error, "cannot write to {best}, so only processes that share {spare_name} are limited together with this one");
+            self.create_in(spare, user)
+        })
     }
 
     fn create_in(&self, folder: &Path, user: u32) -> io::Result<File> {

@@ -82,7 +82,12 @@ impl Store {
             Ok(_) => Err(io::Error::other("it is not a regular file")),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             // Nobody has named this folder, and a sandbox hides the way to it, so nothing says that there are rules.
-            Err(_) if self.folder == Path::new(DEFAULT_FOLDER) && !self.folder.exists() => Ok(None),
+            Err(_)
+                if self.folder == Path::new(DEFAULT_FOLDER)
+                    && !self.folder.parent().is_some_and(Path::exists) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use slipring_channel::{self as channel, Arrival, Standing, Watchdog, Watched};
+use slipring_channel::{self as channel, Arrival, StandIn, Watchdog, Watched};
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
@@ -149,12 +149,14 @@ async fn open_stream(client: Client, feeder: &Feeder, ticket: Ticket) -> io::Res
 
 impl Watched for Acceptor {
     fn has_run(&self) -> bool {
-        self.has_run.swap(false, Relaxed) || !self.port.has_arrivals()
+        // With no thread, the housekeeper's work is done under the lock of a context that we would need.
+        let is_threadless = self.watchdog.get().is_none_or(Watchdog::is_threadless);
+        self.has_run.swap(false, Relaxed) || !self.port.has_arrivals() || is_threadless
     }
 
-    fn stand_in(&self) -> Standing {
+    fn stand_in(&self) -> StandIn {
         if self.has_run.load(Relaxed) || lock(&self.admitted).len() >= BACKLOG {
-            return Standing::Attended;
+            return StandIn::NotNeeded;
         }
         // A new context spawns its tasks there.
         let _runtime = self.runtime.enter();
@@ -162,6 +164,6 @@ impl Watched for Acceptor {
         if !lock(&self.admitted).is_empty() {
             self.stood_in.notify_one();
         }
-        Standing::Asleep
+        StandIn::WaitForFd
     }
 }

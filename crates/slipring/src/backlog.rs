@@ -58,7 +58,9 @@ impl Backlog {
             drop(state);
             if next.is_some() || ended {
                 *waiting = None;
-                return Poll::Ready(next.map(|(stream, _room)| stream));
+                return Poll::Ready(
+                    next.map(|(stream, _room)| stream).inspect(Stream::note_accepted),
+                );
             }
             ready!(changed.as_mut().poll(cx));
             *waiting = None;

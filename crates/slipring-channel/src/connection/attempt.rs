@@ -434,7 +434,7 @@ impl Connection {
         if let Some((port, peer)) =
             path.port().filter(|_| !path.expected).zip(hub.peers.get_mut(self.peer))
         {
-            let (backoff, until) = peer.barren.entry(port).or_insert((SEEK, hub.now));
+            let (backoff, until) = peer.unreachable_ports.entry(port).or_insert((SEEK, hub.now));
             *until = hub.now + backoff.fail(&mut hub.random);
         }
         let mut wait = path.backoff.fail(&mut hub.random);

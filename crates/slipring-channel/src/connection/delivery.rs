@@ -13,9 +13,9 @@ use crate::{Error, Event, Progress, Result};
 
 /// The times between two looks at bytes that someone waits for. No event says that a kernel has sent them, or that a
 /// peer has stopped reading.
-const FIRST_LOOK: Duration = Duration::from_millis(5);
-const LAST_LOOK: Duration = Duration::from_millis(250);
-/// A peer that acknowledges nothing for this long is not running, and its kernel's word must do.
+const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// A peer that acknowledges nothing for this long is not running, so we accept its host's acknowledgement instead.
 const UNRESPONSIVE_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
@@ -24,13 +24,13 @@ pub(super) struct Delivery {
     flushing: bool,
     /// The stream is safe up to here, although the peer has not said so.
     safe_end: u64,
-    watch: Option<Watch>,
+    watch: Option<StallTimer>,
 }
 
 /// A time in which someone waits for the stream to move.
 #[derive(Debug, Clone, Copy)]
-struct Watch {
-    look_at: Instant,
+struct StallTimer {
+    check_at: Instant,
     /// The sum of the peer's acknowledgements, and since when it has been that.
     acknowledged: u64,
     unchanged_since: Instant,
@@ -38,11 +38,11 @@ struct Watch {
 
 impl Delivery {
     pub(super) fn due(&self) -> Option<Instant> {
-        self.watch.map(|watch| watch.look_at)
+        self.watch.map(|watch| watch.check_at)
     }
 
-    /// What a broken socket held is no longer safe.
-    pub(super) fn forget_socket(&mut self) {
+    /// Bytes that must be sent again are no longer safe.
+    pub(super) fn rewind(&mut self) {
         self.safe_end = 0;
     }
 
@@ -116,24 +116,37 @@ impl Connection {
         }
     }
 
-    /// Whether the process could exit with nothing lost. The end of the stream alone is not worth a wait for the peer.
+    /// Whether the process could exit with nothing lost. The end of the stream alone needs only the word of the peer's
+    /// host. A companion's messages promise nothing until they are answered.
     pub(crate) fn may_exit(&self, hub: &Hub) -> bool {
         let (sent, acknowledged) = self.outbox.counts();
         let only_end_is_left = sent == acknowledged && self.draft.messages() == 0;
         match self.progress() {
             Ok(Progress::Safe) | Err(_) => true,
             Ok(_) => {
-                only_end_is_left && (!self.life.announced || self.is_flushed(hub).unwrap_or(true))
+                self.is_companion()
+                    || only_end_is_left && (!self.life.announced || self.peer_host_has_all(hub))
             }
+        }
+    }
+
+    fn peer_host_has_all(&self, hub: &Hub) -> bool {
+        match (self.route, &self.socket) {
+            (Route::Socket, Some(socket)) => {
+                matches!(self.progress(), Ok(Progress::Sent))
+                    && hub.host.tcp_state(&socket.wire).is_acknowledged
+            }
+            _ => self.is_flushed(hub).unwrap_or(false),
         }
     }
 
     /// Starts to look by the clock whether the stream moves.
     pub(super) fn watch_delivery(&mut self, hub: &mut Hub) {
         if self.delivery.watch.is_none() && self.life.fate.is_none() {
-            let (look_at, acknowledged) = (hub.now + FIRST_LOOK, self.acknowledged_sum());
-            self.delivery.watch = Some(Watch { look_at, acknowledged, unchanged_since: hub.now });
-            self.schedule(look_at, hub);
+            let (check_at, acknowledged) = (hub.now + MIN_CHECK_INTERVAL, self.acknowledged_sum());
+            self.delivery.watch =
+                Some(StallTimer { check_at, acknowledged, unchanged_since: hub.now });
+            self.schedule(check_at, hub);
         }
     }
 
@@ -142,7 +155,7 @@ impl Connection {
     }
 
     pub(super) fn handle_delivery_time(&mut self, hub: &mut Hub) {
-        let Some(mut watch) = self.delivery.watch.take_if(|watch| watch.look_at <= hub.now) else {
+        let Some(mut watch) = self.delivery.watch.take_if(|watch| watch.check_at <= hub.now) else {
             return;
         };
         let moved = std::mem::replace(&mut watch.acknowledged, self.acknowledged_sum())
@@ -155,13 +168,17 @@ impl Connection {
             (hub.now - watch.unchanged_since, self.waits_for_ring());
         let awaited = self.delivery.flushing || self.is_lingering();
         if waits_for_ring && !moved {
-            self.inbox.ask_for_room(self.outbox.too_long_end().unwrap_or(self.outbox.end() + 1));
+            let next_message = u64::from(self.outbox.unsent_bytes() == 0);
+            self.inbox.ask_for_room(
+                self.outbox.too_long_end().unwrap_or(self.outbox.end() + next_message),
+            );
         }
         if awaited && stalled_for >= UNRESPONSIVE_AFTER {
-            self.rely_on_peers_host(hub);
+            self.handle_unresponsive_peer(hub);
         }
         if awaited || waits_for_ring || self.held_for_paused_peer {
-            watch.look_at = hub.now + (stalled_for / 2).clamp(FIRST_LOOK, LAST_LOOK);
+            watch.check_at =
+                hub.now + (stalled_for / 2).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
             self.delivery.watch = Some(watch);
         }
         self.mark_dirty(hub);
@@ -175,25 +192,28 @@ impl Connection {
     }
 
     /// Has the host of a peer that does not answer keep the bytes for it, as with TCP.
-    fn rely_on_peers_host(&mut self, hub: &mut Hub) {
-        let is_held = match (self.route, &self.socket) {
-            (Route::Socket, Some(socket)) => {
-                matches!(self.progress(), Ok(Progress::Sent))
-                    && hub.host.tcp_state(&socket.wire).is_acknowledged
-            }
-            _ => self.is_flushed(hub).unwrap_or(false),
-        };
-        if is_held {
+    fn handle_unresponsive_peer(&mut self, hub: &mut Hub) {
+        if self.peer_host_has_all(hub) {
             self.delivery.safe_end = self.outbox.end();
             if self.reports_acks {
                 self.report(Event::Acknowledged(self.id), hub);
             }
-        } else if self.peer_silent_for(hub).is_some() && self.socket.is_some() && self.tcp_allowed {
-            self.move_to_socket(hub);
+        } else if self.waits_only_for_peers_process(hub) && self.tcp_allowed {
+            let state = self.socket.as_ref().map(|socket| hub.host.tcp_state(&socket.wire));
+            if state.is_some_and(|state| state.unanswered_for.is_none()) {
+                self.move_to_socket(hub);
+            }
         }
     }
 
-    /// A fast lane takes little while the peer is paused, but the peer's kernel takes megabytes.
+    /// Whether nothing else explains a stream that does not move: no policy, filter, window or adapter holds it up.
+    fn waits_only_for_peers_process(&self, hub: &Hub) -> bool {
+        let adapters_are_idle =
+            self.peer_silent_for(hub).is_some() || self.lanes().all(|lane| !lane.is_working());
+        self.outbox.allowed >= self.outbox.end() && self.filter.is_none() && adapters_are_idle
+    }
+
+    /// A fast lane takes little while the peer does not poll, but the peer's kernel takes megabytes.
     fn move_to_socket(&mut self, hub: &mut Hub) {
         if self.shm.is_some() && self.route == Route::Fast {
             // The ring loses nothing, so the socket goes on where that stopped.
@@ -203,7 +223,7 @@ impl Connection {
         }
         for index in 0..self.paths.len() {
             if self.paths[index].lane.is_some() {
-                self.lose_rdma(index, "the peer is paused, and only its kernel takes data", hub);
+                self.lose_rdma(index, "the peer does not run, and only its kernel takes data", hub);
             }
         }
     }

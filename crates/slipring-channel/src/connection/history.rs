@@ -66,6 +66,7 @@ impl Connection {
         self.history.resent_bytes +=
             self.outbox.unacknowledged_bytes() - self.outbox.unsent_bytes();
         self.outbox.rewind();
+        self.delivery.rewind();
     }
 
     pub(super) fn resent_bytes(&self) -> u64 {

@@ -22,13 +22,18 @@ impl Connection {
         } else if !self.life.announced || self.outbox.credit() == 0 {
             return self.block(hub);
         }
-        // The peer's reading will make room for it. If the peer has read everything, it must be asked.
-        if !self.outbox.has_credit_for(record_bytes(len))
-            && self.outbox.acks().released.get() < self.outbox.end()
-        {
+        if !self.outbox.has_credit_for(record_bytes(len)) && self.expects_credit(hub) {
             return self.block(hub);
         }
         Ok(())
+    }
+
+    /// Whether more credit will come by itself: the peer has yet to acknowledge, or has much of a window to read. If not,
+    /// a message that needs more waits in the outbox, and the peer is asked for room.
+    fn expects_credit(&self, hub: &Hub) -> bool {
+        let unread = self.outbox.end() - self.outbox.acks().released.get();
+        self.outbox.unacknowledged_bytes() > 0
+            || unread >= hub.config.tuning.window_bytes as u64 / 2
     }
 
     fn block(&mut self, hub: &mut Hub) -> Result<()> {
@@ -52,7 +57,7 @@ impl Connection {
 
     /// Whether to hold back a message that would wait in the context's cache. The peer's word on its window does not
     /// decide how much we keep for it.
-    fn is_hoarding(&self, hub: &Hub) -> bool {
+    fn send_buffer_is_full(&self, hub: &Hub) -> bool {
         self.outbox.unacknowledged_bytes() >= hub.window_bytes() as u64
     }
 
@@ -77,7 +82,7 @@ impl Connection {
                 return self.block(hub);
             }
         }
-        if self.is_hoarding(hub) {
+        if self.send_buffer_is_full(hub) {
             return self.block(hub);
         }
         self.draft_in_ring = false;
@@ -183,7 +188,7 @@ impl Connection {
     pub(crate) fn admit_buffer(&mut self, len: usize, hub: &mut Hub) -> Result<()> {
         self.seal(hub);
         self.admit(len, hub)?;
-        if self.is_hoarding(hub) { self.block(hub) } else { Ok(()) }
+        if self.send_buffer_is_full(hub) { self.block(hub) } else { Ok(()) }
     }
 
     pub(crate) fn push_buffer(&mut self, buffer: Buffer, hub: &mut Hub) {

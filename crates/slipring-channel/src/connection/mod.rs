@@ -306,7 +306,7 @@ impl Connection {
             [true, _] => Some("it is held on TCP".into()),
             [_, true] => Some("the peer holds it on TCP".into()),
             _ if self.held_for_paused_peer => {
-                Some("shm: the peer is paused, and only its kernel takes data".into())
+                Some("shm: the peer does not run, and only its kernel takes data".into())
             }
             _ => None,
         };

@@ -213,15 +213,15 @@ impl Connection {
             |this: &Self, port| this.on_port(port).any(|path| path.rests_until().is_none());
         let due = |this: &Self, port, hub: &Hub| {
             let optional = this.has_fast_lane() && this.on_port(port).all(|path| !path.expected);
-            let barren = hub
+            let unreachable = hub
                 .peers
                 .get(this.peer)
-                .and_then(|peer| peer.barren.get(&port))
+                .and_then(|peer| peer.unreachable_ports.get(&port))
                 .filter(|_| optional);
             this.on_port(port)
                 .filter_map(Path::rests_until)
                 .min()
-                .max(barren.map(|barren| barren.1))
+                .max(unreachable.map(|unreachable| unreachable.1))
         };
         let mut sites = hub.ports.ranked(self.local_ip());
         sites.retain(|site| {
@@ -238,10 +238,12 @@ impl Connection {
             if !in_use(self, site.port) && (room == 0 || due(self, site.port, hub) > Some(now)) {
                 continue;
             }
-            // One channel tries a barren port for all.
-            let barren =
-                hub.peers.get_mut(self.peer).and_then(|peer| peer.barren.get_mut(&site.port));
-            barren.into_iter().for_each(|(_, until)| *until = (now + SEEK_TURN).max(*until));
+            // One channel tries an unreachable port for all.
+            let unreachable = hub
+                .peers
+                .get_mut(self.peer)
+                .and_then(|peer| peer.unreachable_ports.get_mut(&site.port));
+            unreachable.into_iter().for_each(|(_, until)| *until = (now + SEEK_TURN).max(*until));
             room = room.saturating_sub(1);
             while self.on_port(site.port).count() < spread.queue_pairs
                 && self.paths.len() < MAX_PATHS
@@ -272,7 +274,7 @@ impl Connection {
             .get_mut(self.peer)
             .zip(path.port())
             .into_iter()
-            .for_each(|(peer, port)| _ = peer.barren.remove(&port));
+            .for_each(|(peer, port)| _ = peer.unreachable_ports.remove(&port));
         if !std::mem::replace(&mut path.expected, true) {
             (path.backoff, path.first_cause) = (RETRY, None);
         }

@@ -77,7 +77,6 @@ impl Connection {
         }
         if self.route == Route::Socket {
             self.rewind();
-            self.delivery.forget_socket();
         }
         self.resume.get_or_insert(Resume {
             deadline: hub.now + hub.config.tuning.resume_timeout,
@@ -101,7 +100,7 @@ impl Connection {
             return self.end(Error::PeerGone, false, hub);
         }
         self.drop_socket(hub);
-        if self.has_lost_touch(hub) {
+        if self.has_no_socket_or_doorbell(hub) {
             self.drain_shm(hub);
             return self.end(Error::PeerGone, false, hub);
         }

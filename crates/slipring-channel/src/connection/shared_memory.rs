@@ -51,7 +51,7 @@ impl Connection {
     }
 
     /// Whether it has neither a doorbell nor a socket, so that nothing would show whether its peer lives.
-    pub(super) fn has_lost_touch(&self, hub: &Hub) -> bool {
+    pub(super) fn has_no_socket_or_doorbell(&self, hub: &Hub) -> bool {
         self.shm.is_some() && self.socket.is_none() && !hub.doorbells.has_one_for(self.id)
     }
 
@@ -127,13 +127,16 @@ impl Connection {
         let has_closed = lane.peer_has_closed();
         self.heat(hub);
         self.read_shm(hub);
+        if hub.doorbells.take_lost_ring(self.id) {
+            self.ring_peer(hub);
+        }
         if self.is_companion() || !has_closed && hub.doorbells.has_one_for(self.id) {
             return;
         }
         // Its last messages, and its goodbye, come before the news that it has gone.
         self.drain_shm(hub);
         self.handle_socket(buffer, hub);
-        if has_closed || self.has_lost_touch(hub) {
+        if has_closed || self.has_no_socket_or_doorbell(hub) {
             self.end(Error::PeerGone, false, hub);
         }
     }

@@ -13,7 +13,7 @@ use slotmap::{SecondaryMap, SlotMap};
 use super::chores::Clock;
 use super::control::Gaps;
 use crate::connection::Connection;
-use crate::host::{Host, Leaving};
+use crate::host::{ExitProgress, Host};
 use crate::hub::{Hub, Source};
 use crate::lane::{AdapterId, QueueUser};
 use crate::remote::{Link, Loss};
@@ -113,7 +113,7 @@ impl Core {
     }
 
     /// Takes a turn for a context whose channels have all been released.
-    pub(crate) fn wind_down(&mut self) -> Leaving {
+    pub(crate) fn wind_down(&mut self) -> ExitProgress {
         let may_sleep = self.turn().and_then(|_| {
             while let Some(event) = self.next_event() {
                 self.visit(event.channel(), Connection::release);
@@ -122,7 +122,7 @@ impl Core {
         });
         let is_done = self.channels.is_empty() || may_sleep.is_err();
         let may_exit = self.channels.values().all(|connection| connection.may_exit(&self.hub));
-        Leaving { may_sleep: may_sleep.unwrap_or(true), may_exit, is_done }
+        ExitProgress { may_sleep: may_sleep.unwrap_or(true), may_exit, is_done }
     }
 
     pub(super) fn has_events(&self) -> bool {

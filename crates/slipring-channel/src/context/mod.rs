@@ -22,7 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_link::Standby;
 
 use crate::connection::Connection;
-use crate::host::{Host, Leaving, Listening, Os};
+use crate::host::{ExitProgress, Host, Listening, Os};
 use crate::{
     Caller, Channel, CloseError, Config, Error, Event, Progress, Result, Status, Tuning, Usage,
 };
@@ -319,7 +319,7 @@ impl Context {
 
     /// Releases every channel, and takes a turn at delivering their messages. It is for a process that is exiting.
     #[doc(hidden)]
-    pub fn wind_down(&mut self) -> Result<Leaving> {
+    pub fn wind_down(&mut self) -> Result<ExitProgress> {
         let core = self.core_mut()?;
         core.release_all();
         Ok(core.wind_down())

@@ -9,7 +9,7 @@ use super::Os;
 
 /// Runs at `exit`, and so also after a return from `main`.
 extern "C" fn deliver() {
-    // This thread's own storage is gone by now, and a forked child must leave its parent's channels alone.
+    // Thread-locals are already destroyed, so the housekeeper does the work. A forked child finds none of its parent's.
     if let Some(os) = Os::existing() {
         os.housekeeper().finish();
     }

@@ -23,12 +23,16 @@ use crate::control::Server;
 /// Handshakes under way with one address. A listener drops slow ones when it has many more.
 const MAX_MEETINGS: usize = 64;
 /// How long an exiting process waits for goodbyes, once nothing can be lost. They only spare its peers a wait.
-const GOODBYES: Duration = Duration::from_millis(50);
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub(super) enum Order {
-    /// Its clients go to the mailbox, for as long as the last field is alive.
-    Listen(Box<Listener>, Weak<Mailbox>, Weak<()>),
+    /// Its clients go to the mailbox, for as long as `alive` is.
+    Listen {
+        listener: Box<Listener>,
+        mailbox: Weak<Mailbox>,
+        alive: Weak<()>,
+    },
     Dial(Vec<SocketAddr>, Box<Dial>),
     Adopt(Box<Core>),
     Watch {
@@ -44,7 +48,7 @@ pub(super) enum Order {
 struct Shared {
     orders: Mutex<Vec<Order>>,
     bell: Arc<Mailbox>,
-    house: Mutex<House>,
+    event_loop: Mutex<EventLoop>,
     thread: OnceLock<Pid>,
     may_exit: Mutex<bool>,
     exit: Condvar,
@@ -59,17 +63,17 @@ pub(super) struct Housekeeper {
 impl Housekeeper {
     pub(super) fn start(directory: Arc<Directory>) -> Result<Self> {
         let control = Server::open().map(|server| Task::Control { server, rests_until: None });
-        let house = House {
+        let event_loop = EventLoop {
             directory,
             tasks: Vec::from_iter(control),
-            lines: BTreeMap::new(),
+            dial_queues: BTreeMap::new(),
             next_beat: Instant::now() + HEARTBEAT,
             exit_from: None,
         };
         let shared = Arc::new(Shared {
             orders: Mutex::default(),
             bell: Mailbox::new(0)?,
-            house: Mutex::new(house),
+            event_loop: Mutex::new(event_loop),
             thread: OnceLock::new(),
             may_exit: Mutex::new(false),
             exit: Condvar::new(),
@@ -100,8 +104,8 @@ impl Housekeeper {
     /// Does what can be done at once, in place of a thread.
     pub(super) fn help(&self) {
         // The housekeeper's own work may have brought us here.
-        if let Ok(mut house) = self.shared.house.try_lock() {
-            house.turn(&self.shared, false);
+        if let Ok(mut event_loop) = self.shared.event_loop.try_lock() {
+            event_loop.turn(&self.shared, false);
         }
     }
 
@@ -109,8 +113,8 @@ impl Housekeeper {
     pub(super) fn finish(&self) {
         self.order(Order::Exit);
         if !self.has_thread() {
-            if let Ok(mut house) = self.shared.house.try_lock() {
-                while !house.turn(&self.shared, true) {}
+            if let Ok(mut event_loop) = self.shared.event_loop.try_lock() {
+                while !event_loop.turn(&self.shared, true) {}
             }
         } else if self.shared.thread.get() != Some(&gettid()) {
             drop(self.shared.exit.wait_while(lock(&self.shared.may_exit), |may_exit| !*may_exit));
@@ -129,9 +133,9 @@ impl Shared {
         }
         let _let_go = LetGo(self);
         self.thread.get_or_init(gettid);
-        let mut house = lock(&self.house);
+        let mut event_loop = lock(&self.event_loop);
         loop {
-            if house.turn(self, true) {
+            if event_loop.turn(self, true) {
                 self.allow_exit();
             }
         }
@@ -145,23 +149,23 @@ impl Shared {
 
 /// The dials to one set of addresses.
 #[derive(Debug, Default)]
-struct Line {
+struct DialQueue {
     under_way: usize,
     /// Each with the time at which its channel gives up.
     waiting: VecDeque<(Box<Dial>, Instant)>,
 }
 
 #[derive(Debug)]
-struct House {
+struct EventLoop {
     directory: Arc<Directory>,
     tasks: Vec<Task>,
-    lines: BTreeMap<Vec<SocketAddr>, Line>,
+    dial_queues: BTreeMap<Vec<SocketAddr>, DialQueue>,
     next_beat: Instant,
     /// Present once the process is exiting: from when it no longer waits for goodbyes.
     exit_from: Option<Instant>,
 }
 
-impl House {
+impl EventLoop {
     /// Does all that is ready, after waiting for something if it `may_sleep`. Returns whether the process may exit.
     fn turn(&mut self, shared: &Shared, may_sleep: bool) -> bool {
         shared.bell.collect();
@@ -185,7 +189,10 @@ impl House {
         self.tasks.retain_mut(|task| {
             let goes_on = ready.next() != Some(true) || task.advance(&self.directory, now);
             if let (Task::Dial { addresses, .. }, false) = (task, goes_on) {
-                self.lines.get_mut(addresses).into_iter().for_each(|line| line.under_way -= 1);
+                self.dial_queues
+                    .get_mut(addresses)
+                    .into_iter()
+                    .for_each(|queue| queue.under_way -= 1);
             }
             goes_on
         });
@@ -199,30 +206,30 @@ impl House {
     }
 
     fn may_exit(&self, without_goodbyes: bool) -> bool {
-        let mut closing = self.tasks.iter().filter_map(Task::leaving);
-        closing.all(|leaving| leaving.is_done || leaving.may_exit && without_goodbyes)
+        let mut closing = self.tasks.iter().filter_map(Task::exit_progress);
+        closing.all(|progress| progress.is_done || progress.may_exit && without_goodbyes)
     }
 
     fn take(&mut self, order: Order) {
         match order {
-            Order::Listen(listener, mailbox, alive) => {
+            Order::Listen { listener, mailbox, alive } => {
                 self.tasks.push(Task::Listen { listener, mailbox, alive, rests_until: None });
             }
             Order::Dial(addresses, dial) => {
                 let expires = Instant::now() + dial.options.time_limit();
-                self.lines.entry(addresses).or_default().waiting.push_back((dial, expires));
+                self.dial_queues.entry(addresses).or_default().waiting.push_back((dial, expires));
             }
             Order::Adopt(core) => self.tasks.push(Task::linger(core)),
             Order::Watch { watched, fd, alive } => self.tasks.push(Task::watch(watched, fd, alive)),
-            Order::Exit => self.exit_from = Some(Instant::now() + GOODBYES),
+            Order::Exit => self.exit_from = Some(Instant::now() + GOODBYE_TIMEOUT),
         }
     }
 
     fn start_dials(&mut self) {
         let now = Instant::now();
-        self.lines.retain(|addresses, line| {
-            while line.under_way < MAX_MEETINGS
-                && let Some((dial, expires)) = line.waiting.pop_front()
+        self.dial_queues.retain(|addresses, queue| {
+            while queue.under_way < MAX_MEETINGS
+                && let Some((dial, expires)) = queue.waiting.pop_front()
             {
                 if now >= expires {
                     self.directory.dialed(
@@ -233,9 +240,9 @@ impl House {
                 }
                 let meeting = Meeting::dial(addresses.clone(), &dial.options, dial.call.clone());
                 self.tasks.push(Task::Dial { meeting, addresses: addresses.clone(), dial });
-                line.under_way += 1;
+                queue.under_way += 1;
             }
-            line.under_way > 0
+            queue.under_way > 0
         });
     }
 

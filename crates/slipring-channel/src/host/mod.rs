@@ -19,7 +19,7 @@ pub(crate) use directory::{Directory, HEARTBEAT};
 pub(crate) use mailbox::{Guest, Mail, Mailbox};
 pub(crate) use os::Os;
 use slipring_link::{AnyProvider, Call, Options, QueueMaker, Sizes};
-pub use watchdog::{Leaving, Standing, Watchdog, Watched};
+pub use watchdog::{ExitProgress, StandIn, Watchdog, Watched};
 
 use crate::context::Core;
 use crate::lane::{TcpState, Wire};

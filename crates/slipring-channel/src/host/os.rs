@@ -143,11 +143,11 @@ impl Host for Os {
         let socket =
             listener.as_fd().try_clone_to_owned().map_err(|e| Error::os("copy a descriptor", e))?;
         let (address, alive) = (listener.local_addr(), Arc::new(()));
-        self.housekeeper.order(Order::Listen(
-            listener.into(),
-            Arc::downgrade(mailbox),
-            Arc::downgrade(&alive),
-        ));
+        self.housekeeper.order(Order::Listen {
+            listener: listener.into(),
+            mailbox: Arc::downgrade(mailbox),
+            alive: Arc::downgrade(&alive),
+        });
         Ok((address, Box::new(Port { socket, alive: Some(alive), owner: Owner::current() })))
     }
 

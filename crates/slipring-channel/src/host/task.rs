@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use slipring_link::{Arrival, Listener, Meeting};
 
-use super::{Dial, Directory, Leaving, Mailbox, Standing, Watched};
+use super::{Dial, Directory, ExitProgress, Mailbox, StandIn, Watched};
 use crate::context::Core;
 use crate::control::Server;
 
@@ -36,31 +36,37 @@ pub(super) enum Task {
     /// A dropped context, whose channels still deliver.
     Linger {
         core: Box<Core>,
-        leaving: Leaving,
+        exit_progress: ExitProgress,
     },
-    Watch(Watch),
+    Watch(WatchedLoop),
 }
 
 #[derive(Debug)]
-pub(super) struct Watch {
+pub(super) struct WatchedLoop {
     watched: Weak<dyn Watched>,
     fd: Arc<OwnedFd>,
     alive: Weak<()>,
-    standing: Standing,
+    next: StandIn,
     /// Present once the process is exiting.
-    leaving: Option<Leaving>,
+    exit_progress: Option<ExitProgress>,
 }
 
 /// A context that has yet to take its first turn at closing.
-const UNSTARTED: Leaving = Leaving { may_sleep: false, may_exit: false, is_done: false };
+const UNSTARTED: ExitProgress = ExitProgress { may_sleep: false, may_exit: false, is_done: false };
 
 impl Task {
     pub(super) fn linger(core: Box<Core>) -> Self {
-        Self::Linger { core, leaving: UNSTARTED }
+        Self::Linger { core, exit_progress: UNSTARTED }
     }
 
     pub(super) fn watch(watched: Weak<dyn Watched>, fd: Arc<OwnedFd>, alive: Weak<()>) -> Self {
-        Self::Watch(Watch { watched, fd, alive, standing: Standing::Attended, leaving: None })
+        Self::Watch(WatchedLoop {
+            watched,
+            fd,
+            alive,
+            next: StandIn::NotNeeded,
+            exit_progress: None,
+        })
     }
 
     /// What it waits for, and until when.
@@ -74,39 +80,42 @@ impl Task {
                 let (fd, due) = meeting.interest();
                 (Vec::from_iter(fd), due.or(Some(now)))
             }
-            Self::Linger { core, leaving } => {
-                (vec![PollFd::new(&**core, PollFlags::IN)], (!leaving.may_sleep).then_some(now))
-            }
-            Self::Watch(watch) => match watch.standing {
+            Self::Linger { core, exit_progress } => (
+                vec![PollFd::new(&**core, PollFlags::IN)],
+                (!exit_progress.may_sleep).then_some(now),
+            ),
+            Self::Watch(watch) => match watch.next {
                 _ if watch.alive.strong_count() == 0 => (Vec::new(), Some(now)),
-                Standing::Attended => (Vec::new(), None),
-                Standing::Busy => (Vec::new(), Some(now)),
-                Standing::Asleep => (vec![PollFd::new(&watch.fd, PollFlags::IN)], None),
+                StandIn::NotNeeded => (Vec::new(), None),
+                StandIn::PollAgain => (Vec::new(), Some(now)),
+                StandIn::WaitForFd => (vec![PollFd::new(&watch.fd, PollFlags::IN)], None),
             },
         }
     }
 
     /// Is called once a second.
     pub(super) fn beat(&mut self) {
-        if let Self::Watch(watch @ Watch { standing: Standing::Attended, leaving: None, .. }) = self
+        if let Self::Watch(
+            watch @ WatchedLoop { next: StandIn::NotNeeded, exit_progress: None, .. },
+        ) = self
             && watch.watched.upgrade().is_some_and(|watched| !watched.has_run())
         {
-            watch.standing = Standing::Busy;
+            watch.next = StandIn::PollAgain;
         }
     }
 
-    /// Has it start to close its channels, if it has any and has not.
+    /// Starts closing a watched context's channels, once.
     pub(super) fn begin_exit(&mut self) {
-        if let Self::Watch(watch @ Watch { leaving: None, .. }) = self {
-            (watch.standing, watch.leaving) = (Standing::Busy, Some(UNSTARTED));
+        if let Self::Watch(watch @ WatchedLoop { exit_progress: None, .. }) = self {
+            (watch.next, watch.exit_progress) = (StandIn::PollAgain, Some(UNSTARTED));
         }
     }
 
     /// How far its channels have come, if they are closing.
-    pub(super) fn leaving(&self) -> Option<Leaving> {
+    pub(super) fn exit_progress(&self) -> Option<ExitProgress> {
         match self {
-            Self::Linger { leaving, .. } => Some(*leaving),
-            Self::Watch(watch) => watch.leaving,
+            Self::Linger { exit_progress, .. } => Some(*exit_progress),
+            Self::Watch(watch) => watch.exit_progress,
             _ => None,
         }
     }
@@ -128,9 +137,9 @@ impl Task {
             Self::Dial { meeting, dial, .. } => {
                 meeting.poll(now).map(|result| directory.dialed(dial, result)).is_none()
             }
-            Self::Linger { core, leaving } => {
-                *leaving = core.wind_down();
-                !leaving.is_done
+            Self::Linger { core, exit_progress } => {
+                *exit_progress = core.wind_down();
+                !exit_progress.is_done
             }
             Self::Watch(watch) => watch.advance(),
         }
@@ -158,21 +167,21 @@ fn listen(listener: &mut Listener, mailbox: &Mailbox, directory: &Directory) -> 
     true
 }
 
-impl Watch {
+impl WatchedLoop {
     fn advance(&mut self) -> bool {
-        match (self.watched.upgrade(), &mut self.leaving) {
-            (Some(watched), None) => self.standing = watched.stand_in(),
-            (Some(watched), Some(leaving)) => {
-                *leaving = watched.wind_down();
-                self.standing = match leaving {
-                    Leaving { is_done: true, .. } => Standing::Attended,
-                    Leaving { may_sleep: true, .. } => Standing::Asleep,
-                    _ => Standing::Busy,
+        match (self.watched.upgrade(), &mut self.exit_progress) {
+            (Some(watched), None) => self.next = watched.stand_in(),
+            (Some(watched), Some(exit_progress)) => {
+                *exit_progress = watched.wind_down();
+                self.next = match exit_progress {
+                    ExitProgress { is_done: true, .. } => StandIn::NotNeeded,
+                    ExitProgress { may_sleep: true, .. } => StandIn::WaitForFd,
+                    _ => StandIn::PollAgain,
                 };
             }
             // It is being dropped, and its context is on its way here.
-            (None, None) => self.standing = Standing::Attended,
-            (None, Some(_)) => self.standing = Standing::Busy,
+            (None, None) => self.next = StandIn::NotNeeded,
+            (None, Some(_)) => self.next = StandIn::PollAgain,
         }
         self.alive.strong_count() > 0
     }

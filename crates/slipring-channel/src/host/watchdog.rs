@@ -9,13 +9,13 @@ use crate::Result;
 
 /// What a stand-in should do next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum StandIn {
     /// The owner runs, so nothing is needed.
-    Attended,
+    NotNeeded,
     /// Call again at once.
-    Busy,
+    PollAgain,
     /// Call again when the descriptor is readable.
-    Asleep,
+    WaitForFd,
 }
 
 /// Something that its owner's event loop polls, and that another thread can poll instead.
@@ -24,17 +24,17 @@ pub trait Watched: Send + Sync {
     fn has_run(&self) -> bool;
 
     /// Does the owner's work, unless the owner has run since it was last asked. It must not block.
-    fn stand_in(&self) -> Standing;
+    fn stand_in(&self) -> StandIn;
 
     /// Takes the last turns of a process that is exiting: see [`Context::wind_down`](crate::Context::wind_down).
-    fn wind_down(&self) -> Leaving {
-        Leaving { may_sleep: true, may_exit: true, is_done: true }
+    fn wind_down(&self) -> ExitProgress {
+        ExitProgress { may_sleep: true, may_exit: true, is_done: true }
     }
 }
 
 /// How far the channels of a context have come in closing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Leaving {
+pub struct ExitProgress {
     /// There is nothing to do until its descriptor is readable.
     pub may_sleep: bool,
     /// Nothing would be lost if the process exited now.

@@ -64,6 +64,8 @@ struct User {
     /// It sends on the last. A client that has moved also keeps its first, until the server has closed that.
     doorbells: Vec<DoorbellId>,
     files: [VecDeque<OwnedFd>; 3],
+    /// The one on which it sent has been closed, perhaps with its last ring unread.
+    must_ring_again: bool,
 }
 
 /// A context's doorbells. A companion uses its principal's.
@@ -94,9 +96,9 @@ impl Doorbells {
         socket: Socket,
     ) -> Result<()> {
         if descriptors_are_short(socket.as_fd()) {
-            // One for this one, and one for the channel's TCP socket.
-            self.give_one_up();
-            self.give_one_up();
+            // Free two descriptors: for this doorbell, and for its channel's TCP socket.
+            self.close_least_used();
+            self.close_least_used();
         }
         let id = self.doorbells.insert(Doorbell {
             socket,
@@ -107,7 +109,13 @@ impl Doorbells {
         self.by_pairing.entry(pairing).or_default().insert(id);
         self.users.insert(
             channel,
-            User { pairing, tag, doorbells: Vec::new(), files: Default::default() },
+            User {
+                pairing,
+                tag,
+                doorbells: Vec::new(),
+                files: Default::default(),
+                must_ring_again: false,
+            },
         );
         self.by_tag.insert((pairing, tag), channel);
         self.attach(channel, id);
@@ -116,7 +124,7 @@ impl Doorbells {
     }
 
     /// Closes the one that serves the fewest channels, so that connections can have its descriptor.
-    fn give_one_up(&mut self) {
+    fn close_least_used(&mut self) {
         static WARNINGS: Warnings = Warnings::new();
         let least_used = self.doorbells.iter().min_by_key(|(_, doorbell)| doorbell.users.len());
         if let Some((id, _)) = least_used.filter(|_| self.doorbells.len() > LEAST_DOORBELLS) {
@@ -172,7 +180,9 @@ impl Doorbells {
             self.by_pairing.remove(&pairing);
         }
         for channel in users {
-            self.users[channel].doorbells.retain(|&other| other != id);
+            let user = &mut self.users[channel];
+            user.must_ring_again |= user.doorbells.last() == Some(&id);
+            user.doorbells.retain(|&other| other != id);
             self.rung.push_back(channel);
         }
     }
@@ -188,6 +198,11 @@ impl Doorbells {
 
     pub(crate) fn has_one_for(&self, channel: Channel) -> bool {
         self.users.get(channel).is_some_and(|user| !user.doorbells.is_empty())
+    }
+
+    /// Whether a ring of this channel's may have been lost since the last call.
+    pub(crate) fn take_lost_ring(&mut self, channel: Channel) -> bool {
+        self.users.get_mut(channel).is_some_and(|user| std::mem::take(&mut user.must_ring_again))
     }
 
     fn send(&self, channel: Channel, kind: u8, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {

@@ -276,7 +276,7 @@ impl<'a> Rail<'a> {
     }
 
     /// Sets `count` shared receives aside for one lane, and posts more if need be.
-    pub(super) fn promise(&mut self, count: usize) -> Result<()> {
+    pub(super) fn reserve_receives(&mut self, count: usize) -> Result<()> {
         if self.has_shared_receives() {
             self.state.shared.forget_polled(self.adapter);
             let SharedReceives { posted, promised, unpolled, lost, .. } = self.state.shared;
@@ -305,7 +305,7 @@ impl<'a> Rail<'a> {
     }
 
     /// Takes back a promise whose receives are posted again, or were never used.
-    pub(super) fn release(&mut self, count: usize) {
+    pub(super) fn release_receives(&mut self, count: usize) {
         if self.has_shared_receives() {
             self.state.shared.promised -= count;
         }
@@ -319,7 +319,7 @@ impl<'a> Rail<'a> {
             self.domain().close(queue)
         }
         self.adapter.users.remove(queue);
-        self.release(count);
+        self.release_receives(count);
         let shared = &mut self.state.shared;
         shared.forget_polled(self.adapter);
         shared.unpolled += count;

@@ -40,17 +40,23 @@ impl Drop for Charge {
 
 /// Memory that a window lets its peer fill. It counts as used until this is dropped.
 #[derive(Debug, Default)]
-pub(crate) struct Promise {
+pub(crate) struct Reservation {
     /// Its counts among what is promised, and among all that is used.
     charges: Option<[Charge; 2]>,
 }
 
-impl Promise {
+impl Reservation {
     /// Promises may take half the budget. Each takes at most this part of what is left, so that some always is.
     const SHARE: usize = 16;
 
     fn bytes(&self) -> usize {
         self.charges.as_ref().map_or(0, |[promised, _]| promised.bytes)
+    }
+
+    /// One of `bytes`, if the budget has room for all of it.
+    pub(crate) fn whole(bytes: usize, budget: &Budget) -> Option<Self> {
+        let promised = Charge::within(&budget.meters.promised, bytes, budget.mapped_limit / 2)?;
+        Some(Self { charges: Some([promised, budget.map(bytes)?]) })
     }
 
     /// Grows towards `bytes`, as far as the budget allows. Returns its new size.
@@ -79,7 +85,7 @@ impl Promise {
     }
 }
 
-/// The process's one permit to take a message beyond its budget.
+/// A permit to take one message beyond the budget. A process has two, so that no one connection can hold the others up.
 #[derive(Debug)]
 pub(crate) struct Overdraft {
     _count: Charge,
@@ -158,7 +164,7 @@ impl Budget {
     }
 
     pub(crate) fn overdraw(&self) -> Option<Overdraft> {
-        Charge::within(&self.meters.overdrafts, 1, 1).map(|count| Overdraft { _count: count })
+        Charge::within(&self.meters.overdrafts, 1, 2).map(|count| Overdraft { _count: count })
     }
 
     pub(crate) fn is_nearly_spent(&self) -> bool {

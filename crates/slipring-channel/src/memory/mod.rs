@@ -6,5 +6,5 @@ mod pool;
 
 pub(crate) use block::{Block, PeerAccess, Slab};
 pub use budget::{Budget, Charge};
-pub(crate) use budget::{Meters, Need, Overdraft, Promise};
+pub(crate) use budget::{Meters, Need, Overdraft, Reservation};
 pub(crate) use pool::{CHUNK_BYTES, Chunk, Pool};

@@ -370,7 +370,8 @@ impl Inbox {
 
     /// Copies what is unread out of the peer's rings, which gives the peer room for the rest of its window.
     pub(crate) fn evict(&mut self, pool: &mut Pool) -> Result<()> {
-        let (first, mut chunk) = (self.released(), Chunk::default());
+        let first = self.released();
+        let chunk = &mut self.chunk;
         for span in self.spans.iter_mut().filter(|span| span.in_ring && span.end > first) {
             let start = span.start.max(first);
             let len = (span.end - start) as usize;

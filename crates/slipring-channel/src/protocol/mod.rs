@@ -82,8 +82,8 @@ pub(crate) struct Acks {
     pub(crate) released: U64,
     /// A message may start before this, and end within [`OVERSHOOT_BYTES`] of it.
     pub(crate) limit: U64,
-    /// This one is about the other direction: its stream is held up before it can reach here. It needs a higher limit,
-    /// or room in its ring.
+    /// This one is about the other direction, and asks for help while it lies beyond what has landed. The receiver then
+    /// empties the sender's ring, and raises its limit to reach here if it can.
     pub(crate) wanted: U64,
 }
 

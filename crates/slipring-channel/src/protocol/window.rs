@@ -4,7 +4,7 @@
 //! send is charged to the process's budget before it is told. The window opens as the peer uses it, and closes
 //! again when it does not.
 
-use crate::memory::{Budget, Overdraft, Promise};
+use crate::memory::{Budget, Overdraft, Reservation};
 
 /// What a peer may always have on its way.
 const BASE_BYTES: u64 = 256 << 10;
@@ -18,7 +18,7 @@ const ORDINARY_BYTES: u64 = (1 << 20) + 4096;
 struct LongMessage {
     end: u64,
     /// Until the message has a block, which the budget counts by itself.
-    promise: Option<crate::Charge>,
+    reservation: Option<Reservation>,
     _overdraft: Option<Overdraft>,
 }
 
@@ -26,7 +26,7 @@ struct LongMessage {
 pub(crate) struct Window {
     /// How far the limit may lie beyond what has landed.
     ahead: u64,
-    promise: Promise,
+    reservation: Reservation,
     /// What had landed when it was last resized.
     resized_at: u64,
     long: Option<Box<LongMessage>>,
@@ -34,7 +34,7 @@ pub(crate) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { ahead: BASE_BYTES, promise: Promise::default(), resized_at: 0, long: None }
+        Self { ahead: BASE_BYTES, reservation: Reservation::default(), resized_at: 0, long: None }
     }
 }
 
@@ -49,7 +49,7 @@ impl Window {
     pub(super) fn grow(&mut self, landed: u64, most: u64, budget: &Budget) {
         if self.ahead < most && landed - self.resized_at >= self.ahead / GROWTH {
             let wanted = most.min(self.ahead * GROWTH);
-            let granted = self.promise.raise((wanted - BASE_BYTES) as usize, budget);
+            let granted = self.reservation.raise((wanted - BASE_BYTES) as usize, budget);
             self.ahead = wanted.min(BASE_BYTES + granted as u64);
             self.resized_at = landed;
         }
@@ -62,13 +62,13 @@ impl Window {
         }
         self.resized_at = landed;
         let owed = self.ahead.max(limit.saturating_sub(landed));
-        self.promise.lower((owed - BASE_BYTES) as usize);
+        self.reservation.lower((owed - BASE_BYTES) as usize);
     }
 
     /// Sets memory aside for a message from `start` to `end`. Returns whether there was any.
     ///
     /// If `awaited`, its reader has nothing else to read, and would wait for ever for a message that is longer than
-    /// the budget. So one such message at a time in the process may overdraw it.
+    /// the budget. So two such messages at a time in the process may overdraw it.
     pub(super) fn admit_long(
         &mut self,
         start: u64,
@@ -76,9 +76,9 @@ impl Window {
         awaited: bool,
         budget: &Budget,
     ) -> bool {
-        let promise = budget.map((end - start) as usize);
+        let reservation = Reservation::whole((end - start) as usize, budget);
         let mut overdraft = None;
-        if promise.is_none() {
+        if reservation.is_none() {
             if !awaited {
                 return false;
             }
@@ -90,14 +90,14 @@ impl Window {
                 }
             }
         }
-        self.long = Some(Box::new(LongMessage { end, promise, _overdraft: overdraft }));
+        self.long = Some(Box::new(LongMessage { end, reservation, _overdraft: overdraft }));
         true
     }
 
     /// Notes that the stream has a place up to `placed`.
     pub(super) fn note_placed(&mut self, placed: u64) {
         if let Some(long) = self.long.as_mut().filter(|long| long.end <= placed) {
-            long.promise = None;
+            long.reservation = None;
         }
     }
 
@@ -139,9 +139,11 @@ mod tests {
     }
 
     #[test]
-    fn one_awaited_message_at_a_time_may_be_longer_than_the_budget() {
-        let (budget, mut first, mut second) = (budget(MIB), Window::default(), Window::default());
+    fn two_awaited_messages_at_a_time_may_be_longer_than_the_budget() {
+        let (budget, [mut first, mut stalled, mut second]) =
+            (budget(MIB), <[Window; 3]>::default());
         assert!(!first.admit_long(0, 64 * MIB, false, &budget));
+        assert!(stalled.admit_long(0, 64 * MIB, true, &budget));
         assert!(first.admit_long(0, 64 * MIB, true, &budget));
         assert!(!second.admit_long(0, 64 * MIB, true, &budget));
         first.note_read(64 * MIB);

@@ -105,7 +105,8 @@ extern "C" fn in_child() {
         }
         // Zeroes must also do if there was no memory for a copy. Most children go on to `exec`, and must not die for that.
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        // SAFETY: the range is ours and stays mapped, and the child has no other thread.
+        // SAFETY: the range is ours and stays mapped, and the child has no other thread. A slice that this thread holds
+        // across the fork sees its bytes change, during a call that it made itself and to which any bytes are valid.
         if unsafe { mm::mmap_anonymous(start, len, READ_WRITE, flags) }.is_err() {
             std::process::abort();
         }

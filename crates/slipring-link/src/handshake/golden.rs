@@ -26,7 +26,7 @@ const KEYED_SERVER: &[u8] = &hex!(
 );
 
 const TOKEN: &[u8] = &hex!("01 1000 f5402eb0b2d209950d1dce46c2a19556");
-const ANSWER: &[u8] = &hex!("01 1000 35e50da7935279d79a076efa53ae4bba");
+const ANSWER: &[u8] = &hex!("01 1000 cfd28802f2dc7fcecb261700d6519853");
 
 fn read_without_reasons(socket: &mut TcpStream, len: usize) -> Vec<u8> {
     let mut read = |len| {

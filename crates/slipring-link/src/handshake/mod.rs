@@ -92,7 +92,7 @@ pub(crate) struct Handshake {
     stream: Stream,
     clock: Clock,
     timeout: Duration,
-    /// Holds instead until the peer is admitted.
+    /// Replaces `timeout` until the peer is admitted.
     greeting_timeout: Option<Duration>,
     started: Instant,
     pub(crate) peer_addr: SocketAddr,

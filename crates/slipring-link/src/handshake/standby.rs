@@ -78,7 +78,8 @@ impl Talk {
     /// Finds the [`Standby::pairing`].
     ///
     /// The client shows a token that it shows only at the address which it has dialled. The server answers with one that
-    /// it shows only for that token. So neither can be learnt by calling, or by being called at, another address.
+    /// it shows only for that token from that host. So neither can be learnt at another address, and whoever has answered
+    /// at this one cannot use the token from elsewhere.
     async fn pair(&mut self) -> Result<u128> {
         let (stream, secret) = (self.side.stream.clone(), Secret::new(&self.side.secret));
         let derive = |label: &str, token: &[u8], address: SocketAddr| {
@@ -89,7 +90,9 @@ impl Talk {
             stream.send(Ok(&derive("token", &[], self.side.peer_addr)))?;
             derive("client", &stream.receive().await?, self.side.peer_addr)
         } else {
-            let answer = derive("server", &stream.receive().await?, self.side.local_addr);
+            let token =
+                [stream.receive().await?, self.side.peer_addr.ip().to_string().into()].concat();
+            let answer = derive("server", &token, self.side.local_addr);
             stream.send(Ok(&answer))?;
             answer
         };

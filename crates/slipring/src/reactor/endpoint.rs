@@ -78,6 +78,11 @@ impl Endpoint {
         shard.note_write(self.channel);
     }
 
+    /// Notes that the program has been given the connection. If the process exits before that, the peer is reset.
+    pub(crate) fn note_accepted(&self) {
+        self.shard.lock().note_accepted(self.channel);
+    }
+
     /// Lets the peer send messages that are longer than the window, now that someone reads.
     #[cold]
     pub(crate) fn start_reading(&self) {

@@ -58,6 +58,7 @@ impl Stream {
                     if may_be_plain {
                         plain_servers::forget(address);
                     }
+                    endpoint.note_accepted();
                     return Self::on_channel(endpoint.into(), &status, None);
                 }
                 // One that has finished a handshake is not plain.

@@ -105,6 +105,12 @@ impl Stream {
         }
     }
 
+    pub(crate) fn note_accepted(&self) {
+        if let Carrier::Channel(endpoint) = &self.reader.carrier {
+            endpoint.note_accepted();
+        }
+    }
+
     pub(crate) fn about(&self) -> &Arc<About> {
         &self.reader.about
     }

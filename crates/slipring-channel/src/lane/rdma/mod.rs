@@ -148,10 +148,10 @@ impl RdmaLane {
         let receives =
             (0..depths.receive).map(|_| rail.packet_buffer(need)).collect::<Result<Vec<_>, _>>()?;
         let mut credits = Credits::new();
-        rail.promise(Credits::LEAST as usize)?;
+        rail.reserve_receives(Credits::LEAST as usize)?;
         let queue = rail
             .add_lane(prepared, channel)
-            .inspect_err(|_| rail.release(Credits::LEAST as usize))?;
+            .inspect_err(|_| rail.release_receives(Credits::LEAST as usize))?;
         for (buffer, token) in receives.iter().zip(0..) {
             let local = rail.name(buffer, 0, PACKET_BYTES).0;
             rail.domain()

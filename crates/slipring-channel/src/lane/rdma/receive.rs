@@ -101,7 +101,7 @@ impl RdmaLane {
         let (header, mut items) = packet::open(packet)?;
         let backing = self.credits.backing();
         self.credits.receive(header.number.get(), header.grant.get())?;
-        rail.release((backing - self.credits.backing()) as usize);
+        rail.release_receives((backing - self.credits.backing()) as usize);
 
         let mut taken = None;
         while !items.is_empty() {
@@ -148,7 +148,7 @@ impl RdmaLane {
 
         // What was just taken back always covers the least, so only a surplus can be refused.
         for _ in self.credits.backing()..self.credit_target(rail) {
-            match rail.promise(1) {
+            match rail.reserve_receives(1) {
                 Ok(()) => self.credits.back(1),
                 Err(error) if self.credits.backing() < super::Credits::LEAST => {
                     return Err(error.into());

@@ -60,6 +60,8 @@ struct Waiters {
     wakers: [Option<Waker>; 2],
     /// The channel is on the list of those with unsent data.
     unsent: bool,
+    /// The program has been given it, by `accept` or `connect`.
+    accepted: bool,
     /// Present once it uses remote memory.
     memory: Option<Box<MemoryWaiters>>,
 }
@@ -295,6 +297,10 @@ impl Locked<'_> {
     pub(super) fn enter(&mut self, channel: Channel) {
         self.state.vacant_since = None;
         self.state.waiters.insert(channel, Waiters::default());
+    }
+
+    pub(super) fn note_accepted(&mut self, channel: Channel) {
+        self.state.waiters[channel].accepted = true;
     }
 
     pub(super) fn leave(&mut self, channel: Channel) {

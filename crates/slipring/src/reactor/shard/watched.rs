@@ -4,9 +4,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use slipring_channel::{Leaving, Standing, Watched};
+use slipring_channel::{ExitProgress, StandIn, Watched};
 
-use super::{Life, Shard};
+use super::{Life, Shard, State};
+use crate::backlog::UNACCEPTED;
 
 /// A lock that is held for this long while the process exits is held by the exiting thread.
 const LOCKED_FOR_GOOD: Duration = Duration::from_secs(5);
@@ -18,9 +19,9 @@ impl Watched for Shard {
         self.has_run.swap(false, Relaxed) || is_vacant()
     }
 
-    fn stand_in(&self) -> Standing {
+    fn stand_in(&self) -> StandIn {
         let Some(mut shard) = self.try_lock().filter(|_| !self.has_run.load(Relaxed)) else {
-            return Standing::Attended;
+            return StandIn::NotNeeded;
         };
         if shard.state.life == Life::Running {
             shard.state.context.note_stalled(true);
@@ -28,14 +29,15 @@ impl Watched for Shard {
             shard.rouse();
         }
         match shard.take_events().and_then(|()| Ok(shard.state.context.arm()?)) {
-            Ok(true) => Standing::Asleep,
-            Ok(false) => Standing::Busy,
-            Err(_) => Standing::Attended,
+            Ok(true) => StandIn::WaitForFd,
+            Ok(false) => StandIn::PollAgain,
+            Err(_) => StandIn::NotNeeded,
         }
     }
 
-    fn wind_down(&self) -> Leaving {
-        const GIVEN_UP: Leaving = Leaving { may_sleep: true, may_exit: true, is_done: true };
+    fn wind_down(&self) -> ExitProgress {
+        const GIVEN_UP: ExitProgress =
+            ExitProgress { may_sleep: true, may_exit: true, is_done: true };
         let deadline = Instant::now() + LOCKED_FOR_GOOD;
         self.contenders.fetch_add(1, Relaxed);
         let mut shard = self.try_lock();
@@ -45,7 +47,12 @@ impl Watched for Shard {
         }
         self.contenders.fetch_sub(1, Relaxed);
         let Some(mut shard) = shard else { return GIVEN_UP };
-        shard.state.life = Life::Exiting;
+        let State { life, waiters, context, .. } = &mut *shard.state;
+        if std::mem::replace(life, Life::Exiting) != Life::Exiting {
+            for (channel, _) in waiters.iter().filter(|(_, waiters)| !waiters.accepted) {
+                let _ = context.abort(channel, UNACCEPTED);
+            }
+        }
         shard.state.context.wind_down().unwrap_or(GIVEN_UP)
     }
 }
