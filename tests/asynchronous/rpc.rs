@@ -1,10 +1,11 @@
 //! Calls and replies.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use slipring::rpc::{
     Client, Error, ErrorKind, Method, Request, Response, Router, Running, Server, Streaming,
@@ -413,5 +414,62 @@ fn long_reply_is_not_starved_by_endless_short_ones() {
             tokio::spawn(replies.count());
         }
         assert_eq!(client.call_raw("sized", "500000").await.unwrap().len(), 500_000);
+    });
+}
+
+/// It uses a client when it is woken, and when it is dropped.
+struct Reentrant {
+    /// A call under way, which locks its connection when it is polled.
+    call: Mutex<BoxFuture<'static, Result<u32, Error>>>,
+    visit: Visit,
+}
+
+impl Reentrant {
+    fn new(client: &Client, probe: &Arc<Probe>) -> Self {
+        let client = client.clone();
+        let call = Mutex::new(async move { client.call(WAIT, &0).await }.boxed());
+        let this = Self { call, visit: Visit::new(probe) };
+        this.poll_call();
+        this
+    }
+
+    fn poll_call(&self) {
+        assert!(self.call.lock().unwrap().as_mut().now_or_never().is_none());
+    }
+}
+
+impl Wake for Reentrant {
+    fn wake(self: Arc<Self>) {
+        self.poll_call();
+        self.visit.0.items.fetch_add(1, SeqCst);
+    }
+}
+
+#[test]
+fn waker_may_use_the_client_when_it_is_woken_or_dropped() {
+    on_each_runtime(async || {
+        let (client, _server, _) =
+            start(Builder::new(), Server::new(router().0).max_calls(8)).await;
+        client.call_raw("echo", "connect").await.unwrap();
+        let probe = router().1;
+
+        // The connection is the last to hold this call's waker.
+        let mut dropped = client.call(WAIT, &0).boxed();
+        let waker = Waker::from(Arc::new(Reentrant::new(&client, &probe)));
+        assert!(dropped.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
+        drop(waker);
+        drop(dropped);
+        probe.reaches(1, 1).await;
+
+        // The place of a dropped call goes to one that waits for it.
+        let (client, _server, _) =
+            start(Builder::new(), Server::new(router().0).max_calls(2)).await;
+        client.call_raw("echo", "connect").await.unwrap();
+        let waker = Waker::from(Arc::new(Reentrant::new(&client, &probe)));
+        let [mut first, mut second] = [(); 2].map(|()| client.call(WAIT, &0).boxed());
+        assert!((&mut first).now_or_never().is_none());
+        assert!(second.poll_unpin(&mut Context::from_waker(&waker)).is_pending());
+        drop(first);
+        until(|| probe.items.load(SeqCst) > 0).await;
     });
 }

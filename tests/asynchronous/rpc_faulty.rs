@@ -16,6 +16,7 @@ const REPLY: u8 = 3;
 const BEGIN: u8 = 4;
 const ITEM: u8 = 5;
 const FAILURE: u8 = 7;
+const CANCEL: u8 = 8;
 const CREDIT: u8 = 9;
 const ASK: u8 = 11;
 const TIMES: u8 = 12;
@@ -104,6 +105,8 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             hello(2),
             frame(0, 99, false, b""),
             frame(0, REPLY, false, b""),
+            frame(0, REPLY, true, b"x"),
+            frame(0, ITEM, true, b"x"),
             frame(0, CALL, false, b"short"),
             frame(0, CALL, false, &[0xff; 10]),
             frame(0, CALL, false, &[0; 32 * 1024 + 1]),
@@ -180,6 +183,40 @@ fn control_characters_in_a_servers_failure_are_escaped() {
 }
 
 #[test]
+fn client_cancels_a_request_that_fails_before_it_has_left() {
+    /// Reads frames up to one of `kind`.
+    async fn skip_to(stream: &mut Stream, kind: u8) {
+        let mut header = [0; 8];
+        while header[6] != kind {
+            stream.read_exact(&mut header).await.unwrap();
+            let len = u32::from_le_bytes(*header.first_chunk().unwrap());
+            stream.read_exact(&mut vec![0; len as usize]).await.unwrap();
+        }
+    }
+    on_each_runtime(async || {
+        let listener = Listener::bind("127.0.0.1:0").await.unwrap();
+        let client = Client::lazy(listener.local_addr().unwrap(), Builder::new());
+        let server = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            let greeting = frame(0, 1, false, b"SRPC\x02\0\x02\0\x04\0\0\0\0\x04");
+            stream.write_all(&greeting).await.unwrap();
+            skip_to(&mut stream, OFFER).await;
+            stream.write_all(&frame(0, FAILURE, false, &[5, 1, 0, 0, 0, 0])).await.unwrap();
+            skip_to(&mut stream, CANCEL).await;
+            skip_to(&mut stream, CALL).await;
+            stream.write_all(&frame(0, REPLY, false, b"next")).await.unwrap();
+            stream
+        };
+        let calls = async {
+            let error = client.call_raw("any", vec![0; 1 << 20]).await.unwrap_err();
+            assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::TimedOut, false));
+            assert_eq!(client.call_raw("any", "").await.unwrap(), "next");
+        };
+        tokio::join!(server, calls);
+    });
+}
+
+#[test]
 fn server_stops_answering_a_client_that_does_not_read() {
     on_each_runtime(async || {
         let (_server, address, echoes) = server().await;
@@ -211,6 +248,7 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
             (hello(2), frame(1, REPLY, false, b""), "it answered no call"),
             (hello(2), frame(1, REPLY, true, b""), "it answered no call"),
             (hello(2), frame(0, ITEM, false, b""), "out of turn"),
+            (hello(2), frame(0, CALL, true, b"x"), "out of turn"),
             (hello(2), frame(0, FAILURE, false, b"x"), "a failure is malformed"),
             (hello(2), frame(0, TIMES, false, &[0; 41]), "its times are malformed"),
             (hello(2), offer(0, 10), "it offered a short reply"),

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use slipring::rpc::{Client, Error, ErrorKind, Method, Response, Router, Server, Streaming};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{Barrier, Semaphore};
+use tokio::sync::{Barrier, Mutex, Semaphore};
 use tokio::time::sleep;
 use tower::ServiceBuilder;
 
@@ -25,7 +25,10 @@ suite! {
         requests_to_a_slow_handler_wait_within_the_budget on OURS,
         cancels_and_credits_pass_requests_that_wait on OURS,
         client_that_never_finishes_its_requests_starves_nobody on OURS,
+        clients_that_offer_and_never_send_lose_their_memory_to_others on OURS,
         replies_to_a_client_that_does_not_read_wait_within_the_budget on OURS,
+        client_that_does_not_read_keeps_no_lock_and_loses_its_excess_replies on OURS,
+        client_that_reads_gets_every_reply_of_a_burst on OURS,
         client_that_does_not_read_gives_back_its_places_in_a_limit on OURS,
         unread_streams_stay_within_the_clients_budget on OURS,
         streams_can_be_read_in_any_order_when_both_ends_are_short_of_memory on OURS,
@@ -75,9 +78,25 @@ fn router() -> Router {
         gate: Semaphore,
         held: AtomicUsize,
         made: AtomicUsize,
+        turn: Mutex<()>,
     }
-    let shared = Arc::new(Shared { gate: Semaphore::new(0), held: 0.into(), made: 0.into() });
-    let [counting, opening, holding, making] = [(); 4].map(|()| shared.clone());
+    let shared = Arc::new(Shared {
+        gate: Semaphore::new(0),
+        held: 0.into(),
+        made: 0.into(),
+        turn: Mutex::new(()),
+    });
+    let [counting, opening, holding] = [(); 3].map(|()| shared.clone());
+    let large = move |takes_lock: bool| {
+        let shared = shared.clone();
+        async move {
+            let _turn = if takes_lock { Some(shared.turn.lock().await) } else { None };
+            let _ = shared.gate.acquire().await;
+            shared.made.fetch_add(1, SeqCst);
+            Ok(slipring::Bytes::from(vec![7; MIB]))
+        }
+    };
+    let [locked, locked_item] = [(); 2].map(|()| large.clone());
     let meeting = Arc::new(Barrier::new(12));
     Router::new()
         .method(PAIR, async |pair, _| Ok(pair))
@@ -116,13 +135,10 @@ fn router() -> Router {
                 Ok(Response::One(request.body().len().to_string().into()))
             }
         })
-        .raw("large", move |_| {
-            let shared = making.clone();
-            async move {
-                let _ = shared.gate.acquire().await;
-                shared.made.fetch_add(1, SeqCst);
-                Ok(Response::One(vec![7; MIB].into()))
-            }
+        .raw("large", move |_| large(false).map_ok(Response::One))
+        .raw("locked", move |_| locked(true).map_ok(Response::One))
+        .raw("locked in a stream", move |_| {
+            std::future::ready(Ok(Response::Many(stream::once(locked_item(true)).boxed())))
         })
 }
 
@@ -167,10 +183,10 @@ impl Rig {
         Client::lazy(&self.address, self.net.builder())
     }
 
-    /// A client that has said hello, and whose further frames the test writes by hand.
+    /// A client that has said hello, and whose further frames the test writes by hand. It takes replies of 2 MiB.
     async fn raw_client(&self) -> AnyStream {
         let mut stream = self.net.connect(&self.address).await.unwrap();
-        let hello = frame(0, 1, false, b"SRPC\x02\0\x02\0\0\0\0\0\0\x04");
+        let hello = frame(0, 1, false, b"SRPC\x02\0\x02\0\0\0\0\0\x20\0");
         stream.write_all(&hello).await.unwrap();
         stream.read_exact(&mut vec![0; hello.len()]).await.unwrap();
         stream
@@ -192,11 +208,18 @@ impl Rig {
 
 const CALL: u8 = 2;
 const REPLY: u8 = 3;
+const BEGIN: u8 = 4;
+const FAILURE: u8 = 7;
+const CANCEL: u8 = 8;
 const OFFER: u8 = 13;
 const ACCEPT: u8 = 14;
 
 fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
+}
+
+fn offer(id: u16, len: usize) -> Vec<u8> {
+    frame(id, OFFER, false, &[&(len as u32).to_le_bytes()[..], &[0]].concat())
 }
 
 /// The next frame's call, kind, and whether more follows.
@@ -208,9 +231,13 @@ async fn read_frame(stream: &mut AnyStream) -> (u16, u8, bool) {
     (u16::from_le_bytes([e, f]), kind, more == 1)
 }
 
-fn calls_of_large(count: u16) -> Vec<u8> {
-    let body = [&[0xff; 8][..], b"\x05large"].concat();
-    Vec::from_iter((0..count).flat_map(|id| frame(id, CALL, false, &body)))
+/// A call with no deadline and no body.
+fn call(id: u16, name: &str) -> Vec<u8> {
+    frame(id, CALL, false, &[&[0xff; 8][..], &[name.len() as u8], name.as_bytes()].concat())
+}
+
+fn calls_of(name: &str, count: u16) -> Vec<u8> {
+    Vec::from_iter((0..count).flat_map(|id| call(id, name)))
 }
 
 #[track_caller]
@@ -387,8 +414,7 @@ async fn client_that_never_finishes_its_requests_starves_nobody(net: Net) {
     let rig = Rig::start(net, SMALL_BUDGET).await;
     let mut greedy = rig.raw_client().await;
     for (id, len) in (0..).zip([MIB, MIB, 60 * MIB].into_iter().chain([MIB; 200])) {
-        let offer = [&(len as u32).to_le_bytes()[..], &[0]].concat();
-        greedy.write_all(&frame(id, OFFER, false, &offer)).await.unwrap();
+        greedy.write_all(&offer(id, len)).await.unwrap();
     }
     for id in 0..3 {
         assert_eq!(read_frame(&mut greedy).await, (id, ACCEPT, false));
@@ -397,14 +423,62 @@ async fn client_that_never_finishes_its_requests_starves_nobody(net: Net) {
     join_all([10, MIB, SMALL_BUDGET + 1, MIB, MIB].map(|len| rig.assert_echoes(len))).await;
 }
 
+async fn clients_that_offer_and_never_send_lose_their_memory_to_others(net: Net) {
+    let rig = Rig::start(net, SMALL_BUDGET).await;
+    let mut stalled = [rig.raw_client().await, rig.raw_client().await];
+    for stream in &mut stalled {
+        stream.write_all(&offer(0, SMALL_BUDGET)).await.unwrap();
+        assert_eq!(read_frame(stream).await, (0, ACCEPT, false));
+    }
+    // These need both of the places beyond the share.
+    let calls = [(); 2].map(|()| hold(&rig.another_client(), SMALL_BUDGET));
+    rig.counts_when(|(held, _)| held == 2).await;
+    let late = frame(0, CALL, true, &[0; 30_000]).repeat(10);
+    for (stream, last) in stalled.iter_mut().zip([CALL, CANCEL]) {
+        assert_eq!(read_frame(stream).await, (0, FAILURE, false));
+        let frames = [&late[..], &frame(0, last, false, b""), &call(0, "echo")].concat();
+        stream.write_all(&frames).await.unwrap();
+        assert_eq!(read_frame(stream).await, (0, REPLY, false));
+    }
+    rig.client.call(OPEN, &()).await.unwrap();
+    join_all(calls).await.into_iter().for_each(Result::unwrap);
+}
+
+async fn client_that_does_not_read_keeps_no_lock_and_loses_its_excess_replies(net: Net) {
+    let rig = Rig::start(net, SMALL_BUDGET).await;
+    let mut slow = rig.raw_client().await;
+    // All of these hold the lock, or are queued for it, before the first has a reply.
+    slow.write_all(&calls_of("locked", 10)).await.unwrap();
+    for id in 10..16 {
+        slow.write_all(&call(id, "locked in a stream")).await.unwrap();
+        assert_eq!(read_frame(&mut slow).await, (id, BEGIN, false));
+    }
+    sleep(A_WHILE).await;
+    rig.client.call(OPEN, &()).await.unwrap();
+    assert_eq!(rig.client.call_raw("locked", "").await.unwrap().len(), MIB);
+    // Two replies fit in its part of the share, and two in its overdraft.
+    let mut failures = 0;
+    while failures < 12 {
+        failures += usize::from(read_frame(&mut slow).await.1 == FAILURE);
+    }
+}
+
+async fn client_that_reads_gets_every_reply_of_a_burst(net: Net) {
+    let rig = Rig::start(net, SMALL_BUDGET).await;
+    let client = Client::lazy(&rig.address, net.builder().max_message_bytes(MIB));
+    client.call_raw("echo", "").await.unwrap();
+    let calls = join_all([(); 12].map(|()| client.call_raw("large", "")));
+    let (replies, opened) = tokio::join!(biased; calls, client.call(OPEN, &()));
+    opened.unwrap();
+    assert!(replies.into_iter().all(|reply| reply.unwrap().len() == MIB));
+}
+
 async fn replies_to_a_client_that_does_not_read_wait_within_the_budget(net: Net) {
     let rig = Rig::start(net, SMALL_BUDGET).await;
     let before = rig.server.peak_memory();
     let mut slow = rig.raw_client().await;
-    // All of these handlers are under way before the first has a reply.
-    slow.write_all(&calls_of_large(64)).await.unwrap();
-    sleep(A_WHILE).await;
     rig.client.call(OPEN, &()).await.unwrap();
+    slow.write_all(&calls_of("large", 64)).await.unwrap();
     let (_, made) = rig.counts_when(|(_, made)| made >= 3).await;
     assert!(made * MIB <= SMALL_BUDGET, "the server holds {made} replies");
     rig.assert_echoes(MIB).await;
@@ -423,11 +497,10 @@ async fn replies_to_a_client_that_does_not_read_wait_within_the_budget(net: Net)
 async fn client_that_does_not_read_gives_back_its_places_in_a_limit(net: Net) {
     let rig = Rig::with(net, SMALL_BUDGET, 12, false).await;
     let mut greedy = rig.raw_client().await;
-    greedy.write_all(&calls_of_large(11)).await.unwrap();
-    sleep(A_WHILE).await;
     rig.client.call(OPEN, &()).await.unwrap();
+    greedy.write_all(&calls_of("large", 64)).await.unwrap();
     let (_, made) = rig.counts_when(|(_, made)| made >= 3).await;
-    assert!(made < 11);
+    assert!(made < 64);
     // These need every place at once.
     let calls = [(); 12].map(|()| rig.client.call_raw("meet", ""));
     assert!(join_all(calls).await.iter().all(Result::is_ok));

@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::memory::{Account, Lease};
+use super::memory::{ConnectionUsage, Reservation};
 use super::offers::Offers;
 use super::outbox::Outbox;
 use super::wire::{self, HEADER_BYTES, Header, Hello, Kind, Offer};
@@ -20,12 +20,19 @@ use crate::OwnedReadHalf;
 /// The least room for one read.
 const READ_BYTES: usize = 4 << 10;
 
+/// Which end sends what an inbox receives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sender {
+    Client,
+    Server,
+}
+
 #[derive(Debug)]
 pub(super) struct Message {
     pub(super) id: u16,
     pub(super) kind: Kind,
     pub(super) body: Bytes,
-    pub(super) lease: Option<Box<Lease>>,
+    pub(super) reservation: Option<Box<Reservation>>,
 }
 
 /// A message that has been accepted, or of which some frames have come.
@@ -35,18 +42,23 @@ struct Partial {
     kind: Option<Kind>,
     body: BytesMut,
     offered_len: Option<usize>,
-    lease: Option<Box<Lease>>,
+    reservation: Option<Box<Reservation>>,
+    /// Its call has failed. Its frames are skipped, up to the last one or a `Cancel`.
+    is_discarded: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Inbox {
     reader: OwnedReadHalf,
+    sender: Sender,
     bytes: BytesMut,
     /// What the frame at the front still lacks, if that is known.
     missing: usize,
     partial: BTreeMap<u16, Partial>,
     offers: Offers,
-    account: Arc<Account>,
+    /// All that has come of messages that were accepted.
+    accepted_bytes: u64,
+    usage: Arc<ConnectionUsage>,
     max_message_bytes: usize,
     /// No call has this number or a higher one.
     pub(super) max_calls: u16,
@@ -55,16 +67,19 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new(
         reader: OwnedReadHalf,
-        account: Arc<Account>,
+        sender: Sender,
+        usage: Arc<ConnectionUsage>,
         max_message_bytes: usize,
     ) -> Self {
         Self {
             reader,
+            sender,
+            accepted_bytes: 0,
             bytes: BytesMut::new(),
             missing: 0,
             partial: BTreeMap::new(),
             offers: Offers::default(),
-            account,
+            usage,
             max_message_bytes,
             max_calls: 0,
         }
@@ -101,7 +116,35 @@ impl Inbox {
 
     /// Drops a message that has been offered, or has come in part. Returns whether there was one.
     pub(super) fn forget(&mut self, id: u16) -> bool {
-        self.offers.remove(id).is_some() | self.partial.remove(&id).is_some()
+        let partial = self.partial.remove(&id);
+        self.offers.remove(id).is_some() || partial.is_some_and(|partial| !partial.is_discarded)
+    }
+
+    /// Whether the peer has yet to finish a message that we have accepted.
+    #[inline]
+    pub(super) fn awaits_accepted(&self) -> bool {
+        !self.partial.is_empty()
+            && self.partial.values().any(|partial| partial.offered_len.is_some())
+    }
+
+    #[inline]
+    pub(super) fn accepted_bytes(&self) -> u64 {
+        self.accepted_bytes
+    }
+
+    /// If another connection waits for memory, drops every message that was offered. Returns their calls.
+    pub(super) fn yield_memory(&mut self) -> Vec<u16> {
+        if !self.offers.do_others_wait() {
+            return Vec::new();
+        }
+        let mut ids = Vec::from_iter(std::mem::take(&mut self.offers).ids());
+        for (&id, partial) in &mut self.partial {
+            if partial.offered_len.is_some() {
+                *partial = Partial { is_discarded: true, ..Partial::default() };
+                ids.push(id);
+            }
+        }
+        ids
     }
 
     /// The calls that have an offer or part of a message here.
@@ -133,9 +176,12 @@ impl Inbox {
         outbox: &mut Outbox,
         needed: impl Fn(u16, Offer) -> bool,
     ) {
-        while let Some((id, offer, lease)) = self.offers.poll_take(cx, &self.account, &needed) {
+        while let Some((id, offer, reservation)) = self.offers.poll_take(cx, &self.usage, &needed) {
             let (body, offered_len) = (BytesMut::with_capacity(offer.len), Some(offer.len));
-            self.partial.insert(id, Partial { kind: None, body, offered_len, lease: Some(lease) });
+            self.partial.insert(
+                id,
+                Partial { body, offered_len, reservation: Some(reservation), ..Partial::default() },
+            );
             outbox.push(id, Kind::Accept, &[], &Bytes::new());
         }
     }
@@ -154,17 +200,22 @@ impl Inbox {
             let has_body = matches!(kind, Kind::Call | Kind::Reply | Kind::Item);
             if id >= self.max_calls && (has_body || id > 0) || more && !has_body {
                 return Err(wire::broken("a frame is not for any call"));
+            } else if has_body && (kind == Kind::Call) != (self.sender == Sender::Client) {
+                return Err(wire::broken("it sent a frame out of turn"));
             } else if !(more || has_body && self.partial.contains_key(&id)) {
-                let mut lease = None;
+                let mut reservation = None;
                 if kind == Kind::Call && wire::window_cost(len) > 0 {
-                    self.account.add_from_window(&mut lease, len)?;
+                    self.usage.add_from_window(&mut reservation, len)?;
                 }
                 let body = self.bytes.split_to(len).freeze();
-                return Ok(Some(Message { id, kind, body, lease }));
+                return Ok(Some(Message { id, kind, body, reservation }));
             }
             self.gather(id, kind, len)?;
-            if !more && let Some(Partial { body, lease, .. }) = self.partial.remove(&id) {
-                return Ok(Some(Message { id, kind, body: body.freeze(), lease }));
+            if !more
+                && let Some(Partial { body, reservation, is_discarded: false, .. }) =
+                    self.partial.remove(&id)
+            {
+                return Ok(Some(Message { id, kind, body: body.freeze(), reservation }));
             }
         }
         Ok(None)
@@ -179,6 +230,12 @@ impl Inbox {
             }
             Entry::Vacant(place) => place.insert(Partial::default()),
         };
+        if partial.is_discarded {
+            self.bytes.advance(len);
+            return Ok(());
+        } else if partial.offered_len.is_some() {
+            self.accepted_bytes += len as u64;
+        }
         let unoffered_limit =
             wire::UNOFFERED_BYTES.min(self.max_message_bytes + wire::CALL_PREFIX_BYTES);
         if *partial.kind.get_or_insert(kind) != kind
@@ -186,7 +243,7 @@ impl Inbox {
         {
             return Err(wire::broken("a message is over the limit, or changes its kind"));
         } else if kind == Kind::Call && partial.offered_len.is_none() {
-            self.account.add_from_window(&mut partial.lease, len)?;
+            self.usage.add_from_window(&mut partial.reservation, len)?;
         }
         partial.body.extend_from_slice(&self.bytes[..len]);
         self.bytes.advance(len);

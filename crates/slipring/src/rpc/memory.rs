@@ -6,11 +6,11 @@
 //! 1. **The window** is a small allowance of each connection, for requests that come without an offer.
 //! 2. **The share** is half of the process's budget, which leaves the other half to channels. A connection gets more
 //!    of it only while it holds no more than would stay free, so a greedy one stops at about half.
-//! 3. **The reserve** takes two messages of any size that find no room in the share, from different connections and
+//! 3. **Two spare places** take messages of any size that find no room in the share, from different connections and
 //!    in the order of asking. So every message gets its turn, even beside a connection that never gives anything
-//!    back. Each server has a reserve, and the clients have another, so that a handler can call on.
+//!    back. Each server has two, and the clients have two more, so that a handler can call on.
 //! 4. **An overdraft** is for a reply that finds no room in the share, since it exists before its size is known.
-//!    The connection's handlers then wait until it has left.
+//!    The connection starts no more work until it has left.
 
 use std::io;
 use std::pin::pin;
@@ -28,11 +28,34 @@ static SHARED_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Some of the share has been given back.
 static RELEASED: Notify = Notify::const_new();
 
+/// How many messages wait for memory, in all connections.
+static IN_LINE: AtomicUsize = AtomicUsize::new(0);
+
+/// A message counts as waiting for memory while this exists.
+pub(super) struct InLine(());
+
+impl InLine {
+    pub(super) fn join() -> Self {
+        IN_LINE.fetch_add(1, SeqCst);
+        Self(())
+    }
+
+    pub(super) fn count() -> usize {
+        IN_LINE.load(SeqCst)
+    }
+}
+
+impl Drop for InLine {
+    fn drop(&mut self) {
+        IN_LINE.fetch_sub(1, SeqCst);
+    }
+}
+
 /// Room for two messages beyond the share.
 #[derive(Debug, Clone)]
-pub(super) struct Reserve(Arc<Semaphore>);
+pub(super) struct SparePlaces(Arc<Semaphore>);
 
-impl Reserve {
+impl SparePlaces {
     pub(super) fn new() -> Self {
         Self(Arc::new(Semaphore::new(2)))
     }
@@ -40,50 +63,50 @@ impl Reserve {
 
 /// What the connections of a server or of a client draw on.
 #[derive(Debug, Clone)]
-pub(super) struct Memory {
+pub(super) struct MemoryLimits {
     budget: Budget,
     share_bytes: usize,
-    reserve: Reserve,
+    spare_places: SparePlaces,
 }
 
-impl Memory {
-    pub(super) fn new(settings: &Settings, reserve: Reserve) -> io::Result<Self> {
+impl MemoryLimits {
+    pub(super) fn new(settings: &Settings, spare_places: SparePlaces) -> io::Result<Self> {
         let budget = settings.config.budget()?;
-        Ok(Self { share_bytes: budget.limit() / 2, budget, reserve })
+        Ok(Self { share_bytes: budget.limit() / 2, budget, spare_places })
     }
 }
 
 /// What one connection holds.
 #[derive(Debug)]
-pub(super) struct Account {
-    memory: Memory,
+pub(super) struct ConnectionUsage {
+    limits: MemoryLimits,
     window_bytes: AtomicUsize,
     shared_bytes: AtomicUsize,
     overdraft_bytes: AtomicUsize,
-    /// Its one permit is the right to a place in the reserve.
-    reserve_turn: Arc<Semaphore>,
+    /// Its one permit is the right to a spare place.
+    spare_turn: Arc<Semaphore>,
 }
 
-impl Account {
-    pub(super) fn new(memory: Memory) -> Arc<Self> {
+impl ConnectionUsage {
+    pub(super) fn new(limits: MemoryLimits) -> Arc<Self> {
         let (window_bytes, shared_bytes, overdraft_bytes) = Default::default();
-        let reserve_turn = Arc::new(Semaphore::new(1));
-        Arc::new(Self { memory, window_bytes, shared_bytes, overdraft_bytes, reserve_turn })
+        let spare_turn = Arc::new(Semaphore::new(1));
+        Arc::new(Self { limits, window_bytes, shared_bytes, overdraft_bytes, spare_turn })
     }
 
-    fn lease(self: &Arc<Self>, bytes: usize, source: Source) -> Box<Lease> {
+    fn record(self: &Arc<Self>, bytes: usize, source: Source) -> Box<Reservation> {
         let is_charged = !matches!(source, Source::Window);
-        let _charge = is_charged.then(|| self.memory.budget.map_anyway(bytes));
-        Box::new(Lease { account: self.clone(), bytes, source, _charge })
+        let _charge = is_charged.then(|| self.limits.budget.map_anyway(bytes));
+        Box::new(Reservation { usage: self.clone(), bytes, source, _charge })
     }
 
     /// Counts more of a request that came without an offer. It fails if the client has overrun its window.
     pub(super) fn add_from_window(
         self: &Arc<Self>,
-        lease: &mut Option<Box<Lease>>,
+        reservation: &mut Option<Box<Reservation>>,
         bytes: usize,
     ) -> io::Result<()> {
-        lease.get_or_insert_with(|| self.lease(0, Source::Window)).bytes += bytes;
+        reservation.get_or_insert_with(|| self.record(0, Source::Window)).bytes += bytes;
         if self.window_bytes.fetch_add(bytes, SeqCst) + bytes > wire::UNOFFERED_BYTES {
             return Err(wire::broken("it sent more than it may without an offer"));
         }
@@ -91,39 +114,39 @@ impl Account {
     }
 
     /// Memory from the share, if there is room for this connection.
-    pub(super) fn try_lease(self: &Arc<Self>, bytes: usize) -> Option<Box<Lease>> {
-        let limit = self.memory.share_bytes.checked_sub(self.shared_bytes.load(SeqCst))?;
+    pub(super) fn try_reserve(self: &Arc<Self>, bytes: usize) -> Option<Box<Reservation>> {
+        let limit = self.limits.share_bytes.checked_sub(self.shared_bytes.load(SeqCst))?;
         let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= limit);
         SHARED_BYTES.fetch_update(SeqCst, SeqCst, add).ok()?;
         self.shared_bytes.fetch_add(bytes, SeqCst);
-        Some(self.lease(bytes, Source::Share))
+        Some(self.record(bytes, Source::Share))
     }
 
-    /// Waits for memory from the share or the reserve.
-    pub(super) async fn lease_in_turn(self: Arc<Self>, bytes: usize) -> Box<Lease> {
+    /// Waits for memory from the share, or for a spare place.
+    pub(super) async fn reserve_in_turn(self: Arc<Self>, bytes: usize) -> Box<Reservation> {
         let mut place = pin!(async {
-            let turn = self.reserve_turn.clone().acquire_owned().await;
-            let place = self.memory.reserve.0.clone().acquire_owned().await;
+            let turn = self.spare_turn.clone().acquire_owned().await;
+            let place = self.limits.spare_places.0.clone().acquire_owned().await;
             [place, turn].map(|permit| permit.expect("neither semaphore is ever closed"))
         });
         loop {
             let released = RELEASED.notified();
-            if let Some(lease) = self.try_lease(bytes) {
-                return lease;
+            if let Some(reservation) = self.try_reserve(bytes) {
+                return reservation;
             }
             tokio::select! {
                 biased;
-                permits = &mut place => return self.lease(bytes, Source::Reserve(Some(permits))),
+                permits = &mut place => return self.record(bytes, Source::SparePlace(Some(permits))),
                 () = released => {}
             }
         }
     }
 
     /// Counts a reply that exists already: in the share, or else as an overdraft.
-    pub(super) fn lease_at_once(self: &Arc<Self>, bytes: usize) -> Box<Lease> {
-        self.try_lease(bytes).unwrap_or_else(|| {
+    pub(super) fn reserve_at_once(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
+        self.try_reserve(bytes).unwrap_or_else(|| {
             self.overdraft_bytes.fetch_add(bytes, SeqCst);
-            self.lease(bytes, Source::Overdraft)
+            self.record(bytes, Source::Overdraft)
         })
     }
 
@@ -137,40 +160,44 @@ impl Account {
 enum Source {
     Window,
     Share,
-    Reserve(Option<[OwnedSemaphorePermit; 2]>),
+    SparePlace(Option<[OwnedSemaphorePermit; 2]>),
     Overdraft,
 }
 
 /// One message's memory, which counts until this is dropped.
 #[derive(Debug)]
-pub(super) struct Lease {
-    account: Arc<Account>,
+pub(super) struct Reservation {
+    usage: Arc<ConnectionUsage>,
     bytes: usize,
     source: Source,
     _charge: Option<Charge>,
 }
 
-impl Lease {
+impl Reservation {
     pub(super) fn is_overdraft(&self) -> bool {
         matches!(self.source, Source::Overdraft)
     }
 
-    /// Gives its place in the reserve, if it has one, to the next in line.
-    pub(super) fn leave_reserve(&mut self) {
-        if let Source::Reserve(permits) = &mut self.source {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Gives its spare place, if it has one, to the next in line.
+    pub(super) fn leave_spare_place(&mut self) {
+        if let Source::SparePlace(permits) = &mut self.source {
             *permits = None;
         }
     }
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         match self.source {
-            Source::Window => _ = self.account.window_bytes.fetch_sub(self.bytes, SeqCst),
-            Source::Overdraft => _ = self.account.overdraft_bytes.fetch_sub(self.bytes, SeqCst),
-            Source::Reserve(_) => {}
+            Source::Window => _ = self.usage.window_bytes.fetch_sub(self.bytes, SeqCst),
+            Source::Overdraft => _ = self.usage.overdraft_bytes.fetch_sub(self.bytes, SeqCst),
+            Source::SparePlace(_) => {}
             Source::Share => {
-                self.account.shared_bytes.fetch_sub(self.bytes, SeqCst);
+                self.usage.shared_bytes.fetch_sub(self.bytes, SeqCst);
                 SHARED_BYTES.fetch_sub(self.bytes, SeqCst);
                 RELEASED.notify_waiters();
             }

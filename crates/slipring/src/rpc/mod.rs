@@ -53,9 +53,9 @@
 //! | anything else, such as a field's name or a tuple's length | The call fails. |
 //!
 //! A tuple's items have no names, so they go by position. A value may nest 256 levels deep, where each struct, tuple,
-//! sequence, map, variant and `Some` is a level. Its collections may take 64 MiB, and eight times its encoded length
-//! more. Types that need `deserialize_any`, as with serde's `flatten`, `untagged` and `tag`, are refused, because
-//! serde converts their contents where no check can see it.
+//! sequence, map, variant and `Some` is a level, and within 1 MiB of stack. Its collections and boxes may take 64 MiB,
+//! and eight times its encoded length more. Types that need `deserialize_any`, as with serde's `flatten`, `untagged`
+//! and `tag`, are refused, because serde converts their contents where no check can see it.
 //!
 //! # Memory
 //!
@@ -63,9 +63,15 @@
 //! half of that. A request counts until its call ends. A long message waits at its sender until there is room, while
 //! short calls, cancels and credits pass it. Two messages at a time may exceed the share, so one of any size gets through.
 //!
-//! When a connection's unsent replies exceed its part, its handlers are not polled until the client has read them.
-//! They keep any lock that they hold meanwhile. But they do go on when another call waits for the service to be
-//! ready, so they keep nobody from a place in tower's `ConcurrencyLimit`.
+//! While a connection's unsent replies exceed its part, it starts no handler and asks no stream for another reply.
+//! Handlers that are under way go on, so each of those, up to [`Server::max_calls`], can still add one reply.
+//!
+//! A client that moves less than 32 KiB in three seconds has stalled. These of its calls then fail with
+//! [`TimedOut`](ErrorKind::TimedOut):
+//!
+//! - If it has stopped sending while another connection waits for memory: its long requests, which have not run.
+//! - If it has stopped reading: those whose replies exceed its part by more than
+//!   [`max_message_bytes`](crate::Builder::max_message_bytes).
 
 mod client;
 mod codec;
@@ -73,6 +79,7 @@ mod error;
 #[cfg(test)]
 mod golden;
 mod inbox;
+mod lock;
 mod memory;
 mod message;
 mod method;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::memory::{Account, Lease};
+use super::memory::{ConnectionUsage, InLine, Reservation};
 use super::wire::Offer;
 
 /// There is at most one for each call.
@@ -16,7 +16,7 @@ use super::wire::Offer;
 pub(super) struct Offers {
     queue: VecDeque<(u16, Offer)>,
     /// The call whose offer is in line for memory.
-    in_line: Option<(u16, BoxFuture<'static, Box<Lease>>)>,
+    in_line: Option<(u16, BoxFuture<'static, Box<Reservation>>, InLine)>,
 }
 
 impl Offers {
@@ -29,12 +29,17 @@ impl Offers {
         self.queue.iter().map(|(id, _)| *id)
     }
 
+    /// Whether some other connection waits for memory.
+    pub(super) fn do_others_wait(&self) -> bool {
+        InLine::count() > usize::from(self.in_line.is_some())
+    }
+
     pub(super) fn push(&mut self, id: u16, offer: Offer) {
         self.queue.push_back((id, offer));
     }
 
     pub(super) fn remove(&mut self, id: u16) -> Option<Offer> {
-        self.in_line.take_if(|(waiting, _)| *waiting == id);
+        self.in_line.take_if(|(waiting, ..)| *waiting == id);
         let index = self.ids().position(|offered| offered == id)?;
         self.queue.remove(index).map(|(_, offer)| offer)
     }
@@ -43,22 +48,23 @@ impl Offers {
     pub(super) fn poll_take(
         &mut self,
         cx: &mut Context<'_>,
-        account: &Arc<Account>,
+        usage: &Arc<ConnectionUsage>,
         needed: impl Fn(u16, Offer) -> bool,
-    ) -> Option<(u16, Offer, Box<Lease>)> {
+    ) -> Option<(u16, Offer, Box<Reservation>)> {
         if self.in_line.is_none() {
             for &(id, offer) in &self.queue {
-                if let Some(lease) = account.try_lease(offer.len) {
-                    return Some((id, self.remove(id)?, lease));
+                if let Some(reservation) = usage.try_reserve(offer.len) {
+                    return Some((id, self.remove(id)?, reservation));
                 } else if needed(id, offer) {
-                    self.in_line = Some((id, account.clone().lease_in_turn(offer.len).boxed()));
+                    let turn = usage.clone().reserve_in_turn(offer.len).boxed();
+                    self.in_line = Some((id, turn, InLine::join()));
                     break;
                 }
             }
         }
-        let (id, lease) = self.in_line.as_mut()?;
-        let (id, Poll::Ready(lease)) = (*id, lease.poll_unpin(cx)) else { return None };
-        Some((id, self.remove(id)?, lease))
+        let (id, reservation, _) = self.in_line.as_mut()?;
+        let (id, Poll::Ready(reservation)) = (*id, reservation.poll_unpin(cx)) else { return None };
+        Some((id, self.remove(id)?, reservation))
     }
 }
 

@@ -10,9 +10,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, Bytes, BytesMut};
+use slipring_channel::Section;
 use tokio::io::AsyncWrite;
 
-use super::memory::Lease;
+use super::memory::Reservation;
 use super::trace::clock;
 use super::wire::{FRAME_BYTES, Header, Kind, Offer};
 use crate::OwnedWriteHalf;
@@ -30,8 +31,9 @@ pub(super) struct Parcel {
     pub(super) kind: Kind,
     /// It comes first, and is shorter than a frame.
     pub(super) prefix: Vec<u8>,
+    /// It may have a destructor of the user's, so it must be dropped outside the connection's lock.
     pub(super) rest: Bytes,
-    pub(super) lease: Option<Box<Lease>>,
+    pub(super) reservation: Option<Box<Reservation>>,
 }
 
 #[derive(Debug)]
@@ -44,6 +46,7 @@ pub(super) struct Outbox {
     parcels: VecDeque<Parcel>,
     /// Bytes written since one of them last had a turn.
     since_turn: usize,
+    written_bytes: u64,
     /// Messages that the peer has not yet accepted.
     offered: VecDeque<Parcel>,
     /// Where in `framed` the time of leaving belongs.
@@ -62,6 +65,7 @@ impl Outbox {
             frames: 0,
             parcels: VecDeque::new(),
             since_turn: 0,
+            written_bytes: 0,
             offered: VecDeque::new(),
             stamps: Vec::new(),
             waker: Waker::noop().clone(),
@@ -79,11 +83,35 @@ impl Outbox {
         self.parcels.iter().chain(&self.offered).any(|parcel| parcel.id == id)
     }
 
+    #[inline]
+    pub(super) fn written_bytes(&self) -> u64 {
+        self.written_bytes
+    }
+
+    /// The calls whose replies are overdrafts, except for the first `kept_bytes` of those.
+    pub(super) fn overdrafts_beyond(&self, kept_bytes: usize) -> Vec<u16> {
+        let (mut ids, mut total_bytes) = (Vec::new(), 0);
+        for parcel in self.parcels.iter().chain(&self.offered) {
+            if let Some(reservation) = &parcel.reservation
+                && reservation.is_overdraft()
+            {
+                total_bytes += reservation.bytes();
+                if total_bytes > kept_bytes {
+                    ids.push(parcel.id);
+                }
+            }
+        }
+        ids
+    }
+
     /// Drops the rest of this call's long message.
     pub(super) fn abandon(&mut self, id: u16) {
         if self.holds(id) {
-            self.parcels.retain(|parcel| parcel.id != id);
-            self.offered.retain(|parcel| parcel.id != id);
+            for queue in [&mut self.parcels, &mut self.offered] {
+                while let Some(index) = queue.iter().position(|parcel| parcel.id == id) {
+                    Section::drop_outside(queue.remove(index).map(|parcel| parcel.rest));
+                }
+            }
             // Others may have been waiting for it to leave.
             self.call_task();
         }
@@ -93,7 +121,7 @@ impl Outbox {
     #[inline]
     pub(super) fn push(&mut self, id: u16, kind: Kind, prefix: &[&[u8]], body: &Bytes) {
         if let Some(rest) = self.frame(id, kind, prefix, body) {
-            self.queue(Parcel { id, kind, prefix: Vec::new(), rest, lease: None });
+            self.queue(Parcel { id, kind, prefix: Vec::new(), rest, reservation: None });
         }
     }
 
@@ -105,7 +133,8 @@ impl Outbox {
     /// Offers a message, and keeps it until it is accepted. It must be followed by [`send`](Self::send).
     pub(super) fn offer(&mut self, parcel: Parcel) {
         let len = parcel.prefix.len() + parcel.rest.len();
-        let is_blocking = parcel.lease.as_ref().is_some_and(|lease| lease.is_overdraft());
+        let is_blocking =
+            parcel.reservation.as_ref().is_some_and(|reservation| reservation.is_overdraft());
         self.push(parcel.id, Kind::Offer, &[&Offer { len, is_blocking }.encode()], &Bytes::new());
         self.offered.push_back(parcel);
     }
@@ -175,11 +204,13 @@ impl Outbox {
     pub(super) fn flush(&mut self) -> io::Result<bool> {
         self.attended = false;
         if (self.framed.len() < FRAME_BYTES || self.since_turn >= 2 * FRAME_BYTES)
-            && let Some(Parcel { id, kind, prefix, rest, lease }) = self.parcels.pop_front()
+            && let Some(Parcel { id, kind, prefix, rest, reservation }) = self.parcels.pop_front()
         {
             self.since_turn = 0;
             if let Some(rest) = self.frame(id, kind, &[&prefix], &rest) {
-                self.queue(Parcel { id, kind, prefix: Vec::new(), rest, lease });
+                self.queue(Parcel { id, kind, prefix: Vec::new(), rest, reservation });
+            } else {
+                Section::drop_outside(rest);
             }
         }
         self.write()?;
@@ -201,6 +232,7 @@ impl Outbox {
             };
             // One that has begun to leave must not change.
             self.stamps.retain_mut(|at| at.checked_sub(len).map(|rest| *at = rest).is_some());
+            self.written_bytes += len as u64;
             self.since_turn = self.since_turn.saturating_add(len);
             if len == self.framed.len() { self.framed.clear() } else { self.framed.advance(len) }
         }
@@ -209,7 +241,9 @@ impl Outbox {
 
     /// Ends our direction, and drops what has not left.
     pub(super) fn close(&mut self) {
-        (self.writer, self.framed, self.parcels, self.offered, self.stamps) = Default::default();
+        let parcels = [&mut self.parcels, &mut self.offered].map(std::mem::take);
+        Section::drop_outside((self.writer.take(), parcels));
+        (self.framed, self.stamps) = Default::default();
         self.waker = Waker::noop().clone();
     }
 }

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Waker;
 
 use bytes::Bytes;
 use slab::Slab;
+use slipring_channel::Section;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -15,18 +17,19 @@ use tracing::Instrument;
 
 use super::pending::{Pending, too_late};
 use super::task::Task;
+use crate::Builder;
 use crate::reactor::Pool;
 use crate::remote::WeakPeer;
-use crate::rpc::inbox::Inbox;
-use crate::rpc::memory::{Account, Lease, Memory, Reserve};
+use crate::rpc::inbox::{Inbox, Sender};
+use crate::rpc::lock::{Locked, lock};
+use crate::rpc::memory::{ConnectionUsage, MemoryLimits, Reservation, SparePlaces};
 use crate::rpc::outbox::{Outbox, Parcel};
 use crate::rpc::trace::Sample;
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Error, ErrorKind, Result};
-use crate::{Builder, lock};
 
 /// For the replies to all of the process's clients.
-static RESERVE: LazyLock<Reserve> = LazyLock::new(Reserve::new);
+static SPARE_PLACES: LazyLock<SparePlaces> = LazyLock::new(SparePlaces::new);
 
 /// A call that has yet to be sent.
 #[derive(Debug)]
@@ -51,7 +54,7 @@ pub(super) struct Entry {
     /// What its request takes of the window.
     pub(super) window_bytes: usize,
     /// For a long reply that the caller has yet to take. It uses up a stream's credit, so it is the last of `items`.
-    pub(super) lease: Option<Box<Lease>>,
+    pub(super) reservation: Option<Box<Reservation>>,
     /// The connection's task takes it when the answer begins, or the connection ends.
     pub(super) sample: Option<Box<Sample>>,
 }
@@ -66,7 +69,6 @@ pub(super) struct State {
     pub(super) window_bytes: usize,
     /// Some replies are on offer. A caller that starts to wait may make one of them needed.
     pub(super) has_offers: bool,
-    pub(super) open: bool,
 }
 
 impl State {
@@ -80,7 +82,7 @@ impl State {
             self.outbox.push(id, Kind::Call, &prefix, body);
         } else {
             let (prefix, rest) = (prefix.concat(), body.clone());
-            self.outbox.offer(Parcel { id, kind: Kind::Call, prefix, rest, lease: None });
+            self.outbox.offer(Parcel { id, kind: Kind::Call, prefix, rest, reservation: None });
         }
     }
 }
@@ -88,7 +90,10 @@ impl State {
 #[derive(Debug)]
 pub(super) struct Connection {
     state: Mutex<State>,
+    /// Whether it takes calls. It changes only while the state is locked.
+    is_open: AtomicBool,
     /// One for each call that may still start. It is closed when the connection takes no more.
+    /// Closing it or adding to it wakes callers, so the state must not be locked then.
     pub(super) places: Semaphore,
     max_message_bytes: usize,
     pub(super) peer: WeakPeer,
@@ -104,8 +109,8 @@ impl Connection {
         let (span, peer) = (stream.about().span.clone(), stream.weak_peer());
         let peer_addr = stream.about().peer_addr;
         let (reader, mut writer) = stream.into_split();
-        let account = Account::new(Memory::new(&pool.settings, RESERVE.clone())?);
-        let mut inbox = Inbox::new(reader, account, max_message_bytes);
+        let usage = ConnectionUsage::new(MemoryLimits::new(&pool.settings, SPARE_PLACES.clone())?);
+        let mut inbox = Inbox::new(reader, Sender::Server, usage, max_message_bytes);
         writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
         let silent = || {
             io::Error::new(
@@ -125,8 +130,8 @@ impl Connection {
                 unanswered: 0,
                 window_bytes: 0,
                 has_offers: false,
-                open: true,
             }),
+            is_open: AtomicBool::new(true),
             places: Semaphore::new(hello.max_calls.into()),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
             peer,
@@ -137,22 +142,24 @@ impl Connection {
     }
 
     #[inline]
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> Locked<'_, State> {
         lock(&self.state)
     }
 
+    #[inline]
     pub(super) fn is_open(&self) -> bool {
-        !self.places.is_closed()
+        self.is_open.load(SeqCst)
     }
 
     /// Takes no more calls, and ends when those under way have.
-    pub(super) fn retire(&self) {
+    pub(super) fn retire(self: &Arc<Self>) {
         self.stop_taking_calls(&mut self.state());
     }
 
-    pub(super) fn stop_taking_calls(&self, state: &mut State) {
-        state.open = false;
-        self.places.close();
+    pub(super) fn stop_taking_calls(self: &Arc<Self>, state: &mut State) {
+        self.is_open.store(false, SeqCst);
+        let connection = self.clone();
+        Section::outside(move || connection.places.close());
         state.outbox.call_task();
     }
 
@@ -184,7 +191,7 @@ impl Connection {
                 return Some(Err(error));
             }
         };
-        let mut state = Some(self.state()).filter(|state| state.open)?;
+        let mut state = Some(self.state()).filter(|_| self.is_open())?;
         // A slab uses no key beyond the most entries that it has held.
         let id = state.calls.insert(Entry::default()) as u16;
         state.unanswered += 1;

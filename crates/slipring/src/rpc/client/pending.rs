@@ -55,7 +55,7 @@ impl Pending {
         let entry = &mut state.calls[id.into()];
         if let Some(found) = take(entry) {
             if entry.items.as_ref().is_some_and(VecDeque::is_empty) {
-                entry.lease = None;
+                entry.reservation = None;
             }
             return Poll::Ready(Ok(found));
         } else if let Some(end) = entry.end.take() {
@@ -78,16 +78,21 @@ impl Pending {
 
     fn abandon(&mut self) {
         let Some(id) = self.id.take() else { return };
-        let State { outbox, calls, .. } = &mut *self.connection.state();
+        let mut state = self.connection.state();
+        let State { outbox, calls, .. } = &mut *state;
         let entry = &mut calls[id.into()];
         if entry.end.is_some() {
             calls.remove(id.into());
+            drop(state);
             return self.connection.places.add_permits(1);
         }
-        (entry.abandoned, entry.waker) = (true, None);
+        entry.abandoned = true;
+        let waker = entry.waker.take();
         outbox.abandon(id);
         outbox.push(id, Kind::Cancel, &[], &Bytes::new());
         outbox.send(false);
+        drop(state);
+        drop(waker);
     }
 
     /// Lets the server send more, once enough has been read.

@@ -6,6 +6,9 @@ use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use bytes::Bytes;
+use slipring_channel::Section;
+
 use super::connection::{Connection, Entry, State};
 use crate::rpc::inbox::{Inbox, Message};
 use crate::rpc::text::printable;
@@ -53,7 +56,7 @@ impl Task {
             state.outbox.attend(cx.waker());
             let taken = self.take_messages(&mut state);
             self.accept_offers(cx, &mut state);
-            let done = !state.open && state.unanswered == 0;
+            let done = !connection.is_open() && state.unanswered == 0;
             // Callers often call again, and their calls can then leave together.
             let comes_back = self.woken.len() > 1;
             let flushed = if comes_back { Ok(false) } else { state.outbox.flush() };
@@ -103,7 +106,7 @@ impl Task {
     }
 
     fn take_messages(&mut self, state: &mut State) -> io::Result<()> {
-        while let Some(Message { id, kind, body, lease }) = self.inbox.next()? {
+        while let Some(Message { id, kind, body, reservation }) = self.inbox.next()? {
             if kind == Kind::GoAway {
                 tracing::debug!(target: "slipring::rpc", "the server is draining");
                 self.connection.stop_taking_calls(state);
@@ -129,10 +132,10 @@ impl Task {
                 sample.note_answer(outcome(kind, entry.abandoned), &mut self.estimator);
                 self.samples.push(*sample);
             }
-            if let Some(mut lease) = lease {
+            if let Some(mut reservation) = reservation {
                 // Its caller may await another reply before it takes this one.
-                lease.leave_reserve();
-                entry.lease = Some(lease);
+                reservation.leave_spare_place();
+                entry.reservation = Some(reservation);
             }
             self.woken.extend(entry.waker.take());
             entry.end = match (kind, &mut entry.items) {
@@ -158,10 +161,16 @@ impl Task {
             state.window_bytes -= entry.window_bytes;
             if entry.abandoned {
                 state.calls.remove(id.into());
-                self.connection.places.add_permits(1);
+                let connection = self.connection.clone();
+                Section::outside(move || connection.places.add_permits(1));
             }
             if state.outbox.holds(id) {
-                return Err(wire::broken("it answered before the request was whole"));
+                if kind != Kind::Failure {
+                    return Err(wire::broken("it answered before the request was whole"));
+                }
+                // The server skips the request's frames until it sees this.
+                state.outbox.abandon(id);
+                state.outbox.push(id, Kind::Cancel, &[], &Bytes::new());
             }
         }
         let is_awaited =

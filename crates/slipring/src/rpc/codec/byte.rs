@@ -6,6 +6,7 @@ use serde::de::{DeserializeSeed, Deserializer, SeqAccess, Visitor};
 use serde::ser::{Error as _, Impossible, Serialize, Serializer};
 
 use super::Error;
+use super::allowance::Allowance;
 
 type Refusal = std::fmt::Error;
 
@@ -26,9 +27,10 @@ pub(super) fn value(item: impl Serialize) -> u8 {
 #[inline]
 pub(super) fn visit_each<'de, V: Visitor<'de>>(
     bytes: &[u8],
+    allowance: &mut Allowance,
     visitor: V,
 ) -> Result<V::Value, Error> {
-    let mut items = ByteItems(bytes);
+    let mut items = ByteItems(bytes, allowance);
     let value = visitor.visit_seq(&mut items)?;
     match items.0.len() {
         0 => Ok(value),
@@ -37,7 +39,7 @@ pub(super) fn visit_each<'de, V: Visitor<'de>>(
 }
 
 /// Serde has its own of these two, but their methods are not marked to be inlined.
-struct ByteItems<'a>(&'a [u8]);
+struct ByteItems<'a>(&'a [u8], &'a mut Allowance);
 struct ByteDeserializer(u8);
 
 impl<'de> SeqAccess<'de> for ByteItems<'_> {
@@ -50,6 +52,9 @@ impl<'de> SeqAccess<'de> for ByteItems<'_> {
     ) -> Result<Option<S::Value>, Error> {
         let [byte, rest @ ..] = self.0 else { return Ok(None) };
         self.0 = rest;
+        if const { size_of::<S::Value>() > 1 } {
+            self.1.spend::<S::Value>()?;
+        }
         seed.deserialize(ByteDeserializer(*byte)).map(Some)
     }
 
@@ -67,9 +72,18 @@ impl<'de> Deserializer<'de> for ByteDeserializer {
         visitor.visit_u8(self.0)
     }
 
+    #[inline(always)]
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        visitor.visit_newtype_struct(self)
+    }
+
     serde::forward_to_deserialize_any! {
         bool u8 u16 u32 u64 u128 i8 i16 i32 i64 i128 f32 f64 char str string bytes byte_buf option unit
-        unit_struct newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+        unit_struct seq tuple tuple_struct map struct enum identifier ignored_any
     }
 }
 

@@ -7,20 +7,16 @@ use serde::de::{
     DeserializeSeed, Deserializer, EnumAccess, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
 
+use super::allowance::Allowance;
 use super::{Depth, Error, Tag, byte};
 
 type Result<T = (), E = Error> = std::result::Result<T, E>;
-
-/// One byte can stand for a `None` of any size. So the items of a value's collections may take only this much
-/// memory, and [`MEMORY_PER_BYTE`] more for each byte of input.
-const MEMORY_BYTES: usize = 64 << 20;
-const MEMORY_PER_BYTE: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Decoder<'de> {
     rest: &'de [u8],
     depth: Depth,
-    spare_memory_bytes: usize,
+    allowance: Allowance,
 }
 
 #[cold]
@@ -47,9 +43,7 @@ fn convert<T: TryFrom<N>, N: Display + Copy>(number: N) -> Result<T> {
 impl<'de> Decoder<'de> {
     #[inline]
     pub(super) fn new(bytes: &'de [u8]) -> Self {
-        let spare_memory_bytes =
-            bytes.len().saturating_mul(MEMORY_PER_BYTE).saturating_add(MEMORY_BYTES);
-        Self { rest: bytes, depth: Depth::default(), spare_memory_bytes }
+        Self { rest: bytes, depth: Depth::default(), allowance: Allowance::new(bytes.len()) }
     }
 
     #[inline]
@@ -139,8 +133,9 @@ impl<'de> Decoder<'de> {
 
     #[inline]
     fn sequence<V: Visitor<'de>>(&mut self, is_collection: bool, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         if self.is_at(Tag::Bytes) {
-            return byte::visit_each(self.take_slice(Tag::Bytes)?, visitor);
+            return byte::visit_each(self.take_slice(Tag::Bytes)?, &mut self.allowance, visitor);
         }
         self.compound(Tag::Sequence, |decoder| visitor.visit_seq(Items { decoder, is_collection }))
     }
@@ -262,6 +257,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         match self.take_tag()? {
             Tag::None => visitor.visit_none(),
             Tag::Some => self.nested(|decoder| visitor.visit_some(decoder)),
@@ -271,6 +267,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         self.expect(Tag::Unit)?;
         visitor.visit_unit()
     }
@@ -282,6 +279,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         self.nested(|decoder| visitor.visit_newtype_struct(decoder))
     }
 
@@ -305,6 +303,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         self.compound(Tag::Map, |decoder| visitor.visit_map(Items { decoder, is_collection: true }))
     }
 
@@ -313,6 +312,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     where
         V: Visitor<'de>,
     {
+        self.allowance.note_value::<V::Value>()?;
         self.compound(Tag::Struct, |decoder| {
             let mut fields = Fields { decoder, known, known_count: 0, name: "", unknown: None };
             let value = visitor.visit_map(&mut fields)?;
@@ -322,6 +322,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, _: Names, visitor: V) -> Result<V::Value> {
+        self.allowance.note_value::<V::Value>()?;
         visitor.visit_enum(self)
     }
 }
@@ -339,11 +340,9 @@ impl<'de> Items<'_, 'de> {
     #[inline]
     fn read<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
         if self.is_collection {
-            let spare = self.decoder.spare_memory_bytes.checked_sub(size_of::<S::Value>());
-            self.decoder.spare_memory_bytes = spare.ok_or_else(|| {
-                Error::new("it would take far more memory than it has bytes; send it in parts")
-            })?;
+            self.decoder.allowance.spend::<S::Value>()?;
         }
+        self.decoder.allowance.note_place::<S::Value>();
         seed.deserialize(&mut *self.decoder)
     }
 }
@@ -419,6 +418,7 @@ impl<'de> MapAccess<'de> for Fields<'_, 'de> {
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
+        self.decoder.allowance.note_place::<S::Value>();
         let value = seed.deserialize(&mut *self.decoder);
         // The cause comes first, so that it survives when a long path is cut.
         value.map_err(|error| Error::new(format_args!("{error}, in `{}`", self.name)))
@@ -446,6 +446,7 @@ impl<'de> VariantAccess<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value> {
+        self.allowance.note_place::<S::Value>();
         self.nested(|decoder| seed.deserialize(decoder))
     }
 

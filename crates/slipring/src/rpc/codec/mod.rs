@@ -6,6 +6,7 @@
 //!
 //! Each value also takes at least one byte, and no count is sent, so decoding takes time in proportion to the input.
 
+mod allowance;
 mod byte;
 mod decoder;
 mod encoder;
@@ -23,6 +24,9 @@ use serde::de::DeserializeOwned;
 
 /// How deep a value may nest. Each struct, tuple, sequence, map, variant and `Some` is a level.
 const MAX_DEPTH: u32 = 256;
+/// How much stack those levels may take, which is half of a usual thread's. In an unoptimized program, one level of
+/// a type with many fields takes tens of kilobytes.
+const MAX_STACK_BYTES: usize = 1 << 20;
 /// An error can quote the peer's value, which may be as long as its message.
 const MAX_ERROR_BYTES: usize = 1024;
 
@@ -135,22 +139,37 @@ impl Write for Truncated {
     }
 }
 
-/// How many levels are open.
+/// Roughly where the top of this thread's stack is.
+#[inline(always)]
+fn stack_address() -> usize {
+    let marker = 0_u8;
+    (&raw const marker).addr()
+}
+
+/// How many levels are open, and where the stack was before the first.
 #[derive(Debug, Default)]
-struct Depth(u32);
+struct Depth {
+    levels: u32,
+    stack_start: usize,
+}
 
 impl Depth {
     #[inline]
     fn enter(&mut self) -> Result<(), Error> {
-        if self.0 == MAX_DEPTH {
+        let address = stack_address();
+        if self.levels == 0 {
+            self.stack_start = address;
+        } else if self.levels == MAX_DEPTH {
             return Err(Error::new(format_args!("it nests deeper than {MAX_DEPTH} levels")));
+        } else if self.stack_start.abs_diff(address) > MAX_STACK_BYTES {
+            return Err(Error::new("it nests too deep for the stack"));
         }
-        self.0 += 1;
+        self.levels += 1;
         Ok(())
     }
 
     #[inline]
     fn leave(&mut self) {
-        self.0 -= 1;
+        self.levels -= 1;
     }
 }

@@ -184,3 +184,49 @@ fn error_quotes_only_the_start_of_a_long_value() {
     }
     assert!(convert::<Never>("é".repeat(100_000)).unwrap_err().len() < 2 * MAX_ERROR_BYTES);
 }
+
+#[test]
+fn boxed_values_count_against_the_memory_limit() {
+    type Page = Option<[[u64; 32]; 32]>;
+    #[derive(Debug, Deserialize)]
+    #[serde(from = "u8")]
+    struct Wide(#[expect(dead_code)] Page);
+    impl From<u8> for Wide {
+        fn from(_: u8) -> Self {
+            Self(None)
+        }
+    }
+    let many = 10_000;
+    assert_refused::<Vec<Box<Page>>>(vec![None::<()>; many], "far more memory");
+    assert_refused::<Vec<(Option<Box<Page>>,)>>(vec![(Some(None::<()>),); many], "far more memory");
+    assert_refused::<Vec<Wide>>(vec![0_u8; many], "far more memory");
+    // What is not boxed counts only once.
+    let pages = convert::<Vec<(Option<Page>,)>>(vec![(Some(None::<()>),); many / 2]).unwrap();
+    assert_eq!(pages.len(), many / 2);
+}
+
+#[test]
+fn wide_type_is_refused_before_the_stack_overflows() {
+    #[derive(Debug)]
+    struct Wide;
+    impl<'de> Deserialize<'de> for Wide {
+        fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            let mut locals = [0_u8; 32 << 10];
+            std::hint::black_box(&mut locals);
+            let rest = Option::<Self>::deserialize(deserializer);
+            std::hint::black_box(&mut locals);
+            rest.map(|_| Self)
+        }
+    }
+    let chain = |links| [vec![Tag::Some as u8; links], vec![Tag::None as u8]].concat();
+    decode::<Wide>(&chain(5)).unwrap();
+    assert!(decode::<Wide>(&chain(250)).unwrap_err().contains("too deep for the stack"));
+}
+
+#[test]
+fn bytes_can_be_read_as_newtypes() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Level(u8);
+    assert_eq!(convert::<Vec<Level>>(vec![1_u8, 200]).unwrap(), [Level(1), Level(200)]);
+    assert_eq!(convert::<Vec<u8>>(vec![Level(1), Level(200)]).unwrap(), [1, 200]);
+}

@@ -2,21 +2,21 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use futures_util::future::{AbortHandle, maybe_done};
+use futures_util::future::AbortHandle;
 use futures_util::{FutureExt, StreamExt};
+use slipring_channel::Section;
 use tokio::time::{Instant, timeout_at};
 
 use super::backlog::Backlog;
 use super::timing::Timings;
-use crate::lock;
-use crate::rpc::memory::{Account, Lease};
+use crate::rpc::lock::lock;
+use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::outbox::{Outbox, Parcel};
 use crate::rpc::text::printable;
 use crate::rpc::wire::{self, Kind};
@@ -44,12 +44,14 @@ pub(super) struct Handler {
     pub(super) credit: i64,
     /// It waits for credit, or for the outbox.
     pub(super) waker: Option<Waker>,
+    /// Why it was aborted, unless the client asked for that.
+    pub(super) failure: Option<Error>,
 }
 
 #[derive(Debug)]
 pub(super) struct State {
     pub(super) outbox: Outbox,
-    pub(super) account: Arc<Account>,
+    pub(super) usage: Arc<ConnectionUsage>,
     pub(super) backlog: Backlog,
     pub(super) handlers: BTreeMap<u16, Handler>,
     /// Handlers that wait for the outbox.
@@ -60,20 +62,24 @@ pub(super) struct State {
 }
 
 impl State {
-    fn check_len(&self, reply: Bytes) -> Result<Bytes> {
-        let checked = wire::check_len("reply", &reply, self.max_message_bytes);
-        checked.map(|()| reply).map_err(|why| Error::after(ErrorKind::TooLong, why))
+    fn check_len(&self, reply: &Bytes) -> Result<()> {
+        let checked = wire::check_len("reply", reply, self.max_message_bytes);
+        checked.map_err(|why| Error::after(ErrorKind::TooLong, why))
     }
 
     /// Adds a reply to the outbox. One that stays there for a while counts against the budget.
     #[inline]
-    fn push_reply(&mut self, id: u16, kind: Kind, reply: Bytes) {
+    fn push_reply(&mut self, id: u16, kind: Kind, reply: &Bytes) {
         let len = reply.len();
         if len <= wire::SHORT_BYTES || len <= wire::FRAME_BYTES && !self.outbox.is_full() {
-            return self.outbox.push(id, kind, &[], &reply);
+            return self.outbox.push(id, kind, &[], reply);
         }
-        let lease = Some(self.account.lease_at_once(len));
-        let parcel = Parcel { id, kind, prefix: Vec::new(), rest: reply, lease };
+        let reservation = Some(self.usage.reserve_at_once(len));
+        let parcel = Parcel { id, kind, prefix: Vec::new(), rest: reply.clone(), reservation };
+        if self.usage.is_overdrawn() {
+            // It watches whether the client reads.
+            self.outbox.call_task();
+        }
         if len > wire::UNOFFERED_BYTES {
             self.outbox.offer(parcel);
         } else {
@@ -82,16 +88,38 @@ impl State {
     }
 
     /// Ends a call: with its single reply, as a stream that is complete, or with a failure.
+    ///
+    /// The caller keeps the reply, which may have a destructor of the user's, until the state is unlocked.
     #[inline]
-    pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) {
+    pub(super) fn end(&mut self, id: u16, end: &Result<Option<Bytes>>) {
         self.timings.tell(id, &mut self.outbox);
-        match end.and_then(|reply| reply.map(|reply| self.check_len(reply)).transpose()) {
-            Ok(Some(reply)) => self.push_reply(id, Kind::Reply, reply),
+        match end {
+            Ok(Some(reply)) => match self.check_len(reply) {
+                Ok(()) => self.push_reply(id, Kind::Reply, reply),
+                Err(error) => self.push_failure(id, &error),
+            },
             Ok(None) => self.outbox.push(id, Kind::End, &[], &Bytes::new()),
-            Err(error) => {
-                tracing::debug!(target: "slipring::rpc", %error, "failed");
-                self.outbox.abandon(id);
-                self.outbox.push(id, Kind::Failure, &[], &wire::encode_failure(&error));
+            Err(error) => self.push_failure(id, error),
+        }
+    }
+
+    fn push_failure(&mut self, id: u16, error: &Error) {
+        tracing::debug!(target: "slipring::rpc", %error, "failed");
+        self.outbox.abandon(id);
+        self.outbox.push(id, Kind::Failure, &[], &wire::encode_failure(error));
+    }
+
+    /// Fails the calls whose replies overdraw the connection by more than the longest message.
+    pub(super) fn drop_unread_replies(&mut self) {
+        let why = "the server dropped the reply, since it is short of memory and the client stopped reading";
+        for id in self.outbox.overdrafts_beyond(self.max_message_bytes) {
+            let error = Error::after(ErrorKind::TimedOut, why);
+            if let Some(handler) = self.handlers.get_mut(&id) {
+                handler.failure = Some(error);
+                let abort = handler.abort.clone();
+                Section::outside(move || abort.abort());
+            } else {
+                self.end(id, &Err(error));
             }
         }
     }
@@ -101,10 +129,10 @@ impl State {
 #[derive(Debug)]
 pub(super) struct Answer {
     pub(super) state: Arc<Mutex<State>>,
-    pub(super) account: Arc<Account>,
+    pub(super) usage: Arc<ConnectionUsage>,
     pub(super) id: u16,
     /// For the request, which the handler may hold to its end.
-    pub(super) lease: Option<Box<Lease>>,
+    pub(super) reservation: Option<Box<Reservation>>,
     /// Without one, the call was cancelled.
     pub(super) end: Option<Result<Option<Bytes>>>,
 }
@@ -113,9 +141,10 @@ impl Answer {
     pub(super) async fn give(
         mut self,
         response: impl Future<Output = Result<Response>>,
+        has_started: bool,
         deadline: Option<Instant>,
     ) {
-        let work = AssertUnwindSafe(self.work(response)).catch_unwind();
+        let work = AssertUnwindSafe(self.work(response, has_started)).catch_unwind();
         let work = work.map(|result| result.unwrap_or_else(|payload| Err(panicked(&*payload))));
         let late = |_| Err(Error::after(ErrorKind::TimedOut, "the deadline passed"));
         self.end = Some(match deadline {
@@ -124,31 +153,23 @@ impl Answer {
         });
     }
 
-    /// Any poll of a handler may give a reply of any size. So `work` is not polled while the connection is
-    /// overdrawn, until `release` ends.
-    async fn within_budget<T>(
-        &self,
-        work: impl Future<Output = T>,
-        release: impl Future<Output = ()>,
-    ) -> T {
-        let (mut work, mut release) = (pin!(work), pin!(maybe_done(release)));
-        poll_fn(|cx| {
-            if self.account.is_overdrawn()
-                && release.as_mut().poll(cx).is_pending()
-                && self.hold_up(cx)
-            {
-                return Poll::Pending;
-            }
-            work.as_mut().poll(cx)
-        })
-        .await
+    /// Waits until the connection is not overdrawn. That is only for a handler that has never been polled: any
+    /// other may hold a lock that other clients' handlers need.
+    async fn wait_to_start(&self) {
+        let backlog = lock(&self.state).backlog.clone();
+        let repaid = poll_fn(|cx| if self.hold_up(cx) { Poll::Pending } else { Poll::Ready(()) });
+        tokio::select! {
+            () = repaid => {}
+            // The call may have a place in a limit, which this client must not keep from others.
+            () = backlog.has_waiter() => {}
+        }
     }
 
     /// Has the task woken when the connection is no longer overdrawn. Returns whether it still is.
     #[cold]
     fn hold_up(&self, cx: &Context<'_>) -> bool {
-        let State { account, handlers, held_up, .. } = &mut *lock(&self.state);
-        let is_overdrawn = account.is_overdrawn();
+        let State { usage, handlers, held_up, .. } = &mut *lock(&self.state);
+        let is_overdrawn = usage.is_overdrawn();
         if is_overdrawn && let Some(handler) = handlers.get_mut(&self.id) {
             handler.waker = Some(cx.waker().clone());
             if !held_up.contains(&self.id) {
@@ -161,31 +182,33 @@ impl Answer {
     async fn work(
         &self,
         response: impl Future<Output = Result<Response>>,
+        has_started: bool,
     ) -> Result<Option<Bytes>> {
-        // The call may have a place in a limit, which this client must not keep from others.
-        let is_in_the_way = async {
-            let backlog = lock(&self.state).backlog.clone();
-            Box::pin(backlog.has_waiter()).await;
-        };
-        let mut replies = match self.within_budget(response, is_in_the_way).await? {
+        if !has_started && self.usage.is_overdrawn() {
+            Box::pin(self.wait_to_start()).await;
+        }
+        let mut replies = match response.await? {
             Response::One(reply) => return Ok(Some(reply)),
             Response::Many(replies) => replies,
         };
-        self.push(Kind::Begin, Bytes::new())?;
+        self.push(Kind::Begin, &Bytes::new())?;
         loop {
             self.room().await;
-            let Some(reply) = self.within_budget(replies.next(), pending()).await else {
+            let Some(reply) = replies.next().await else {
                 return Ok(None);
             };
-            self.push(Kind::Item, reply.map_err(|error| Error::of_service(error.given().into()))?)?;
+            self.push(
+                Kind::Item,
+                &reply.map_err(|error| Error::of_service(error.given().into()))?,
+            )?;
         }
     }
 
-    fn push(&self, kind: Kind, body: Bytes) -> Result<()> {
+    fn push(&self, kind: Kind, body: &Bytes) -> Result<()> {
         let mut state = lock(&self.state);
-        let body = state.check_len(body)?;
+        state.check_len(body)?;
         if let (Kind::Item, Some(handler)) = (kind, state.handlers.get_mut(&self.id)) {
-            handler.credit -= wire::cost(&body);
+            handler.credit -= wire::cost(body);
         }
         let State { outbox, timings, .. } = &mut *state;
         timings.tell(self.id, outbox);
@@ -198,10 +221,10 @@ impl Answer {
     async fn room(&self) {
         tokio::task::coop::consume_budget().await;
         poll_fn(|cx| {
-            let State { outbox, handlers, held_up, .. } = &mut *lock(&self.state);
+            let State { outbox, usage, handlers, held_up, .. } = &mut *lock(&self.state);
             // Without its entry it has been aborted.
             let Some(handler) = handlers.get_mut(&self.id) else { return Poll::Pending };
-            let is_held_up = outbox.is_full() || outbox.holds(self.id);
+            let is_held_up = outbox.is_full() || outbox.holds(self.id) || usage.is_overdrawn();
             if handler.credit > 0 && !is_held_up {
                 return Poll::Ready(());
             } else if is_held_up && !held_up.contains(&self.id) {
@@ -216,10 +239,14 @@ impl Answer {
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        self.lease = None;
+        self.reservation = None;
+        let end = self.end.take().unwrap_or_else(|| Err(cancelled()));
         let mut state = lock(&self.state);
-        if state.handlers.remove(&self.id).is_some() {
-            state.end(self.id, self.end.take().unwrap_or_else(|| Err(cancelled())));
+        if let Some(handler) = state.handlers.remove(&self.id) {
+            match handler.failure {
+                Some(failure) => state.end(self.id, &Err(failure)),
+                None => state.end(self.id, &end),
+            }
             let alone = state.handlers.is_empty();
             state.outbox.send(alone);
         }

@@ -19,14 +19,16 @@ use super::BoxError;
 use super::answer::{State, cancelled};
 use super::backlog::Backlog;
 use super::dispatch::{Arrival, Dispatcher};
+use super::stall::StallTimer;
 use super::timing::Timings;
-use crate::rpc::inbox::{Inbox, Message};
-use crate::rpc::memory::{Account, Lease, Memory};
+use crate::Stream;
+use crate::rpc::inbox::{Inbox, Message, Sender};
+use crate::rpc::lock::lock;
+use crate::rpc::memory::{ConnectionUsage, MemoryLimits, Reservation};
 use crate::rpc::outbox::Outbox;
 use crate::rpc::text::{is_printable, printable};
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Call, Error, ErrorKind, Request, Response};
-use crate::{Stream, lock};
 
 #[derive(Debug, Clone)]
 pub(super) struct Terms {
@@ -36,7 +38,7 @@ pub(super) struct Terms {
     pub(super) patience: Duration,
     pub(super) draining: CancellationToken,
     pub(super) backlog: Backlog,
-    pub(super) memory: Memory,
+    pub(super) memory: MemoryLimits,
 }
 
 pub(super) async fn serve<S>(stream: Stream, service: S, terms: Terms)
@@ -44,19 +46,19 @@ where
     S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send + 'static> + Clone,
 {
     let Terms { max_calls, max_message_bytes, patience, draining, backlog, memory } = terms;
-    let account = Account::new(memory);
+    let usage = ConnectionUsage::new(memory);
     let peer_addr = stream.about().peer_addr;
     let call = Call { deadline: None, peer_addr: Some(peer_addr), peer: stream.weak_peer() };
     let (reader, mut writer) = stream.into_split();
     let served = async {
-        let mut inbox = Inbox::new(reader, account.clone(), max_message_bytes);
+        let mut inbox = Inbox::new(reader, Sender::Client, usage.clone(), max_message_bytes);
         writer.write_all(&Hello { max_calls, max_message_bytes }.frame()).await?;
         let hello = crate::reactor::within(patience, inbox.hello()).await?;
         let hello = hello.ok_or(io::ErrorKind::TimedOut)??;
         inbox.max_calls = max_calls;
         let state = State {
             outbox: Outbox::new(writer),
-            account: account.clone(),
+            usage: usage.clone(),
             backlog,
             handlers: BTreeMap::new(),
             held_up: Vec::new(),
@@ -64,9 +66,18 @@ where
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
         };
         let state = Arc::new(Mutex::new(state));
-        let dispatcher = Dispatcher::new(state.clone(), account, service, peer_addr);
-        let mut connection =
-            Connection { dispatcher, state, inbox, call, offered_at: BTreeMap::new() };
+        let dispatcher = Dispatcher::new(state.clone(), usage.clone(), service, peer_addr);
+        let mut connection = Connection {
+            dispatcher,
+            state,
+            inbox,
+            call,
+            usage,
+            offered_at: BTreeMap::new(),
+            requests_timer: StallTimer::default(),
+            replies_timer: StallTimer::default(),
+            written_bytes: 0,
+        };
         let mut draining = pin!(future::maybe_done(draining.cancelled()));
         poll_fn(|cx| {
             if draining.as_mut().output_mut().is_none() && draining.as_mut().poll(cx).is_ready() {
@@ -89,6 +100,11 @@ struct Connection<S: Service<Request>> {
     call: Call,
     /// When each request was offered that has yet to come. Its timeout runs from then.
     offered_at: BTreeMap<u16, Instant>,
+    usage: Arc<ConnectionUsage>,
+    requests_timer: StallTimer,
+    replies_timer: StallTimer,
+    /// What the outbox had written when it was last flushed.
+    written_bytes: u64,
 }
 
 impl<S> Connection<S>
@@ -110,21 +126,50 @@ where
             match if is_full { Poll::Pending } else { self.inbox.poll_fill(cx)? } {
                 Poll::Ready(false) => return Poll::Ready(Ok(())),
                 Poll::Ready(true) => self.dispatcher.note_read(),
-                Poll::Pending if !more => return Poll::Pending,
+                Poll::Pending if !more && !self.handle_stalls(cx)? => return Poll::Pending,
                 Poll::Pending => {}
             }
         }
     }
 
+    /// Takes memory back from a client that has stalled. Returns whether it has.
+    #[inline]
+    fn handle_stalls(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let (is_awaited, received_bytes) =
+            (self.inbox.awaits_accepted(), self.inbox.accepted_bytes());
+        let has_stopped_sending = self.requests_timer.poll(cx, is_awaited, received_bytes);
+        if has_stopped_sending {
+            self.fail_unsent_requests()?;
+        }
+        let has_stopped_reading =
+            self.replies_timer.poll(cx, self.usage.is_overdrawn(), self.written_bytes);
+        if has_stopped_reading {
+            lock(&self.state).drop_unread_replies();
+        }
+        Ok(has_stopped_sending || has_stopped_reading)
+    }
+
+    #[cold]
+    fn fail_unsent_requests(&mut self) -> io::Result<()> {
+        let why = "the client stopped sending its long requests while others waited for the server's memory";
+        for id in self.inbox.yield_memory() {
+            self.offered_at.remove(&id);
+            self.dispatcher.end_wait(id);
+            self.dispatcher.end(id, Err(Error::before(ErrorKind::TimedOut, why)))?;
+        }
+        Ok(())
+    }
+
     /// Returns whether to call again at once, and whether the outbox is full.
     fn flush(&mut self, cx: &mut Context<'_>) -> io::Result<(bool, bool)> {
         let mut state = lock(&self.state);
-        let State { outbox, account, handlers, held_up, .. } = &mut *state;
+        let State { outbox, usage, handlers, held_up, .. } = &mut *state;
         if self.inbox.has_offers() {
             self.inbox.accept_offers(cx, outbox, |_, _| true);
         }
         let (more, is_full) = (outbox.flush()?, outbox.is_full());
-        let has_room = !is_full && !account.is_overdrawn();
+        self.written_bytes = outbox.written_bytes();
+        let has_room = !is_full && !usage.is_overdrawn();
         let freed = held_up.extract_if(.., |id| has_room && !outbox.holds(*id));
         let woken = Vec::from_iter(freed.filter_map(|id| handlers.get_mut(&id)?.waker.take()));
         drop(state);
@@ -135,10 +180,10 @@ where
 
     #[inline]
     fn take(&mut self, message: Message, cx: &mut Context<'_>) -> io::Result<()> {
-        let Message { id, kind, body, lease } = message;
+        let Message { id, kind, body, reservation } = message;
         match kind {
             Kind::Call if self.dispatcher.waiting() < usize::from(self.inbox.max_calls) => {
-                self.take_call(id, body, lease, cx)
+                self.take_call(id, body, reservation, cx)
             }
             Kind::Offer => {
                 self.inbox.note_offer(id, &body)?;
@@ -175,23 +220,23 @@ where
         &mut self,
         id: u16,
         body: Bytes,
-        lease: Option<Box<Lease>>,
+        reservation: Option<Box<Reservation>>,
         cx: &mut Context<'_>,
     ) -> io::Result<()> {
         let (timeout, method, body) =
             wire::decode_call(body).ok_or_else(|| wire::broken("a call is malformed"))?;
-        let offered_at = if lease.is_some() { self.offered_at.remove(&id) } else { None };
+        let offered_at = if reservation.is_some() { self.offered_at.remove(&id) } else { None };
         let deadline = timeout
             .and_then(|timeout| offered_at.unwrap_or_else(Instant::now).checked_add(timeout));
         let request = Request { method, body, call: Call { deadline, ..self.call.clone() } };
         if !is_printable(&request.method) {
-            drop(lease);
+            drop(reservation);
             let why = "a method's name may have no control characters";
             let error = Error::before(ErrorKind::UnknownMethod, why).in_method(request.method());
             self.dispatcher.end_wait(id);
             return self.dispatcher.end(id, Err(error));
         }
-        self.dispatcher.submit(Arrival { id, request, lease }, cx)
+        self.dispatcher.submit(Arrival { id, request, reservation }, cx)
     }
 
     /// A call that has ended meanwhile is left alone.
@@ -206,7 +251,7 @@ where
             drop(state);
             abort.abort();
         } else if state.outbox.holds(id) {
-            state.end(id, Err(cancelled()));
+            state.end(id, &Err(cancelled()));
         }
         Ok(())
     }

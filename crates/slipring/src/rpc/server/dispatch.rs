@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -20,8 +20,8 @@ use super::answer::{Answer, Handler, State, panicked};
 use super::backlog::Waiter;
 use super::pacer::Pacer;
 use super::timing::Timings;
-use crate::lock;
-use crate::rpc::memory::{Account, Lease};
+use crate::rpc::lock::{Locked, lock};
+use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::trace::{self, clock};
 use crate::rpc::wire::{self, Kind};
 use crate::rpc::{Error, ErrorKind, Request, Response, Result};
@@ -31,18 +31,18 @@ pub(super) struct Arrival {
     pub(super) id: u16,
     pub(super) request: Request,
     /// It must be dropped before the call ends, since the client then uses that part of its window again.
-    pub(super) lease: Option<Box<Lease>>,
+    pub(super) reservation: Option<Box<Reservation>>,
 }
 
 pub(super) struct Dispatcher<S: Service<Request>> {
     state: Arc<Mutex<State>>,
-    account: Arc<Account>,
+    usage: Arc<ConnectionUsage>,
     service: S,
     /// Calls that the service or the outbox is not yet ready for.
     waiting: VecDeque<Arrival>,
     /// Whether the outbox could take more replies when we last looked.
     has_room: bool,
-    /// A call waits because it could not.
+    /// A call is waiting because the outbox was full, or the connection overdrawn.
     is_held_back: bool,
     /// Present while the service is what they wait for.
     waiter: Option<Waiter>,
@@ -68,7 +68,7 @@ where
 {
     pub(super) fn new(
         state: Arc<Mutex<State>>,
-        account: Arc<Account>,
+        usage: Arc<ConnectionUsage>,
         service: S,
         peer_addr: SocketAddr,
     ) -> Self {
@@ -76,7 +76,7 @@ where
         let room = Box::pin(None);
         Self {
             state,
-            account,
+            usage,
             service,
             waiting,
             has_room: true,
@@ -175,7 +175,7 @@ where
     /// outbox, or when its budget is spent, by its next read or write.
     #[inline]
     fn may_start(&mut self, cx: &mut Context<'_>) -> bool {
-        if !self.has_room || self.account.is_overdrawn() {
+        if !self.has_room || self.usage.is_overdrawn() {
             if !std::mem::replace(&mut self.is_held_back, true) {
                 self.give_up_place();
             }
@@ -203,16 +203,16 @@ where
 
     #[inline]
     fn start(&mut self, call: Arrival, cx: &mut Context<'_>) -> io::Result<()> {
-        let Arrival { id, request, lease } = call;
+        let Arrival { id, request, reservation } = call;
         let span =
             tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
         let (_entered, deadline) = (span.enter(), request.call.deadline);
         let is_sampled = self.end_wait(id);
         if let Some(failure) = self.failure.clone() {
-            drop(lease);
+            drop(reservation);
             return self.end(id, Err(failure));
         } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            drop(lease);
+            drop(reservation);
             self.give_up_place();
             let why = "the deadline passed before the call could start";
             return self.end(id, Err(Error::before(ErrorKind::TimedOut, why)));
@@ -222,8 +222,10 @@ where
             let (method, peer_addr) = (request.method.clone(), &*peer_addr);
             move |time| trace::note_section(&method, *peer_addr, time)
         });
+        let mut has_started = false;
         let polled = catch_unwind(AssertUnwindSafe(|| {
             pacer.run(cx, timed, |cx, in_place| {
+                has_started = in_place;
                 room.set(Some(service.call(request)));
                 let future = room.as_mut().as_pin_mut().filter(|_| in_place);
                 let polled = future.map_or(Poll::Pending, |future| future.poll(cx));
@@ -236,26 +238,28 @@ where
         let end = match polled {
             Ok(Poll::Ready(Ok(Response::One(reply)))) => Ok(Some(reply)),
             Ok(Poll::Ready(Err(error))) => Err(error),
-            Ok(Poll::Ready(many)) => return self.spawn(id, lease, future::ready(many), deadline),
+            Ok(Poll::Ready(many)) => {
+                return self.spawn(id, reservation, future::ready(many), true, deadline);
+            }
             Ok(Poll::Pending) => {
                 let mut room = std::mem::replace(&mut self.room, Box::pin(None));
                 let response = async move {
                     room.as_mut().as_pin_mut().expect("it is pending").await.map_err(service_error)
                 };
-                return self.spawn(id, lease, response, deadline);
+                return self.spawn(id, reservation, response, has_started, deadline);
             }
             Err(payload) => {
                 self.room.set(None);
                 Err(panicked(&*payload))
             }
         };
-        drop(lease);
+        drop(reservation);
         self.end(id, end)
     }
 
     /// The state, if no call is using the number `id`.
     #[inline]
-    fn claim(&self, id: u16) -> io::Result<MutexGuard<'_, State>> {
+    fn claim(&self, id: u16) -> io::Result<Locked<'_, State>> {
         let state = lock(&self.state);
         if state.handlers.contains_key(&id) || state.outbox.holds(id) {
             return Err(wire::broken("two calls have one number"));
@@ -267,7 +271,7 @@ where
     #[inline]
     pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) -> io::Result<()> {
         let mut state = self.claim(id)?;
-        state.end(id, end);
+        state.end(id, &end);
         state.outbox.send(false);
         let is_full = state.outbox.is_full();
         drop(state);
@@ -278,23 +282,25 @@ where
     fn spawn(
         &mut self,
         id: u16,
-        lease: Option<Box<Lease>>,
+        reservation: Option<Box<Reservation>>,
         response: impl Future<Output = Result<Response>> + Send + 'static,
+        has_started: bool,
         deadline: Option<Instant>,
     ) -> io::Result<()> {
         let (abort, registration) = AbortHandle::new_pair();
         self.claim(id)?
             .handlers
-            .insert(id, Handler { abort, credit: wire::STREAM_WINDOW, waker: None });
+            .insert(id, Handler { abort, credit: wire::STREAM_WINDOW, waker: None, failure: None });
         let answer = Answer {
             state: self.state.clone(),
-            account: self.account.clone(),
+            usage: self.usage.clone(),
             id,
-            lease,
+            reservation,
             end: None,
         };
         tokio::spawn(
-            Abortable::new(answer.give(response, deadline), registration).in_current_span(),
+            Abortable::new(answer.give(response, has_started, deadline), registration)
+                .in_current_span(),
         );
         self.spawned = true;
         Ok(())

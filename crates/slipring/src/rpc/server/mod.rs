@@ -5,6 +5,7 @@ mod backlog;
 mod connection;
 mod dispatch;
 mod pacer;
+mod stall;
 mod timing;
 
 use std::io;
@@ -17,7 +18,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_service::Service;
 use tracing::Instrument;
 
-use super::memory::{Memory, Reserve};
+use super::memory::{MemoryLimits, SparePlaces};
 use super::{Request, Response};
 use crate::Listener;
 
@@ -67,7 +68,7 @@ where
             patience: settings.options.time_limit(),
             draining: draining.clone(),
             backlog: Backlog::default(),
-            memory: Memory::new(settings, Reserve::new())
+            memory: MemoryLimits::new(settings, SparePlaces::new())
                 .expect("binding the listener has opened the budget"),
         };
         let (clients, stop) = (listener.clone(), stopping.clone());
