@@ -132,7 +132,10 @@ fn echo_only_to_those_who_ask(net: Net, _: &[String]) {
             net.builder().memory_budget(BUDGET).bind("127.0.0.1:0").await.unwrap();
         println!("{}", listener.local_addr().unwrap());
         let (told, listening) = tokio::sync::watch::channel(());
-        tokio::spawn(async move { told.send(drop(hear().await)) });
+        tokio::spawn(async move {
+            hear().await;
+            told.send(())
+        });
         loop {
             let (mut stream, mut listening) =
                 (listener.accept().await.unwrap().0, listening.clone());

@@ -21,9 +21,10 @@ use crate::shell::{Run, command, quote, root};
 /// QEMU is slow at copies that go byte by byte, and at a fifth level of page tables. In version 7.2
 /// its `cmpxchg16b` can spoil the flags register, and the kernel's allocator then crashes now and again.
 const CPU: &str = "max,-erms,-fsrm,-la57,-cx16";
-/// With programs at fixed addresses, QEMU need not translate them anew for each process.
+/// With programs at fixed addresses, QEMU need not translate them anew for each process. On a busy host, the
+/// kernel's check of its timer would fail.
 const KERNEL_OPTIONS: &str =
-    "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off norandmaps";
+    "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off norandmaps no_timer_check";
 
 /// How to run a script.
 #[derive(Debug, Clone, Copy, clap::Args)]

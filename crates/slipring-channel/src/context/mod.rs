@@ -366,7 +366,9 @@ impl AsFd for Context {
 impl Drop for Context {
     fn drop(&mut self) {
         self.listeners.clear();
-        if let Some(mut core) = self.core.take().filter(|core| core.owner.is_current()) {
+        if let Some(mut core) =
+            self.core.take().filter(|core| core.owner.is_current() && !core.hub.host.is_dead())
+        {
             core.release_all();
             if !core.channels.is_empty() {
                 core.hub.host.clone().adopt(core);

@@ -68,6 +68,11 @@ pub(crate) trait Host: Debug + Send + Sync {
         false
     }
 
+    /// Whether a simulation has killed the process, whose contexts must then say nothing more.
+    fn is_dead(&self) -> bool {
+        false
+    }
+
     fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm>;
 
     /// A number for a name, or to seed jitter.

@@ -86,11 +86,11 @@ impl Wire {
     /// Shows the peer that this process runs. Any bytes do that.
     pub(crate) fn beat(&self) {
         // They must not fill the socket of a peer that is paused, or the kernel would ask its host ever more seldom.
-        if TcpState::of(self).room.is_some_and(|room| room < ROOM_FOR_HEARTBEATS) {
-            return;
-        }
+        let state = TcpState::of(self);
+        let has_room =
+            state.room.is_none_or(|room| room >= ROOM_FOR_HEARTBEATS && !state.has_unsent);
         let mut unsent = self.unsent();
-        if unsent.bytes.is_empty() {
+        if unsent.bytes.is_empty() && has_room {
             Frame::Heartbeat.encode(0, &mut unsent.bytes);
         }
         self.write(&mut unsent, 0);
@@ -247,11 +247,15 @@ mod tests {
     fn heartbeats_leave_room_in_the_socket_of_a_peer_that_does_not_read() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let near = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (_far, _) = listener.accept().unwrap();
+        let (far, _) = listener.accept().unwrap();
         near.set_nodelay(true).unwrap();
         let wire = Wire::new(Arc::new(near.into()));
         // More than half a day's.
-        (0..50_000).for_each(|_| wire.beat());
+        for _ in 0..50_000 {
+            // A second would give it the time to acknowledge each.
+            rustix::net::sockopt::set_tcp_quickack(&far, true).unwrap();
+            wire.beat();
+        }
         let state = TcpState::of(&*wire);
         assert!(!state.has_unsent && state.room.is_none_or(|room| room > 0), "{state:?}");
     }

@@ -1,7 +1,7 @@
 //! A cache of regions that grows and shrinks. Each lies between guard pages.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use slipring_fabric::{Memory, Result};
 
@@ -26,6 +26,8 @@ pub(crate) struct Pool {
     classes: BTreeMap<usize, Class>,
     budget: Budget,
     peer_access: PeerAccess,
+    /// Regions that the budget could not afford. Each goes with its one block, and is not kept for a second use.
+    unaffordable: Vec<Weak<Slab>>,
 }
 
 /// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
@@ -40,7 +42,7 @@ impl Pool {
 
     /// One whose blocks are only ever used for one peer.
     pub(crate) fn for_one_peer(budget: Budget, peer_access: PeerAccess) -> Self {
-        Self { classes: BTreeMap::new(), budget, peer_access }
+        Self { classes: BTreeMap::new(), budget, peer_access, unaffordable: Vec::new() }
     }
 
     /// A block of at least `len` bytes.
@@ -49,8 +51,9 @@ impl Pool {
             return Ok(block);
         }
         let slab = self.map(len, self.next_region_bytes(len))?;
-        // What the budget cannot afford is not kept for a second use.
+
         if len > CHUNK_BYTES && self.budget.is_spent() {
+            self.unaffordable.push(Arc::downgrade(&slab));
             return Ok(slab.take().expect("a new slab has a free block"));
         }
         Ok(self.add(len, slab))
@@ -102,6 +105,7 @@ impl Pool {
 
     /// Unmaps the regions that nobody holds, or has taken from since the last call.
     pub(crate) fn trim(&mut self) {
+        self.unaffordable.retain(|slab| slab.strong_count() > 0);
         self.classes.retain(|_, class| {
             class
                 .slabs
@@ -116,6 +120,7 @@ impl Pool {
             .values()
             .flat_map(|class| &class.slabs)
             .map(|(slab, _)| slab.memory.len())
+            .chain(self.unaffordable.iter().filter_map(Weak::upgrade).map(|slab| slab.memory.len()))
             .sum()
     }
 }

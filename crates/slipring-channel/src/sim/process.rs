@@ -221,6 +221,10 @@ impl Host for Simulated {
         true
     }
 
+    fn is_dead(&self) -> bool {
+        lock(&self.state).dead
+    }
+
     fn alarm(&self, mailbox: &Arc<Mailbox>) -> Result<Alarm> {
         let alarm = Arc::<Mutex<_>>::default();
         lock(&self.state).alarms.push((alarm.clone(), Arc::downgrade(mailbox)));

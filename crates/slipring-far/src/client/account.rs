@@ -190,11 +190,24 @@ impl Account {
             } else {
                 self.until(|state| matches!(state, State::Up(_))).await;
             }
-            sentinel = self.connect_sentinel().await.ok();
-            if closed && sentinel.is_none() {
-                return self.lose("it has stopped, or has freed this client's memory");
-            }
+            sentinel = loop {
+                match self.connect_sentinel().await {
+                    Ok(sentinel) => break Some(sentinel),
+                    Err(_) if !closed => break None,
+                    // A middlebox can close a sentinel too, and we can be short of descriptors.
+                    Err(error) if error.code() == Some(NO_ACCOUNT) || self.is_refused().await => {
+                        return self.lose("it has stopped, or has freed this client's memory");
+                    }
+                    Err(_) => sleep(RESUME_INTERVAL).await,
+                }
+            };
         }
+    }
+
+    /// Whether the server's host says that nothing listens on its port.
+    async fn is_refused(&self) -> bool {
+        let connected = timeout(CLOSE_TIMEOUT, tokio::net::TcpStream::connect(self.address)).await;
+        matches!(connected, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
     }
 
     async fn connect_sentinel(&self) -> rpc::Result<Sentinel> {

@@ -206,9 +206,14 @@ impl Mirror {
     pub(super) async fn repair(&self) {
         loop {
             let (index, range) = self.until(|| self.next_repair()).await;
-            let _writing = self.writing.lock(&range).await;
+            let writing = self.writing.lock(&range).await;
             let read = self.read(range.start, (range.end - range.start) as usize);
-            let Ok(Ok(data)) = timeout(PATIENCE, read).await else { continue };
+            let Ok(Ok(data)) = timeout(PATIENCE, read).await else {
+                // Its source is slow or paused. Writes to the range need not wait for that.
+                drop(writing);
+                tokio::time::sleep(PATIENCE).await;
+                continue;
+            };
             let (replica, data) = (&self.replicas[index], data.share());
             let Some(session) = replica.client().try_session() else { continue };
             let write = replica.transfer(&session, range.start, &data, Request::write);
