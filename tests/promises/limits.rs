@@ -164,7 +164,8 @@ async fn start_server(net: Net) -> (Peer, String, Stream, usize) {
 }
 
 async fn unread_streams_stay_within_the_budget_and_leave_room_for_others(net: Net) {
-    let (server, address, mut modest, before) = start_server(net).await;
+    let (server, address, mut modest, _) = start_server(net).await;
+    let before = server.private_memory();
     let flood = async |_| {
         let (mut stream, chunk) =
             (net.builder().connect(&address).await.unwrap(), bytes(3, 64 << 10));
@@ -179,9 +180,9 @@ async fn unread_streams_stay_within_the_budget_and_leave_room_for_others(net: Ne
     // Their windows come to 80 MiB.
     let _greedy = join_all((0..16).map(flood)).await;
     check_echo(&mut modest, 1 << 20).await;
-    // Beyond the budget, each has a smallest window. On shared memory it also shows us its ring, which is not ours.
-    let (grown, each) = (server.peak_memory() - before, if net == SHM { 3 << 20 } else { 1 << 20 });
-    assert!(grown < BUDGET + 17 * each, "it grew by {grown} bytes");
+    // Beyond the budget, each has a smallest window.
+    let grown = server.private_memory() - before;
+    assert!(grown < BUDGET + 17 * (512 << 10), "it grew by {grown} bytes");
 }
 
 async fn long_messages_wait_at_their_sender_until_someone_reads(net: Net) {

@@ -130,7 +130,7 @@ impl Connection {
     #[cold]
     fn make_room_for_peer(&mut self, hub: &mut Hub) -> Result<()> {
         if self.shm.is_some() {
-            self.inbox.evict(&mut hub.pool)?;
+            self.inbox.evict(&mut hub.pool, &hub.budget)?;
         }
         let wanted = self.outbox.acks().wanted.get();
         if self.inbox.is_beyond_limit(wanted) {

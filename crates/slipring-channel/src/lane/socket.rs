@@ -250,14 +250,23 @@ mod tests {
         let (far, _) = listener.accept().unwrap();
         near.set_nodelay(true).unwrap();
         let wire = Wire::new(Arc::new(near.into()));
-        // More than half a day's.
-        for _ in 0..50_000 {
-            // A second would give it the time to acknowledge each.
-            rustix::net::sockopt::set_tcp_quickack(&far, true).unwrap();
-            wire.beat();
+        let room_once_acknowledged = || {
+            while !TcpState::of(&*wire).is_acknowledged {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+            TcpState::of(&*wire).room.unwrap()
+        };
+        wire.beat();
+        assert!(recv(&far, &mut [0; 64][..], RecvFlags::empty()).unwrap().0 > 0);
+
+        // This stands for hours of them.
+        while room_once_acknowledged() >= ROOM_FOR_HEARTBEATS {
+            rustix::io::write(&*wire, &[0; ROOM_FOR_HEARTBEATS / 2]).unwrap();
         }
+        let room = room_once_acknowledged();
+        (0..10_000).for_each(|_| wire.beat());
         let state = TcpState::of(&*wire);
-        assert!(!state.has_unsent && state.room.is_none_or(|room| room > 0), "{state:?}");
+        assert!(room > 0 && state.is_acknowledged && state.room == Some(room), "{room}, {state:?}");
     }
 
     #[test]

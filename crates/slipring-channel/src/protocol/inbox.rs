@@ -368,9 +368,13 @@ impl Inbox {
         self.tidy();
     }
 
-    /// Copies what is unread out of the peer's rings, which gives the peer room for the rest of its window.
-    pub(crate) fn evict(&mut self, pool: &mut Pool) -> Result<()> {
+    /// Copies what is unread out of the peer's rings, which gives the peer room for the rest of its window. If the
+    /// budget cannot afford that, the peer waits for our reader.
+    pub(crate) fn evict(&mut self, pool: &mut Pool, budget: &Budget) -> Result<()> {
         let first = self.released();
+        if budget.map((self.landed - first) as usize).is_none() {
+            return Ok(());
+        }
         let chunk = &mut self.chunk;
         for span in self.spans.iter_mut().filter(|span| span.in_ring && span.end > first) {
             let start = span.start.max(first);
