@@ -285,12 +285,13 @@ pub(crate) async fn on_shm(rounds: usize, [cpu, owners_cpu]: [&str; 2]) -> Resul
         mappable,
         ..Load::writes(tasks, MIB, Posting::default())
     };
+    // The writes leave what the reads check.
     let rows = [
-        ("Read, mappable pools", large(1, true, true)),
-        ("Read, private pools", large(1, true, false)),
         ("Write, mappable pools that are being read", large(1, false, true)),
         ("Write, private pools", large(1, false, false)),
         ("Write, two at a time, private pools", large(2, false, false)),
+        ("Read, mappable pools", large(1, true, true)),
+        ("Read, private pools", large(1, true, false)),
     ]
     .map(|(label, load)| (label.to_owned(), load));
     bench.compare("1 MiB on shm", rounds, &rows, Some(("`memcpy`", &memcpy))).await?;
