@@ -7,37 +7,17 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use slipring::rpc::{Client, ErrorKind, Request, Response, Router, Running, Server};
 use slipring::{Builder, Listener, Stream};
+use slipring_tests::rpc_frames::{
+    ACCEPT, ASK, BEGIN, CALL, CANCEL, CREDIT, FAILURE, ITEM, OFFER, REPLY, TIMES, call, frame,
+    offer,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::common::{bytes, on_each_runtime, until};
 
-const CALL: u8 = 2;
-const REPLY: u8 = 3;
-const BEGIN: u8 = 4;
-const ITEM: u8 = 5;
-const FAILURE: u8 = 7;
-const CANCEL: u8 = 8;
-const CREDIT: u8 = 9;
-const ASK: u8 = 11;
-const TIMES: u8 = 12;
-const OFFER: u8 = 13;
-const ACCEPT: u8 = 14;
-
-fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
-    [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
-}
-
 /// From a peer that speaks only `version`, and takes four calls of up to 64 KiB.
 fn hello(version: u8) -> Vec<u8> {
     frame(0, 1, false, &[b'S', b'R', b'P', b'C', version, 0, version, 0, 4, 0, 0, 0, 1, 0])
-}
-
-fn call(id: u16, name: &[u8], body: &[u8]) -> Vec<u8> {
-    frame(id, CALL, false, &[&[0xff; 8][..], &[name.len() as u8], name, body].concat())
-}
-
-fn offer(id: u16, len: u32) -> Vec<u8> {
-    frame(id, OFFER, false, &[&len.to_le_bytes()[..], &[0]].concat())
 }
 
 /// Its address, and how often it has echoed.

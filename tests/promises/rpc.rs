@@ -10,6 +10,9 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use slipring::rpc::{Client, Error, ErrorKind, Method, Response, Router, Server, Streaming};
+use slipring_tests::rpc_frames::{
+    ACCEPT, BEGIN, CALL, CANCEL, FAILURE, OFFER, REPLY, call, frame, offer,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Barrier, Mutex, Semaphore};
 use tokio::time::sleep;
@@ -206,22 +209,6 @@ impl Rig {
     }
 }
 
-const CALL: u8 = 2;
-const REPLY: u8 = 3;
-const BEGIN: u8 = 4;
-const FAILURE: u8 = 7;
-const CANCEL: u8 = 8;
-const OFFER: u8 = 13;
-const ACCEPT: u8 = 14;
-
-fn frame(id: u16, kind: u8, more: bool, body: &[u8]) -> Vec<u8> {
-    [&(body.len() as u32).to_le_bytes()[..], &id.to_le_bytes(), &[kind, more.into()], body].concat()
-}
-
-fn offer(id: u16, len: usize) -> Vec<u8> {
-    frame(id, OFFER, false, &[&(len as u32).to_le_bytes()[..], &[0]].concat())
-}
-
 /// The next frame's call, kind, and whether more follows.
 async fn read_frame(stream: &mut AnyStream) -> (u16, u8, bool) {
     let mut header = [0; 8];
@@ -231,13 +218,8 @@ async fn read_frame(stream: &mut AnyStream) -> (u16, u8, bool) {
     (u16::from_le_bytes([e, f]), kind, more == 1)
 }
 
-/// A call with no deadline and no body.
-fn call(id: u16, name: &str) -> Vec<u8> {
-    frame(id, CALL, false, &[&[0xff; 8][..], &[name.len() as u8], name.as_bytes()].concat())
-}
-
 fn calls_of(name: &str, count: u16) -> Vec<u8> {
-    Vec::from_iter((0..count).flat_map(|id| call(id, name)))
+    Vec::from_iter((0..count).flat_map(|id| call(id, name.as_bytes(), &[])))
 }
 
 #[track_caller]
@@ -414,7 +396,7 @@ async fn client_that_never_finishes_its_requests_starves_nobody(net: Net) {
     let rig = Rig::start(net, SMALL_BUDGET).await;
     let mut greedy = rig.raw_client().await;
     for (id, len) in (0..).zip([MIB, MIB, 60 * MIB].into_iter().chain([MIB; 200])) {
-        greedy.write_all(&offer(id, len)).await.unwrap();
+        greedy.write_all(&offer(id, len as u32)).await.unwrap();
     }
     for id in 0..3 {
         assert_eq!(read_frame(&mut greedy).await, (id, ACCEPT, false));
@@ -427,7 +409,7 @@ async fn clients_that_offer_and_never_send_lose_their_memory_to_others(net: Net)
     let rig = Rig::start(net, SMALL_BUDGET).await;
     let mut stalled = [rig.raw_client().await, rig.raw_client().await];
     for stream in &mut stalled {
-        stream.write_all(&offer(0, SMALL_BUDGET)).await.unwrap();
+        stream.write_all(&offer(0, SMALL_BUDGET as u32)).await.unwrap();
         assert_eq!(read_frame(stream).await, (0, ACCEPT, false));
     }
     // These need both of the places beyond the share.
@@ -436,7 +418,7 @@ async fn clients_that_offer_and_never_send_lose_their_memory_to_others(net: Net)
     let late = frame(0, CALL, true, &[0; 30_000]).repeat(10);
     for (stream, last) in stalled.iter_mut().zip([CALL, CANCEL]) {
         assert_eq!(read_frame(stream).await, (0, FAILURE, false));
-        let frames = [&late[..], &frame(0, last, false, b""), &call(0, "echo")].concat();
+        let frames = [&late[..], &frame(0, last, false, b""), &call(0, b"echo", &[])].concat();
         stream.write_all(&frames).await.unwrap();
         assert_eq!(read_frame(stream).await, (0, REPLY, false));
     }
@@ -450,7 +432,7 @@ async fn client_that_does_not_read_keeps_no_lock_and_loses_its_excess_replies(ne
     // All of these hold the lock, or are queued for it, before the first has a reply.
     slow.write_all(&calls_of("locked", 10)).await.unwrap();
     for id in 10..16 {
-        slow.write_all(&call(id, "locked in a stream")).await.unwrap();
+        slow.write_all(&call(id, b"locked in a stream", &[])).await.unwrap();
         assert_eq!(read_frame(&mut slow).await, (id, BEGIN, false));
     }
     sleep(A_WHILE).await;

@@ -3,6 +3,7 @@
 
 pub mod channels;
 pub mod mock;
+pub mod rpc_frames;
 
 use std::os::fd::AsRawFd;
 use std::time::Duration;
