@@ -50,6 +50,7 @@ mod message;
 mod peer;
 mod protocol;
 pub mod remote;
+#[cfg(feature = "sim")]
 pub mod sim;
 mod status;
 
@@ -65,7 +66,7 @@ pub use memory::{Budget, Charge};
 pub use message::{Buffer, Msg, Slot};
 #[doc(hidden)]
 pub use slipring_fabric::Section;
-pub use slipring_fabric::{Error as FabricError, View};
+pub use slipring_fabric::{Error as FabricError, View, numa};
 #[doc(hidden)]
 pub use slipring_link::Policies;
 pub use slipring_link::{Error as ConnectError, Key, Options, Transport, VerbsSettings};

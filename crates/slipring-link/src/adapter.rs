@@ -6,8 +6,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use slipring_broker::tenant;
-use slipring_fabric::route::{Address, GidHints, GidKind, Path, PortSummary};
+use slipring_fabric::route::{Address, GidKind, PortSummary};
+#[cfg(feature = "sim")]
+use slipring_fabric::route::{GidHints, Path};
 use slipring_fabric::{Depths, Error, ProtectionDomainId, QueueId, Result};
+#[cfg(feature = "sim")]
 use slipring_soft::sim;
 use slipring_verbs::cm::{self, Progress};
 use slipring_verbs::{Port, QueuePair, UnconnectedQueuePair, Verbs};
@@ -37,6 +40,7 @@ pub struct QueueMaker(Maker);
 enum Maker {
     Verbs(slipring_verbs::QueueMaker, IpAddr),
     Brokered(tenant::QueueMaker),
+    #[cfg(feature = "sim")]
     Sim(sim::QueueMaker, usize),
 }
 
@@ -92,6 +96,7 @@ impl QueueMaker {
     }
 
     /// The same for a simulated adapter.
+    #[cfg(feature = "sim")]
     pub fn simulated(adapter: sim::Adapter) -> (AnyProvider, Self) {
         let maker = Maker::Sim(adapter.maker(), adapter.index());
         (AnyProvider(Choice::Sim(adapter.into())), Self(maker))
@@ -102,6 +107,7 @@ impl QueueMaker {
         match &self.0 {
             Maker::Verbs(maker, _) => maker.refresh(),
             Maker::Brokered(maker) => maker.refresh(),
+            #[cfg(feature = "sim")]
             Maker::Sim(..) => Ok(()),
         }
     }
@@ -127,6 +133,7 @@ impl QueueMaker {
                     stage: Stage::Brokered(draft),
                 });
             }
+            #[cfg(feature = "sim")]
             Maker::Sim(maker, index) => {
                 let (id, address) = maker.prepare(depths, GidHints::default())?;
                 let queue = SimQueue { maker: maker.clone(), id: Some(id) };
@@ -160,12 +167,14 @@ impl QueueMaker {
 }
 
 /// A simulated queue pair that is destroyed unless its adapter takes it.
+#[cfg(feature = "sim")]
 #[derive(Debug)]
 struct SimQueue {
     maker: sim::QueueMaker,
     id: Option<QueueId>,
 }
 
+#[cfg(feature = "sim")]
 impl Drop for SimQueue {
     fn drop(&mut self) {
         self.id.into_iter().for_each(|id| self.maker.discard(id));
@@ -175,12 +184,22 @@ impl Drop for SimQueue {
 #[derive(Debug)]
 enum Stage {
     Unconnected(UnconnectedQueuePair),
-    Listening { queue: UnconnectedQueuePair, listener: cm::Listener, password: [u8; 16] },
+    Listening {
+        queue: UnconnectedQueuePair,
+        listener: cm::Listener,
+        password: [u8; 16],
+    },
     Connecting(cm::Connecting),
     Connected(QueuePair),
     Brokered(tenant::Draft),
     BrokeredConnected(tenant::Draft),
-    Sim { queue: SimQueue, address: Address, begins: bool },
+    #[cfg(feature = "sim")]
+    Sim {
+        queue: SimQueue,
+        address: Address,
+        begins: bool,
+    },
+    #[cfg(feature = "sim")]
     SimConnected(SimQueue),
 }
 
@@ -205,10 +224,12 @@ impl Prepared {
 
     /// Whether it can be [added](AnyProvider::add) to its provider.
     pub fn is_connected(&self) -> bool {
-        matches!(
-            self.stage,
-            Stage::Connected(_) | Stage::BrokeredConnected(_) | Stage::SimConnected(_)
-        )
+        match self.stage {
+            Stage::Connected(_) | Stage::BrokeredConnected(_) => true,
+            #[cfg(feature = "sim")]
+            Stage::SimConnected(_) => true,
+            _ => false,
+        }
     }
 
     /// Goes as far as it can towards the peer that made `offer`. With rdma_cm, call it again every
@@ -238,6 +259,7 @@ impl Prepared {
             },
             Stage::Brokered(_) if theirs.rdma_cm => return Err(NO_RDMA_CM),
             Stage::Brokered(draft) => Stage::BrokeredConnected(draft.connect(&theirs.address)?),
+            #[cfg(feature = "sim")]
             Stage::Sim { queue, address, begins } => {
                 let path = Path::between(&address, &theirs.address)?;
                 queue.maker.connect(queue.id.unwrap_or_default(), path, begins)?;
@@ -255,6 +277,7 @@ impl AnyProvider {
         Ok(QueueMaker(match &self.0 {
             Choice::Verbs(verbs, local_ip) => Maker::Verbs(verbs.maker_in(id)?, *local_ip),
             Choice::Brokered(brokered) => Maker::Brokered(brokered.maker_in(id)?),
+            #[cfg(feature = "sim")]
             Choice::Sim(adapter) => Maker::Sim(adapter.maker_in(id)?, adapter.index()),
             Choice::Shm(_) | Choice::Tcp(_) => {
                 return Err(Error::Invalid("this provider is not an adapter"));
@@ -268,6 +291,7 @@ impl AnyProvider {
         match (&mut self.0, prepared.stage) {
             (Choice::Verbs(verbs, _), Stage::Connected(queue)) => verbs.add(queue),
             (Choice::Brokered(brokered), Stage::BrokeredConnected(draft)) => brokered.add(draft),
+            #[cfg(feature = "sim")]
             (Choice::Sim(adapter), Stage::SimConnected(mut queue)) => {
                 adapter.add(queue.id.take().unwrap_or_default())
             }

@@ -29,6 +29,8 @@ mod listener;
 mod options;
 mod policies;
 mod provider;
+#[cfg(feature = "sim")]
+mod simulated;
 mod standby;
 mod stream;
 

@@ -11,7 +11,9 @@ use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Placement, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
 };
-use slipring_soft::{Shm, Tcp, sim};
+#[cfg(feature = "sim")]
+use slipring_soft::sim;
+use slipring_soft::{Shm, Tcp};
 use slipring_verbs::Verbs;
 
 /// What carries a link.
@@ -24,7 +26,7 @@ pub enum Transport {
     Verbs,
     /// The handshake's own TCP connection.
     Tcp,
-    /// A simulated adapter: see [`Link::simulated`](crate::Link::simulated).
+    /// A simulated adapter: see `Link::simulated`.
     Sim,
 }
 
@@ -61,6 +63,7 @@ pub(crate) enum Choice {
     Verbs(Box<Verbs>, IpAddr),
     Brokered(Box<Brokered>),
     Tcp(Box<Tcp>),
+    #[cfg(feature = "sim")]
     Sim(Box<sim::Adapter>),
 }
 
@@ -71,6 +74,7 @@ impl AnyProvider {
             Choice::Shm(_) => Transport::Shm,
             Choice::Verbs(..) | Choice::Brokered(_) => Transport::Verbs,
             Choice::Tcp(_) => Transport::Tcp,
+            #[cfg(feature = "sim")]
             Choice::Sim(_) => Transport::Sim,
         }
     }
@@ -83,6 +87,7 @@ macro_rules! forward {
             Choice::Verbs(provider, _) => provider.$method($($argument),*),
             Choice::Brokered(provider) => provider.$method($($argument),*),
             Choice::Tcp(provider) => provider.$method($($argument),*),
+            #[cfg(feature = "sim")]
             Choice::Sim(provider) => provider.$method($($argument),*),
         }
     };

@@ -102,6 +102,7 @@ impl Meeting {
 
     /// An end in a simulated process, on a connected socket. The client is the one with a `call`.
     /// There is shared memory only if `options` require it.
+    #[cfg(feature = "sim")]
     pub fn simulated(
         (socket, peer_addr): (OwnedFd, SocketAddr),
         options: &Options,

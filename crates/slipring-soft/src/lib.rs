@@ -2,16 +2,18 @@
 //!
 //! - [`Shm`] joins processes on one host, and can share memory outright.
 //! - [`Tcp`] joins any two hosts.
-//! - [`sim`] is a strict, seeded model of an adapter, for tests.
+//! - `sim` is a strict, seeded model of an adapter, for tests. It needs the default feature of that name.
 //!
 //! The first two are one [`Engine`] over different byte streams. A peer's requests are carried out
 //! when this side polls, with keys, rights and bounds checked as an adapter would.
 #![forbid(unsafe_code)]
 
 mod engine;
+#[cfg_attr(not(feature = "sim"), expect(dead_code, reason = "only the simulator has windows"))]
 mod keys;
 #[doc(hidden)]
 pub mod shm;
+#[cfg(feature = "sim")]
 pub mod sim;
 mod tcp;
 

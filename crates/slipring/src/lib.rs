@@ -32,6 +32,7 @@
 //! | hyper's clients | `Connector`, with the feature `hyper` |
 //! | axum | `axum::serve(listener, app)`, with the feature `axum` |
 //! | gRPC | the module `tonic`, with that feature |
+//! | Threads and memory near the adapter | the module `numa`, with that feature |
 //!
 //! It works on either of tokio's runtimes, and needs I/O to be enabled there. Deadlines and the balancer need timers too.
 //! As with tokio's sockets, a stream fails once the runtime that made it has shut down.
@@ -61,6 +62,8 @@ pub use bytes::Bytes;
 pub use hyper::Connector;
 pub use listener::Listener;
 pub use messages::{MessageReceiver, MessageSender};
+#[cfg(feature = "numa")]
+pub use slipring_channel::numa;
 pub use slipring_channel::{
     Buffer, ConnectError, Error as ChannelError, FabricError, Key, PathStatus, Transport, View,
     control, policy,

@@ -58,6 +58,7 @@ pub(crate) type AlarmTime = Mutex<Option<Instant>>;
 pub(crate) enum Alarm {
     Timer(OwnedFd),
     /// A simulation rings the context's mailbox then.
+    #[cfg_attr(not(feature = "sim"), expect(dead_code))]
     Virtual(Arc<AlarmTime>),
 }
 

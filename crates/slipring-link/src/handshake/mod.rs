@@ -22,11 +22,13 @@ use std::time::{Duration, Instant};
 pub(crate) use greeting::Terms;
 use rustix::event::{PollFd, PollFlags};
 use slipring_fabric::{Domain, QueueId};
-use slipring_soft::{Tcp, sim};
+use slipring_soft::Tcp;
 
 use crate::provider::Choice;
 use crate::stream::Stream;
-use crate::{AnyProvider, Arrival, Call, Error, Link, Options, Result, Service, Transport};
+use crate::{
+    AnyProvider, Arrival, Call, Error, Link, Options, QueueMaker, Result, Service, Transport,
+};
 
 /// Room for the deepest send queue and all receives. With one more, mlx5 would pin twice the memory.
 const COMPLETION_DEPTH: usize = 1023;
@@ -60,7 +62,7 @@ pub(crate) struct Side {
     pub(crate) secret: [u8; 16],
     pub(crate) random: Random,
     /// Stands in for the host's adapters.
-    pub(crate) adapter: Option<sim::Adapter>,
+    pub(crate) adapter: Option<(AnyProvider, QueueMaker)>,
     /// For a simulated channel, whether its host has an adapter.
     pub(crate) simulated_rdma: Option<bool>,
 }

@@ -43,7 +43,7 @@ impl Talk {
         let sizes =
             Sizes { completions: COMPLETION_DEPTH, shared_receives: false, cached_queues: 0 };
         match self.side.adapter.take() {
-            Some(adapter) => Ok(QueueMaker::simulated(adapter)),
+            Some(adapter) => Ok(adapter),
             None => QueueMaker::open(&self.side.options, self.side.local_addr.ip(), sizes),
         }
     }

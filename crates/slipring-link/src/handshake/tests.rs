@@ -5,7 +5,7 @@ use slipring_soft::sim::{Fault, Network, Profile};
 
 use super::*;
 use crate::Key;
-use crate::connect::simulate;
+use crate::simulated::simulate;
 
 fn sides(network: &Network, client: Options, server: Options) -> [Side; 2] {
     Side::simulated(network, [Profile::roce(), Profile::roce()], [&client, &server]).unwrap()
