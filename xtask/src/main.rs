@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod cycles;
 mod far;
 mod mutate;
 mod package;
@@ -34,6 +35,11 @@ enum Task {
     },
     /// Check formatting, lints and documentation, with each feature.
     Check,
+    /// Name each import cycle among a crate's modules.
+    Cycles {
+        /// The crates to look at. By default, all.
+        crates: Vec<String>,
+    },
     /// Put known faults into the ring, and require that its proofs catch them.
     Mutate,
     /// Run channels under random faults in the simulator, and print a seed that fails.
@@ -140,6 +146,7 @@ fn main() -> ExitCode {
         Task::Demo => demo(),
         Task::Test { on_device } => test::everything(on_device),
         Task::Check => check::run(),
+        Task::Cycles { crates } => cycles::run(&crates),
         Task::Mutate => mutate::run(),
         Task::Simulate(schedules) => torture::simulate(&schedules),
         Task::Fuzz { cases } => torture::fuzz(cases),
