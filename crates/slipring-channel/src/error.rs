@@ -85,6 +85,24 @@ impl Error {
     }
 }
 
+impl From<slipring_proto::Error> for Error {
+    fn from(error: slipring_proto::Error) -> Self {
+        match error {
+            slipring_proto::Error::Protocol(what) => Self::Protocol(what),
+            slipring_proto::Error::External(cause) => cause
+                .downcast_ref::<Self>()
+                .expect("the protocol hands back only our own errors")
+                .clone(),
+        }
+    }
+}
+
+impl From<Error> for slipring_proto::Error {
+    fn from(error: Error) -> Self {
+        Self::External(std::sync::Arc::new(error))
+    }
+}
+
 impl From<Error> for io::Error {
     /// Its kind is the one that a TCP socket would give. What the system refused is the system's own error.
     fn from(error: Error) -> Self {

@@ -4,6 +4,9 @@ slotmap::new_key_type! {
     pub struct Channel;
 }
 
+pub(crate) type Throttle = slipring_proto::Throttle<Channel>;
+pub(crate) type Throttles = slipring_proto::Throttles<Channel>;
+
 /// News about a channel.
 ///
 /// Each kind waits at most once for each channel. An event can be out of date when it is taken, so a

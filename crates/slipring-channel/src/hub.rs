@@ -10,13 +10,15 @@ use slipring_link::Sizes;
 use slotmap::{Key, KeyData};
 
 use crate::control::FilterRule;
+use crate::event::Throttles;
 use crate::host::{Host, Mail, Mailbox, Urgency, lock};
-use crate::lane::{AdapterId, DoorbellId, Doorbells, Rails, Seat};
+use crate::lane::{AdapterId, DoorbellId, Doorbells, LanePermit, Rails};
+use crate::lane::{Ports, RailEnd};
 use crate::memory::{Budget, Pool};
 use crate::peer::Peers;
-use crate::protocol::frame::Frame;
-use crate::protocol::{Ports, Reorderers, Site, Throttles};
 use crate::{Channel, Config, Error, Event, Result, Tuning};
+use slipring_proto::stripe::Reorderers;
+use slipring_proto::wire::frame::Frame;
 
 /// The depth of a context's first completion queue. Each further one is four times as deep. We ask for one less, or mlx5
 /// would pin twice the memory.
@@ -242,11 +244,11 @@ impl Hub {
         self.port_waiters.get_or_insert_default().extend(waiter);
     }
 
-    /// A seat on a rail of `channel`'s peer. If no adapter has one, one is opened, and `channel` is called back.
-    pub(crate) fn seat(&mut self, channel: Channel, site: Site) -> Result<Option<Seat>> {
+    /// A permit on a rail of `channel`'s peer. If no adapter has one, one is opened, and `channel` is called back.
+    pub(crate) fn permit(&mut self, channel: Channel, site: RailEnd) -> Result<Option<LanePermit>> {
         let pairing = self.peers.pairing_of(channel).ok_or(Error::NoChannel)?;
-        if let Some(seat) = self.rails.seat(pairing, site, &self.budget)? {
-            return Ok(Some(seat));
+        if let Some(permit) = self.rails.permit(pairing, site, &self.budget)? {
+            return Ok(Some(permit));
         }
         if self.rail_waiters.is_none() {
             let beside = self

@@ -39,6 +39,7 @@ mod config;
 mod connection;
 mod context;
 pub mod control;
+mod draft;
 mod error;
 mod event;
 mod host;
@@ -48,7 +49,7 @@ mod listener;
 mod memory;
 mod message;
 mod peer;
-mod protocol;
+
 pub mod remote;
 #[cfg(feature = "sim")]
 pub mod sim;

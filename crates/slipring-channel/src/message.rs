@@ -12,8 +12,9 @@
 use std::ops::{Deref, DerefMut};
 
 use crate::View;
+use crate::draft::Draft;
 use crate::memory::Block;
-use crate::protocol::{Draft, RECORD_HEADER};
+use slipring_proto::wire::RECORD_HEADER;
 
 /// A received message, read where it lies. It is released by the context's next call.
 ///

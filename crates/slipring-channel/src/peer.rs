@@ -9,7 +9,7 @@ use slotmap::{SecondaryMap, SlotMap};
 use crate::Channel;
 use crate::host::HEARTBEAT;
 use crate::memory::{Budget, PeerAccess, Pool};
-use crate::protocol::Backoff;
+use slipring_proto::Backoff;
 
 /// A peer counts as silent once it has missed this much of its heartbeats. One can be late by chance.
 const SILENT_AFTER: Duration = HEARTBEAT.saturating_mul(2);

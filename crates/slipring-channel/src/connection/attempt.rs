@@ -20,11 +20,12 @@ use super::{Connection, Route};
 use crate::control::meters;
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
-use crate::lane::{Ending, Making, RETRY, RdmaLane, Seat, TOO_SLOW};
+use crate::lane::{Ending, LanePermit, RETRY, RdmaLane, SetupStep, TOO_SLOW};
+use crate::lane::{PortRequest, RailEnd};
 use crate::memory::Need;
-use crate::protocol::frame::{Frame, PairId};
-use crate::protocol::{Hints, Site, Wish};
 use crate::{Error, Result};
+use slipring_proto::wire::frame::Hints;
+use slipring_proto::wire::frame::{Frame, PairId};
 
 /// A lane has really worked if it has carried data and lasted this long.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
@@ -45,9 +46,9 @@ pub(super) enum Stage {
     AwaitingPorts,
     AwaitingRail,
     /// Another thread has the queue pair.
-    Away(Seat),
+    Away(LanePermit),
     /// The client waits for the server's offer.
-    Offered(Seat, Box<Prepared>),
+    Offered(LanePermit, Box<Prepared>),
     Proving,
     /// Since then, when the path had moved this much.
     Up(Instant, u64),
@@ -158,7 +159,7 @@ impl Connection {
     }
 
     /// Goes on with the attempts that waited for a survey or a rail. `failure` is why there is none, at a site or at all.
-    pub(crate) fn handle_rail(&mut self, failure: Option<(Option<Site>, &str)>, hub: &mut Hub) {
+    pub(crate) fn handle_rail(&mut self, failure: Option<(Option<RailEnd>, &str)>, hub: &mut Hub) {
         for index in 0..self.paths.len() {
             let path = &self.paths[index];
             let awaited = match path.attempt.stage {
@@ -173,7 +174,7 @@ impl Connection {
         }
     }
 
-    fn choose_site(&self, index: usize, hub: &Hub) -> Result<Option<Site>, String> {
+    fn choose_site(&self, index: usize, hub: &Hub) -> Result<Option<RailEnd>, String> {
         let (path, local_ip) = (&self.paths[index], self.local_ip());
         let Some(Offer { address, hints, .. }) = &path.attempt.offer else {
             return Ok(path.site.or_else(|| hub.ports.ranked(local_ip).first().copied()));
@@ -182,14 +183,14 @@ impl Connection {
             *other != index
                 && !matches!(path.attempt.stage, Stage::Resting(_) | Stage::AwaitingPorts)
         });
-        let wish = Wish {
+        let request = PortRequest {
             origin: QueueMaker::origin(address).map_err(|error| error.to_string())?,
             hints: *hints,
             local_ip,
             in_use: others.filter_map(|(_, path)| Some(path.site?.port)).collect(),
             strikes: &path.strikes,
         };
-        hub.ports.answer(&wish).map(Some)
+        hub.ports.answer(&request).map(Some)
     }
 
     /// Has a queue pair made, once there is a port and a rail for it.
@@ -214,25 +215,25 @@ impl Connection {
         else {
             return;
         };
-        let seat = match hub.seat(self.id, site) {
-            Ok(seat) => seat,
+        let permit = match hub.permit(self.id, site) {
+            Ok(permit) => permit,
             Err(error) => return self.lose_rdma(index, &error.to_string(), hub),
         };
-        if let Some(seat) = seat {
-            let rail = hub.rails.rail(seat.rail);
+        if let Some(permit) = permit {
+            let rail = hub.rails.rail(permit.rail);
             let (maker, depths) = (rail.maker(), rail.depths());
             let answering = attempt.offer.as_ref().map(|offer| offer.address.clone());
-            let making =
-                Making::Prepare { maker, depths, answering, refresh: first_cause.is_some() };
-            self.send_away(index, seat, making, hub);
+            let step =
+                SetupStep::Prepare { maker, depths, answering, refresh: first_cause.is_some() };
+            self.send_away(index, permit, step, hub);
         }
     }
 
-    fn send_away(&mut self, index: usize, seat: Seat, making: Making, hub: &Hub) {
+    fn send_away(&mut self, index: usize, permit: LanePermit, step: SetupStep, hub: &Hub) {
         let urgency = if self.has_fast_lane() { Urgency::Spare } else { Urgency::Needed };
         let (channel, id, attempt) = (self.id, self.pair_id(index), &mut self.paths[index].attempt);
-        (attempt.stage, attempt.job_out) = (Stage::Away(seat), true);
-        making.start((attempt.deadline, urgency), hub, move |result| {
+        (attempt.stage, attempt.job_out) = (Stage::Away(permit), true);
+        step.start((attempt.deadline, urgency), hub, move |result| {
             Mail::Prepared(channel, id, result)
         });
     }
@@ -250,34 +251,34 @@ impl Connection {
             return;
         };
         attempt.job_out = false;
-        let (Stage::Away(seat), true) = (&attempt.stage, attempt.generation == id.generation)
+        let (Stage::Away(permit), true) = (&attempt.stage, attempt.generation == id.generation)
         else {
             return self.seek_rail(id.path, hub);
         };
-        let (seat, token) = (seat.clone(), attempt.token);
+        let (permit, token) = (permit.clone(), attempt.token);
         let prepared = match result {
-            Ok(_) if hub.rails.rail(seat.rail).has_failed() => {
+            Ok(_) if hub.rails.rail(permit.rail).has_failed() => {
                 return self.lose_rdma(id.path, "the local device failed", hub);
             }
             Ok(prepared) => prepared,
             Err(error) => return self.lose_rdma(id.path, &error.to_string(), hub),
         };
         if prepared.is_connected() {
-            return self.install(id, seat, *prepared, hub);
+            return self.install(id, permit, *prepared, hub);
         }
         let port = site.map(|site| site.port);
         let insists = stranded || *expected || port == first_port;
         let hints = Hints { insists, ordinal: port.unwrap_or(0) as u8 };
         let ours = prepared.offer().to_vec();
         match attempt.offer.as_ref().map(|offer| offer.address.clone()) {
-            Some(theirs) => self.send_away(id.path, seat, Making::Join(prepared, theirs), hub),
-            None => attempt.stage = Stage::Offered(seat, prepared),
+            Some(theirs) => self.send_away(id.path, permit, SetupStep::Join(prepared, theirs), hub),
+            None => attempt.stage = Stage::Offered(permit, prepared),
         }
         self.say(Frame::Offer { id, hints, token, offer: &ours }, hub);
     }
 
     /// Makes a lane of a connected queue pair, which then proves itself.
-    fn install(&mut self, id: PairId, seat: Seat, prepared: Prepared, hub: &mut Hub) {
+    fn install(&mut self, id: PairId, permit: LanePermit, prepared: Prepared, hub: &mut Hub) {
         let need = if self.has_fast_lane() { Need::Spare } else { Need::Essential };
         let (Some(upgrade), Path { attempt, lane, .. }) =
             (&mut self.upgrade, &mut self.paths[id.path])
@@ -286,9 +287,9 @@ impl Connection {
         };
         let (proofs, rail) = (
             [attempt.offer.take().unwrap_or_default().token, attempt.token],
-            &mut hub.rails.rail(seat.rail),
+            &mut hub.rails.rail(permit.rail),
         );
-        match RdmaLane::new(self.id, (seat, need), rail, prepared, proofs) {
+        match RdmaLane::new(self.id, (permit, need), rail, prepared, proofs) {
             Ok(made) => *lane = Some(Box::new(made)),
             Err(error) => return self.lose_rdma(id.path, &error.to_string(), hub),
         }
@@ -332,11 +333,11 @@ impl Connection {
             self.begin(id, Some(Offer { token, hints, address: address.into() }), hub);
         } else if let Some(Path { attempt, .. }) = self.current(id)
             && matches!(attempt.stage, Stage::Offered(..))
-            && let Stage::Offered(seat, prepared) =
+            && let Stage::Offered(permit, prepared) =
                 std::mem::replace(&mut attempt.stage, Stage::Proving)
         {
             attempt.offer = Some(Offer { token, ..Offer::default() });
-            self.send_away(id.path, seat, Making::Join(prepared, address.into()), hub);
+            self.send_away(id.path, permit, SetupStep::Join(prepared, address.into()), hub);
         }
         Ok(())
     }
@@ -378,11 +379,11 @@ impl Connection {
         );
         let Some(lane) = path.lane.take() else { return };
         let quiet =
-            clean && (!self.life.leaving || self.life.peer_finished) && self.sorter.is_none();
-        let rail = &mut hub.rails.rail(lane.seat.rail);
+            clean && (!self.life.leaving || self.life.peer_finished) && self.reassembler.is_none();
+        let rail = &mut hub.rails.rail(lane.permit.rail);
         let throttle = hub.throttles.of(rail.port());
         lane.close(rail, throttle, Ending { clean, quiet });
-        self.spray.iter_mut().for_each(|spray| spray.remove_lane(index));
+        self.scheduler.iter_mut().for_each(|scheduler| scheduler.remove_lane(index));
         if index == 0 {
             self.inbox.rewind()
         } else {

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::{Connection, Delivery};
+use crate::draft::Draft;
 use crate::hub::Hub;
 use crate::memory::Chunk;
-use crate::protocol::frame::{self, Frame};
-use crate::protocol::{Acks, Draft};
 use crate::{CloseError, Error, Event, Result};
+use slipring_proto::wire::Acks;
+use slipring_proto::wire::frame::{self, Frame};
 
 /// How long to wait for the peer's goodbye. Without it, the queue pair is not used again.
 const FAREWELL: Duration = Duration::from_secs(2);

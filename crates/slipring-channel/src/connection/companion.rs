@@ -15,9 +15,9 @@ use slipring_fabric::{Memory, Placement};
 use super::Connection;
 use crate::hub::{Errand, Hub};
 use crate::lane::{FIRST_BYTES, FileKind, ShmLane};
-use crate::protocol::frame::Frame;
 use crate::remote::MAX_MESSAGE_BYTES;
 use crate::{Channel, Error, Result};
+use slipring_proto::wire::frame::Frame;
 
 /// What a connection is to another.
 #[derive(Debug, Default)]

@@ -68,7 +68,8 @@ impl Connection {
             _ if self.delivery.safe_end == self.outbox.end() => return Ok(Progress::Safe),
             Route::Fast => self.marks.backlogged,
             Route::Striped => {
-                self.marks.backlogged || self.spray.as_ref().is_some_and(|spray| spray.has_unsent())
+                self.marks.backlogged
+                    || self.scheduler.as_ref().is_some_and(|scheduler| scheduler.has_unsent())
             }
             Route::Socket => self.socket.as_ref().is_none_or(|socket| socket.congested),
         };
@@ -91,7 +92,7 @@ impl Connection {
                 self.has_fast_lane()
                     && self
                         .lanes()
-                        .all(|lane| lane.has_delivered(hub.rails.capabilities(lane.seat.rail)))
+                        .all(|lane| lane.has_delivered(hub.rails.capabilities(lane.permit.rail)))
             }
             (Progress::Unsent, ..) => false,
         })

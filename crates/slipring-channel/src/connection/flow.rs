@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use super::{Connection, Route};
+use crate::draft::Draft;
 use crate::hub::Hub;
 use crate::lane::SocketLane;
 use crate::memory::Chunk;
-use crate::protocol::frame::Frame;
-use crate::protocol::{Draft, RECORD_HEADER};
 use crate::{Event, Result};
+use slipring_proto::wire::RECORD_HEADER;
+use slipring_proto::wire::frame::Frame;
 
 /// On a network, this much is acknowledged at once. Less waits for a message to ride on.
 const ACK_BYTES: u64 = 64 << 10;
@@ -136,7 +137,8 @@ impl Connection {
         if self.inbox.is_beyond_limit(wanted) {
             self.inbox.admit_long(
                 wanted,
-                (hub.window_bytes(), !self.defers_long_messages),
+                hub.window_bytes(),
+                !self.defers_long_messages,
                 &hub.budget,
             );
         }
@@ -232,7 +234,7 @@ impl Connection {
         if waits_on_socket {
             self.check_socket(hub);
         }
-        self.sorter.iter_mut().for_each(|sorter| sorter.forget(self.inbox.landed()));
+        self.reassembler.iter_mut().for_each(|reassembler| reassembler.forget(self.inbox.landed()));
         self.inbox.review_window();
         if hub.config.carries_streams && !hub.budget.is_spent() {
             self.inbox.discount_overhead(hub.window_bytes());
@@ -246,8 +248,8 @@ impl Connection {
             self.outbox.shrink();
             self.socket.iter_mut().for_each(|socket| socket.shrink());
             self.lanes_mut().for_each(|lane| lane.shrink());
-            self.spray.iter_mut().for_each(|spray| spray.shrink());
-            self.sorter.iter_mut().for_each(|sorter| sorter.shrink());
+            self.scheduler.iter_mut().for_each(|scheduler| scheduler.shrink());
+            self.reassembler.iter_mut().for_each(|reassembler| reassembler.shrink());
             let small = self.shm.as_mut().is_none_or(|lane| lane.shrink(self.outbox.acks()));
             again = !small || self.inbox.unread_bytes() > 0;
             self.mark_dirty(hub);

@@ -70,7 +70,8 @@ impl Connection {
     }
 
     pub(super) fn resent_bytes(&self) -> u64 {
-        self.history.resent_bytes + self.spray.as_ref().map_or(0, |spray| spray.resent_bytes)
+        self.history.resent_bytes
+            + self.scheduler.as_ref().map_or(0, |scheduler| scheduler.resent_bytes)
     }
 
     fn has_fallen_back(&self) -> bool {

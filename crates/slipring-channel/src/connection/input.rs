@@ -5,9 +5,9 @@ use slipring_fabric::Event as Completion;
 use super::Connection;
 use crate::hub::Hub;
 use crate::lane::{RailId, Sink};
-use crate::protocol::Acks;
-use crate::protocol::packet::PACKET_BYTES;
 use crate::{Error, Event, Result};
+use slipring_proto::wire::Acks;
+use slipring_proto::wire::packet::PACKET_BYTES;
 
 impl Connection {
     #[inline]
@@ -57,7 +57,7 @@ impl Connection {
         let (inbox, mut words) = (&mut self.inbox, None);
         let result = match completion {
             Completion::Completed { token, .. } => {
-                let plain = index == 0 && self.sorter.is_none();
+                let plain = index == 0 && self.reassembler.is_none();
                 lane.complete(token, plain.then_some(inbox), hub.throttles.of(rail.port()));
                 lane.doubted = false;
                 self.checkpoint.completed((index as u64, token), || hub.host.now());
@@ -68,7 +68,7 @@ impl Connection {
                 let packet = &mut buffer[..len.min(PACKET_BYTES)];
                 let sink = Sink {
                     inbox,
-                    sorter: &mut self.sorter,
+                    reassembler: &mut self.reassembler,
                     pool: &mut hub.pool,
                     is_first: index == 0,
                 };
@@ -101,12 +101,12 @@ impl Connection {
             Ok(()) => {
                 // A mere packet does not show that ours arrive.
                 let answered = words.is_none_or(|(_, taken)| taken.is_some());
-                let hand = self
-                    .spray
+                let queue = self
+                    .scheduler
                     .as_mut()
                     .filter(|_| answered)
-                    .and_then(|spray| spray.hand_mut(index));
-                if hand.is_some_and(|hand| std::mem::take(&mut hand.stalled)) || trusted {
+                    .and_then(|scheduler| scheduler.queue_mut(index));
+                if queue.is_some_and(|queue| std::mem::take(&mut queue.stalled)) || trusted {
                     self.stir(hub);
                 }
             }

@@ -1,11 +1,13 @@
 //! Messages from the user into the outbox, and from the inbox to the user.
 
 use super::{Connection, Route};
+use crate::draft::{Draft, write_record};
 use crate::hub::Hub;
 use crate::lane::FRAME_MESSAGE_BYTES;
-use crate::memory::{Block, CHUNK_BYTES, Chunk};
-use crate::protocol::{Draft, END, Next, Part, RECORD_HEADER, record_bytes, write_record};
+use crate::memory::{Block, CHUNK_BYTES, LONGEST_IN_CHUNK};
 use crate::{Buffer, Error, Event, Result, View};
+use slipring_proto::stream::Next;
+use slipring_proto::wire::{END, Part, RECORD_HEADER, record_bytes};
 
 /// What may wait outside a shared ring while a larger one is on offer.
 const SHM_BACKLOG_BYTES: u64 = 256 << 10;
@@ -91,7 +93,7 @@ impl Connection {
             Some(peer) => peer.cache(&hub.budget),
             None => &mut hub.pool,
         };
-        if need > Chunk::LONGEST {
+        if need > LONGEST_IN_CHUNK {
             self.draft.open(&pool.take(need)?, 0, need, self.max_message_bytes);
         } else {
             let (block, offset) = self.chunk.room(need, pool)?;
@@ -274,7 +276,8 @@ impl Connection {
     /// The message that [`next_message`](Self::next_message) has just found.
     #[inline(always)]
     pub(crate) fn view_message(&self, len: usize) -> View<'_> {
-        self.inbox.view(len)
+        let (block, offset) = self.inbox.front();
+        block.view(offset, len)
     }
 
     /// Reads the message that [`next_message`](Self::next_message) has just found.
@@ -283,6 +286,7 @@ impl Connection {
         if self.inbox.is_last(len) {
             self.mark_dirty(hub);
         }
-        self.inbox.take(len)
+        let (block, offset) = self.inbox.take(len);
+        block.view(offset, len)
     }
 }

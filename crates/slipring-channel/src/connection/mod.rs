@@ -36,11 +36,12 @@ use slipring_fabric::Checkpoint;
 use standby::Tie;
 
 use crate::control::{Selector, meters};
+use crate::draft::Draft;
 use crate::hub::Hub;
 use crate::lane::{ShmLane, SocketLane};
 use crate::memory::Chunk;
+use crate::memory::{Inbox, Outbox, Reassembler, Scheduler};
 use crate::peer::PeerId;
-use crate::protocol::{Draft, Inbox, Outbox, Sorter, Spray};
 use crate::{Channel, Error, Event, Lane, Result, Status, Transport};
 
 /// How a channel sends.
@@ -119,8 +120,8 @@ pub(crate) struct Connection {
     shm: Option<ShmLane>,
     paths: Vec<Path>,
     /// Present once we, and the peer, send stripes.
-    spray: Option<Box<Spray>>,
-    sorter: Option<Box<Sorter>>,
+    scheduler: Option<Box<Scheduler>>,
+    reassembler: Option<Box<Reassembler>>,
     /// Absent if there will never be a queue pair.
     upgrade: Option<Box<Upgrade>>,
     route: Route,
@@ -170,8 +171,8 @@ impl Connection {
             socket: None,
             shm: None,
             paths: Vec::new(),
-            spray: None,
-            sorter: None,
+            scheduler: None,
+            reassembler: None,
             upgrade: None,
             route: Route::Socket,
             tcp_allowed: true,
@@ -253,7 +254,7 @@ impl Connection {
     fn wanted_route(&self) -> Route {
         let is_held = self.held != [false; 2] || self.held_for_paused_peer;
         if !self.tcp_allowed || !is_held && self.has_fast_lane() {
-            if self.spray.is_none() { Route::Fast } else { Route::Striped }
+            if self.scheduler.is_none() { Route::Fast } else { Route::Striped }
         } else {
             Route::Socket
         }
@@ -263,7 +264,7 @@ impl Connection {
         match (self.route, self.paths.iter().find_map(Path::proven)) {
             _ if !self.life.announced => None,
             (Route::Socket, _) => Some(Transport::Tcp),
-            (_, Some(lane)) => Some(hub.rails.transport(lane.seat.rail)),
+            (_, Some(lane)) => Some(hub.rails.transport(lane.permit.rail)),
             (_, None) => self.shm.as_ref().map(|_| Transport::Shm),
         }
     }

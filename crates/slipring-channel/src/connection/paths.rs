@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use super::attempt::{Attempt, Stage};
 use super::{Connection, Route};
 use crate::hub::Hub;
+use crate::lane::RailEnd;
 use crate::lane::{RETRY, RailId, RdmaLane};
-use crate::protocol::frame::MAX_PATHS;
-use crate::protocol::{Backoff, Site, Spray};
+use crate::memory::Scheduler;
 use crate::{Error, PathStatus};
+use slipring_proto::Backoff;
+use slipring_proto::wire::frame::MAX_PATHS;
 
 /// Between attempts on a further port that has never worked, since it may well have no partner.
 pub(super) const SEEK: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
@@ -25,7 +27,7 @@ const SEEK_TURN: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(super) struct Path {
     /// A client's stays on one port. A server chooses anew for each offer.
-    pub(super) site: Option<Site>,
+    pub(super) site: Option<RailEnd>,
     /// The port where it last worked, and how much its failures since then speak against each.
     home: Option<usize>,
     pub(super) strikes: BTreeMap<usize, u32>,
@@ -42,7 +44,7 @@ pub(super) struct Path {
 }
 
 impl Path {
-    pub(super) fn new(site: Option<Site>, expected: bool, now: Instant) -> Self {
+    pub(super) fn new(site: Option<RailEnd>, expected: bool, now: Instant) -> Self {
         let (attempt, backoff) = (Attempt::new(now), RETRY);
         let (home, strikes, lane, first_cause, sent_bytes, received_bytes) = Default::default();
         Self {
@@ -108,7 +110,7 @@ pub(super) struct Upgrade {
 /// A path as remote memory sees it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Beside {
-    pub(crate) site: Option<Site>,
+    pub(crate) site: Option<RailEnd>,
     /// It has answered since it was last in doubt.
     pub(crate) sound: bool,
 }
@@ -127,7 +129,10 @@ impl Connection {
     }
 
     fn is_stalled(&self, index: usize) -> bool {
-        self.spray.as_ref().and_then(|spray| spray.hand(index)).is_some_and(|hand| hand.stalled)
+        self.scheduler
+            .as_ref()
+            .and_then(|scheduler| scheduler.queue(index))
+            .is_some_and(|queue| queue.stalled)
     }
 
     pub(crate) fn besides(&self) -> impl Iterator<Item = Beside> {
@@ -138,7 +143,7 @@ impl Connection {
     }
 
     pub(crate) fn is_striped(&self) -> bool {
-        self.spray.is_some()
+        self.scheduler.is_some()
     }
 
     /// Counts no path as sound until it has answered again.
@@ -167,7 +172,7 @@ impl Connection {
 
     pub(super) fn path_statuses(&self, hub: &Hub) -> Vec<PathStatus> {
         let statuses = self.paths.iter().enumerate().map(|(index, path)| {
-            let hand = self.spray.as_ref().and_then(|spray| spray.hand(index));
+            let queue = self.scheduler.as_ref().and_then(|scheduler| scheduler.queue(index));
             let trouble = match path.proven() {
                 Some(_) => self.is_stalled(index).then(|| "it does not answer".into()),
                 None => {
@@ -179,7 +184,7 @@ impl Connection {
                 trouble,
                 sent_bytes: path.sent_bytes,
                 received_bytes: path.received_bytes,
-                bytes_per_sec: hand.map_or(0.0, |hand| hand.gauge.bytes_per_second()),
+                bytes_per_sec: queue.map_or(0.0, |queue| queue.estimator.bytes_per_second()),
             }
         });
         statuses.collect()
@@ -278,15 +283,15 @@ impl Connection {
         if !std::mem::replace(&mut path.expected, true) {
             (path.backoff, path.first_cause) = (RETRY, None);
         }
-        if index > 0 && self.spray.is_none() {
-            let spray = self.spray.insert(Box::new(Spray::new()));
+        if index > 0 && self.scheduler.is_none() {
+            let scheduler = self.scheduler.insert(Box::new(Scheduler::default()));
             if self.paths[0].proven().is_some() {
-                spray.add_lane(0);
+                scheduler.add_lane(0);
             } else if self.route == Route::Fast {
                 self.route = self.wanted_route();
             }
         }
-        self.spray.iter_mut().for_each(|spray| spray.add_lane(index));
+        self.scheduler.iter_mut().for_each(|scheduler| scheduler.add_lane(index));
         self.note_path(index, format_args!("works"), hub);
         self.announce(hub);
         self.note_transport(hub);
@@ -298,7 +303,8 @@ impl Connection {
     pub(super) fn bytes_moved(&self, index: usize) -> u64 {
         let path = &self.paths[index];
         let plain = index == 0
-            && (self.spray.is_none() || self.sorter.is_none() && self.route == Route::Fast);
+            && (self.scheduler.is_none()
+                || self.reassembler.is_none() && self.route == Route::Fast);
         let streams = self.inbox.landed() + self.outbox.acks().landed.get();
         path.sent_bytes + path.received_bytes + if plain { streams } else { 0 }
     }
@@ -306,7 +312,7 @@ impl Connection {
     /// Gives up the lanes on a rail that has failed.
     pub(crate) fn lose_rail(&mut self, rail: RailId, cause: &str, hub: &mut Hub) {
         for index in 0..self.paths.len() {
-            if self.paths[index].lane.as_ref().is_some_and(|lane| lane.seat.rail == rail) {
+            if self.paths[index].lane.as_ref().is_some_and(|lane| lane.permit.rail == rail) {
                 self.lose_rdma(index, cause, hub);
             }
         }

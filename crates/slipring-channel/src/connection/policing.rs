@@ -6,7 +6,7 @@ use slipring_fabric::{Batch, Checkpoint, Verdict};
 use super::Connection;
 use crate::Result;
 use crate::hub::Hub;
-use crate::protocol::FRAGMENT_BYTES;
+use slipring_proto::wire::FRAGMENT_BYTES;
 
 const DENIED: slipring_fabric::Error = slipring_fabric::Error::Denied;
 

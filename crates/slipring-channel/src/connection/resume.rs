@@ -13,8 +13,8 @@ use super::{Connection, Route};
 use crate::Error;
 use crate::host::HEARTBEAT;
 use crate::hub::{Errand, Hub};
-use crate::protocol::Backoff;
-use crate::protocol::frame::Introduction;
+use slipring_proto::Backoff;
+use slipring_proto::wire::frame::Introduction;
 
 /// Short, since a load balancer may send many tries to the wrong backend.
 const REDIAL: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));

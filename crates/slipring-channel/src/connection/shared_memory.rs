@@ -3,8 +3,8 @@
 use super::Connection;
 use crate::hub::Hub;
 use crate::lane::FileKind;
-use crate::protocol::frame::Frame;
 use crate::{Channel, Error};
+use slipring_proto::wire::frame::Frame;
 
 impl Connection {
     /// The channel whose doorbell it uses.

@@ -13,9 +13,9 @@ use super::Connection;
 use crate::host::{Dial, Guest};
 use crate::hub::{Errand, Hub, Source};
 use crate::lane::{FRAME_MESSAGE_BYTES, ShmLane, SocketLane};
-use crate::protocol::Acks;
-use crate::protocol::frame::{self, Frame, Introduction, Welcome};
 use crate::{Channel, Error, Result};
+use slipring_proto::wire::Acks;
+use slipring_proto::wire::frame::{self, Frame, Introduction, Welcome};
 
 /// More than an honest peer can make us queue, by reading nothing and asking for answers.
 const MAX_UNSENT_BYTES: usize = 4 * FRAME_MESSAGE_BYTES;

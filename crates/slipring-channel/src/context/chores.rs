@@ -8,10 +8,10 @@ use rustix::time::{
 
 use super::Core;
 use crate::connection::Connection;
+use crate::event::Throttle;
 use crate::host::{Alarm, HEARTBEAT, lock};
 use crate::hub::{Hub, Source};
 use crate::peer::PeerId;
-use crate::protocol::Throttle;
 use crate::{Error, Result, control};
 
 /// Turns between two readings of the precise clock.

@@ -162,7 +162,8 @@ impl Core {
                 self.do_errand(channel, errand);
             } else if self.hub.doorbells.have_rung() {
                 self.answer_doorbells();
-            } else if let Some(channel) = self.hub.throttles.next().or_else(|| self.hub.dirty.pop())
+            } else if let Some(channel) =
+                self.hub.throttles.next_admitted().or_else(|| self.hub.dirty.pop())
             {
                 self.visit(channel, Connection::service);
             } else {

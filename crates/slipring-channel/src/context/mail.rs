@@ -8,10 +8,11 @@ use crate::connection::Connection;
 use crate::host::{Guest, Mail};
 use crate::hub::Source;
 use crate::lane::SocketLane;
-use crate::protocol::frame::Frame;
-use crate::protocol::{Acks, Site, Survey};
+use crate::lane::{RailEnd, Survey};
 use crate::remote::Loss;
 use crate::{Channel, Error};
+use slipring_proto::wire::Acks;
+use slipring_proto::wire::frame::Frame;
 
 impl Core {
     pub(super) fn handle_mail(&mut self, mail: Mail) {
@@ -54,7 +55,7 @@ impl Core {
 
     fn take_adapter(
         &mut self,
-        site: Site,
+        site: RailEnd,
         result: slipring_fabric::Result<(AnyProvider, QueueMaker)>,
     ) {
         let hub = &mut self.hub;
@@ -68,7 +69,7 @@ impl Core {
         for channel in self.hub.rail_waiters.take().unwrap_or_default() {
             self.visit(channel, |connection, hub| connection.handle_rail(failure, hub));
             if let (Some((link, hub)), Some(why)) = (self.stir(channel), &why) {
-                link.lose_rail(Loss::Site(site), why, hub);
+                link.lose_rail(Loss::RailEnd(site), why, hub);
             }
         }
     }

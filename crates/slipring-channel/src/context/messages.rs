@@ -4,8 +4,8 @@ use std::io::IoSlice;
 
 use super::{Context, Core};
 use crate::memory::CHUNK_BYTES;
-use crate::protocol::record_bytes;
 use crate::{Buffer, Channel, Error, Msg, Result, SendError, Slot};
+use slipring_proto::wire::record_bytes;
 
 /// Who fills a slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

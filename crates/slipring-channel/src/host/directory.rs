@@ -14,7 +14,7 @@ use zerocopy::FromBytes;
 use super::{Dial, Guest, Mail, Mailbox, lock};
 use crate::control::Desk;
 use crate::lane::{Wire, widen_receive_buffer};
-use crate::protocol::frame::Introduction;
+use slipring_proto::wire::frame::Introduction;
 
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A context with channels that goes unpolled for this many heartbeats is reported.

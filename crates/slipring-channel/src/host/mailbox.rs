@@ -11,10 +11,10 @@ use slipring_link::{AnyProvider, Prepared, QueueMaker, Standby};
 use super::lock;
 use crate::control::{Order, Post};
 use crate::lane::Wire;
-use crate::protocol::frame::{Introduction, PairId};
-use crate::protocol::{Site, Survey};
+use crate::lane::{RailEnd, Survey};
 use crate::remote::{LaneId, Role};
 use crate::{Channel, Error, Result};
+use slipring_proto::wire::frame::{Introduction, PairId};
 
 const MAX_BACKLOG: usize = 1024;
 const MAX_ORDERS: usize = 16;
@@ -37,7 +37,7 @@ pub(crate) enum Mail {
     Dialed(Channel, slipring_link::Result<Box<Guest>>),
     Control(Order),
     Surveyed(slipring_fabric::Result<Survey>),
-    Opened(Site, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
+    Opened(RailEnd, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// This queue pair has been made, or connected.
     Prepared(Channel, PairId, slipring_fabric::Result<Box<Prepared>>),
     /// The same for a queue pair of the channel's link.

@@ -22,9 +22,9 @@ use slipring_link::{AnyProvider, Call, Options, QueueMaker, Sizes};
 pub use watchdog::{ExitProgress, StandIn, Watchdog, Watched};
 
 use crate::context::Core;
+use crate::lane::Survey;
 use crate::lane::{TcpState, Wire};
 use crate::memory::Meters;
-use crate::protocol::Survey;
 use crate::{Channel, Result};
 
 /// Work that may block. It is called again soon until it returns `true`.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 use slipring_fabric::{Owner, PerProcess};
 use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
@@ -16,9 +17,9 @@ use super::housekeeper::{Housekeeper, Order};
 use super::workers::Workers;
 use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, Urgency, exit, lock};
 use crate::context::Core;
+use crate::lane::Survey;
 use crate::lane::{TcpState, Wire};
-use crate::memory::{Budget, Meters};
-use crate::protocol::Survey;
+use crate::memory::Meters;
 use crate::{Error, Result};
 
 /// How often a context does the housekeeper's work, where that has no thread. A handshake takes a few such turns.
@@ -91,6 +92,13 @@ fn memory_limit() -> Option<usize> {
     own.into_iter().chain(of_groups).flatten().min()?.try_into().ok()
 }
 
+/// This process's limit on locked memory, if one binds it.
+fn memlock_limit() -> Option<usize> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
+}
+
 impl Host for Os {
     fn now(&self) -> Instant {
         Instant::now()
@@ -106,7 +114,7 @@ impl Host for Os {
     }
 
     fn memory(&self) -> (Meters, Option<usize>) {
-        (self.meters.clone(), Budget::memlock())
+        (self.meters.clone(), memlock_limit())
     }
 
     fn memory_limit(&self) -> Option<usize> {

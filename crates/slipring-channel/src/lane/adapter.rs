@@ -12,11 +12,11 @@ use slipring_fabric::{
 use slipring_link::{AnyProvider, QueueMaker, Transport};
 use slotmap::{KeyData, SecondaryMap, SlotMap};
 
-use super::rail::{RECEIVE_DEPTH, Rail, RailId, RailState, SEND_DEPTH, Seat};
+use super::rail::{LanePermit, RECEIVE_DEPTH, Rail, RailId, RailState, SEND_DEPTH};
 use crate::Channel;
+use crate::lane::RailEnd;
 use crate::memory::{Block, Budget};
-use crate::protocol::Site;
-use crate::protocol::packet::PACKET_BYTES;
+use slipring_proto::wire::packet::PACKET_BYTES;
 
 /// Marks the token of a shared receive.
 pub(super) const SHARED: u64 = 1 << 63;
@@ -49,7 +49,7 @@ pub(super) struct SharedReceive {
 #[derive(Debug)]
 pub(crate) struct Adapter {
     pub(crate) domain: Domain<AnyProvider>,
-    pub(crate) site: Site,
+    pub(crate) site: RailEnd,
     pub(crate) failed: bool,
     pub(super) users: SecondaryMap<QueueId, QueueUser>,
     /// Absent unless queue pairs share their receives. After the domain, so that none is freed before its queue.
@@ -58,18 +58,18 @@ pub(crate) struct Adapter {
     pub(super) emptied: u64,
     /// It knows the cache of queue pairs.
     maker: QueueMaker,
-    seats: Arc<()>,
+    permits: Arc<()>,
     idle_ticks: u32,
 }
 
 impl Adapter {
-    fn seats_taken(&self) -> usize {
-        Arc::strong_count(&self.seats) - 1
+    fn permits_held(&self) -> usize {
+        Arc::strong_count(&self.permits) - 1
     }
 
-    fn has_seat_at(&self, site: Site) -> bool {
-        let seats = self.domain.capabilities().completion_depth / (SEND_DEPTH + RECEIVE_DEPTH);
-        site == self.site && !self.failed && self.seats_taken() < seats.max(1)
+    fn has_room_at(&self, site: RailEnd) -> bool {
+        let permits = self.domain.capabilities().completion_depth / (SEND_DEPTH + RECEIVE_DEPTH);
+        site == self.site && !self.failed && self.permits_held() < permits.max(1)
     }
 
     pub(crate) fn user_of(&self, queue: QueueId) -> Option<QueueUser> {
@@ -119,7 +119,7 @@ impl Rails {
     pub(crate) fn add_adapter(
         &mut self,
         (provider, maker): (AnyProvider, QueueMaker),
-        site: Site,
+        site: RailEnd,
         shares_receives: bool,
     ) -> AdapterId {
         self.adapters.insert(Adapter {
@@ -130,27 +130,27 @@ impl Rails {
             receives: shares_receives.then(SlotMap::with_key),
             emptied: 0,
             maker,
-            seats: Arc::default(),
+            permits: Arc::default(),
             idle_ticks: 0,
         })
     }
 
-    /// A seat at `site` on a rail of the peer with this pairing. There is none unless an adapter there has room.
-    pub(crate) fn seat(
+    /// A permit at `site` on a rail of the peer with this pairing. There is none unless an adapter there has room.
+    pub(crate) fn permit(
         &mut self,
         pairing: u128,
-        site: Site,
+        site: RailEnd,
         budget: &Budget,
-    ) -> Result<Option<Seat>> {
+    ) -> Result<Option<LanePermit>> {
         let mut of_peer = self.by_pairing.get(&pairing).into_iter().flatten().copied();
         let known = of_peer.find(|&id| {
             let adapter = &self.adapters[self.rails[id].adapter];
-            adapter.has_seat_at(site) && self.rails[id].has_seat(adapter)
+            adapter.has_room_at(site) && self.rails[id].has_room(adapter)
         });
         let id = match known {
             Some(id) => id,
             None => {
-                let free = self.adapters.iter_mut().find(|(_, adapter)| adapter.has_seat_at(site));
+                let free = self.adapters.iter_mut().find(|(_, adapter)| adapter.has_room_at(site));
                 let Some((adapter_id, adapter)) = free else { return Ok(None) };
                 let id = self.rails.insert(RailState::new(adapter_id, adapter, budget)?);
                 self.by_pairing.entry(pairing).or_default().push(id);
@@ -158,13 +158,13 @@ impl Rails {
             }
         };
         let rail = &self.rails[id];
-        Ok(Some(rail.seat(id, self.adapters[rail.adapter].seats.clone())))
+        Ok(Some(rail.permit(id, self.adapters[rail.adapter].permits.clone())))
     }
 
-    /// A rail on which a seat is held.
+    /// A rail on which a permit is held.
     #[inline]
     pub(crate) fn rail(&mut self, id: RailId) -> Rail<'_> {
-        self.get(id).expect("a rail stays while it has a seat")
+        self.get(id).expect("a rail stays while it has a permit")
     }
 
     #[inline]
@@ -195,7 +195,7 @@ impl Rails {
         let mut unwanted = Vec::new();
         for (id, adapter) in &mut self.adapters {
             adapter.idle_ticks =
-                if adapter.seats_taken() == 0 { adapter.idle_ticks + 1 } else { 0 };
+                if adapter.permits_held() == 0 { adapter.idle_ticks + 1 } else { 0 };
             if adapter.idle_ticks >= if adapter.failed { 1 } else { IDLE_TICKS } {
                 unwanted.push(id);
             }

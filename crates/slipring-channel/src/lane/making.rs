@@ -8,21 +8,21 @@ use slipring_link::{Prepared, QueueMaker};
 
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
-use crate::protocol::Backoff;
+use slipring_proto::Backoff;
 
 /// Between attempts at a queue pair.
 pub(crate) const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 pub(crate) const TOO_SLOW: &str = "the queue pair did not connect in time";
 
 #[derive(Debug)]
-pub(crate) enum Making {
+pub(crate) enum SetupStep {
     /// With `refresh`, the port's addresses are read again first.
     Prepare { maker: QueueMaker, depths: Depths, answering: Option<Vec<u8>>, refresh: bool },
     /// To the peer that made this offer.
     Join(Box<Prepared>, Vec<u8>),
 }
 
-impl Making {
+impl SetupStep {
     /// Gives the result, or itself to be tried again.
     fn step(self) -> ControlFlow<Result<Box<Prepared>>, Self> {
         match self {

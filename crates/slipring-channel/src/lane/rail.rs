@@ -16,8 +16,8 @@ use super::adapter::{Adapter, AdapterId, QueueUser, SHARED, SharedReceive};
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
-use crate::protocol::packet::PACKET_BYTES;
 use crate::remote::Store;
+use slipring_proto::wire::packet::PACKET_BYTES;
 
 slotmap::new_key_type! {
     pub(crate) struct RailId;
@@ -26,7 +26,7 @@ slotmap::new_key_type! {
 /// One less than a power of two, which is what Soft-RoCE and mlx5 round up to.
 pub(super) const SEND_DEPTH: usize = 15;
 pub(super) const RECEIVE_DEPTH: usize = 7;
-/// A queue pair for remote memory fills a seat too. With no receive of its own it would draw on the shared ones.
+/// A queue pair for remote memory fills a permit too. With no receive of its own it would draw on the shared ones.
 pub(crate) const ONE_SIDED_DEPTHS: Depths =
     Depths { send: SEND_DEPTH + RECEIVE_DEPTH - 1, receive: 1 };
 /// So many lanes can draw on one shared receive queue, and leave room for receives that are unpolled or lost.
@@ -35,7 +35,7 @@ const SEATS_ON_SHARED_RECEIVES: usize =
 
 /// A place for a lane, or for one that is being made. Its rail and its adapter stay while any is held.
 #[derive(Debug, Clone)]
-pub(crate) struct Seat {
+pub(crate) struct LanePermit {
     pub(crate) rail: RailId,
     _counts: [Arc<()>; 2],
 }
@@ -75,8 +75,8 @@ pub(super) struct RailState {
     pub(super) adapter: AdapterId,
     protection_domain: ProtectionDomainId,
     maker: QueueMaker,
-    seats: Arc<()>,
-    /// For how many ticks no seat has been held.
+    permits: Arc<()>,
+    /// For how many ticks no permit has been held.
     idle_ticks: u32,
     shared: SharedReceives,
     scratch: Option<Block>,
@@ -92,7 +92,7 @@ impl RailState {
             protection_domain,
             maker: maker
                 .inspect_err(|_| adapter.domain.remove_protection_domain(protection_domain))?,
-            seats: Arc::default(),
+            permits: Arc::default(),
             idle_ticks: 0,
             shared: SharedReceives::default(),
             scratch: None,
@@ -100,29 +100,29 @@ impl RailState {
         })
     }
 
-    fn seats_taken(&self) -> usize {
-        Arc::strong_count(&self.seats) - 1
+    fn permits_held(&self) -> usize {
+        Arc::strong_count(&self.permits) - 1
     }
 
-    pub(super) fn has_seat(&self, adapter: &Adapter) -> bool {
+    pub(super) fn has_room(&self, adapter: &Adapter) -> bool {
         let depth = adapter
             .domain
             .capabilities()
             .completion_depth
             .min(ProtectionDomainId::MAX_SHARED_RECEIVES);
         adapter.receives.is_none()
-            || self.seats_taken() < SEATS_ON_SHARED_RECEIVES && self.shared.lost <= depth / 8
+            || self.permits_held() < SEATS_ON_SHARED_RECEIVES && self.shared.lost <= depth / 8
     }
 
-    pub(super) fn seat(&self, id: RailId, adapters_count: Arc<()>) -> Seat {
-        Seat { rail: id, _counts: [self.seats.clone(), adapters_count] }
+    pub(super) fn permit(&self, id: RailId, adapters_count: Arc<()>) -> LanePermit {
+        LanePermit { rail: id, _counts: [self.permits.clone(), adapters_count] }
     }
 
-    /// Gives back unused memory. Returns for how many calls it has had no seat.
+    /// Gives back unused memory. Returns for how many calls it has had no permit.
     pub(super) fn trim(&mut self, adapter: &mut Adapter) -> u32 {
         self.scratch.take_if(|block| block.is_unique());
         self.registry.trim(&mut adapter.domain);
-        self.idle_ticks = if self.seats_taken() == 0 { self.idle_ticks + 1 } else { 0 };
+        self.idle_ticks = if self.permits_held() == 0 { self.idle_ticks + 1 } else { 0 };
         self.idle_ticks
     }
 

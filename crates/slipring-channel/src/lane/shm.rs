@@ -8,9 +8,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slipring_fabric::{CACHE_LINE, Memory, Placement};
 
+use crate::lane::RingSpace;
 use crate::memory::{Block, Budget, Pool};
-use crate::protocol::{Acks, Inbox, Outbox, Part, RingSpace};
+use crate::memory::{Inbox, Outbox};
 use crate::{Error, Result};
+use slipring_proto::wire::{Acks, Part};
 
 /// Goes up after any word of its line has changed.
 const STAMP: usize = 0;

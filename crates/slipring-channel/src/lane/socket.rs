@@ -9,8 +9,9 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::TcpState;
 use crate::View;
-use crate::protocol::frame::{COMPANION, DATA, Decoder, Frame};
-use crate::protocol::{Outbox, Part, record_bytes};
+use crate::memory::Outbox;
+use slipring_proto::wire::frame::{COMPANION, DATA, Decoder, Frame};
+use slipring_proto::wire::{Part, record_bytes};
 
 /// Data is gathered up to this much for one system call.
 const WRITE_BYTES: usize = 128 << 10;

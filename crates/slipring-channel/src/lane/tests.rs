@@ -4,8 +4,9 @@ use proptest::prelude::*;
 use slipring_fabric::{Error, Memory};
 
 use super::{FIRST_BYTES, ShmLane};
+use crate::memory::Inbox;
 use crate::memory::{Budget, Meters, Pool};
-use crate::protocol::{Inbox, Next};
+use slipring_proto::stream::Next;
 
 const LONGEST: usize = 100_000;
 
@@ -43,7 +44,8 @@ proptest! {
             let read = Vec::from_iter(std::iter::from_fn(|| {
                 inbox.tidy();
                 let Next::Message(len) = inbox.peek() else { return None };
-                Some(inbox.take(len).to_vec().len())
+                let (block, offset) = inbox.take(len);
+Some(block.view(offset, len).to_vec().len())
             }));
             prop_assert!(read.iter().all(|&len| len <= LONGEST));
             prop_assert!(!honest || read == [len as usize]);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use slipring_fabric::{Memory, View};
 
-use super::Charge;
+use slipring_proto::memory::Charge;
 
 /// What an adapter may let a peer do with a region.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -145,6 +145,32 @@ impl Block {
     #[inline]
     pub(crate) fn prefetch(&self, offset: usize) {
         self.slab.memory.prefetch(self.start + offset);
+    }
+}
+
+impl slipring_proto::memory::Block for Block {
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn is(&self, other: &Self) -> bool {
+        self.is(other)
+    }
+
+    #[inline]
+    fn read_u32(&self, offset: usize) -> u32 {
+        u32::from_le(self.view(offset, 4).read(0).expect("the view is as long as a word"))
+    }
+
+    #[inline]
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        self.write(offset, bytes);
+    }
+
+    fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, len: usize) {
+        self.write_view(offset, source.view(source_offset, len));
     }
 }
 

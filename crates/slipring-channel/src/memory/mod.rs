@@ -1,10 +1,16 @@
-//! The memory cache, and the budget that bounds it.
+//! The memory cache, and the protocol's types as they are with its blocks.
 
 mod block;
-mod budget;
 mod pool;
 
 pub(crate) use block::{Block, PeerAccess, Slab};
-pub use budget::{Budget, Charge};
-pub(crate) use budget::{Meters, Need, Overdraft, Reservation};
-pub(crate) use pool::{CHUNK_BYTES, Chunk, Pool};
+pub(crate) use pool::Pool;
+pub use slipring_proto::memory::{Budget, Charge};
+pub(crate) use slipring_proto::memory::{CHUNK_BYTES, LONGEST_IN_CHUNK, Meters, Need};
+
+pub(crate) type Chunk = slipring_proto::memory::Chunk<Block>;
+pub(crate) type Inbox = slipring_proto::stream::Inbox<Block>;
+pub(crate) type Outbox = slipring_proto::stream::Outbox<Block>;
+pub(crate) type LaneQueue = slipring_proto::stripe::LaneQueue<Block>;
+pub(crate) type Reassembler = slipring_proto::stripe::Reassembler<Block>;
+pub(crate) type Scheduler = slipring_proto::stripe::Scheduler<Block>;

@@ -5,14 +5,13 @@ use std::sync::{Arc, Weak};
 
 use slipring_fabric::{Memory, Result};
 
-use super::{Block, Budget, PeerAccess, Slab};
+use slipring_proto::memory::{Budget, CHUNK_BYTES};
+
+use super::block::{Block, PeerAccess, Slab};
 
 const PAGE: usize = 4 << 10;
 /// A class's first region, unless one block is larger.
 const FIRST_REGION_BYTES: usize = 32 << 10;
-/// The largest block that small things share.
-pub(crate) const CHUNK_BYTES: usize = 64 << 10;
-
 /// The regions of one block size, each with whether it has been used since the last trim.
 #[derive(Debug, Default)]
 struct Class {
@@ -125,40 +124,9 @@ impl Pool {
     }
 }
 
-/// A block that is filled from the front. Each is twice as large as the last, up to a limit.
-#[derive(Debug, Default)]
-pub(crate) struct Chunk {
-    block: Option<Block>,
-    used: usize,
-}
-
-impl Chunk {
-    /// Things up to this long share a chunk. Longer ones would leave too much of it empty.
-    pub(crate) const LONGEST: usize = CHUNK_BYTES / 4 + 64;
-
-    /// Whether a segment gets a block of its own. One that is `fetched` then needs no copy.
-    pub(crate) fn is_too_long(len: usize, fetched: bool) -> bool {
-        len > if fetched { 2 << 10 } else { Self::LONGEST }
-    }
-
-    /// A block, and an offset with at least `len` free bytes behind it.
-    pub(crate) fn room(&mut self, len: usize, pool: &mut Pool) -> Result<(&Block, usize)> {
-        let block = match self.block.take() {
-            Some(block) if block.len() - self.used >= len => block,
-            old => {
-                let doubled = old.map_or(0, |block| 2 * block.len());
-                self.used = 0;
-                pool.take(doubled.max(len).next_power_of_two().min(CHUNK_BYTES))?
-            }
-        };
-        Ok((self.block.insert(block), self.used))
-    }
-
-    /// Counts `len` bytes as used, if `block` is the chunk.
-    pub(crate) fn fill(&mut self, block: &Block, len: usize) {
-        if self.block.as_ref().is_some_and(|chunk| chunk.is(block)) {
-            self.used += len;
-        }
+impl slipring_proto::memory::Pool<Block> for Pool {
+    fn allocate(&mut self, len: usize) -> slipring_proto::Result<Block> {
+        self.take(len).map_err(|error| crate::Error::from(error).into())
     }
 }
 

@@ -5,8 +5,8 @@ use slipring_fabric::Remote;
 use super::memory::BLOCK_BYTES;
 use super::request::Action;
 use super::{Grant, Refusal};
-use crate::protocol::frame::MAX_PATHS;
 use crate::{Error, Result, View};
+use slipring_proto::wire::frame::MAX_PATHS;
 
 /// A kind, and five words.
 pub(super) const HEADER: usize = 48;

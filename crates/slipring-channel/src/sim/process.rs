@@ -15,9 +15,9 @@ use crate::context::Core;
 use crate::host::{
     Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, Urgency, lock,
 };
+use crate::lane::Survey;
 use crate::lane::{TcpState, Wire};
 use crate::memory::Meters;
-use crate::protocol::Survey;
 use crate::{Config, Context, Error, Result};
 
 /// Who gets the result of a handshake.

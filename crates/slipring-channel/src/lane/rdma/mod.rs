@@ -20,16 +20,20 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 pub(crate) use receive::Sink;
-pub(crate) use send::{Cargo, Load};
+pub(crate) use send::{Outgoing, Source};
 use slipring_fabric::{Capabilities, Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
-use super::{Ending, Rail, RailId, Seat};
+use super::{Ending, LanePermit, Rail, RailId};
+use crate::event::Throttle;
+use crate::lane::RingSpace;
+use crate::memory::Inbox;
 use crate::memory::{Block, Need};
-use crate::protocol::packet::{Item, PACKET_BYTES};
-use crate::protocol::{Credits, Inbox, Intake, RingSpace, Throttle};
 use crate::{Channel, Result};
+use slipring_proto::Credits;
+use slipring_proto::stripe::Arrivals;
+use slipring_proto::wire::packet::{self, Item, PACKET_BYTES};
 
 /// Parts that may be announced and not yet acknowledged.
 const MAX_ANNOUNCED: usize = 256;
@@ -92,7 +96,7 @@ enum Ring {
 
 #[derive(Debug)]
 pub(crate) struct RdmaLane {
-    pub(crate) seat: Seat,
+    pub(crate) permit: LanePermit,
     pub(crate) route: String,
     channel: Channel,
     queue: QueueId,
@@ -125,7 +129,7 @@ pub(crate) struct RdmaLane {
     /// How many have ended.
     fetched: u64,
     own_ring: Option<Block>,
-    intake: Intake,
+    arrivals: Arrivals,
     /// How many of our stripes the peer has taken.
     taken: u64,
     /// Acknowledgements must go on it even if nothing else does, and even if they have gone on another.
@@ -138,7 +142,7 @@ impl RdmaLane {
     /// Takes a connected queue pair, and posts its receives. `proofs` are ours and the peer's.
     pub(crate) fn new(
         channel: Channel,
-        (seat, need): (Seat, Need),
+        (permit, need): (LanePermit, Need),
         rail: &mut Rail<'_>,
         prepared: Prepared,
         proofs: [[u8; 16]; 2],
@@ -147,7 +151,7 @@ impl RdmaLane {
             (prepared.route().to_owned(), rail.depths(), rail.packet_buffer(need)?);
         let receives =
             (0..depths.receive).map(|_| rail.packet_buffer(need)).collect::<Result<Vec<_>, _>>()?;
-        let mut credits = Credits::new();
+        let mut credits = Credits::default();
         rail.reserve_receives(Credits::LEAST as usize)?;
         let queue = rail
             .add_lane(prepared, channel)
@@ -160,7 +164,7 @@ impl RdmaLane {
         }
         credits.back((depths.receive as u32).saturating_sub(Credits::LEAST));
         Ok(Self {
-            seat,
+            permit,
             route,
             channel,
             queue,
@@ -180,7 +184,7 @@ impl RdmaLane {
             fetches: VecDeque::new(),
             fetched: 0,
             own_ring: None,
-            intake: Intake::default(),
+            arrivals: Arrivals::default(),
             taken: 0,
             acks_due: false,
             doubted: false,
@@ -199,7 +203,7 @@ impl RdmaLane {
     }
 
     pub(crate) fn is_at(&self, rail: RailId, queue: QueueId) -> bool {
-        self.queue == queue && self.seat.rail == rail
+        self.queue == queue && self.permit.rail == rail
     }
 
     /// A count that grows while what it sends arrives.
@@ -214,16 +218,16 @@ impl RdmaLane {
 
     /// Whether it is fetching a stripe.
     pub(crate) fn awaits_stripes(&self) -> bool {
-        !self.fetches.is_empty() && !self.intake.is_empty()
+        !self.fetches.is_empty() && !self.arrivals.is_empty()
     }
 
     pub(crate) fn untold_bytes(&self) -> u64 {
-        self.intake.untold_bytes()
+        self.arrivals.untold_bytes()
     }
 
     /// The number and length of the next stripe that has landed.
     pub(crate) fn next_stripe(&mut self) -> Option<(u32, usize)> {
-        self.intake.take(self.fetched)
+        self.arrivals.take(self.fetched)
     }
 
     pub(crate) fn has_ring(&self) -> bool {
@@ -324,7 +328,7 @@ impl RdmaLane {
         self.ring = Ring::Absent(0);
         self.announced.shrink_to(0);
         self.fetches.shrink_to(0);
-        self.intake.shrink();
+        self.arrivals.shrink();
     }
 
     /// Ends the queue pair, and only then frees its memory.
@@ -341,4 +345,12 @@ impl RdmaLane {
             RECEIVE_DEPTH as u32
         }
     }
+}
+
+fn to_wire(Remote { address, key }: Remote) -> packet::Remote {
+    packet::Remote { address, key }
+}
+
+fn from_wire(packet::Remote { address, key }: packet::Remote) -> Remote {
+    Remote { address, key }
 }

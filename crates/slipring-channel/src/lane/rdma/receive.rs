@@ -1,22 +1,25 @@
 //! Acting on packets, and fetching what they announce.
 
 use slipring_fabric::{Op, Remote};
+use slipring_proto as proto;
 
-use super::{Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until};
+use super::{Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until, from_wire, to_wire};
+use crate::event::Throttle;
 use crate::lane::Rail;
+use crate::lane::RingSpace;
 use crate::memory::{Block, Pool};
-use crate::protocol::packet::{self, Item, PACKET_BYTES};
-use crate::protocol::{
-    Acks, FRAGMENT_BYTES, Inbox, Label, Part, RingSpace, Sorter, Target, Throttle,
-};
+use crate::memory::{Inbox, Reassembler};
 use crate::{Error, Result};
+use slipring_proto::stream::Target;
+use slipring_proto::wire::packet::{self, Item, PACKET_BYTES};
+use slipring_proto::wire::{Acks, FRAGMENT_BYTES, Label, Part};
 
 /// Where a channel's incoming bytes go.
 #[derive(Debug)]
 pub(crate) struct Sink<'a> {
     pub(crate) inbox: &'a mut Inbox,
     /// Absent until the peer's first stripe.
-    pub(crate) sorter: &'a mut Option<Box<Sorter>>,
+    pub(crate) reassembler: &'a mut Option<Box<Reassembler>>,
     pub(crate) pool: &'a mut Pool,
     /// The lane is on the first path, the only one that may carry parts with no label.
     pub(crate) is_first: bool,
@@ -25,18 +28,18 @@ pub(crate) struct Sink<'a> {
 impl Sink<'_> {
     /// Whether to take a part that has no label. After a stripe, it comes from a lane that the peer has given up.
     #[inline]
-    fn takes_plain(&self) -> Result<bool> {
+    fn takes_plain(&self) -> proto::Result<bool> {
         self.is_first
-            .then_some(self.sorter.is_none())
-            .ok_or(Error::Protocol("it sent a part outside any stripe"))
+            .then_some(self.reassembler.is_none())
+            .ok_or(proto::Error::Protocol("it sent a part outside any stripe"))
     }
 
-    fn announce(&mut self, label: Label) -> Result<()> {
-        let sorter = self.sorter.get_or_insert_with(|| {
+    fn announce(&mut self, label: Label) -> proto::Result<()> {
+        let reassembler = self.reassembler.get_or_insert_with(|| {
             self.inbox.rewind();
             Box::default()
         });
-        sorter.announce(label, self.inbox)
+        reassembler.announce(label, self.inbox)
     }
 
     /// Finds the place for what is new in a part.
@@ -46,12 +49,14 @@ impl Sink<'_> {
         (part, label): (Part, Option<Label>),
         fetched: bool,
         preferred: impl FnOnce(usize) -> Option<Block>,
-    ) -> Result<Option<Target<'_>>> {
+    ) -> proto::Result<Option<Target<'_, Block>>> {
         if label.is_none() && self.takes_plain()? {
             return self.inbox.place(part, fetched, self.pool, preferred);
         }
-        let Some((label, sorter)) = label.zip(self.sorter.as_mut()) else { return Ok(None) };
-        sorter.place(label, (fetched, self.inbox.landed()), self.pool, preferred)
+        let Some((label, reassembler)) = label.zip(self.reassembler.as_mut()) else {
+            return Ok(None);
+        };
+        reassembler.place(label, (fetched, self.inbox.landed()), self.pool, preferred)
     }
 
     fn borrow(
@@ -59,12 +64,14 @@ impl Sink<'_> {
         (part, label): (Part, Option<Label>),
         ring: &Block,
         offset: usize,
-    ) -> Result<()> {
+    ) -> proto::Result<()> {
         if label.is_none() && self.takes_plain()? {
             return self.inbox.borrow(part, ring, offset, self.pool);
         }
-        let Some((label, sorter)) = label.zip(self.sorter.as_mut()) else { return Ok(()) };
-        sorter.borrow(label, (ring, offset), self.inbox.landed(), self.pool)
+        let Some((label, reassembler)) = label.zip(self.reassembler.as_mut()) else {
+            return Ok(());
+        };
+        reassembler.borrow(label, (ring, offset), self.inbox.landed(), self.pool)
     }
 }
 
@@ -108,7 +115,7 @@ impl RdmaLane {
             match Item::next(&mut items)? {
                 Item::Inline(part, bytes) => {
                     if let Some(new) =
-                        sink.place((part, self.intake.label(part)?), false, |_| None)?
+                        sink.place((part, self.arrivals.label(part)?), false, |_| None)?
                     {
                         new.block.write(new.offset, &bytes[part.len - new.part.len..]);
                     }
@@ -118,12 +125,14 @@ impl RdmaLane {
                         .own_ring
                         .as_ref()
                         .ok_or(Error::Protocol("it wrote to a ring that it was not lent"))?;
-                    sink.borrow((part, self.intake.label(part)?), ring, offset)?;
+                    sink.borrow((part, self.arrivals.label(part)?), ring, offset)?;
                 }
-                Item::Fetch(part, from) => self.plan_fetch(part, from, &mut sink, rail)?,
+                Item::Fetch(part, from) => {
+                    self.plan_fetch(part, from_wire(from), &mut sink, rail)?
+                }
                 Item::Stripe(label) => {
                     sink.announce(label)?;
-                    self.intake.begin(label, self.planned())?;
+                    self.arrivals.begin(label, self.planned())?;
                 }
                 Item::Taken(count) => {
                     self.free_announced(Until::Taken(count));
@@ -134,7 +143,7 @@ impl RdmaLane {
                 Item::Ring(len, at) if matches!(self.ring, Ring::Wanted) => {
                     let usable = len >= PACKET_BYTES;
                     self.ring = if usable {
-                        Ring::Lent(at, RingSpace::new(0, len & !63))
+                        Ring::Lent(from_wire(at), RingSpace::new(0, len & !63))
                     } else {
                         Ring::Refused
                     };
@@ -165,8 +174,8 @@ impl RdmaLane {
         }
         self.own_ring = rail.spare(RING_BYTES);
         self.notes.push(match &self.own_ring {
-            Some(ring) => Item::Ring(RING_BYTES, rail.name(ring, 0, RING_BYTES).1),
-            None => Item::Ring(0, Remote::default()),
+            Some(ring) => Item::Ring(RING_BYTES, to_wire(rail.name(ring, 0, RING_BYTES).1)),
+            None => Item::Ring(0, packet::Remote::default()),
         });
         Ok(())
     }
@@ -186,12 +195,12 @@ impl RdmaLane {
         if self.fetches.len() == MAX_ANNOUNCED {
             return Err(Error::Protocol("it announced too much at once"));
         }
-        let label = self.intake.label(part)?;
+        let label = self.arrivals.label(part)?;
         if let Some(target) = sink.place((part, label), true, |len| rail.spare(len))? {
             let (Part { position, len, .. }, offset) = (target.part, target.offset);
             let (from, block) = (from.at(part.len - len), target.block.clone());
             self.fetches.push_back(Fetch { position, from, block, offset, len, started: 0 });
-            self.intake.await_fetches(self.planned());
+            self.arrivals.await_fetches(self.planned());
         }
         Ok(())
     }

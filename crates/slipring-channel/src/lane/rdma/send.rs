@@ -2,12 +2,15 @@
 
 use slipring_fabric::Op;
 
-use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until};
+use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until, to_wire};
 use crate::Result;
+use crate::event::Throttle;
 use crate::lane::Rail;
 use crate::memory::Block;
-use crate::protocol::packet::{EAGER_BYTES, ITEM_BYTES, Item, PACKET_BYTES, Packet};
-use crate::protocol::{Acks, FRAGMENT_BYTES, Hand, Inbox, Outbox, Part, Piece, Throttle};
+use crate::memory::{Inbox, LaneQueue, Outbox};
+use slipring_proto::stream::Piece;
+use slipring_proto::wire::packet::{EAGER_BYTES, ITEM_BYTES, Item, PACKET_BYTES, Packet};
+use slipring_proto::wire::{Acks, FRAGMENT_BYTES, Part};
 
 /// Signs of backlog after which a ring is asked for. One burst is not worth it.
 const PROMOTE_AFTER: u32 = 4;
@@ -16,25 +19,25 @@ const MAX_COPIES: usize = 16;
 
 /// The bytes that a lane is to carry.
 #[derive(Debug)]
-pub(crate) enum Cargo<'a> {
+pub(crate) enum Source<'a> {
     Stream(&'a mut Outbox),
-    Stripes(&'a mut Hand),
+    Stripes(&'a mut LaneQueue),
 }
 
-impl Cargo<'_> {
+impl Source<'_> {
     fn has_unsent(&self) -> bool {
         match self {
             Self::Stream(outbox) => outbox.has_ready(),
-            Self::Stripes(hand) => hand.has_unsent(),
+            Self::Stripes(queue) => queue.has_unsent(),
         }
     }
 }
 
 /// What a channel has for its lane.
 #[derive(Debug)]
-pub(crate) struct Load<'a> {
+pub(crate) struct Outgoing<'a> {
     /// Nothing, unless this lane is to carry data.
-    pub(crate) cargo: Option<Cargo<'a>>,
+    pub(crate) source: Option<Source<'a>>,
     /// The peer's latest word.
     pub(crate) acks: Acks,
     pub(crate) inbox: &'a mut Inbox,
@@ -45,7 +48,7 @@ impl RdmaLane {
     /// Starts all the work that there is room and credit for.
     pub(crate) fn transmit(
         &mut self,
-        mut load: Load<'_>,
+        mut load: Outgoing<'_>,
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) -> Result<()> {
@@ -57,13 +60,13 @@ impl RdmaLane {
             space.reclaim_stripes(load.acks, self.taken);
         }
         loop {
-            let mut cargo = load.cargo.as_mut().filter(|cargo| cargo.has_unsent());
-            if cargo.is_some() && !self.credits.may_send_data() {
+            let mut source = load.source.as_mut().filter(|source| source.has_unsent());
+            if source.is_some() && !self.credits.may_send_data() {
                 self.note_backlog();
-                cargo = None;
+                source = None;
             }
             let control = self.acks_due || self.credits.must_return() || !self.notes.is_empty();
-            let buffer = ((control || cargo.is_some()) && self.may_speak())
+            let buffer = ((control || source.is_some()) && self.may_speak())
                 .then(|| self.buffer(rail, PACKET_BYTES));
             let Some(mut packet) = buffer.flatten().map(Packet::new) else { break };
 
@@ -73,20 +76,20 @@ impl RdmaLane {
                 }
                 packet.push(note);
             }
-            self.intake.news().into_iter().for_each(|count| packet.push(Item::Taken(count)));
+            self.arrivals.news().into_iter().for_each(|count| packet.push(Item::Taken(count)));
             let bare = packet.len;
-            match cargo {
-                Some(Cargo::Stream(outbox)) => self.fill(&mut packet, outbox, rail, throttle),
-                Some(Cargo::Stripes(hand)) => {
-                    self.fill_with_stripes(&mut packet, hand, rail, throttle)
+            match source {
+                Some(Source::Stream(outbox)) => self.fill(&mut packet, outbox, rail, throttle),
+                Some(Source::Stripes(queue)) => {
+                    self.fill_with_stripes(&mut packet, queue, rail, throttle)
                 }
                 None => {}
             }
             // A count can take the room that a segment needs, and must then go first.
-            if !control && packet.len == bare && self.intake.news().is_none() {
+            if !control && packet.len == bare && self.arrivals.news().is_none() {
                 break;
             }
-            self.intake.told();
+            self.arrivals.told();
             packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
             self.acks_due = false;
             let local = rail.name(&packet.block, 0, packet.len).0;
@@ -121,7 +124,7 @@ impl RdmaLane {
 
     fn fill(
         &mut self,
-        packet: &mut Packet,
+        packet: &mut Packet<Block>,
         outbox: &mut Outbox,
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
@@ -142,13 +145,13 @@ impl RdmaLane {
 
     fn fill_with_stripes(
         &mut self,
-        packet: &mut Packet,
-        hand: &mut Hand,
+        packet: &mut Packet<Block>,
+        queue: &mut LaneQueue,
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
         while packet.room() >= 2 * ITEM_BYTES
-            && let Some((label, piece)) = hand.peek()
+            && let Some((label, piece)) = queue.peek()
         {
             let before = packet.len;
             label.into_iter().for_each(|label| packet.push(Item::Stripe(label)));
@@ -156,11 +159,11 @@ impl RdmaLane {
                 None => Some(0),
                 Some(piece) if piece.part.len <= EAGER_BYTES => Some(inline(packet, &piece)),
                 Some(piece) => {
-                    self.send_large(packet, (&piece, Some(hand.ordinal())), rail, throttle)
+                    self.send_large(packet, (&piece, Some(queue.ordinal())), rail, throttle)
                 }
             };
             let Some(len) = sent else { return packet.len = before };
-            hand.advance(len);
+            queue.advance(len);
         }
     }
 
@@ -168,8 +171,8 @@ impl RdmaLane {
     /// Returns how much, or `None` to wait.
     fn send_large(
         &mut self,
-        packet: &mut Packet,
-        (piece, ordinal): (&Piece<'_>, Option<u64>),
+        packet: &mut Packet<Block>,
+        (piece, ordinal): (&Piece<'_, Block>, Option<u64>),
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) -> Option<usize> {
@@ -220,7 +223,7 @@ impl RdmaLane {
             return (copies() == 0).then(|| inline(packet, piece));
         };
         self.announced.push_back((ordinal.map_or(Until::Landed(part.end()), Until::Taken), copy));
-        packet.push(Item::Fetch(part, from));
+        packet.push(Item::Fetch(part, to_wire(from)));
         Some(part.len)
     }
 
@@ -237,7 +240,7 @@ impl RdmaLane {
 }
 
 /// Puts as much of `piece` in the packet as fits, and returns how much that was.
-fn inline(packet: &mut Packet, piece: &Piece<'_>) -> usize {
+fn inline(packet: &mut Packet<Block>, piece: &Piece<'_, Block>) -> usize {
     let len = piece.part.len.min(packet.room() - Part::HEADER);
     packet.push_inline(Part { len, ..piece.part }, piece.block, piece.offset);
     len

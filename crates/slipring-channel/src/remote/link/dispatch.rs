@@ -4,11 +4,11 @@ use super::borrower::{Borrower, Terms};
 use super::desk::{Desk, Note};
 use crate::View;
 use crate::hub::Hub;
-use crate::protocol::FRAGMENT_BYTES;
 use crate::remote::queue::Piece;
 use crate::remote::request::Action;
 use crate::remote::wire::{MAX_PIECES, Order, PIECE_BYTES};
 use crate::remote::{Refusal, Rights};
+use slipring_proto::wire::FRAGMENT_BYTES;
 
 /// What one call may copy out of mappings, so that the context's other channels do not wait long.
 const COPY_BUDGET_BYTES: usize = 8 << 20;

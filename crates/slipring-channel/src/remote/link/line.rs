@@ -8,9 +8,9 @@ use slipring_link::Prepared;
 use super::desk::{Desk, Note};
 use crate::host::{Mail, Urgency};
 use crate::hub::Hub;
-use crate::lane::{Making, ONE_SIDED_DEPTHS, RailId, Seat, TOO_SLOW};
+use crate::lane::RailEnd;
+use crate::lane::{LanePermit, ONE_SIDED_DEPTHS, RailId, SetupStep, TOO_SLOW};
 use crate::memory::Block;
-use crate::protocol::Site;
 use crate::remote::wire::{LaneId, Message, WITNESS_BYTES};
 
 /// Whose end of a queue pair it is.
@@ -24,7 +24,7 @@ pub(crate) enum Role {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Loss {
     Rail(RailId),
-    Site(Site),
+    RailEnd(RailEnd),
 }
 
 #[derive(Debug)]
@@ -32,9 +32,9 @@ enum Stage {
     Idle,
     AwaitingRail,
     /// Another thread has the queue pair.
-    Away(Seat),
-    Offered(Seat, Box<Prepared>),
-    Up(Seat, QueueId),
+    Away(LanePermit),
+    Offered(LanePermit, Box<Prepared>),
+    Up(LanePermit, QueueId),
 }
 
 #[derive(Debug)]
@@ -43,7 +43,7 @@ pub(super) struct Line {
     role: Role,
     /// The companion's path that it is beside, and our end of that.
     pub(super) path: usize,
-    pub(super) site: Option<Site>,
+    pub(super) site: Option<RailEnd>,
     stage: Stage,
     deadline: Option<Instant>,
     /// The peer's, until it has been used.
@@ -85,13 +85,13 @@ impl Line {
     /// Its queue pair, if that is connected.
     #[inline]
     pub(super) fn place(&self) -> Option<(RailId, QueueId)> {
-        if let Stage::Up(seat, queue) = &self.stage { Some((seat.rail, *queue)) } else { None }
+        if let Stage::Up(permit, queue) = &self.stage { Some((permit.rail, *queue)) } else { None }
     }
 
     pub(super) fn depends_on(&self, loss: Loss) -> bool {
         match loss {
             Loss::Rail(rail) => self.place().is_some_and(|place| place.0 == rail),
-            Loss::Site(site) => {
+            Loss::RailEnd(site) => {
                 matches!(self.stage, Stage::AwaitingRail) && self.site == Some(site)
             }
         }
@@ -122,26 +122,26 @@ impl Line {
         }
         if matches!(self.stage, Stage::AwaitingRail)
             && !self.job_out
-            && let Some(seat) = hub
-                .seat(desk.channel, self.site.ok_or("the channel has no such path")?)
+            && let Some(permit) = hub
+                .permit(desk.channel, self.site.ok_or("the channel has no such path")?)
                 .map_err(|error| error.to_string())?
         {
-            let (maker, answering) = (hub.rails.rail(seat.rail).maker(), self.offer.clone());
-            let making = Making::Prepare {
+            let (maker, answering) = (hub.rails.rail(permit.rail).maker(), self.offer.clone());
+            let step = SetupStep::Prepare {
                 maker,
                 depths: ONE_SIDED_DEPTHS,
                 answering,
                 refresh: self.id.generation > 1,
             };
-            self.send_away(seat, making, desk, hub);
+            self.send_away(permit, step, desk, hub);
         }
         Ok(())
     }
 
-    fn send_away(&mut self, seat: Seat, making: Making, desk: &Desk, hub: &Hub) {
+    fn send_away(&mut self, permit: LanePermit, step: SetupStep, desk: &Desk, hub: &Hub) {
         let (channel, name) = (desk.channel, (self.role, self.id));
-        (self.stage, self.job_out) = (Stage::Away(seat), true);
-        making.start((self.deadline.unwrap_or(hub.now), Urgency::Needed), hub, move |result| {
+        (self.stage, self.job_out) = (Stage::Away(permit), true);
+        step.start((self.deadline.unwrap_or(hub.now), Urgency::Needed), hub, move |result| {
             Mail::PreparedForMemory(channel, name, result)
         });
     }
@@ -155,15 +155,15 @@ impl Line {
         hub: &mut Hub,
     ) -> Result<bool, String> {
         self.job_out = false;
-        let (Stage::Away(seat), true) = (&self.stage, id == self.id) else { return Ok(false) };
-        let (seat, prepared) = (seat.clone(), result.map_err(|error| error.to_string())?);
+        let (Stage::Away(permit), true) = (&self.stage, id == self.id) else { return Ok(false) };
+        let (permit, prepared) = (permit.clone(), result.map_err(|error| error.to_string())?);
         if prepared.is_connected() {
-            let added = hub.rails.rail(seat.rail).add_one_sided(*prepared, desk.channel);
+            let added = hub.rails.rail(permit.rail).add_one_sided(*prepared, desk.channel);
             let queue = added.map_err(|error| error.to_string())?;
-            (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(seat, queue), None, 0);
+            (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(permit, queue), None, 0);
             return Ok(true);
         }
-        let rail = &mut hub.rails.rail(seat.rail);
+        let rail = &mut hub.rails.rail(permit.rail);
         let scratch = rail.scratch().map_err(|error| error.to_string())?;
         // The peer reads these, and the block has held other things.
         scratch.write(0, &[0; WITNESS_BYTES]);
@@ -174,11 +174,11 @@ impl Line {
                 let readable = rail.capabilities().remote_reads;
                 let witness = readable.then_some(remote);
                 desk.push(Note::text(Message::Answer(id, witness), prepared.offer()));
-                self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
+                self.send_away(permit, SetupStep::Join(prepared, theirs), desk, hub);
             }
             None => {
                 desk.push(Note::text(Message::Offer(id, self.path), prepared.offer()));
-                (self.stage, self.offered) = (Stage::Offered(seat, prepared), true);
+                (self.stage, self.offered) = (Stage::Offered(permit, prepared), true);
             }
         }
         Ok(false)
@@ -203,10 +203,11 @@ impl Line {
     ) {
         if id == self.id
             && matches!(self.stage, Stage::Offered(..))
-            && let Stage::Offered(seat, prepared) = std::mem::replace(&mut self.stage, Stage::Idle)
+            && let Stage::Offered(permit, prepared) =
+                std::mem::replace(&mut self.stage, Stage::Idle)
         {
             self.witness = witness;
-            self.send_away(seat, Making::Join(prepared, theirs), desk, hub);
+            self.send_away(permit, SetupStep::Join(prepared, theirs), desk, hub);
         }
     }
 

@@ -35,8 +35,8 @@ use super::wire::{HEADER, LaneId, Message, Part};
 use crate::connection::{AdapterUse, Connection};
 use crate::hub::Hub;
 use crate::lane::RailId;
-use crate::protocol::FRAGMENT_BYTES;
 use crate::{Channel, Error, Result, Slot, View};
+use slipring_proto::wire::FRAGMENT_BYTES;
 
 /// How often stuck queue pairs are looked for.
 const REVIEW: Duration = Duration::from_secs(1);
@@ -141,7 +141,7 @@ impl Link {
 
     fn handle(&mut self, message: Message, rest: View<'_>, hub: &mut Hub) -> Result<()> {
         let Self { desk, owner, borrower, .. } = self;
-        let text = || crate::protocol::frame::text(&rest.to_vec());
+        let text = || slipring_proto::wire::frame::text(&rest.to_vec());
         match message {
             Message::Hello { incarnation } => borrower.handle_hello(incarnation),
             Message::Open(grant) => borrower.handle_open(grant, desk, &hub.budget)?,

@@ -12,12 +12,12 @@ use slipring_link::Prepared;
 use super::Lane;
 use crate::connection::AdapterUse;
 use crate::hub::Hub;
-use crate::protocol::Gauge;
 use crate::remote::Refusal;
 use crate::remote::link::borrower::Borrower;
 use crate::remote::link::desk::Desk;
 use crate::remote::link::line::Loss;
 use crate::remote::wire::LaneId;
+use slipring_proto::stripe::RateEstimator;
 
 impl Borrower {
     /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
@@ -27,7 +27,8 @@ impl Borrower {
         lane.line.say_down(desk);
         lane.flights.clear();
         lane.unposted.clear();
-        (lane.signaled, lane.slots, lane.gauge, lane.moving) = (true, 0, Gauge::default(), false);
+        (lane.signaled, lane.slots, lane.estimator, lane.moving) =
+            (true, 0, RateEstimator::default(), false);
         // The owner destroys its end before it takes our next message, which puts the WRITEs in memory.
         lane.witnessed_flights = lane.retired;
         for borrowed in self.grants.values_mut() {

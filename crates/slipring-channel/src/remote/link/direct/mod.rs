@@ -14,11 +14,12 @@ use super::line::{Line, Role};
 use crate::hub::Hub;
 use crate::lane::{ONE_SIDED_DEPTHS, RETRY, Rail, RailId};
 use crate::memory::Block;
-use crate::protocol::{Backoff, Gauge, Stamp};
 use crate::remote::Local as Buffer;
 use crate::remote::queue::{Piece, Run};
 use crate::remote::request::Action;
 use crate::remote::wire::PIECE_BYTES;
+use slipring_proto::Backoff;
+use slipring_proto::stripe::{RateEstimator, Sample};
 
 /// One work request. One with no pieces is a witness.
 #[derive(Debug)]
@@ -27,7 +28,7 @@ struct Flight {
     /// Where its bytes are, unless they are in place.
     copy: Option<Block>,
     slots: usize,
-    stamp: Option<Stamp>,
+    sample: Option<Sample>,
 }
 
 #[derive(Debug)]
@@ -45,7 +46,7 @@ pub(super) struct Lane {
     /// How many had been launched with the latest witness that has retired.
     placed_flights: u64,
     slots: usize,
-    gauge: Gauge,
+    estimator: RateEstimator,
     /// It is to be closed when its work is done, and if it is moving then opened on another port.
     draining: bool,
     moving: bool,
@@ -57,7 +58,7 @@ pub(super) struct Lane {
 
 impl Lane {
     fn new(index: usize) -> Self {
-        let (flights, pieces, unposted, retired, slots, gauge, draining, retry_at) =
+        let (flights, pieces, unposted, retired, slots, estimator, draining, retry_at) =
             Default::default();
         let line = Line::new(Role::Borrower, index);
         Self {
@@ -70,7 +71,7 @@ impl Lane {
             witnessed_flights: 0,
             placed_flights: 0,
             slots,
-            gauge,
+            estimator,
             draining,
             moving: false,
             witnessed: false,
@@ -89,7 +90,7 @@ impl Lane {
         let slots = 1 + usize::from(hub.rails.capabilities(rail).reads_end_early);
         if self.slots + slots <= ONE_SIDED_DEPTHS.send {
             self.unposted.push(Work { token: self.launched(), ..self.line.witness() });
-            self.flights.push_back(Flight { pieces: 0, copy: None, slots, stamp: None });
+            self.flights.push_back(Flight { pieces: 0, copy: None, slots, sample: None });
             (self.slots, self.signaled) = (self.slots + slots, false);
             self.witnessed_flights = self.launched();
         }
@@ -113,14 +114,16 @@ impl Lane {
     /// Across paths it is the one that would finish `len` bytes first, given `timing`: the backlog, and the time.
     pub(super) fn cost(&self, len: usize, timing: Option<(u64, Instant)>) -> (bool, u64) {
         match timing {
-            None => (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.gauge.queued()),
-            Some((backlog, now)) => (false, (1e9 * self.gauge.finish(len, backlog, now)) as u64),
+            None => (self.slots + 2 > ONE_SIDED_DEPTHS.send, self.estimator.queued()),
+            Some((backlog, now)) => {
+                (false, (1e9 * self.estimator.finish(len, backlog, now)) as u64)
+            }
         }
     }
 
     /// Whether more should wait until it has been measured with as much.
     pub(super) fn is_beyond_its_reading(&self) -> bool {
-        self.gauge.is_beyond_its_reading()
+        self.estimator.is_beyond_its_reading()
     }
 
     /// Asks for a completion behind all that has been launched, and rings the doorbell.
@@ -294,7 +297,7 @@ impl Borrower {
             pieces: run.pieces,
             copy,
             slots,
-            stamp: Some(lane.gauge.load(len, now)),
+            sample: Some(lane.estimator.load(len, now)),
         });
         lane.pieces.extend(pieces);
         // A WRITE that has a witness of its own completes only when it is in memory.
@@ -351,11 +354,11 @@ impl Borrower {
                 while self.lanes[index].retired <= token
                     && let Some(flight) = self.lanes[index].flights.pop_front()
                 {
-                    latest = flight.stamp.or(latest);
+                    latest = flight.sample.or(latest);
                     self.retire(index, flight, desk);
                 }
-                if let Some(stamp) = latest.filter(|_| desk.striped) {
-                    self.lanes[index].gauge.measure(stamp, hub.host.now());
+                if let Some(sample) = latest.filter(|_| desk.striped) {
+                    self.lanes[index].estimator.measure(sample, hub.host.now());
                 }
             }
             Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
@@ -394,7 +397,7 @@ impl Borrower {
             offset += piece.len;
             self.finish(&piece, Ok(previous.unwrap_or(0)), desk);
         }
-        self.lanes[index].gauge.unload(offset);
+        self.lanes[index].estimator.unload(offset);
     }
 
     /// Whether a completion, or else a review, is sure to come.

@@ -1,14 +1,12 @@
 //! The bytes of version 2, written out from `docs/wire-format.md`. No release may change them.
 
+use super::frame::{COMPANION, Decoder, Frame, Hints, Introduction, PairId, Welcome};
+use super::packet::{self, Item, PACKET_BYTES, Packet, Remote};
+use super::{Acks, Label, Part};
+use crate::memory::HeapBlock;
 use hex_literal::hex;
 use proptest::prelude::*;
-use slipring_fabric::Remote;
 use zerocopy::IntoBytes;
-
-use super::frame::{COMPANION, Decoder, Frame, Introduction, PairId, Welcome};
-use super::packet::{self, Item, PACKET_BYTES, Packet};
-use super::{Acks, Hints, Label, Part};
-use crate::memory::{Budget, Meters, Pool};
 
 const PART: Part = Part { position: 0x0102, rest: 24, len: 4 };
 
@@ -126,11 +124,10 @@ fn each_frame_of_a_channel_and_of_its_companion() {
 
 #[test]
 fn packet_with_each_item() {
-    let mut pool = Pool::new(Budget::new(Meters::default(), 1 << 20, None));
-    let mut written = Packet::new(pool.take(PACKET_BYTES).unwrap());
+    let mut written = Packet::new(HeapBlock::new(vec![0; PACKET_BYTES]));
     items().into_iter().for_each(|item| written.push(item));
     written.finish((1, 3), acks());
-    assert_eq!(written.block.view(0, written.len).to_vec(), PACKET);
+    assert_eq!(written.block.to_vec(0, written.len), PACKET);
 
     let (header, mut rest) = packet::open(PACKET).unwrap();
     assert_eq!((header.number.get(), header.grant.get(), header.acks), (1, 3, acks()));

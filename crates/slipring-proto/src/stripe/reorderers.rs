@@ -7,23 +7,25 @@ use std::time::Duration;
 
 use slipring_reorder::{Config, Flow, Reorderer};
 
-use super::STRIPE_WINDOW;
+use crate::wire::STRIPE_WINDOW;
 
 const FLOWS: usize = 1024;
 
 /// A channel's place.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Turn(usize, Flow);
+pub struct FlowId(usize, Flow);
 
+/// The reorderers of one context.
 #[derive(Debug, Default)]
-pub(crate) struct Reorderers(Vec<Reorderer>);
+pub struct Reorderers(Vec<Reorderer>);
 
 impl Reorderers {
-    pub(crate) fn open(&mut self) -> Turn {
+    /// Finds a place for a channel.
+    pub fn open(&mut self) -> FlowId {
         loop {
             let mut each = self.0.iter_mut().enumerate();
             if let Some(turn) =
-                each.find_map(|(index, reorderer)| Some(Turn(index, reorderer.open(0)?)))
+                each.find_map(|(index, reorderer)| Some(FlowId(index, reorderer.open(0)?)))
             {
                 return turn;
             }
@@ -32,26 +34,29 @@ impl Reorderers {
         }
     }
 
-    pub(crate) fn close(&mut self, Turn(index, flow): Turn) {
+    /// Frees a channel's place.
+    pub fn close(&mut self, FlowId(index, flow): FlowId) {
         self.0[index].close(flow);
     }
 
     /// Notes that a stripe has landed. That may be gathered until the next [`flush`](Self::flush), which comes as
     /// soon as the completion queues are empty, so the gather queues need no clock.
-    pub(crate) fn receive(&mut self, Turn(index, flow): Turn, number: u32) {
+    pub fn receive(&mut self, FlowId(index, flow): FlowId, number: u32) {
         self.0[index].receive(flow, number, Duration::ZERO, drop);
     }
 
-    pub(crate) fn flush(&mut self) {
+    /// Acts on all that has been gathered.
+    pub fn flush(&mut self) {
         self.0.iter_mut().for_each(|reorderer| reorderer.flush(drop));
     }
 
     /// The first number that has not landed.
-    pub(crate) fn expected(&self, Turn(index, flow): Turn) -> u32 {
+    pub fn expected(&self, FlowId(index, flow): FlowId) -> u32 {
         self.0[index].expected(flow)
     }
 
-    pub(crate) fn trim(&mut self) {
+    /// Drops reorderers that no channel uses.
+    pub fn trim(&mut self) {
         while self.0.pop_if(|reorderer| reorderer.flows() == 0).is_some() {}
     }
 }

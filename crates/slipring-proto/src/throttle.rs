@@ -1,46 +1,43 @@
 //! The cap on a context's outstanding work. Channels that wait get one request each, in turn.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
-
-use slotmap::SecondaryMap;
-
-use crate::Channel;
 
 /// No switch holds a request this long. If none ends meanwhile, they are all on dead links, and must
 /// not keep the other channels waiting until those links time out.
 const STUCK_AFTER: Duration = Duration::from_millis(20);
 
+/// The cap on one port. `K` names a channel.
 #[derive(Debug, Default)]
-pub(crate) struct Throttle {
+pub struct Throttle<K> {
     limit: usize,
     outstanding: usize,
     /// How many of those do not count.
     excused: usize,
     /// Since when channels have waited with no request ending.
     stuck_since: Option<Instant>,
-    line: VecDeque<Channel>,
-    in_line: SecondaryMap<Channel, ()>,
+    line: VecDeque<K>,
+    in_line: BTreeSet<K>,
     /// The longest that the line has been in this tick, and in the two before.
     longest: [usize; 3],
     /// Whose turn it is.
-    served: Option<Channel>,
+    served: Option<K>,
 }
 
-impl Throttle {
+impl<K: Copy + Ord> Throttle<K> {
     fn has_room(&self) -> bool {
         self.outstanding - self.excused < self.limit
     }
 
     /// Lets `channel` start one request, or puts it in line.
-    pub(crate) fn admit(&mut self, channel: Channel) -> bool {
+    pub fn admit(&mut self, channel: K) -> bool {
         let in_turn =
             self.served.take_if(|served| *served == channel).is_some() || self.line.is_empty();
         if in_turn && self.has_room() {
             self.outstanding += 1;
             return true;
         }
-        if self.in_line.insert(channel, ()).is_none() {
+        if self.in_line.insert(channel) {
             self.line.push_back(channel);
             self.longest[0] = self.longest[0].max(self.line.len());
         }
@@ -48,7 +45,7 @@ impl Throttle {
     }
 
     /// Counts a request as ended.
-    pub(crate) fn release(&mut self) {
+    pub fn release(&mut self) {
         self.outstanding -= 1;
         (self.excused, self.stuck_since) = (self.excused.min(self.outstanding), None);
     }
@@ -59,13 +56,13 @@ impl Throttle {
     }
 
     /// The channel that may ask again now.
-    pub(crate) fn next(&mut self) -> Option<Channel> {
+    pub fn next_admitted(&mut self) -> Option<K> {
         self.served = if self.has_room() { self.line.pop_front() } else { None };
-        self.served.inspect(|&channel| _ = self.in_line.remove(channel))
+        self.served.inspect(|channel| _ = self.in_line.remove(channel))
     }
 
     /// Excuses requests that are stuck. Returns when to call it again, if channels still wait.
-    pub(crate) fn handle_time(&mut self, now: Instant) -> Option<Instant> {
+    pub fn handle_time(&mut self, now: Instant) -> Option<Instant> {
         self.stuck_since = self.stuck_since.or(Some(now)).filter(|_| self.has_waiters());
         if self.stuck_since.take_if(|since| now >= *since + STUCK_AFTER).is_some() {
             self.excused = self.outstanding;
@@ -75,7 +72,7 @@ impl Throttle {
     }
 
     /// Counts every request again, since those that were excused may have been replaced by live ones.
-    pub(crate) fn tick(&mut self) {
+    pub fn tick(&mut self) {
         self.longest = [self.line.len(), self.longest[0], self.longest[1]];
         self.excused = 0;
     }
@@ -83,51 +80,57 @@ impl Throttle {
 
 /// One for each port, since that is where an incast fills a switch's queue.
 #[derive(Debug, Default)]
-pub(crate) struct Throttles {
+pub struct Throttles<K> {
     limit: usize,
-    ports: Vec<Throttle>,
+    ports: Vec<Throttle<K>>,
 }
 
-impl Throttles {
-    pub(crate) fn set_limit(&mut self, limit: usize) {
+impl<K: Copy + Ord + Default> Throttles<K> {
+    /// Sets how many requests each port may have under way.
+    pub fn set_limit(&mut self, limit: usize) {
         self.limit = limit;
         self.each().for_each(|throttle| throttle.limit = limit);
     }
 
+    /// The throttle of one port.
     #[inline]
-    pub(crate) fn of(&mut self, port: usize) -> &mut Throttle {
+    pub fn of(&mut self, port: usize) -> &mut Throttle<K> {
         while self.ports.len() <= port {
             self.ports.push(Throttle { limit: self.limit, ..Throttle::default() });
         }
         &mut self.ports[port]
     }
 
+    /// The throttle of every port that has been used.
     #[inline]
-    pub(crate) fn each(&mut self) -> impl Iterator<Item = &mut Throttle> {
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Throttle<K>> {
         self.ports.iter_mut()
     }
 
     /// A channel that may ask again now.
     #[inline]
-    pub(crate) fn next(&mut self) -> Option<Channel> {
-        self.each().find_map(Throttle::next)
+    pub fn next_admitted(&mut self) -> Option<K> {
+        self.each().find_map(Throttle::next_admitted)
     }
 
-    pub(crate) fn longest_line(&self) -> usize {
+    /// The most channels that have lately waited for one port.
+    pub fn longest_line(&self) -> usize {
         self.ports.iter().flat_map(|throttle| throttle.longest).max().unwrap_or(0)
     }
 
-    pub(crate) fn outstanding(&self) -> usize {
+    /// The requests that are under way on all ports.
+    pub fn outstanding(&self) -> usize {
         self.ports.iter().map(|throttle| throttle.outstanding).sum()
     }
 
+    /// Whether some channel waits for its turn.
     #[inline]
-    pub(crate) fn has_waiters(&self) -> bool {
+    pub fn has_waiters(&self) -> bool {
         self.ports.iter().any(Throttle::has_waiters)
     }
 
     /// See [`Throttle::handle_time`].
-    pub(crate) fn handle_time(&mut self, now: Instant) -> Option<Instant> {
+    pub fn handle_time(&mut self, now: Instant) -> Option<Instant> {
         self.each().filter_map(|throttle| throttle.handle_time(now)).min()
     }
 }

@@ -1,34 +1,46 @@
 //! What one SEND carries: a header, and then items that each start like a [`Part`].
 
-use slipring_fabric::Remote;
+use super::part::{Acks, Label, Part};
+use crate::memory::Block;
+use crate::{Error, Result};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Acks, Label, Part};
-use crate::memory::Block;
-use crate::{Error, Result};
-
 /// The size of a posted receive.
-pub(crate) const PACKET_BYTES: usize = 4 << 10;
+pub const PACKET_BYTES: usize = 4 << 10;
 /// The longest segment that is sent whole inside a packet.
-pub(crate) const EAGER_BYTES: usize = PACKET_BYTES - size_of::<Header>() - Part::HEADER;
+pub const EAGER_BYTES: usize = PACKET_BYTES - size_of::<Header>() - Part::HEADER;
 /// The length of every item but inline data.
-pub(crate) const ITEM_BYTES: usize = Part::HEADER + 16;
+pub const ITEM_BYTES: usize = Part::HEADER + 16;
 
 const INLINE: u8 = 1;
 const MALFORMED: Error = Error::Protocol("it sent a malformed packet");
 
-#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Header {
-    /// See [`Credits`](super::Credits).
-    pub(crate) number: U32,
-    pub(crate) grant: U32,
-    pub(crate) acks: Acks,
+/// A place in the memory of the end that names it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// Its address.
+    pub address: u64,
+    /// The key of its region.
+    pub key: u32,
 }
 
+/// The start of every packet.
+#[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    /// See [`Credits`](super::Credits).
+    pub number: U32,
+    /// The highest number that the other end may use.
+    pub grant: U32,
+    /// What has arrived of the other direction.
+    pub acks: Acks,
+}
+
+/// One of the things that a packet says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Item<'a> {
+pub enum Item<'a> {
+    /// These are its bytes.
     Inline(Part, &'a [u8]),
     /// It has been written at this offset of the receiver's ring.
     InRing(Part, usize),
@@ -36,6 +48,7 @@ pub(crate) enum Item<'a> {
     Fetch(Part, Remote),
     /// The first item of all: the token that came on the channel's socket.
     Proof([u8; 16]),
+    /// Asks the receiver to lend a ring.
     WantRing,
     /// A length of zero refuses.
     Ring(usize, Remote),
@@ -48,13 +61,13 @@ pub(crate) enum Item<'a> {
 }
 
 /// Reads a packet's header, and returns the rest.
-pub(crate) fn open(packet: &[u8]) -> Result<(Header, &[u8])> {
+pub fn open(packet: &[u8]) -> Result<(Header, &[u8])> {
     Header::read_from_prefix(packet).map_err(|_| MALFORMED)
 }
 
 impl<'a> Item<'a> {
     /// Takes the next item off `bytes`.
-    pub(crate) fn next(bytes: &mut &'a [u8]) -> Result<Self> {
+    pub fn next(bytes: &mut &'a [u8]) -> Result<Self> {
         let (header, rest) = bytes.split_first_chunk().ok_or(MALFORMED)?;
         let (kind, part) = Part::from_bytes(*header);
         if kind == INLINE {
@@ -85,17 +98,21 @@ impl<'a> Item<'a> {
 
 /// A packet that is being written.
 #[derive(Debug)]
-pub(crate) struct Packet {
-    pub(crate) block: Block,
-    pub(crate) len: usize,
+pub struct Packet<B> {
+    /// The memory that holds it.
+    pub block: B,
+    /// How much of that is filled.
+    pub len: usize,
 }
 
-impl Packet {
-    pub(crate) fn new(block: Block) -> Self {
+impl<B: Block> Packet<B> {
+    /// An empty packet in `block`, which has room for [`PACKET_BYTES`].
+    pub fn new(block: B) -> Self {
         Self { block, len: size_of::<Header>() }
     }
 
-    pub(crate) fn room(&self) -> usize {
+    /// The bytes that it still has room for.
+    pub fn room(&self) -> usize {
         PACKET_BYTES - self.len
     }
 
@@ -104,7 +121,8 @@ impl Packet {
         self.len += bytes.len();
     }
 
-    pub(crate) fn push(&mut self, item: Item<'_>) {
+    /// Adds an item, for which there must be room.
+    pub fn push(&mut self, item: Item<'_>) {
         let place = |at: Remote| u128::from(at.address) | u128::from(at.key) << 64;
         let none = Part::default();
         let (kind, part, body) = match item {
@@ -127,13 +145,14 @@ impl Packet {
     }
 
     /// Adds an inline part whose bytes are at `offset` of `source`.
-    pub(crate) fn push_inline(&mut self, part: Part, source: &Block, offset: usize) {
+    pub fn push_inline(&mut self, part: Part, source: &B, offset: usize) {
         self.push(Item::Inline(part, &[]));
-        self.block.write_view(self.len, source.view(offset, part.len));
+        self.block.copy_from(self.len, source, offset, part.len);
         self.len += part.len;
     }
 
-    pub(crate) fn finish(&self, (number, grant): (u32, u32), acks: Acks) {
+    /// Writes the header, with what [`Credits::send`](crate::Credits::send) gave.
+    pub fn finish(&self, (number, grant): (u32, u32), acks: Acks) {
         self.block.write(0, Header { number: number.into(), grant: grant.into(), acks }.as_bytes());
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::{Label, Part, STRIPE_WINDOW};
+use crate::wire::{Label, Part, STRIPE_WINDOW};
 use crate::{Error, Result};
 
+/// The stripes of one lane that have been announced and not yet taken.
 #[derive(Debug, Default)]
-pub(crate) struct Intake {
+pub struct Arrivals {
     /// What is still to come of the latest.
     open: Option<Label>,
     /// The number and length of each that is not taken, and how many of the lane's fetches must end first.
@@ -16,9 +17,9 @@ pub(crate) struct Intake {
     untold_bytes: u64,
 }
 
-impl Intake {
+impl Arrivals {
     /// Starts a stripe. The lane has planned `fetches` so far.
-    pub(crate) fn begin(&mut self, label: Label, fetches: u64) -> Result<()> {
+    pub fn begin(&mut self, label: Label, fetches: u64) -> Result<()> {
         if self.open.is_some() || self.waiting.len() == STRIPE_WINDOW as usize {
             return Err(Error::Protocol("it began a stripe out of turn"));
         }
@@ -29,7 +30,7 @@ impl Intake {
 
     /// Counts `part` as the next bytes of the stripe that has begun, if there is one, and gives it that label.
     #[inline]
-    pub(crate) fn label(&mut self, part: Part) -> Result<Option<Label>> {
+    pub fn label(&mut self, part: Part) -> Result<Option<Label>> {
         let Some(open) = self.open else { return Ok(None) };
         if part != (Part { len: part.len, ..open.part }) || !(1..=open.part.len).contains(&part.len)
         {
@@ -41,13 +42,13 @@ impl Intake {
     }
 
     /// Has the latest stripe wait until this many fetches have ended.
-    pub(crate) fn await_fetches(&mut self, fetches: u64) {
+    pub fn await_fetches(&mut self, fetches: u64) {
         self.waiting.back_mut().into_iter().for_each(|latest| latest.2 = fetches);
     }
 
     /// Takes the oldest stripe if it has landed, now that `fetched` fetches have ended. Gives its number and length.
     #[inline]
-    pub(crate) fn take(&mut self, fetched: u64) -> Option<(u32, usize)> {
+    pub fn take(&mut self, fetched: u64) -> Option<(u32, usize)> {
         let is_whole = self.waiting.len() > usize::from(self.open.is_some());
         let (number, len, _) =
             self.waiting.pop_front_if(|oldest| is_whole && oldest.2 <= fetched)?;
@@ -55,26 +56,30 @@ impl Intake {
         Some((number, len))
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    /// Whether no stripe is under way.
+    pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }
 
+    /// The bytes of the stripes whose arrival the peer has not been told of.
     #[inline]
-    pub(crate) fn untold_bytes(&self) -> u64 {
+    pub fn untold_bytes(&self) -> u64 {
         self.untold_bytes
     }
 
     /// The count that the peer has not been told.
     #[inline]
-    pub(crate) fn news(&self) -> Option<u64> {
+    pub fn news(&self) -> Option<u64> {
         (self.untold_bytes > 0).then_some(self.taken)
     }
 
-    pub(crate) fn told(&mut self) {
+    /// Notes that the peer has been told the [`news`](Self::news).
+    pub fn told(&mut self) {
         self.untold_bytes = 0;
     }
 
-    pub(crate) fn shrink(&mut self) {
+    /// Gives back spare capacity.
+    pub fn shrink(&mut self) {
         self.waiting.shrink_to(0);
     }
 }

@@ -16,7 +16,7 @@ const ALWAYS_STALE: f64 = 2.0;
 
 /// When a piece was queued, and the bytes that were then queued with it.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Stamp {
+pub struct Sample {
     at: Instant,
     queued: u64,
     alone: bool,
@@ -42,45 +42,51 @@ impl Reading {
     }
 }
 
+/// What is known of one lane's speed, and how much it holds.
 #[derive(Debug, Default)]
-pub(crate) struct Gauge {
+pub struct RateEstimator {
     queued: u64,
     reading: Option<Reading>,
 }
 
-impl Gauge {
-    pub(crate) fn queued(&self) -> u64 {
+impl RateEstimator {
+    /// The bytes that the lane holds.
+    pub fn queued(&self) -> u64 {
         self.queued
     }
 
-    pub(crate) fn bytes_per_second(&self) -> f64 {
+    /// The lane's latest rate, or zero if it has not been measured.
+    pub fn bytes_per_second(&self) -> f64 {
         self.reading.map_or(0.0, |reading| reading.bytes / reading.time)
     }
 
-    pub(crate) fn load(&mut self, len: usize, now: Instant) -> Stamp {
+    /// Counts a piece as given to the lane. Hand the result to [`measure`](Self::measure) when it is confirmed.
+    pub fn load(&mut self, len: usize, now: Instant) -> Sample {
         self.queued += len as u64;
-        Stamp { at: now, queued: self.queued, alone: self.queued == len as u64 }
+        Sample { at: now, queued: self.queued, alone: self.queued == len as u64 }
     }
 
-    pub(crate) fn unload(&mut self, len: usize) {
+    /// Counts a piece as no longer the lane's.
+    pub fn unload(&mut self, len: usize) {
         self.queued -= len as u64;
     }
 
     /// Learns from a piece that has been confirmed. Of several at once, only the last was not kept waiting.
-    pub(crate) fn measure(&mut self, stamp: Stamp, now: Instant) {
-        let (bytes, time) = (stamp.queued.max(1) as f64, (now - stamp.at).as_secs_f64().max(1e-9));
+    pub fn measure(&mut self, sample: Sample, now: Instant) {
+        let (bytes, time) =
+            (sample.queued.max(1) as f64, (now - sample.at).as_secs_f64().max(1e-9));
         let old = self.reading.unwrap_or(Reading { at: now, bytes, time, latency: time });
-        let weight = if old.is_stale(stamp.at) { 1.0 } else { 0.25 };
+        let weight = if old.is_stale(sample.at) { 1.0 } else { 0.25 };
         let mix = |old: f64, new: f64| old + weight * (new - old);
         let drifted =
-            if stamp.alone { mix(old.latency, time.min(2.0 * old.latency)) } else { old.latency };
+            if sample.alone { mix(old.latency, time.min(2.0 * old.latency)) } else { old.latency };
         let (bytes, latency) = (mix(old.bytes, bytes), drifted.min(time));
         self.reading = Some(Reading { at: now, bytes, time: mix(old.time, time), latency });
     }
 
     /// The seconds until `len` more bytes would be confirmed, while all lanes together hold `backlog`. A lane that
     /// needs to be measured gets one piece first, and more only when there is no other.
-    pub(crate) fn finish(&self, len: usize, backlog: u64, now: Instant) -> f64 {
+    pub fn finish(&self, len: usize, backlog: u64, now: Instant) -> f64 {
         match self.reading {
             None => 1e6 * self.queued as f64,
             Some(reading)
@@ -93,12 +99,12 @@ impl Gauge {
     }
 
     /// Whether it holds so much more than it has been measured with that the rest should wait for a new reading.
-    pub(crate) fn is_beyond_its_reading(&self) -> bool {
+    pub fn is_beyond_its_reading(&self) -> bool {
         self.queued >= BACKLOG_BYTES + self.reading.map_or(0, |reading| 2 * reading.bytes as u64)
     }
 
     /// How long it may take to confirm the next `bytes`, if it has been measured.
-    pub(crate) fn patience(&self, bytes: u64) -> Option<Duration> {
+    pub fn patience(&self, bytes: u64) -> Option<Duration> {
         let seconds = |reading: Reading| reading.latency + reading.time_for(bytes.min(self.queued));
         Duration::try_from_secs_f64(self.reading.map(seconds)?).ok()
     }
@@ -110,12 +116,12 @@ mod tests {
 
     const MILLISECOND: Duration = Duration::from_millis(1);
 
-    fn measured(len: usize, time: Duration, start: Instant) -> Gauge {
-        let mut gauge = Gauge::default();
-        let stamp = gauge.load(len, start);
-        gauge.unload(len);
-        gauge.measure(stamp, start + time);
-        gauge
+    fn measured(len: usize, time: Duration, start: Instant) -> RateEstimator {
+        let mut estimator = RateEstimator::default();
+        let sample = estimator.load(len, start);
+        estimator.unload(len);
+        estimator.measure(sample, start + time);
+        estimator
     }
 
     #[test]
@@ -131,11 +137,11 @@ mod tests {
     #[test]
     fn lane_with_a_bad_reading_is_tried_again_under_backlog_and_then_believed() {
         let start = Instant::now();
-        let (mut gauge, later) =
+        let (mut estimator, later) =
             (measured(1000, 60_000 * MILLISECOND, start), start + 63_000 * MILLISECOND);
-        assert_eq!([0, 1 << 20].map(|backlog| gauge.finish(1000, backlog, later)), [60.0, 0.0]);
-        let stamp = gauge.load(1000, later);
-        gauge.measure(stamp, later + MILLISECOND);
-        assert_eq!(gauge.bytes_per_second().round(), 1e6);
+        assert_eq!([0, 1 << 20].map(|backlog| estimator.finish(1000, backlog, later)), [60.0, 0.0]);
+        let sample = estimator.load(1000, later);
+        estimator.measure(sample, later + MILLISECOND);
+        assert_eq!(estimator.bytes_per_second().round(), 1e6);
     }
 }

@@ -6,38 +6,52 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::inbox::{SKIPPED, Target};
-use super::{Inbox, Label, Part, STRIPE_WINDOW, Turn};
-use crate::memory::{Block, Chunk, Pool};
+use super::reorderers::FlowId;
+use crate::memory::{Block, Chunk, Pool, needs_own_block};
+use crate::stream::{Inbox, SKIPPED, Target};
+use crate::wire::{Label, Part, STRIPE_WINDOW};
 use crate::{Error, Result};
 
 #[derive(Debug)]
-struct Segment {
+struct Segment<B> {
     range: Range<u64>,
-    block: Block,
+    block: B,
     offset: usize,
     /// The peer has written it whole into a ring.
     in_ring: bool,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Sorter {
+/// The stripes of one channel that wait for their turn.
+#[derive(Debug)]
+pub struct Reassembler<B> {
     /// Its place in a reorderer, from when its first stripe lands.
-    pub(crate) turn: Option<Turn>,
+    pub flow: Option<FlowId>,
     /// The first number that is not in the inbox, and from there the bytes of each that has been announced.
     next: u32,
     stripes: VecDeque<Range<u64>>,
     /// In order. No two overlap, so they take no more than the window.
-    segments: VecDeque<Segment>,
-    chunk: Chunk,
+    segments: VecDeque<Segment<B>>,
+    chunk: Chunk<B>,
 }
 
-impl Sorter {
+impl<B> Default for Reassembler<B> {
+    fn default() -> Self {
+        Self {
+            flow: None,
+            next: 0,
+            stripes: VecDeque::new(),
+            segments: VecDeque::new(),
+            chunk: Chunk::default(),
+        }
+    }
+}
+
+impl<B: Block> Reassembler<B> {
     /// Notes a stripe whose bytes are to follow. Its number may have been seen before.
-    pub(crate) fn announce(
+    pub fn announce(
         &mut self,
         Label { number, start, part }: Label,
-        inbox: &Inbox,
+        inbox: &Inbox<B>,
     ) -> Result<()> {
         let len = (part.position - start) as usize + part.rest;
         inbox.check_bounds(part).and(inbox.check_bounds(Part {
@@ -69,13 +83,13 @@ impl Sorter {
     }
 
     /// Like [`Inbox::place`], for some bytes of an announced stripe.
-    pub(crate) fn place(
+    pub fn place(
         &mut self,
         label: Label,
         (fetched, landed): (bool, u64),
-        pool: &mut Pool,
-        preferred: impl FnOnce(usize) -> Option<Block>,
-    ) -> Result<Option<Target<'_>>> {
+        pool: &mut impl Pool<B>,
+        preferred: impl FnOnce(usize) -> Option<B>,
+    ) -> Result<Option<Target<'_, B>>> {
         let (Label { start, part, .. }, range) = (label, label.segment());
         if part.end() <= landed {
             return Ok(None);
@@ -84,8 +98,8 @@ impl Sorter {
             Ok(index) => index,
             Err(index) => {
                 let len = (range.end - start) as usize;
-                let (block, offset) = if Chunk::is_too_long(len, fetched) {
-                    (preferred(len).map_or_else(|| pool.take(len), Ok)?, 0)
+                let (block, offset) = if needs_own_block(len, fetched) {
+                    (preferred(len).map_or_else(|| pool.allocate(len), Ok)?, 0)
                 } else {
                     self.chunk.room(len, pool).map(|(block, offset)| (block.clone(), offset))?
                 };
@@ -102,7 +116,7 @@ impl Sorter {
         }))
     }
 
-    fn insert(&mut self, index: usize, segment: Segment) -> Result<()> {
+    fn insert(&mut self, index: usize, segment: Segment<B>) -> Result<()> {
         // Each has a stripe in the window, but for one that is partly delivered.
         if self.segments.len() > STRIPE_WINDOW as usize {
             return Err(Error::Protocol("it sent more segments than it has numbers for"));
@@ -112,18 +126,17 @@ impl Sorter {
     }
 
     /// Takes bytes that lie at `offset` of a ring. A whole segment that has no place yet stays there.
-    pub(crate) fn borrow(
+    pub fn borrow(
         &mut self,
         label: Label,
-        (ring, offset): (&Block, usize),
+        (ring, offset): (&B, usize),
         landed: u64,
-        pool: &mut Pool,
+        pool: &mut impl Pool<B>,
     ) -> Result<()> {
         let (part, range) = (label.part, label.segment());
-        let bytes = ring
-            .all()
-            .get(offset, part.len)
-            .ok_or(Error::Protocol("it named bytes outside the ring"))?;
+        if !ring.contains(offset, part.len) {
+            return Err(Error::Protocol("it named bytes outside the ring"));
+        }
         if range == (part.position..part.end())
             && range.end > landed
             && let Err(index) = self.find(label)?
@@ -131,17 +144,18 @@ impl Sorter {
             return self
                 .insert(index, Segment { range, block: ring.clone(), offset, in_ring: true });
         }
-        let target = self.place(label, (false, landed), pool, |_| None)?;
-        target.into_iter().for_each(|target| target.block.write_view(target.offset, bytes));
+        if let Some(target) = self.place(label, (false, landed), pool, |_| None)? {
+            target.block.copy_from(target.offset, ring, offset, part.len);
+        }
         Ok(())
     }
 
     /// Gives the inbox all stripes before `expected`, which have landed.
-    pub(crate) fn release(
+    pub fn release(
         &mut self,
         expected: u32,
-        inbox: &mut Inbox,
-        pool: &mut Pool,
+        inbox: &mut Inbox<B>,
+        pool: &mut impl Pool<B>,
     ) -> Result<()> {
         while self.next != expected {
             self.next = self.next.wrapping_add(1);
@@ -151,7 +165,7 @@ impl Sorter {
                 continue;
             };
             self.forget(inbox.landed());
-            let holds = |segment: &&Segment| {
+            let holds = |segment: &&Segment<B>| {
                 segment.range.start <= stripe.start && stripe.end <= segment.range.end
             };
             let Segment { range, block, offset, in_ring } =
@@ -170,11 +184,12 @@ impl Sorter {
     }
 
     /// Lets go of the segments that the inbox has, as it may from the socket.
-    pub(crate) fn forget(&mut self, landed: u64) {
+    pub fn forget(&mut self, landed: u64) {
         while self.segments.pop_front_if(|segment| segment.range.end <= landed).is_some() {}
     }
 
-    pub(crate) fn shrink(&mut self) {
+    /// Gives back spare capacity.
+    pub fn shrink(&mut self) {
         self.segments.shrink_to(4);
         self.stripes.shrink_to(4);
         self.chunk = Chunk::default();

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
-
 /// A process's counts, in bytes.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Meters {
+pub struct Meters {
     mapped: Arc<AtomicUsize>,
     /// The part of `mapped` that windows have only promised.
     promised: Arc<AtomicUsize>,
@@ -93,7 +90,7 @@ pub(crate) struct Overdraft {
 
 /// How much memory is wanted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+pub enum Need {
     /// A lane cannot exist without it.
     Essential,
     /// It only adds speed, so it leaves a quarter of the budget for new lanes.
@@ -109,23 +106,17 @@ pub struct Budget {
     mapped_limit: usize,
     locked_limit: usize,
     /// The caches must be memory that a broker can register.
-    pub(crate) lends: bool,
+    pub lends: bool,
 }
 
 impl Budget {
-    pub(crate) fn new(meters: Meters, bytes: usize, memlock: Option<usize>) -> Self {
+    /// A budget of `bytes`, in a process that has these counts and may lock `memlock` bytes.
+    pub fn new(meters: Meters, bytes: usize, memlock: Option<usize>) -> Self {
         // The rest of the limit is for the adapter's own queues.
         let lockable = memlock.map_or(usize::MAX, |limit| limit / 4 * 3);
         let locked_limit = bytes.min(lockable);
         meters.most_locked.fetch_max(locked_limit, Relaxed);
         Self { meters, mapped_limit: bytes, locked_limit, lends: false }
-    }
-
-    /// This process's limit on locked memory, if one binds it.
-    pub(crate) fn memlock() -> Option<usize> {
-        let exempt =
-            capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
     }
 
     /// What the process may hold.
@@ -134,13 +125,13 @@ impl Budget {
     }
 
     /// The largest region that a cache should grow to.
-    pub(crate) fn region_bytes(&self) -> usize {
+    pub fn region_bytes(&self) -> usize {
         (self.locked_limit / 16).clamp(32 << 10, 4 << 20)
     }
 
     /// What is essential may use the process's largest budget. Otherwise one context, well within its
     /// own, could keep another with a smaller one from connecting at all.
-    pub(crate) fn locked_limit(&self, need: Need) -> usize {
+    pub fn locked_limit(&self, need: Need) -> usize {
         match need {
             Need::Essential => self.meters.most_locked.load(Relaxed),
             Need::Speed => self.locked_limit - self.locked_limit / 4,
@@ -148,7 +139,8 @@ impl Budget {
         }
     }
 
-    pub(crate) fn lock(&self, bytes: usize, need: Need) -> Option<Charge> {
+    /// Counts memory that is to be registered, if there is room for it.
+    pub fn lock(&self, bytes: usize, need: Need) -> Option<Charge> {
         Charge::within(&self.meters.locked, bytes, self.locked_limit(need))
     }
 
@@ -167,12 +159,14 @@ impl Budget {
         Charge::within(&self.meters.overdrafts, 1, 2).map(|count| Overdraft { _count: count })
     }
 
-    pub(crate) fn is_nearly_spent(&self) -> bool {
+    /// Whether less than an eighth is left.
+    pub fn is_nearly_spent(&self) -> bool {
         self.meters.mapped.load(Relaxed) > self.mapped_limit - self.mapped_limit / 8
     }
 
+    /// Whether the process holds more than it may.
     #[inline]
-    pub(crate) fn is_spent(&self) -> bool {
+    pub fn is_spent(&self) -> bool {
         self.meters.mapped.load(Relaxed) > self.mapped_limit
     }
 }

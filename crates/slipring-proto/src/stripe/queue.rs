@@ -1,4 +1,4 @@
-//! The stripes that one lane has been dealt, from then until its other end has taken them.
+//! The stripes that one lane has been given, from then until its other end has taken them.
 //!
 //! A stripe keeps its source for that long, even if another lane has delivered it meanwhile, because a late READ
 //! must still find the same bytes.
@@ -6,24 +6,27 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::gauge::{Gauge, Stamp};
-use super::{Label, Piece};
+use super::estimator::{RateEstimator, Sample};
 use crate::memory::Block;
+use crate::stream::Piece;
+use crate::wire::Label;
 use crate::{Error, Result};
 
-pub(crate) const NEVER_SENT: Error = Error::Protocol("it took stripes that were never sent");
+/// The refusal of a count that is too high.
+pub const NEVER_SENT: Error = Error::Protocol("it took stripes that were never sent");
 
 #[derive(Debug)]
-struct Stripe {
+struct Stripe<B> {
     label: Label,
     /// Nothing, if it is empty.
-    source: Option<(Block, usize)>,
-    stamp: Stamp,
+    source: Option<(B, usize)>,
+    sample: Sample,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Hand {
-    stripes: VecDeque<Stripe>,
+/// The stripes of one lane.
+#[derive(Debug)]
+pub struct LaneQueue<B> {
+    stripes: VecDeque<Stripe<B>>,
     /// How many of those have been sent whole, and how much of the next if its label has gone.
     sent: usize,
     begun: Option<usize>,
@@ -31,20 +34,36 @@ pub(crate) struct Hand {
     written_off: usize,
     /// Stripes that the peer has taken.
     taken: u64,
-    pub(crate) gauge: Gauge,
+    /// How fast the lane drains.
+    pub estimator: RateEstimator,
     /// It is silent while another lane answers.
-    pub(crate) stalled: bool,
+    pub stalled: bool,
     /// The lane's count of events when it was last watched, and whether that had stood still.
-    pub(super) pulse: u64,
+    pub(super) activity: u64,
     pub(super) suspect: bool,
 }
 
-impl Hand {
+impl<B: Block> LaneQueue<B> {
+    pub(super) fn new() -> Self {
+        Self {
+            stripes: VecDeque::new(),
+            sent: 0,
+            begun: None,
+            written_off: 0,
+            taken: 0,
+            estimator: RateEstimator::default(),
+            stalled: false,
+            activity: 0,
+            suspect: false,
+        }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.stripes.len()
     }
 
-    pub(crate) fn has_unsent(&self) -> bool {
+    /// Whether some stripe has not been sent whole.
+    pub fn has_unsent(&self) -> bool {
         self.sent < self.stripes.len()
     }
 
@@ -53,16 +72,16 @@ impl Hand {
         self.written_off < self.stripes.len()
     }
 
-    pub(super) fn push(&mut self, label: Label, source: Option<(Block, usize)>, now: Instant) {
+    pub(super) fn push(&mut self, label: Label, source: Option<(B, usize)>, now: Instant) {
         self.stripes.push_back(Stripe {
             label,
             source,
-            stamp: self.gauge.load(label.part.len, now),
+            sample: self.estimator.load(label.part.len, now),
         });
     }
 
     /// What to send next: the label unless it has gone, and the bytes unless there are none.
-    pub(crate) fn peek(&self) -> Option<(Option<Label>, Option<Piece<'_>>)> {
+    pub fn peek(&self) -> Option<(Option<Label>, Option<Piece<'_, B>>)> {
         let (Stripe { label, source, .. }, done) =
             (self.stripes.get(self.sent)?, self.begun.unwrap_or(0));
         let piece = source.as_ref().map(|(block, offset)| {
@@ -78,14 +97,14 @@ impl Hand {
     }
 
     /// Counts the label, and the first `len` bytes of the piece, as sent.
-    pub(crate) fn advance(&mut self, len: usize) {
+    pub fn advance(&mut self, len: usize) {
         let done = self.begun.unwrap_or(0) + len;
         self.begun = (done < self.stripes[self.sent].label.part.len).then_some(done);
         self.sent += usize::from(self.begun.is_none());
     }
 
     /// How many stripes the peer will have taken with the one that is being sent.
-    pub(crate) fn ordinal(&self) -> u64 {
+    pub fn ordinal(&self) -> u64 {
         self.taken + self.sent as u64 + 1
     }
 
@@ -99,12 +118,12 @@ impl Hand {
         let new = count.checked_sub(self.taken).filter(|&new| new <= self.sent as u64);
         let new = new.ok_or(NEVER_SENT)? as usize;
         let mut latest = None;
-        for Stripe { label, stamp, .. } in self.stripes.drain(..new) {
-            self.gauge.unload(label.part.len);
+        for Stripe { label, sample, .. } in self.stripes.drain(..new) {
+            self.estimator.unload(label.part.len);
             confirm(label);
-            latest = (label.part.len > 0).then_some(stamp).or(latest);
+            latest = (label.part.len > 0).then_some(sample).or(latest);
         }
-        latest.into_iter().for_each(|stamp| self.gauge.measure(stamp, now));
+        latest.into_iter().for_each(|sample| self.estimator.measure(sample, now));
         (self.taken, self.sent, self.written_off) =
             (count, self.sent - new, self.written_off.saturating_sub(new));
         Ok(())
@@ -114,7 +133,7 @@ impl Hand {
     pub(super) fn write_off(&mut self, lose: impl FnMut(u32)) {
         self.stripes.range(self.written_off..).map(|stripe| stripe.label.number).for_each(lose);
         let unsent = self.stripes.drain(self.sent + usize::from(self.begun.is_some())..);
-        unsent.for_each(|stripe| self.gauge.unload(stripe.label.part.len));
+        unsent.for_each(|stripe| self.estimator.unload(stripe.label.part.len));
         self.written_off = self.stripes.len();
     }
 

@@ -9,29 +9,21 @@ use std::net::IpAddr;
 
 use slipring_fabric::route::{Gid, PortSummary};
 use slipring_link::Spread;
+use slipring_proto::wire::frame::Hints;
 
 /// What a look at the host has found: its ports, and how far each NUMA node is from the context.
 pub(crate) type Survey = (Vec<PortSummary>, BTreeMap<u32, u32>);
 
 /// One end of a rail: a port, and the local address that picks its GID.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Site {
+pub(crate) struct RailEnd {
     pub(crate) port: usize,
     pub(crate) ip: IpAddr,
 }
 
-/// What a client says about its end of a queue pair, beside the address.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Hints {
-    /// Any port may be tried if none shares its subnet.
-    pub(crate) insists: bool,
-    /// Its port's place among the host's. Off RoCE, subnets often look alike, and hosts are often cabled alike.
-    pub(crate) ordinal: u8,
-}
-
 /// What a server knows when it chooses a port for an offer.
 #[derive(Debug)]
-pub(crate) struct Wish<'a> {
+pub(crate) struct PortRequest<'a> {
     /// The GID that the offer comes from.
     pub(crate) origin: IpAddr,
     pub(crate) hints: Hints,
@@ -123,24 +115,24 @@ impl Ports {
     }
 
     /// On RoCE the address is the port's own. Elsewhere it is the handshake's, where rdma_cm listens.
-    fn site(&self, index: usize, wanted: Option<IpAddr>, local_ip: IpAddr) -> Site {
+    fn site(&self, index: usize, wanted: Option<IpAddr>, local_ip: IpAddr) -> RailEnd {
         let port = &self.list[index];
         let own = wanted
             .or(has(port, local_ip).then_some(local_ip))
             .or(port.subnets.first().map(|best| best.ip));
-        Site { port: index, ip: own.filter(|_| port.roce).unwrap_or(local_ip).to_canonical() }
+        RailEnd { port: index, ip: own.filter(|_| port.roce).unwrap_or(local_ip).to_canonical() }
     }
 
     /// A client's ports, the best first.
-    pub(crate) fn ranked(&self, local_ip: IpAddr) -> Vec<Site> {
+    pub(crate) fn ranked(&self, local_ip: IpAddr) -> Vec<RailEnd> {
         let mut ports = Vec::from_iter(self.usable().map(|(index, _)| index));
         ports.sort_by_key(|&index| self.rank(index, local_ip));
         ports.into_iter().map(|index| self.site(index, None, local_ip)).collect()
     }
 
     /// The server's port for an offer.
-    pub(crate) fn answer(&self, wish: &Wish<'_>) -> Result<Site, String> {
-        let Wish { origin, hints, local_ip, ref in_use, strikes } = *wish;
+    pub(crate) fn answer(&self, request: &PortRequest<'_>) -> Result<RailEnd, String> {
+        let PortRequest { origin, hints, local_ip, ref in_use, strikes } = *request;
         let users = |index| in_use.iter().filter(|&&port| port == index).count();
         let has_room =
             self.usable().filter(|(index, _)| users(*index) > 0).count() < self.spread.rails;
@@ -211,9 +203,9 @@ mod tests {
         ports
     }
 
-    fn wish(origin: &str, in_use: &[usize]) -> Wish<'static> {
+    fn request(origin: &str, in_use: &[usize]) -> PortRequest<'static> {
         static NONE: BTreeMap<usize, u32> = BTreeMap::new();
-        Wish {
+        PortRequest {
             origin: ip(origin),
             hints: Hints::default(),
             local_ip: ip("192.0.2.1"),
@@ -244,18 +236,21 @@ mod tests {
             Options::default(),
             &[("10.0.0.1", 0), ("10.0.7.1 10.0.0.2", 1), ("10.0.1.1", 2)],
         );
-        assert_eq!(ports.answer(&wish("10.0.0.9", &[])), Ok(Site { port: 1, ip: ip("10.0.0.2") }));
-        assert_eq!(ports.answer(&wish("10.0.0.9", &[1])).unwrap().port, 0);
+        assert_eq!(
+            ports.answer(&request("10.0.0.9", &[])),
+            Ok(RailEnd { port: 1, ip: ip("10.0.0.2") })
+        );
+        assert_eq!(ports.answer(&request("10.0.0.9", &[1])).unwrap().port, 0);
         assert_eq!(
             ports
-                .answer(&Wish { strikes: &[(1, 1)].into(), ..wish("10.0.0.9", &[]) })
+                .answer(&PortRequest { strikes: &[(1, 1)].into(), ..request("10.0.0.9", &[]) })
                 .unwrap()
                 .port,
             0
         );
-        assert_eq!(ports.answer(&wish("10.0.1.9", &[1])).unwrap().port, 2);
+        assert_eq!(ports.answer(&request("10.0.1.9", &[1])).unwrap().port, 2);
         assert_eq!(
-            ports.answer(&wish("10.0.1.9", &[0, 1])).unwrap_err(),
+            ports.answer(&request("10.0.1.9", &[0, 1])).unwrap_err(),
             "the limit on rails is 2"
         );
     }
@@ -263,10 +258,15 @@ mod tests {
     #[test]
     fn offer_from_another_subnet_is_routed_only_if_it_insists() {
         let ports = ports(Options::default(), &[("10.1.0.1", 1), ("10.2.0.1", 0)]);
-        assert!(ports.answer(&wish("10.2.9.9", &[])).unwrap_err().contains("subnet of 10.2.9.9"));
+        assert!(
+            ports.answer(&request("10.2.9.9", &[])).unwrap_err().contains("subnet of 10.2.9.9")
+        );
         // A second queue pair goes the same way, not to a free port that leads elsewhere.
         let hints = Hints { insists: true, ordinal: 0 };
-        assert_eq!(ports.answer(&Wish { hints, ..wish("10.2.9.9", &[1]) }).unwrap().port, 1);
+        assert_eq!(
+            ports.answer(&PortRequest { hints, ..request("10.2.9.9", &[1]) }).unwrap().port,
+            1
+        );
     }
 
     #[test]
@@ -277,7 +277,7 @@ mod tests {
         found[0].subnets.clear();
         assert!(ports.update((found, BTreeMap::new())) && ports.some_are_down());
         assert!(ports.ranked(ip("10.0.0.1")).iter().map(|site| site.port).eq([2, 1, 0]));
-        assert_eq!(ports.answer(&wish("10.0.0.9", &[2])).unwrap().port, 2);
+        assert_eq!(ports.answer(&request("10.0.0.9", &[2])).unwrap().port, 2);
     }
 
     #[test]
@@ -286,6 +286,9 @@ mod tests {
             ports(Options::default(), &[("fe80::1", 1), ("fe80::2", 2), ("fe80::3", 0)]);
         ports.list.iter_mut().for_each(|port| port.roce = false);
         let hints = Hints { insists: false, ordinal: 1 };
-        assert_eq!(ports.answer(&Wish { hints, ..wish("fe80::9", &[]) }).unwrap().port, 1);
+        assert_eq!(
+            ports.answer(&PortRequest { hints, ..request("fe80::9", &[]) }).unwrap().port,
+            1
+        );
     }
 }

@@ -2,22 +2,20 @@
 
 use std::collections::VecDeque;
 
-use slipring_fabric::View;
-
 use super::window::Window;
-use super::{Acks, END, OVERSHOOT_BYTES, Part, RECORD_HEADER, record_bytes};
-use crate::memory::{Block, Budget, CHUNK_BYTES, Chunk, Pool};
+use crate::memory::{Block, Budget, CHUNK_BYTES, Chunk, Pool, needs_own_block};
+use crate::wire::{Acks, END, OVERSHOOT_BYTES, Part, RECORD_HEADER, record_bytes};
 use crate::{Error, Result};
 
 /// Beyond this many spans, parts in a ring are copied, which joins them.
 const MAX_SPANS: usize = 4096;
 
-pub(super) const SKIPPED: &str = "it skipped bytes of the stream";
+pub(crate) const SKIPPED: &str = "it skipped bytes of the stream";
 
 /// Room for whole segments, contiguous in memory.
 #[derive(Debug)]
-struct Span {
-    block: Block,
+struct Span<B> {
+    block: B,
     offset: usize,
     start: u64,
     end: u64,
@@ -25,28 +23,33 @@ struct Span {
     in_ring: bool,
 }
 
-impl Span {
-    /// The message of the record at `position`.
+impl<B: Block> Span<B> {
+    /// Where the byte at `position` lies in the block.
     #[inline]
-    fn message(&self, position: u64, len: usize) -> View<'_> {
-        self.block.view(self.offset + (position - self.start) as usize + RECORD_HEADER, len)
+    fn offset_of(&self, position: u64) -> usize {
+        self.offset + (position - self.start) as usize
     }
 }
 
 /// Where the new bytes of a part go.
 #[derive(Debug)]
-pub(crate) struct Target<'a> {
-    pub(crate) block: &'a Block,
-    pub(crate) offset: usize,
+pub struct Target<'a, B> {
+    /// The block to write to.
+    pub block: &'a B,
+    /// Where in the block.
+    pub offset: usize,
     /// The part without the bytes that had already arrived.
-    pub(crate) part: Part,
+    pub part: Part,
 }
 
 /// What a reader finds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Next {
+pub enum Next {
+    /// No whole message has landed.
     Nothing,
+    /// A message of this length.
     Message(usize),
+    /// The peer will send no more.
     End,
     /// A record that overruns its segment.
     Garbage,
@@ -62,9 +65,10 @@ struct Overhead {
     bytes: u64,
 }
 
+/// The receiver's end of a stream.
 #[derive(Debug)]
-pub(crate) struct Inbox {
-    spans: VecDeque<Span>,
+pub struct Inbox<B> {
+    spans: VecDeque<Span<B>>,
     /// Bytes before this have been read, are all here, and have a place, in turn. The last two differ
     /// while a READ is under way.
     read: u64,
@@ -81,11 +85,12 @@ pub(crate) struct Inbox {
     /// That may not have reached it.
     untold: bool,
     longest_segment: usize,
-    chunk: Chunk,
+    chunk: Chunk<B>,
 }
 
-impl Inbox {
-    pub(crate) fn new(max_message_bytes: usize) -> Self {
+impl<B: Block> Inbox<B> {
+    /// An empty one, which refuses messages longer than `max_message_bytes`.
+    pub fn new(max_message_bytes: usize) -> Self {
         Self {
             spans: VecDeque::new(),
             read: 0,
@@ -102,13 +107,15 @@ impl Inbox {
         }
     }
 
+    /// The position before which every byte is here.
     #[inline]
-    pub(crate) fn landed(&self) -> u64 {
+    pub fn landed(&self) -> u64 {
         self.landed
     }
 
+    /// The bytes that have landed and not been read.
     #[inline]
-    pub(crate) fn unread_bytes(&self) -> u64 {
+    pub fn unread_bytes(&self) -> u64 {
         self.landed - self.read
     }
 
@@ -133,7 +140,7 @@ impl Inbox {
     }
 
     /// Refuses a part that could not be taken even in its turn.
-    pub(super) fn check_bounds(&self, part: Part) -> Result<()> {
+    pub(crate) fn check_bounds(&self, part: Part) -> Result<()> {
         self.excess(part).map_or(Ok(()), |why| Err(Error::Protocol(why)))
     }
 
@@ -151,13 +158,13 @@ impl Inbox {
 
     /// Finds the place for what is new in a part. A segment that is too long to share a block gets one from
     /// `preferred` if it can. Unless the part is `fetched`, the caller must fill the place at once.
-    pub(crate) fn place(
+    pub fn place(
         &mut self,
         part: Part,
         fetched: bool,
-        pool: &mut Pool,
-        preferred: impl FnOnce(usize) -> Option<Block>,
-    ) -> Result<Option<Target<'_>>> {
+        pool: &mut impl Pool<B>,
+        preferred: impl FnOnce(usize) -> Option<B>,
+    ) -> Result<Option<Target<'_, B>>> {
         if let Some(why) = self.refusal(part) {
             return Err(Error::Protocol(why));
         } else if part.len == 0 || part.end() <= self.arrived {
@@ -165,7 +172,7 @@ impl Inbox {
         }
         let part = part.after((self.arrived - part.position) as usize);
         if self.is_between_segments() {
-            let alone = Chunk::is_too_long(part.rest, fetched);
+            let alone = needs_own_block(part.rest, fetched);
             self.add_span(part, alone.then(|| preferred(part.rest)), pool)?;
         } else if self.spans.back().is_some_and(|span| part.end() > span.end) {
             return Err(Error::Protocol("it sent a part that overruns its segment"));
@@ -174,21 +181,22 @@ impl Inbox {
             self.fetching.get_or_insert(part.position);
         }
         self.arrive(part);
-        Ok(self.spans.back().map(|span| {
-            let offset = span.offset + (part.position - span.start) as usize;
-            Target { block: &span.block, offset, part }
+        Ok(self.spans.back().map(|span| Target {
+            block: &span.block,
+            offset: span.offset_of(part.position),
+            part,
         }))
     }
 
     fn add_span(
         &mut self,
         part: Part,
-        alone: Option<Option<Block>>,
-        pool: &mut Pool,
+        alone: Option<Option<B>>,
+        pool: &mut impl Pool<B>,
     ) -> Result<()> {
         let (start, end) = (part.position, part.position + part.rest as u64);
         if let Some(block) = alone {
-            let block = block.map_or_else(|| pool.take(part.rest), Ok)?;
+            let block = block.map_or_else(|| pool.allocate(part.rest), Ok)?;
             self.window.note_placed(end);
             self.spans.push_back(Span { block, offset: 0, start, end, in_ring: false });
             return Ok(());
@@ -214,7 +222,7 @@ impl Inbox {
     }
 
     /// Takes a part whose bytes are at hand.
-    pub(crate) fn copy(&mut self, part: Part, bytes: &[u8], pool: &mut Pool) -> Result<()> {
+    pub fn copy(&mut self, part: Part, bytes: &[u8], pool: &mut impl Pool<B>) -> Result<()> {
         if let Some(target) = self.place(part, false, pool, |_| None)? {
             target.block.write(target.offset, &bytes[part.len - target.part.len..]);
         }
@@ -224,20 +232,20 @@ impl Inbox {
     /// Takes a part that lies at `offset` of a ring. A whole segment is read there, and any other is
     /// copied.
     #[inline]
-    pub(crate) fn borrow(
+    pub fn borrow(
         &mut self,
         part: Part,
-        ring: &Block,
+        ring: &B,
         offset: usize,
-        pool: &mut Pool,
+        pool: &mut impl Pool<B>,
     ) -> Result<()> {
-        let in_ring = offset <= ring.len() && part.len <= ring.len() - offset;
+        let in_ring = ring.contains(offset, part.len);
         let whole =
             part.position == self.arrived && part.len == part.rest && self.is_between_segments();
         if !(in_ring && whole && part.len > 0 && self.spans.len() < MAX_SPANS)
             || self.refusal(part).is_some()
         {
-            return self.copy_view(part, ring.all().get(offset, part.len), pool);
+            return self.copy_block(part, ring, offset, pool);
         }
         let (start, end) = (part.position, part.end());
         match self.spans.back_mut() {
@@ -258,12 +266,12 @@ impl Inbox {
 
     /// Takes a part that lies at `offset` of a block, which has room behind it for the rest of its segment. It is read
     /// there, unless that segment has begun elsewhere.
-    pub(super) fn adopt(
+    pub(crate) fn adopt(
         &mut self,
         part: Part,
-        block: &Block,
+        block: &B,
         offset: usize,
-        pool: &mut Pool,
+        pool: &mut impl Pool<B>,
     ) -> Result<()> {
         let (start, end) = (part.position, part.position + part.rest as u64);
         let (next, between) =
@@ -280,31 +288,37 @@ impl Inbox {
                 end,
                 in_ring: false,
             }),
-            _ => return self.copy_view(part, block.all().get(offset, part.len), pool),
+            _ => return self.copy_block(part, block, offset, pool),
         }
         self.arrive(part);
         Ok(())
     }
 
     #[inline(never)]
-    fn copy_view(&mut self, part: Part, bytes: Option<View<'_>>, pool: &mut Pool) -> Result<()> {
-        let bytes = bytes.ok_or(Error::Protocol("it named bytes outside the ring"))?;
-        if let Some(Target { block, offset, part: new }) =
-            self.place(part, false, pool, |_| None)?
-        {
-            let new = bytes.get(part.len - new.len, new.len);
-            new.into_iter().for_each(|bytes| block.write_view(offset, bytes));
+    fn copy_block(
+        &mut self,
+        part: Part,
+        source: &B,
+        offset: usize,
+        pool: &mut impl Pool<B>,
+    ) -> Result<()> {
+        if !source.contains(offset, part.len) {
+            return Err(Error::Protocol("it named bytes outside the ring"));
+        }
+        if let Some(target) = self.place(part, false, pool, |_| None)? {
+            let repeated = part.len - target.part.len;
+            target.block.copy_from(target.offset, source, offset + repeated, target.part.len);
         }
         Ok(())
     }
 
     /// Notes the first byte that a READ has yet to bring, if there still is one.
-    pub(crate) fn fetched_up_to(&mut self, position: Option<u64>) {
+    pub fn fetched_up_to(&mut self, position: Option<u64>) {
         (self.fetching, self.landed) = (position, position.unwrap_or(self.arrived));
     }
 
     /// Forgets what had only a place, since its lane is gone.
-    pub(crate) fn rewind(&mut self) {
+    pub fn rewind(&mut self) {
         (self.arrived, self.fetching) = (self.landed, None);
         while self.spans.pop_back_if(|span| span.start >= self.landed).is_some() {}
         self.repeat_acks();
@@ -312,7 +326,7 @@ impl Inbox {
 
     /// Lets go of what has been read. A ring's last span is kept, to save a count for each message.
     #[inline]
-    pub(crate) fn tidy(&mut self) {
+    pub fn tidy(&mut self) {
         self.window.note_read(self.read);
         while let Some(span) = self.spans.front()
             && span.end <= self.read
@@ -324,14 +338,13 @@ impl Inbox {
 
     /// What is next in the front span. [`tidy`](Self::tidy) first, to see beyond a finished one.
     #[inline(always)]
-    pub(crate) fn peek(&self) -> Next {
+    pub fn peek(&self) -> Next {
         let Some(span) = self.spans.front() else { return Next::Nothing };
         let (left, here) = (span.end - self.read, self.landed - self.read);
         if left.min(here) < RECORD_HEADER as u64 {
             return if left > 0 && here >= left { Next::Garbage } else { Next::Nothing };
         }
-        let header = span.block.view(span.offset + (self.read - span.start) as usize, 4).read(0);
-        let len = header.map_or(END, u32::from_le);
+        let len = span.block.read_u32(span.offset_of(self.read));
         match record_bytes(len as usize) as u64 {
             _ if len == END => Next::End,
             bytes if bytes > left => Next::Garbage,
@@ -343,34 +356,36 @@ impl Inbox {
     /// Whether a message of `len` that [`peek`](Self::peek) found is the last of its span, or the last
     /// that has landed.
     #[inline]
-    pub(crate) fn is_last(&self, len: usize) -> bool {
+    pub fn is_last(&self, len: usize) -> bool {
         let end = self.read + record_bytes(len) as u64;
         end == self.landed || self.spans.front().is_some_and(|span| span.end == end)
     }
 
-    /// The message that [`peek`](Self::peek) found.
+    /// The block and the offset of the message that [`peek`](Self::peek) found.
     #[inline]
-    pub(crate) fn view(&self, len: usize) -> View<'_> {
-        self.spans[0].message(self.read, len)
+    pub fn front(&self) -> (&B, usize) {
+        let span = &self.spans[0];
+        (&span.block, span.offset_of(self.read) + RECORD_HEADER)
     }
 
-    /// Reads that message. The sender must not be told until the view is gone.
+    /// Counts that message as read, and gives its place. The sender must not be told while the bytes are in use.
     #[inline]
-    pub(crate) fn take(&mut self, len: usize) -> View<'_> {
-        let message = self.spans[0].message(self.read, len);
+    pub fn take(&mut self, len: usize) -> (&B, usize) {
+        let span = &self.spans[0];
+        let offset = span.offset_of(self.read) + RECORD_HEADER;
         self.read += record_bytes(len) as u64;
-        message
+        (&span.block, offset)
     }
 
     /// Counts all that has landed as read.
-    pub(crate) fn discard(&mut self) {
+    pub fn discard(&mut self) {
         self.read = self.landed;
         self.tidy();
     }
 
     /// Copies what is unread out of the peer's rings, which gives the peer room for the rest of its window. If the
     /// budget cannot afford that, the peer waits for our reader.
-    pub(crate) fn evict(&mut self, pool: &mut Pool, budget: &Budget) -> Result<()> {
+    pub fn evict(&mut self, pool: &mut impl Pool<B>, budget: &Budget) -> Result<()> {
         let first = self.released();
         if budget.map((self.landed - first) as usize).is_none() {
             return Ok(());
@@ -379,16 +394,13 @@ impl Inbox {
         for span in self.spans.iter_mut().filter(|span| span.in_ring && span.end > first) {
             let start = span.start.max(first);
             let len = (span.end - start) as usize;
-            let (block, offset) = if Chunk::is_too_long(len, false) {
-                (pool.take(len)?, 0)
+            let (block, offset) = if needs_own_block(len, false) {
+                (pool.allocate(len)?, 0)
             } else {
                 chunk.room(len, pool).map(|(block, offset)| (block.clone(), offset))?
             };
             chunk.fill(&block, len);
-            block.write_view(
-                offset,
-                span.block.view(span.offset + (start - span.start) as usize, len),
-            );
+            block.copy_from(offset, &span.block, span.offset_of(start), len);
             *span = Span { block, offset, start, end: span.end, in_ring: false };
         }
         self.evicted = self.landed;
@@ -402,7 +414,7 @@ impl Inbox {
 
     /// Opens the window further, to at most `window_bytes`, if the peer has used much of it.
     #[inline]
-    pub(crate) fn grow_window(&mut self, window_bytes: usize, budget: &Budget) {
+    pub fn grow_window(&mut self, window_bytes: usize, budget: &Budget) {
         self.window.grow(self.landed, window_bytes as u64, budget);
         if self.overhead.counted_to.is_some() && !budget.is_spent() {
             self.count_overhead();
@@ -411,7 +423,7 @@ impl Inbox {
 
     /// Is called at each review. If the reader has not moved since the last and the window is full, it stops counting
     /// headers and padding against that. Otherwise a stream of one-byte writes would take a sixteenth of what TCP takes.
-    pub(crate) fn discount_overhead(&mut self, window_bytes: usize) {
+    pub fn discount_overhead(&mut self, window_bytes: usize) {
         if self.overhead.read != self.read {
             self.overhead = Overhead { read: self.read, ..Overhead::default() };
         } else if self.overhead.counted_to.is_none() && self.unread_bytes() >= window_bytes as u64 {
@@ -430,8 +442,7 @@ impl Inbox {
         };
         for span in self.spans.range(self.spans.partition_point(|span| span.end <= at)..) {
             while at >= span.start && at + RECORD_HEADER as u64 <= span.end.min(self.landed) {
-                let header = span.block.view(span.offset + (at - span.start) as usize, 4).read(0);
-                let len = header.map_or(END, u32::from_le) as usize;
+                let len = span.block.read_u32(span.offset_of(at)) as usize;
                 // An empty message must still use the window up.
                 self.overhead.bytes += (record_bytes(len) - len.max(1)) as u64;
                 at += record_bytes(len) as u64;
@@ -441,24 +452,19 @@ impl Inbox {
     }
 
     /// Closes the window by a step, if the peer has used little of it since the last call.
-    pub(crate) fn review_window(&mut self) {
+    pub fn review_window(&mut self) {
         self.window.review(self.landed, self.told.limit.get());
     }
 
     /// Whether the peer's stream cannot reach `end` without a higher limit.
     #[inline]
-    pub(crate) fn is_beyond_limit(&self, end: u64) -> bool {
+    pub fn is_beyond_limit(&self, end: u64) -> bool {
         end > self.told.limit.get() + OVERSHOOT_BYTES
     }
 
     /// Raises the limit for the peer's next message, which ends at `end`, if there is memory for that. One that
     /// `window_bytes` do not cover must wait until its reader `is_reading`, and has read all before it.
-    pub(crate) fn admit_long(
-        &mut self,
-        end: u64,
-        (window_bytes, is_reading): (usize, bool),
-        budget: &Budget,
-    ) {
+    pub fn admit_long(&mut self, end: u64, window_bytes: usize, is_reading: bool, budget: &Budget) {
         // A peer asks only once all before the message is here.
         if end - self.landed > self.longest_segment as u64 {
             return;
@@ -472,7 +478,7 @@ impl Inbox {
     }
 
     /// Has the peer told that our own stream is held up before it can reach `end`.
-    pub(crate) fn ask_for_room(&mut self, end: u64) {
+    pub fn ask_for_room(&mut self, end: u64) {
         if end > self.told.wanted.get() {
             self.told.wanted = end.into();
             self.repeat_acks();
@@ -481,24 +487,26 @@ impl Inbox {
 
     /// How far behind the sender's knowledge is, in bytes.
     #[inline]
-    pub(crate) fn owed_bytes(&self) -> u64 {
+    pub fn owed_bytes(&self) -> u64 {
         let behind =
             (self.landed - self.told.landed.get()).max(self.released() - self.told.released.get());
         if self.untold { u64::MAX } else { behind }
     }
 
+    /// What the sender was last told.
     #[inline]
-    pub(crate) fn told(&self) -> Acks {
+    pub fn told(&self) -> Acks {
         self.told
     }
 
-    pub(crate) fn repeat_acks(&mut self) {
+    /// Has the sender told again, since the last word may have been lost.
+    pub fn repeat_acks(&mut self) {
         self.untold = true;
     }
 
     /// What to tell the sender now.
     #[inline]
-    pub(crate) fn tell(&mut self, window_bytes: usize) -> Acks {
+    pub fn tell(&mut self, window_bytes: usize) -> Acks {
         let unread_end =
             self.read.max(self.overhead.read + self.overhead.bytes) + window_bytes as u64;
         let limit = unread_end.min(self.landed + self.window.ahead());
@@ -513,12 +521,12 @@ impl Inbox {
     }
 
     /// Gives back what was set aside for a peer that will send no more.
-    pub(crate) fn close_window(&mut self) {
+    pub fn close_window(&mut self) {
         self.window = Window::default();
     }
 
     /// Gives back all memory that holds nothing unread.
-    pub(crate) fn shrink(&mut self) {
+    pub fn shrink(&mut self) {
         self.window.note_read(self.read);
         self.spans.retain(|span| span.end > self.read);
         self.spans.shrink_to(4);

@@ -5,48 +5,70 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Acks, Hints, Part};
+use super::part::{Acks, Part};
 use crate::{Error, Result};
 
-pub(crate) const DATA: u8 = 1;
+/// The kind of a data frame.
+pub const DATA: u8 = 1;
 /// Added to the kind of a companion's frames.
-pub(crate) const COMPANION: u8 = 0x80;
+pub const COMPANION: u8 = 0x80;
 /// The most places for queue pairs that a channel has.
-pub(crate) const MAX_PATHS: usize = 64;
+pub const MAX_PATHS: usize = 64;
 const MAX_BODY_BYTES: usize = 1024;
 const MALFORMED: Error = Error::Protocol("it sent a malformed frame");
 
 /// What a client says in the handshake. Later versions may add bytes.
 #[derive(Debug, Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Introduction {
-    pub(crate) context: U64,
-    pub(crate) max_message_bytes: U64,
-    pub(crate) limit: U64,
+pub struct Introduction {
+    /// Names the client's context.
+    pub context: U64,
+    /// The longest message that the client takes.
+    pub max_message_bytes: U64,
+    /// How far the server may send at first.
+    pub limit: U64,
     /// Zeros when it resumes.
-    pub(crate) secret: [u8; 16],
+    pub secret: [u8; 16],
     /// To resume: the server's context and channel, and a number above that of any earlier try.
-    pub(crate) server_context: U64,
-    pub(crate) server_channel: U64,
-    pub(crate) attempt: U64,
+    pub server_context: U64,
+    /// See `server_context`.
+    pub server_channel: U64,
+    /// See `server_context`.
+    pub attempt: U64,
 }
 
 /// A server's first frame other than heartbeats.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Welcome {
-    pub(crate) context: U64,
-    pub(crate) channel: U64,
-    pub(crate) max_message_bytes: U64,
-    pub(crate) acks: Acks,
-    pub(crate) countersign: [u8; 32],
+pub struct Welcome {
+    /// Names the server's context.
+    pub context: U64,
+    /// Names the channel there.
+    pub channel: U64,
+    /// The longest message that the server takes.
+    pub max_message_bytes: U64,
+    /// What the server has of the client's stream, and how far that may go.
+    pub acks: Acks,
+    /// Shows that the server knows the channel's secret.
+    pub countersign: [u8; 32],
+}
+
+/// What a client says about its end of a queue pair, beside the address.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Hints {
+    /// Any port may be tried if none shares its subnet.
+    pub insists: bool,
+    /// Its port's place among the host's. Off RoCE, subnets often look alike, and hosts are often cabled alike.
+    pub ordinal: u8,
 }
 
 /// Names a queue pair. With the generation, a late frame cannot touch a newer pair on the same path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PairId {
-    pub(crate) path: usize,
-    pub(crate) generation: u32,
+pub struct PairId {
+    /// The path that it is on.
+    pub path: usize,
+    /// Goes up with each attempt on that path.
+    pub generation: u32,
 }
 
 impl PairId {
@@ -63,30 +85,44 @@ impl PairId {
     }
 }
 
+/// One frame, as it has been decoded or is to be encoded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Frame<'a> {
+pub enum Frame<'a> {
+    /// Bytes of the stream.
     Data(Part, &'a [u8]),
+    /// What has arrived of the other direction.
     Acks(Acks),
+    /// Shows that the peer's process runs.
     Heartbeat,
+    /// The server has taken this socket for the channel.
     Welcome(Welcome),
     /// The client's queue pair, or the server's answer. The peer's first packet must show `token`.
     Offer {
+        /// The attempt that it belongs to.
         id: PairId,
+        /// What helps the server to choose a port.
         hints: Hints,
+        /// What the other end's first packet must show.
         token: [u8; 16],
+        /// The queue pair's address.
         offer: &'a [u8],
     },
     /// The server has posted its receives.
     Ready(PairId),
+    /// This end has given up a queue pair, or the attempt at one.
     Down {
+        /// Which one.
         id: PairId,
+        /// Why, for people.
         reason: &'a [u8],
     },
     /// Whether this end wants the channel on TCP.
     Hold(bool),
     /// With no reason, a clean close.
     Goodbye {
+        /// The last word on what has arrived.
         acks: Acks,
+        /// Why this end gave the channel up, for people.
         reason: &'a [u8],
     },
     /// The client's offer of a companion or the server's acceptance, or with `false` the server's wish for one. From a
@@ -101,13 +137,13 @@ fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
 }
 
 /// A peer's words, made fit for logs and terminals.
-pub(crate) fn text(bytes: &[u8]) -> String {
+pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).replace(char::is_control, " ")
 }
 
 impl<'a> Frame<'a> {
     /// `tag` is zero or [`COMPANION`].
-    pub(crate) fn encode(self, tag: u8, out: &mut Vec<u8>) {
+    pub fn encode(self, tag: u8, out: &mut Vec<u8>) {
         let mut put = |kind: u8, fields: &[&[u8]]| {
             let len = fields.iter().map(|field| field.len()).sum::<usize>().min(MAX_BODY_BYTES);
             out.extend(Part { len, ..Part::default() }.to_bytes(kind | tag));
@@ -161,18 +197,18 @@ impl<'a> Frame<'a> {
 
 /// Cuts a byte stream into frames. Data is passed on as it comes, in smaller parts if need be.
 #[derive(Debug, Default)]
-pub(crate) struct Decoder {
+pub struct Decoder {
     /// What is still to come of a data frame.
     data: Part,
     /// The latest frame is for the companion.
-    pub(crate) tagged: bool,
+    pub tagged: bool,
     /// The start of a frame that is not yet whole.
-    pub(crate) leftover: Vec<u8>,
+    pub leftover: Vec<u8>,
 }
 
 impl Decoder {
     /// Takes the next frame off `bytes`. What it leaves must come first in the next call.
-    pub(crate) fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Frame<'a>>> {
+    pub fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Frame<'a>>> {
         while self.data.len == 0 {
             let Some((header, rest)) = bytes.split_first_chunk() else { return Ok(None) };
             let (kind, part) = Part::from_bytes(*header);

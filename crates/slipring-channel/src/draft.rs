@@ -1,7 +1,7 @@
 //! The segment that is being written.
 
-use super::{RECORD_HEADER, record_bytes};
 use crate::memory::Block;
+use slipring_proto::wire::{RECORD_HEADER, record_bytes};
 
 /// Makes a record of the `len` bytes that lie behind the room for its header at `offset`.
 #[inline(always)]

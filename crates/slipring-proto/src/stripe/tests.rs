@@ -3,31 +3,32 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::memory::{Budget, Meters, Pool};
+use crate::memory::{Block, HeapBlock, HeapPool};
+use crate::stream::{Inbox, Next, Target};
+use crate::wire::{Label, Part, STRIPE_WINDOW, record_bytes};
 
 struct Receiver {
-    inbox: Inbox,
-    sorter: Sorter,
-    pool: Pool,
+    inbox: Inbox<HeapBlock>,
+    reassembler: Reassembler<HeapBlock>,
+    pool: HeapPool,
     reorderers: Reorderers,
-    turn: Turn,
+    turn: FlowId,
 }
 
 impl Receiver {
     fn new() -> Self {
         let (mut inbox, mut reorderers) = (Inbox::new(100_000), Reorderers::default());
         inbox.tell(256 << 10);
-        let (pool, turn) =
-            (Pool::new(Budget::new(Meters::default(), 1 << 30, None)), reorderers.open());
-        Self { inbox, sorter: Sorter::default(), pool, reorderers, turn }
+        let (pool, turn) = (HeapPool::default(), reorderers.open());
+        Self { inbox, reassembler: Reassembler::default(), pool, reorderers, turn }
     }
 
     /// A stripe lands, whose bytes are those of `stream`.
     fn land(&mut self, label: Label, stream: &[u8]) -> crate::Result<()> {
-        self.sorter.announce(label, &self.inbox)?;
+        self.reassembler.announce(label, &self.inbox)?;
         let state = (label.number.is_multiple_of(2), self.inbox.landed());
         if let Some(Target { block, offset, part }) =
-            self.sorter.place(label, state, &mut self.pool, |_| None)?
+            self.reassembler.place(label, state, &mut self.pool, |_| None)?
         {
             block.write(offset, &stream[part.position as usize..][..part.len]);
         }
@@ -38,7 +39,7 @@ impl Receiver {
     /// The poll loop has nothing more. Returns the messages that can then be read.
     fn idle(&mut self) -> crate::Result<Vec<Vec<u8>>> {
         self.reorderers.flush();
-        self.sorter.release(
+        self.reassembler.release(
             self.reorderers.expected(self.turn),
             &mut self.inbox,
             &mut self.pool,
@@ -46,7 +47,8 @@ impl Receiver {
         let next = || {
             self.inbox.tidy();
             let Next::Message(len) = self.inbox.peek() else { return None };
-            Some(self.inbox.take(len).to_vec())
+            let (block, offset) = self.inbox.take(len);
+            Some(block.to_vec(offset, len))
         };
         Ok(std::iter::from_fn(next).collect())
     }
@@ -83,7 +85,7 @@ fn stripe_that_was_gathered_is_delivered_as_soon_as_the_poll_loop_is_idle() {
 }
 
 #[test]
-fn context_with_thousands_of_striped_channels_seats_them_all_and_then_keeps_nothing() {
+fn context_with_thousands_of_striped_channels_has_room_for_all_and_then_keeps_nothing() {
     let mut reorderers = Reorderers::default();
     let turns = Vec::from_iter((0..5000).map(|_| reorderers.open()));
     for number in [STRIPE_WINDOW - 1].into_iter().chain((0..STRIPE_WINDOW - 1).rev()) {
@@ -142,6 +144,6 @@ proptest! {
                 break;
             }
         }
-        prop_assert!(receiver.pool.bytes() < 4 << 20);
+        prop_assert!(receiver.pool.allocated_bytes < 4 << 20);
     }
 }

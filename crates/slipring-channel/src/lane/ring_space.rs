@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Acks;
+use slipring_proto::wire::Acks;
 
 /// Parts start on a cache line. One line always stays free, for a marker and so that a full ring
 /// differs from an empty one.

@@ -6,8 +6,9 @@
 
 use crate::{Error, Result};
 
+/// One lane's credits, in both directions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Credits {
+pub struct Credits {
     /// Our last packet's number, and the highest that the peer allows.
     sent: u32,
     allowed: u32,
@@ -18,13 +19,8 @@ pub(crate) struct Credits {
     backed: u32,
 }
 
-impl Credits {
-    /// What each end has at first, and is always brought back to. With two, a packet that returned
-    /// credits would itself call for a return, for ever.
-    pub(crate) const LEAST: u32 = 3;
-    const MOST: u32 = 1 << 16;
-
-    pub(crate) fn new() -> Self {
+impl Default for Credits {
+    fn default() -> Self {
         Self {
             sent: 0,
             allowed: Self::LEAST,
@@ -33,46 +29,57 @@ impl Credits {
             backed: Self::LEAST,
         }
     }
+}
+
+impl Credits {
+    /// What each end has at first, and is always brought back to. With two, a packet that returned
+    /// credits would itself call for a return, for ever.
+    pub const LEAST: u32 = 3;
+    const MOST: u32 = 1 << 16;
 
     fn available(&self) -> u32 {
         self.allowed.wrapping_sub(self.sent)
     }
 
     /// Receives that are posted for the peer.
-    pub(crate) fn backing(&self) -> u32 {
+    pub fn backing(&self) -> u32 {
         self.backed.wrapping_sub(self.received)
     }
 
-    pub(crate) fn back(&mut self, receives: u32) {
+    /// Counts further receives as posted for the peer.
+    pub fn back(&mut self, receives: u32) {
         self.backed = self.backed.wrapping_add(receives);
     }
 
-    pub(crate) fn may_send_data(&self) -> bool {
+    /// Whether a packet with data may go.
+    pub fn may_send_data(&self) -> bool {
         self.available() >= 2
     }
 
-    pub(crate) fn may_send_control(&self) -> bool {
+    /// Whether a packet without data may go.
+    pub fn may_send_control(&self) -> bool {
         self.may_send_data() || self.available() == 1 && self.backed != self.granted
     }
 
     /// Whether the peer is so short that a packet must go even if there is nothing else to say.
-    pub(crate) fn must_return(&self) -> bool {
+    pub fn must_return(&self) -> bool {
         self.backed != self.granted
             && self.granted.wrapping_sub(self.received) <= self.backing() / 2
     }
 
     /// Gives up the credits that a quiet lane does not need, by skipping their numbers.
-    pub(crate) fn relinquish(&mut self) {
+    pub fn relinquish(&mut self) {
         self.sent = self.sent.wrapping_add(self.available().saturating_sub(Self::LEAST));
     }
 
     /// Uses a credit. Returns the packet's number, and what it grants.
-    pub(crate) fn send(&mut self) -> (u32, u32) {
+    pub fn send(&mut self) -> (u32, u32) {
         (self.sent, self.granted) = (self.sent.wrapping_add(1), self.backed);
         (self.sent, self.granted)
     }
 
-    pub(crate) fn receive(&mut self, number: u32, grant: u32) -> Result<()> {
+    /// Takes the number and the grant of the peer's packet.
+    pub fn receive(&mut self, number: u32, grant: u32) -> Result<()> {
         let used = number.wrapping_sub(self.received);
         if used == 0 || used > self.granted.wrapping_sub(self.received) {
             return Err(Error::Protocol("a packet came without a credit"));
@@ -103,7 +110,7 @@ mod tests {
     #[test]
     fn no_schedule_overruns_the_receives_stalls_or_chatters_for_ever() {
         for (depth, relinquishes) in [(3, false), (7, false), (7, true)] {
-            let end = End { credits: Credits::new(), unsent: 8, wire: VecDeque::new() };
+            let end = End { credits: Credits::default(), unsent: 8, wire: VecDeque::new() };
             let (mut stack, mut seen) = (vec![[end.clone(), end]], HashSet::new());
             while let Some(state) = stack.pop() {
                 if !seen.insert(state.clone()) {

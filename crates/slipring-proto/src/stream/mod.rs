@@ -1,0 +1,9 @@
+//! The two ends of one direction of a channel: an [`Outbox`] at the sender, and an [`Inbox`] at the receiver.
+
+mod inbox;
+mod outbox;
+mod window;
+
+pub(crate) use inbox::SKIPPED;
+pub use inbox::{Inbox, Next, Target};
+pub use outbox::{Outbox, Piece};
