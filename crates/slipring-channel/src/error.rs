@@ -1,8 +1,9 @@
 use std::io;
 use std::time::Duration;
 
+use slipring_proto::remote::Refusal;
+
 use crate::Buffer;
-use crate::remote::Refusal;
 
 /// The result of a call on a [`Context`](crate::Context).
 pub type Result<T, E = Error> = std::result::Result<T, E>;

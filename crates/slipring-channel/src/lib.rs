@@ -49,7 +49,7 @@ mod listener;
 mod memory;
 mod message;
 mod peer;
-
+mod region;
 pub mod remote;
 #[cfg(feature = "sim")]
 pub mod sim;

@@ -24,6 +24,7 @@ mod backoff;
 mod credits;
 mod error;
 pub mod memory;
+pub mod remote;
 pub mod stream;
 pub mod stripe;
 mod throttle;

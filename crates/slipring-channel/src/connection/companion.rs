@@ -15,7 +15,7 @@ use slipring_fabric::{Memory, Placement};
 use super::Connection;
 use crate::hub::{Errand, Hub};
 use crate::lane::{FIRST_BYTES, FileKind, ShmLane};
-use crate::remote::MAX_MESSAGE_BYTES;
+use crate::remote::{AdapterUse, MAX_MESSAGE_BYTES};
 use crate::{Channel, Error, Result};
 use slipring_proto::wire::frame::Frame;
 
@@ -32,14 +32,6 @@ pub(super) struct Kin {
     /// A server's lane, until the client has said that it has one too.
     unconfirmed: Option<Box<ShmLane>>,
     pub(super) stir_at: Option<Instant>,
-}
-
-/// Whether a companion's peer can be reached through an adapter.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum AdapterUse {
-    Working,
-    Down,
-    Unwanted,
 }
 
 impl Connection {

@@ -24,12 +24,10 @@ mod striping;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-pub(crate) use companion::AdapterUse;
 use companion::Kin;
 use delivery::Delivery;
 use filter::Filter;
 use history::History;
-pub(crate) use paths::Beside;
 use paths::{Path, Upgrade};
 use resume::Resume;
 use slipring_fabric::Checkpoint;

@@ -13,6 +13,7 @@ use crate::hub::Hub;
 use crate::lane::RailEnd;
 use crate::lane::{RETRY, RailId, RdmaLane};
 use crate::memory::Scheduler;
+use crate::remote::CompanionPath;
 use crate::{Error, PathStatus};
 use slipring_proto::Backoff;
 use slipring_proto::wire::frame::MAX_PATHS;
@@ -107,14 +108,6 @@ pub(super) struct Upgrade {
     pub(super) first_in_turn: usize,
 }
 
-/// A path as remote memory sees it.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Beside {
-    pub(crate) site: Option<RailEnd>,
-    /// It has answered since it was last in doubt.
-    pub(crate) sound: bool,
-}
-
 impl Connection {
     pub(super) fn local_ip(&self) -> IpAddr {
         self.tie.local_addr.map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
@@ -135,10 +128,10 @@ impl Connection {
             .is_some_and(|queue| queue.stalled)
     }
 
-    pub(crate) fn besides(&self) -> impl Iterator<Item = Beside> {
+    pub(crate) fn besides(&self) -> impl Iterator<Item = CompanionPath> {
         self.paths.iter().enumerate().map(|(index, path)| {
             let sound = path.proven().is_some_and(|lane| !lane.doubted) && !self.is_stalled(index);
-            Beside { site: path.site, sound }
+            CompanionPath { site: path.site, sound }
         })
     }
 

@@ -78,7 +78,7 @@ impl Core {
 
     pub(super) fn hold_on_tcp(&mut self, channel: Channel, held: bool) -> Result<()> {
         self.channels[channel].hold_on_tcp(held, &mut self.hub)?;
-        let companion = self.links.get(channel).map(|link| link.companion).unwrap_or_default();
+        let companion = self.links.get(channel).map(|link| link.companion()).unwrap_or_default();
         self.visit(companion, |companion, hub| companion.hold_on_tcp(held, hub));
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::connection::Connection;
 use crate::host::{ExitProgress, Host};
 use crate::hub::{Hub, Source};
 use crate::lane::{AdapterId, QueueUser};
-use crate::remote::{Link, Loss};
+use crate::remote::{Loss, RemoteMemory};
 use crate::{Channel, CloseError, Config, Error, Event, Result, Usage};
 
 /// What one read of a socket can take.
@@ -27,7 +27,7 @@ pub(crate) struct Core {
     pub(super) channels: SlotMap<Channel, Connection>,
     pub(super) hub: Hub,
     /// After the hub, so that no memory is let go while a queue pair could touch it.
-    pub(super) links: SecondaryMap<Channel, Box<Link>>,
+    pub(super) links: SecondaryMap<Channel, Box<RemoteMemory>>,
     pub(super) clock: Clock,
     pub(super) owner: Owner,
     /// Requests that adapters posted before they were closed.
@@ -174,7 +174,7 @@ impl Core {
 
     fn answer_doorbells(&mut self) {
         while let Some(channel) = self.hub.doorbells.next_rung() {
-            if let Some(companion) = self.links.get(channel).map(|link| link.companion) {
+            if let Some(companion) = self.links.get(channel).map(|link| link.companion()) {
                 self.visit_with_buffer(companion, Connection::handle_doorbell);
             }
             self.visit_with_buffer(channel, Connection::handle_doorbell);

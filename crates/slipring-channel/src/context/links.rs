@@ -3,12 +3,12 @@
 use super::Core;
 use crate::connection::Connection;
 use crate::hub::{Errand, Hub};
-use crate::remote::Link;
+use crate::remote::RemoteMemory;
 use crate::{Channel, Error, Event, Result};
 
 impl Core {
     /// The link of a channel that the user may name. It is made if need be, and will run at the next flush.
-    pub(super) fn link(&mut self, channel: Channel) -> Result<(&mut Link, &mut Hub)> {
+    pub(super) fn link(&mut self, channel: Channel) -> Result<(&mut RemoteMemory, &mut Hub)> {
         let connected = self.channel(channel)?.0.check_connected();
         if !self.links.contains_key(channel) {
             connected.and_then(|()| self.make_link(channel))?;
@@ -18,9 +18,9 @@ impl Core {
     }
 
     /// Has a channel's link run at the next flush, if it has one.
-    pub(super) fn stir(&mut self, channel: Channel) -> Option<(&mut Link, &mut Hub)> {
+    pub(super) fn stir(&mut self, channel: Channel) -> Option<(&mut RemoteMemory, &mut Hub)> {
         let link = self.links.get_mut(channel)?;
-        if !std::mem::replace(&mut link.stirred, true) {
+        if !link.set_scheduled(true) {
             self.hub.errands.push_back((channel, Errand::Run));
         }
         Some((link, &mut self.hub))
@@ -34,13 +34,14 @@ impl Core {
         self.channels[id] = self.channels[channel]
             .make_companion(id, hub)
             .inspect_err(|_| _ = self.channels.remove(id))?;
-        self.links.insert(channel, Box::new(Link::new(channel, id, incarnation, checkpoint)));
+        self.links
+            .insert(channel, Box::new(RemoteMemory::new(channel, id, incarnation, checkpoint)));
         self.stir(channel);
         Ok(())
     }
 
     pub(super) fn do_errand(&mut self, channel: Channel, errand: Errand) {
-        let companion = self.links.get(channel).map(|link| link.companion).unwrap_or_default();
+        let companion = self.links.get(channel).map(|link| link.companion()).unwrap_or_default();
         let done = match errand {
             Errand::Run => self.run_link(channel),
             Errand::Greet(offered) => self.greet_companion(channel, offered),
@@ -77,7 +78,7 @@ impl Core {
                 self.channels[channel].call_for_companion(&mut self.hub);
             }
         }
-        match self.channels.get_disjoint_mut([channel, self.links[channel].companion]) {
+        match self.channels.get_disjoint_mut([channel, self.links[channel].companion()]) {
             Some([connection, companion]) if offered => {
                 connection.seat_companion(companion, &mut self.hub)
             }
@@ -88,17 +89,17 @@ impl Core {
     /// An error is one that the channel must share.
     fn run_link(&mut self, channel: Channel) -> Result<()> {
         let (Some(link), hub) = (self.links.get_mut(channel), &mut self.hub) else { return Ok(()) };
-        link.stirred = false;
+        link.set_scheduled(false);
         let mut result = Ok(());
         if let Some([connection, companion]) =
-            self.channels.get_disjoint_mut([channel, link.companion])
+            self.channels.get_disjoint_mut([channel, link.companion()])
         {
             companion.forget_all();
-            link.closing = connection.is_closing();
+            link.set_closing(connection.is_closing());
             result = connection.check_alive().and_then(|()| link.run(companion, hub));
             connection.follow_companion(
                 Some(companion).filter(|_| result.is_ok()),
-                link.desk.unsent() > 0,
+                link.has_unsent(),
                 hub,
             );
         }
@@ -109,7 +110,7 @@ impl Core {
             if link.take_fresh_news() {
                 connection.report(Event::Memory(channel), &mut self.hub);
             }
-            if link.desk.check_alive().is_err() {
+            if link.has_ended() {
                 connection.follow_companion(None, false, &mut self.hub);
             }
         }
@@ -127,7 +128,7 @@ impl Core {
     /// Takes the companion's last messages, and then ends it and the link.
     pub(super) fn end_link(&mut self, channel: Channel, cause: Error) {
         let (Some(link), hub) = (self.links.get_mut(channel), &mut self.hub) else { return };
-        if let Some(mut companion) = self.channels.remove(link.companion) {
+        if let Some(mut companion) = self.channels.remove(link.companion()) {
             companion.read_shm(hub);
             if !matches!(cause, Error::Protocol(_)) {
                 let _ = link.receive(&mut companion, hub);

@@ -7,6 +7,7 @@ mod links;
 mod mail;
 mod messages;
 mod remote;
+mod remote_io;
 mod waiting;
 
 use std::cell::Cell;

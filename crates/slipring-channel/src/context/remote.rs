@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use super::{Context, Core};
 use crate::remote::{
-    Admission, Failed, Grant, Link, News, Outcome, Posting, Refusal, Request, Rights, Shared,
-    Stats, Ticket,
+    Admission, Failed, Grant, News, Outcome, Posting, Refusal, RemoteMemory, Request, Rights,
+    Shared, Stats, Ticket,
 };
 use crate::{Channel, Error, Result};
 
 impl Core {
     /// A link that exists, for a call that gives it no work.
-    fn existing_link(&mut self, channel: Channel) -> Result<&mut Link> {
+    fn existing_link(&mut self, channel: Channel) -> Result<&mut RemoteMemory> {
         self.channel(channel)?;
         self.links.get_mut(channel).map(|link| &mut **link).ok_or(Refusal::Stale.into())
     }
@@ -20,16 +20,16 @@ impl Core {
         self.existing_link(channel)?;
         self.hub.now = self.hub.host.now();
         let (link, hub) = self.link(channel)?;
-        link.owner.revoke(grant, patience, &mut link.desk, hub)
+        link.revoke(grant, patience, hub)
     }
 
     fn notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
         let link = self.existing_link(channel)?;
-        link.owner.next_notice(grant, &link.desk)
+        link.next_notice(grant)
     }
 
     fn complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
-        self.existing_link(channel)?.borrower.complete(ticket)
+        self.existing_link(channel)?.complete(ticket)
     }
 }
 
@@ -41,7 +41,7 @@ impl Context {
     /// For atomics the memory must start at a multiple of 8 bytes.
     pub fn grant(&mut self, channel: Channel, memory: &Shared, rights: Rights) -> Result<Grant> {
         let (link, _) = self.core_mut()?.link(channel)?;
-        link.owner.grant(memory, rights, &mut link.desk)
+        link.grant(memory, rights)
     }
 
     /// Takes a grant back, and waits until no request of the peer can touch its memory any more.
@@ -52,7 +52,7 @@ impl Context {
         let core = self.core_mut()?;
         match core.revoke(channel, grant, patience) {
             Err(Error::WouldBlock) => {
-                core.block(|core| core.existing_link(channel)?.owner.check_revoked(grant))
+                core.block(|core| core.existing_link(channel)?.check_revoked(grant))
             }
             result => result,
         }
@@ -78,7 +78,7 @@ impl Context {
     /// with those beside it. Complete or abandon each ticket.
     pub fn submit(&mut self, channel: Channel, request: Request) -> Result<Ticket, Failed> {
         match self.core_mut().and_then(|core| core.link(channel)) {
-            Ok((link, _)) => link.borrower.submit(request, &mut link.desk),
+            Ok((link, _)) => link.submit(request),
             Err(error) => Err(request.refuse(error)),
         }
     }
@@ -87,7 +87,7 @@ impl Context {
     #[doc(hidden)]
     pub fn flush_if_starved(&mut self, channel: Channel) {
         if let Ok(core) = self.core_mut()
-            && core.links.get(channel).is_some_and(|link| link.borrower.is_starved())
+            && core.links.get(channel).is_some_and(|link| link.is_starved())
         {
             core.flush();
         }
@@ -107,26 +107,26 @@ impl Context {
     /// quarantined until nothing can touch it, and then dropped.
     pub fn abandon(&mut self, channel: Channel, ticket: Ticket) {
         if let Some((link, _)) = self.core_mut().ok().and_then(|core| core.stir(channel)) {
-            link.borrower.abandon(ticket, &mut link.desk);
+            link.abandon(ticket);
         }
     }
 
     /// Has a channel keep [`News`], which must then be taken at each [`Event::Memory`](crate::Event::Memory).
     #[doc(hidden)]
     pub fn report_news(&mut self, channel: Channel) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.desk.reports_news = true;
+        self.core_mut()?.link(channel)?.0.report_news();
         Ok(())
     }
 
     /// The oldest news of a channel that [keeps it](Self::report_news).
     #[doc(hidden)]
     pub fn next_news(&mut self, channel: Channel) -> Option<News> {
-        self.core_mut().ok()?.links.get_mut(channel)?.desk.news.pop_front()
+        self.core_mut().ok()?.links.get_mut(channel)?.next_news()
     }
 
     /// Changes how our requests on a channel are posted.
     pub fn set_posting(&mut self, channel: Channel, posting: Posting) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.borrower.set_posting(posting)
+        self.core_mut()?.link(channel)?.0.set_posting(posting)
     }
 
     /// Has `admission` decide how much of them may be in flight.
@@ -135,7 +135,7 @@ impl Context {
         channel: Channel,
         admission: impl Admission + 'static,
     ) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.borrower.set_admission(Some(Box::new(admission)));
+        self.core_mut()?.link(channel)?.0.set_admission(Box::new(admission));
         Ok(())
     }
 
@@ -148,12 +148,11 @@ impl Context {
 
 #[cfg(test)]
 impl Context {
-    pub(crate) fn link(&mut self, channel: Channel) -> &mut Link {
-        self.core_mut().unwrap().existing_link(channel).unwrap()
-    }
-
     /// The link runs at the next flush.
-    pub(crate) fn link_and_hub(&mut self, channel: Channel) -> (&mut Link, &mut crate::hub::Hub) {
+    pub(crate) fn remote_memory(
+        &mut self,
+        channel: Channel,
+    ) -> (&mut RemoteMemory, &mut impl crate::remote::Environment) {
         self.core_mut().unwrap().link(channel).unwrap()
     }
 }

@@ -12,7 +12,6 @@ use super::lock;
 use crate::control::{Order, Post};
 use crate::lane::Wire;
 use crate::lane::{RailEnd, Survey};
-use crate::remote::{LaneId, Role};
 use crate::{Channel, Error, Result};
 use slipring_proto::wire::frame::{Introduction, PairId};
 
@@ -40,8 +39,8 @@ pub(crate) enum Mail {
     Opened(RailEnd, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// This queue pair has been made, or connected.
     Prepared(Channel, PairId, slipring_fabric::Result<Box<Prepared>>),
-    /// The same for a queue pair of the channel's link.
-    PreparedForMemory(Channel, (Role, LaneId), slipring_fabric::Result<Box<Prepared>>),
+    /// The same for a queue pair of the channel's remote memory, which chose the number.
+    PreparedForMemory(Channel, u64, slipring_fabric::Result<Box<Prepared>>),
 }
 
 #[derive(Debug)]

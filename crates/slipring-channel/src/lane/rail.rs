@@ -16,7 +16,7 @@ use super::adapter::{Adapter, AdapterId, QueueUser, SHARED, SharedReceive};
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
-use crate::remote::Store;
+use crate::region::Store;
 use slipring_proto::wire::packet::PACKET_BYTES;
 
 slotmap::new_key_type! {

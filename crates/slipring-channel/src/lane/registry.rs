@@ -12,7 +12,7 @@ use slipring_fabric::{Access, Domain, Error, Local, ProtectionDomainId, Region, 
 use slipring_link::AnyProvider;
 
 use crate::memory::{Block, Budget, Charge, Need, PeerAccess, Pool, Slab};
-use crate::remote::Store;
+use crate::region::Store;
 
 #[derive(Debug)]
 struct Entry {

@@ -40,20 +40,22 @@
 #[cfg(test)]
 mod golden;
 mod grant;
+mod io;
 mod link;
-mod memory;
 mod posting;
 mod queue;
 mod request;
 mod wire;
 
 pub use grant::{Grant, Rights};
-pub(crate) use link::{Link, Loss, Role};
-pub(crate) use memory::Store;
-pub use memory::{Pool, Region, Shared};
+pub(crate) use io::{AdapterUse, Companion, CompanionPath, Environment};
+pub(crate) use link::{Loss, RemoteMemory};
 pub use posting::{Admission, Posting, Stats};
-pub use request::{Failed, Local, Outcome, Refusal, Request, Span, Ticket};
-pub(crate) use wire::{LaneId, MAX_MESSAGE_BYTES};
+pub use request::{Failed, Local, Outcome, Request, Span, Ticket};
+pub use slipring_proto::remote::Refusal;
+pub(crate) use wire::MAX_MESSAGE_BYTES;
+
+pub use crate::region::{Pool, Region, Shared};
 
 /// What an [`Event::Memory`](crate::Event::Memory) is about. It can be out of date when it is taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

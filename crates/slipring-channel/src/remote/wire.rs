@@ -2,9 +2,9 @@
 
 use slipring_fabric::Remote;
 
-use super::memory::BLOCK_BYTES;
 use super::request::Action;
 use super::{Grant, Refusal};
+use crate::region::BLOCK_BYTES;
 use crate::{Error, Result, View};
 use slipring_proto::wire::frame::MAX_PATHS;
 

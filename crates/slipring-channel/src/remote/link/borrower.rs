@@ -10,8 +10,8 @@ use super::allowance::Allowance;
 use super::desk::Desk;
 use super::direct::Lane;
 use super::owner::MAX_GRANTS;
-use crate::hub::Hub;
 use crate::memory::Budget;
+use crate::remote::Environment;
 use crate::remote::posting::MAX_LANES;
 use crate::remote::queue::{Batch, Piece, Queue};
 use crate::remote::request::Action;
@@ -439,8 +439,8 @@ impl Borrower {
         desk.explain(&format!("at the peer, {reason}"));
     }
 
-    pub(super) fn end(&mut self, cause: &Error, desk: &mut Desk, hub: &mut Hub) {
-        self.lanes.drain(..).for_each(|mut lane| lane.line.close(hub));
+    pub(super) fn end(&mut self, cause: &Error, desk: &mut Desk, env: &mut impl Environment) {
+        self.lanes.drain(..).for_each(|mut lane| lane.line.close(env));
         (self.grants, self.line, self.ordered, self.allowance) = Default::default();
         (desk.stats.in_flight_bytes, desk.stats.quarantined_bytes) = (0, 0);
         self.jobs.retain(|_, job| !job.abandoned);

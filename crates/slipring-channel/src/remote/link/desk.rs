@@ -13,8 +13,8 @@ use std::time::Instant;
 use super::allowance::Allowance;
 use super::mapping::{Exports, Imports};
 use super::toll::Toll;
-use crate::connection::Beside;
 use crate::memory::Budget;
+use crate::remote::CompanionPath;
 use crate::remote::queue::Piece;
 use crate::remote::wire::{MAX_PIECES, MAX_TEXT_BYTES, Message, Order};
 use crate::remote::{News, Stats};
@@ -55,7 +55,7 @@ impl Note {
 pub(crate) struct Desk {
     pub(super) channel: Channel,
     /// The companion's paths. Our queue pairs go beside those that are sound.
-    pub(super) paths: Vec<Beside>,
+    pub(super) paths: Vec<CompanionPath>,
     /// The companion's messages can take any of them.
     pub(super) striped: bool,
     /// One of those has failed, so the companion must show again which paths work.

@@ -3,7 +3,7 @@
 use super::borrower::{Borrower, Terms};
 use super::desk::{Desk, Note};
 use crate::View;
-use crate::hub::Hub;
+use crate::remote::Environment;
 use crate::remote::queue::Piece;
 use crate::remote::request::Action;
 use crate::remote::wire::{MAX_PIECES, Order, PIECE_BYTES};
@@ -21,12 +21,12 @@ enum Path {
 }
 
 impl Borrower {
-    pub(super) fn dispatch(&mut self, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn dispatch(&mut self, desk: &mut Desk, env: &mut impl Environment) {
         let (budget, mut idle_turns) = (desk.stats.mapped_bytes + COPY_BUDGET_BYTES as u64, 0);
         while idle_turns < self.line.len()
             && let Some(id) = self.line.pop_front()
         {
-            let moved = self.take_turn(id, desk, hub);
+            let moved = self.take_turn(id, desk, env);
             let Some(borrowed) = self.grants.get_mut(&id) else { continue };
             let done = borrowed.queue.front().is_none();
             match borrowed.terms {
@@ -41,31 +41,31 @@ impl Borrower {
                 idle_turns = 0;
             }
             if desk.stats.mapped_bytes >= budget {
-                desk.run_again(hub.now);
+                desk.run_again(env.now());
                 break;
             }
         }
         self.fresh = 0;
-        self.post_all(desk, hub);
+        self.post_all(desk, env);
     }
 
     /// Starts a piece or a batch of one grant. Returns whether there was one.
-    fn take_turn(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) -> bool {
+    fn take_turn(&mut self, id: u64, desk: &mut Desk, env: &mut impl Environment) -> bool {
         let Some(piece) = self.next_piece(id, PIECE_BYTES, desk) else {
             // A notice's witness goes right behind the WRITEs, which saves a round trip.
             let front = self.grants.get(&id).and_then(|borrowed| borrowed.queue.front());
             if front.is_some_and(|piece| matches!(piece.action, Action::Notify(_))) {
-                self.witness_writes(id, hub);
+                self.witness_writes(id, env);
             }
             return false;
         };
-        match self.choose_path(&piece, desk, hub) {
+        match self.choose_path(&piece, desk, env) {
             Path::Wait => false,
-            Path::Lane(index) => self.fill_lane(index, id, desk, hub),
-            Path::Owner if !self.witness_writes(id, hub) => false,
+            Path::Lane(index) => self.fill_lane(index, id, desk, env),
+            Path::Owner if !self.witness_writes(id, env) => false,
             Path::Owner => {
                 let piece = self.next_piece(id, Self::longest_without_adapter(&piece, desk), desk);
-                let Some(piece) = piece.filter(|piece| self.admits(piece, desk, hub)) else {
+                let Some(piece) = piece.filter(|piece| self.admits(piece, desk, env)) else {
                     return false;
                 };
                 self.start(&piece, desk);
@@ -118,7 +118,7 @@ impl Borrower {
         }
     }
 
-    fn choose_path(&self, piece: &Piece, desk: &Desk, hub: &Hub) -> Path {
+    fn choose_path(&self, piece: &Piece, desk: &Desk, env: &impl Environment) -> Path {
         let borrowed = &self.grants[&piece.grant];
         let wants_adapter = piece.action.is_transfer()
             || piece.action.is_atomic()
@@ -131,10 +131,10 @@ impl Borrower {
             .iter()
             .zip(&borrowed.keys)
             .filter(|(lane, key)| key.is_some() && lane.takes_work());
-        let timing = desk.striped.then(|| (desk.stats.in_flight_bytes as u64, hub.host.now()));
+        let timing = desk.striped.then(|| (desk.stats.in_flight_bytes as u64, env.read_clock()));
         match keyed.map(|(lane, _)| lane).min_by_key(|lane| lane.cost(piece.len, timing)) {
             Some(lane) if desk.striped && lane.is_beyond_its_reading() => Path::Wait,
-            Some(lane) if self.suits(lane.line.id.index, piece, hub) => {
+            Some(lane) if self.suits(lane.line.id.index, piece, env) => {
                 Path::Lane(lane.line.id.index)
             }
             None if !borrowed.keyless && self.lanes.iter().any(|lane| lane.is_promising()) => {
@@ -145,19 +145,24 @@ impl Borrower {
     }
 
     /// Whether a connected lane can carry `piece`.
-    pub(super) fn suits(&self, index: usize, piece: &Piece, hub: &Hub) -> bool {
+    pub(super) fn suits(&self, index: usize, piece: &Piece, env: &impl Environment) -> bool {
         let has_atomics = || {
             self.lanes[index]
                 .line
                 .place()
-                .is_some_and(|(rail, _)| hub.rails.capabilities(rail).atomics)
+                .is_some_and(|(rail, _)| env.rails().capabilities(rail).atomics)
         };
         piece.action.is_transfer()
             || piece.action.is_atomic() && self.grants[&piece.grant].atomics && has_atomics()
     }
 
-    pub(super) fn admits(&mut self, piece: &Piece, desk: &mut Desk, hub: &Hub) -> bool {
-        self.has_room(piece, desk.stats.in_flight_bytes) && desk.toll.covers(piece.len, hub)
+    pub(super) fn admits(
+        &mut self,
+        piece: &Piece,
+        desk: &mut Desk,
+        env: &impl Environment,
+    ) -> bool {
+        self.has_room(piece, desk.stats.in_flight_bytes) && desk.toll.covers(piece.len, env)
     }
 
     fn has_room(&mut self, piece: &Piece, in_flight: usize) -> bool {

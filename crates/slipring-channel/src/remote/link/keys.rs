@@ -12,8 +12,8 @@ use slipring_link::Prepared;
 use super::desk::{Desk, Note};
 use super::line::{Line, Loss, Role};
 use super::owner::{Lent, Owner, Stage};
-use crate::hub::Hub;
 use crate::lane::RailId;
+use crate::remote::Environment;
 use crate::remote::posting::MAX_LANES;
 use crate::remote::wire::{LaneId, Message, PIECE_BYTES};
 use crate::remote::{News, Rights};
@@ -90,18 +90,18 @@ fn access(rights: Rights) -> Access {
 }
 
 /// An adapter's atomics are not atomic against another's, and a peer cannot be kept to one.
-fn has_atomics(line: &Line, hub: &Hub) -> bool {
-    hub.ports.share_a_device()
-        && line.place().is_some_and(|(rail, _)| hub.rails.capabilities(rail).atomics)
+fn has_atomics(line: &Line, env: &impl Environment) -> bool {
+    env.has_one_adapter()
+        && line.place().is_some_and(|(rail, _)| env.rails().capabilities(rail).atomics)
 }
 
 impl Lent {
     /// Lets go of the memory, whose windows are gone. If a device will not deregister it, it is leaked.
-    pub(super) fn release(self, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn release(self, desk: &mut Desk, env: &mut impl Environment) {
         for (rail, region) in &self.keys.registrations {
             // A rail that is gone has taken its registrations with it.
             if let Some(Err(error)) =
-                hub.rails.get(*rail).map(|mut rail| rail.domain().deregister(region))
+                env.rails_mut().get(*rail).map(|mut rail| rail.domain().deregister(region))
             {
                 tracing::error!(%error, "cannot take a grant back from the adapter; leaking its memory");
                 std::mem::forget(self.memory.clone());
@@ -111,11 +111,16 @@ impl Lent {
     }
 
     /// Makes a key for the connected queue pair of `line`.
-    fn make_key(&mut self, line: &Line, desk: &mut Desk, hub: &mut Hub) -> Result<Key, Error> {
+    fn make_key(
+        &mut self,
+        line: &Line,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) -> Result<Key, Error> {
         let (id, queue) = line.place().ok_or(Failure::Flushed)?;
-        let atomics = has_atomics(line, hub);
+        let atomics = has_atomics(line, env);
         let (rail, (store, offset), len) =
-            (&mut hub.rails.rail(id), self.memory.place(), self.memory.len());
+            (&mut env.rails_mut().rail(id), self.memory.place(), self.memory.len());
         let (mut access, caps) = (access(self.grant.rights()), rail.capabilities());
         if !atomics {
             access.remove(Access::REMOTE_ATOMIC);
@@ -145,13 +150,19 @@ impl Lent {
             let region = rail.register(store.memory.slice(offset, len), access)?;
             self.keys.registrations.push_mut((id, region)).1.remote()
         };
-        self.tell_key(line, remote, desk, hub);
+        self.tell_key(line, remote, desk, env);
         Ok(Key::Registered)
     }
 
-    fn tell_key(&self, line: &Line, Remote { key, address }: Remote, desk: &mut Desk, hub: &Hub) {
+    fn tell_key(
+        &self,
+        line: &Line,
+        Remote { key, address }: Remote,
+        desk: &mut Desk,
+        env: &impl Environment,
+    ) {
         let atomics =
-            self.grant.rights().contains(Rights::ADAPTER_ATOMIC) && has_atomics(line, hub);
+            self.grant.rights().contains(Rights::ADAPTER_ATOMIC) && has_atomics(line, env);
         desk.say(Message::Key { id: self.grant.id, lane: line.id, key, address, atomics });
     }
 }
@@ -179,24 +190,29 @@ impl Owner {
         }
     }
 
-    fn give_all_keys(&mut self, desk: &mut Desk, hub: &mut Hub) {
+    fn give_all_keys(&mut self, desk: &mut Desk, env: &mut impl Environment) {
         for id in Vec::from_iter(self.lent.keys().copied()) {
             self.give_keys(id, desk);
-            self.settle(id, desk, hub);
+            self.settle(id, desk, env);
         }
     }
 
-    pub(super) fn tend_gate(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn tend_gate(&mut self, index: usize, desk: &mut Desk, env: &mut impl Environment) {
         if let Err(cause) =
-            self.gates[index].line.tend(desk, hub).and_then(|()| self.do_chores(index, desk, hub))
+            self.gates[index].line.tend(desk, env).and_then(|()| self.do_chores(index, desk, env))
         {
-            self.close_gate(index, &cause, desk, hub);
+            self.close_gate(index, &cause, desk, env);
             // Its grants' new keys may be for queue pairs that have had their turn.
-            desk.run_again(hub.now);
+            desk.run_again(env.now());
         }
     }
 
-    fn do_chores(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) -> Result<(), String> {
+    fn do_chores(
+        &mut self,
+        index: usize,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) -> Result<(), String> {
         let (gate, mut refused) = (&mut self.gates[index], Vec::new());
         while let (Some(&(id, window)), Some((rail, queue))) =
             (gate.chores.front(), gate.line.place())
@@ -204,10 +220,10 @@ impl Owner {
             let lent = self.lent.get_mut(&id).filter(|lent| lent.keys.lanes[index] == Key::Wanted);
             let done = match (window, lent) {
                 (Some(key), _) => {
-                    hub.rails.rail(rail).domain().unbind(queue, key, id).map(|()| true)
+                    env.rails_mut().rail(rail).domain().unbind(queue, key, id).map(|()| true)
                 }
                 (None, None) => Ok(false),
-                (None, Some(lent)) => match lent.make_key(&gate.line, desk, hub) {
+                (None, Some(lent)) => match lent.make_key(&gate.line, desk, env) {
                     Err(error @ (Error::Full | Error::Broken(_))) => Err(error),
                     Err(error) => {
                         (lent.keys.lanes[index], lent.keys.refusal) =
@@ -225,7 +241,7 @@ impl Owner {
             match done {
                 Ok(posted) => gate.posted += usize::from(posted),
                 Err(Error::Full) => {
-                    desk.run_again(hub.now + CROWDED_PAUSE);
+                    desk.run_again(env.now() + CROWDED_PAUSE);
                     break;
                 }
                 Err(error) => return Err(error.to_string()),
@@ -234,7 +250,7 @@ impl Owner {
         }
         for id in refused {
             self.give_keys(id, desk);
-            desk.run_again(hub.now);
+            desk.run_again(env.now());
         }
         Ok(())
     }
@@ -244,7 +260,7 @@ impl Owner {
         rail: RailId,
         completion: Completion,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         let place = Some((rail, completion.queue()));
         let Some(index) = self.gates.iter().position(|gate| gate.line.place() == place) else {
@@ -253,7 +269,7 @@ impl Owner {
         let (gate, id) = match completion {
             Completion::Completed { token, .. } => (&mut self.gates[index], token),
             Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
-                return self.close_gate(index, &cause.to_string(), desk, hub);
+                return self.close_gate(index, &cause.to_string(), desk, env);
             }
             Completion::Received { .. } => return,
         };
@@ -262,7 +278,7 @@ impl Owner {
         let Some(lent) = self.lent.get_mut(&id) else { return };
         lent.keys.lanes[index] = match lent.keys.lanes[index] {
             Key::Binding(remote) if lent.stage == Stage::Open => {
-                lent.tell_key(&gate.line, remote, desk, hub);
+                lent.tell_key(&gate.line, remote, desk, env);
                 Key::Window(remote.key)
             }
             Key::Binding(remote) => {
@@ -271,14 +287,20 @@ impl Owner {
             }
             _ => Key::None,
         };
-        self.settle(id, desk, hub);
+        self.settle(id, desk, env);
     }
 
     /// Destroys a queue pair, and tells the peer. An empty `cause` means that nothing is wrong with it.
-    pub(super) fn close_gate(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn close_gate(
+        &mut self,
+        index: usize,
+        cause: &str,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) {
         let gate = &mut self.gates[index];
         let was_up = gate.line.place().is_some();
-        gate.line.close(hub);
+        gate.line.close(env);
         (gate.chores, gate.posted) = (VecDeque::new(), 0);
         desk.withdraw(|message| match message {
             Message::Answer(lane, _) | Message::Gone(lane) | Message::Key { lane, .. } => {
@@ -289,7 +311,7 @@ impl Owner {
         desk.push(Note::text(Message::Gone(gate.line.id), cause.as_bytes()));
         if was_up {
             self.lent.values_mut().for_each(|lent| lent.keys.lanes[index] = Key::None);
-            self.give_all_keys(desk, hub);
+            self.give_all_keys(desk, env);
         }
     }
 
@@ -299,46 +321,48 @@ impl Owner {
         path: usize,
         offer: Vec<u8>,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         while self.gates.len() <= id.index {
             let line = Line::new(Role::Owner, self.gates.len());
             self.gates.push(Gate { line, chores: VecDeque::new(), posted: 0 });
         }
         if !self.gates[id.index].line.is_idle() {
-            self.close_gate(id.index, "", desk, hub);
+            self.close_gate(id.index, "", desk, env);
         }
-        self.gates[id.index].line.begin(id.generation, path, Some(offer), desk, hub);
+        self.gates[id.index].line.begin(id.generation, path, Some(offer), desk, env);
     }
 
-    pub(super) fn handle_down(&mut self, id: LaneId, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn handle_down(&mut self, id: LaneId, desk: &mut Desk, env: &mut impl Environment) {
         if self.gates.get(id.index).is_some_and(|gate| gate.line.id == id && !gate.line.is_idle()) {
-            self.close_gate(id.index, "", desk, hub);
+            self.close_gate(id.index, "", desk, env);
         }
     }
 
     pub(super) fn handle_prepared(
         &mut self,
-        id: LaneId,
+        index: usize,
         result: slipring_fabric::Result<Box<Prepared>>,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
-        match self
-            .gates
-            .get_mut(id.index)
-            .map(|gate| gate.line.handle_prepared(id, result, desk, hub))
-        {
-            Some(Ok(true)) => self.give_all_keys(desk, hub),
-            Some(Err(cause)) => self.close_gate(id.index, &cause, desk, hub),
+        match self.gates.get_mut(index).map(|gate| gate.line.handle_prepared(result, desk, env)) {
+            Some(Ok(true)) => self.give_all_keys(desk, env),
+            Some(Err(cause)) => self.close_gate(index, &cause, desk, env),
             _ => {}
         }
     }
 
-    pub(super) fn lose_rail(&mut self, loss: Loss, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn lose_rail(
+        &mut self,
+        loss: Loss,
+        cause: &str,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) {
         for index in 0..self.gates.len() {
             if self.gates[index].line.depends_on(loss) {
-                self.close_gate(index, cause, desk, hub);
+                self.close_gate(index, cause, desk, env);
             }
         }
     }
@@ -348,11 +372,11 @@ impl Owner {
     }
 
     /// Gives up queue pairs that are stuck.
-    pub(super) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn review(&mut self, desk: &mut Desk, env: &mut impl Environment) {
         for index in 0..self.gates.len() {
             let gate = &mut self.gates[index];
-            if gate.line.is_stuck(gate.posted > 0, hub) {
-                self.close_gate(index, &Failure::Device.to_string(), desk, hub);
+            if gate.line.is_stuck(gate.posted > 0, env) {
+                self.close_gate(index, &Failure::Device.to_string(), desk, env);
             }
         }
     }

@@ -6,11 +6,10 @@ use slipring_fabric::{Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::desk::{Desk, Note};
-use crate::host::{Mail, Urgency};
-use crate::hub::Hub;
 use crate::lane::RailEnd;
 use crate::lane::{LanePermit, ONE_SIDED_DEPTHS, RailId, SetupStep, TOO_SLOW};
 use crate::memory::Block;
+use crate::remote::Environment;
 use crate::remote::wire::{LaneId, Message, WITNESS_BYTES};
 
 /// Whose end of a queue pair it is.
@@ -54,7 +53,7 @@ pub(super) struct Line {
     witness: Option<Remote>,
     scratch: Option<(Block, Local)>,
     /// Another thread has a job for it, perhaps of an older generation. It never has two.
-    job_out: bool,
+    job_out: Option<LaneId>,
     /// Reviews since its work last made progress.
     stuck_reviews: u32,
 }
@@ -73,7 +72,7 @@ impl Line {
             offered: false,
             witness: None,
             scratch: None,
-            job_out: false,
+            job_out: None,
             stuck_reviews: 0,
         }
     }
@@ -108,62 +107,66 @@ impl Line {
         path: usize,
         offer: Option<Vec<u8>>,
         desk: &Desk,
-        hub: &Hub,
+        env: &impl Environment,
     ) {
         (self.path, self.site) = (path, desk.paths.get(path).and_then(|beside| beside.site));
         (self.id.generation, self.offer, self.stage) = (generation, offer, Stage::AwaitingRail);
-        self.deadline = Some(hub.host.now() + hub.config.options.time_limit() / 2);
+        self.deadline = Some(env.read_clock() + env.setup_timeout());
     }
 
     /// Goes on connecting. The error is a cause to close it.
-    pub(super) fn tend(&mut self, desk: &Desk, hub: &mut Hub) -> Result<(), String> {
-        if self.deadline.is_some_and(|deadline| deadline <= hub.now) {
+    pub(super) fn tend(&mut self, desk: &Desk, env: &mut impl Environment) -> Result<(), String> {
+        if self.deadline.is_some_and(|deadline| deadline <= env.now()) {
             return Err(TOO_SLOW.into());
         }
         if matches!(self.stage, Stage::AwaitingRail)
-            && !self.job_out
-            && let Some(permit) = hub
+            && self.job_out.is_none()
+            && let Some(permit) = env
                 .permit(desk.channel, self.site.ok_or("the channel has no such path")?)
                 .map_err(|error| error.to_string())?
         {
-            let (maker, answering) = (hub.rails.rail(permit.rail).maker(), self.offer.clone());
+            let (maker, answering) =
+                (env.rails_mut().rail(permit.rail).maker(), self.offer.clone());
             let step = SetupStep::Prepare {
                 maker,
                 depths: ONE_SIDED_DEPTHS,
                 answering,
                 refresh: self.id.generation > 1,
             };
-            self.send_away(permit, step, desk, hub);
+            self.send_away(permit, step, desk, env);
         }
         Ok(())
     }
 
-    fn send_away(&mut self, permit: LanePermit, step: SetupStep, desk: &Desk, hub: &Hub) {
-        let (channel, name) = (desk.channel, (self.role, self.id));
-        (self.stage, self.job_out) = (Stage::Away(permit), true);
-        step.start((self.deadline.unwrap_or(hub.now), Urgency::Needed), hub, move |result| {
-            Mail::PreparedForMemory(channel, name, result)
-        });
+    fn send_away(
+        &mut self,
+        permit: LanePermit,
+        step: SetupStep,
+        desk: &Desk,
+        env: &mut impl Environment,
+    ) {
+        (self.stage, self.job_out) = (Stage::Away(permit), Some(self.id));
+        let deadline = self.deadline.unwrap_or(env.now());
+        env.start_setup(desk.channel, 2 * self.id.index as u64 + self.role as u64, step, deadline);
     }
 
     /// Takes a queue pair back from another thread. Returns whether it is now connected.
     pub(super) fn handle_prepared(
         &mut self,
-        id: LaneId,
         result: slipring_fabric::Result<Box<Prepared>>,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) -> Result<bool, String> {
-        self.job_out = false;
+        let Some(id) = self.job_out.take() else { return Ok(false) };
         let (Stage::Away(permit), true) = (&self.stage, id == self.id) else { return Ok(false) };
         let (permit, prepared) = (permit.clone(), result.map_err(|error| error.to_string())?);
         if prepared.is_connected() {
-            let added = hub.rails.rail(permit.rail).add_one_sided(*prepared, desk.channel);
+            let added = env.rails_mut().rail(permit.rail).add_one_sided(*prepared, desk.channel);
             let queue = added.map_err(|error| error.to_string())?;
             (self.stage, self.deadline, self.stuck_reviews) = (Stage::Up(permit, queue), None, 0);
             return Ok(true);
         }
-        let rail = &mut hub.rails.rail(permit.rail);
+        let rail = &mut env.rails_mut().rail(permit.rail);
         let scratch = rail.scratch().map_err(|error| error.to_string())?;
         // The peer reads these, and the block has held other things.
         scratch.write(0, &[0; WITNESS_BYTES]);
@@ -174,7 +177,7 @@ impl Line {
                 let readable = rail.capabilities().remote_reads;
                 let witness = readable.then_some(remote);
                 desk.push(Note::text(Message::Answer(id, witness), prepared.offer()));
-                self.send_away(permit, SetupStep::Join(prepared, theirs), desk, hub);
+                self.send_away(permit, SetupStep::Join(prepared, theirs), desk, env);
             }
             None => {
                 desk.push(Note::text(Message::Offer(id, self.path), prepared.offer()));
@@ -199,7 +202,7 @@ impl Line {
         witness: Option<Remote>,
         theirs: Vec<u8>,
         desk: &Desk,
-        hub: &Hub,
+        env: &mut impl Environment,
     ) {
         if id == self.id
             && matches!(self.stage, Stage::Offered(..))
@@ -207,7 +210,7 @@ impl Line {
                 std::mem::replace(&mut self.stage, Stage::Idle)
         {
             self.witness = witness;
-            self.send_away(permit, SetupStep::Join(prepared, theirs), desk, hub);
+            self.send_away(permit, SetupStep::Join(prepared, theirs), desk, env);
         }
     }
 
@@ -225,18 +228,17 @@ impl Line {
     }
 
     /// Counts a review. Returns whether its work has gone too long with neither a completion nor an error.
-    pub(super) fn is_stuck(&mut self, working: bool, hub: &Hub) -> bool {
-        // A broker may hold work for as long as a limit needs.
-        let working = working && !hub.config.options.has_broker();
+    pub(super) fn is_stuck(&mut self, working: bool, env: &impl Environment) -> bool {
+        let Some(timeout) = env.stall_timeout() else { return false };
         self.stuck_reviews = if working { self.stuck_reviews + 1 } else { 0 };
-        super::REVIEW * self.stuck_reviews > hub.config.tuning.peer_timeout / 2
+        super::REVIEW * self.stuck_reviews > timeout
     }
 
     /// Destroys the queue pair. Nothing can then pass through it, in either direction.
-    pub(super) fn close(&mut self, hub: &mut Hub) {
+    pub(super) fn close(&mut self, env: &mut impl Environment) {
         self.place()
             .into_iter()
-            .for_each(|(rail, queue)| hub.rails.rail(rail).close_one_sided(queue));
+            .for_each(|(rail, queue)| env.rails_mut().rail(rail).close_one_sided(queue));
         (self.stage, self.deadline, self.offer, self.scratch) = (Stage::Idle, None, None, None);
     }
 }

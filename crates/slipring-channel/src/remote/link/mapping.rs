@@ -9,13 +9,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slipring_fabric::{Error, Result};
 
+use crate::Channel;
 use crate::View;
-use crate::connection::Connection;
-use crate::hub::Hub;
-use crate::lane::FileKind;
 use crate::memory::Charge;
+use crate::region::{Mirror, Mirrored};
+use crate::remote::Environment;
 use crate::remote::Shared;
-use crate::remote::memory::{Mirror, Mirrored};
 use crate::remote::wire::{Message, Part};
 
 /// The most mirrors in one direction of a channel.
@@ -36,16 +35,16 @@ struct Permit {
 
 impl Permit {
     /// `held` is how many the channel has in that direction.
-    fn new(len: usize, held: usize, hub: &Hub) -> Result<Self> {
+    fn new(len: usize, held: usize, env: &impl Environment) -> Result<Self> {
         let bytes = len + rustix::param::page_size();
         let (count, total) =
             (MIRRORS.fetch_add(1, Relaxed), MIRROR_BYTES.fetch_add(bytes, Relaxed) + bytes);
-        let permit = Self { bytes, charge: hub.budget.map(bytes) };
+        let permit = Self { bytes, charge: env.budget().map(bytes) };
         if held >= MAX_MIRRORS || count >= MAX_PROCESS_MIRRORS {
             Err(Error::Unavailable("too many parts of grants are mapped already".into()))
         } else if permit.charge.is_none()
-            || total > hub.budget.limit() / 2
-            || hub.budget.is_nearly_spent()
+            || total > env.budget().limit() / 2
+            || env.budget().is_nearly_spent()
         {
             Err(Error::Unavailable("memory_budget has no room to map more of a grant".into()))
         } else {
@@ -105,20 +104,21 @@ impl Exports {
     /// Makes the next mirror that is wanted, and passes its file. Returns what the peer must be told.
     pub(super) fn pass_next(
         &mut self,
-        companion: &Connection,
-        hub: &Hub,
+        channel: Channel,
+        has_shm: bool,
+        env: &mut impl Environment,
     ) -> Result<Option<Message>> {
         while self.unanswered.is_none()
             && let Some(place) = self.turns.pop_front()
         {
-            let Some(block) = self.wanted.remove(&place).filter(|_| companion.has_shm()) else {
+            let Some(block) = self.wanted.remove(&place).filter(|_| has_shm) else {
                 continue;
             };
             let (len, serial) = (block.len(), self.serial + 1);
-            let permit = Permit::new(len, self.made.len(), hub)?;
+            let permit = Permit::new(len, self.made.len(), env)?;
             let (mirror, file) = Mirror::create(len, serial)?;
             let Some(mirrored) = block.mirror_in(mirror) else { continue };
-            hub.doorbells.pass_file(companion.principal(), FileKind::RemoteMemory, file.as_fd())?;
+            env.pass_file(channel, file.as_fd())?;
             self.made.insert(place, (mirrored, permit));
             (self.serial, self.unanswered) = (serial, Some(place));
             return Ok(Some(Message::Map(Part { id: place.0, offset: place.1, len, serial })));
@@ -152,9 +152,14 @@ pub(super) struct Imports {
 
 impl Imports {
     /// Maps the file that the peer has just passed.
-    pub(super) fn map(&mut self, part: Part, companion: &Connection, hub: &mut Hub) -> Result<()> {
-        let file = hub.doorbells.take_file(companion.principal(), FileKind::RemoteMemory)?;
-        let permit = Permit::new(part.len, self.mapped.len(), hub)?;
+    pub(super) fn map(
+        &mut self,
+        part: Part,
+        channel: Channel,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        let file = env.take_file(channel)?;
+        let permit = Permit::new(part.len, self.mapped.len(), env)?;
         let mirror = Mirror::attach(file, part.len, part.serial)?;
         if mirror.view().is_some() {
             self.mapped.insert((part.id, part.offset), (mirror, permit));

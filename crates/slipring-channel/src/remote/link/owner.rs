@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use super::allowance::Allowance;
 use super::desk::{Desk, Note};
 use super::keys::{Gate, Keys};
-use crate::hub::Hub;
 use crate::memory::Budget;
+use crate::remote::Environment;
 use crate::remote::request::Action;
 use crate::remote::wire::{MALFORMED, Message, Order};
 use crate::remote::{Grant, News, Refusal, Rights, Shared};
@@ -126,7 +126,7 @@ impl Owner {
         grant: Grant,
         patience: Duration,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) -> Result<()> {
         self.check_ours(grant)?;
         self.notice_count -= self.notices.remove(&grant.id).map_or(0, |notices| notices.len());
@@ -138,15 +138,15 @@ impl Owner {
             self.asked.insert(self.closes, grant.id);
             (lent.stage, lent.close_number) = (Stage::Asked(None), self.closes);
         }
-        if let (Stage::Asked(old), Some(new)) = (lent.stage, hub.now.checked_add(patience))
+        if let (Stage::Asked(old), Some(new)) = (lent.stage, env.now().checked_add(patience))
             && old.is_none_or(|old| new < old)
         {
             old.into_iter().for_each(|old| _ = self.deadlines.remove(&(old, grant.id)));
             self.deadlines.insert((new, grant.id));
             lent.stage = Stage::Asked(Some(new));
         }
-        self.settle(grant.id, desk, hub);
-        self.force_overdue(desk, hub);
+        self.settle(grant.id, desk, env);
+        self.force_overdue(desk, env);
         self.check_revoked(grant)
     }
 
@@ -154,11 +154,16 @@ impl Owner {
         if self.lent.contains_key(&grant.id) { Err(Error::WouldBlock) } else { Ok(()) }
     }
 
-    pub(super) fn handle_closed(&mut self, count: u64, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn handle_closed(
+        &mut self,
+        count: u64,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) {
         while let Some(first) = self.asked.first_entry().filter(|first| *first.key() <= count) {
             let id = first.remove();
             self.stop_asking(id);
-            self.settle(id, desk, hub);
+            self.settle(id, desk, env);
         }
     }
 
@@ -173,7 +178,7 @@ impl Owner {
     }
 
     /// Takes a revocation as far as it can go.
-    pub(super) fn settle(&mut self, id: u64, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn settle(&mut self, id: u64, desk: &mut Desk, env: &mut impl Environment) {
         if self.lent.get(&id).is_some_and(|lent| lent.keys.told().next().is_none()) {
             self.stop_asking(id);
         }
@@ -181,19 +186,19 @@ impl Owner {
             && lent.keys.take_back(id, &mut self.gates)
             && let Some(lent) = self.lent.remove(&id)
         {
-            lent.release(desk, hub);
+            lent.release(desk, env);
         }
     }
 
-    fn force_overdue(&mut self, desk: &mut Desk, hub: &mut Hub) {
+    fn force_overdue(&mut self, desk: &mut Desk, env: &mut impl Environment) {
         while let Some(&(time, id)) = self.deadlines.first()
-            && time <= hub.now
+            && time <= env.now()
         {
             self.deadlines.pop_first();
             for index in
                 Vec::from_iter(self.lent.get(&id).into_iter().flat_map(|lent| lent.keys.told()))
             {
-                self.close_gate(index, "", desk, hub);
+                self.close_gate(index, "", desk, env);
             }
         }
     }
@@ -293,9 +298,9 @@ impl Owner {
         self.allowance.covers(self.notice_count * NOTICE_BYTES, budget);
     }
 
-    pub(super) fn tend(&mut self, desk: &mut Desk, hub: &mut Hub) {
-        self.force_overdue(desk, hub);
-        (0..self.gates.len()).for_each(|index| self.tend_gate(index, desk, hub));
+    pub(super) fn tend(&mut self, desk: &mut Desk, env: &mut impl Environment) {
+        self.force_overdue(desk, env);
+        (0..self.gates.len()).for_each(|index| self.tend_gate(index, desk, env));
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
@@ -306,13 +311,13 @@ impl Owner {
             .min()
     }
 
-    pub(super) fn end(&mut self, desk: &mut Desk, hub: &mut Hub) {
-        self.gates.drain(..).for_each(|mut gate| gate.line.close(hub));
+    pub(super) fn end(&mut self, desk: &mut Desk, env: &mut impl Environment) {
+        self.gates.drain(..).for_each(|mut gate| gate.line.close(env));
         self.deadlines.clear();
         self.asked.clear();
         for lent in std::mem::take(&mut self.lent).into_values() {
             desk.tell(News::Notified(lent.grant));
-            lent.release(desk, hub);
+            lent.release(desk, env);
         }
     }
 

@@ -80,7 +80,7 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         pair.run(near, honest(grant, 0, vec![0])).unwrap();
 
         let forged = Grant { id: grant.id + shift, len: u64::MAX, rights: u8::MAX, ..grant };
-        let grants = &mut pair.borrower.link(near).borrower.grants;
+        let grants = &mut pair.borrower.remote_memory(near).0.borrower.grants;
         let mut borrowed = grants.remove(&grant.id).unwrap();
         (borrowed.terms, borrowed.atomics, borrowed.keyless) = (Terms::Open(forged), true, true);
         borrowed.keys.iter_mut().flatten().for_each(|remote| remote.key += (shift as u32) << 8);
@@ -144,12 +144,12 @@ fn flood(reads: usize, more: impl Iterator<Item = Message>) -> Result<usize, Err
 
     let read = Order { action: Action::Read, id: grant.id, offset: 0, len: PIECE_BYTES };
     for message in std::iter::repeat_n(Message::Order(read), reads).chain(more) {
-        let (link, hub) = pair.owner.link_and_hub(far);
-        link.handle(message, memory.slice(..0).view(), hub)?;
+        let (link, env) = pair.owner.remote_memory(far);
+        link.handle(message, memory.slice(..0).view(), env)?;
         link.desk.check_backlog()?;
         pair.owner.flush()?;
     }
-    Ok(pair.owner.link(far).desk.unsent())
+    Ok(pair.owner.remote_memory(far).0.desk.unsent())
 }
 
 #[test]

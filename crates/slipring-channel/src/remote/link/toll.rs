@@ -5,7 +5,7 @@ use std::time::Instant;
 use slipring_fabric::{Batch, Checkpoint, Error, Verdict};
 
 use crate::Result;
-use crate::hub::Hub;
+use crate::remote::Environment;
 
 #[derive(Debug)]
 pub(super) struct Toll {
@@ -23,10 +23,10 @@ impl Toll {
 
     /// Whether a piece of `len` bytes may start.
     #[inline]
-    pub(super) fn covers(&mut self, len: usize, hub: &Hub) -> bool {
+    pub(super) fn covers(&mut self, len: usize, env: &impl Environment) -> bool {
         if self.paid < len && self.verdict == Verdict::Allow {
             self.verdict =
-                self.checkpoint.admit(Batch::new(1, len - self.paid).at(hub.virtual_time()));
+                self.checkpoint.admit(Batch::new(1, len - self.paid).at(env.virtual_time()));
             if self.verdict == Verdict::Allow {
                 self.paid = len;
             }

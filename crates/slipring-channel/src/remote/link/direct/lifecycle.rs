@@ -10,8 +10,8 @@ use slipring_fabric::{Failure, Remote};
 use slipring_link::Prepared;
 
 use super::Lane;
-use crate::connection::AdapterUse;
-use crate::hub::Hub;
+use crate::remote::AdapterUse;
+use crate::remote::Environment;
 use crate::remote::Refusal;
 use crate::remote::link::borrower::Borrower;
 use crate::remote::link::desk::Desk;
@@ -21,9 +21,15 @@ use slipring_proto::stripe::RateEstimator;
 
 impl Borrower {
     /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
-    pub(super) fn close_lane(&mut self, index: usize, cause: &str, desk: &mut Desk, hub: &mut Hub) {
+    pub(super) fn close_lane(
+        &mut self,
+        index: usize,
+        cause: &str,
+        desk: &mut Desk,
+        env: &mut impl Environment,
+    ) {
         let lane = &mut self.lanes[index];
-        lane.line.close(hub);
+        lane.line.close(env);
         lane.line.say_down(desk);
         lane.flights.clear();
         lane.unposted.clear();
@@ -35,7 +41,7 @@ impl Borrower {
             (borrowed.keys[index], borrowed.written[index]) = (None, 0);
         }
         if !cause.is_empty() {
-            lane.retry_at = Some(hub.now + lane.backoff.fail(&mut hub.random));
+            lane.retry_at = Some(env.now() + lane.backoff.fail(env.random()));
             desk.doubts = true;
             desk.explain(cause);
         }
@@ -46,13 +52,13 @@ impl Borrower {
         id: LaneId,
         reason: &str,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         let Some(lane) = self.lanes.get(id.index).filter(|lane| lane.line.id == id) else { return };
         if !lane.line.is_idle() {
             let cause =
                 if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
-            self.close_lane(id.index, &cause, desk, hub);
+            self.close_lane(id.index, &cause, desk, env);
         }
         while let Some(piece) = self.lanes[id.index].pieces.pop_back() {
             if piece.action.is_atomic() {
@@ -68,7 +74,7 @@ impl Borrower {
         &mut self,
         adapter: AdapterUse,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         let wanted = if adapter == AdapterUse::Unwanted { 0 } else { self.posting.queue_pairs };
         let may_begin = adapter == AdapterUse::Working && !self.grants.is_empty();
@@ -81,7 +87,7 @@ impl Borrower {
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
             lane.draining = index >= wanted || lane.moving;
-            lane.retry_at.take_if(|time| *time <= hub.now);
+            lane.retry_at.take_if(|time| *time <= env.now());
             let rested = lane.line.is_idle() && lane.retry_at.is_none() && lane.pieces.is_empty();
             if rested
                 && may_begin
@@ -89,15 +95,15 @@ impl Borrower {
                 && let Some((_, (_, path))) = self.crowds(desk).min()
             {
                 let line = &mut self.lanes[index].line;
-                line.begin(line.id.generation + 1, path, None, desk, hub);
+                line.begin(line.id.generation + 1, path, None, desk, env);
             }
             let lane = &mut self.lanes[index];
-            if let Err(cause) = lane.line.tend(desk, hub) {
-                self.close_lane(index, &cause, desk, hub);
+            if let Err(cause) = lane.line.tend(desk, env) {
+                self.close_lane(index, &cause, desk, env);
             } else if lane.draining && !lane.line.is_idle() && lane.flights.is_empty() {
-                self.close_lane(index, "", desk, hub);
+                self.close_lane(index, "", desk, env);
                 // One that moves is opened again.
-                desk.run_again(hub.now);
+                desk.run_again(env.now());
             }
         }
     }
@@ -131,17 +137,15 @@ impl Borrower {
 
     pub(in crate::remote::link) fn handle_prepared(
         &mut self,
-        id: LaneId,
+        index: usize,
         result: slipring_fabric::Result<Box<Prepared>>,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
-        if let Some(Err(cause)) = self
-            .lanes
-            .get_mut(id.index)
-            .map(|lane| lane.line.handle_prepared(id, result, desk, hub))
+        if let Some(Err(cause)) =
+            self.lanes.get_mut(index).map(|lane| lane.line.handle_prepared(result, desk, env))
         {
-            self.close_lane(id.index, &cause, desk, hub);
+            self.close_lane(index, &cause, desk, env);
         }
     }
 
@@ -151,10 +155,10 @@ impl Borrower {
         witness: Option<Remote>,
         offer: Vec<u8>,
         desk: &Desk,
-        hub: &Hub,
+        env: &mut impl Environment,
     ) {
         if let Some(lane) = self.lanes.get_mut(id.index) {
-            lane.line.handle_answer(id, witness, offer, desk, hub);
+            lane.line.handle_answer(id, witness, offer, desk, env);
         }
     }
 
@@ -163,20 +167,20 @@ impl Borrower {
         loss: Loss,
         cause: &str,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         for index in 0..self.lanes.len() {
             if self.lanes[index].line.depends_on(loss) {
-                self.close_lane(index, cause, desk, hub);
+                self.close_lane(index, cause, desk, env);
             }
         }
     }
 
-    pub(in crate::remote::link) fn review(&mut self, desk: &mut Desk, hub: &mut Hub) {
+    pub(in crate::remote::link) fn review(&mut self, desk: &mut Desk, env: &mut impl Environment) {
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
-            if lane.line.is_stuck(!lane.flights.is_empty(), hub) {
-                self.close_lane(index, &Failure::Unreachable.to_string(), desk, hub);
+            if lane.line.is_stuck(!lane.flights.is_empty(), env) {
+                self.close_lane(index, &Failure::Unreachable.to_string(), desk, env);
             }
         }
     }

@@ -11,9 +11,9 @@ use super::borrower::Borrower;
 use super::desk::Desk;
 use super::keys::CROWDED_PAUSE;
 use super::line::{Line, Role};
-use crate::hub::Hub;
 use crate::lane::{ONE_SIDED_DEPTHS, RETRY, Rail, RailId};
 use crate::memory::Block;
+use crate::remote::Environment;
 use crate::remote::Local as Buffer;
 use crate::remote::queue::{Piece, Run};
 use crate::remote::request::Action;
@@ -85,9 +85,9 @@ impl Lane {
     }
 
     /// Launches a READ behind all its flights, unless it is full. A completion then calls for another try.
-    fn launch_witness(&mut self, hub: &Hub) {
+    fn launch_witness(&mut self, env: &impl Environment) {
         let Some((rail, _)) = self.line.place() else { return };
-        let slots = 1 + usize::from(hub.rails.capabilities(rail).reads_end_early);
+        let slots = 1 + usize::from(env.rails().capabilities(rail).reads_end_early);
         if self.slots + slots <= ONE_SIDED_DEPTHS.send {
             self.unposted.push(Work { token: self.launched(), ..self.line.witness() });
             self.flights.push_back(Flight { pieces: 0, copy: None, slots, sample: None });
@@ -127,7 +127,7 @@ impl Lane {
     }
 
     /// Asks for a completion behind all that has been launched, and rings the doorbell.
-    fn post(&mut self, desk: &mut Desk, hub: &mut Hub) -> slipring_fabric::Result<()> {
+    fn post(&mut self, desk: &mut Desk, env: &mut impl Environment) -> slipring_fabric::Result<()> {
         let (Some(last), Some((rail, queue))) = (self.unposted.last_mut(), self.line.place())
         else {
             return Ok(());
@@ -140,17 +140,19 @@ impl Lane {
                 self.unposted.push(witness);
             }
         }
-        let mut rail = hub.rails.rail(rail);
+        let mut rail = env.rails_mut().rail(rail);
         let domain = rail.domain();
         let before = domain.counters().requests;
         let posted = domain.post(queue, &self.unposted)?;
         desk.stats.work_requests += domain.counters().requests - before;
         desk.stats.doorbells += u64::from(posted > 0);
         if let Some(last) = self.unposted.drain(..posted).next_back().filter(|last| last.signaled) {
-            desk.toll.checkpoint.posted((self.line.id.index as u64, last.token), || hub.host.now());
+            desk.toll
+                .checkpoint
+                .posted((self.line.id.index as u64, last.token), || env.read_clock());
         }
         if !self.unposted.is_empty() {
-            desk.run_again(hub.now + CROWDED_PAUSE);
+            desk.run_again(env.now() + CROWDED_PAUSE);
         }
         Ok(())
     }
@@ -176,11 +178,11 @@ impl Borrower {
     ///
     /// An adapter can acknowledge bytes that it has yet to place. A message could pass them, since any message may end
     /// up on TCP. So whatever the owner's processor is to do waits for a READ behind them.
-    pub(super) fn witness_writes(&mut self, id: u64, hub: &Hub) -> bool {
+    pub(super) fn witness_writes(&mut self, id: u64, env: &impl Environment) -> bool {
         let mut placed = true;
         for (lane, &written) in self.lanes.iter_mut().zip(&self.grants[&id].written) {
             if written > lane.witnessed_flights {
-                lane.launch_witness(hub);
+                lane.launch_witness(env);
             }
             placed &= written <= lane.placed_flights;
         }
@@ -193,22 +195,22 @@ impl Borrower {
         index: usize,
         id: u64,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) -> bool {
         let (Some((rail, _)), Some(key)) =
             (self.lanes[index].line.place(), self.grants[&id].keys[index])
         else {
             return false;
         };
-        let caps = hub.rails.capabilities(rail);
+        let caps = env.rails().capabilities(rail);
         let longest = PIECE_BYTES.min(caps.max_message_bytes);
         let merge_bytes = if self.posting.merging { longest } else { 0 };
         let (mut batch, mut dearest) = (std::mem::take(&mut self.batch), 1);
         batch.clear();
         while batch.bytes() < PIECE_BYTES
             && let Some(piece) = self.next_piece(id, longest, desk)
-            && self.suits(index, &piece, hub)
-            && self.admits(&piece, desk, hub)
+            && self.suits(index, &piece, env)
+            && self.admits(&piece, desk, env)
         {
             dearest = dearest.max(slots_for(piece.action, caps, desk));
             if !batch.add(
@@ -221,7 +223,7 @@ impl Borrower {
             self.start(&piece, desk);
         }
 
-        let (mut moved, now) = (false, if desk.striped { hub.host.now() } else { hub.now });
+        let (mut moved, now) = (false, if desk.striped { env.read_clock() } else { env.now() });
         for (run, pieces) in batch.runs() {
             if self.lanes[index].line.place().is_some()
                 && self.launch(
@@ -229,14 +231,14 @@ impl Borrower {
                     (run, key),
                     pieces.clone(),
                     desk,
-                    &mut hub.rails.rail(rail),
+                    &mut env.rails_mut().rail(rail),
                 )
             {
                 moved = true;
                 if !self.posting.chaining {
-                    self.post_lane(index, desk, hub);
+                    self.post_lane(index, desk, env);
                 }
-            } else if !run.whole.on_device && (self.is_working() || !self.witness_writes(id, hub)) {
+            } else if !run.whole.on_device && (self.is_working() || !self.witness_writes(id, env)) {
                 pieces.for_each(|piece| self.repeat(piece, desk));
             } else {
                 moved = true;
@@ -325,15 +327,15 @@ impl Borrower {
         named.inspect_err(|reason| desk.explain(reason)).ok()
     }
 
-    fn post_lane(&mut self, index: usize, desk: &mut Desk, hub: &mut Hub) {
-        if let Err(error) = self.lanes[index].post(desk, hub) {
-            self.close_lane(index, &error.to_string(), desk, hub);
-            desk.run_again(hub.now);
+    fn post_lane(&mut self, index: usize, desk: &mut Desk, env: &mut impl Environment) {
+        if let Err(error) = self.lanes[index].post(desk, env) {
+            self.close_lane(index, &error.to_string(), desk, env);
+            desk.run_again(env.now());
         }
     }
 
-    pub(super) fn post_all(&mut self, desk: &mut Desk, hub: &mut Hub) {
-        (0..self.lanes.len()).for_each(|index| self.post_lane(index, desk, hub));
+    pub(super) fn post_all(&mut self, desk: &mut Desk, env: &mut impl Environment) {
+        (0..self.lanes.len()).for_each(|index| self.post_lane(index, desk, env));
     }
 
     pub(super) fn handle_completion(
@@ -341,7 +343,7 @@ impl Borrower {
         rail: RailId,
         completion: Completion,
         desk: &mut Desk,
-        hub: &mut Hub,
+        env: &mut impl Environment,
     ) {
         let place = Some((rail, completion.queue()));
         let Some(index) = self.lanes.iter().position(|lane| lane.line.place() == place) else {
@@ -349,7 +351,7 @@ impl Borrower {
         };
         match completion {
             Completion::Completed { token, .. } => {
-                desk.toll.checkpoint.completed((index as u64, token), || hub.host.now());
+                desk.toll.checkpoint.completed((index as u64, token), || env.read_clock());
                 let mut latest = None;
                 while self.lanes[index].retired <= token
                     && let Some(flight) = self.lanes[index].flights.pop_front()
@@ -358,11 +360,11 @@ impl Borrower {
                     self.retire(index, flight, desk);
                 }
                 if let Some(sample) = latest.filter(|_| desk.striped) {
-                    self.lanes[index].estimator.measure(sample, hub.host.now());
+                    self.lanes[index].estimator.measure(sample, env.read_clock());
                 }
             }
             Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
-                self.close_lane(index, &cause.to_string(), desk, hub)
+                self.close_lane(index, &cause.to_string(), desk, env)
             }
             Completion::Received { .. } => {}
         }

@@ -19,17 +19,21 @@ mod space;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub(super) use mirror::{BLOCK_BYTES, Mirror};
+pub(crate) use mirror::{BLOCK_BYTES, Mirror};
 pub use pool::Pool;
-pub(super) use shared::Mirrored;
+pub(crate) use shared::Mirrored;
 pub use shared::Shared;
 use slipring_fabric::Memory;
 use space::Space;
 
 use crate::Result;
-use crate::host::lock;
+
+/// No lock here guards a rule that a panic could leave broken.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// What is registered as a whole.
 #[derive(Debug)]
@@ -69,7 +73,7 @@ impl Store {
 pub struct Region {
     pub(crate) store: Arc<Store>,
     pub(crate) offset: usize,
-    pub(super) len: usize,
+    pub(crate) len: usize,
 }
 
 impl Region {

@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use slipring_fabric::{CACHE_LINE, Memory, Owner, Placement, Result};
 
+use super::lock;
 use crate::View;
-use crate::host::lock;
 
 /// A region is locked and mirrored in blocks of this length. Making a mirror of one takes about a millisecond.
 pub(crate) const BLOCK_BYTES: usize = 1 << 20;

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use slipring_fabric::{Memory, Placement};
 
-use super::{Region, Space, Store};
+use super::{Region, Space, Store, lock};
 use crate::Result;
-use crate::host::lock;
 
 const HUGE: Placement = Placement { huge_pages: true, numa_node: None };
 
