@@ -22,30 +22,35 @@ mod deferred;
 mod domain;
 mod error;
 mod fork;
+mod id;
 mod memory;
 pub mod numa;
 mod policy;
 mod provider;
 #[doc(hidden)]
 pub mod route;
+#[doc(hidden)]
+pub mod setup;
 mod work;
 
 #[doc(hidden)]
 pub use deferred::Section;
 #[doc(hidden)]
 pub use domain::{Counters, Domain, Region};
-pub use error::{Error, Result};
+pub use error::{Error, Failure, Result};
 #[doc(hidden)]
 pub use fork::{Owner, PerProcess};
+#[doc(hidden)]
+pub use id::{ProtectionDomainId, QueueId, RegionId};
 #[doc(hidden)]
 pub use memory::{CACHE_LINE, Placement};
 pub use memory::{Memory, View};
 #[doc(hidden)]
 pub use policy::Checkpoint;
 pub use policy::{Batch, Policy, Verdict};
-pub use provider::{Capabilities, Depths, Refused};
 #[doc(hidden)]
-pub use provider::{ProtectionDomainId, Provider, QueueId, RegionId};
-pub use work::{Access, Failure, Op, Remote};
+pub use provider::Provider;
+pub use provider::{Capabilities, Refused};
+pub use work::{Access, Depths, Op, Remote};
 #[doc(hidden)]
 pub use work::{Event, Local, Work};

@@ -1,59 +1,12 @@
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Access, Error, Event, Local, Memory, Placement, Remote, Result, Work};
-
-slotmap::new_key_type! {
-/// Names a queue pair of one provider. The name of a destroyed one is not given out again.
-pub struct QueueId;
-}
-
-/// Names a region. No two in a process have the same name, so one provider cannot mistake another's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RegionId(u64);
-
-impl RegionId {
-    /// A name that has not been used.
-    pub fn fresh() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
-/// Names a protection domain. A region's key and bytes serve only the queue pairs of its own.
-///
-/// No two added ones in a process have the same name, even after a removal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ProtectionDomainId(u64);
-
-impl ProtectionDomainId {
-    /// The one that every provider starts with. It cannot be removed.
-    pub const FIRST: Self = Self(0);
-
-    /// The most shared receives that an added one holds. An adapter pins 32 to 64 KiB for a queue of that many.
-    pub const MAX_SHARED_RECEIVES: usize = 1023;
-
-    /// The error for a name that a provider does not have.
-    pub const UNKNOWN: Error =
-        Error::Invalid("the protection domain has been removed, or is another provider's");
-
-    /// A name that has not been used.
-    pub fn fresh() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(1);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// The name as a number, for a broker.
-    pub fn number(self) -> u64 {
-        self.0
-    }
-
-    /// How many shared receives it holds, on a provider whose first protection domain holds `first_depth`.
-    pub fn shared_receive_depth(self, first_depth: usize) -> usize {
-        if self == Self::FIRST { first_depth } else { first_depth.min(Self::MAX_SHARED_RECEIVES) }
-    }
-}
+use crate::setup::{MakeQueue, Prepared};
+use crate::{
+    Access, Error, Event, Local, Memory, Placement, ProtectionDomainId, QueueId, RegionId, Remote,
+    Result, Work,
+};
 
 /// What a provider can do.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -126,15 +79,7 @@ impl Capabilities {
     }
 }
 
-/// How much work a queue pair holds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Depths {
-    /// Requests whose completion has not been polled.
-    pub send: usize,
-    /// Posted receives.
-    pub receive: usize,
-}
-
+const NO_ADAPTER: Error = Error::Invalid("this provider is not an adapter");
 const NO_WINDOWS: Error = Error::Invalid("this provider has no memory windows");
 
 /// A list of requests that was not wholly accepted.
@@ -154,7 +99,8 @@ pub struct Refused {
 /// pair may still appear. A [`Domain`](crate::Domain) deals with all that. Misuse may break a queue
 /// pair, but never memory safety: a provider holds each [`Memory`] for as long as it can touch it.
 ///
-/// Each provider has its own way to make a queue pair.
+/// An adapter's queue pairs are made as [`setup`](crate::setup) describes. Shared memory and TCP take a connected byte
+/// stream instead.
 pub trait Provider: Send {
     /// What this provider can do.
     fn capabilities(&self) -> &Capabilities;
@@ -173,22 +119,23 @@ pub trait Provider: Send {
         ProtectionDomainId::FIRST
     }
 
-    /// Lets work in the first protection domain use `memory`. Returns its name, and its first byte as a peer
-    /// addresses it.
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)>;
+    /// What makes the queue pairs of one of its protection domains.
+    fn queue_maker(&self, _id: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        Err(NO_ADAPTER)
+    }
 
-    /// Like [`register`](Self::register), in any protection domain.
-    fn register_in(
+    /// Takes a connected queue pair that came from one of its makers, unless its protection domain has been removed.
+    fn add_queue(&mut self, _queue: Prepared) -> Result<QueueId> {
+        Err(NO_ADAPTER)
+    }
+
+    /// Lets work in a protection domain use `memory`. Returns its name, and its first byte as a peer addresses it.
+    fn register(
         &mut self,
         id: ProtectionDomainId,
         memory: &Memory,
         access: Access,
-    ) -> Result<(RegionId, Remote)> {
-        if id != ProtectionDomainId::FIRST {
-            return Err(ProtectionDomainId::UNKNOWN);
-        }
-        self.register(memory, access)
-    }
+    ) -> Result<(RegionId, Remote)>;
 
     /// Revokes a region. Once this succeeds, no peer can reach the memory.
     fn deregister(&mut self, region: RegionId) -> Result<()>;

@@ -1,6 +1,6 @@
 //! What goes into a queue pair, and what comes out.
 
-use crate::{QueueId, RegionId};
+use crate::{Failure, QueueId, RegionId};
 
 bitflags::bitflags! {
     /// What an adapter may do to a region, beyond reading it for local work.
@@ -204,38 +204,11 @@ impl Event {
     }
 }
 
-/// Why work failed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Failure {
-    /// The key, the range or the rights did not match the target's region.
-    #[error("a remote access was refused: wrong key, range or rights")]
-    RemoteAccess,
-    /// A request was malformed, or a SEND was longer than the receive.
-    #[error("a request was malformed, or too long for its receive")]
-    InvalidRequest,
-    /// A SEND or immediate found no posted receive.
-    #[error("a message arrived while no receive was posted")]
-    ReceiverNotReady,
-    /// The peer's adapter stopped answering.
-    #[error("the peer's adapter does not answer; check the link, route, GID and MTU")]
-    Unreachable,
-    /// The peer closed the connection, or exited.
-    #[error("the peer closed the connection or exited")]
-    Disconnected,
-    /// The peer sent bytes that make no sense.
-    #[error("the peer broke the protocol")]
-    Protocol,
-    /// The queue pair had already failed.
-    #[error("the queue pair has failed")]
-    Flushed,
-    /// The local device, its port or its completion queue failed.
-    #[error("the local device failed")]
-    Device,
-    /// A broker has ended it, or will not connect it.
-    #[error("the policy denies this peer")]
-    Denied,
-    /// Another `ibv_wc_status`.
-    #[error("the adapter reported completion status {0}")]
-    Other(u32),
+/// How much work a queue pair holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Depths {
+    /// Requests whose completion has not been polled.
+    pub send: usize,
+    /// Posted receives.
+    pub receive: usize,
 }

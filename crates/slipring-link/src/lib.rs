@@ -35,7 +35,7 @@ mod standby;
 mod stream;
 
 #[doc(hidden)]
-pub use adapter::{Prepared, QueueMaker, Sizes};
+pub use adapter::{QueueMaker, Sizes};
 #[doc(hidden)]
 pub use connect::random;
 pub use error::{Error, Result};
@@ -52,6 +52,8 @@ pub use policies::Policies;
 #[doc(hidden)]
 pub use provider::AnyProvider;
 pub use provider::Transport;
+#[doc(hidden)]
+pub use slipring_fabric::setup::Prepared;
 pub use slipring_verbs::Settings as VerbsSettings;
 #[doc(hidden)]
 pub use standby::{Call, Meeting, Standby};

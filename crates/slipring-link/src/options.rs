@@ -3,11 +3,12 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use slipring_fabric::route::PortSummary;
 use slipring_fabric::{Depths, Error, Policy};
 use slipring_policy::Account;
 use slipring_verbs::Port;
 
-use crate::{Key, Policies, QueueMaker, Result, Transport, VerbsSettings};
+use crate::{Key, Policies, Result, Transport, VerbsSettings};
 
 /// How many rails a channel can have, and how many queue pairs on each.
 const WIDTHS: RangeInclusive<usize> = 1..=8;
@@ -174,6 +175,14 @@ impl Options {
         self.broker.is_some()
     }
 
+    /// Describes each port that may be used. It fails if none can be.
+    pub(crate) fn survey(&self) -> slipring_fabric::Result<Vec<PortSummary>> {
+        match &self.broker {
+            Some(path) => slipring_broker::tenant::survey(path, &self.port_names()?),
+            None => Port::survey(&self.verbs),
+        }
+    }
+
     pub(crate) fn port_names(&self) -> slipring_fabric::Result<Vec<String>> {
         let name = |(device, port): (String, Option<u8>)| {
             port.map_or(device.clone(), |port| format!("{device}:{port}"))
@@ -256,7 +265,7 @@ impl Options {
         if self.transport == Some(Transport::Verbs) {
             let unusable = |e| crate::Error::NoTransport(format!("verbs is required: {e}"));
             match self.broker {
-                Some(_) => QueueMaker::survey(self).map(drop),
+                Some(_) => self.survey().map(drop),
                 None => Port::open(&self.verbs, None).map(drop),
             }
             .map_err(unusable)?;

@@ -1,12 +1,13 @@
 //! The closed set of providers that a handshake chooses from.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use slipring_broker::tenant::Brokered;
+use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Placement, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
@@ -59,8 +60,7 @@ pub struct AnyProvider(pub(crate) Choice);
 #[derive(Debug)]
 pub(crate) enum Choice {
     Shm(Box<Shm>),
-    /// With the address on which it listens for rdma_cm, if its GID gives none.
-    Verbs(Box<Verbs>, IpAddr),
+    Verbs(Box<Verbs>),
     Brokered(Box<Brokered>),
     Tcp(Box<Tcp>),
     #[cfg(feature = "sim")]
@@ -72,7 +72,7 @@ impl AnyProvider {
     pub fn transport(&self) -> Transport {
         match self.0 {
             Choice::Shm(_) => Transport::Shm,
-            Choice::Verbs(..) | Choice::Brokered(_) => Transport::Verbs,
+            Choice::Verbs(_) | Choice::Brokered(_) => Transport::Verbs,
             Choice::Tcp(_) => Transport::Tcp,
             #[cfg(feature = "sim")]
             Choice::Sim(_) => Transport::Sim,
@@ -84,7 +84,7 @@ macro_rules! forward {
     ($choice:expr, $method:ident($($argument:ident),*)) => {
         match $choice {
             Choice::Shm(provider) => provider.$method($($argument),*),
-            Choice::Verbs(provider, _) => provider.$method($($argument),*),
+            Choice::Verbs(provider) => provider.$method($($argument),*),
             Choice::Brokered(provider) => provider.$method($($argument),*),
             Choice::Tcp(provider) => provider.$method($($argument),*),
             #[cfg(feature = "sim")]
@@ -110,17 +110,21 @@ impl Provider for AnyProvider {
         forward!(&self.0, protection_domain_of(queue))
     }
 
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        forward!(&mut self.0, register(memory, access))
+    fn queue_maker(&self, id: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        forward!(&self.0, queue_maker(id))
     }
 
-    fn register_in(
+    fn add_queue(&mut self, queue: Prepared) -> Result<QueueId> {
+        forward!(&mut self.0, add_queue(queue))
+    }
+
+    fn register(
         &mut self,
         id: ProtectionDomainId,
         memory: &Memory,
         access: Access,
     ) -> Result<(RegionId, Remote)> {
-        forward!(&mut self.0, register_in(id, memory, access))
+        forward!(&mut self.0, register(id, memory, access))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {

@@ -1,11 +1,8 @@
 //! The provider contract on shm, tcp and each simulated profile.
 
-use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
-use slipring_fabric::route::{GidHints, Path};
-use slipring_fabric::{
-    Depths, ProtectionDomainId, QueueId, Result, conformance_tests, protection_domain_tests,
-};
-use slipring_soft::sim::{Adapter, Network, Profile, QueueMaker};
+use slipring_fabric::conformance::{DEPTHS, End, Pair};
+use slipring_fabric::{conformance_tests, protection_domain_tests};
+use slipring_soft::sim::{Adapter, Network, Profile};
 
 mod shm {
     use slipring_soft::Shm;
@@ -55,34 +52,10 @@ fn network() -> Network {
     Network::new(seed)
 }
 
-struct Simulated(Profile);
-
-impl Connector for Simulated {
-    type Provider = Adapter;
-    type Maker = QueueMaker;
-    type Connected = QueueId;
-
-    fn open(&self) -> [Adapter; 2] {
-        let (network, mut profile) = (network(), self.0.clone());
-        profile.capabilities.completion_depth = 256;
-        [(); 2].map(|()| network.adapter(profile.clone()).with_shared_receives(128))
-    }
-
-    fn maker_in(adapter: &Adapter, id: ProtectionDomainId) -> Result<QueueMaker> {
-        adapter.maker_in(id)
-    }
-
-    fn connect([near, far]: [&QueueMaker; 2], depths: Depths) -> Result<[QueueId; 2]> {
-        let (ours, here) = near.prepare(depths, GidHints::default())?;
-        let (theirs, there) = far.prepare(depths, GidHints::default())?;
-        near.connect(ours, Path::between(&here, &there)?, true)?;
-        far.connect(theirs, Path::between(&there, &here)?, false)?;
-        Ok([ours, theirs])
-    }
-
-    fn add(adapter: &mut Adapter, queue: QueueId) -> Result<QueueId> {
-        adapter.add(queue)
-    }
+fn adapters(mut profile: Profile) -> [Adapter; 2] {
+    let network = network();
+    profile.capabilities.completion_depth = 256;
+    [(); 2].map(|()| network.adapter(profile.clone()).with_shared_receives(128))
 }
 
 macro_rules! simulated {
@@ -97,12 +70,12 @@ macro_rules! simulated {
                 Pair { near: End::new(near, a), far: End::new(far, b) }
             }
 
-            fn connector() -> Simulated {
-                Simulated($profile)
+            fn open() -> [Adapter; 2] {
+                adapters($profile)
             }
 
             conformance_tests!(connect);
-            protection_domain_tests!(connector);
+            protection_domain_tests!(open);
         }
     )*};
 }

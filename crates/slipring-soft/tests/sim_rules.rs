@@ -26,7 +26,8 @@ impl Buffer {
     fn new(adapter: &mut Adapter, bytes: &[u8], access: Access) -> Self {
         let memory = Memory::new(bytes.len()).unwrap();
         memory.write(0, bytes);
-        let (region, remote) = adapter.register(&memory, access).unwrap();
+        let (region, remote) =
+            adapter.register(ProtectionDomainId::FIRST, &memory, access).unwrap();
         Self { memory, local: Local { region, offset: 0, len: bytes.len() }, remote }
     }
 
@@ -215,7 +216,7 @@ fn buffer_of_another_protection_domain_fails_its_queue_pair() {
     let foreign = |adapter: &mut Adapter| {
         let (id, memory) = (adapter.add_protection_domain().unwrap(), Memory::new(8).unwrap());
         let (region, _) =
-            adapter.register_in(id, &memory, Access::LOCAL_WRITE | Access::BIND).unwrap();
+            adapter.register(id, &memory, Access::LOCAL_WRITE | Access::BIND).unwrap();
         Local { region, offset: 0, len: 8 }
     };
     let mistakes: [&dyn Fn(&mut Rig); 3] = [
@@ -247,7 +248,7 @@ fn buffer_of_another_protection_domain_fails_its_queue_pair() {
 fn removed_protection_domain_leaves_no_queue_pair_and_no_locked_memory() {
     let mut rig = Rig::new(1, Profile::roce());
     let id = rig.near.add_protection_domain().unwrap();
-    rig.near.register_in(id, &Memory::new(8).unwrap(), Access::empty()).unwrap();
+    rig.near.register(id, &Memory::new(8).unwrap(), Access::empty()).unwrap();
     rig.near.maker_in(id).unwrap().prepare(DEPTHS, GidHints::default()).unwrap();
     rig.near.remove_protection_domain(id);
     assert_eq!((rig.network.census().queue_pairs, rig.network.locked_memory()), (2, 0));

@@ -58,6 +58,7 @@ mod provider;
 mod queue_pair;
 mod receive;
 mod settings;
+mod setup;
 mod survey;
 mod sys;
 mod window;

@@ -101,7 +101,7 @@ impl QueueMaker {
     }
 
     /// Reads the port's state and GID table again, for the queue pairs that follow.
-    pub fn refresh(&self) -> Result<()> {
+    pub(crate) fn reopen_port(&self) -> Result<()> {
         let port = self.stock().port.clone();
         let port = port.reopen()?;
         self.stock().port = port;
@@ -109,7 +109,7 @@ impl QueueMaker {
     }
 
     /// How many queue pairs the cache holds, of all the provider's protection domains.
-    pub fn cached(&self) -> usize {
+    pub(crate) fn cache_len(&self) -> usize {
         self.stock().cache.len()
     }
 

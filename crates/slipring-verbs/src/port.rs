@@ -110,6 +110,11 @@ pub struct Port {
 }
 
 impl Port {
+    /// The local address that it was opened for.
+    pub(crate) fn wanted_ip(&self) -> Option<IpAddr> {
+        self.wanted_ip
+    }
+
     /// Opens the port that `settings` name, or else the best one.
     ///
     /// `reaches_peer` is a local address known to reach the peer, such as that of a TCP connection

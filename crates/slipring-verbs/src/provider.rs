@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, epoll};
+use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{
     Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work,
 };
@@ -253,11 +255,15 @@ impl Provider for Verbs {
         self.queue_domains.get(queue).copied().unwrap_or(ProtectionDomainId::FIRST)
     }
 
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    fn queue_maker(&self, id: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        Ok(Arc::new(self.maker_in(id)?))
     }
 
-    fn register_in(
+    fn add_queue(&mut self, queue: Prepared) -> Result<QueueId> {
+        self.add(queue.into_connected()?)
+    }
+
+    fn register(
         &mut self,
         owner: ProtectionDomainId,
         memory: &Memory,

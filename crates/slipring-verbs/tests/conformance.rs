@@ -2,9 +2,10 @@
 
 mod common;
 
-use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
-use slipring_fabric::{Depths, ProtectionDomainId, Provider, QueueId, Result};
-use slipring_verbs::{QueueMaker, QueuePair, UnconnectedQueuePair, Verbs};
+use slipring_fabric::Provider;
+use slipring_fabric::conformance::{DEPTHS, End, Pair};
+use slipring_fabric::setup::MakeQueue;
+use slipring_verbs::{QueuePair, UnconnectedQueuePair, Verbs};
 
 fn pair(connect: fn([UnconnectedQueuePair; 2]) -> [QueuePair; 2]) -> Pair<Verbs> {
     let [mut near, mut far] = [(); 2].map(|()| Verbs::new(common::port(), 256).unwrap());
@@ -13,51 +14,27 @@ fn pair(connect: fn([UnconnectedQueuePair; 2]) -> [QueuePair; 2]) -> Pair<Verbs>
     Pair { near: End::new(near, a), far: End::new(far, b) }
 }
 
-struct Device;
-
-impl Connector for Device {
-    type Provider = Verbs;
-    type Maker = QueueMaker;
-    type Connected = QueuePair;
-
-    fn open(&self) -> [Verbs; 2] {
-        [(); 2]
-            .map(|()| Verbs::within_limits(common::port(), 256, true).unwrap().with_queue_cache(2))
-    }
-
-    fn maker_in(provider: &Verbs, id: ProtectionDomainId) -> Result<QueueMaker> {
-        provider.maker_in(id)
-    }
-
-    fn connect([near, far]: [&QueueMaker; 2], depths: Depths) -> Result<[QueuePair; 2]> {
-        Ok(common::connect([near.prepare(depths)?, far.prepare(depths)?]))
-    }
-
-    fn add(provider: &mut Verbs, queue: QueuePair) -> Result<QueueId> {
-        provider.add(queue)
-    }
+fn devices() -> [Verbs; 2] {
+    [(); 2].map(|()| Verbs::within_limits(common::port(), 256, true).unwrap().with_queue_cache(2))
 }
 
 mod protection_domains {
     use super::*;
 
-    fn device() -> Device {
-        Device
-    }
     slipring_fabric::protection_domain_tests!(
         #[ignore = "needs an RDMA device"]
-        device
+        devices
     );
 
     #[test]
     #[ignore = "needs an RDMA device"]
     fn cache_makes_room_for_another_domain_and_forgets_a_removed_one() {
-        let [near, mut far] = Device.open();
+        let [near, mut far] = devices();
         let ids = [(); 2].map(|()| far.add_protection_domain().unwrap());
         let mut numbers = Vec::new();
         let queues = [ids[0], ids[0], ids[1]].map(|id| {
             let makers = [near.maker(), &far.maker_in(id).unwrap()];
-            let [_, queue] = Device::connect(makers, DEPTHS).unwrap();
+            let [_, queue] = common::connect(makers.map(|maker| maker.prepare(DEPTHS).unwrap()));
             numbers.push(queue.number());
             far.add(queue).unwrap()
         });

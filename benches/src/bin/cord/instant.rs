@@ -4,13 +4,15 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_broker::Adapters;
 use slipring_fabric::route::{Address, PortSummary};
+use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
 use slipring_fabric::{
-    Access, Capabilities, Depths, Error, Event, Local, Memory, Op, Provider, QueueId, Refused,
-    RegionId, Remote, Result, Work,
+    Access, Capabilities, Depths, Error, Event, Local, Memory, Op, ProtectionDomainId, Provider,
+    QueueId, Refused, RegionId, Remote, Result, Work,
 };
 
 pub(crate) const DEPTHS: Depths = Depths { send: 64, receive: 64 };
@@ -43,7 +45,20 @@ impl Provider for Adapter {
         &self.capabilities
     }
 
-    fn register(&mut self, _: &Memory, _: Access) -> Result<(RegionId, Remote)> {
+    fn queue_maker(&self, _: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        Ok(Arc::new(Setup))
+    }
+
+    fn add_queue(&mut self, _: Prepared) -> Result<QueueId> {
+        Ok(queue())
+    }
+
+    fn register(
+        &mut self,
+        _: ProtectionDomainId,
+        _: &Memory,
+        _: Access,
+    ) -> Result<(RegionId, Remote)> {
         Ok((RegionId::fresh(), Remote::default()))
     }
 
@@ -97,32 +112,28 @@ pub(crate) struct Host;
 
 impl Adapters for Host {
     type Provider = Adapter;
-    type Maker = ();
-    type Unconnected = ();
-    type Connected = ();
 
     fn survey(&self) -> Result<Vec<PortSummary>> {
         Ok(Vec::new())
     }
 
-    fn open(
-        &self,
-        _: (Option<&str>, IpAddr),
-        completions: usize,
-        _: bool,
-    ) -> Result<(Adapter, ())> {
-        Ok((Adapter::new(completions)?, ()))
+    fn open(&self, _: (Option<&str>, IpAddr), completions: usize, _: bool) -> Result<Adapter> {
+        Adapter::new(completions)
     }
+}
 
-    fn prepare((): &(), _: Depths) -> Result<((), Address, String)> {
-        Ok(((), Address::from_bytes(&[0; 32])?, String::new()))
+/// Stands for the maker, and for the queue pair at each stage.
+#[derive(Debug)]
+struct Setup;
+
+impl MakeQueue for Setup {
+    fn make_queue(&self, _: Depths, _: Option<&Offer>) -> Result<Prepared> {
+        Ok(Prepared::new(Self, Address::from_bytes(&[0; 32])?.into(), String::new()))
     }
+}
 
-    fn connect((): (), _: &Address) -> Result<()> {
-        Ok(())
-    }
-
-    fn add(_: &mut Adapter, (): ()) -> QueueId {
-        queue()
+impl Join for Setup {
+    fn join(self: Box<Self>, _: &Offer) -> Result<Stage> {
+        Ok(Stage::Connected(self))
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::time::{ClockId, clock_gettime};
 use slipring_broker::{Broker, Limits, tenant};
-use slipring_fabric::{Access, Domain, Event, Memory, Op, Work};
+use slipring_fabric::{Access, Domain, Event, Memory, Op, ProtectionDomainId, Provider, Work};
 use slipring_policy::{Rule, Store};
 
 use crate::instant::{DEPTHS, Host};
@@ -30,9 +30,10 @@ pub(crate) fn run() -> Result<()> {
     let broker = Broker::bind(&socket, Host, store, Limits::default())?;
     std::thread::spawn(move || broker.run());
 
-    let (mut provider, maker) = tenant::open(&socket, (None, [0; 4].into()), 1024, false)?;
-    let (draft, address, _) = maker.prepare(DEPTHS)?;
-    let queue = provider.add(draft.connect(&address)?)?;
+    let mut provider = tenant::open(&socket, (None, [0; 4].into()), 1024, false)?;
+    let prepared = provider.queue_maker(ProtectionDomainId::FIRST)?.make_queue(DEPTHS, None)?;
+    let own_offer = prepared.offer().to_vec();
+    let queue = provider.add_queue(prepared.join(&own_offer)?)?;
     let mut domain = Domain::new(provider);
     domain.adopt(queue, DEPTHS);
     let buffer = domain.register(Memory::lendable(64)?, Access::LOCAL_WRITE)?.local(0, 64);

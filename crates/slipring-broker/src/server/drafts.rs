@@ -2,50 +2,51 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use slab::Slab;
+use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{Depths, Error, ProtectionDomainId, Result};
 
-use super::Adapters;
 use super::quota::{Quota, Share};
 use super::session::ENTRY_BYTES;
 
 const NO_DRAFT: Error = Error::Invalid("there is no such queue pair at that stage");
 
-enum Stage<A: Adapters> {
-    Unconnected(A::Unconnected),
+enum Stage {
+    Unconnected(Prepared),
     /// The thread that connects it has it.
     Connecting,
-    Connected(A::Connected, IpAddr),
+    Connected(Prepared, IpAddr),
     /// Its protection domain has been removed. Its number stays taken until the tenant discards it.
     Destroyed,
 }
 
 /// A queue pair that its provider does not have yet.
-struct Draft<A: Adapters> {
+struct Draft {
     protection_domain: ProtectionDomainId,
-    stage: Stage<A>,
+    stage: Stage,
     depths: Depths,
     shares: [Share; 2],
 }
 
-struct Protection<A: Adapters> {
+struct Protection {
     id: ProtectionDomainId,
-    maker: A::Maker,
+    maker: Arc<dyn MakeQueue>,
     /// The first protection domain has none, since it is paid for with the connection.
     shares: Option<[Share; 2]>,
 }
 
-pub(super) struct Drafts<A: Adapters> {
-    drafts: Slab<Draft<A>>,
+pub(super) struct Drafts {
+    drafts: Slab<Draft>,
     /// By the tenant's numbers for them.
-    protection_domains: BTreeMap<u64, Protection<A>>,
+    protection_domains: BTreeMap<u64, Protection>,
     /// Of the first protection domain.
     shared_receive_depth: usize,
 }
 
-impl<A: Adapters> Drafts<A> {
-    pub(super) fn new(maker: A::Maker, shared_receive_depth: usize) -> Self {
+impl Drafts {
+    pub(super) fn new(maker: Arc<dyn MakeQueue>, shared_receive_depth: usize) -> Self {
         let first = Protection { id: ProtectionDomainId::FIRST, maker, shares: None };
         let protection_domains = [(first.id.number(), first)].into();
         Self { drafts: Slab::new(), protection_domains, shared_receive_depth }
@@ -55,7 +56,7 @@ impl<A: Adapters> Drafts<A> {
         Ok(self.protection_domains.get(&number).ok_or(ProtectionDomainId::UNKNOWN)?.id)
     }
 
-    pub(super) fn maker(&self, number: u64) -> Result<(ProtectionDomainId, A::Maker)> {
+    pub(super) fn maker(&self, number: u64) -> Result<(ProtectionDomainId, Arc<dyn MakeQueue>)> {
         let found = self.protection_domains.get(&number).ok_or(ProtectionDomainId::UNKNOWN)?;
         Ok((found.id, found.maker.clone()))
     }
@@ -77,7 +78,7 @@ impl<A: Adapters> Drafts<A> {
         &mut self,
         number: u64,
         id: ProtectionDomainId,
-        maker: A::Maker,
+        maker: Arc<dyn MakeQueue>,
         shares: [Share; 2],
     ) {
         self.protection_domains.insert(number, Protection { id, maker, shares: Some(shares) });
@@ -104,7 +105,7 @@ impl<A: Adapters> Drafts<A> {
     pub(super) fn insert(
         &mut self,
         (number, protection_domain): (u64, ProtectionDomainId),
-        queue: A::Unconnected,
+        queue: Prepared,
         depths: Depths,
         shares: [Share; 2],
     ) -> Result<usize> {
@@ -124,7 +125,7 @@ impl<A: Adapters> Drafts<A> {
     }
 
     /// Gives out a queue pair to be connected. If this fails, the draft must be discarded.
-    pub(super) fn begin_connecting(&mut self, number: usize) -> Result<A::Unconnected> {
+    pub(super) fn begin_connecting(&mut self, number: usize) -> Result<Prepared> {
         let draft = self.drafts.get_mut(number).ok_or(NO_DRAFT)?;
         match std::mem::replace(&mut draft.stage, Stage::Connecting) {
             Stage::Unconnected(queue) => Ok(queue),
@@ -135,7 +136,7 @@ impl<A: Adapters> Drafts<A> {
     pub(super) fn finish_connecting(
         &mut self,
         number: usize,
-        queue: A::Connected,
+        queue: Prepared,
         peer: IpAddr,
     ) -> Result<()> {
         match self.drafts.get_mut(number) {
@@ -151,7 +152,7 @@ impl<A: Adapters> Drafts<A> {
     pub(super) fn take_connected(
         &mut self,
         number: usize,
-    ) -> Result<(A::Connected, IpAddr, Depths, [Share; 2])> {
+    ) -> Result<(Prepared, IpAddr, Depths, [Share; 2])> {
         let is_connected = self
             .drafts
             .get(number)

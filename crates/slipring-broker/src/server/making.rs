@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use slipring_fabric::route::{Address, GidKind};
+use slipring_fabric::setup::Offer;
 use slipring_fabric::{Depths, Error, Failure, ProtectionDomainId, Result};
 
 use super::Adapters;
@@ -15,12 +16,12 @@ use crate::socket::Socket;
 const MAX_DEPTH: usize = 512;
 
 /// Answers until the socket ends, or the tenant sends nonsense.
-pub(super) fn serve<A: Adapters>(session: &Session<A>, socket: &Socket, drafts: &Mutex<Drafts<A>>) {
+pub(super) fn serve<A: Adapters>(session: &Session<A>, socket: &Socket, drafts: &Mutex<Drafts>) {
     while let Ok(Some((call, _))) = socket.receive(true) {
         let answered = match call {
             Making::Refresh => {
                 let maker = lock(drafts).maker(ProtectionDomainId::FIRST.number());
-                socket.reply(maker.and_then(|(_, maker)| A::refresh(&maker)))
+                socket.reply(maker.and_then(|(_, maker)| maker.refresh()))
             }
             Making::Prepare { protection_domain, send, receive } => {
                 socket.reply(prepare(session, protection_domain, Depths { send, receive }, drafts))
@@ -50,7 +51,7 @@ fn prepare<A: Adapters>(
     Session { quota, .. }: &Session<A>,
     protection_domain: u64,
     depths: Depths,
-    drafts: &Mutex<Drafts<A>>,
+    drafts: &Mutex<Drafts>,
 ) -> Result<(usize, [u8; 32], String)> {
     Error::check_range("the send depth", depths.send, 2..=MAX_DEPTH)?;
     Error::check_range("the receive depth", depths.receive, 0..=MAX_DEPTH)?;
@@ -59,8 +60,8 @@ fn prepare<A: Adapters>(
         quota.bytes.take((depths.send + depths.receive) * ENTRY_BYTES)?,
     ];
     let (id, maker) = lock(drafts).maker(protection_domain)?;
-    let (queue, address, route) = A::prepare(&maker, depths)?;
-    let address = by_gid(address);
+    let queue = maker.make_queue(depths, None)?;
+    let (address, route) = (by_gid(queue.address()), queue.route().to_owned());
     let number = lock(drafts).insert((protection_domain, id), queue, depths, shares)?;
     Ok((number, address.to_bytes(), route))
 }
@@ -69,13 +70,13 @@ fn connect<A: Adapters>(
     session: &Session<A>,
     number: usize,
     peer: &[u8],
-    drafts: &Mutex<Drafts<A>>,
+    drafts: &Mutex<Drafts>,
 ) -> Result<()> {
     let peer = by_gid(Address::from_bytes(peer)?);
     let queue = lock(drafts).begin_connecting(number)?;
     if !session.account.permits(peer.gid.ip()) {
         return Err(Failure::Denied.into());
     }
-    let queue = A::connect(queue, &peer)?;
+    let queue = queue.join(&Offer::from(peer).to_bytes())?;
     lock(drafts).finish_connecting(number, queue, peer.gid.ip())
 }

@@ -41,7 +41,7 @@ pub(super) struct Relay<'a, A: Adapters> {
     exchange: Exchange<Notice, Request>,
     session: &'a Session<A>,
     socket: &'a Socket,
-    drafts: &'a Mutex<Drafts<A>>,
+    drafts: &'a Mutex<Drafts>,
 }
 
 impl<'a, A: Adapters> Relay<'a, A> {
@@ -49,7 +49,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
         session: &'a Session<A>,
         domain: Domain<A::Provider>,
         (socket, exchange): (&'a Socket, Exchange<Notice, Request>),
-        drafts: &'a Mutex<Drafts<A>>,
+        drafts: &'a Mutex<Drafts>,
     ) -> Self {
         Self {
             domain,
@@ -221,7 +221,10 @@ impl<'a, A: Adapters> Relay<'a, A> {
         let mut drafts = lock(self.drafts);
         let shares = drafts.reserve_protection_domain(number, &self.session.quota)?;
         let id = self.domain.add_protection_domain()?;
-        let maker = A::maker_in(self.domain.provider(), id)
+        let maker = self
+            .domain
+            .provider()
+            .queue_maker(id)
             .inspect_err(|_| self.domain.remove_protection_domain(id))?;
         drafts.add_protection_domain(number, id, maker, shares);
         Ok(())
@@ -267,7 +270,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
 
     fn add(&mut self, number: usize) -> Result<u64> {
         let (queue, peer, depths, shares) = lock(self.drafts).take_connected(number)?;
-        let queue = A::add(self.domain.provider_mut(), queue);
+        let queue = self.domain.provider_mut().add_queue(queue)?;
         self.domain.adopt(queue, depths);
         let id = self.domain.provider().protection_domain_of(queue);
         self.lanes.add((queue, id), depths.send, peer, shares);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use slipring_fabric::{Domain, Error, Result};
+use slipring_fabric::{Domain, Error, ProtectionDomainId, Provider, Result};
 use slipring_policy::Account;
 
 use super::drafts::Drafts;
@@ -83,11 +83,12 @@ impl<A: Adapters> Session<A> {
         });
         let port = port.transpose()?;
         // Twice the tenant's, since one of its READs can take two entries here.
-        let (provider, maker) = adapters.open(
+        let provider = adapters.open(
             (port.as_deref(), opening.local_ip),
             2 * completions,
             opening.shared_receives,
         )?;
+        let maker = provider.queue_maker(ProtectionDomainId::FIRST)?;
         let mut domain = Domain::new(provider);
         domain.set_policy(Toll::new(self.account.gate(None)));
         let mut abilities = Abilities::from(domain.capabilities());

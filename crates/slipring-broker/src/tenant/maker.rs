@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use slipring_fabric::route::Address;
-use slipring_fabric::{Depths, Owner, ProtectionDomainId, Result};
+use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
+use slipring_fabric::{Depths, Error, Owner, ProtectionDomainId, Result};
 
 use crate::calls::Making;
 use crate::lock;
@@ -13,7 +14,7 @@ use crate::socket::Socket;
 /// Makes the queue pairs of one protection domain of a [`Brokered`](super::Brokered) adapter, on any thread. Its calls
 /// can block.
 #[derive(Debug, Clone)]
-pub struct QueueMaker {
+pub(super) struct QueueMaker {
     /// Held from a call until its answer.
     socket: Arc<Mutex<Socket>>,
     owner: Owner,
@@ -39,27 +40,37 @@ impl QueueMaker {
         socket.send(call, &[])?;
         socket.answer().map(|(value, _)| value)
     }
+}
 
-    /// Has the port's addresses read again.
-    pub fn refresh(&self) -> Result<()> {
+/// Fails if the peer's offer needs more than an exchange of addresses.
+fn check_offer(theirs: &Offer) -> Result<()> {
+    if theirs.rdma_cm {
+        return Err(Error::Invalid("the peer wants rdma_cm, which a broker does not have"));
+    }
+    Ok(())
+}
+
+impl MakeQueue for QueueMaker {
+    fn refresh(&self) -> Result<()> {
         self.call(&Making::Refresh)
     }
 
-    /// Makes a queue pair. Returns it, the address that its peer needs, and where it runs.
-    pub fn prepare(&self, depths: Depths) -> Result<(Draft, Address, String)> {
-        let (number, address, route): (_, [u8; 32], _) = self.call(&Making::Prepare {
+    fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
+        answering.map(check_offer).transpose()?;
+        let (number, address, route): (_, [u8; 32], String) = self.call(&Making::Prepare {
             protection_domain: self.protection_domain.number(),
             send: depths.send,
             receive: depths.receive,
         })?;
         let draft = Draft { maker: self.clone(), number: Some(number), depths };
-        Ok((draft, Address::from_bytes(&address)?, route))
+        let offer = Address::from_bytes(&address)?.into();
+        Ok(Prepared::new(draft, offer, format!("{route}, through the broker")))
     }
 }
 
 /// A queue pair that is destroyed unless its adapter takes it.
 #[derive(Debug)]
-pub struct Draft {
+pub(super) struct Draft {
     maker: QueueMaker,
     pub(super) number: Option<usize>,
     pub(super) depths: Depths,
@@ -69,14 +80,16 @@ impl Draft {
     pub(super) fn protection_domain(&self) -> ProtectionDomainId {
         self.maker.protection_domain
     }
+}
 
-    /// Connects it, if the policy allows that peer.
-    pub fn connect(mut self, peer: &Address) -> Result<Self> {
-        // If that fails, the broker has destroyed it.
+impl Join for Draft {
+    fn join(mut self: Box<Self>, theirs: &Offer) -> Result<Stage> {
+        check_offer(theirs)?;
+        // If the call fails, as when the policy denies the peer, the broker has destroyed the queue pair.
         let draft = self.number.take().unwrap_or(usize::MAX);
-        self.maker.call::<()>(&Making::Connect { draft, peer: peer.to_bytes() })?;
+        self.maker.call::<()>(&Making::Connect { draft, peer: theirs.address.to_bytes() })?;
         self.number = Some(draft);
-        Ok(self)
+        Ok(Stage::Connected(self))
     }
 }
 

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-pub use maker::{Draft, QueueMaker};
+use maker::QueueMaker;
 pub use provider::Brokered;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde::de::DeserializeOwned;
@@ -63,7 +63,7 @@ pub fn open(
     (port, local_ip): (Option<String>, IpAddr),
     completions: usize,
     shared_receives: bool,
-) -> Result<(Brokered, QueueMaker)> {
+) -> Result<Brokered> {
     let completions = completions.min(MAX_COMPLETIONS);
     let (requests, file) = Log::create(completions)?;
     let wish = Wish::Open(Opening { port, local_ip, completions, shared_receives });
@@ -74,5 +74,5 @@ pub fn open(
     };
     let exchange = Exchange::new(requests, Log::attach(notices, completions)?, Socket(bell));
     let maker = QueueMaker::new(Socket(making));
-    Ok((Brokered::new(abilities.into(), exchange, calls, maker.clone()), maker))
+    Ok(Brokered::new(abilities.into(), exchange, calls, maker))
 }

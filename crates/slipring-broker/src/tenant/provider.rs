@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Owner, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
 };
 use slotmap::{Key, SecondaryMap};
 
-use super::{Draft, QueueMaker};
+use super::maker::{Draft, QueueMaker};
 use crate::calls::Call;
 use crate::exchange::Exchange;
 use crate::records::{Bytes, Notice, RECEIVE, Request, SHARED_RECEIVE, queue_named};
@@ -74,23 +76,6 @@ impl Brokered {
         self.calls.answer().map(|(value, _)| value)
     }
 
-    /// What makes the queue pairs of one of its protection domains.
-    pub fn maker_in(&self, id: ProtectionDomainId) -> Result<QueueMaker> {
-        self.protection_domains.get(&id).ok_or(ProtectionDomainId::UNKNOWN)?;
-        Ok(self.maker.for_domain(id))
-    }
-
-    /// Takes a connected queue pair that came from one of its makers, unless its protection domain has been removed.
-    pub fn add(&mut self, mut draft: Draft) -> Result<QueueId> {
-        let protection_domain = draft.protection_domain();
-        self.protection_domains.get(&protection_domain).ok_or(ProtectionDomainId::UNKNOWN)?;
-        let queue =
-            queue_named(self.call(&Call::Add(draft.number.take().unwrap_or(usize::MAX)), &[])?);
-        let consumed = (draft.depths.receive > 0).then_some(0);
-        self.queues.insert(queue, Queue { protection_domain, consumed });
-        Ok(queue)
-    }
-
     #[inline]
     fn name(&self, local: Local) -> Result<Bytes> {
         let len = local.len.try_into().map_err(|_| Error::Invalid("a request is too long"))?;
@@ -143,11 +128,23 @@ impl Provider for Brokered {
         self.queues.get(queue).map_or(ProtectionDomainId::FIRST, |queue| queue.protection_domain)
     }
 
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    fn queue_maker(&self, id: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        self.protection_domains.get(&id).ok_or(ProtectionDomainId::UNKNOWN)?;
+        Ok(Arc::new(self.maker.for_domain(id)))
     }
 
-    fn register_in(
+    fn add_queue(&mut self, queue: Prepared) -> Result<QueueId> {
+        let mut draft: Draft = queue.into_connected()?;
+        let protection_domain = draft.protection_domain();
+        self.protection_domains.get(&protection_domain).ok_or(ProtectionDomainId::UNKNOWN)?;
+        let queue =
+            queue_named(self.call(&Call::Add(draft.number.take().unwrap_or(usize::MAX)), &[])?);
+        let consumed = (draft.depths.receive > 0).then_some(0);
+        self.queues.insert(queue, Queue { protection_domain, consumed });
+        Ok(queue)
+    }
+
+    fn register(
         &mut self,
         protection_domain: ProtectionDomainId,
         memory: &Memory,

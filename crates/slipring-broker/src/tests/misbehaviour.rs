@@ -140,12 +140,12 @@ fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
             seen.is_some()
         });
         let [(mut first, maker), (mut second, other)] = seen.take().unwrap();
-        let draft = maker.prepare(DEPTHS).unwrap();
-        first.register(&memory, Access::empty()).unwrap();
+        let draft = maker.make_queue(DEPTHS, None).unwrap();
+        first.register(ProtectionDomainId::FIRST, &memory, Access::empty()).unwrap();
         let refusals = [
             rig.open().err(),
-            other.prepare(DEPTHS).err(),
-            second.register(&memory, Access::empty()).err(),
+            other.make_queue(DEPTHS, None).err(),
+            second.register(ProtectionDomainId::FIRST, &memory, Access::empty()).err(),
         ];
         for (refusal, what) in
             refusals.into_iter().zip(["2 connections", "1 queue pairs", "1048576 bytes"])
@@ -168,10 +168,10 @@ fn a_removed_protection_domain_gives_back_its_quota() {
         let ids = [(); 2].map(|()| tenant.add_protection_domain().unwrap());
         let refusal = tenant.add_protection_domain().unwrap_err().to_string();
         assert!(refusal.contains("2 protection domains"), "{refusal}");
-        tenant.register_in(ids[0], &memory, Access::empty()).unwrap();
-        let makers = ids.map(|id| tenant.maker_in(id).unwrap());
-        for draft in Rig::connect(makers.each_ref(), DEPTHS).unwrap() {
-            tenant.add(draft).unwrap();
+        tenant.register(ids[0], &memory, Access::empty()).unwrap();
+        let makers = ids.map(|id| tenant.queue_maker(id).unwrap());
+        for draft in connect(&makers, DEPTHS).unwrap() {
+            tenant.add_queue(draft).unwrap();
         }
         ids.into_iter().for_each(|id| tenant.remove_protection_domain(id));
     }
@@ -184,7 +184,7 @@ fn a_removed_protection_domain_gives_back_its_quota() {
         tenant.exchange.announce_call();
         assert!(tenant.calls.answer::<()>().is_err(), "{call:?}");
     }
-    tenant.register(&memory, Access::empty()).unwrap();
+    tenant.register(ProtectionDomainId::FIRST, &memory, Access::empty()).unwrap();
 }
 
 #[test]

@@ -7,26 +7,23 @@ mod users;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slipring_fabric::conformance::{Connector, DEPTHS, End, Pair};
-use slipring_fabric::route::{Address, GidHints, Path, PortSummary};
-use slipring_fabric::{
-    Access, Depths, Failure, Memory, Op, ProtectionDomainId, QueueId, Result, Work,
-};
+use slipring_fabric::conformance::{DEPTHS, End, Pair, connect};
+use slipring_fabric::route::PortSummary;
+use slipring_fabric::setup::MakeQueue;
+use slipring_fabric::{Access, Failure, Memory, Op, ProtectionDomainId, Provider, Result, Work};
 use slipring_policy::{Rule, Store};
 use slipring_soft::sim::{self, Fault, Network, Profile};
 
-use crate::tenant::{self, Brokered, Draft, QueueMaker};
+use crate::tenant::{self, Brokered};
 use crate::{Adapters, Broker, Limits};
 
 const COMPLETIONS: usize = 256;
 
 impl Adapters for Network {
     type Provider = sim::Adapter;
-    type Maker = sim::QueueMaker;
-    type Unconnected = (sim::QueueMaker, QueueId, Address);
-    type Connected = QueueId;
 
     fn survey(&self) -> Result<Vec<PortSummary>> {
         let mut summary = Profile::roce().summary();
@@ -39,37 +36,12 @@ impl Adapters for Network {
         _: (Option<&str>, IpAddr),
         completions: usize,
         shared_receives: bool,
-    ) -> Result<(sim::Adapter, sim::QueueMaker)> {
+    ) -> Result<sim::Adapter> {
         let mut profile = Profile::roce();
         (profile.capabilities.completion_depth, profile.capabilities.reads_end_early) =
             (completions, true);
-        let adapter = self.adapter(profile).with_shared_receives(if shared_receives {
-            completions / 2
-        } else {
-            0
-        });
-        let maker = adapter.maker();
-        Ok((adapter, maker))
-    }
-
-    fn maker_in(adapter: &sim::Adapter, id: ProtectionDomainId) -> Result<sim::QueueMaker> {
-        adapter.maker_in(id)
-    }
-
-    fn prepare(
-        maker: &sim::QueueMaker,
-        depths: Depths,
-    ) -> Result<(Self::Unconnected, Address, String)> {
-        let (queue, address) = maker.prepare(depths, GidHints::default())?;
-        Ok(((maker.clone(), queue, address), address, String::new()))
-    }
-
-    fn connect((maker, queue, address): Self::Unconnected, peer: &Address) -> Result<QueueId> {
-        maker.connect(queue, Path::between(&address, peer)?, true).map(|()| queue)
-    }
-
-    fn add(_: &mut sim::Adapter, queue: QueueId) -> QueueId {
-        queue
+        let shared_depth = if shared_receives { completions / 2 } else { 0 };
+        Ok(self.adapter(profile).with_shared_receives(shared_depth))
     }
 }
 
@@ -96,41 +68,19 @@ impl Rig {
         self.store.change(|rules| change(rules.entry("/".parse().unwrap()).or_default())).unwrap();
     }
 
-    fn open(&self) -> Result<(Brokered, QueueMaker)> {
-        tenant::open(&self.socket, (None, [192, 0, 2, 1].into()), COMPLETIONS, false)
+    fn open(&self) -> Result<(Brokered, Arc<dyn MakeQueue>)> {
+        let tenant = self.open_with(false)?;
+        let maker = tenant.queue_maker(ProtectionDomainId::FIRST)?;
+        Ok((tenant, maker))
+    }
+
+    fn open_with(&self, shared_receives: bool) -> Result<Brokered> {
+        tenant::open(&self.socket, (None, [192, 0, 2, 1].into()), COMPLETIONS, shared_receives)
     }
 
     /// Two connections, with a queue pair between them.
     fn pair(&self) -> Result<Pair<Brokered>> {
-        let ((mut near, ours), (mut far, theirs)) = (self.open()?, self.open()?);
-        let [a, b] = Self::connect([&ours, &theirs], DEPTHS)?;
-        let (a, b) = (near.add(a)?, far.add(b)?);
-        Ok(Pair { near: End::new(near, a), far: End::new(far, b) })
-    }
-}
-
-impl Connector for Rig {
-    type Provider = Brokered;
-    type Maker = QueueMaker;
-    type Connected = Draft;
-
-    fn open(&self) -> [Brokered; 2] {
-        [(); 2].map(|()| {
-            tenant::open(&self.socket, (None, [192, 0, 2, 1].into()), COMPLETIONS, true).unwrap().0
-        })
-    }
-
-    fn maker_in(tenant: &Brokered, id: ProtectionDomainId) -> Result<QueueMaker> {
-        tenant.maker_in(id)
-    }
-
-    fn connect([ours, theirs]: [&QueueMaker; 2], depths: Depths) -> Result<[Draft; 2]> {
-        let ((a, here, _), (b, there, _)) = (ours.prepare(depths)?, theirs.prepare(depths)?);
-        Ok([a.connect(&there)?, b.connect(&here)?])
-    }
-
-    fn add(tenant: &mut Brokered, draft: Draft) -> Result<QueueId> {
-        tenant.add(draft)
+        Pair::connect([self.open_with(false)?, self.open_with(false)?])
     }
 }
 
@@ -213,8 +163,12 @@ mod on_sim {
     fn connect() -> super::Pair<super::Brokered> {
         rig().pair().unwrap()
     }
+    fn tenants() -> [super::Brokered; 2] {
+        let rig = rig();
+        [(); 2].map(|()| rig.open_with(true).unwrap())
+    }
     slipring_fabric::conformance_tests!(connect);
-    slipring_fabric::protection_domain_tests!(rig);
+    slipring_fabric::protection_domain_tests!(tenants);
 }
 
 mod on_verbs {
@@ -224,12 +178,16 @@ mod on_verbs {
     fn connect() -> super::Pair<super::Brokered> {
         rig().pair().unwrap()
     }
+    fn tenants() -> [super::Brokered; 2] {
+        let rig = rig();
+        [(); 2].map(|()| rig.open_with(true).unwrap())
+    }
     slipring_fabric::conformance_tests!(
         #[ignore = "needs an RDMA device"]
         connect
     );
     slipring_fabric::protection_domain_tests!(
         #[ignore = "needs an RDMA device"]
-        rig
+        tenants
     );
 }

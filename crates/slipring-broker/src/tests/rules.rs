@@ -39,11 +39,11 @@ fn a_keepalive_passes_while_another_queue_pair_is_held() {
     let rig = Rig::new();
     rig.set(|rule| rule.rate = Some("100kbit".parse().unwrap()));
     let ((mut provider, maker), (mut far, theirs)) = (rig.open().unwrap(), rig.open().unwrap());
+    let makers = [maker, theirs];
     let [held, probed] = [(); 2].map(|()| {
-        let ((a, here, _), (b, there, _)) =
-            (maker.prepare(DEPTHS).unwrap(), theirs.prepare(DEPTHS).unwrap());
-        far.add(b.connect(&here).unwrap()).unwrap();
-        provider.add(a.connect(&there).unwrap()).unwrap()
+        let [a, b] = connect(&makers, DEPTHS).unwrap();
+        far.add_queue(b).unwrap();
+        provider.add_queue(a).unwrap()
     });
     let mut near = End::new(provider, held);
     near.domain.adopt(probed, DEPTHS);

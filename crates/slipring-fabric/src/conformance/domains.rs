@@ -1,33 +1,21 @@
 //! Protection domains that share one provider are strangers to each other.
 #![expect(missing_docs, reason = "each name states its test")]
 
-use super::{DEPTHS, End, Pair, contents, pattern};
+use std::sync::Arc;
+
+use super::{DEPTHS, End, Pair, connect, contents, pattern};
+use crate::setup::MakeQueue;
 use crate::{
-    Access, Depths, Domain, Error, Event, Failure, Op, ProtectionDomainId, Provider, QueueId,
-    Result, Work,
+    Access, Depths, Domain, Error, Event, Failure, Op, ProtectionDomainId, Provider, QueueId, Work,
 };
 
 const SHARING: Depths = Depths { receive: 0, ..DEPTHS };
 const EVERY_RIGHT: Access =
     Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
 
-/// How to make the queue pairs of a provider that has protection domains.
-pub trait Connector {
-    type Provider: Provider;
-    type Maker;
-    /// A connected queue pair that its provider does not have yet.
-    type Connected;
-
-    /// Two providers that reach each other. Each has shared receives and 256 completions.
-    fn open(&self) -> [Self::Provider; 2];
-    fn maker_in(provider: &Self::Provider, id: ProtectionDomainId) -> Result<Self::Maker>;
-    fn connect(makers: [&Self::Maker; 2], depths: Depths) -> Result<[Self::Connected; 2]>;
-    fn add(provider: &mut Self::Provider, queue: Self::Connected) -> Result<QueueId>;
-}
-
 /// Two providers with no queue pair, and two added protection domains of the far one.
-fn open<C: Connector>(connector: &C) -> (Pair<C::Provider>, [ProtectionDomainId; 2]) {
-    let [near, mut far] = connector.open().map(|provider| End {
+fn open<P: Provider>(providers: [P; 2]) -> (Pair<P>, [ProtectionDomainId; 2]) {
+    let [near, mut far] = providers.map(|provider| End {
         domain: Domain::new(provider),
         queue: QueueId::default(),
         events: Vec::new(),
@@ -36,16 +24,16 @@ fn open<C: Connector>(connector: &C) -> (Pair<C::Provider>, [ProtectionDomainId;
     (Pair { near, far }, ids)
 }
 
-fn makers<C: Connector>(pair: &Pair<C::Provider>, id: ProtectionDomainId) -> [C::Maker; 2] {
+fn makers<P: Provider>(pair: &Pair<P>, id: ProtectionDomainId) -> [Arc<dyn MakeQueue>; 2] {
     [(&pair.near, ProtectionDomainId::FIRST), (&pair.far, id)]
-        .map(|(end, id)| C::maker_in(end.domain.provider(), id).unwrap())
+        .map(|(end, id)| end.domain.provider().queue_maker(id).unwrap())
 }
 
 /// Gives the pair a new queue pair, whose far end is in the protection domain `id`.
-fn join<C: Connector>(pair: &mut Pair<C::Provider>, id: ProtectionDomainId, depths: Depths) {
-    let queues = C::connect(makers::<C>(pair, id).each_ref(), depths).unwrap();
+fn join<P: Provider>(pair: &mut Pair<P>, id: ProtectionDomainId, depths: Depths) {
+    let queues = connect(&makers(pair, id), depths).unwrap();
     for (end, queue) in [&mut pair.near, &mut pair.far].into_iter().zip(queues) {
-        end.queue = C::add(end.domain.provider_mut(), queue).unwrap();
+        end.queue = end.domain.provider_mut().add_queue(queue).unwrap();
         end.domain.adopt(end.queue, depths);
         end.drain();
         end.events.clear();
@@ -60,8 +48,8 @@ fn received(events: &[Event]) -> Vec<u64> {
     tokens.collect()
 }
 
-pub fn key_works_only_in_its_own_domain<C: Connector>(connector: &C) {
-    let (mut pair, [ours, theirs]) = open(connector);
+pub fn key_works_only_in_its_own_domain<P: Provider>(providers: [P; 2]) {
+    let (mut pair, [ours, theirs]) = open(providers);
     let local = pair.near.region(&[0; 8], Access::REMOTE_WRITE);
     let first = ProtectionDomainId::FIRST;
     for (region_in, queue_in) in [(theirs, ours), (first, ours), (ours, first)] {
@@ -71,19 +59,19 @@ pub fn key_works_only_in_its_own_domain<C: Connector>(connector: &C) {
             ops.push(Op::FetchAdd(target.remote(), 1));
         }
         for op in ops {
-            join::<C>(&mut pair, queue_in, DEPTHS);
+            join(&mut pair, queue_in, DEPTHS);
             assert_eq!(pair.run(Work::new(op, local.local(0, 8))), Err(Failure::RemoteAccess));
             assert_eq!((contents(&target), contents(&local)), (pattern(8), vec![0; 8]), "{op:?}");
         }
-        join::<C>(&mut pair, region_in, DEPTHS);
+        join(&mut pair, region_in, DEPTHS);
         assert_eq!(pair.run(Work::new(Op::Write(target.remote()), local.local(0, 8))), Ok(()));
         pair.poll_until(|_| contents(&target) == [0; 8]);
     }
 }
 
-pub fn buffer_of_another_domain_posts_nothing<C: Connector>(connector: &C) {
-    let (mut pair, [ours, theirs]) = open(connector);
-    join::<C>(&mut pair, ours, DEPTHS);
+pub fn buffer_of_another_domain_posts_nothing<P: Provider>(providers: [P; 2]) {
+    let (mut pair, [ours, theirs]) = open(providers);
+    join(&mut pair, ours, DEPTHS);
     let foreign = pair.far.region_in(theirs, &[1; 8], Access::LOCAL_WRITE | Access::BIND);
     let (End { domain, queue, .. }, foreign) = (&mut pair.far, foreign.local(0, 8));
     for result in [
@@ -99,8 +87,8 @@ pub fn buffer_of_another_domain_posts_nothing<C: Connector>(connector: &C) {
     assert_eq!(pair.run(Work::new(Op::Write(Default::default()), None)), Ok(()));
 }
 
-pub fn shared_receives_serve_only_their_own_domain<C: Connector>(connector: &C) {
-    let (mut pair, ids) = open(connector);
+pub fn shared_receives_serve_only_their_own_domain<P: Provider>(providers: [P; 2]) {
+    let (mut pair, ids) = open(providers);
     let source = pair.near.region(&pattern(8), Access::empty());
     let inboxes = [0, 1].map(|index| {
         let inbox = pair.far.region_in(ids[index], &[0; 8], Access::LOCAL_WRITE);
@@ -110,7 +98,7 @@ pub fn shared_receives_serve_only_their_own_domain<C: Connector>(connector: &C) 
     });
     let send = Work::new(Op::Send, source.local(0, 8));
     for index in [1, 0] {
-        join::<C>(&mut pair, ids[index], SHARING);
+        join(&mut pair, ids[index], SHARING);
         assert_eq!(contents(&inboxes[index]), [0; 8]);
         assert_eq!(pair.run(send), Ok(()));
         pair.poll_until(|pair| !received(&pair.far.events).is_empty());
@@ -120,22 +108,22 @@ pub fn shared_receives_serve_only_their_own_domain<C: Connector>(connector: &C) 
     }
 }
 
-pub fn recycled_queue_pair_stays_in_its_domain<C: Connector>(connector: &C) {
-    let (mut pair, [old, new]) = open(connector);
+pub fn recycled_queue_pair_stays_in_its_domain<P: Provider>(providers: [P; 2]) {
+    let (mut pair, [old, new]) = open(providers);
     let source = pair.near.region(&[1; 8], Access::empty());
     let target = pair.far.region_in(old, &[0; 8], EVERY_RIGHT);
     let write = Work::new(Op::Write(target.remote()), source.local(0, 8));
-    join::<C>(&mut pair, old, DEPTHS);
+    join(&mut pair, old, DEPTHS);
     pair.far.domain.recycle(pair.far.queue);
-    join::<C>(&mut pair, new, DEPTHS);
+    join(&mut pair, new, DEPTHS);
     assert_eq!(pair.run(write), Err(Failure::RemoteAccess));
-    join::<C>(&mut pair, old, DEPTHS);
+    join(&mut pair, old, DEPTHS);
     assert_eq!(pair.run(write), Ok(()));
 }
 
 /// The rounds together post more receives than the completion queue has room for.
-pub fn removal_frees_all_that_a_domain_had_and_spares_the_others<C: Connector>(connector: &C) {
-    let (mut pair, [kept, _]) = open(connector);
+pub fn removal_frees_all_that_a_domain_had_and_spares_the_others<P: Provider>(providers: [P; 2]) {
+    let (mut pair, [kept, _]) = open(providers);
     let inbox = pair.far.region_in(kept, &[0; 8], Access::LOCAL_WRITE);
     for round in 0..4 {
         let id = pair.far.domain.add_protection_domain().unwrap();
@@ -143,7 +131,7 @@ pub fn removal_frees_all_that_a_domain_had_and_spares_the_others<C: Connector>(c
         for _ in 0..100 {
             pair.far.domain.post_shared_receive_in(id, region.local(0, 8), 99).unwrap();
         }
-        join::<C>(&mut pair, id, SHARING);
+        join(&mut pair, id, SHARING);
         // The far end leaves this message's event unpolled.
         pair.near.post(&[Work::new(Op::Send, None).signaled(1)]);
         pair.near.poll_until_event();
@@ -157,28 +145,28 @@ pub fn removal_frees_all_that_a_domain_had_and_spares_the_others<C: Connector>(c
         pair.far.drain();
         assert_eq!(pair.far.events, []);
 
-        join::<C>(&mut pair, kept, SHARING);
+        join(&mut pair, kept, SHARING);
         assert_eq!(pair.run(Work::new(Op::Send, None)), Ok(()));
         pair.poll_until(|pair| !pair.far.events.is_empty());
         assert_eq!(received(&pair.far.events), [round]);
     }
 }
 
-pub fn maker_and_queue_pair_that_outlive_their_domain_are_refused<C: Connector>(connector: &C) {
-    let (mut pair, [id, _]) = open(connector);
+pub fn maker_and_queue_pair_that_outlive_their_domain_are_refused<P: Provider>(providers: [P; 2]) {
+    let (mut pair, [id, _]) = open(providers);
     let source = pair.near.region(&[1; 8], Access::empty());
     let target = pair.far.region_in(id, &[0; 8], EVERY_RIGHT);
     pair.far.domain.post_shared_receive_in(id, target.local(0, 8), 0).unwrap();
-    let makers = makers::<C>(&pair, id);
-    let [near, far] = C::connect(makers.each_ref(), SHARING).unwrap();
-    pair.near.queue = C::add(pair.near.domain.provider_mut(), near).unwrap();
+    let makers = makers(&pair, id);
+    let [near, far] = connect(&makers, SHARING).unwrap();
+    pair.near.queue = pair.near.domain.provider_mut().add_queue(near).unwrap();
     pair.near.domain.adopt(pair.near.queue, SHARING);
 
     pair.far.domain.remove_protection_domain(id);
     pair.far.domain.add_protection_domain().unwrap();
     assert!(pair.run(Work::new(Op::Write(target.remote()), source.local(0, 8))).is_err());
     assert_eq!(contents(&target), [0; 8]);
-    assert!(C::add(pair.far.domain.provider_mut(), far).is_err());
-    assert!(C::connect(makers.each_ref(), DEPTHS).is_err());
-    assert!(C::maker_in(pair.far.domain.provider(), id).is_err());
+    assert!(pair.far.domain.provider_mut().add_queue(far).is_err());
+    assert!(connect(&makers, DEPTHS).is_err());
+    assert!(pair.far.domain.provider().queue_maker(id).is_err());
 }

@@ -2,8 +2,8 @@
 //!
 //! Give [`conformance_tests!`](crate::conformance_tests) a function that returns a connected
 //! [`Pair`]. If the provider can add protection domains, also give
-//! [`protection_domain_tests!`](crate::protection_domain_tests) a function that returns a [`Connector`]. The tests
-//! panic on failure.
+//! [`protection_domain_tests!`](crate::protection_domain_tests) a function that returns two providers that reach each
+//! other, each with shared receives and 256 completions. The tests panic on failure.
 
 pub mod domains;
 mod pair;
@@ -11,14 +11,13 @@ pub mod protection;
 pub mod queues;
 pub mod transfers;
 
-pub use domains::Connector;
-pub use pair::{DEPTHS, End, Pair, contents, pattern};
+pub use pair::{DEPTHS, End, Pair, connect, contents, pattern};
 
-/// Defines one `#[test]` for each test of protection domains, with any attributes given before `$connector`.
+/// Defines one `#[test]` for each test of protection domains, with any attributes given before `$open`.
 #[macro_export]
 macro_rules! protection_domain_tests {
-    ($(#[$attribute:meta])* $connector:path) => {
-        $crate::protection_domain_tests!(@each [$(#[$attribute])*] $connector,
+    ($(#[$attribute:meta])* $open:path) => {
+        $crate::protection_domain_tests!(@each [$(#[$attribute])*] $open,
             key_works_only_in_its_own_domain,
             buffer_of_another_domain_posts_nothing,
             shared_receives_serve_only_their_own_domain,
@@ -27,14 +26,14 @@ macro_rules! protection_domain_tests {
             maker_and_queue_pair_that_outlive_their_domain_are_refused
         );
     };
-    (@each $attributes:tt $connector:path, $($name:ident),*) => {
-        $($crate::protection_domain_tests!(@one $attributes $connector, $name);)*
+    (@each $attributes:tt $open:path, $($name:ident),*) => {
+        $($crate::protection_domain_tests!(@one $attributes $open, $name);)*
     };
-    (@one [$(#[$attribute:meta])*] $connector:path, $name:ident) => {
+    (@one [$(#[$attribute:meta])*] $open:path, $name:ident) => {
         #[test]
         $(#[$attribute])*
         fn $name() {
-            $crate::conformance::domains::$name(&$connector());
+            $crate::conformance::domains::$name($open());
         }
     };
 }

@@ -1,8 +1,10 @@
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::setup::{MakeQueue, Offer, Prepared};
 use crate::{
     Access, Depths, Domain, Event, Failure, Memory, Op, ProtectionDomainId, Provider, QueueId,
-    Region, Remote, Work,
+    Region, Remote, Result, Work,
 };
 
 /// The depths that a provider under test must give its queue pairs.
@@ -83,6 +85,14 @@ pub struct Pair<P> {
 }
 
 impl<P: Provider> Pair<P> {
+    /// Connects two adapters by one queue pair, in their first protection domains.
+    pub fn connect([mut near, mut far]: [P; 2]) -> Result<Self> {
+        let first = ProtectionDomainId::FIRST;
+        let [a, b] = connect(&[near.queue_maker(first)?, far.queue_maker(first)?], DEPTHS)?;
+        let (a, b) = (near.add_queue(a)?, far.add_queue(b)?);
+        Ok(Self { near: End::new(near, a), far: End::new(far, b) })
+    }
+
     /// Polls both ends until `done`.
     pub fn poll_until(&mut self, done: impl Fn(&Self) -> bool) {
         let deadline = Instant::now() + PATIENCE;
@@ -105,6 +115,19 @@ impl<P: Provider> Pair<P> {
         self.poll_until(|pair| !pair.near.events.is_empty());
         self.near.failure().map_or(Ok(()), Err)
     }
+}
+
+/// Makes a queue pair with each maker, and connects the two. The first begins.
+pub fn connect([near, far]: &[Arc<dyn MakeQueue>; 2], depths: Depths) -> Result<[Prepared; 2]> {
+    let mut near = near.make_queue(depths, None)?;
+    let mut far = far.make_queue(depths, Some(&Offer::from_bytes(near.offer())?))?;
+    let deadline = Instant::now() + PATIENCE;
+    while !(near.is_connected() && far.is_connected()) {
+        assert!(Instant::now() < deadline, "the queue pairs did not connect");
+        near = near.join(far.offer())?;
+        far = far.join(near.offer())?;
+    }
+    Ok([near, far])
 }
 
 /// `len` bytes in which a shift or a gap shows.

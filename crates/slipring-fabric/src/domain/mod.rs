@@ -166,7 +166,7 @@ impl<P: Provider> Domain<P> {
             return Err(Error::Invalid("this provider does not let peers READ"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
-        let (id, remote) = self.provider.register_in(protection_domain, &memory, access)?;
+        let (id, remote) = self.provider.register(protection_domain, &memory, access)?;
         self.regions.insert(id, protection_domain, memory.len(), access);
         Ok(Region { id, protection_domain, memory, remote })
     }

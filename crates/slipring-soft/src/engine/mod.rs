@@ -179,9 +179,16 @@ impl<W: Wire> Provider for Engine<W> {
         &self.capabilities
     }
 
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        let (region, remote) =
-            self.keys.insert(ProtectionDomainId::FIRST, memory, access, self.next_key)?;
+    fn register(
+        &mut self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<(RegionId, Remote)> {
+        if id != ProtectionDomainId::FIRST {
+            return Err(ProtectionDomainId::UNKNOWN);
+        }
+        let (region, remote) = self.keys.insert(id, memory, access, self.next_key)?;
         self.next_key = remote.key.wrapping_add(1);
         Ok((region, remote))
     }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::route::{Address, GidEntry, GidHints, GidKind, Path, choose_gid};
+use slipring_fabric::setup::{self, Join, MakeQueue, Offer, Prepared};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
     Provider, QueueId, Refused, RegionId, Remote, Result, Work,
@@ -66,12 +67,6 @@ impl Adapter {
     pub fn maker_in(&self, protection_domain: ProtectionDomainId) -> Result<QueueMaker> {
         self.network.world().devices[self.index].check_protection_domain(protection_domain)?;
         Ok(QueueMaker { protection_domain, ..self.maker() })
-    }
-
-    /// Takes a queue pair that came from one of its makers, unless its protection domain has been removed.
-    pub fn add(&mut self, queue: QueueId) -> Result<QueueId> {
-        let exists = self.network.world().devices[self.index].queues.contains_key(queue);
-        if exists { Ok(queue) } else { Err(ProtectionDomainId::UNKNOWN) }
     }
 
     /// Gives each protection domain a shared receive queue, for queue pairs that have no receives of their own. See
@@ -167,10 +162,43 @@ impl QueueMaker {
         queue.may_send = initiator || self.profile.kind != Kind::Iwarp;
         Ok(())
     }
+}
 
-    /// Destroys a queue pair that its adapter never took.
-    pub fn discard(&self, queue: QueueId) {
-        self.network.world().destroy((self.index, queue));
+impl MakeQueue for QueueMaker {
+    fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
+        let (id, address) = self.prepare(depths, GidHints::default())?;
+        let queue = PendingQueue {
+            maker: self.clone(),
+            id: Some(id),
+            address,
+            initiator: answering.is_none(),
+        };
+        Ok(Prepared::new(queue, address.into(), format!("simulated adapter {}", self.index)))
+    }
+}
+
+/// A queue pair that is destroyed unless its adapter takes its `id`.
+#[derive(Debug)]
+struct PendingQueue {
+    maker: QueueMaker,
+    id: Option<QueueId>,
+    address: Address,
+    initiator: bool,
+}
+
+impl Join for PendingQueue {
+    fn join(self: Box<Self>, theirs: &Offer) -> Result<setup::Stage> {
+        let path = Path::between(&self.address, &theirs.address)?;
+        self.maker.connect(self.id.unwrap_or_default(), path, self.initiator)?;
+        Ok(setup::Stage::Connected(self))
+    }
+}
+
+impl Drop for PendingQueue {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.maker.network.world().destroy((self.maker.index, id));
+        }
     }
 }
 
@@ -278,11 +306,17 @@ impl Provider for Adapter {
         queues.get(queue).map_or(ProtectionDomainId::FIRST, |queue| queue.protection_domain)
     }
 
-    fn register(&mut self, memory: &Memory, access: Access) -> Result<(RegionId, Remote)> {
-        self.register_in(ProtectionDomainId::FIRST, memory, access)
+    fn queue_maker(&self, id: ProtectionDomainId) -> Result<Arc<dyn MakeQueue>> {
+        Ok(Arc::new(self.maker_in(id)?))
     }
 
-    fn register_in(
+    fn add_queue(&mut self, queue: Prepared) -> Result<QueueId> {
+        let id = queue.into_connected::<PendingQueue>()?.id.take().unwrap_or_default();
+        let exists = self.network.world().devices[self.index].queues.contains_key(id);
+        if exists { Ok(id) } else { Err(ProtectionDomainId::UNKNOWN) }
+    }
+
+    fn register(
         &mut self,
         id: ProtectionDomainId,
         memory: &Memory,

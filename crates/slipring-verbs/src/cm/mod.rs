@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 pub(crate) use id::Id;
 
-use crate::queue_pair::{RETRIES, RNR_TIMER};
+use crate::queue_pair::RETRIES;
 use crate::{Error, GidKind, QueuePair, Result, UnconnectedQueuePair, sys};
 
 /// The most private data that every transport carries with a request or its answer.
@@ -179,12 +179,7 @@ impl Connecting {
     fn make_ready(&mut self) -> Result<()> {
         for state in [sys::IBV_QPS_INIT, sys::IBV_QPS_RTR, sys::IBV_QPS_RTS] {
             let (mut attr, mask) = self.id.attributes(state)?;
-            attr.max_dest_rd_atomic = self.read_depth;
-            attr.max_rd_atomic = self.read_depth;
-            attr.min_rnr_timer = RNR_TIMER;
-            attr.timeout = self.queue.port.settings.retry_timeout;
-            attr.retry_cnt = RETRIES;
-            attr.rnr_retry = 0;
+            self.queue.set_terms(&mut attr, self.read_depth);
             self.queue.queue.modify(attr, mask, "ready the queue pair")?;
         }
         Ok(())

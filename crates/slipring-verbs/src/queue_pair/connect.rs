@@ -15,7 +15,7 @@ use crate::{
 pub(crate) const RETRIES: u8 = 6;
 
 /// How long a peer that retries waits after finding no receive: 0.64 ms. Zero would mean 655 ms.
-pub(crate) const RNR_TIMER: u8 = 12;
+const RNR_TIMER: u8 = 12;
 
 /// Switches choose a path by the UDP source port, which is the flow label folded into 14 bits. So labels stay
 /// within those bits and follow each other, from a start that differs among processes. Zero would mean a hash
@@ -107,6 +107,16 @@ impl UnconnectedQueuePair {
         self.queue.post_receive(buffer, token)
     }
 
+    /// Sets the attributes that are the same however the route was found.
+    pub(crate) fn set_terms(&self, attr: &mut sys::ibv_qp_attr, read_depth: u8) {
+        attr.max_dest_rd_atomic = read_depth;
+        attr.max_rd_atomic = read_depth;
+        attr.min_rnr_timer = RNR_TIMER;
+        attr.timeout = self.port.settings.retry_timeout;
+        attr.retry_cnt = RETRIES;
+        attr.rnr_retry = 0;
+    }
+
     /// Connects to `peer`. Send nothing until the peer has connected too.
     pub fn connect(mut self, peer: &Address) -> Result<QueuePair> {
         if self.port.device().limits().iwarp {
@@ -133,15 +143,10 @@ impl UnconnectedQueuePair {
             path_mtu: path.mtu_bytes.ilog2() - 7,
             dest_qp_num: peer.queue_number,
             rq_psn: peer.first_packet,
-            max_dest_rd_atomic: path.read_depth,
-            min_rnr_timer: RNR_TIMER,
             sq_psn: self.address.first_packet,
-            max_rd_atomic: path.read_depth,
-            timeout: settings.retry_timeout,
-            retry_cnt: RETRIES,
-            rnr_retry: 0,
             ..Default::default()
         };
+        self.set_terms(&mut attr, path.read_depth);
         let receiving = sys::IBV_QP_STATE
             | sys::IBV_QP_AV
             | sys::IBV_QP_PATH_MTU

@@ -8,8 +8,8 @@ mod post;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+pub(crate) use connect::RETRIES;
 pub use connect::UnconnectedQueuePair;
-pub(crate) use connect::{RETRIES, RNR_TIMER};
 pub use post::Request;
 
 use crate::completion::RawQueue;
