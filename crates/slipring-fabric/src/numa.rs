@@ -1,7 +1,8 @@
 //! Keeps threads and memory near an adapter.
 //!
 //! Placement by node needs the feature `numa`, and with it libhwloc. Without the feature those
-//! calls fail with an error that says so.
+//! calls fail with an error that says so. With it, the buffers that Slipring registers with an adapter
+//! come from that adapter's node. To keep a runtime there too, call [`pin_to_node`] as each of its threads starts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -63,7 +64,7 @@ pub(crate) use hwloc::bind_pages;
 
 #[cfg(feature = "numa")]
 mod hwloc {
-    use std::mem::MaybeUninit;
+    use std::cell::UnsafeCell;
     use std::sync::LazyLock;
 
     use hwlocality::Topology;
@@ -97,7 +98,7 @@ mod hwloc {
         topology.bind_cpu(cpus, CpuBindingFlags::THREAD).map_err(failed)
     }
 
-    pub(crate) fn bind_pages(pages: &[MaybeUninit<u8>], node: u32) -> Result<()> {
+    pub(crate) fn bind_pages(pages: &[UnsafeCell<u8>], node: u32) -> Result<()> {
         let (topology, object) = find(node)?;
         let nodes = object.nodeset().ok_or_else(|| failed("the node has no memory"))?;
         topology
@@ -108,7 +109,7 @@ mod hwloc {
 
 #[cfg(not(feature = "numa"))]
 mod hwloc {
-    use std::mem::MaybeUninit;
+    use std::cell::UnsafeCell;
 
     use crate::{Error, Result};
 
@@ -116,7 +117,7 @@ mod hwloc {
         Err(Error::setting("numa_node", node, "unset in a build without the feature `numa`"))
     }
 
-    pub(crate) fn bind_pages(_: &[MaybeUninit<u8>], node: u32) -> Result<()> {
+    pub(crate) fn bind_pages(_: &[UnsafeCell<u8>], node: u32) -> Result<()> {
         pin_to_node(node)
     }
 }

@@ -119,6 +119,19 @@ fn memory_and_thread_are_bound_to_a_node() {
     assert!(line.contains("N0=1") && !line.contains("default"), "{line}");
 }
 
+#[cfg(feature = "numa")]
+#[test]
+fn untouched_pages_prefer_a_node_unless_another_allocator_owns_them() {
+    let memory = Memory::guarded(8192).unwrap();
+    memory.slice(4096, 8).prefer_node(0).unwrap();
+    let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+    let start = format!("{:08x} ", memory.pointer_to(0, 0).addr());
+    let line = maps.lines().find(|line| line.starts_with(&start)).unwrap();
+    assert!(line.contains("prefer"), "{line}");
+    assert!(memory.prefer_node(999).is_err());
+    assert!(Memory::from_owner(vec![0; 8]).unwrap().prefer_node(999).is_ok());
+}
+
 #[test]
 fn guarded_memory_lies_between_pages_that_cannot_be_touched() {
     for len in [4096, 3 << 20] {

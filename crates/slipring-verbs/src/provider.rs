@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, epoll};
 use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{
-    Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work,
+    Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work, numa,
 };
 use slotmap::{SecondaryMap, SlotMap};
 
@@ -270,6 +270,13 @@ impl Provider for Verbs {
         access: Access,
     ) -> Result<(RegionId, Remote)> {
         let protection = self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;
+        // Registering brings the pages in. Their place matters only for speed, and a container may forbid the choice.
+        if numa::ENABLED
+            && let Some(node) = self.capabilities.numa_node
+            && let Err(error) = memory.prefer_node(node)
+        {
+            tracing::debug!(%error, node, "memory is not placed near the adapter");
+        }
         let region = protection.domain.register(memory.clone(), access)?;
         let (id, remote) = (RegionId::fresh(), region.remote());
         self.regions.insert(id, (owner, region));

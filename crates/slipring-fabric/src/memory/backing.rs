@@ -14,7 +14,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub(super) enum Backing {
     Mapped {
-        _pages: Mapping,
+        pages: Mapping,
     },
     Shared {
         /// Before the pages, so that it is dropped first.
@@ -88,6 +88,16 @@ impl Memory {
             writable: true,
             backing: Backing::DmaBuf { addresses, file, first_page }.into(),
         })
+    }
+
+    /// Has the pages of its whole mapping that are not yet in memory come from a NUMA node. Memory that another allocator
+    /// or a device owns is left alone.
+    #[doc(hidden)]
+    pub fn prefer_node(&self, node: u32) -> Result<()> {
+        match &*self.backing {
+            Backing::Mapped { pages } | Backing::Lendable { pages, .. } => pages.prefer_node(node),
+            Backing::Shared { .. } | Backing::Foreign { .. } | Backing::DmaBuf { .. } => Ok(()),
+        }
     }
 
     /// The dma-buf that it stands for, and where it starts there.

@@ -21,6 +21,8 @@ pub(super) struct Mapping {
     mapped_bytes: usize,
     /// Bytes before the usable part, for a guard page or so that it starts on a huge page.
     skipped_bytes: usize,
+    /// Bytes at the end that fault when touched.
+    guard_bytes: usize,
 }
 
 // SAFETY: a mapping belongs to the process, and `&Mapping` gives only its address.
@@ -51,7 +53,8 @@ impl Mapping {
         let mut mapping = Self::anonymous(align + len + page, MapFlags::empty())?;
         let before = align - mapping.base.addr() % align;
         mapping.skipped_bytes = before;
-        for (offset, bytes) in [(0, before), (before + len, mapping.mapped_bytes - before - len)] {
+        mapping.guard_bytes = mapping.mapped_bytes - before - len;
+        for (offset, bytes) in [(0, before), (before + len, mapping.guard_bytes)] {
             // SAFETY: the range is ours, and lies outside the part that a `Memory` reaches.
             unsafe { mm::mprotect(mapping.base.add(offset).cast(), bytes, MprotectFlags::empty()) }
                 .map_err(|e| Error::os("place a guard page", e))?;
@@ -72,14 +75,14 @@ impl Mapping {
         let base =
             unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE | flags) }
                 .map_err(|e| Error::os("map memory", e))?;
-        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
+        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0, guard_bytes: 0 })
     }
 
     pub(super) fn of_file(file: BorrowedFd<'_>, len: usize, rights: ProtFlags) -> Result<Self> {
         // SAFETY: with no address given, the kernel picks a range that nothing uses.
         let base = unsafe { mm::mmap(null_mut(), len, rights, MapFlags::SHARED, file, 0) }
             .map_err(|e| Error::os("map shared memory", e))?;
-        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0 })
+        Ok(Self { base: base.cast(), mapped_bytes: len, skipped_bytes: 0, guard_bytes: 0 })
     }
 
     pub(super) fn usable_bytes(&self) -> usize {
@@ -116,11 +119,16 @@ impl Mapping {
         unsafe { mm::madvise(self.start().cast(), len, advice) }
     }
 
-    /// Binds the pages to the node of `placement`. Call it before the mapping is shared.
+    /// Binds the pages to the node of `placement`. Call it before they are touched.
     pub(super) fn bind(&self, placement: Placement) -> Result<()> {
-        let Some(node) = placement.numa_node else { return Ok(()) };
-        // SAFETY: the range is mapped, and nobody else knows it yet.
-        let pages = unsafe { std::slice::from_raw_parts(self.base.cast(), self.mapped_bytes) };
+        placement.numa_node.map_or(Ok(()), |node| self.prefer_node(node))
+    }
+
+    /// Has the pages that are not yet in memory come from `node`. The others stay where they are.
+    pub(super) fn prefer_node(&self, node: u32) -> Result<()> {
+        let len = self.usable_bytes() - self.guard_bytes;
+        // SAFETY: the range is mapped, and only its address is used. Cells allow others to write it meanwhile.
+        let pages = unsafe { std::slice::from_raw_parts(self.start().cast(), len) };
         numa::bind_pages(pages, node)
     }
 }

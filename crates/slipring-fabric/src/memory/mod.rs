@@ -144,7 +144,7 @@ impl Memory {
             start: mapping.start(),
             len,
             writable,
-            backing: Backing::Mapped { _pages: mapping }.into(),
+            backing: Backing::Mapped { pages: mapping }.into(),
         }
     }
 
