@@ -1,5 +1,4 @@
 //! The `slipring` command.
-#![forbid(unsafe_code)]
 
 mod adm;
 mod announce;

@@ -43,13 +43,23 @@ fn installed_library() -> Result<PathBuf> {
     })
 }
 
+/// The loader only warns of a preloaded library that it cannot use, and the program would then run with no policy.
+#[expect(unsafe_code)]
+fn check_loadable(library: &Path) -> Result<()> {
+    // SAFETY: loading runs the library's initialisers. It is the one that the user has chosen to run in this very
+    // process, after `exec`. None of its functions is called.
+    let loaded = unsafe { libloading::Library::new(library) };
+    loaded
+        .map(drop)
+        .with_context(|| format!("{} is not a shared library for this host", library.display()))
+}
+
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    // The loader would only warn of a bad library, and the program would run with no policy.
     let library = arguments.library.map_or_else(installed_library, Ok)?;
-    let bytes =
-        std::fs::read(&library).with_context(|| format!("reading {}", library.display()))?;
-    ensure!(bytes.starts_with(b"\x7fELF"), "{} is not a shared library", library.display());
-    let mut preload = library.canonicalize()?.into_os_string();
+    let library =
+        library.canonicalize().with_context(|| format!("reading {}", library.display()))?;
+    check_loadable(&library)?;
+    let mut preload = library.into_os_string();
     let splits = preload.to_string_lossy().contains([' ', ':']);
     ensure!(
         !splits,

@@ -15,6 +15,8 @@ use crate::slots::Slots;
 use crate::traffic::{self, Meter};
 use crate::{Gate, Rule, Store, lock};
 
+// A timer does what inotify cannot: the kernel reports no move of a process to another cgroup, and the users who share
+// a budget change as their processes come and go. inotify also allows a user only 128 instances by default.
 /// How often the rules are read while there is traffic, and while there is none.
 const LOOK_BUSY: Duration = Duration::from_millis(200);
 const LOOK_IDLE: Duration = Duration::from_secs(1);

@@ -1,6 +1,6 @@
 //! Names of cgroups.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::str::FromStr;
 use std::{fmt, fs, io};
 
@@ -23,7 +23,8 @@ impl Cgroup {
 
     /// That of the process with this folder in `/proc`, as our cgroup namespace names it. With no v2 hierarchy, and
     /// outside that namespace, it is `/`.
-    pub(crate) fn of(process: &Path) -> io::Result<Self> {
+    #[doc(hidden)]
+    pub fn of(process: &Path) -> io::Result<Self> {
         fs::read(process.join("cgroup")).map(|text| Self::named_in(&text))
     }
 
@@ -39,12 +40,16 @@ impl Cgroup {
         plain.then(|| Self(format!("/{}", names.join("/"))))
     }
 
+    /// The folder of the v2 hierarchy, if the host has one.
+    #[doc(hidden)]
+    pub fn mount() -> Option<&'static Path> {
+        MOUNTS.into_iter().map(Path::new).find(|mount| mount.join("cgroup.controllers").exists())
+    }
+
     /// Whether it exists now.
     #[doc(hidden)]
     pub fn exists(&self) -> bool {
-        let mut mounts = MOUNTS.into_iter().map(PathBuf::from);
-        let mount = mounts.find(|mount| mount.join("cgroup.controllers").exists());
-        self.0 == "/" || mount.is_some_and(|mount| mount.join(&self.0[1..]).is_dir())
+        self.0 == "/" || Self::mount().is_some_and(|mount| mount.join(&self.0[1..]).is_dir())
     }
 
     /// Itself, and each group above it.

@@ -9,9 +9,8 @@ use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::{Uid, User};
 use slipring_fabric::{Error, Result};
+use slipring_policy::Cgroup;
 
-/// Where systems mount the v2 hierarchy: beside v1, or alone.
-const CGROUP_MOUNTS: [&str; 2] = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 /// One user in one service or container.
@@ -24,13 +23,10 @@ pub(super) struct Holder {
 
 impl Holder {
     pub(super) fn of(pid: u32, user: u32) -> Result<Self> {
-        let groups = fs::read(format!("/proc/{pid}/cgroup"))
+        let cgroup = Cgroup::of(Path::new(&format!("/proc/{pid}")))
             .map_err(|e| Error::os("find the tenant's process", e))?;
-        let groups = String::from_utf8_lossy(&groups);
-        let cgroup = groups.split('\n').find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
-        let mut mounts = CGROUP_MOUNTS.into_iter().map(Path::new);
-        let mount = mounts.find(|mount| mount.join("cgroup.controllers").exists());
-        let cgroup = mount.map(|mount| granted_cgroup(mount, Path::new(cgroup)));
+        let cgroup =
+            Cgroup::mount().map(|mount| granted_cgroup(mount, cgroup.to_string().as_ref()));
         let ranges = fs::read_to_string("/etc/subuid").unwrap_or_default();
         Ok(Self { user: named_user(user, &ranges), cgroup: cgroup.unwrap_or_default() })
     }
