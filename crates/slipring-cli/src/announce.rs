@@ -4,6 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 
+/// The words before the address, on the first line that `slipring serve` prints.
+pub(crate) const LISTENING: &str = "listening on ";
+
 /// Says that a long-running command is ready: a line `WHAT on WHERE` for each place, or one JSON object.
 pub(crate) fn announce(json: bool, places: &[(&str, String)]) -> Result<()> {
     let text: String = if json {

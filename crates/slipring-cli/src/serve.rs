@@ -35,9 +35,6 @@ const MAX_REQUEST_BYTES: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(20);
 const BUSY: &str = "the server is busy";
 
-/// The words before the address, on the first line of output.
-pub(crate) const LISTENING: &str = "listening on ";
-
 #[derive(Debug, clap::Args)]
 pub(crate) struct Arguments {
     /// Where to listen. Without SLIPRING_KEY_FILE, anyone who reaches it is served.

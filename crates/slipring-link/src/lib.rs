@@ -19,7 +19,9 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod arrival;
 mod connect;
+mod dial;
 mod error;
 mod handshake;
 mod key;
@@ -29,6 +31,7 @@ mod listener;
 mod options;
 mod policies;
 mod provider;
+mod random;
 #[cfg(feature = "sim")]
 mod simulated;
 mod standby;
@@ -37,13 +40,13 @@ mod stream;
 #[doc(hidden)]
 pub use adapter::{QueueMaker, Sizes};
 #[doc(hidden)]
-pub use connect::random;
+pub use arrival::{Arrival, Service};
+#[doc(hidden)]
+pub use dial::Meeting;
 pub use error::{Error, Result};
 pub use key::Key;
 pub use link::Link;
 pub use listener::Listener;
-#[doc(hidden)]
-pub use listener::{Arrival, Service};
 pub use options::Options;
 #[doc(hidden)]
 pub use options::Spread;
@@ -53,7 +56,9 @@ pub use policies::Policies;
 pub use provider::AnyProvider;
 pub use provider::Transport;
 #[doc(hidden)]
+pub use random::random;
+#[doc(hidden)]
 pub use slipring_fabric::setup::Prepared;
 pub use slipring_verbs::Settings as VerbsSettings;
 #[doc(hidden)]
-pub use standby::{Call, Meeting, Standby};
+pub use standby::{Call, Standby};

@@ -9,11 +9,26 @@ use rustix::net::{RecvFlags, Shutdown};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use slipring_fabric::{Domain, Failure, Owner, QueueId};
 
-use crate::handshake::{Connection, Side, Terms};
+use crate::options::RECEIVE_DEPTH;
 use crate::stream::{Stream, wait};
-use crate::{AnyProvider, Error, Result, Transport};
+use crate::{AnyProvider, Error, Options, Result, Transport};
 
 type Fabric<T> = slipring_fabric::Result<T>;
+
+/// A connected queue pair, and where it runs.
+pub(crate) struct Connection {
+    pub(crate) domain: Domain<AnyProvider>,
+    pub(crate) queue: QueueId,
+    pub(crate) route: String,
+}
+
+/// What the handshake has learnt about the other end.
+#[derive(Debug)]
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    pub(crate) incarnation: u128,
+    pub(crate) version: u16,
+}
 
 /// One connected queue pair, in a protection domain of its own.
 ///
@@ -24,8 +39,7 @@ pub struct Link {
     queue: QueueId,
     route: String,
     reason: String,
-    terms: Terms,
-    peer_addr: SocketAddr,
+    peer: Peer,
     stream: Stream,
     timeout: Duration,
     /// Watches the provider, the socket and the timer.
@@ -43,35 +57,33 @@ fn watch(epoll: &OwnedFd, fd: impl AsFd) -> Fabric<()> {
 impl Link {
     /// How many receives can be posted.
     #[doc(hidden)]
-    pub const RECEIVE_DEPTH: usize = 128;
+    pub const RECEIVE_DEPTH: usize = RECEIVE_DEPTH;
 
     pub(crate) fn new(
-        side: Side,
-        terms: Terms,
         connection: Connection,
+        stream: Stream,
+        peer: Peer,
+        options: &Options,
         reason: String,
     ) -> Result<Self> {
         let Connection { mut domain, queue, route } = connection;
         let transport = domain.provider().transport();
-        domain.replace_policy(
-            side.options.policy_for(side.peer_addr.ip(), transport == Transport::Sim)?,
-        );
+        domain.replace_policy(options.policy_for(peer.address.ip(), transport == Transport::Sim)?);
         // A denied peer gets no link, even if this end would only receive.
         domain.may_publish(0)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
         let epoll = epoll.map_err(|e| Error::os("create an epoll set", e))?;
         watch(&epoll, &domain)?;
-        watch(&epoll, &side.stream)?;
-        tracing::debug!(peer = %side.peer_addr, %transport, route, reason, "connected");
+        watch(&epoll, &stream)?;
+        tracing::debug!(peer = %peer.address, %transport, route, reason, "connected");
         Ok(Self {
             domain,
             queue,
             route,
             reason,
-            terms,
-            peer_addr: side.peer_addr,
-            stream: side.stream,
-            timeout: side.options.timeout,
+            peer,
+            stream,
+            timeout: options.timeout,
             epoll,
             timer: None,
             owner: Owner::current(),
@@ -95,18 +107,18 @@ impl Link {
 
     /// The peer's end of the handshake.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.peer_addr
+        self.peer.address
     }
 
     /// The peer process's random identity. A restarted peer has another.
     #[doc(hidden)]
     pub fn peer_incarnation(&self) -> u128 {
-        self.terms.peer_incarnation
+        self.peer.incarnation
     }
 
     /// The newest wire version that both ends speak.
     pub fn version(&self) -> u16 {
-        self.terms.version
+        self.peer.version
     }
 
     /// Its provider.

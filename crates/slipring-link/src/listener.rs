@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use crate::handshake::{Handshake, Role, Side};
 use crate::stream::wait;
-use crate::{Error, Link, Options, Result, Standby};
+use crate::{Arrival, Error, Link, Options, Result, Service};
 
 /// Handshakes under way at once. Beyond this a silent or slow one makes room, and otherwise new
 /// clients wait in the kernel's backlog.
@@ -18,35 +18,6 @@ const ACCEPTS_PER_TURN: usize = 16;
 
 /// Connections that the kernel holds for us, if it allows that many.
 const BACKLOG: i32 = 4096;
-
-/// What a listener offers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
-    /// Bare links, as rings use.
-    Links,
-    /// Channels.
-    Channels,
-    /// Whichever a client asks for.
-    Both,
-}
-
-/// A peer that has finished its handshake.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Arrival {
-    /// It asked for a bare link.
-    Link(Link),
-    /// It asked for a channel.
-    Standby(Standby),
-    /// It does not speak our protocol: see [`Listener::accepting_plain`]. None of its bytes have been read.
-    Plain(TcpStream, SocketAddr),
-}
-
-impl Arrival {
-    pub(crate) fn into_link(self) -> Result<Link> {
-        if let Self::Link(link) = self { Ok(link) } else { Err(Error::Service) }
-    }
-}
 
 /// Accepts links on a TCP port.
 ///

@@ -13,6 +13,9 @@ use crate::{Key, Policies, Result, Transport, VerbsSettings};
 /// How many rails a channel can have, and how many queue pairs on each.
 const WIDTHS: RangeInclusive<usize> = 1..=8;
 
+/// How many receives a link can have posted.
+pub(crate) const RECEIVE_DEPTH: usize = 128;
+
 /// How far a channel spreads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -216,7 +219,7 @@ impl Options {
     }
 
     pub(crate) fn depths(&self) -> Depths {
-        Depths { send: self.send_depth, receive: crate::Link::RECEIVE_DEPTH }
+        Depths { send: self.send_depth, receive: RECEIVE_DEPTH }
     }
 
     /// What [`verbs`](Self::verbs) set.

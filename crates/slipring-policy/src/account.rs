@@ -13,7 +13,7 @@ use crate::budget::Budget;
 use crate::follower::Follower;
 use crate::slots::Slots;
 use crate::traffic::{self, Meter};
-use crate::{Gate, Rule, Store, lock};
+use crate::{Rule, Store, lock};
 
 // A timer does what inotify cannot: the kernel reports no move of a process to another cgroup, and the users who share
 // a budget change as their processes come and go. inotify also allows a user only 128 instances by default.
@@ -103,11 +103,6 @@ impl Account {
         let account = Self::new(Meter::Threads);
         account.bind(vec![Entry { budget: 0, rule }], |_| Slots::default());
         account
-    }
-
-    /// The policy for one sender. With no `peer`, it denies nothing.
-    pub fn gate(&self, peer: impl Into<Option<IpAddr>>) -> Gate {
-        Gate::new(self.0.clone(), peer.into())
     }
 
     /// Whether the rules allow `peer` now.

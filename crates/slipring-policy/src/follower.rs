@@ -7,8 +7,7 @@ use std::sync::Arc;
 use slipring_fabric::{Error, Result};
 
 use crate::book::{Book, Entry};
-use crate::shared::SharedSlots;
-use crate::slots::Slots;
+use crate::slots::{SharedSlots, Slots};
 use crate::store::Revision;
 use crate::{Cgroup, Store};
 

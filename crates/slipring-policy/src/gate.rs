@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use crate::account::{Inner, State};
 use crate::pacer::Pacer;
-use crate::{Batch, Delay, Policy, Verdict, lock};
+use crate::{Account, Batch, Delay, Policy, Verdict, lock};
 
 /// A sender that waits asks again this soon at the latest, and so notices a limit that has been lifted.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 /// While the budget has bytes to spare, a gate takes enough for this many batches.
 const LEASE_BATCHES: u64 = 64;
 
-/// The [`Policy`] that an [`Account`](crate::Account) gives a sender. It counts what it allows.
+/// The [`Policy`] that an [`Account`] gives a sender. It counts what it allows.
 ///
 /// A process's senders take turns, whatever the size of their batches. An empty batch never waits.
 #[derive(Debug)]
@@ -33,8 +33,15 @@ pub struct Gate {
     pacer: Option<Box<Pacer>>,
 }
 
+impl Account {
+    /// The policy for one sender. With no `peer`, it denies nothing.
+    pub fn gate(&self, peer: impl Into<Option<IpAddr>>) -> Gate {
+        Gate::new(self.0.clone(), peer.into())
+    }
+}
+
 impl Gate {
-    pub(crate) fn new(account: Arc<Inner>, peer: Option<IpAddr>) -> Self {
+    fn new(account: Arc<Inner>, peer: Option<IpAddr>) -> Self {
         let (generation, denied, delay, credit, ticket, delayed_until, pacer) = Default::default();
         Self { account, peer, generation, denied, delay, credit, ticket, delayed_until, pacer }
     }

@@ -29,7 +29,6 @@ mod pacer;
 mod peers;
 mod rate;
 mod rules;
-mod shared;
 mod slots;
 mod store;
 mod tenants;

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use slipring_fabric::{Error, Result};
 
 use crate::book::Book;
-use crate::shared::Location;
+use crate::slots::Location;
 use crate::{Rule, Rules};
 
 const DEFAULT_FOLDER: &str = "/run/slipring/policy";

@@ -1,7 +1,5 @@
 //! Flow handles, and the table of what is kept for each flow.
 
-use crate::pool::List;
-
 /// A handle on one sequence of numbers, from [`Reorderer::open`](crate::Reorderer::open).
 ///
 /// After the flow is closed its handle does nothing, even when another flow has taken its place.
@@ -18,6 +16,14 @@ impl Flow {
     pub fn index(self) -> usize {
         self.index as usize
     }
+}
+
+/// The first and last of a flow's blocks in the pool.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct List {
+    pub(crate) head: u32,
+    /// Numbers from the fastest path land here, so it spares most walks.
+    pub(crate) tail: u32,
 }
 
 /// One flow's state. Its bitmap covers `expected..end`, and `expected` itself is never held.

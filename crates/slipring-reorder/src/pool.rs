@@ -4,15 +4,8 @@
 //! that is held, with none left out. So its length follows from the flow's state, and the last
 //! block's link is never read. In the first block, bits below `expected` mean nothing.
 
-use crate::flow::State;
+use crate::flow::{List, State};
 use crate::ring::{Ring, low_bits};
-
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct List {
-    head: u32,
-    /// Numbers from the fastest path land here, so it spares most walks.
-    tail: u32,
-}
 
 #[derive(Debug)]
 pub(crate) struct Pool {

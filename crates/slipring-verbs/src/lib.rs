@@ -47,6 +47,7 @@
 
 mod channel;
 pub mod cm;
+mod cm_id;
 mod completion;
 mod device;
 mod event;
@@ -56,6 +57,7 @@ mod memory;
 mod port;
 mod provider;
 mod queue_pair;
+mod raw_window;
 mod receive;
 mod settings;
 mod setup;

@@ -2,52 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex};
 
 use crate::memory::access_flags;
+use crate::raw_window::{RawWindow, SharedWindow, lock};
 use crate::sys::{self, Handle};
-use crate::{Access, Error, MemoryRegion, ProtectionDomain, QueuePair, Remote, Result, Slice};
-
-#[derive(Debug)]
-struct RawWindow {
-    handle: Handle<sys::ibv_mw>,
-    domain: ProtectionDomain,
-    /// Kept after an invalidation too, since that can fail.
-    region: Option<MemoryRegion>,
-}
-
-impl Drop for RawWindow {
-    fn drop(&mut self) {
-        if let Some(deallocate) = self.domain.device().ops().dealloc_mw {
-            // SAFETY: the matching destructor, on the last use.
-            unsafe { self.handle.destroy(deallocate, &(self.domain.clone(), self.region.take())) };
-        }
-    }
-}
-
-/// A window, until it or its queue pair is dropped.
-type Shared = Mutex<Option<RawWindow>>;
-
-fn lock(shared: &Shared) -> MutexGuard<'_, Option<RawWindow>> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The windows of a queue pair. Some devices cannot destroy one that has a window bound.
-#[derive(Debug, Default)]
-pub(crate) struct Windows(Vec<Weak<Shared>>);
-
-impl Windows {
-    pub(crate) fn deallocate(&mut self) {
-        self.0.drain(..).filter_map(|window| window.upgrade()).for_each(|w| *lock(&w) = None);
-    }
-}
+use crate::{Access, Error, QueuePair, Remote, Result, Slice};
 
 /// A revocable key to part of a region, for the peer of one queue pair.
 ///
 /// It holds its latest region until it is bound again or dropped. Its keys repeat after 256 binds.
 #[derive(Debug)]
 pub struct MemoryWindow {
-    raw: Arc<Shared>,
+    raw: Arc<SharedWindow>,
     queue_serial: u64,
     key: u32,
     bound: bool,
@@ -67,8 +34,7 @@ impl MemoryWindow {
         // SAFETY: the window was just made.
         let key = unsafe { (*window).rkey };
         let raw = Arc::new(Mutex::new(Some(RawWindow { handle, domain, region: None })));
-        queue.windows.0.retain(|window| window.strong_count() > 0);
-        queue.windows.0.push(Arc::downgrade(&raw));
+        queue.windows.add(&raw);
         Ok(Self { raw, queue_serial: queue.serial(), key, bound: false })
     }
 

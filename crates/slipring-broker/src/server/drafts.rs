@@ -8,8 +8,7 @@ use slab::Slab;
 use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{Depths, Error, ProtectionDomainId, Result};
 
-use super::quota::{Quota, Share};
-use super::session::ENTRY_BYTES;
+use super::quota::{ENTRY_BYTES, Quota, Share};
 
 const NO_DRAFT: Error = Error::Invalid("there is no such queue pair at that stage");
 

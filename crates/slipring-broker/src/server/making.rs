@@ -8,7 +8,8 @@ use slipring_fabric::{Depths, Error, Failure, ProtectionDomainId, Result};
 
 use super::Adapters;
 use super::drafts::Drafts;
-use super::session::{ENTRY_BYTES, Session};
+use super::quota::ENTRY_BYTES;
+use super::session::Session;
 use crate::calls::Making;
 use crate::lock;
 use crate::socket::Socket;

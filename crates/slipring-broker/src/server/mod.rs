@@ -6,6 +6,7 @@ mod holder;
 mod lanes;
 mod loan;
 mod making;
+mod opening;
 mod quota;
 mod relay;
 mod session;
@@ -15,7 +16,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use adapters::Adapters;
@@ -24,7 +25,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use quota::Quota;
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
-use session::Session;
+use session::{House, Session};
 use slipring_fabric::{Error, Result};
 use slipring_policy::{Store, Tenants};
 use slipring_verbs::Settings;
@@ -53,14 +54,6 @@ impl Default for Limits {
     fn default() -> Self {
         Self { connections: 256, queue_pairs: 4096, memory_bytes: 1 << 30, remote_reads: false }
     }
-}
-
-/// What all sessions share.
-#[derive(Debug)]
-struct House<A> {
-    adapters: A,
-    limits: Limits,
-    tenants: Mutex<Tenants>,
 }
 
 /// Listens for tenants.

@@ -7,6 +7,8 @@ use slipring_fabric::{Error, Result};
 
 use super::Limits;
 
+/// About what an adapter pins for an entry of any queue.
+pub(super) const ENTRY_BYTES: usize = 128;
 /// Each is a mapping, of which the kernel allows the broker 65,530 by default.
 const REGIONS: usize = 4096;
 

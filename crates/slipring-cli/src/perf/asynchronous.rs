@@ -2,42 +2,17 @@
 //! own for the connection that is measured.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
-use hdrhistogram::Histogram;
-use rustix::time::{ClockId, clock_gettime};
 use slipring::Builder;
 use tokio::runtime::Runtime;
 
 use super::job::{Job, Layer};
 use super::progress::Progress;
-use super::report::Way;
-use super::rounds::{Cost, Length, Round};
+use super::rounds::{Cost, Length, Near, PATIENCE, Round, cpu_time};
+use super::transport::Way;
 use super::{rpc, stream};
-
-/// How long the far end waits for that connection.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
-
-/// The near end of a measured connection.
-pub(super) trait Near: Send + Sized + 'static {
-    /// Exchanges `messages`, and returns the far end's CPU time so far.
-    fn exchange(
-        &mut self,
-        messages: u64,
-        trips: &mut Histogram<u64>,
-    ) -> impl Future<Output = Result<Duration>> + Send;
-}
-
-pub(super) fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
-}
-
-pub(super) fn way_of(stream: &slipring::Stream) -> Way {
-    let (transport, reason) = (stream.transport().to_string(), stream.reason());
-    let paths = super::report::Path::list(stream.paths());
-    Way { transport, reason, route: "a Slipring stream".into(), moves: None, paths }
-}
 
 fn runtime(job: &Job) -> Result<Runtime> {
     let mut builder = match job.workers {

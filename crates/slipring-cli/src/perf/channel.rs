@@ -8,8 +8,8 @@ use slipring_channel::{Channel, Config, Context, Options, View};
 
 use super::asynchronous;
 use super::job::Job;
-use super::report::Way;
 use super::rounds::{Ends, Layer};
+use super::transport::Way;
 
 #[derive(Debug)]
 pub(super) struct OneChannel {
@@ -74,13 +74,6 @@ pub(crate) fn answer(
     Ends::new(&job, OneChannel { context, channel }).answer()
 }
 
-pub(super) fn way_of(context: &Context, channel: Channel) -> Result<Way> {
-    let status = context.status(channel)?;
-    let transport = status.transport.map_or("none".into(), |transport| transport.to_string());
-    let (moves, paths) = (Some(status.moves), super::report::Path::list(status.paths));
-    Ok(Way { transport, reason: status.reason, route: status.route, moves, paths })
-}
-
 impl Layer for OneChannel {
     #[inline(always)]
     fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
@@ -106,7 +99,7 @@ impl Layer for OneChannel {
     }
 
     fn way(&self) -> Result<Way> {
-        way_of(&self.context, self.channel)
+        Way::of_channel(&self.context, self.channel)
     }
 
     fn close(mut self) -> Result<()> {

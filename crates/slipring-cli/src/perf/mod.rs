@@ -13,6 +13,7 @@ mod rounds;
 mod rpc;
 mod stream;
 mod sweep;
+mod transport;
 mod trips;
 mod units;
 
@@ -23,18 +24,18 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 use channel::OneChannel;
 use clap::ValueEnum;
-use flows::Flows;
 pub(crate) use job::Request;
-use job::{Job, Layer, Test, Tuning, Wait};
+use job::{Flows, Job, Layer, Test, Tuning, Wait};
 use progress::Progress;
-use report::{Report, Traffic, Way};
+use report::{Report, Traffic};
 use ring::Rings;
 use rounds::{Ends, Length, Round};
 use slipring_ring::{Options, Transport};
 use sweep::Sweep;
+use transport::Way;
 use trips::Percentiles;
 
-use crate::serve::LISTENING;
+use crate::announce::LISTENING;
 use crate::size::{self, Sizes};
 use crate::text;
 

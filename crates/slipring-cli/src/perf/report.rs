@@ -5,52 +5,13 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
-use slipring::PathStatus;
 
 use super::job::{Job, Test};
 use super::rounds::Round;
+use super::transport::{Path, Way};
 use super::trips::{Percentiles, Trips};
 use super::units::{scaled, time};
 use crate::{size, text};
-
-/// How the messages travelled at the end.
-#[derive(Debug, Serialize)]
-pub(super) struct Way {
-    pub(super) transport: String,
-    /// Why each better transport was not used.
-    pub(super) reason: String,
-    pub(super) route: String,
-    /// How often a channel changed transport.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) moves: Option<u64>,
-    /// Its paths through adapters, if it has several.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) paths: Vec<Path>,
-}
-
-impl fmt::Display for Way {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.transport, self.route)
-    }
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Path {
-    port: String,
-    sent_bytes: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trouble: Option<String>,
-}
-
-impl Path {
-    pub(super) fn list(paths: Vec<PathStatus>) -> Vec<Self> {
-        let several = paths.len() > 1;
-        let paths = paths.into_iter().filter(|_| several);
-        paths
-            .map(|PathStatus { port, sent_bytes, trouble, .. }| Self { port, sent_bytes, trouble })
-            .collect()
-    }
-}
 
 /// What the flow models add.
 #[derive(Debug, Default, Serialize)]

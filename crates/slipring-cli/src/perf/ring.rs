@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use slipring_ring::{Link, Options, Receiver, Sender, View};
 
 use super::job::{Job, Request};
-use super::report::Way;
 use super::rounds::{Ends, Layer};
+use super::transport::Way;
 
 #[derive(Debug)]
 pub(super) struct Rings {

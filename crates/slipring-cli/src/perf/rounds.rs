@@ -13,7 +13,7 @@ use slipring_ring::View;
 use super::job::{Job, Test};
 use super::payload;
 use super::progress::Progress;
-use super::report::Way;
+use super::transport::Way;
 
 /// What a round cost both ends.
 #[derive(Debug, Clone, Copy)]
@@ -21,6 +21,23 @@ pub(super) struct Cost {
     pub(super) cpu: Duration,
     /// Unless the layer does not count them.
     pub(super) requests: Option<u64>,
+}
+
+/// How long the far end waits for the connections that are measured.
+pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+
+/// The near end of a measured connection on tokio.
+pub(super) trait Near: Send + Sized + 'static {
+    /// Exchanges `messages`, and returns the far end's CPU time so far.
+    fn exchange(
+        &mut self,
+        messages: u64,
+        trips: &mut Histogram<u64>,
+    ) -> impl Future<Output = Result<Duration>> + Send;
+}
+
+pub(super) fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 pub(super) fn thread_cpu_time() -> Duration {

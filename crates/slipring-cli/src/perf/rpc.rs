@@ -11,10 +11,10 @@ use slipring::{Builder, Listener};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::asynchronous::{Near, PATIENCE, cpu_time, way_of};
 use super::job::{Job, Test};
 use super::payload;
-use super::report::Way;
+use super::rounds::{Near, PATIENCE, cpu_time};
+use super::transport::Way;
 
 const CPU_TIME: Method<(), Duration> = Method::new("cpu time");
 
@@ -43,7 +43,7 @@ impl Caller {
         builder: Builder,
     ) -> Result<(Self, Way)> {
         // A client's connection is not a stream that we can ask, but it goes the same way as this one.
-        let way = way_of(&builder.connect(address).await?);
+        let way = Way::of_stream(&builder.connect(address).await?);
         let in_flight = if job.test == Test::Rate { job.in_flight().into() } else { 1 };
         Ok((
             Self { client: Client::lazy(address, builder), size: job.size, in_flight, done: 0 },

@@ -10,10 +10,10 @@ use slipring::{Builder, Stream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::asynchronous::{Near, cpu_time, way_of};
 use super::job::{Job, Test};
 use super::payload;
-use super::report::Way;
+use super::rounds::{Near, cpu_time};
+use super::transport::Way;
 
 pub(super) async fn connect(
     job: &Job,
@@ -21,7 +21,7 @@ pub(super) async fn connect(
     builder: Builder,
 ) -> Result<(End<Stream>, Way)> {
     let stream = builder.connect(address).await?;
-    let way = way_of(&stream);
+    let way = Way::of_stream(&stream);
     Ok((End::new(job, stream), way))
 }
 

@@ -11,6 +11,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::Key;
+use crate::{Call, Options, Service};
 
 const KEYED_CLIENT: &[u8] = &hex!(
     "534c495052494e47"

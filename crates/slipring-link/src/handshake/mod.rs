@@ -9,6 +9,7 @@ mod greeting;
 mod plain;
 mod rdma;
 mod shm;
+mod side;
 mod standby;
 
 use std::fmt;
@@ -19,53 +20,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-pub(crate) use greeting::Terms;
+use greeting::Terms;
 use rustix::event::{PollFd, PollFlags};
+pub(crate) use side::{Role, Side};
 use slipring_fabric::{Domain, QueueId};
 use slipring_soft::Tcp;
 
+use crate::link::{Connection, Peer};
 use crate::provider::Choice;
 use crate::stream::Stream;
-use crate::{
-    AnyProvider, Arrival, Call, Error, Link, Options, QueueMaker, Result, Service, Transport,
-};
+use crate::{AnyProvider, Arrival, Error, Link, Result, Transport};
 
 /// Room for the deepest send queue and all receives. With one more, mlx5 would pin twice the memory.
 const COMPLETION_DEPTH: usize = 1023;
 
 /// How often to look at an adapter while it connects.
 const TICK: Duration = Duration::from_millis(1);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
-    Client,
-    Server,
-}
-
-/// Fills a buffer with random bytes.
-pub(crate) type Random = Box<dyn FnMut(&mut [u8]) -> Result<()> + Send>;
-
-/// All that one end of a handshake is given.
-pub(crate) struct Side {
-    pub(crate) role: Role,
-    pub(crate) options: Options,
-    pub(crate) service: Service,
-    /// A server also takes clients that do not speak our protocol.
-    pub(crate) plain: bool,
-    /// What a client that wants a channel says.
-    pub(crate) call: Option<Call>,
-    pub(crate) stream: Stream,
-    pub(crate) local_addr: SocketAddr,
-    pub(crate) peer_addr: SocketAddr,
-    pub(crate) incarnation: [u8; 16],
-    /// Only this process knows it.
-    pub(crate) secret: [u8; 16],
-    pub(crate) random: Random,
-    /// Stands in for the host's adapters.
-    pub(crate) adapter: Option<(AnyProvider, QueueMaker)>,
-    /// For a simulated channel, whether its host has an adapter.
-    pub(crate) simulated_rdma: Option<bool>,
-}
 
 /// What a handshake's future and its driver tell each other.
 #[derive(Debug)]
@@ -191,13 +161,6 @@ fn passed<T>(
     }
 }
 
-/// A connected queue pair, and where it runs.
-pub(crate) struct Connection {
-    pub(crate) domain: Domain<AnyProvider>,
-    pub(crate) queue: QueueId,
-    pub(crate) route: String,
-}
-
 struct Talk {
     side: Side,
     clock: Clock,
@@ -218,8 +181,14 @@ impl Talk {
             if let Some(connection) =
                 passed(transport, self.attempt(transport).await, &mut reasons)?
             {
-                return Link::new(self.side, terms, connection, reasons.join("; "))
-                    .map(Arrival::Link);
+                let Side { stream, options, peer_addr, .. } = self.side;
+                let peer = Peer {
+                    address: peer_addr,
+                    incarnation: terms.peer_incarnation,
+                    version: terms.version,
+                };
+                let link = Link::new(connection, stream, peer, &options, reasons.join("; "))?;
+                return Ok(Arrival::Link(link));
             }
         }
         Err(Error::NoTransport(reasons.join("; ")))

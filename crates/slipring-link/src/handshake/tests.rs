@@ -5,6 +5,7 @@ use slipring_soft::sim::{Fault, Network, Profile};
 
 use super::*;
 use crate::Key;
+use crate::Options;
 use crate::simulated::simulate;
 
 fn sides(network: &Network, client: Options, server: Options) -> [Side; 2] {

@@ -15,10 +15,10 @@ pub use post::Request;
 use crate::completion::RawQueue;
 use crate::ledger::{Kind, Ledger, MAX_DEPTH};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
+use crate::raw_window::Windows;
 use crate::receive::{self, RawSharedQueue};
 use crate::sys::{self, Handle};
-use crate::window::Windows;
-use crate::{CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, Slice, cm};
+use crate::{CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, Slice, cm_id};
 
 /// Inline data to ask for, in turn. More makes every send queue entry larger on real adapters.
 const INLINE_BYTES: [u32; 3] = [128, 64, 0];
@@ -49,7 +49,7 @@ pub struct QueuePair {
     domain: ProtectionDomain,
     parents: (Arc<RawQueue>, Option<Arc<RawSharedQueue>>),
     /// Its rdma_cm connection, which must outlive it.
-    pub(crate) connection: Option<cm::Id>,
+    pub(crate) connection: Option<cm_id::Id>,
     pub(crate) windows: Windows,
     sends: Ledger,
     receives: Ledger,

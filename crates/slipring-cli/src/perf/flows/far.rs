@@ -8,10 +8,9 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use slipring_channel::{Channel, Context, Error, Event, Options};
 
 use super::crowd::Crowd;
-use super::{MAX_CONNECTIONS, allow_descriptors, role};
-use crate::perf::asynchronous::PATIENCE;
-use crate::perf::job::Job;
-use crate::perf::rounds::thread_cpu_time;
+use super::role;
+use crate::perf::job::{Job, MAX_CONNECTIONS, allow_descriptors};
+use crate::perf::rounds::{PATIENCE, thread_cpu_time};
 
 /// The connections of all the jobs in this process.
 static PROMISED: AtomicUsize = AtomicUsize::new(0);

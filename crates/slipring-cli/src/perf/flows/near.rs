@@ -11,11 +11,11 @@ use super::crowd::Crowd;
 use super::models::{Bulk, Incast, Model, PingPong, Score, Step};
 use super::open_loop::OpenLoop;
 use super::role;
-use crate::perf::channel::way_of;
 use crate::perf::job::{Job, Test, Wait};
 use crate::perf::progress::Progress;
-use crate::perf::report::{Bursts, Elephants, Traffic, Way};
+use crate::perf::report::{Bursts, Elephants, Traffic};
 use crate::perf::rounds::{Cost, Length, Round, thread_cpu_time};
+use crate::perf::transport::Way;
 
 /// Handshakes under way at once. More would only wait, with their timeouts running.
 const MAX_CONNECTING: usize = 16;
@@ -180,7 +180,8 @@ impl<'a> Near<'a> {
     /// Counts the connections on each transport. If they differ, it gives the reason of the one that passed
     /// over most, so that a fallback cannot hide among them.
     fn way(&self, transports: &mut BTreeMap<String, usize>) -> Result<Way> {
-        let ways = self.crowd.flows.iter().map(|flow| way_of(&self.crowd.context, flow.channel));
+        let ways =
+            self.crowd.flows.iter().map(|flow| Way::of_channel(&self.crowd.context, flow.channel));
         let ways = ways.collect::<Result<Vec<_>>>()?;
         for way in &ways {
             *transports.entry(way.transport.clone()).or_default() += 1;

@@ -1,14 +1,16 @@
 //! What the measuring process asks of the far one.
 
+mod flows;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+pub(super) use flows::{Flows, MAX_CONNECTIONS, allow_descriptors};
 use serde::{Deserialize, Serialize};
 use slipring_channel::Polling;
 use slipring_ring::{Config, numa};
 
-use super::flows::Flows;
 use crate::size;
 
 /// The longest message, and the largest ring that a client can ask a server for.

@@ -4,10 +4,13 @@
 //! slot starts. A process holds one slot at most, so processes that all want more get the same, and one that dies takes
 //! one slot with it.
 
+mod shared;
+
 use std::sync::{Arc, Mutex};
 
+pub(crate) use shared::{Location, SharedSlots};
+
 use crate::lock;
-use crate::shared::SharedSlots;
 
 /// Times here are nanoseconds of the monotonic clock.
 pub(crate) const SLOT: u64 = 5_000_000;

@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use rustix::fs::OFlags;
 use rustix::process::{Resource, geteuid, getrlimit};
 
-use crate::slots::SLOT;
+use super::SLOT;
 use crate::{Cgroup, lock};
 
 /// A file holds a time, and then the id of a process that uses it.

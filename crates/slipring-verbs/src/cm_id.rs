@@ -49,14 +49,14 @@ impl Drop for Channel {
 }
 
 /// An event, copied out so that it could be acknowledged at once (rule 5).
-pub(super) struct Event {
-    pub(super) kind: sys::rdma_cm_event_type,
-    pub(super) status: i32,
-    pub(super) data: Vec<u8>,
+pub(crate) struct Event {
+    pub(crate) kind: sys::rdma_cm_event_type,
+    pub(crate) status: i32,
+    pub(crate) data: Vec<u8>,
     /// The READ depth that the peer allows.
-    pub(super) read_depth: u8,
+    pub(crate) read_depth: u8,
     /// The new identifier of a connection request.
-    pub(super) request: Option<Id>,
+    pub(crate) request: Option<Id>,
 }
 
 pub(crate) struct Id {
@@ -65,7 +65,7 @@ pub(crate) struct Id {
 }
 
 impl Id {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let (channel, mut raw) = (Channel::new()?, null_mut());
         let create = channel.cm.rdma_create_id;
         // SAFETY: the channel is live, and `raw` is writable.
@@ -86,7 +86,7 @@ impl Id {
     }
 
     /// Listens, and returns the port.
-    pub(super) fn listen(&self, address: SocketAddr) -> Result<u16> {
+    pub(crate) fn listen(&self, address: SocketAddr) -> Result<u16> {
         let mut address = SocketAddrAny::from(address);
         // SAFETY: the identifier is live, and the address is whole.
         self.call("bind an rdma_cm address", |cm, id| unsafe {
@@ -98,7 +98,7 @@ impl Id {
         Ok(u16::from_be(unsafe { (self.channel.cm.rdma_get_src_port)(self.handle.get()?) }))
     }
 
-    pub(super) fn resolve_address(&self, from: Option<SocketAddr>, to: SocketAddr) -> Result<()> {
+    pub(crate) fn resolve_address(&self, from: Option<SocketAddr>, to: SocketAddr) -> Result<()> {
         let (mut from, mut to) = (from.map(SocketAddrAny::from), SocketAddrAny::from(to));
         let from = from.as_mut().map_or(null_mut(), SocketAddrAny::as_mut_ptr);
         // SAFETY: the identifier is live, and each address is whole or null.
@@ -107,7 +107,7 @@ impl Id {
         })
     }
 
-    pub(super) fn resolve_route(&self, mut traffic_class: u8) -> Result<()> {
+    pub(crate) fn resolve_route(&self, mut traffic_class: u8) -> Result<()> {
         let (level, name) = (sys::RDMA_OPTION_ID as c_int, sys::RDMA_OPTION_ID_TOS as c_int);
         // SAFETY: the identifier is live, and this option is one byte.
         self.call("set the traffic class", |cm, id| unsafe {
@@ -118,7 +118,7 @@ impl Id {
     }
 
     /// The attributes, and their mask, that take a queue pair to `state` on this connection.
-    pub(super) fn attributes(&self, state: sys::ibv_qp_state) -> Result<(sys::ibv_qp_attr, u32)> {
+    pub(crate) fn attributes(&self, state: sys::ibv_qp_state) -> Result<(sys::ibv_qp_attr, u32)> {
         let (mut attr, mut mask) = (sys::ibv_qp_attr { qp_state: state, ..Default::default() }, 0);
         // SAFETY: the identifier is live, and both places are writable.
         self.call("get the connection's attributes", |cm, id| unsafe {
@@ -128,7 +128,7 @@ impl Id {
     }
 
     /// Sends a request, or with `accept` the answer to one. `data` must be under 256 bytes.
-    pub(super) fn offer(
+    pub(crate) fn offer(
         &self,
         accept: bool,
         terms: sys::rdma_conn_param,
@@ -142,18 +142,18 @@ impl Id {
         })
     }
 
-    pub(super) fn establish(&self) -> Result<()> {
+    pub(crate) fn establish(&self) -> Result<()> {
         // SAFETY: the identifier is live.
         self.call("establish the connection", |cm, id| unsafe { (cm.rdma_establish)(id) })
     }
 
-    pub(super) fn reject(&self) -> Result<()> {
+    pub(crate) fn reject(&self) -> Result<()> {
         // SAFETY: the identifier is live, and no data is given.
         self.call("reject a connection", |cm, id| unsafe { (cm.rdma_reject)(id, null_mut(), 0) })
     }
 
     /// Whether the kernel has routed this connection through `port`.
-    pub(super) fn runs_through(&self, port: &Port) -> Result<bool> {
+    pub(crate) fn runs_through(&self, port: &Port) -> Result<bool> {
         let id = self.handle.get()?;
         // SAFETY: the identifier is live, and keeps open the context that it has, if any.
         Ok(unsafe {
@@ -165,7 +165,7 @@ impl Id {
     }
 
     /// The next event, without waiting.
-    pub(super) fn next_event(&mut self) -> Result<Option<Event>> {
+    pub(crate) fn next_event(&mut self) -> Result<Option<Event>> {
         let (cm, mut raw) = (self.channel.cm, null_mut());
         // SAFETY: the channel is live, and `raw` is writable.
         let status = unsafe { (cm.rdma_get_cm_event)(self.channel.handle.get()?, &mut raw) };

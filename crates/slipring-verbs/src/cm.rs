@@ -3,13 +3,10 @@
 //! Nothing here blocks. Each type has a descriptor that becomes readable when it can go on. On iWARP
 //! the side that connected must send first.
 
-mod id;
-
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-pub(crate) use id::Id;
-
+use crate::cm_id::Id;
 use crate::queue_pair::RETRIES;
 use crate::{Error, GidKind, QueuePair, Result, UnconnectedQueuePair, sys};
 

@@ -1,0 +1,46 @@
+//! The device's side of a memory window, which either its handle or its queue pair can end.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::sys::{self, Handle};
+use crate::{MemoryRegion, ProtectionDomain};
+
+#[derive(Debug)]
+pub(crate) struct RawWindow {
+    pub(crate) handle: Handle<sys::ibv_mw>,
+    pub(crate) domain: ProtectionDomain,
+    /// Kept after an invalidation too, since that can fail.
+    pub(crate) region: Option<MemoryRegion>,
+}
+
+impl Drop for RawWindow {
+    fn drop(&mut self) {
+        if let Some(deallocate) = self.domain.device().ops().dealloc_mw {
+            // SAFETY: the matching destructor, on the last use.
+            unsafe { self.handle.destroy(deallocate, &(self.domain.clone(), self.region.take())) };
+        }
+    }
+}
+
+/// A window, until it or its queue pair is dropped.
+pub(crate) type SharedWindow = Mutex<Option<RawWindow>>;
+
+pub(crate) fn lock(shared: &SharedWindow) -> MutexGuard<'_, Option<RawWindow>> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The windows of a queue pair. Some devices cannot destroy one that has a window bound.
+#[derive(Debug, Default)]
+pub(crate) struct Windows(Vec<Weak<SharedWindow>>);
+
+impl Windows {
+    pub(crate) fn add(&mut self, window: &Arc<SharedWindow>) {
+        self.0.retain(|known| known.strong_count() > 0);
+        self.0.push(Arc::downgrade(window));
+    }
+
+    pub(crate) fn deallocate(&mut self) {
+        self.0.drain(..).filter_map(|window| window.upgrade()).for_each(|w| *lock(&w) = None);
+    }
+}
