@@ -14,19 +14,20 @@ pub(crate) const MAX_COMPLETIONS: usize = 1 << 14;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Hello<T> {
     pub(crate) version: u32,
-    pub(crate) wish: T,
+    #[serde(rename = "wish")]
+    pub(crate) purpose: T,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Wish {
+pub(crate) enum Purpose {
     /// Gives a [`Port`] for each.
     Survey,
-    /// Comes with the log of requests. Gives [`Abilities`], the log of events, the bell, and the socket for [`Making`].
-    Open(Opening),
+    /// Comes with the log of requests. Gives [`WireCapabilities`], the log of events, the doorbell, and the socket for [`SetupCall`].
+    Open(OpenRequest),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Opening {
+pub(crate) struct OpenRequest {
     /// A device or a port. With none, the broker chooses.
     pub(crate) port: Option<String>,
     pub(crate) local_ip: IpAddr,
@@ -49,23 +50,24 @@ pub(crate) enum Call {
         access: u32,
     },
     Deregister(u16),
-    /// Takes a connected draft, and gives its queue pair's name.
+    /// Takes a connected queue pair, and gives its queue pair's name.
     Add(usize),
     Destroy(u64),
 }
 
 /// Carried out on a thread of its own, since it can block for a second.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Making {
+pub(crate) enum SetupCall {
     Refresh,
-    /// Gives a draft's number, its address and its route.
+    /// Gives a pending queue pair's number, its address and its route.
     Prepare {
         protection_domain: u64,
         send: usize,
         receive: usize,
     },
     Connect {
-        draft: usize,
+        #[serde(rename = "draft")]
+        pending: usize,
         peer: [u8; 32],
     },
     Discard(usize),
@@ -96,36 +98,36 @@ impl From<Port> for PortSummary {
 }
 
 /// Whether `wanted` names this port, or its device.
-pub(crate) fn names(wanted: &str, port: &PortSummary) -> bool {
+pub(crate) fn matches_port(wanted: &str, port: &PortSummary) -> bool {
     port.name.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
 }
 
-macro_rules! abilities {
+macro_rules! wire_capabilities {
     ($($name:ident: $type:ty),*) => {
         /// The capabilities that pass through a broker.
         #[derive(Debug, Serialize, Deserialize)]
-        pub(crate) struct Abilities {
+        pub(crate) struct WireCapabilities {
             $(pub(crate) $name: $type,)*
         }
 
-        impl From<&Capabilities> for Abilities {
+        impl From<&Capabilities> for WireCapabilities {
             fn from(capabilities: &Capabilities) -> Self {
                 Self { $($name: capabilities.$name,)* }
             }
         }
 
-        impl From<Abilities> for Capabilities {
-            fn from(abilities: Abilities) -> Self {
+        impl From<WireCapabilities> for Capabilities {
+            fn from(wire: WireCapabilities) -> Self {
                 let mut capabilities = Self::new(0);
                 capabilities.relayed = true;
-                $(capabilities.$name = abilities.$name;)*
+                $(capabilities.$name = wire.$name;)*
                 capabilities
             }
         }
     };
 }
 
-abilities!(
+wire_capabilities!(
     ordered_placement: bool, acknowledged: bool, immediate_data: bool, atomics: bool,
     read_needs_remote_write: bool, needs_cpu: bool, remote_reads: bool, inline_bytes: usize,
     max_message_bytes: usize, max_region_bytes: usize, completion_depth: usize, numa_node: Option<u32>

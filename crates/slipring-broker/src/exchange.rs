@@ -1,4 +1,4 @@
-//! Two logs in shared memory, and the bell that wakes a reader.
+//! Two logs in shared memory, and the doorbell that wakes a reader.
 //!
 //! A writer never waits. Every request in flight has been promised a completion entry, so logs as deep as the
 //! completion queue cannot overflow. A tenant that posts more than that loses only its own.
@@ -13,14 +13,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::socket::Socket;
 
-/// Records ever written.
+/// The offset of the count of records ever written.
 const TAIL: usize = 0;
-/// Calls ever sent, so that a broker which spins need not ask the socket.
+/// The offset of the count of calls ever sent, so that a broker which spins need not ask the socket.
 const CALLS: usize = 8;
-/// Goes up each time that this side wants the bell rung.
-const NAP: usize = CACHE_LINE;
+/// The offset of the count of times that this side has prepared to sleep. The other side rings the doorbell once for
+/// each new value.
+const SLEEPS: usize = CACHE_LINE;
 const RECORDS: usize = 2 * CACHE_LINE;
-/// Rings of the bell that are read in one go. The rest keep it readable.
+/// Rings of the doorbell that are read in one go. The rest keep it readable.
 const MAX_RINGS: usize = 16;
 
 #[derive(Debug)]
@@ -67,19 +68,28 @@ impl<T> Log<T> {
 pub(crate) struct Exchange<Out, In> {
     ours: Log<Out>,
     theirs: Log<In>,
-    bell: Socket,
+    doorbell: Socket,
     published: u64,
     /// The other side's tail, as it was last read.
     cached_tail: u64,
     calls: u64,
-    naps: u64,
-    /// The other side's nap for which we last rang.
-    rung_for: u64,
+    sleeps: u64,
+    /// The other side's count of sleeps when we last rang its doorbell.
+    last_woken_sleep: u64,
 }
 
 impl<Out: IntoBytes + Immutable, In: FromBytes> Exchange<Out, In> {
-    pub(crate) fn new(ours: Log<Out>, theirs: Log<In>, bell: Socket) -> Self {
-        Self { ours, theirs, bell, published: 0, cached_tail: 0, calls: 0, naps: 0, rung_for: 0 }
+    pub(crate) fn new(ours: Log<Out>, theirs: Log<In>, doorbell: Socket) -> Self {
+        Self {
+            ours,
+            theirs,
+            doorbell,
+            published: 0,
+            cached_tail: 0,
+            calls: 0,
+            sleeps: 0,
+            last_woken_sleep: 0,
+        }
     }
 
     #[inline]
@@ -91,26 +101,33 @@ impl<Out: IntoBytes + Immutable, In: FromBytes> Exchange<Out, In> {
     /// Shows what has been pushed, and wakes the other side if it sleeps.
     #[inline]
     pub(crate) fn publish(&mut self) {
-        if std::mem::replace(&mut self.published, self.ours.count) == self.ours.count {
+        if self.published == self.ours.count {
             return;
         }
-        let nap =
-            self.ours.memory.publish_then_observe(TAIL, self.published, &self.theirs.memory, NAP);
-        if std::mem::replace(&mut self.rung_for, nap) != nap {
-            // If this fails, the bell is readable already or the other side is gone.
-            let _ = net::send(&self.bell, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        self.published = self.ours.count;
+        let sleep = self.ours.memory.publish_then_observe(
+            TAIL,
+            self.published,
+            &self.theirs.memory,
+            SLEEPS,
+        );
+        if sleep != self.last_woken_sleep {
+            self.last_woken_sleep = sleep;
+            // If this fails, the doorbell is readable already or the other side is gone.
+            let _ = net::send(&self.doorbell, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
         }
     }
 
-    /// Looks how many records wait.
+    /// Reads the other side's tail, and returns how many records wait.
     #[inline]
     pub(crate) fn backlog(&mut self) -> Result<u64> {
         self.cached_tail = self.theirs.memory.observe(TAIL);
         let backlog = self.cached_tail.wrapping_sub(self.theirs.count);
-        (backlog <= self.theirs.slots).then_some(backlog).ok_or_else(|| {
+        if backlog > self.theirs.slots {
             self.cached_tail = self.theirs.count;
-            Error::Invalid("a log's tail is impossible")
-        })
+            return Err(Error::Invalid("a log's tail is impossible"));
+        }
+        Ok(backlog)
     }
 
     /// The next of those that [`backlog`](Self::backlog) has found.
@@ -128,27 +145,33 @@ impl<Out: IntoBytes + Immutable, In: FromBytes> Exchange<Out, In> {
     /// Whether the other side has announced a call since this was last asked.
     #[inline]
     pub(crate) fn is_called(&mut self) -> bool {
-        std::mem::replace(&mut self.calls, self.theirs.memory.observe(CALLS)) != self.calls
+        let calls = self.theirs.memory.observe(CALLS);
+        let is_new = calls != self.calls;
+        self.calls = calls;
+        is_new
     }
 
-    /// Asks for the bell. Look at the backlog after this and before sleeping.
-    pub(crate) fn doze(&mut self) {
-        self.naps += 1;
-        self.ours.memory.publish_then_observe(NAP, self.naps, &self.theirs.memory, TAIL);
+    /// Asks the other side to ring the doorbell when it next publishes. Look at the backlog after this and before
+    /// sleeping, since earlier records ring nothing.
+    pub(crate) fn prepare_to_sleep(&mut self) {
+        self.sleeps += 1;
+        self.ours.memory.publish_then_observe(SLEEPS, self.sleeps, &self.theirs.memory, TAIL);
     }
 
-    /// Empties the bell. Returns whether the other side is still there.
-    pub(crate) fn answer_bell(&self) -> bool {
-        let mut rings =
-            (0..MAX_RINGS).map(|_| net::recv(&self.bell, &mut [0], RecvFlags::DONTWAIT));
-        matches!(
-            rings.find(|ring| !matches!(ring, Ok((1.., _)))),
-            None | Some(Err(Errno::AGAIN | Errno::INTR))
-        )
+    /// Empties the doorbell. Returns whether the other side is still there.
+    pub(crate) fn drain_doorbell(&self) -> bool {
+        for _ in 0..MAX_RINGS {
+            match net::recv(&self.doorbell, &mut [0], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) => {}
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Ok(_) | Err(_) => return false,
+            }
+        }
+        true
     }
 
-    pub(crate) fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    pub(crate) fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
     }
 
     #[cfg(test)]

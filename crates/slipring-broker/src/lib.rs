@@ -35,7 +35,7 @@ pub use server::{Broker, Limits};
 /// Where a broker listens, and tenants look for one, unless they are told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/slipring/broker";
 
-/// No lock here guards a rule that a panic could leave broken.
+/// Ignores poisoning, since no lock here guards an invariant that a panic could leave broken.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

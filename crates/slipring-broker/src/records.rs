@@ -18,11 +18,11 @@ const SIGNALED: u8 = 1;
 const FENCED: u8 = 2;
 const HAS_BYTES: u8 = 4;
 
-pub(crate) fn queue_named(name: u64) -> QueueId {
+pub(crate) fn queue_id(name: u64) -> QueueId {
     KeyData::from_ffi(name).into()
 }
 
-/// Bytes of a region, by the broker's number for it: that, the offset and the length.
+/// A range of a region: the broker's number for the region, an offset and a length.
 pub(crate) type Bytes = (u16, u64, u32);
 
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -98,7 +98,7 @@ const RECEIVED_IMMEDIATE: u32 = 3;
 const FAILED: u32 = 4;
 const BROKEN: u32 = 5;
 
-/// A cause is its place here. Beyond these, it is a status of the adapter's.
+/// A record gives a cause as its index in this list. Any other index means that it carries the adapter's own status.
 const CAUSES: [Failure; 9] = [
     Failure::Device,
     Failure::RemoteAccess,
@@ -113,7 +113,7 @@ const CAUSES: [Failure; 9] = [
 
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Notice {
+pub(crate) struct EventRecord {
     kind: u32,
     /// Immediate data, or a status.
     value: u32,
@@ -123,7 +123,7 @@ pub(crate) struct Notice {
     token: u64,
 }
 
-impl From<Event> for Notice {
+impl From<Event> for EventRecord {
     #[inline]
     fn from(event: Event) -> Self {
         let failure = |kind, token, cause| match cause {
@@ -148,10 +148,10 @@ impl From<Event> for Notice {
     }
 }
 
-impl From<Notice> for Event {
+impl From<EventRecord> for Event {
     #[inline]
-    fn from(Notice { kind, value, number, queue, token }: Notice) -> Self {
-        let (queue, len) = (queue_named(queue), number as usize);
+    fn from(EventRecord { kind, value, number, queue, token }: EventRecord) -> Self {
+        let (queue, len) = (queue_id(queue), number as usize);
         let cause = || CAUSES.get(len).copied().unwrap_or(Failure::Other(value));
         match kind {
             COMPLETED => Self::Completed { queue, token },

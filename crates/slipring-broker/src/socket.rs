@@ -20,7 +20,7 @@ const MAX_BYTES: usize = 32 << 10;
 const MAX_FILES: usize = 3;
 /// How long a broker may take to accept, and over its first answer. Until then it holds none of a tenant's memory, so
 /// the tenant can give up.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const SOCKET_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const HUNG_UP: &str = "the connection between tenant and broker has ended";
 
 /// What a call gives, or why it was refused.
@@ -44,7 +44,7 @@ impl Socket {
     pub(crate) fn connect(path: &Path) -> Result<Self, Errno> {
         let (socket, address) = (Self::new()?, SocketAddrUnix::new(path)?);
         // This limits the wait for a listener whose backlog is full.
-        set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Send, Some(SOCKET_TIMEOUT))?;
         retry_on_intr(|| net::connect(&socket, &address)).map(|()| socket)
     }
 

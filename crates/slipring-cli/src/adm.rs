@@ -56,16 +56,16 @@ enum Verb {
 #[derive(Debug, clap::Subcommand)]
 enum Filter {
     /// Lose batches of messages. Each is sent again after 200 ms.
-    Drop(Extent),
+    Drop(Scope),
     /// Hold batches back.
     Delay {
         #[arg(value_parser = time)]
         time: Duration,
         #[command(flatten)]
-        extent: Extent,
+        extent: Scope,
     },
     /// Destroy a queue pair under a batch, or the socket of a channel that uses none.
-    Break(Extent),
+    Break(Scope),
     /// Show the rules.
     Show,
     /// Remove all rules.
@@ -83,7 +83,7 @@ struct Selection {
 }
 
 #[derive(Debug, clap::Args)]
-struct Extent {
+struct Scope {
     #[command(flatten)]
     selection: Selection,
     /// The share of batches that it strikes, above 0 and up to 1.
@@ -128,7 +128,7 @@ impl Selection {
     }
 }
 
-impl Extent {
+impl Scope {
     fn rule(&self, action: Action) -> Command {
         let mut rule = FilterRule::new(action);
         (rule.selector, rule.probability, rule.lasts) =

@@ -148,12 +148,12 @@ pub(crate) fn run(Arguments { command, json }: Arguments) -> Result<()> {
 }
 
 /// The signals that ask us to stop.
-struct Stop {
+struct StopSignals {
     interrupt: Signal,
     terminate: Signal,
 }
 
-impl Stop {
+impl StopSignals {
     fn new() -> Result<Self> {
         let interrupt = signal(SignalKind::interrupt())?;
         Ok(Self { interrupt, terminate: signal(SignalKind::terminate())? })
@@ -176,7 +176,7 @@ impl Stop {
 }
 
 async fn serve(listen: &str, capacity: u64, json: bool) -> Result<()> {
-    let mut stop = Stop::new()?;
+    let mut stop = StopSignals::new()?;
     for resource in [Resource::Nofile, Resource::Memlock] {
         let limit = getrlimit(resource);
         let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
@@ -194,7 +194,7 @@ async fn serve(listen: &str, capacity: u64, json: bool) -> Result<()> {
 }
 
 async fn mount(server: &str, folder: &Path, allow_other: bool, json: bool) -> Result<()> {
-    let mut stop = Stop::new()?;
+    let mut stop = StopSignals::new()?;
     let mounted = if allow_other {
         stop.or(Mount::for_all_users(server, folder)).await
     } else {
@@ -210,7 +210,7 @@ async fn mount(server: &str, folder: &Path, allow_other: bool, json: bool) -> Re
 }
 
 async fn disk(servers: &[String], len: u64, socket: &Path, json: bool) -> Result<()> {
-    let mut stop = Stop::new()?;
+    let mut stop = StopSignals::new()?;
     // A disk must outlive the terminal from which it was started.
     let _hangup = signal(SignalKind::hangup())?;
     let (listener, _socket) = Socket::bind(socket)?;

@@ -106,8 +106,9 @@ impl Change {
         rule.rate_per_process = self.rate_per_process.map_or(rule.rate_per_process, |new| new.0);
         rule.delay = self.delay.map_or(rule.delay, |new| new.0);
         for (list, new) in [(&mut rule.allow, self.allow), (&mut rule.deny, self.deny)] {
-            new.into_iter()
-                .for_each(|new| *list = new.into_iter().filter_map(|peers| peers.0).collect());
+            if let Some(new) = new {
+                *list = new.into_iter().filter_map(|peers| peers.0).collect();
+            }
         }
     }
 }

@@ -32,7 +32,7 @@ const MAX_CLIENTS: usize = 128;
 /// The longest first message of a channel.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// How long we wait for a client to say what it wants.
-const PATIENCE: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const BUSY: &str = "the server is busy";
 
 #[derive(Debug, clap::Args)]
@@ -61,10 +61,10 @@ struct Server {
     measurements: AtomicUsize,
 }
 
-/// One of the places for a measurement, until it is dropped.
-struct Place<'a>(&'a AtomicUsize);
+/// Counts as one running measurement until it is dropped.
+struct Permit<'a>(&'a AtomicUsize);
 
-impl Drop for Place<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -122,13 +122,13 @@ impl Server {
         });
     }
 
-    fn place(&self) -> Option<Place<'_>> {
-        let place = Place(&self.measurements);
-        (self.measurements.fetch_add(1, Relaxed) < MAX_MEASUREMENTS).then_some(place)
+    fn permit(&self) -> Option<Permit<'_>> {
+        let permit = Permit(&self.measurements);
+        (self.measurements.fetch_add(1, Relaxed) < MAX_MEASUREMENTS).then_some(permit)
     }
 
     fn take_link(&self, mut link: Link) -> Result<()> {
-        let Some(_place) = self.place() else {
+        let Some(_permit) = self.permit() else {
             link.decline(BUSY);
             return Ok(());
         };
@@ -138,7 +138,7 @@ impl Server {
     /// Reads a channel's first message, and passes it to `ping` or `perf`.
     fn take_channel(&self, standby: Standby, full: bool) -> Result<()> {
         let config = Config::default().options(|_| self.options.clone());
-        let mut context = Context::with(&config.tuning(|tuning| tuning.timeout(PATIENCE)))?;
+        let mut context = Context::with(&config.tuning(|tuning| tuning.timeout(REQUEST_TIMEOUT)))?;
         let local_ip = standby.local_addr.ip();
         if !context.adopt(standby)? {
             return Ok(());
@@ -150,7 +150,7 @@ impl Server {
             let request = request.to_vec();
             if ping::is_request(&request) {
                 return ping::answer(context, channel, &request, &self.options);
-            } else if let Some(_place) = self.place() {
+            } else if let Some(_permit) = self.permit() {
                 return channel::answer(context, channel, request, local_ip);
             }
         }

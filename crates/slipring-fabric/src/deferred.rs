@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
-    /// Saves the usual section a look at the list.
+    /// Whether `WORK` has entries. This is cheaper to read, and most sections put nothing off.
     static HAS_WORK: Cell<bool> = const { Cell::new(false) };
     static WORK: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
 }
@@ -54,5 +54,7 @@ impl Drop for Section {
 #[cold]
 fn do_work() {
     HAS_WORK.set(false);
-    WORK.take().into_iter().for_each(|work| work());
+    for work in WORK.take() {
+        work();
+    }
 }

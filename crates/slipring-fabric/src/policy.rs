@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// A request that has not completed in this time is no longer waited for, since its queue pair may be gone.
 const TIMED_FOR: Duration = Duration::from_millis(100);
-const MOST_TIMED: usize = 64;
+const MAX_TIMED: usize = 64;
 
 /// Decides whether one sender's traffic may leave. It is asked once for each posted or published batch.
 ///
@@ -85,6 +85,7 @@ pub struct Checkpoint {
     policy: Option<Box<dyn Policy>>,
     /// Posts until the policy is next asked whether it wants delays.
     untimed: u8,
+    /// The queue, sequence number and posting time of each request whose delay the policy wants.
     timed: VecDeque<(u64, u64, Instant)>,
 }
 
@@ -102,13 +103,13 @@ impl Checkpoint {
 
     /// Notes that a signaled request has just been posted.
     #[inline]
-    pub fn posted(&mut self, (lane, place): (u64, u64), clock: impl FnOnce() -> Instant) {
+    pub fn posted(&mut self, (queue, sequence): (u64, u64), clock: impl FnOnce() -> Instant) {
         if self.untimed > 0 {
             self.untimed -= 1;
         } else if self.policy.as_ref().is_some_and(|policy| policy.wants_delays()) {
             let now = clock();
             while self.timed.pop_front_if(|(.., since)| now > *since + TIMED_FOR).is_some() {}
-            self.timed.extend((self.timed.len() < MOST_TIMED).then_some((lane, place, now)));
+            self.timed.extend((self.timed.len() < MAX_TIMED).then_some((queue, sequence, now)));
         } else {
             self.untimed = u8::MAX;
         }
@@ -116,12 +117,12 @@ impl Checkpoint {
 
     /// Notes that a request has completed, and so all before it.
     #[inline]
-    pub fn completed(&mut self, (lane, place): (u64, u64), clock: impl FnOnce() -> Instant) {
+    pub fn completed(&mut self, (queue, sequence): (u64, u64), clock: impl FnOnce() -> Instant) {
         while let Some(index) =
-            self.timed.iter().position(|timed| timed.0 == lane && timed.1 <= place)
+            self.timed.iter().position(|timed| timed.0 == queue && timed.1 <= sequence)
         {
-            let (_, timed_place, posted) = self.timed.remove(index).expect("it was just found");
-            if let Some(policy) = self.policy.as_mut().filter(|_| timed_place == place) {
+            let (_, timed_sequence, posted) = self.timed.remove(index).expect("it was just found");
+            if let Some(policy) = self.policy.as_mut().filter(|_| timed_sequence == sequence) {
                 return policy.completed(posted, clock());
             }
         }

@@ -38,7 +38,7 @@ pub use server::{ClientStatus, MemoryServer, router};
 /// The unit in which memory is handed out.
 const PAGE: usize = 4096;
 
-/// No lock here guards a rule that a panic could leave broken.
+/// Ignores poisoning, since no lock here guards an invariant that a panic could leave broken.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -37,7 +37,7 @@ pub(crate) const WATCH: Method<(Secret, IpAddr, u16), u16> = Method::new("slipri
 /// Frees all of an account, and closes it.
 pub(crate) const CLOSE: Method<Secret, ()> = Method::new("slipring.far.close");
 
-/// The codes of their errors.
+/// The error codes of the methods above.
 pub(crate) const FULL: u32 = 1;
 pub(crate) const INVALID: u32 = 2;
 pub(crate) const NO_ACCOUNT: u32 = 3;

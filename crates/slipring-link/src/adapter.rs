@@ -9,7 +9,7 @@ use slipring_fabric::setup::{MakeQueue, Offer, Prepared};
 use slipring_fabric::{Depths, ProtectionDomainId, Provider, QueueId, Result};
 use slipring_verbs::{Port, Verbs};
 
-use crate::provider::Choice;
+use crate::provider::Backend;
 use crate::{AnyProvider, Options};
 
 /// How much an adapter's provider holds.
@@ -43,11 +43,11 @@ impl QueueMaker {
         let Sizes { completions, shared_receives, cached_queues } = sizes;
         let provider = AnyProvider(if let Some(path) = &options.broker {
             let port = (options.port_names()?.into_iter().next(), local_ip);
-            Choice::Brokered(tenant::open(path, port, completions, shared_receives)?.into())
+            Backend::Brokered(tenant::open(path, port, completions, shared_receives)?.into())
         } else {
             let port = Port::open(&options.verbs, Some(local_ip))?;
             let verbs = Verbs::within_limits(port, completions, shared_receives)?;
-            Choice::Verbs(verbs.with_queue_cache(cached_queues).into())
+            Backend::Verbs(verbs.with_queue_cache(cached_queues).into())
         });
         let maker = provider.maker_in(ProtectionDomainId::FIRST)?;
         Ok((provider, maker))
@@ -57,7 +57,7 @@ impl QueueMaker {
     #[cfg(feature = "sim")]
     pub fn simulated(adapter: slipring_soft::sim::Adapter) -> (AnyProvider, Self) {
         let maker = Self(Arc::new(adapter.maker()));
-        (AnyProvider(Choice::Sim(adapter.into())), maker)
+        (AnyProvider(Backend::Sim(adapter.into())), maker)
     }
 
     /// Reads the port's addresses again, which a flapping link may have changed.

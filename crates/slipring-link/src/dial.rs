@@ -20,10 +20,10 @@ enum Stage {
         /// With the time at which it is given up.
         socket: Option<(OwnedFd, Instant)>,
         untried: VecDeque<SocketAddr>,
-        each: Duration,
+        time_for_each: Duration,
         terms: Box<(Options, Call)>,
     },
-    Talking(Handshake),
+    Handshaking(Handshake),
 }
 
 /// One end of a channel's handshake. It never blocks.
@@ -33,9 +33,9 @@ pub struct Meeting(Stage);
 impl Meeting {
     /// Calls a listener at the first of `addresses` that answers.
     pub fn dial(addresses: Vec<SocketAddr>, options: &Options, call: Call) -> Self {
-        let each = options.timeout / addresses.len().max(1) as u32;
+        let time_for_each = options.timeout / addresses.len().max(1) as u32;
         let terms = Box::new((options.clone(), call));
-        Self(Stage::Dialing { socket: None, untried: addresses.into(), each, terms })
+        Self(Stage::Dialing { socket: None, untried: addresses.into(), time_for_each, terms })
     }
 
     /// An end in a simulated process, on a connected socket. The client is the one with a `call`.
@@ -57,7 +57,7 @@ impl Meeting {
             simulated_rdma: Some(has_adapter),
             ..side
         };
-        Self(Stage::Talking(Handshake::new(side, now)))
+        Self(Stage::Handshaking(Handshake::new(side, now)))
     }
 
     /// What to wait for, and until when, before polling it again.
@@ -66,7 +66,7 @@ impl Meeting {
             Stage::Dialing { socket, .. } => {
                 socket.as_ref().map(|(fd, until)| (PollFd::new(fd, PollFlags::OUT), *until)).unzip()
             }
-            Stage::Talking(handshake) => (handshake.interest(), Some(handshake.due())),
+            Stage::Handshaking(handshake) => (handshake.interest(), Some(handshake.due())),
         }
     }
 
@@ -75,7 +75,7 @@ impl Meeting {
         if let Err(error) = self.connect(now) {
             return Some(Err(error));
         }
-        let Stage::Talking(handshake) = &mut self.0 else { return None };
+        let Stage::Handshaking(handshake) = &mut self.0 else { return None };
         Some(handshake.poll(now)?.and_then(|arrival| match arrival {
             Arrival::Standby(standby) => Ok(standby),
             _ => Err(Error::Service),
@@ -83,7 +83,9 @@ impl Meeting {
     }
 
     fn connect(&mut self, now: Instant) -> Result<()> {
-        let Stage::Dialing { socket, untried, each, terms } = &mut self.0 else { return Ok(()) };
+        let Stage::Dialing { socket, untried, time_for_each, terms } = &mut self.0 else {
+            return Ok(());
+        };
         let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
         loop {
             if let Some((fd, until)) = socket.take() {
@@ -91,11 +93,12 @@ impl Meeting {
                     Ok(_) => {
                         let side = Side::over_tcp(Role::Client, &terms.0, fd.into())?;
                         // A greeting and a proof take two round trips. Allow for twice that.
-                        let (mut call, round_trip) = (terms.1.clone(), now - (until - *each));
+                        let (mut call, round_trip) =
+                            (terms.1.clone(), now - (until - *time_for_each));
                         call.greeting_timeout =
                             call.greeting_timeout.map(|time| time + 4 * round_trip);
                         let side = Side { service: Service::Channels, call: Some(call), ..side };
-                        self.0 = Stage::Talking(Handshake::new(side, now));
+                        self.0 = Stage::Handshaking(Handshake::new(side, now));
                         return Ok(());
                     }
                     Err(Errno::NOTCONN) if now < until => {
@@ -110,7 +113,7 @@ impl Meeting {
                 return Err(Error::os("connect", failure));
             };
             match start_connecting(address) {
-                Ok(fd) => *socket = Some((fd, now + *each)),
+                Ok(fd) => *socket = Some((fd, now + *time_for_each)),
                 Err(error) => failure = error.into(),
             }
         }

@@ -43,7 +43,7 @@ impl Secret {
     }
 }
 
-struct Held {
+struct KeyState {
     /// The valid secrets, or why there are none.
     secrets: Result<Vec<Secret>, Error>,
     doubt: Option<String>,
@@ -54,7 +54,7 @@ struct Held {
     source: Option<Metadata>,
 }
 
-impl Held {
+impl KeyState {
     fn fixed(secrets: Result<Vec<Secret>, Error>) -> Self {
         Self { secrets, doubt: None, path: None, read_at: None, source: None }
     }
@@ -81,7 +81,7 @@ impl Held {
                 self.secrets = Ok(secrets.iter().map(|bytes| Secret::new(bytes)).collect());
                 (self.doubt, self.source) = (doubt, found);
             }
-            Err(_) if found.is_some_and(|file| self.outlasts_failure(&file)) => {}
+            Err(_) if found.is_some_and(|file| self.keeps_secrets_despite(&file)) => {}
             Err(why) => {
                 let why = format!("cannot read the key file {}: {why}", path.display());
                 (self.secrets, self.source) = (Err(Error::Unavailable(why)), None);
@@ -91,7 +91,7 @@ impl Held {
 
     /// Whether the secrets stay although `file` gave none. They do while it is being rewritten, and if it has not
     /// changed, as when we have run out of descriptors or given up root.
-    fn outlasts_failure(&self, file: &Metadata) -> bool {
+    fn keeps_secrets_despite(&self, file: &Metadata) -> bool {
         let Some(source) = &self.source else { return false };
         let version = |file: &Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
         let age = file.modified().ok().and_then(|time| time.elapsed().ok());
@@ -107,14 +107,14 @@ impl Held {
 /// To rotate it, a key can hold two secrets. Peers that have one in common are admitted. Clones share
 /// their secrets, and connections that exist are not affected by a change.
 #[derive(Clone)]
-pub struct Key(Arc<Mutex<Held>>);
+pub struct Key(Arc<Mutex<KeyState>>);
 
-fn checked(secrets: &[&[u8]]) -> Result<Held> {
+fn checked(secrets: &[&[u8]]) -> Result<KeyState> {
     Error::check_range("the number of keys", secrets.len(), 1..=MAX_SECRETS)?;
     for secret in secrets {
         Error::check_range("the key's length in bytes", secret.len(), SECRET_BYTES)?;
     }
-    Ok(Held::fixed(Ok(secrets.iter().map(|bytes| Secret::new(bytes)).collect())))
+    Ok(KeyState::fixed(Ok(secrets.iter().map(|bytes| Secret::new(bytes)).collect())))
 }
 
 fn read(path: &Path) -> Result<Contents, String> {
@@ -131,7 +131,7 @@ fn read(path: &Path) -> Result<Contents, String> {
 impl Key {
     /// A key with one secret of 16 to 4096 bytes.
     pub fn new(secret: &[u8]) -> Result<Self> {
-        checked(&[secret]).map(Self::holding)
+        checked(&[secret]).map(Self::from_state)
     }
 
     /// Reads a text file, in UTF-8 or UTF-16, with one or two secrets, a line each. Any other file is one secret.
@@ -153,7 +153,7 @@ impl Key {
         let name = std::env::var_os(VARIABLE)?;
         if name.is_empty() {
             let error = Error::setting(VARIABLE, "empty", "the path of a key file, or unset");
-            return Some(Self::holding(Held::fixed(Err(error))));
+            return Some(Self::from_state(KeyState::fixed(Err(error))));
         }
         let path = absolute(name.as_ref());
         let mut last = LAST.get().lock().unwrap_or_else(PoisonError::into_inner);
@@ -163,41 +163,42 @@ impl Key {
     }
 
     fn unread(path: PathBuf) -> Self {
-        Self::holding(Held { path: Some(path), ..Held::fixed(Ok(Vec::new())) })
+        Self::from_state(KeyState { path: Some(path), ..KeyState::fixed(Ok(Vec::new())) })
     }
 
-    fn holding(held: Held) -> Self {
-        Self(Arc::new(Mutex::new(held)))
+    fn from_state(state: KeyState) -> Self {
+        Self(Arc::new(Mutex::new(state)))
     }
 
     /// Makes these one or two secrets the valid ones, and stops following a file.
     pub fn replace(&self, secrets: &[&[u8]]) -> Result<()> {
-        *self.held() = checked(secrets)?;
+        *self.state() = checked(secrets)?;
         Ok(())
     }
 
-    fn held(&self) -> MutexGuard<'_, Held> {
+    fn state(&self) -> MutexGuard<'_, KeyState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reads its file now, and fails if it is unusable.
     pub(crate) fn check(&self) -> Result<()> {
-        let mut held = self.held();
-        held.reload();
-        Ok(held.secrets.clone().map(drop)?)
+        let mut state = self.state();
+        state.reload();
+        Ok(state.secrets.clone().map(drop)?)
     }
 
     /// What the author of its file may have meant otherwise.
     pub(crate) fn doubt(&self) -> Option<String> {
-        self.held().doubt.clone()
+        self.state().doubt.clone()
     }
 
     pub(crate) fn secrets(&self) -> Result<Vec<Secret>> {
-        let mut held = self.held();
-        if held.secrets.is_err() || held.read_at.is_none_or(|time| time.elapsed() >= RELOAD_AFTER) {
-            held.reload();
+        let mut state = self.state();
+        if state.secrets.is_err() || state.read_at.is_none_or(|time| time.elapsed() >= RELOAD_AFTER)
+        {
+            state.reload();
         }
-        Ok(held.secrets.clone()?)
+        Ok(state.secrets.clone()?)
     }
 }
 

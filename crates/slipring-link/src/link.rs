@@ -231,7 +231,7 @@ impl Link {
     }
 
     fn check_socket(&self) -> Fabric<()> {
-        // There the socket is the queue pair, which reports its own end.
+        // On TCP the socket itself is the queue pair, and the provider reports when it closes.
         if self.transport() == Transport::Tcp {
             return Ok(());
         }

@@ -13,8 +13,8 @@ use crate::{Arrival, Error, Link, Options, Result, Service};
 /// Handshakes under way at once. Beyond this a silent or slow one makes room, and otherwise new
 /// clients wait in the kernel's backlog.
 const MAX_PENDING: usize = 256;
-/// New connections taken between two turns of those under way.
-const ACCEPTS_PER_TURN: usize = 16;
+/// How many new connections are taken before the handshakes under way are polled again.
+const ACCEPTS_PER_POLL: usize = 16;
 
 /// Connections that the kernel holds for us, if it allows that many.
 const BACKLOG: i32 = 4096;
@@ -100,7 +100,7 @@ impl Listener {
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
-            let arrival = self.turn(deadline)?;
+            let arrival = self.poll_once(deadline)?;
             if arrival.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(arrival);
             }
@@ -112,7 +112,7 @@ impl Listener {
     pub fn interest(&self) -> (Vec<PollFd<'_>>, Option<Instant>) {
         let mut fds: Vec<_> = self.pending.iter().filter_map(Handshake::interest).collect();
         // With no room, a waiting client would keep the socket readable.
-        let room_at = self.pending.iter().map(Handshake::expendable_from).min();
+        let room_at = self.pending.iter().map(Handshake::evictable_from).min();
         let room_at = room_at.filter(|&time| self.is_full() && time > Instant::now());
         let interest = if room_at.is_none() { PollFlags::IN } else { PollFlags::empty() };
         fds.push(PollFd::new(&self.socket, interest));
@@ -120,10 +120,10 @@ impl Listener {
     }
 
     /// Sleeps until something happens, and deals with it.
-    fn turn(&mut self, deadline: Option<Instant>) -> Result<Option<Arrival>> {
+    fn poll_once(&mut self, deadline: Option<Instant>) -> Result<Option<Arrival>> {
         let (mut fds, due) = self.interest();
         wait(&mut fds, due.into_iter().chain(deadline).min())?;
-        let called = fds.last().is_some_and(|fd| !fd.revents().is_empty());
+        let has_new_client = fds.last().is_some_and(|fd| !fd.revents().is_empty());
 
         let (now, mut readable) = (Instant::now(), fds.iter().map(|fd| !fd.revents().is_empty()));
         let is_ready = |handshake: &Handshake| {
@@ -146,7 +146,7 @@ impl Listener {
                 Err(error) => tracing::warn!(?peer, %error, "refused a client"),
             }
         }
-        if called { self.take_connections(now).map(|()| None) } else { Ok(None) }
+        if has_new_client { self.take_connections(now).map(|()| None) } else { Ok(None) }
     }
 
     fn is_full(&self) -> bool {
@@ -156,10 +156,10 @@ impl Listener {
     /// Takes waiting clients. The socket must be readable.
     fn take_connections(&mut self, now: Instant) -> Result<()> {
         if self.is_full() {
-            let victim = self.pending.iter().position(|pending| pending.expendable_from() <= now);
+            let victim = self.pending.iter().position(|pending| pending.evictable_from() <= now);
             drop(victim.and_then(|index| self.pending.remove(index)));
         }
-        for taken in 0..ACCEPTS_PER_TURN {
+        for taken in 0..ACCEPTS_PER_POLL {
             if self.is_full() {
                 break;
             }

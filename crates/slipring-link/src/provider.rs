@@ -55,10 +55,10 @@ impl FromStr for Transport {
 
 /// The provider that a handshake chose.
 #[derive(Debug)]
-pub struct AnyProvider(pub(crate) Choice);
+pub struct AnyProvider(pub(crate) Backend);
 
 #[derive(Debug)]
-pub(crate) enum Choice {
+pub(crate) enum Backend {
     Shm(Box<Shm>),
     Verbs(Box<Verbs>),
     Brokered(Box<Brokered>),
@@ -71,24 +71,24 @@ impl AnyProvider {
     /// Which it is.
     pub fn transport(&self) -> Transport {
         match self.0 {
-            Choice::Shm(_) => Transport::Shm,
-            Choice::Verbs(_) | Choice::Brokered(_) => Transport::Verbs,
-            Choice::Tcp(_) => Transport::Tcp,
+            Backend::Shm(_) => Transport::Shm,
+            Backend::Verbs(_) | Backend::Brokered(_) => Transport::Verbs,
+            Backend::Tcp(_) => Transport::Tcp,
             #[cfg(feature = "sim")]
-            Choice::Sim(_) => Transport::Sim,
+            Backend::Sim(_) => Transport::Sim,
         }
     }
 }
 
 macro_rules! forward {
-    ($choice:expr, $method:ident($($argument:ident),*)) => {
-        match $choice {
-            Choice::Shm(provider) => provider.$method($($argument),*),
-            Choice::Verbs(provider) => provider.$method($($argument),*),
-            Choice::Brokered(provider) => provider.$method($($argument),*),
-            Choice::Tcp(provider) => provider.$method($($argument),*),
+    ($backend:expr, $method:ident($($argument:ident),*)) => {
+        match $backend {
+            Backend::Shm(provider) => provider.$method($($argument),*),
+            Backend::Verbs(provider) => provider.$method($($argument),*),
+            Backend::Brokered(provider) => provider.$method($($argument),*),
+            Backend::Tcp(provider) => provider.$method($($argument),*),
             #[cfg(feature = "sim")]
-            Choice::Sim(provider) => provider.$method($($argument),*),
+            Backend::Sim(provider) => provider.$method($($argument),*),
         }
     };
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 use slipring_fabric::{Error, Owner, PerProcess, Result};
 
-use crate::book::Entry;
 use crate::budget::Budget;
 use crate::follower::Follower;
+use crate::rules_file::Entry;
 use crate::slots::Slots;
 use crate::traffic::{self, Meter};
 use crate::{Rule, Store, lock};
@@ -18,8 +18,8 @@ use crate::{Rule, Store, lock};
 // A timer does what inotify cannot: the kernel reports no move of a process to another cgroup, and the users who share
 // a budget change as their processes come and go. inotify also allows a user only 128 instances by default.
 /// How often the rules are read while there is traffic, and while there is none.
-const LOOK_BUSY: Duration = Duration::from_millis(200);
-const LOOK_IDLE: Duration = Duration::from_secs(1);
+const REFRESH_WHILE_BUSY: Duration = Duration::from_millis(200);
+const REFRESH_WHILE_IDLE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct State {
@@ -27,7 +27,7 @@ pub(crate) struct State {
     pub(crate) chain: Vec<Entry>,
     pub(crate) budget: Budget,
     /// Why the rules cannot be used.
-    trouble: Option<Error>,
+    error: Option<Error>,
 }
 
 #[derive(Debug)]
@@ -59,15 +59,13 @@ pub struct Account(pub(crate) Arc<Inner>);
 impl Account {
     pub(crate) fn new(meter: Meter) -> Self {
         let reading = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let (origin, (generation, state, follower)) =
-            ((Instant::now(), reading.as_nanos() as u64), Default::default());
         Self(Arc::new(Inner {
-            generation,
-            state,
-            follower,
+            generation: AtomicU64::new(0),
+            state: Mutex::default(),
+            follower: Mutex::default(),
             meter,
             owner: Owner::current(),
-            origin,
+            origin: (Instant::now(), reading.as_nanos() as u64),
         }))
     }
 
@@ -76,26 +74,26 @@ impl Account {
     /// A thread follows changes of the rules and of the process's cgroup, within a second. While the rules cannot be
     /// used this fails, and the gates that exist stay under the last ones.
     pub fn current() -> Result<Option<Self>> {
-        Self::watched(true)
+        Self::current_account(true)
     }
 
     /// The same for a broker's tenant. It shares no budget, which other tenants could spoil.
     #[doc(hidden)]
     pub fn as_tenant() -> Result<Option<Self>> {
-        Self::watched(false)
+        Self::current_account(false)
     }
 
-    fn watched(shares: bool) -> Result<Option<Self>> {
-        static CURRENT: PerProcess<[OnceLock<Watched>; 2]> = PerProcess::new();
+    fn current_account(shares: bool) -> Result<Option<Self>> {
+        static CURRENT: PerProcess<[OnceLock<CurrentAccount>; 2]> = PerProcess::new();
         let current = &CURRENT.get()[usize::from(shares)];
-        let watched = match current.get() {
-            Some(watched) => watched,
+        let current_account = match current.get() {
+            Some(current_account) => current_account,
             None => {
                 let Some(store) = Store::from_env()? else { return Ok(None) };
-                current.get_or_init(|| Watched::new(store, shares))
+                current.get_or_init(|| CurrentAccount::new(store, shares))
             }
         };
-        watched.account().map(Some)
+        current_account.account().map(Some)
     }
 
     /// One that only `rule` binds, and that shares nothing with other processes. It also works in a simulation.
@@ -120,7 +118,7 @@ impl Account {
     /// Fails if the rules could not be used at the last look. No new connection may then be made.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
-        lock(&self.0.state).trouble.clone().map_or(Ok(()), Err)
+        lock(&self.0.state).error.clone().map_or(Ok(()), Err)
     }
 
     /// Takes the rules that `store` now has for this process. If it cannot be read, the last ones stay.
@@ -131,7 +129,7 @@ impl Account {
 
     fn follow(&self, store: &Store, shares: bool) {
         let mut follower = lock(&self.0.follower);
-        let trouble = match follower.read(store, shares) {
+        let error = match follower.read(store, shares) {
             Ok(Some(chain)) => {
                 self.bind(chain, |budget| follower.slots(budget));
                 None
@@ -139,8 +137,8 @@ impl Account {
             Ok(None) => None,
             Err(error) => Some(error),
         };
-        let known = std::mem::replace(&mut lock(&self.0.state).trouble, trouble.clone());
-        if let Some(error) = trouble
+        let known = std::mem::replace(&mut lock(&self.0.state).error, error.clone());
+        if let Some(error) = error
             && known.is_none_or(|known| known.to_string() != error.to_string())
         {
             tracing::warn!(%error, "new connections are refused, and open ones keep the last rules");
@@ -164,14 +162,14 @@ impl Account {
 
 /// The process's account, and the thread that keeps it current.
 #[derive(Debug)]
-struct Watched {
+struct CurrentAccount {
     account: Account,
     store: Store,
     shares: bool,
     has_thread: Mutex<bool>,
 }
 
-impl Watched {
+impl CurrentAccount {
     fn new(store: Store, shares: bool) -> Self {
         traffic::table();
         Self { account: Account::fixed(Rule::default()), store, shares, has_thread: false.into() }
@@ -197,7 +195,11 @@ impl Watched {
         let mut posts = None;
         loop {
             let now = traffic::own_posts();
-            std::thread::sleep(if posts.replace(now) == Some(now) { LOOK_IDLE } else { LOOK_BUSY });
+            std::thread::sleep(if posts.replace(now) == Some(now) {
+                REFRESH_WHILE_IDLE
+            } else {
+                REFRESH_WHILE_BUSY
+            });
             self.account.follow(&self.store, self.shares);
         }
     }

@@ -11,7 +11,7 @@ use crate::slots::{SLOT, Slots};
 /// Unused slots can be taken for this long. That bounds a burst.
 const BURST: u64 = 4 * SLOT;
 /// A process that wakes late may make up for this much more.
-const MOST_LATENESS: u64 = 40 * SLOT;
+const MAX_LATENESS: u64 = 40 * SLOT;
 
 #[derive(Debug)]
 struct Limit {
@@ -28,7 +28,7 @@ impl Limit {
     fn collect(&mut self, wanted: u64, now: u64) {
         if let Some(due) = self.due.take_if(|due| *due <= now) {
             (self.granted, self.lateness) =
-                (self.granted + self.slot_bytes, MOST_LATENESS.min(now - due));
+                (self.granted + self.slot_bytes, MAX_LATENESS.min(now - due));
         }
         while self.granted < wanted && self.due.is_none() {
             match self.slots.take(now, now.saturating_sub(BURST + self.lateness)) {
@@ -76,8 +76,10 @@ impl Budget {
             return None;
         }
         let now = clock();
-        self.limits.iter_mut().for_each(|limit| limit.collect(self.wanted, now));
-        // The first in line comes back for every slot. Those behind it need not.
+        for limit in &mut self.limits {
+            limit.collect(self.wanted, now);
+        }
+        // The first ticket must wake for every slot, to take the next one. A later ticket sleeps until its turn is near.
         let short = self.limits.iter().filter(|limit| limit.granted < ticket.end);
         let times = short.filter_map(|limit| {
             let ahead = ticket.start.saturating_sub(limit.granted) / limit.slot_bytes;
@@ -87,10 +89,12 @@ impl Budget {
     }
 
     pub(crate) fn refund(&mut self, bytes: u64) {
-        self.limits.iter_mut().for_each(|limit| limit.granted += bytes);
+        for limit in &mut self.limits {
+            limit.granted += bytes;
+        }
     }
 
-    /// Takes up to `most` bytes that nobody waits for, and leaves most of those for other senders.
+    /// Takes up to `most` granted bytes that nobody waits for. It takes a sixteenth at most, to leave some for others.
     pub(crate) fn lease(&mut self, most: u64) -> u64 {
         let bytes = most.min(self.granted().saturating_sub(self.wanted) / 16);
         self.wanted += bytes;

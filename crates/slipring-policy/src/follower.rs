@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use slipring_fabric::{Error, Result};
 
-use crate::book::{Book, Entry};
+use crate::rules_file::{Entry, RulesFile};
 use crate::slots::{SharedSlots, Slots};
 use crate::store::Revision;
 use crate::{Cgroup, Store};
@@ -20,15 +20,15 @@ pub(crate) struct Follower {
 }
 
 impl Follower {
-    /// The rules that bind this process now. There is no news if they cannot be read but have not changed, as when
+    /// The rules that bind this process now. It gives `None` if the file cannot be read but has not changed, as when
     /// descriptors have run out.
     pub(crate) fn read(&mut self, store: &Store, shares: bool) -> Result<Option<Vec<Entry>>> {
         let revision = store.revision();
-        match store.book().and_then(|book| Ok((own_chain(&book)?, book))) {
-            Ok((chain, book)) => {
+        match store.rules_file().and_then(|rules_file| Ok((own_chain(&rules_file)?, rules_file))) {
+            Ok((chain, rules_file)) => {
                 self.revision = revision;
                 if shares {
-                    self.join_budgets(store, &book, &chain);
+                    self.join_budgets(store, &rules_file, &chain);
                 }
                 Ok(Some(chain))
             }
@@ -37,15 +37,16 @@ impl Follower {
         }
     }
 
-    fn join_budgets(&mut self, store: &Store, book: &Book, chain: &[Entry]) {
+    fn join_budgets(&mut self, store: &Store, rules_file: &RulesFile, chain: &[Entry]) {
         let mut old = std::mem::take(&mut self.budgets);
         for &Entry { budget, .. } in chain.iter().filter(|entry| entry.rule.rate.is_some()) {
             let slots = self
                 .budgets
                 .entry(budget)
                 .or_insert_with(|| old.remove(&budget).unwrap_or_default());
-            let is_in_group =
-                |cgroup: &Cgroup| book.chain(cgroup).iter().any(|entry| entry.budget == budget);
+            let is_in_group = |cgroup: &Cgroup| {
+                rules_file.chain(cgroup).iter().any(|entry| entry.budget == budget)
+            };
             let joined = store.locate(budget).and_then(|place| slots.refresh(&place, is_in_group));
             if let Err(error) = joined
                 && !std::mem::replace(&mut self.has_warned, true)
@@ -61,13 +62,13 @@ impl Follower {
     }
 }
 
-fn own_chain(book: &Book) -> Result<Vec<Entry>> {
+fn own_chain(rules_file: &RulesFile) -> Result<Vec<Entry>> {
     // A sandbox may have no /proc, so it is asked only if the answer matters.
-    if book.is_uniform() {
-        return Ok(book.chain(&Cgroup::root()));
+    if rules_file.is_uniform() {
+        return Ok(rules_file.chain(&Cgroup::root()));
     }
     match Cgroup::of(Path::new("/proc/self")) {
-        Ok(cgroup) => Ok(book.chain(&cgroup)),
+        Ok(cgroup) => Ok(rules_file.chain(&cgroup)),
         Err(error) => Err(Error::Unavailable(format!(
             "the host has rules for cgroups, but /proc/self/cgroup cannot be read: {error}"
         ))),

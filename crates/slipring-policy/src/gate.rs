@@ -1,4 +1,4 @@
-//! One sender's way through its process's rules.
+//! Applying a process's rules to one of its senders.
 
 use std::net::IpAddr;
 use std::ops::Range;
@@ -22,11 +22,13 @@ const LEASE_BATCHES: u64 = 64;
 pub struct Gate {
     account: Arc<Inner>,
     peer: Option<IpAddr>,
+    /// The account's generation from which `denied`, `delay` and `credit` were taken.
     generation: Option<u64>,
     denied: bool,
     delay: Option<Delay>,
     /// Bytes that have been paid for.
     credit: u64,
+    /// The waiting batch's place in the budget's queue.
     ticket: Option<Range<u64>>,
     /// When the delay of the batch that waits is over.
     delayed_until: Option<Instant>,
@@ -42,8 +44,17 @@ impl Account {
 
 impl Gate {
     fn new(account: Arc<Inner>, peer: Option<IpAddr>) -> Self {
-        let (generation, denied, delay, credit, ticket, delayed_until, pacer) = Default::default();
-        Self { account, peer, generation, denied, delay, credit, ticket, delayed_until, pacer }
+        Self {
+            account,
+            peer,
+            generation: None,
+            denied: false,
+            delay: None,
+            credit: 0,
+            ticket: None,
+            delayed_until: None,
+            pacer: None,
+        }
     }
 
     #[inline]
@@ -66,7 +77,7 @@ impl Gate {
     }
 
     #[inline(never)]
-    fn judge(&mut self, batch: Batch) -> Verdict {
+    fn admit_slowly(&mut self, batch: Batch) -> Verdict {
         if !self.is_current() {
             let account = self.account.clone();
             self.follow(&lock(&account.state));
@@ -74,12 +85,12 @@ impl Gate {
         if self.denied {
             return Verdict::Deny;
         } else if batch.bytes == 0 {
-            return self.pass(batch);
-        } else if let Some(time) = self.delay(batch).or_else(|| self.pay(batch)) {
+            return self.allow(batch);
+        } else if let Some(time) = self.delay(batch).or_else(|| self.acquire_credit(batch)) {
             return Verdict::NotBefore(time);
         }
         self.delayed_until = None;
-        self.pass(batch)
+        self.allow(batch)
     }
 
     fn delay(&mut self, batch: Batch) -> Option<Instant> {
@@ -95,7 +106,7 @@ impl Gate {
     }
 
     /// Gets credit for `batch`, or says when to try again.
-    fn pay(&mut self, batch: Batch) -> Option<Instant> {
+    fn acquire_credit(&mut self, batch: Batch) -> Option<Instant> {
         let (bytes, account) = (batch.bytes as u64, &*self.account);
         if self.credit >= bytes {
             return None;
@@ -120,7 +131,7 @@ impl Gate {
     }
 
     #[inline]
-    fn pass(&mut self, batch: Batch) -> Verdict {
+    fn allow(&mut self, batch: Batch) -> Verdict {
         self.credit -= batch.bytes as u64;
         let posts = batch.requests.max(usize::from(batch.bytes > 0));
         self.account.meter.count(batch.bytes as u64, posts as u64);
@@ -133,9 +144,9 @@ impl Policy for Gate {
     fn admit(&mut self, batch: Batch) -> Verdict {
         let plain = self.is_current() && !self.denied && self.delay.is_none();
         if plain && batch.bytes as u64 <= self.credit {
-            self.pass(batch)
+            self.allow(batch)
         } else {
-            self.judge(batch)
+            self.admit_slowly(batch)
         }
     }
 
@@ -145,12 +156,14 @@ impl Policy for Gate {
     }
 
     fn completed(&mut self, posted: Instant, polled: Instant) {
-        self.pacer.iter_mut().for_each(|pacer| pacer.handle_completion(posted, polled));
+        if let Some(pacer) = &mut self.pacer {
+            pacer.handle_completion(posted, polled);
+        }
     }
 }
 
 impl Drop for Gate {
-    /// Nobody is to pay for a batch that will never leave.
+    /// Gives back the bytes that were requested for a batch which will now never leave.
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket.take().filter(|_| self.account.owner.is_current()) {
             let budget = &mut lock(&self.account.state).budget;

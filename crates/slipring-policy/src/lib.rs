@@ -20,7 +20,6 @@
 #![forbid(unsafe_code)]
 
 mod account;
-mod book;
 mod budget;
 mod cgroup;
 mod follower;
@@ -29,6 +28,7 @@ mod pacer;
 mod peers;
 mod rate;
 mod rules;
+mod rules_file;
 mod slots;
 mod store;
 mod tenants;
@@ -47,7 +47,7 @@ pub use store::Store;
 #[doc(hidden)]
 pub use tenants::Tenants;
 
-/// No lock here guards a rule that a panic could leave broken.
+/// Ignores poisoning, since no lock here guards an invariant that a panic could leave broken.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

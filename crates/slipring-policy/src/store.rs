@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use slipring_fabric::{Error, Result};
 
-use crate::book::Book;
+use crate::rules_file::RulesFile;
 use crate::slots::Location;
 use crate::{Rule, Rules};
 
@@ -61,16 +61,16 @@ impl Store {
 
     /// The rules now.
     pub fn rules(&self) -> Result<Rules> {
-        self.book().map(|book| book.rules())
+        self.rules_file().map(|file| file.rules())
     }
 
-    pub(crate) fn book(&self) -> Result<Book> {
-        let book = match self.read() {
-            Ok(None) => Ok(Book::default()),
-            Ok(Some(bytes)) => Book::parse(&bytes),
+    pub(crate) fn rules_file(&self) -> Result<RulesFile> {
+        let rules_file = match self.read() {
+            Ok(None) => Ok(RulesFile::default()),
+            Ok(Some(bytes)) => RulesFile::parse(&bytes),
             Err(error) => Err(error.to_string()),
         };
-        book.map_err(|why| {
+        rules_file.map_err(|why| {
             Error::Unavailable(format!("cannot read {}: {why}", self.rules.display()))
         })
     }
@@ -103,17 +103,17 @@ impl Store {
 
     /// Changes the rules in one step, and returns them. A rule that asks for nothing is removed.
     pub fn change(&self, change: impl FnOnce(&mut Rules)) -> Result<Rules> {
-        self.replace(|| self.book(), change)
+        self.replace(|| self.rules_file(), change)
     }
 
     /// Removes all rules, even if they cannot be read.
     pub fn clear(&self) -> Result<()> {
-        self.replace(|| Ok(Book::default()), |_| {}).map(drop)
+        self.replace(|| Ok(RulesFile::default()), |_| {}).map(drop)
     }
 
     fn replace(
         &self,
-        read: impl FnOnce() -> Result<Book>,
+        read: impl FnOnce() -> Result<RulesFile>,
         change: impl FnOnce(&mut Rules),
     ) -> Result<Rules> {
         let failed = |error: io::Error| {
@@ -154,23 +154,23 @@ impl Store {
         file.set_permissions(Permissions::from_mode(mode)).map(|()| file)
     }
 
-    fn write(&self, book: &Book) -> io::Result<()> {
+    fn write(&self, rules_file: &RulesFile) -> io::Result<()> {
         let budgets = self.folder.join(BUDGETS);
-        let is_shared = book.budgets().next().is_some();
+        let is_shared = rules_file.budgets().next().is_some();
         if is_shared {
             fs::create_dir_all(&budgets)?;
             // As in /tmp, anyone can make a file, and nobody can replace another's.
             let folder = File::options().read(true).custom_flags(NO_LINKS).open(&budgets)?;
             folder.set_permissions(Permissions::from_mode(0o1777))?;
         }
-        let mut draft = self.create("draft", 0o644)?;
-        draft.write_all(&serde_json::to_vec_pretty(book)?)?;
-        draft.sync_all()?;
+        let mut temporary = self.create("draft", 0o644)?;
+        temporary.write_all(&serde_json::to_vec_pretty(rules_file)?)?;
+        temporary.sync_all()?;
         fs::rename(self.folder.join("draft"), &self.rules)?;
 
         // What other users have made must not fail a change that is already in force.
         let prefix = self.budget_prefix()?;
-        let kept = Vec::from_iter(book.budgets().map(|budget| format!("{prefix}{budget}-")));
+        let kept = Vec::from_iter(rules_file.budgets().map(|budget| format!("{prefix}{budget}-")));
         for folder in self.budget_folders() {
             remove_files(&folder, |name| {
                 name.starts_with(&prefix) && !kept.iter().any(|kept| name.starts_with(kept))

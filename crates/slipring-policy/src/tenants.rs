@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, openat, statat};
 use rustix::io::Errno;
 use slipring_fabric::{Error, Result};
 
-use crate::book::Book;
+use crate::rules_file::RulesFile;
 use crate::slots::Slots;
 use crate::traffic::Meter;
 use crate::{Account, Cgroup, Store};
@@ -46,7 +46,7 @@ fn is_gone(error: &io::Error) -> bool {
 #[derive(Debug)]
 pub struct Tenants {
     store: Store,
-    book: Book,
+    rules_file: RulesFile,
     by_pid: BTreeMap<u32, Tenant>,
     budgets: BTreeMap<u64, Slots>,
 }
@@ -54,14 +54,19 @@ pub struct Tenants {
 impl Tenants {
     /// Fails if the rules cannot be read.
     pub fn new(store: Store) -> Result<Self> {
-        Ok(Self { book: store.book()?, store, by_pid: BTreeMap::new(), budgets: BTreeMap::new() })
+        Ok(Self {
+            rules_file: store.rules_file()?,
+            store,
+            by_pid: BTreeMap::new(),
+            budgets: BTreeMap::new(),
+        })
     }
 
     /// The account of the process that has connected with these credentials. It fails while the rules cannot be read.
     pub fn admit(&mut self, pid: u32, user: u32) -> Result<Account> {
         let failed = |e| Error::os("find the tenant's process", e);
         // A rule that has just been set binds the next tenant from its first byte.
-        self.book = self.store.book()?;
+        self.rules_file = self.store.rules_file()?;
         let process = File::open(format!("/proc/{pid}")).map_err(failed)?;
         // Root owns the folder of a process that has changed its user.
         if ![user, 0].contains(&process.metadata().map_err(failed)?.uid()) {
@@ -75,7 +80,7 @@ impl Tenants {
             self.by_pid.insert(pid, Tenant { account: Account::new(Meter::tenant(pid)), process });
         }
         let tenant = &self.by_pid[&pid];
-        let chain = self.book.chain(&tenant.cgroup().map_err(failed)?);
+        let chain = self.rules_file.chain(&tenant.cgroup().map_err(failed)?);
         tenant.account.bind(chain, |budget| self.budgets.entry(budget).or_default().clone());
         Ok(tenant.account.clone())
     }
@@ -88,14 +93,14 @@ impl Tenants {
     /// Follows the rules and the tenants' cgroups, and forgets those that have gone. If the rules cannot be read, the
     /// last ones stay.
     pub fn refresh(&mut self) -> Result<()> {
-        let read = self.store.book().map(|book| self.book = book);
+        let read = self.store.rules_file().map(|rules_file| self.rules_file = rules_file);
         self.by_pid.retain(|_, tenant| {
             let cgroup = match tenant.cgroup() {
                 Ok(cgroup) => cgroup,
                 Err(error) => return !is_gone(&error),
             };
             let share = |budget| self.budgets.entry(budget).or_default().clone();
-            tenant.account.bind(self.book.chain(&cgroup), share);
+            tenant.account.bind(self.rules_file.chain(&cgroup), share);
             Arc::strong_count(&tenant.account.0) > 1
         });
         self.budgets.retain(

@@ -26,7 +26,7 @@ hook!(post_send(original; queue: *mut ibv_qp, first: *mut ibv_send_wr, bad: *mut
             post.add(bytes, ((*next).send_flags & IBV_SEND_SIGNALED != 0).then(|| (*next).wr_id));
             next = (*next).next;
         }
-        sender::pass((*queue).qp_num, post);
+        sender::admit((*queue).qp_num, post);
         original(queue, first, bad)
     }
 });

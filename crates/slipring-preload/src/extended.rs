@@ -61,7 +61,7 @@ hook!(set_inline_data_list(original; queue: *mut ibv_qp_ex, count: usize, list: 
 hook!(complete(original; queue: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        sender::pass((*queue).qp_base.qp_num, BUILT.take());
+        sender::admit((*queue).qp_base.qp_num, BUILT.take());
         original(queue)
     }
 });

@@ -1,14 +1,14 @@
-//! Standing in for a provider's function.
+//! Replacing a provider's function with a trampoline that calls it.
 //!
-//! Providers have few functions for each purpose, however many objects there are. So each gets a stand-in of its own,
-//! and a call needs no look-up by object, nor an object's end any care.
+//! Providers have few functions for each purpose, however many objects there are. So each gets a trampoline of its own.
+//! A call then needs no look-up by object, and destroying an object needs no clean-up.
 
 use std::sync::OnceLock;
 
 /// How many different functions one entry of a table can have in a process.
 pub(crate) const VARIANTS: usize = 8;
 
-/// The functions that have been replaced, each at the index of its stand-in.
+/// The functions that have been replaced, each at the index of its trampoline.
 pub(crate) struct Originals<F>([OnceLock<F>; VARIANTS]);
 
 impl<F: Copy + PartialEq> Originals<F> {
@@ -20,16 +20,16 @@ impl<F: Copy + PartialEq> Originals<F> {
         *self.0[index].get().expect("a stand-in is handed out after its original is known")
     }
 
-    /// The stand-in for `function`, unless it is one already.
-    pub(crate) fn stand_in(&self, function: F, stand_ins: &[F; VARIANTS]) -> Option<F> {
-        if stand_ins.contains(&function) {
+    /// The trampoline for `function`, unless it is one already.
+    pub(crate) fn trampoline(&self, function: F, trampolines: &[F; VARIANTS]) -> Option<F> {
+        if trampolines.contains(&function) {
             return None;
         }
         let index = self.0.iter().position(|slot| *slot.get_or_init(|| function) == function);
         if index.is_none() {
             eprintln!("slipring: too many kinds of queue pair, so one posts outside the policy");
         }
-        Some(stand_ins[index?])
+        Some(trampolines[index?])
     }
 }
 
@@ -43,12 +43,12 @@ macro_rules! hook {
 
             type Function = unsafe extern "C" fn($($type),*) $(-> $result)?;
             static ORIGINALS: Originals<Function> = Originals::new();
-            static STAND_INS: [Function; VARIANTS] = [
-                stand_in::<0>, stand_in::<1>, stand_in::<2>, stand_in::<3>,
-                stand_in::<4>, stand_in::<5>, stand_in::<6>, stand_in::<7>,
+            static TRAMPOLINES: [Function; VARIANTS] = [
+                trampoline::<0>, trampoline::<1>, trampoline::<2>, trampoline::<3>,
+                trampoline::<4>, trampoline::<5>, trampoline::<6>, trampoline::<7>,
             ];
 
-            unsafe extern "C" fn stand_in<const INDEX: usize>($($argument: $type),*) $(-> $result)? {
+            unsafe extern "C" fn trampoline<const INDEX: usize>($($argument: $type),*) $(-> $result)? {
                 let $original = ORIGINALS.get(INDEX);
                 $body
             }
@@ -58,8 +58,8 @@ macro_rules! hook {
             pub(super) unsafe fn install(entry: *mut Option<Function>) {
                 // SAFETY: the caller's promise. An entry that others may be reading is not written.
                 unsafe {
-                    if let Some(stand_in) = (*entry).and_then(|old| ORIGINALS.stand_in(old, &STAND_INS)) {
-                        *entry = Some(stand_in);
+                    if let Some(trampoline) = (*entry).and_then(|old| ORIGINALS.trampoline(old, &TRAMPOLINES)) {
+                        *entry = Some(trampoline);
                     }
                 }
             }

@@ -75,7 +75,9 @@ pub unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_co
     // SAFETY: the caller's promise. No other thread has the new context yet.
     unsafe {
         let context = real!(c"ibv_open_device", c"IBVERBS_1.1", Open, device);
-        context.as_mut().into_iter().for_each(|context| classic::install(&mut context.ops));
+        if let Some(context) = context.as_mut() {
+            classic::install(&mut context.ops);
+        }
         context
     }
 }

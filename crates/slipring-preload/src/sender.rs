@@ -1,4 +1,4 @@
-//! Each thread's way through the policy. The program gets no thread of ours, so its own look at the rules.
+//! Applying the policy to each thread. We start no thread in the program, so its own threads read the rules as they post.
 #![forbid(unsafe_code)]
 
 use std::cell::RefCell;
@@ -11,8 +11,8 @@ use rustix::time::{ClockId, clock_gettime};
 use slipring_fabric::{Checkpoint, Owner, PerProcess, Result};
 use slipring_policy::{Account, Batch, Rule, Store, Verdict};
 
-/// The rules are read once in each such span.
-const SPANS_PER_SECOND: i64 = 5;
+/// How often the rules are read, at most.
+const REFRESHES_PER_SECOND: i64 = 5;
 /// A shorter wait is spun, since sleeping would take longer.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 
@@ -41,12 +41,12 @@ struct Process {
     account: Account,
     /// It is an error if `SLIPRING_POLICY` makes no sense.
     store: Result<Option<Store>>,
-    span: AtomicI64,
+    refresh_period: AtomicI64,
 }
 
-fn span() -> i64 {
+fn refresh_period() -> i64 {
     let time = clock_gettime(ClockId::MonotonicCoarse);
-    time.tv_sec * SPANS_PER_SECOND + time.tv_nsec / (1_000_000_000 / SPANS_PER_SECOND)
+    time.tv_sec * REFRESHES_PER_SECOND + time.tv_nsec / (1_000_000_000 / REFRESHES_PER_SECOND)
 }
 
 impl Process {
@@ -55,15 +55,20 @@ impl Process {
         CURRENT.get().get_or_init(|| {
             let store = Store::from_env();
             let account = Account::fixed(Rule::default());
-            store.iter().flatten().for_each(|store| account.refresh(store));
-            Self { account, store, span: span().into() }
+            if let Ok(Some(store)) = &store {
+                account.refresh(store);
+            }
+            Self { account, store, refresh_period: refresh_period().into() }
         })
     }
 
     fn keep_current(&self) {
-        let now = span();
-        if self.span.load(Relaxed) != now && self.span.swap(now, Relaxed) != now {
-            self.store.iter().flatten().for_each(|store| self.account.refresh(store));
+        let now = refresh_period();
+        if self.refresh_period.load(Relaxed) != now
+            && self.refresh_period.swap(now, Relaxed) != now
+            && let Ok(Some(store)) = &self.store
+        {
+            self.account.refresh(store);
         }
     }
 }
@@ -91,13 +96,13 @@ fn with_sender(act: impl FnOnce(&mut Option<Sender>)) {
     let _ = SENDER.try_with(|sender| sender.try_borrow_mut().map(|mut sender| act(&mut sender)));
 }
 
-/// Ids have no order, so each request is a lane of its own.
-fn name(queue_number: u32, id: u64) -> (u64, u64) {
+/// A program's ids have no order, so the checkpoint is told that each request is the only one of its queue.
+fn request_id(queue_number: u32, id: u64) -> (u64, u64) {
     (id ^ u64::from(queue_number) << 40, 0)
 }
 
 /// Waits until the policy lets `post` go.
-pub(crate) fn pass(queue_number: u32, post: Post) {
+pub(crate) fn admit(queue_number: u32, post: Post) {
     with_sender(|sender| {
         sender.take_if(|sender| !sender.owner.is_current());
         let Sender { process, checkpoint, .. } = sender.get_or_insert_with(Sender::new);
@@ -115,17 +120,17 @@ pub(crate) fn pass(queue_number: u32, post: Post) {
                 }
             }
         }
-        post.signaled
-            .into_iter()
-            .for_each(|id| checkpoint.posted(name(queue_number, id), Instant::now));
+        if let Some(id) = post.signaled {
+            checkpoint.posted(request_id(queue_number, id), Instant::now);
+        }
     });
 }
 
 pub(crate) fn complete(queue_number: u32, id: u64) {
     with_sender(|sender| {
-        sender
-            .iter_mut()
-            .for_each(|sender| sender.checkpoint.completed(name(queue_number, id), Instant::now));
+        if let Some(sender) = sender {
+            sender.checkpoint.completed(request_id(queue_number, id), Instant::now);
+        }
     });
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
-use crate::ledger::{Board, Kind};
+use crate::in_flight::{Kind, SlotTable};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::sys::{self, Handle};
 use crate::{CompletionChannel, Device, Error, Failure, Result};
@@ -67,7 +67,7 @@ impl Drop for RawQueue {
 /// deep as all their send and receive queues together.
 pub struct CompletionQueue {
     raw: Arc<RawQueue>,
-    boards: BTreeMap<u64, Arc<Board>>,
+    tables: BTreeMap<u64, Arc<SlotTable>>,
     batch: Box<[sys::ibv_wc; BATCH]>,
     unread: Range<usize>,
 }
@@ -100,7 +100,7 @@ impl CompletionQueue {
             .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         Ok(Self {
             raw: Arc::new(RawQueue { handle, held: (device.clone(), channel.cloned()) }),
-            boards: BTreeMap::new(),
+            tables: BTreeMap::new(),
             batch: Box::default(),
             unread: 0..0,
         })
@@ -111,7 +111,7 @@ impl CompletionQueue {
         let raw = self.raw.handle.get()?;
         loop {
             while let Some(index) = self.unread.next() {
-                if let Some(completion) = self.settle(&self.batch[index]) {
+                if let Some(completion) = self.translate(&self.batch[index]) {
                     return Ok(Some(completion));
                 }
             }
@@ -137,10 +137,10 @@ impl CompletionQueue {
         sys::check(unsafe { arm(self.raw.handle.get()?, 0) }, "arm the completion queue")
     }
 
-    fn settle(&self, raw: &sys::ibv_wc) -> Option<Completion> {
-        let board = self.boards.get(&Board::serial_of(raw.wr_id)).filter(|b| !b.is_closed())?;
+    fn translate(&self, raw: &sys::ibv_wc) -> Option<Completion> {
+        let table = self.tables.get(&SlotTable::serial_of(raw.wr_id)).filter(|b| !b.is_closed())?;
         // After a failure only the id, status and queue number mean anything.
-        let outcome = match (raw.status, board.kind) {
+        let outcome = match (raw.status, table.kind) {
             (sys::IBV_WC_SUCCESS, Kind::Send) => Ok(Outcome::Done),
             (sys::IBV_WC_SUCCESS, _) => {
                 // SAFETY: both members of the union are plain integers.
@@ -150,7 +150,7 @@ impl CompletionQueue {
             }
             (status, _) => Err(failure(status)),
         };
-        Some(Completion { token: board.finish(raw.wr_id)?, queue_number: raw.qp_num, outcome })
+        Some(Completion { token: table.finish(raw.wr_id)?, queue_number: raw.qp_num, outcome })
     }
 
     fn device(&self) -> &Device {
@@ -162,12 +162,12 @@ impl CompletionQueue {
     }
 
     /// Starts to accept the completions of a work queue.
-    pub(crate) fn watch(&mut self, board: &Arc<Board>) {
+    pub(crate) fn watch(&mut self, table: &Arc<SlotTable>) {
         // Sweeping at each doubling keeps the cost constant for each queue pair.
-        if self.boards.len().is_power_of_two() {
-            self.boards.retain(|_, board| !board.is_closed());
+        if self.tables.len().is_power_of_two() {
+            self.tables.retain(|_, table| !table.is_closed());
         }
-        self.boards.insert(board.serial, board.clone());
+        self.tables.insert(table.serial, table.clone());
     }
 }
 

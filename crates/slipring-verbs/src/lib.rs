@@ -51,7 +51,7 @@ mod cm_id;
 mod completion;
 mod device;
 mod event;
-mod ledger;
+mod in_flight;
 mod maker;
 mod memory;
 mod port;

@@ -24,7 +24,7 @@ struct Parents {
 
 /// What all the makers of a provider share. Nothing is made or destroyed under its lock.
 #[derive(Debug)]
-struct Stock {
+struct State {
     port: Port,
     domains: BTreeMap<ProtectionDomainId, Parents>,
     /// Zero means that there are no shared receive queues.
@@ -34,7 +34,7 @@ struct Stock {
     cache_capacity: usize,
 }
 
-impl Stock {
+impl State {
     fn parents(&mut self, id: ProtectionDomainId) -> Result<&mut Parents> {
         self.domains.get_mut(&id).ok_or(ProtectionDomainId::UNKNOWN)
     }
@@ -46,7 +46,7 @@ impl Stock {
 /// resolve. So this works on any thread, while another polls. All of a provider's makers share one cache.
 #[derive(Debug, Clone)]
 pub struct QueueMaker {
-    stock: Arc<Mutex<Stock>>,
+    state: Arc<Mutex<State>>,
     completions: Arc<RawQueue>,
     id: ProtectionDomainId,
 }
@@ -58,7 +58,7 @@ impl QueueMaker {
         port: &Port,
         completions: &CompletionQueue,
     ) -> Self {
-        let stock = Stock {
+        let state = State {
             port: port.clone(),
             domains: BTreeMap::new(),
             shared_receive_depth: 0,
@@ -66,7 +66,7 @@ impl QueueMaker {
             cache_capacity: 0,
         };
         let maker = Self {
-            stock: Arc::new(Mutex::new(stock)),
+            state: Arc::new(Mutex::new(state)),
             completions: completions.raw().clone(),
             id: ProtectionDomainId::FIRST,
         };
@@ -74,21 +74,21 @@ impl QueueMaker {
         maker
     }
 
-    fn stock(&self) -> MutexGuard<'_, Stock> {
-        self.stock.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes a queue pair of its protection domain from the cache, or makes one. Either way it starts at a new,
     /// random packet number.
     pub fn prepare(&self, depths: Depths) -> Result<UnconnectedQueuePair> {
-        let mut stock = self.stock();
-        let (port, domain) = (stock.port.clone(), stock.parents(self.id)?.domain.clone());
-        let shares_receives = depths.receive == 0 && stock.shared_receive_depth > 0;
+        let mut state = self.state();
+        let (port, domain) = (state.port.clone(), state.parents(self.id)?.domain.clone());
+        let shares_receives = depths.receive == 0 && state.shared_receive_depth > 0;
         // The oldest first: packets meant for its last connection have had longest to die out.
         let index =
-            stock.cache.iter().position(|(id, queue)| *id == self.id && queue.depths() == depths);
-        let cached = index.map(|index| stock.cache.remove(index));
-        drop(stock);
+            state.cache.iter().position(|(id, queue)| *id == self.id && queue.depths() == depths);
+        let cached = index.map(|index| state.cache.remove(index));
+        drop(state);
 
         let queue = match cached {
             Some((_, queue)) => queue,
@@ -102,59 +102,59 @@ impl QueueMaker {
 
     /// Reads the port's state and GID table again, for the queue pairs that follow.
     pub(crate) fn reopen_port(&self) -> Result<()> {
-        let port = self.stock().port.clone();
+        let port = self.state().port.clone();
         let port = port.reopen()?;
-        self.stock().port = port;
+        self.state().port = port;
         Ok(())
     }
 
     /// How many queue pairs the cache holds, of all the provider's protection domains.
     pub(crate) fn cache_len(&self) -> usize {
-        self.stock().cache.len()
+        self.state().cache.len()
     }
 
     pub(crate) fn set_cache_capacity(&self, count: usize) {
-        self.stock().cache_capacity = count;
+        self.state().cache_capacity = count;
     }
 
     pub(crate) fn set_shared_receive_depth(&self, depth: usize) {
-        self.stock().shared_receive_depth = depth;
+        self.state().shared_receive_depth = depth;
     }
 
     /// The maker for another protection domain of the same provider.
     pub(crate) fn for_domain(&self, id: ProtectionDomainId) -> Result<Self> {
-        self.stock().parents(id)?;
+        self.state().parents(id)?;
         Ok(Self { id, ..self.clone() })
     }
 
     pub(crate) fn add_domain(&self, id: ProtectionDomainId, domain: &ProtectionDomain) {
         let parents = Parents { domain: domain.clone(), shared_receives: None, unclaimed: None };
-        self.stock().domains.insert(id, parents);
+        self.state().domains.insert(id, parents);
     }
 
     pub(crate) fn remove_domain(&self, id: ProtectionDomainId) {
-        let mut stock = self.stock();
-        let parents = stock.domains.remove(&id);
-        let cached = Vec::from_iter(stock.cache.extract_if(.., |(owner, _)| *owner == id));
-        drop(stock);
+        let mut state = self.state();
+        let parents = state.domains.remove(&id);
+        let cached = Vec::from_iter(state.cache.extract_if(.., |(owner, _)| *owner == id));
+        drop(state);
         drop((cached, parents));
     }
 
     fn shared_receives(&self, id: ProtectionDomainId) -> Result<Arc<RawSharedQueue>> {
-        let mut stock = self.stock();
-        let depth = id.shared_receive_depth(stock.shared_receive_depth);
-        let parents = stock.parents(id)?;
+        let mut state = self.state();
+        let depth = id.shared_receive_depth(state.shared_receive_depth);
+        let parents = state.parents(id)?;
         if let Some(shared) = &parents.shared_receives {
             return Ok(shared.clone());
         } else if depth == 0 {
             return Err(Error::Invalid("there is no shared receive queue"));
         }
         let domain = parents.domain.clone();
-        drop(stock);
+        drop(state);
 
         let made = SharedReceiveQueue::new(&domain, depth)?;
-        let mut stock = self.stock();
-        let parents = stock.parents(id)?;
+        let mut state = self.state();
+        let parents = state.parents(id)?;
         // Another thread may have made one meanwhile.
         if let Some(shared) = &parents.shared_receives {
             return Ok(shared.clone());
@@ -170,24 +170,24 @@ impl QueueMaker {
         id: ProtectionDomainId,
     ) -> Result<SharedReceiveQueue> {
         self.shared_receives(id)?;
-        let unclaimed = self.stock().parents(id)?.unclaimed.take();
+        let unclaimed = self.state().parents(id)?.unclaimed.take();
         Ok(unclaimed.expect("the provider keeps the handle that it has claimed"))
     }
 
     /// Caches a queue pair. In a full cache it takes the place of the oldest of another protection domain.
-    pub(crate) fn keep(&self, id: ProtectionDomainId, mut queue: QueuePair) {
-        let mut stock = self.stock();
-        let full = stock.cache.len() >= stock.cache_capacity;
-        let foreign = stock.cache.iter().position(|(owner, _)| *owner != id).filter(|_| full);
-        // rdma_cm has its own rules for when a number may be used again.
+    pub(crate) fn recycle(&self, id: ProtectionDomainId, mut queue: QueuePair) {
+        let mut state = self.state();
+        let full = state.cache.len() >= state.cache_capacity;
+        let foreign = state.cache.iter().position(|(owner, _)| *owner != id).filter(|_| full);
+        // One that rdma_cm has connected is not cached, since rdma_cm decides when its number may be used again.
         if queue.connection.is_some() || full && foreign.is_none() {
             return;
         }
-        let evicted = foreign.map(|index| stock.cache.remove(index));
-        drop(stock);
+        let evicted = foreign.map(|index| state.cache.remove(index));
+        drop(state);
         drop(evicted);
         if queue.reset().is_ok() {
-            self.stock().cache.push((id, queue));
+            self.state().cache.push((id, queue));
         }
     }
 }

@@ -172,7 +172,9 @@ impl Verbs {
         let Some(completion) = self.completions.poll()? else { return Ok(None) };
         // A queue pair that has not been added can still have taken a shared receive.
         let queue = self.by_number.get(&completion.queue_number).copied().unwrap_or_default();
-        self.queues.get_mut(queue).into_iter().for_each(QueuePair::release_finished);
+        if let Some(queue) = self.queues.get_mut(queue) {
+            queue.release_finished();
+        }
         let token = completion.token;
         Ok(Some(match completion.outcome {
             Ok(Outcome::Done) => Event::Completed { queue, token },
@@ -202,7 +204,7 @@ impl Verbs {
 
     fn await_last_receive(&mut self, number: u32) {
         let deadline = Instant::now() + LAST_RECEIVE_TIME;
-        // iWARP never says.
+        // iWARP has no event for the last receive, so there is nothing to wait for.
         while !self.port.device().limits().iwarp
             && self.inspect().is_ok()
             && !(self.device_failed || self.drained.contains(&number))
@@ -290,7 +292,10 @@ impl Provider for Verbs {
             shared.release_finished();
         }
         if held.is_shared() {
-            self.windows.iter_mut().for_each(|(id, windows)| windows.trim(&self.queues[id]));
+            // An idle window still holds the last region that it was bound to.
+            for (id, windows) in &mut self.windows {
+                windows.trim(&self.queues[id]);
+            }
         }
         if held.is_shared() {
             return Err(Error::RegionBusy);
@@ -335,7 +340,7 @@ impl Provider for Verbs {
             Some(shared) => shared,
             unclaimed => {
                 let shared = self.maker.claim_shared_receives(*owner)?;
-                self.completions.watch(&shared.raw().board);
+                self.completions.watch(&shared.raw().table);
                 unclaimed.insert(shared)
             }
         };
@@ -349,7 +354,7 @@ impl Provider for Verbs {
     fn recycle(&mut self, queue: QueueId) {
         let protection_domain = self.protection_domain_of(queue);
         if let Some(queue) = self.remove(queue) {
-            self.maker.keep(protection_domain, queue);
+            self.maker.recycle(protection_domain, queue);
         }
     }
 

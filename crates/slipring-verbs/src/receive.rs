@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use crate::ledger::{Board, Kind, Ledger, MAX_DEPTH};
+use crate::in_flight::{InFlight, Kind, MAX_DEPTH, SlotTable};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::sys::{self, Handle};
 use crate::{Access, Device, Error, Failure, MemoryRegion, ProtectionDomain, Result, Slice};
@@ -16,10 +16,10 @@ type Post<Q> =
 /// Posts one receive to `queue`.
 ///
 /// # Safety
-/// `post` must be the queue's own function, and `ledger` its own ledger.
+/// `post` must be the queue's own function, and `in_flight` its own record of work.
 pub(crate) unsafe fn post_receive<Q>(
     (queue, post): (&Handle<Q>, Option<Post<Q>>),
-    (domain, ledger): (&ProtectionDomain, &mut Ledger),
+    (domain, in_flight): (&ProtectionDomain, &mut InFlight),
     buffer: Slice<'_>,
     token: u64,
 ) -> Result<()> {
@@ -31,20 +31,20 @@ pub(crate) unsafe fn post_receive<Q>(
         // mlx5 delivers a short SEND by the CPU, which cannot reach the device's memory.
         return Err(Error::Invalid("a receive cannot land in a dma-buf"));
     }
-    let wr_id = ledger.begin(token, Some(buffer.region)).ok_or(Error::Full)?;
+    let wr_id = in_flight.begin(token, Some(buffer.region)).ok_or(Error::Full)?;
     // Some adapters read a length of zero as 2 GiB.
     let num_sge = (sge.length > 0).into();
     let mut request = sys::ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut sge, num_sge };
-    // SAFETY: the queue is live, the range was checked, and the ledger holds its region (rule 2).
+    // SAFETY: the queue is live, the range was checked, and `in_flight` holds its region (rule 2).
     let status = unsafe { post(queue, &mut request, &mut null_mut()) };
-    sys::check(status, "post a receive").inspect_err(|_| ledger.cancel_last())
+    sys::check(status, "post a receive").inspect_err(|_| in_flight.cancel_last())
 }
 
 #[derive(Debug)]
 pub(crate) struct RawSharedQueue {
     pub(crate) handle: Handle<sys::ibv_srq>,
     pub(crate) domain: ProtectionDomain,
-    pub(crate) board: Arc<Board>,
+    pub(crate) table: Arc<SlotTable>,
     /// What was still posted when the user's handle went; queue pairs may go on filling it.
     orphans: OnceLock<Vec<MemoryRegion>>,
 }
@@ -65,7 +65,7 @@ impl Drop for RawSharedQueue {
 #[derive(Debug)]
 pub struct SharedReceiveQueue {
     raw: Arc<RawSharedQueue>,
-    ledger: Ledger,
+    in_flight: InFlight,
 }
 
 impl SharedReceiveQueue {
@@ -78,10 +78,10 @@ impl SharedReceiveQueue {
         let raw = unsafe { (domain.device().verbs().ibv_create_srq)(domain.raw()?, &mut init) };
         let handle = Handle::new(raw, "create a shared receive queue")
             .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
-        let ledger = Ledger::new(Kind::SharedReceive, depth);
-        let (domain, board) = (domain.clone(), ledger.board().clone());
-        let raw = RawSharedQueue { handle, domain, board, orphans: OnceLock::new() };
-        Ok(Self { raw: Arc::new(raw), ledger })
+        let in_flight = InFlight::new(Kind::SharedReceive, depth);
+        let (domain, table) = (domain.clone(), in_flight.table().clone());
+        let raw = RawSharedQueue { handle, domain, table, orphans: OnceLock::new() };
+        Ok(Self { raw: Arc::new(raw), in_flight })
     }
 
     pub(crate) fn check_depth(device: &Device, depth: usize) -> Result<()> {
@@ -93,14 +93,14 @@ impl SharedReceiveQueue {
     pub fn post_receive(&mut self, buffer: Slice<'_>, token: u64) -> Result<()> {
         let RawSharedQueue { handle, domain, .. } = &*self.raw;
         let post = domain.device().ops().post_srq_recv;
-        // SAFETY: the function and the ledger are this queue's.
-        unsafe { post_receive((handle, post), (domain, &mut self.ledger), buffer, token) }
+        // SAFETY: the function and the record of work are this queue's.
+        unsafe { post_receive((handle, post), (domain, &mut self.in_flight), buffer, token) }
     }
 
     /// Asks for one [`SharedReceiveQueueLow`](crate::AsyncEvent::SharedReceiveQueueLow) when fewer
     /// than `count` receives remain.
     pub fn warn_below(&self, count: usize) -> Result<()> {
-        Error::check_range("shared receive limit", count, 1..=self.ledger.depth())?;
+        Error::check_range("shared receive limit", count, 1..=self.in_flight.depth())?;
         let mut attr = sys::ibv_srq_attr { srq_limit: count as u32, ..Default::default() };
         let modify = self.raw.domain.device().verbs().ibv_modify_srq;
         // SAFETY: the queue is live, and the mask names only the field that is filled in.
@@ -111,7 +111,7 @@ impl SharedReceiveQueue {
 
     /// Lets go of the regions of receives whose completions have been polled.
     pub fn release_finished(&mut self) {
-        self.ledger.release_finished();
+        self.in_flight.release_finished();
     }
 
     pub(crate) fn raw(&self) -> &Arc<RawSharedQueue> {
@@ -121,6 +121,6 @@ impl SharedReceiveQueue {
 
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
-        self.raw.orphans.get_or_init(|| self.ledger.close());
+        self.raw.orphans.get_or_init(|| self.in_flight.close());
     }
 }

@@ -178,7 +178,7 @@ const MTUS: &str = "a power of two from 256 to 4096";
 
 fn check_mtu(name: &'static str, bytes: u16) -> Result<()> {
     let known = bytes.is_power_of_two() && (256..=4096).contains(&bytes);
-    known.then_some(()).ok_or_else(|| Error::setting(name, bytes, MTUS))
+    if known { Ok(()) } else { Err(Error::setting(name, bytes, MTUS)) }
 }
 
 fn parse<T: FromStr>(name: &'static str, text: &str, allowed: &str) -> Result<T> {

@@ -36,7 +36,7 @@ impl Adapters for Settings {
         completions: usize,
         shared_receives: bool,
     ) -> Result<Verbs> {
-        let settings = name.into_iter().fold(self.clone(), Self::device);
+        let settings = name.map_or_else(|| self.clone(), |name| self.clone().device(name));
         let port = Port::open(&settings, Some(local_ip))?;
         if port.wants_rdma_cm() {
             return Err(Error::Unavailable("a broker cannot connect through rdma_cm".into()));

@@ -1,16 +1,16 @@
 //! The broker's end: admitting tenants.
 
 mod adapters;
-mod drafts;
-mod holder;
-mod lanes;
-mod loan;
-mod making;
 mod opening;
+mod owner;
+mod pending;
+mod policy;
 mod quota;
+mod region;
 mod relay;
+mod send_queues;
 mod session;
-mod toll;
+mod setup;
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -20,12 +20,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use adapters::Adapters;
-use holder::Holder;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use owner::QuotaOwner;
 use quota::Quota;
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags};
-use session::{House, Session};
+use session::{Session, Shared};
 use slipring_fabric::{Error, Result};
 use slipring_policy::{Store, Tenants};
 use slipring_verbs::Settings;
@@ -60,8 +60,8 @@ impl Default for Limits {
 #[derive(Debug)]
 pub struct Broker<A = Settings> {
     listener: Socket,
-    house: Arc<House<A>>,
-    quotas: BTreeMap<Holder, Weak<Quota>>,
+    shared: Arc<Shared<A>>,
+    quotas: BTreeMap<QuotaOwner, Weak<Quota>>,
 }
 
 impl<A: Adapters> Broker<A> {
@@ -72,11 +72,11 @@ impl<A: Adapters> Broker<A> {
         let listener = listen(path).map_err(|error| {
             Error::Unavailable(format!("cannot listen at {}: {error}", path.display()))
         })?;
-        let house = Arc::new(House { adapters, limits, tenants });
+        let shared = Arc::new(Shared { adapters, limits, tenants });
         let (thread, watched) =
-            (std::thread::Builder::new().name("rules".into()), Arc::downgrade(&house));
+            (std::thread::Builder::new().name("rules".into()), Arc::downgrade(&shared));
         thread.spawn(move || follow_rules(&watched)).map_err(|e| Error::os("start a thread", e))?;
-        Ok(Self { listener, house, quotas: BTreeMap::new() })
+        Ok(Self { listener, shared, quotas: BTreeMap::new() })
     }
 
     /// Serves for as long as the process lives.
@@ -95,12 +95,12 @@ impl<A: Adapters> Broker<A> {
 
     fn session(&mut self, pid: u32, user: u32) -> Result<Session<A>> {
         self.quotas.retain(|_, quota| quota.strong_count() > 0);
-        let known = self.quotas.entry(Holder::of(pid, user)?).or_default();
-        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.house.limits).into());
+        let known = self.quotas.entry(QuotaOwner::of(pid, user)?).or_default();
+        let quota = known.upgrade().unwrap_or_else(|| Quota::new(&self.shared.limits).into());
         *known = Arc::downgrade(&quota);
-        let seat = quota.connections.take(1)?;
-        let account = lock(&self.house.tenants).admit(pid, user)?;
-        Ok(Session { house: self.house.clone(), pid, account, quota, _seat: seat })
+        let permit = quota.connections.take(1)?;
+        let account = lock(&self.shared.tenants).admit(pid, user)?;
+        Ok(Session { shared: self.shared.clone(), pid, account, quota, _connection_permit: permit })
     }
 
     fn admit(&mut self, socket: Socket) {
@@ -119,9 +119,9 @@ impl<A: Adapters> Broker<A> {
     }
 }
 
-fn follow_rules<A>(house: &Weak<House<A>>) {
+fn follow_rules<A>(shared: &Weak<Shared<A>>) {
     let mut trouble = None;
-    while let Some(refreshed) = house.upgrade().map(|house| lock(&house.tenants).refresh()) {
+    while let Some(refreshed) = shared.upgrade().map(|shared| lock(&shared.tenants).refresh()) {
         let error = refreshed.err().map(|error| error.to_string());
         if error.is_some() && error != trouble {
             tracing::warn!(error, "the policy stays as it was");

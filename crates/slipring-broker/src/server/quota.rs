@@ -1,4 +1,4 @@
-//! What the tenants of one [`Holder`](super::holder::Holder) may hold together.
+//! What the tenants of one [`QuotaOwner`](super::owner::QuotaOwner) may hold together.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,32 +9,34 @@ use super::Limits;
 
 /// About what an adapter pins for an entry of any queue.
 pub(super) const ENTRY_BYTES: usize = 128;
-/// Each is a mapping, of which the kernel allows the broker 65,530 by default.
+/// The most regions for one owner. Each is a mapping, and by default the kernel allows the broker 65,530 of those.
 const REGIONS: usize = 4096;
 
 #[derive(Debug)]
-pub(super) struct Stock {
+pub(super) struct Limit {
     what: &'static str,
     limit: usize,
     used: AtomicUsize,
 }
 
-/// It is given back when it is dropped.
+/// An amount taken from a [`Limit`]. Dropping it gives the amount back.
 #[derive(Debug)]
-pub(super) struct Share(Arc<Stock>, usize);
+pub(super) struct Permit(Arc<Limit>, usize);
 
-impl Stock {
-    pub(super) fn take(self: &Arc<Self>, count: usize) -> Result<Share> {
+impl Limit {
+    pub(super) fn take(self: &Arc<Self>, count: usize) -> Result<Permit> {
         let add = |used: usize| used.checked_add(count).filter(|&sum| sum <= self.limit);
-        let (Self { what, limit, .. }, taken) =
-            (&**self, self.used.fetch_update(Relaxed, Relaxed, add));
-        taken.map(|_| Share(self.clone(), count)).map_err(|_| {
-            Error::Unavailable(format!("one user in one cgroup may have at most {limit} {what}"))
-        })
+        if self.used.fetch_update(Relaxed, Relaxed, add).is_err() {
+            let Self { what, limit, .. } = &**self;
+            return Err(Error::Unavailable(format!(
+                "one user in one cgroup may have at most {limit} {what}"
+            )));
+        }
+        Ok(Permit(self.clone(), count))
     }
 }
 
-impl Drop for Share {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.used.fetch_sub(self.1, Relaxed);
     }
@@ -42,23 +44,23 @@ impl Drop for Share {
 
 #[derive(Debug)]
 pub(super) struct Quota {
-    pub(super) connections: Arc<Stock>,
-    pub(super) queue_pairs: Arc<Stock>,
-    pub(super) protection_domains: Arc<Stock>,
-    pub(super) regions: Arc<Stock>,
-    pub(super) bytes: Arc<Stock>,
+    pub(super) connections: Arc<Limit>,
+    pub(super) queue_pairs: Arc<Limit>,
+    pub(super) protection_domains: Arc<Limit>,
+    pub(super) regions: Arc<Limit>,
+    pub(super) bytes: Arc<Limit>,
 }
 
 impl Quota {
     pub(super) fn new(limits: &Limits) -> Self {
-        let stock = |what, limit| Arc::new(Stock { what, limit, used: 0.into() });
+        let limit_of = |what, limit| Arc::new(Limit { what, limit, used: 0.into() });
         Self {
-            connections: stock("connections to the broker", limits.connections),
-            queue_pairs: stock("queue pairs", limits.queue_pairs),
-            // One is of no use without a queue pair.
-            protection_domains: stock("protection domains", limits.queue_pairs),
-            regions: stock("regions", REGIONS),
-            bytes: stock("bytes of pinned memory", limits.memory_bytes),
+            connections: limit_of("connections to the broker", limits.connections),
+            queue_pairs: limit_of("queue pairs", limits.queue_pairs),
+            // A protection domain is of no use without a queue pair, so the two have the same limit.
+            protection_domains: limit_of("protection domains", limits.queue_pairs),
+            regions: limit_of("regions", REGIONS),
+            bytes: limit_of("bytes of pinned memory", limits.memory_bytes),
         }
     }
 }

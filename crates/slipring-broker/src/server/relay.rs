@@ -12,62 +12,61 @@ use slipring_fabric::{
 use slotmap::Key;
 
 use super::Adapters;
-use super::drafts::Drafts;
-use super::lanes::Lanes;
-use super::loan::Loan;
+use super::pending::PendingQueues;
+use super::region::TenantRegion;
+use super::send_queues::SendQueues;
 use super::session::Session;
 use crate::calls::Call;
 use crate::exchange::Exchange;
 use crate::lock;
-use crate::records::{Bytes, Notice, RECEIVE, Request, SHARED_RECEIVE, queue_named};
+use crate::records::{Bytes, EventRecord, RECEIVE, Request, SHARED_RECEIVE, queue_id};
 use crate::socket::{HUNG_UP, Socket};
 
 /// After work, it polls for this long before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
-/// Turns between two readings of the clock.
-const TURNS: usize = 32;
+const POLLS_PER_CLOCK_READ: usize = 32;
 /// How often the device, the tenant and its peers are looked at, while busy and while asleep.
-const REVIEW: Duration = Duration::from_millis(100);
+const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// Events passed on before the tenant's requests are looked at again.
 const MAX_EVENTS: usize = 256;
 const NO_REGION: Error = Error::Invalid("there is no such region");
 
 pub(super) struct Relay<'a, A: Adapters> {
-    /// First, so that its queue pairs and regions end before their shares are given back.
+    /// First, so that its queue pairs and regions end before their permits are given back.
     domain: Domain<A::Provider>,
-    regions: Slab<Loan>,
-    lanes: Lanes,
-    exchange: Exchange<Notice, Request>,
+    regions: Slab<TenantRegion>,
+    send_queues: SendQueues,
+    exchange: Exchange<EventRecord, Request>,
     session: &'a Session<A>,
     socket: &'a Socket,
-    drafts: &'a Mutex<Drafts>,
+    pending_queues: &'a Mutex<PendingQueues>,
 }
 
 impl<'a, A: Adapters> Relay<'a, A> {
     pub(super) fn new(
         session: &'a Session<A>,
         domain: Domain<A::Provider>,
-        (socket, exchange): (&'a Socket, Exchange<Notice, Request>),
-        drafts: &'a Mutex<Drafts>,
+        (socket, exchange): (&'a Socket, Exchange<EventRecord, Request>),
+        pending_queues: &'a Mutex<PendingQueues>,
     ) -> Self {
         Self {
             domain,
             regions: Slab::new(),
-            lanes: Lanes::default(),
+            send_queues: SendQueues::default(),
             exchange,
             session,
             socket,
-            drafts,
+            pending_queues,
         }
     }
 
-    /// Ends with the reason.
+    /// Runs until the connection ends, and returns the reason as an error.
     pub(super) fn run(mut self) -> Result<()> {
-        let (mut worked_at, mut reviewed_at) = (Instant::now(), Instant::now());
+        let (mut worked_at, mut checked_at) = (Instant::now(), Instant::now());
         loop {
-            let worked =
-                (0..TURNS).try_fold(false, |worked, _| self.turn().map(|now| worked | now))?;
+            let worked = (0..POLLS_PER_CLOCK_READ)
+                .try_fold(false, |worked, _| self.poll_once().map(|now| worked | now))?;
             let now = Instant::now();
             if worked {
                 worked_at = now;
@@ -77,19 +76,20 @@ impl<'a, A: Adapters> Relay<'a, A> {
                 // The tenant, or a software adapter, may be waiting for this core.
                 std::thread::yield_now();
             }
-            if now >= reviewed_at + REVIEW {
+            if now >= checked_at + HEALTH_INTERVAL {
                 // A time in which the broker itself was stopped is not blamed on the adapter.
-                self.review((now - reviewed_at).min(LONGEST_SLEEP))?;
-                reviewed_at = now;
+                self.check_health((now - checked_at).min(LONGEST_SLEEP))?;
+                checked_at = now;
             }
         }
     }
 
     /// Returns whether there was work.
     #[inline]
-    fn turn(&mut self) -> Result<bool> {
+    fn poll_once(&mut self) -> Result<bool> {
         let mut worked = self.take_requests()?;
-        worked |= self.lanes.post(&mut self.domain, |event| self.exchange.push(event.into()))?;
+        worked |=
+            self.send_queues.post(&mut self.domain, |event| self.exchange.push(event.into()))?;
         worked |= self.pass_events(MAX_EVENTS)?;
         if self.exchange.is_called() {
             worked |= self.serve_call()?;
@@ -99,14 +99,16 @@ impl<'a, A: Adapters> Relay<'a, A> {
 
     fn sleep(&mut self, now: Instant) -> Result<()> {
         self.domain.arm()?;
-        self.check_bell()?;
-        self.exchange.doze();
-        if self.turn()? {
+        self.check_doorbell()?;
+        self.exchange.prepare_to_sleep();
+        if self.poll_once()? {
             return Ok(());
         }
-        let time =
-            self.lanes.held_until.map_or(LONGEST_SLEEP, |time| time.saturating_duration_since(now));
-        let files = [self.socket.as_fd(), self.domain.as_fd(), self.exchange.bell()];
+        let time = self
+            .send_queues
+            .held_until
+            .map_or(LONGEST_SLEEP, |time| time.saturating_duration_since(now));
+        let files = [self.socket.as_fd(), self.domain.as_fd(), self.exchange.doorbell()];
         let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
         let _ = rustix::event::poll(&mut files, time.min(LONGEST_SLEEP).try_into().ok().as_ref());
         if !files[0].revents().is_empty() {
@@ -115,46 +117,52 @@ impl<'a, A: Adapters> Relay<'a, A> {
         Ok(())
     }
 
-    fn check_bell(&self) -> Result<()> {
-        self.exchange.answer_bell().then_some(()).ok_or_else(|| Error::Unavailable(HUNG_UP.into()))
+    fn check_doorbell(&self) -> Result<()> {
+        if self.exchange.drain_doorbell() {
+            Ok(())
+        } else {
+            Err(Error::Unavailable(HUNG_UP.into()))
+        }
     }
 
-    fn review(&mut self, elapsed: Duration) -> Result<()> {
-        let Session { house, pid, account, .. } = self.session;
+    fn check_health(&mut self, elapsed: Duration) -> Result<()> {
+        let Session { shared, pid, account, .. } = self.session;
         // Another process may have inherited the connection, but it was this one's cgroup that bound it.
-        if !lock(&house.tenants).has(*pid, account) {
+        if !lock(&shared.tenants).has(*pid, account) {
             return Err(Error::Invalid("the process that connected has exited"));
         }
         let progress = |queue| self.domain.progress(queue);
-        for (queue, cause) in self.lanes.review(elapsed, |peer| account.permits(peer), progress) {
+        for (queue, cause) in
+            self.send_queues.find_failed(elapsed, |peer| account.permits(peer), progress)
+        {
             self.domain.close(queue);
             self.exchange.push(Event::Broken { queue, cause }.into());
         }
         self.exchange.publish();
-        self.check_bell()?;
+        self.check_doorbell()?;
         self.domain.inspect()
     }
 
     #[inline]
     fn local(&self, (region, offset, len): Bytes) -> Result<(ProtectionDomainId, Local)> {
-        let loan = self.regions.get(region.into()).ok_or(NO_REGION)?;
-        let local = loan.local(offset.try_into().unwrap_or(usize::MAX), len as usize);
-        Ok((loan.region().protection_domain(), local))
+        let tenant_region = self.regions.get(region.into()).ok_or(NO_REGION)?;
+        let local = tenant_region.local(offset.try_into().unwrap_or(usize::MAX), len as usize);
+        Ok((tenant_region.region().protection_domain(), local))
     }
 
     #[inline]
     fn take_requests(&mut self) -> Result<bool> {
         let any = self.exchange.backlog()? > 0;
         while let Some(request) = self.exchange.pop() {
-            let (queue, token) = (queue_named(request.queue), request.token);
+            let (queue, token) = (queue_id(request.queue), request.token);
             let local = request.bytes().map(|bytes| self.local(bytes)).transpose()?;
             let taken = match (request.work(), request.kind, local) {
                 (Some(mut work), ..) => {
                     work.local = local.map(|(_, local)| local);
-                    self.lanes.push(queue, work)
+                    self.send_queues.push(queue, work)
                 }
                 (_, RECEIVE, Some((_, buffer))) => self
-                    .lanes
+                    .send_queues
                     .check(queue)
                     .and_then(|()| self.domain.post_receive(queue, buffer, token)),
                 (_, SHARED_RECEIVE, Some((id, buffer))) => {
@@ -185,7 +193,7 @@ impl<'a, A: Adapters> Relay<'a, A> {
         Ok(count > 0)
     }
 
-    /// Returns whether there was one.
+    /// Answers one call from the socket. Returns whether there was one.
     #[cold]
     fn serve_call(&mut self) -> Result<bool> {
         let Some((call, files)) = self.socket.receive(false)? else { return Ok(false) };
@@ -205,10 +213,10 @@ impl<'a, A: Adapters> Relay<'a, A> {
                 self.socket.reply(self.register(protection_domain, files, (offset, len), access))
             }
             Call::Deregister(number) => self.socket.reply(self.deregister(number.into())),
-            Call::Add(draft) => self.socket.reply(self.add(draft)),
+            Call::Add(pending) => self.socket.reply(self.add(pending)),
             Call::Destroy(queue) => {
-                self.domain.close(queue_named(queue));
-                self.lanes.remove(queue_named(queue));
+                self.domain.close(queue_id(queue));
+                self.send_queues.remove(queue_id(queue));
                 // The tenant counts on the completion space at once.
                 self.pass_events(self.domain.capabilities().completion_depth)?;
                 self.socket.reply(Ok(()))
@@ -218,23 +226,23 @@ impl<'a, A: Adapters> Relay<'a, A> {
     }
 
     fn add_protection_domain(&mut self, number: u64) -> Result<()> {
-        let mut drafts = lock(self.drafts);
-        let shares = drafts.reserve_protection_domain(number, &self.session.quota)?;
+        let mut pending_queues = lock(self.pending_queues);
+        let permits = pending_queues.reserve_protection_domain(number, &self.session.quota)?;
         let id = self.domain.add_protection_domain()?;
         let maker = self
             .domain
             .provider()
             .queue_maker(id)
             .inspect_err(|_| self.domain.remove_protection_domain(id))?;
-        drafts.add_protection_domain(number, id, maker, shares);
+        pending_queues.add_protection_domain(number, id, maker, permits);
         Ok(())
     }
 
     fn remove_protection_domain(&mut self, number: u64) -> Result<()> {
-        let (id, _shares) = lock(self.drafts).remove_protection_domain(number)?;
+        let (id, _permits) = lock(self.pending_queues).remove_protection_domain(number)?;
         self.domain.remove_protection_domain(id);
-        self.lanes.remove_all_in(id);
-        self.regions.retain(|_, loan| loan.region().protection_domain() != id);
+        self.send_queues.remove_all_in(id);
+        self.regions.retain(|_, tenant_region| tenant_region.region().protection_domain() != id);
         Ok(())
     }
 
@@ -245,21 +253,22 @@ impl<'a, A: Adapters> Relay<'a, A> {
         (offset, len): (usize, usize),
         access: u32,
     ) -> Result<(usize, u32, u64)> {
-        let (Session { house, quota, .. }, page) = (self.session, rustix::param::page_size());
+        let (Session { shared, quota, .. }, page) = (self.session, rustix::param::page_size());
         let access =
             Access::from_bits(access).ok_or(Error::Invalid("a region's rights are unknown"))?;
-        if access.contains(Access::REMOTE_READ) && !house.limits.remote_reads {
+        if access.contains(Access::REMOTE_READ) && !shared.limits.remote_reads {
             return Err(Error::Invalid("peers may not READ a tenant's memory"));
         }
-        // All before the range is mapped too.
+        // The file is mapped from its start, so the bytes before the range count too.
         let bytes = offset.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
-        let shares = [quota.regions.take(1)?, quota.bytes.take(bytes.unwrap_or(usize::MAX))?];
+        let permits = [quota.regions.take(1)?, quota.bytes.take(bytes.unwrap_or(usize::MAX))?];
         let file = files.first().ok_or(Error::Invalid("the region's file is missing"))?;
-        let id = lock(self.drafts).protection_domain(protection_domain)?;
+        let id = lock(self.pending_queues).protection_domain(protection_domain)?;
         let memory = Memory::borrowed(file, offset, len)?;
-        let loan = Loan::register(&mut self.domain, id, (memory, access - Access::BIND), shares)?;
-        let remote = loan.region().remote();
-        Ok((self.regions.insert(loan), remote.key, remote.address))
+        let tenant_region =
+            TenantRegion::register(&mut self.domain, id, (memory, access - Access::BIND), permits)?;
+        let remote = tenant_region.region().remote();
+        Ok((self.regions.insert(tenant_region), remote.key, remote.address))
     }
 
     fn deregister(&mut self, number: usize) -> Result<()> {
@@ -269,11 +278,11 @@ impl<'a, A: Adapters> Relay<'a, A> {
     }
 
     fn add(&mut self, number: usize) -> Result<u64> {
-        let (queue, peer, depths, shares) = lock(self.drafts).take_connected(number)?;
+        let (queue, peer, depths, permits) = lock(self.pending_queues).take_connected(number)?;
         let queue = self.domain.provider_mut().add_queue(queue)?;
         self.domain.adopt(queue, depths);
         let id = self.domain.provider().protection_domain_of(queue);
-        self.lanes.add((queue, id), depths.send, peer, shares);
+        self.send_queues.add((queue, id), depths.send, peer, permits);
         Ok(queue.data().as_ffi())
     }
 }

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use slipring_policy::{Account, Tenants};
 
 use super::Limits;
-use super::quota::{Quota, Share};
+use super::quota::{Permit, Quota};
 
 /// What all sessions share.
 #[derive(Debug)]
-pub(super) struct House<A> {
+pub(super) struct Shared<A> {
     pub(super) adapters: A,
     pub(super) limits: Limits,
     pub(super) tenants: Mutex<Tenants>,
@@ -18,9 +18,9 @@ pub(super) struct House<A> {
 /// One connection of a tenant that has been admitted.
 #[derive(Debug)]
 pub(super) struct Session<A> {
-    pub(super) house: Arc<House<A>>,
+    pub(super) shared: Arc<Shared<A>>,
     pub(super) pid: u32,
     pub(super) account: Account,
     pub(super) quota: Arc<Quota>,
-    pub(super) _seat: Share,
+    pub(super) _connection_permit: Permit,
 }

@@ -7,7 +7,7 @@ use slipring_fabric::route::Address;
 use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
 use slipring_fabric::{Depths, Error, Owner, ProtectionDomainId, Result};
 
-use crate::calls::Making;
+use crate::calls::SetupCall;
 use crate::lock;
 use crate::socket::Socket;
 
@@ -34,7 +34,7 @@ impl QueueMaker {
         Self { protection_domain, ..self.clone() }
     }
 
-    fn call<T: DeserializeOwned>(&self, call: &Making) -> Result<T> {
+    fn call<T: DeserializeOwned>(&self, call: &SetupCall) -> Result<T> {
         self.owner.check()?;
         let socket = lock(&self.socket);
         socket.send(call, &[])?;
@@ -52,51 +52,51 @@ fn check_offer(theirs: &Offer) -> Result<()> {
 
 impl MakeQueue for QueueMaker {
     fn refresh(&self) -> Result<()> {
-        self.call(&Making::Refresh)
+        self.call(&SetupCall::Refresh)
     }
 
     fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
         answering.map(check_offer).transpose()?;
-        let (number, address, route): (_, [u8; 32], String) = self.call(&Making::Prepare {
+        let (number, address, route): (_, [u8; 32], String) = self.call(&SetupCall::Prepare {
             protection_domain: self.protection_domain.number(),
             send: depths.send,
             receive: depths.receive,
         })?;
-        let draft = Draft { maker: self.clone(), number: Some(number), depths };
+        let pending = PendingQueue { maker: self.clone(), number: Some(number), depths };
         let offer = Address::from_bytes(&address)?.into();
-        Ok(Prepared::new(draft, offer, format!("{route}, through the broker")))
+        Ok(Prepared::new(pending, offer, format!("{route}, through the broker")))
     }
 }
 
 /// A queue pair that is destroyed unless its adapter takes it.
 #[derive(Debug)]
-pub(super) struct Draft {
+pub(super) struct PendingQueue {
     maker: QueueMaker,
     pub(super) number: Option<usize>,
     pub(super) depths: Depths,
 }
 
-impl Draft {
+impl PendingQueue {
     pub(super) fn protection_domain(&self) -> ProtectionDomainId {
         self.maker.protection_domain
     }
 }
 
-impl Join for Draft {
+impl Join for PendingQueue {
     fn join(mut self: Box<Self>, theirs: &Offer) -> Result<Stage> {
         check_offer(theirs)?;
         // If the call fails, as when the policy denies the peer, the broker has destroyed the queue pair.
-        let draft = self.number.take().unwrap_or(usize::MAX);
-        self.maker.call::<()>(&Making::Connect { draft, peer: theirs.address.to_bytes() })?;
-        self.number = Some(draft);
+        let pending = self.number.take().unwrap_or(usize::MAX);
+        self.maker.call::<()>(&SetupCall::Connect { pending, peer: theirs.address.to_bytes() })?;
+        self.number = Some(pending);
         Ok(Stage::Connected(self))
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingQueue {
     fn drop(&mut self) {
         if let Some(number) = self.number {
-            let _ = self.maker.call::<()>(&Making::Discard(number));
+            let _ = self.maker.call::<()>(&SetupCall::Discard(number));
         }
     }
 }

@@ -15,13 +15,15 @@ use serde::de::DeserializeOwned;
 use slipring_fabric::route::PortSummary;
 use slipring_fabric::{Error, Result};
 
-use crate::calls::{self, Abilities, Hello, MAX_COMPLETIONS, Opening, Port, VERSION, Wish};
+use crate::calls::{
+    self, Hello, MAX_COMPLETIONS, OpenRequest, Port, Purpose, VERSION, WireCapabilities,
+};
 use crate::exchange::{Exchange, Log};
-use crate::socket::{PATIENCE, Socket};
+use crate::socket::{SOCKET_TIMEOUT, Socket};
 
 fn greet<T: DeserializeOwned>(
     path: &Path,
-    wish: Wish,
+    purpose: Purpose,
     files: &[BorrowedFd<'_>],
 ) -> Result<(Socket, T, Vec<OwnedFd>)> {
     let unreachable = |error| {
@@ -32,9 +34,9 @@ fn greet<T: DeserializeOwned>(
     };
     let socket = Socket::connect(path).map_err(unreachable)?;
     trust::check_listener(&socket, path)?;
-    set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).map_err(unreachable)?;
+    set_socket_timeout(&socket, Timeout::Recv, Some(SOCKET_TIMEOUT)).map_err(unreachable)?;
     // A broker that has already refused us has left its reason.
-    match socket.send(&Hello { version: VERSION, wish }, files) {
+    match socket.send(&Hello { version: VERSION, purpose }, files) {
         Ok(()) | Err(Error::Unavailable(_)) => {}
         Err(error) => return Err(error),
     }
@@ -45,9 +47,11 @@ fn greet<T: DeserializeOwned>(
 
 /// The ports of the broker at `path`: those that `wanted` names, or with no names all.
 pub fn survey(path: &Path, wanted: &[String]) -> Result<Vec<PortSummary>> {
-    let (_, ports, _) = greet::<Vec<Port>>(path, Wish::Survey, &[])?;
+    let (_, ports, _) = greet::<Vec<Port>>(path, Purpose::Survey, &[])?;
     let mut ports = Vec::from_iter(ports.into_iter().map(PortSummary::from));
-    ports.retain(|port| wanted.is_empty() || wanted.iter().any(|name| calls::names(name, port)));
+    ports.retain(|port| {
+        wanted.is_empty() || wanted.iter().any(|name| calls::matches_port(name, port))
+    });
     if ports.is_empty() {
         return Err(Error::Unavailable(format!(
             "the broker offers no port of {}",
@@ -66,13 +70,13 @@ pub fn open(
 ) -> Result<Brokered> {
     let completions = completions.min(MAX_COMPLETIONS);
     let (requests, file) = Log::create(completions)?;
-    let wish = Wish::Open(Opening { port, local_ip, completions, shared_receives });
-    let (calls, abilities, files) = greet::<Abilities>(path, wish, &[file.as_fd()])?;
-    let Ok([notices, bell, making]) = <[OwnedFd; 3]>::try_from(files) else {
+    let purpose = Purpose::Open(OpenRequest { port, local_ip, completions, shared_receives });
+    let (calls, capabilities, files) = greet::<WireCapabilities>(path, purpose, &[file.as_fd()])?;
+    let Ok([events, doorbell, setup_socket]) = <[OwnedFd; 3]>::try_from(files) else {
         let why = "the broker's descriptors did not arrive; check the limit on open files";
         return Err(Error::Unavailable(why.into()));
     };
-    let exchange = Exchange::new(requests, Log::attach(notices, completions)?, Socket(bell));
-    let maker = QueueMaker::new(Socket(making));
-    Ok(Brokered::new(abilities.into(), exchange, calls, maker))
+    let exchange = Exchange::new(requests, Log::attach(events, completions)?, Socket(doorbell));
+    let maker = QueueMaker::new(Socket(setup_socket));
+    Ok(Brokered::new(capabilities.into(), exchange, calls, maker))
 }

@@ -12,10 +12,10 @@ use slipring_fabric::{
 };
 use slotmap::{Key, SecondaryMap};
 
-use super::maker::{Draft, QueueMaker};
+use super::maker::{PendingQueue, QueueMaker};
 use crate::calls::Call;
 use crate::exchange::Exchange;
-use crate::records::{Bytes, Notice, RECEIVE, Request, SHARED_RECEIVE, queue_named};
+use crate::records::{Bytes, EventRecord, RECEIVE, Request, SHARED_RECEIVE, queue_id};
 use crate::socket::Socket;
 
 const NO_REGION: Error = Error::Invalid("the region is not registered");
@@ -39,7 +39,7 @@ struct Queue {
 #[derive(Debug)]
 pub struct Brokered {
     capabilities: Capabilities,
-    pub(crate) exchange: Exchange<Request, Notice>,
+    pub(crate) exchange: Exchange<Request, EventRecord>,
     pub(crate) calls: Socket,
     maker: QueueMaker,
     regions: BTreeMap<RegionId, Region>,
@@ -53,7 +53,7 @@ pub struct Brokered {
 impl Brokered {
     pub(super) fn new(
         capabilities: Capabilities,
-        exchange: Exchange<Request, Notice>,
+        exchange: Exchange<Request, EventRecord>,
         calls: Socket,
         maker: QueueMaker,
     ) -> Self {
@@ -88,8 +88,8 @@ impl Brokered {
         consumed.as_mut().or_else(|| self.protection_domains.get_mut(protection_domain))
     }
 
-    /// A receive that replaces one is offered to the peer by a request behind it in the log. A further one may be
-    /// offered on a socket, so it must be in place when this returns.
+    /// Posts a receive. If it replaces a consumed one, the peer hears of it from a later request in the same log, so
+    /// order is enough. The peer may hear of any other receive on a socket, so for those we wait for the broker.
     fn receive(&mut self, request: Request, replaces: bool) -> Result<()> {
         self.exchange.push(request);
         self.exchange.publish();
@@ -134,12 +134,12 @@ impl Provider for Brokered {
     }
 
     fn add_queue(&mut self, queue: Prepared) -> Result<QueueId> {
-        let mut draft: Draft = queue.into_connected()?;
-        let protection_domain = draft.protection_domain();
+        let mut pending: PendingQueue = queue.into_connected()?;
+        let protection_domain = pending.protection_domain();
         self.protection_domains.get(&protection_domain).ok_or(ProtectionDomainId::UNKNOWN)?;
         let queue =
-            queue_named(self.call(&Call::Add(draft.number.take().unwrap_or(usize::MAX)), &[])?);
-        let consumed = (draft.depths.receive > 0).then_some(0);
+            queue_id(self.call(&Call::Add(pending.number.take().unwrap_or(usize::MAX)), &[])?);
+        let consumed = (pending.depths.receive > 0).then_some(0);
         self.queues.insert(queue, Queue { protection_domain, consumed });
         Ok(queue)
     }
@@ -222,18 +222,18 @@ impl Provider for Brokered {
     }
 
     fn inspect(&mut self) -> Result<()> {
-        self.broker_is_gone |= !self.exchange.answer_bell();
+        self.broker_is_gone |= !self.exchange.drain_doorbell();
         Ok(())
     }
 
     fn arm(&mut self) -> Result<()> {
         self.inspect()?;
-        self.exchange.doze();
+        self.exchange.prepare_to_sleep();
         Ok(())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.exchange.bell()
+        self.exchange.doorbell()
     }
 }
 

@@ -6,8 +6,8 @@ use serde::de::DeserializeOwned;
 use slipring_fabric::{Event, Failure, Op, Remote, Work};
 use zerocopy::IntoBytes;
 
-use crate::calls::{Abilities, Call, Hello, Making, Port, Wish};
-use crate::records::{Notice, Request, queue_named};
+use crate::calls::{Call, Hello, Port, Purpose, SetupCall, WireCapabilities};
+use crate::records::{EventRecord, Request, queue_id};
 
 #[track_caller]
 fn assert_kept<T: Serialize + DeserializeOwned>(texts: &[&str]) {
@@ -19,7 +19,7 @@ fn assert_kept<T: Serialize + DeserializeOwned>(texts: &[&str]) {
 
 #[test]
 fn calls() {
-    assert_kept::<Hello<Wish>>(&[
+    assert_kept::<Hello<Purpose>>(&[
         r#"{"version":2,"wish":"Survey"}"#,
         r#"{"version":2,"wish":{"Open":{"port":"rxe0","local_ip":"10.0.0.1","completions":8,"shared_receives":true}}}"#,
     ]);
@@ -32,7 +32,7 @@ fn calls() {
         r#"{"Add":1}"#,
         r#"{"Destroy":1}"#,
     ]);
-    assert_kept::<Making>(&[
+    assert_kept::<SetupCall>(&[
         r#""Refresh""#,
         r#"{"Prepare":{"protection_domain":3,"send":1,"receive":2}}"#,
         &format!(r#"{{"Connect":{{"draft":1,"peer":[{}]}}}}"#, ["2"; 32].join(",")),
@@ -41,7 +41,7 @@ fn calls() {
     assert_kept::<Port>(&[
         r#"{"name":"rxe0:1","subnets":[["10.0.0.1",24]],"roce":true,"numa_node":0}"#,
     ]);
-    assert_kept::<Abilities>(&[concat!(
+    assert_kept::<WireCapabilities>(&[concat!(
         r#"{"ordered_placement":true,"acknowledged":true,"immediate_data":true,"atomics":true,"#,
         r#""read_needs_remote_write":false,"needs_cpu":false,"remote_reads":false,"inline_bytes":1,"#,
         r#""max_message_bytes":2,"max_region_bytes":3,"completion_depth":4,"numa_node":null}"#
@@ -51,7 +51,7 @@ fn calls() {
 #[test]
 #[cfg(target_endian = "little")]
 fn records() {
-    let (queue, token) = (queue_named(0x1_0000_0002), 3);
+    let (queue, token) = (queue_id(0x1_0000_0002), 3);
     let at = Remote { key: 4, address: 5 };
     let request = |op| {
         let work = Work { op, local: None, token, signaled: true, fenced: true };
@@ -78,8 +78,8 @@ fn records() {
         ),
     ] {
         let bytes = [head, hex!("0200000001000000 0300000000000000")].concat();
-        assert_eq!(Notice::from(event).as_bytes(), bytes, "{event:?}");
+        assert_eq!(EventRecord::from(event).as_bytes(), bytes, "{event:?}");
     }
-    let broken = Notice::from(Event::Broken { queue, cause: Failure::Other(6) });
+    let broken = EventRecord::from(Event::Broken { queue, cause: Failure::Other(6) });
     assert_eq!(broken.as_bytes()[..16], hex!("05000000 06000000 ffffffffffffffff"));
 }

@@ -93,7 +93,7 @@ fn a_bad_hello_is_told_why() {
     let rig = Rig::new();
     let open = |completions: u64| json!({ "Open": { "local_ip": "::1", "completions": completions, "shared_receives": false } });
     let _silent = Socket::connect(&rig.socket).unwrap();
-    for (version, wish, why) in [
+    for (version, purpose, why) in [
         (1, json!("Survey"), "version 1"),
         (9, json!("Later"), "version 9"),
         (2, json!("Later"), "malformed"),
@@ -101,7 +101,7 @@ fn a_bad_hello_is_told_why() {
         (2, open(64), "log of requests"),
     ] {
         let socket = Socket::connect(&rig.socket).unwrap();
-        socket.send(&json!({ "version": version, "wish": wish }), &[]).unwrap();
+        socket.send(&json!({ "version": version, "wish": purpose }), &[]).unwrap();
         let error = socket.answer::<Value>().unwrap_err().to_string();
         assert!(error.contains(why), "{error}");
     }
@@ -140,7 +140,7 @@ fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
             seen.is_some()
         });
         let [(mut first, maker), (mut second, other)] = seen.take().unwrap();
-        let draft = maker.make_queue(DEPTHS, None).unwrap();
+        let pending = maker.make_queue(DEPTHS, None).unwrap();
         first.register(ProtectionDomainId::FIRST, &memory, Access::empty()).unwrap();
         let refusals = [
             rig.open().err(),
@@ -155,7 +155,7 @@ fn quotas_refuse_by_name_and_come_back_when_a_tenant_vanishes() {
         // As when it is killed: nothing is given back first.
         first.calls.hang_up();
         eventually(|| is_dropped(&mut first));
-        drop(draft);
+        drop(pending);
     }
 }
 
@@ -170,8 +170,8 @@ fn a_removed_protection_domain_gives_back_its_quota() {
         assert!(refusal.contains("2 protection domains"), "{refusal}");
         tenant.register(ids[0], &memory, Access::empty()).unwrap();
         let makers = ids.map(|id| tenant.queue_maker(id).unwrap());
-        for draft in connect(&makers, DEPTHS).unwrap() {
-            tenant.add_queue(draft).unwrap();
+        for pending in connect(&makers, DEPTHS).unwrap() {
+            tenant.add_queue(pending).unwrap();
         }
         ids.into_iter().for_each(|id| tenant.remove_protection_domain(id));
     }

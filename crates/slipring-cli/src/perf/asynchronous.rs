@@ -10,8 +10,8 @@ use tokio::runtime::Runtime;
 
 use super::job::{Job, Layer};
 use super::progress::Progress;
-use super::rounds::{Cost, Length, Near, PATIENCE, Round, cpu_time};
-use super::transport::Way;
+use super::rounds::{ACCEPT_TIMEOUT, Cost, Length, Near, Round, cpu_time};
+use super::transport::TransportReport;
 use super::{rpc, stream};
 
 fn runtime(job: &Job) -> Result<Runtime> {
@@ -29,7 +29,7 @@ pub(super) fn measure(
     builder: Builder,
     length: Length,
     progress: &Progress,
-) -> Result<(Way, Round)> {
+) -> Result<(TransportReport, Round)> {
     let (runtime, builder) = (runtime(job)?, builder.spin(job.wait.spin()));
     match job.layer {
         Layer::Rpc => {
@@ -42,11 +42,11 @@ pub(super) fn measure(
 
 fn rounds(
     runtime: &Runtime,
-    connect: impl Future<Output = Result<(impl Near, Way)>>,
+    connect: impl Future<Output = Result<(impl Near, TransportReport)>>,
     length: Length,
     progress: &Progress,
-) -> Result<(Way, Round)> {
-    let (near, way) = runtime.block_on(connect)?;
+) -> Result<(TransportReport, Round)> {
+    let (near, transport_report) = runtime.block_on(connect)?;
     let mut near = Some(near);
     let round = length.measure(progress, |messages| {
         let mut taken = near.take().context("an earlier round failed")?;
@@ -57,7 +57,7 @@ fn rounds(
     })?;
     let _within = runtime.enter();
     drop(near);
-    Ok((way, round))
+    Ok((transport_report, round))
 }
 
 async fn round(near: &mut impl Near, messages: u64) -> Result<Round> {
@@ -75,7 +75,7 @@ pub(super) fn answer(job: &Job, ip: IpAddr, tell: impl FnOnce(u16) -> Result<()>
         if job.plain {
             let listener = tokio::net::TcpListener::bind((ip, 0)).await?;
             tell(listener.local_addr()?.port())?;
-            let (socket, _) = tokio::time::timeout(PATIENCE, listener.accept()).await??;
+            let (socket, _) = tokio::time::timeout(ACCEPT_TIMEOUT, listener.accept()).await??;
             socket.set_nodelay(true)?;
             return tokio::spawn(stream::End::new(job, socket).answer()).await?;
         }
@@ -84,7 +84,7 @@ pub(super) fn answer(job: &Job, ip: IpAddr, tell: impl FnOnce(u16) -> Result<()>
         if job.layer == Layer::Rpc {
             return rpc::answer(job, listener).await;
         }
-        let (socket, _) = tokio::time::timeout(PATIENCE, listener.accept()).await??;
+        let (socket, _) = tokio::time::timeout(ACCEPT_TIMEOUT, listener.accept()).await??;
         tokio::spawn(stream::End::new(job, socket).answer()).await?
     })
 }

@@ -8,8 +8,8 @@ use slipring_channel::{Channel, Config, Context, Options, View};
 
 use super::asynchronous;
 use super::job::Job;
-use super::rounds::{Ends, Layer};
-use super::transport::Way;
+use super::rounds::{Endpoint, Layer};
+use super::transport::TransportReport;
 
 #[derive(Debug)]
 pub(super) struct OneChannel {
@@ -71,7 +71,7 @@ pub(crate) fn answer(
     if job.flows.is_used() {
         return super::flows::answer(&job, local_ip, (context, channel));
     }
-    Ends::new(&job, OneChannel { context, channel }).answer()
+    Endpoint::new(&job, OneChannel { context, channel }).answer()
 }
 
 impl Layer for OneChannel {
@@ -98,8 +98,8 @@ impl Layer for OneChannel {
         self.context.usage().work_requests
     }
 
-    fn way(&self) -> Result<Way> {
-        Way::of_channel(&self.context, self.channel)
+    fn transport_report(&self) -> Result<TransportReport> {
+        TransportReport::of_channel(&self.context, self.channel)
     }
 
     fn close(mut self) -> Result<()> {

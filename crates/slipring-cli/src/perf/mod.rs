@@ -29,10 +29,10 @@ use job::{Flows, Job, Layer, Test, Tuning, Wait};
 use progress::Progress;
 use report::{Report, Traffic};
 use ring::Rings;
-use rounds::{Ends, Length, Round};
+use rounds::{Endpoint, Length, Round};
 use slipring_ring::{Options, Transport};
 use sweep::Sweep;
-use transport::Way;
+use transport::TransportReport;
 use trips::Percentiles;
 
 use crate::announce::LISTENING;
@@ -258,10 +258,10 @@ struct Run {
 }
 
 impl Run {
-    fn measure(&self, job: &Job) -> Result<(Way, Round, Traffic)> {
+    fn measure(&self, job: &Job) -> Result<(TransportReport, Round, Traffic)> {
         let Self { peer, options, cpu, length, progress } = self;
         let channel = || OneChannel::connect(peer, options, job, *cpu);
-        let (way, round) = match job.layer {
+        let (transport_report, round) = match job.layer {
             Layer::Ring => self.measure_layer(job, Rings::connect(peer, options, job, *cpu)?),
             Layer::Channel if job.flows.is_used() => {
                 return flows::measure(job, channel()?.into_address()?, options, *length, progress);
@@ -272,13 +272,17 @@ impl Run {
                 asynchronous::measure(job, channel()?.into_address()?, builder, *length, progress)
             }
         }?;
-        Ok((way, round, Traffic::default()))
+        Ok((transport_report, round, Traffic::default()))
     }
 
-    fn measure_layer(&self, job: &Job, layer: impl rounds::Layer) -> Result<(Way, Round)> {
-        let mut ends = Ends::new(job, layer);
-        let round = self.length.measure(&self.progress, |messages| ends.measure(messages))?;
-        let way = ends.layer.way()?;
-        ends.layer.close().map(|()| (way, round))
+    fn measure_layer(
+        &self,
+        job: &Job,
+        layer: impl rounds::Layer,
+    ) -> Result<(TransportReport, Round)> {
+        let mut endpoint = Endpoint::new(job, layer);
+        let round = self.length.measure(&self.progress, |messages| endpoint.measure(messages))?;
+        let transport_report = endpoint.layer.transport_report()?;
+        endpoint.layer.close().map(|()| (transport_report, round))
     }
 }

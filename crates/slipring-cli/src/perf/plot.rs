@@ -146,9 +146,9 @@ fn conditions(reports: &[Report]) -> [String; 2] {
         parts.push(format!("{} messages of {}", one.messages, size::show(one.size)));
     }
     parts.extend(reports[0].traffic.summary());
-    for way in reports.iter().map(|report| report.way.to_string()) {
-        if !ways.contains(&way) {
-            ways.push(way);
+    for transport_report in reports.iter().map(|report| report.transport_report.to_string()) {
+        if !ways.contains(&transport_report) {
+            ways.push(transport_report);
         }
     }
     [ways.join("; "), parts.join("; ")]

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::job::{Job, Test};
 use super::rounds::Round;
-use super::transport::{Path, Way};
+use super::transport::{Path, TransportReport};
 use super::trips::{Percentiles, Trips};
 use super::units::{scaled, time};
 use crate::{size, text};
@@ -87,7 +87,7 @@ pub(super) struct Pace {
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
     #[serde(flatten)]
-    pub(super) way: Way,
+    pub(super) transport_report: TransportReport,
     pub(super) size: usize,
     /// For latency, replies.
     pub(super) messages: u64,
@@ -109,12 +109,12 @@ pub(super) struct Report {
 impl Report {
     pub(super) fn new(
         job: &Job,
-        (way, round, traffic): (Way, Round, Traffic),
+        (transport_report, round, traffic): (TransportReport, Round, Traffic),
         percentiles: &Percentiles,
     ) -> Self {
         let seconds = round.elapsed.as_secs_f64();
         Self {
-            way,
+            transport_report,
             size: job.size,
             messages: round.messages,
             seconds,
@@ -145,9 +145,10 @@ impl Report {
     }
 
     /// How the messages travelled.
-    fn way_lines(&self) -> Vec<(&'static str, String)> {
-        let (Way { reason, moves, paths, .. }, transports) = (&self.way, &self.traffic.transports);
-        let mut lines = vec![("transport", self.way.to_string())];
+    fn transport_lines(&self) -> Vec<(&'static str, String)> {
+        let (TransportReport { reason, moves, paths, .. }, transports) =
+            (&self.transport_report, &self.traffic.transports);
+        let mut lines = vec![("transport", self.transport_report.to_string())];
         if transports.len() > 1 {
             let counts = transports.iter().map(|(name, count)| format!("{count} on {name}"));
             lines.push(("connections", Vec::from_iter(counts).join(", ")));
@@ -206,7 +207,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines = self.way_lines().into_iter().chain(self.figure_lines());
+        let lines = self.transport_lines().into_iter().chain(self.figure_lines());
         let lines = lines.map(|(name, line)| format!("{name:11} {}", text::plain(&line)));
         f.write_str(&Vec::from_iter(lines).join("\n"))
     }
@@ -224,7 +225,13 @@ mod tests {
         let path = Path { port: words.into(), sent_bytes: 1, trouble: Some(words.into()) };
         let [transport, reason, route] = [words; 3].map(String::from);
         Report {
-            way: Way { transport, reason, route, moves: None, paths: vec![path] },
+            transport_report: TransportReport {
+                transport,
+                reason,
+                route,
+                moves: None,
+                paths: vec![path],
+            },
             size,
             messages: 1,
             seconds: 1.0,

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use slipring_ring::{Link, Options, Receiver, Sender, View};
 
 use super::job::{Job, Request};
-use super::rounds::{Ends, Layer};
-use super::transport::Way;
+use super::rounds::{Endpoint, Layer};
+use super::transport::TransportReport;
 
 #[derive(Debug)]
 pub(super) struct Rings {
@@ -43,7 +43,7 @@ impl Rings {
 pub(crate) fn answer(job: &Job, messages: Link, replies: Link) -> Result<()> {
     let (forward, back) = job.configs();
     let receiver = Receiver::new(messages, &forward)?;
-    Ends::new(job, Rings { sender: Sender::new(replies, &back)?, receiver }).answer()
+    Endpoint::new(job, Rings { sender: Sender::new(replies, &back)?, receiver }).answer()
 }
 
 impl Layer for Rings {
@@ -73,9 +73,9 @@ impl Layer for Rings {
             .sum()
     }
 
-    fn way(&self) -> Result<Way> {
+    fn transport_report(&self) -> Result<TransportReport> {
         let link = self.sender.link();
-        Ok(Way {
+        Ok(TransportReport {
             transport: link.transport().to_string(),
             reason: link.reason().into(),
             route: link.route().into(),

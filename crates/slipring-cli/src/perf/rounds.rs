@@ -13,7 +13,7 @@ use slipring_ring::View;
 use super::job::{Job, Test};
 use super::payload;
 use super::progress::Progress;
-use super::transport::Way;
+use super::transport::TransportReport;
 
 /// What a round cost both ends.
 #[derive(Debug, Clone, Copy)]
@@ -24,7 +24,7 @@ pub(super) struct Cost {
 }
 
 /// How long the far end waits for the connections that are measured.
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const ACCEPT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The near end of a measured connection on tokio.
 pub(super) trait Near: Send + Sized + 'static {
@@ -115,14 +115,14 @@ pub(super) trait Layer {
     /// Work requests so far.
     fn requests(&self) -> u64;
 
-    fn way(&self) -> Result<Way>;
+    fn transport_report(&self) -> Result<TransportReport>;
 
     /// Finishes sending, and waits for the peer to finish too.
     fn close(self) -> Result<()>;
 }
 
 #[derive(Debug)]
-pub(super) struct Ends<L> {
+pub(super) struct Endpoint<L> {
     pub(super) layer: L,
     test: Test,
     size: usize,
@@ -132,7 +132,7 @@ pub(super) struct Ends<L> {
     done: u64,
 }
 
-impl<L: Layer> Ends<L> {
+impl<L: Layer> Endpoint<L> {
     pub(super) fn new(job: &Job, layer: L) -> Self {
         let buffer = job.copy.then(|| vec![0; job.size]);
         Self { layer, test: job.test, size: job.size, buffer, done: 0 }

@@ -13,8 +13,8 @@ use tokio::task::JoinSet;
 
 use super::job::{Job, Test};
 use super::payload;
-use super::rounds::{Near, PATIENCE, cpu_time};
-use super::transport::Way;
+use super::rounds::{ACCEPT_TIMEOUT, Near, cpu_time};
+use super::transport::TransportReport;
 
 const CPU_TIME: Method<(), Duration> = Method::new("cpu time");
 
@@ -41,13 +41,13 @@ impl Caller {
         job: &Job,
         address: SocketAddr,
         builder: Builder,
-    ) -> Result<(Self, Way)> {
+    ) -> Result<(Self, TransportReport)> {
         // A client's connection is not a stream that we can ask, but it goes the same way as this one.
-        let way = Way::of_stream(&builder.connect(address).await?);
+        let transport_report = TransportReport::of_stream(&builder.connect(address).await?);
         let in_flight = if job.test == Test::Rate { job.in_flight().into() } else { 1 };
         Ok((
             Self { client: Client::lazy(address, builder), size: job.size, in_flight, done: 0 },
-            way,
+            transport_report,
         ))
     }
 
@@ -75,7 +75,9 @@ impl Near for Caller {
         let mut tasks =
             JoinSet::from_iter((0..self.in_flight).map(|task| self.clone().call(share(task))));
         while let Some(times) = tasks.join_next().await {
-            times??.into_iter().for_each(|time| trips.saturating_record(time));
+            for time in times?? {
+                trips.saturating_record(time);
+            }
         }
         self.done = end;
         Ok(self.client.call(CPU_TIME, &()).await?)
@@ -101,7 +103,7 @@ pub(super) async fn answer(job: &Job, listener: Listener) -> Result<()> {
             async { Ok(cpu_time()) }
         });
     let _running = Server::new(router).max_calls(job.in_flight()).spawn(listener.clone());
-    tokio::time::timeout(PATIENCE, first_call.notified()).await?;
+    tokio::time::timeout(ACCEPT_TIMEOUT, first_call.notified()).await?;
     // This frees the port, and waits for the client to leave.
     Ok(listener.drain(Instant::now() + Duration::from_secs(1 << 30)).await?)
 }

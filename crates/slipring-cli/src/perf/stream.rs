@@ -13,29 +13,32 @@ use tokio::net::TcpStream;
 use super::job::{Job, Test};
 use super::payload;
 use super::rounds::{Near, cpu_time};
-use super::transport::Way;
+use super::transport::TransportReport;
 
 pub(super) async fn connect(
     job: &Job,
     address: SocketAddr,
     builder: Builder,
-) -> Result<(End<Stream>, Way)> {
+) -> Result<(End<Stream>, TransportReport)> {
     let stream = builder.connect(address).await?;
-    let way = Way::of_stream(&stream);
-    Ok((End::new(job, stream), way))
+    let transport_report = TransportReport::of_stream(&stream);
+    Ok((End::new(job, stream), transport_report))
 }
 
-pub(super) async fn connect_plain(job: &Job, address: SocketAddr) -> Result<(End<TcpStream>, Way)> {
+pub(super) async fn connect_plain(
+    job: &Job,
+    address: SocketAddr,
+) -> Result<(End<TcpStream>, TransportReport)> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    let way = Way {
+    let transport_report = TransportReport {
         transport: "tcp".into(),
         reason: String::new(),
         route: "tokio's TcpStream".into(),
         moves: None,
         paths: Vec::new(),
     };
-    Ok((End::new(job, socket), way))
+    Ok((End::new(job, socket), transport_report))
 }
 
 #[derive(Debug)]
@@ -104,9 +107,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Near for End<S> {
         let mut last = None;
         let mut lap = |last: &mut Option<Instant>| {
             let now = Instant::now();
-            last.replace(now)
-                .into_iter()
-                .for_each(|last| trips.saturating_record((now - last).as_nanos() as u64));
+            if let Some(last) = last.replace(now) {
+                trips.saturating_record((now - last).as_nanos() as u64);
+            }
         };
         for number in self.next_numbers(messages) {
             self.send(number).await?;

@@ -17,7 +17,7 @@ pub(super) struct Sweep<'a> {
 fn cells(report: &Report) -> Vec<(String, String)> {
     let mut cells = vec![
         ("size".into(), size::show(report.size)),
-        ("transport".into(), report.way.transport.clone()),
+        ("transport".into(), report.transport_report.transport.clone()),
         ("msg/s".into(), scaled(report.msgs_per_sec).trim_end().into()),
         ("bytes/s".into(), scaled(report.bytes_per_sec()) + "B"),
     ];
@@ -36,10 +36,13 @@ fn cells(report: &Report) -> Vec<(String, String)> {
 impl fmt::Display for Sweep<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut notes = Vec::new();
-        for Report { way, traffic, .. } in self.sweep {
-            let reason = (!way.reason.is_empty()).then(|| format!("passed over {}", way.reason));
+        for Report { transport_report, traffic, .. } in self.sweep {
+            let reason = (!transport_report.reason.is_empty())
+                .then(|| format!("passed over {}", transport_report.reason));
             let traffic = traffic.summary().map(|summary| format!("traffic     {summary}"));
-            for note in [Some(format!("transport   {way}")), reason, traffic].into_iter().flatten()
+            for note in [Some(format!("transport   {transport_report}")), reason, traffic]
+                .into_iter()
+                .flatten()
             {
                 if !notes.contains(&note) {
                     writeln!(f, "{}", text::plain(&note))?;

@@ -9,7 +9,7 @@ use slipring_channel::{Channel, Context};
 
 /// How the messages travelled at the end.
 #[derive(Debug, Serialize)]
-pub(super) struct Way {
+pub(super) struct TransportReport {
     pub(super) transport: String,
     /// Why each better transport was not used.
     pub(super) reason: String,
@@ -22,7 +22,7 @@ pub(super) struct Way {
     pub(super) paths: Vec<Path>,
 }
 
-impl Way {
+impl TransportReport {
     pub(super) fn of_stream(stream: &slipring::Stream) -> Self {
         let (transport, reason) = (stream.transport().to_string(), stream.reason());
         let paths = Path::list(stream.paths());
@@ -37,7 +37,7 @@ impl Way {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for TransportReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.transport, self.route)
     }

@@ -7,11 +7,11 @@ use anyhow::{Context as _, Result, bail};
 use serde::de::DeserializeOwned;
 use slipring_channel::{Channel, Config, Context, Error, Options, Status};
 
-use super::verdict::{Trouble, has_settled};
+use super::verdict::{PathState, has_settled};
 use super::wire::{MAX_MESSAGE_BYTES, Request, decode_answer};
 
 /// How often paths are looked at. One that has failed rests for longer before it is rebuilt.
-const GLANCE: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) struct Session {
     context: Context,
@@ -28,7 +28,7 @@ impl Session {
         let config = Config::default()
             .options(|_| options.clone())
             .max_message_bytes(MAX_MESSAGE_BYTES)
-            .tuning(|tuning| tuning.timeout(GLANCE).linger(Duration::from_secs(1)));
+            .tuning(|tuning| tuning.timeout(POLL_INTERVAL).linger(Duration::from_secs(1)));
         let mut context = Context::with(&config)?;
         let channel = context.connect(peer)?;
         let (since, allowed) = (Instant::now(), options.time_limit());
@@ -44,10 +44,11 @@ impl Session {
         self.since.elapsed() >= self.allowed
     }
 
-    fn look(&mut self) -> Result<Status> {
+    fn poll_status(&mut self) -> Result<Status> {
         let status = self.context.status(self.channel)?;
         for path in &status.paths {
-            if let Some(cause) = path.trouble.as_ref().filter(|t| Trouble::of(t) == Trouble::Fault)
+            if let Some(cause) =
+                path.trouble.as_ref().filter(|t| PathState::of(t) == PathState::Fault)
             {
                 self.failures.entry(path.port.clone()).or_insert_with(|| cause.clone());
             }
@@ -55,7 +56,7 @@ impl Session {
         Ok(status)
     }
 
-    fn persist<T>(
+    fn retry_until_deadline<T>(
         &mut self,
         mut call: impl FnMut(&mut Context, Channel) -> Result<T, Error>,
     ) -> Result<T> {
@@ -64,19 +65,21 @@ impl Session {
                 Err(Error::TimedOut) if self.is_late() => {
                     bail!("no answer within {:?}", self.allowed)
                 }
-                Err(Error::TimedOut) => drop(self.look()?),
+                Err(Error::TimedOut) => drop(self.poll_status()?),
                 result => return Ok(result?),
             }
         }
     }
 
     pub(super) fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.persist(|context, channel| context.send(channel, message))
+        self.retry_until_deadline(|context, channel| context.send(channel, message))
     }
 
     pub(super) fn receive(&mut self) -> Result<Vec<u8>> {
-        self.persist(|context, channel| Ok(context.recv(channel)?.map(|message| message.to_vec())))?
-            .context("the peer sent no answer")
+        self.retry_until_deadline(|context, channel| {
+            Ok(context.recv(channel)?.map(|message| message.to_vec()))
+        })?
+        .context("the peer sent no answer")
     }
 
     /// Sends the first message. If that succeeds, the channel is connected.
@@ -95,19 +98,19 @@ impl Session {
     /// Waits until `ports` of ours have been tried and no path is in doubt, or for the deadline.
     pub(super) fn settle(&mut self, ports: usize) -> Result<Status> {
         loop {
-            let status = self.look()?;
+            let status = self.poll_status()?;
             if let Some(error) = status.error {
                 return Err(error.into());
             } else if has_settled(&status.paths, ports) || self.is_late() {
                 return Ok(status);
             }
-            self.context.wait(GLANCE)?;
+            self.context.wait(POLL_INTERVAL)?;
         }
     }
 
     /// Says goodbye, so that the server does not take our exit for a crash.
     pub(super) fn close(&mut self) {
         self.allow(Duration::from_secs(1));
-        let _ = self.persist(|context, channel| Ok(context.close(channel)?));
+        let _ = self.retry_until_deadline(|context, channel| Ok(context.close(channel)?));
     }
 }

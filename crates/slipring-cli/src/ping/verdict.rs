@@ -43,18 +43,18 @@ impl End {
 
 /// What a [`PathStatus::trouble`] means for a ping.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Trouble {
+pub(super) enum PathState {
     /// The path is connecting or slow, and will soon either work or fail.
-    Doubt,
+    Undecided,
     /// The peer has no port for it, as when hosts have different numbers of them.
     NoPartner,
     Fault,
 }
 
-impl Trouble {
+impl PathState {
     pub(super) fn of(text: &str) -> Self {
         if matches!(text, "it is not connected" | "it does not answer") {
-            Self::Doubt
+            Self::Undecided
         } else if text.contains("no port is on the subnet") || text.contains("the limit on rails") {
             Self::NoPartner
         } else {
@@ -67,7 +67,8 @@ impl Trouble {
 pub(super) fn has_settled(paths: &[PathStatus], ports: usize) -> bool {
     let tried = BTreeSet::from_iter(paths.iter().map(|path| &path.port));
     let mut troubles = paths.iter().filter_map(|path| path.trouble.as_deref());
-    paths.is_empty() || tried.len() >= ports && troubles.all(|t| Trouble::of(t) != Trouble::Doubt)
+    paths.is_empty()
+        || tried.len() >= ports && troubles.all(|t| PathState::of(t) != PathState::Undecided)
 }
 
 /// All that a ping has seen.
@@ -86,7 +87,9 @@ impl Evidence<'_> {
     /// Each way in which the channel is degraded.
     pub(super) fn faults(mut self) -> Vec<String> {
         for Path { port, trouble } in self.paths {
-            if let Some(cause) = trouble.as_ref().filter(|t| Trouble::of(t) != Trouble::NoPartner) {
+            if let Some(cause) =
+                trouble.as_ref().filter(|t| PathState::of(t) != PathState::NoPartner)
+            {
                 self.failures.entry(port.clone()).or_insert_with(|| cause.clone());
             }
         }

@@ -55,13 +55,13 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 /// One look at the host.
 #[derive(Debug, Default, Serialize)]
 struct Sample {
-    processes: Vec<Seen>,
+    processes: Vec<ProcessSample>,
     unanswered: Vec<Unanswered>,
     traffic: Traffic,
 }
 
 #[derive(Debug, Serialize)]
-struct Seen {
+struct ProcessSample {
     #[serde(flatten)]
     report: Report,
     /// Of the channels that the sample before had too.
@@ -85,7 +85,7 @@ struct Unanswered {
     refused: bool,
 }
 
-impl Seen {
+impl ProcessSample {
     fn channels(&self) -> impl Iterator<Item = &ChannelReport> {
         self.report.contexts.iter().flat_map(|context| &context.channels)
     }
@@ -112,7 +112,11 @@ impl Sample {
     fn take(processes: &[Process], before: &Self) -> Self {
         let mut sample = Self::default();
         let ask = |process: &Process| {
-            process.report().map(|report| Seen { report, rates: Vec::new(), at: Instant::now() })
+            process.report().map(|report| ProcessSample {
+                report,
+                rates: Vec::new(),
+                at: Instant::now(),
+            })
         };
         for group in processes.chunks(PARALLEL) {
             std::thread::scope(|scope| {

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use slipring_channel::control::{ChannelReport, Summary};
 
-use super::{Rate, Sample, Seen};
+use super::{ProcessSample, Rate, Sample};
 use crate::text::{plain, table};
 
 const HEADER: [&str; 11] = [
@@ -66,7 +66,7 @@ fn row(channel: &ChannelReport, rate: Option<&Rate>) -> Vec<String> {
     cells
 }
 
-fn process(seen: &Seen, log: bool) -> String {
+fn process(seen: &ProcessSample, log: bool) -> String {
     let report = &seen.report;
     let sum = |part: fn(&Summary) -> usize| {
         report.contexts.iter().map(|context| part(&context.summary) as f64).sum::<f64>()
@@ -143,7 +143,7 @@ mod tests {
             "counters": { odd: { odd: 1 } },
             "findings": [{ "trouble": "unheard_of", "text": odd }],
         });
-        let seen = Seen {
+        let seen = ProcessSample {
             report: serde_json::from_value(report).unwrap(),
             rates: Vec::new(),
             at: std::time::Instant::now(),

@@ -11,7 +11,7 @@ use crate::{
 pub const DEPTHS: Depths = Depths { send: 16, receive: 16 };
 
 /// How long a test waits before it calls an event lost. Emulated guests are slow.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One end of a connection under test.
 #[derive(Debug)]
@@ -59,7 +59,7 @@ impl<P: Provider> End<P> {
 
     /// Polls this end alone until it has an event.
     pub fn poll_until_event(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.events.is_empty() {
             assert!(Instant::now() < deadline, "no event came");
             self.drain();
@@ -95,7 +95,7 @@ impl<P: Provider> Pair<P> {
 
     /// Polls both ends until `done`.
     pub fn poll_until(&mut self, done: impl Fn(&Self) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !done(self) {
             let events = (&self.near.events, &self.far.events);
             assert!(Instant::now() < deadline, "stalled after {events:?}");
@@ -121,7 +121,7 @@ impl<P: Provider> Pair<P> {
 pub fn connect([near, far]: &[Arc<dyn MakeQueue>; 2], depths: Depths) -> Result<[Prepared; 2]> {
     let mut near = near.make_queue(depths, None)?;
     let mut far = far.make_queue(depths, Some(&Offer::from_bytes(near.offer())?))?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !(near.is_connected() && far.is_connected()) {
         assert!(Instant::now() < deadline, "the queue pairs did not connect");
         near = near.join(far.offer())?;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::pair::PATIENCE;
+use super::pair::TIMEOUT;
 use super::{DEPTHS, Pair, contents, pattern};
 use crate::{Access, Batch, Error, Event, Failure, Op, Placement, Provider, Remote, Verdict, Work};
 
@@ -25,7 +25,7 @@ pub fn full_queue_pushes_back_and_recovers_without_signals<P: Provider>(
     assert_eq!(posted, DEPTHS.send);
     assert_eq!(pair.near.domain.post(pair.near.queue, &works[posted..]).unwrap(), 0);
 
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while contents(&target) != pattern(200) {
         assert!(Instant::now() < deadline, "stalled after {posted} requests");
         pair.near.drain();
@@ -117,7 +117,7 @@ pub fn armed_descriptor_wakes_for_a_message<P: Provider>(connect: &impl Fn() -> 
             pair.near.post(&[Work::new(Op::Send, None)]);
         }
         while pair.far.events.len() == round {
-            let timeout = Timespec::try_from(PATIENCE).unwrap();
+            let timeout = Timespec::try_from(TIMEOUT).unwrap();
             let mut sleeper = [PollFd::new(&pair.far.domain, PollFlags::IN)];
             assert_eq!(poll(&mut sleeper, Some(&timeout)), Ok(1), "the wake-up was lost");
             pair.far.domain.arm().unwrap();
@@ -133,7 +133,7 @@ pub fn policy_allows_holds_and_denies<P: Provider>(connect: &impl Fn() -> Pair<P
     let source = near.region(&[1; 8], Access::empty());
     let target = far.region(&[0; 8], Access::REMOTE_WRITE);
     let works = [Work::new(Op::Write(target.remote()), source.local(0, 8)), probe()];
-    let later = Instant::now() + PATIENCE;
+    let later = Instant::now() + TIMEOUT;
     let mut verdicts = [Verdict::NotBefore(later), Verdict::Deny, Verdict::Allow].into_iter();
     near.domain.set_policy(move |batch: Batch| {
         assert_eq!((batch.requests, batch.bytes), (2, 8));

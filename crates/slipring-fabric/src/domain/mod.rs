@@ -1,6 +1,6 @@
 //! The one path by which work reaches a provider.
 
-mod ledger;
+mod in_flight;
 mod posting;
 mod protection;
 mod regions;
@@ -11,7 +11,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use ledger::{Entry, Ledger};
+use in_flight::{Entry, InFlight};
 pub use regions::Region;
 use regions::Regions;
 use slab::Slab;
@@ -42,8 +42,8 @@ pub struct Counters {
 #[derive(Debug)]
 struct Queue {
     protection_domain: ProtectionDomainId,
-    sends: Ledger,
-    receives: Ledger,
+    sends: InFlight,
+    receives: InFlight,
     /// Requests posted since the last signaled one.
     unsignaled: usize,
     /// The region of each bound window, by key.
@@ -65,7 +65,7 @@ struct Queue {
 pub struct Domain<P> {
     provider: P,
     /// The provider has been handed out, and may hold work that we know nothing of.
-    lent: bool,
+    provider_exposed: bool,
     owner: Owner,
     regions: Regions,
     queues: SecondaryMap<QueueId, Queue>,
@@ -91,7 +91,7 @@ impl<P: Provider> Domain<P> {
     pub fn new(provider: P) -> Self {
         Self {
             provider,
-            lent: false,
+            provider_exposed: false,
             owner: Owner::current(),
             regions: Regions::default(),
             queues: SecondaryMap::new(),
@@ -115,7 +115,7 @@ impl<P: Provider> Domain<P> {
 
     /// The provider, for making queue pairs. Work posted to it directly is not accounted for.
     pub fn provider_mut(&mut self) -> &mut P {
-        self.lent = true;
+        self.provider_exposed = true;
         &mut self.provider
     }
 
@@ -184,8 +184,8 @@ impl<P: Provider> Domain<P> {
     pub fn adopt(&mut self, queue: QueueId, depths: Depths) {
         let state = Queue {
             protection_domain: self.provider.protection_domain_of(queue),
-            sends: Ledger::new(depths.send),
-            receives: Ledger::new(depths.receive),
+            sends: InFlight::new(depths.send),
+            receives: InFlight::new(depths.receive),
             unsignaled: 0,
             windows: BTreeMap::new(),
             failure: None,
@@ -196,7 +196,7 @@ impl<P: Provider> Domain<P> {
     /// Whether `queue` certainly has nothing in flight, so that every later event is for later work.
     pub fn is_idle(&self, queue: QueueId) -> bool {
         let idle = |state: &Queue| state.sends.len() + state.receives.len() == 0;
-        !self.lent && self.queues.get(queue).is_some_and(idle)
+        !self.provider_exposed && self.queues.get(queue).is_some_and(idle)
     }
 
     /// If `queue` awaits a completion, how many of its requests have completed so far.
@@ -236,12 +236,12 @@ impl<P: Provider> Domain<P> {
     ///
     /// Receives can take at most three quarters of the completion queue, so that sending goes on.
     pub fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {
-        let Queue { protection_domain, receives: ledger, .. } = self.usable(queue)?;
+        let Queue { protection_domain, receives: in_flight, .. } = self.usable(queue)?;
         self.admit_receive(*protection_domain, buffer)?;
-        if ledger.room() == 0 {
+        if in_flight.room() == 0 {
             return Err(Error::Full);
         }
-        self.provider.post_receive(queue, buffer, RECEIVE | ledger.next_sequence())?;
+        self.provider.post_receive(queue, buffer, RECEIVE | in_flight.next_sequence())?;
         let region = Some(buffer.region);
         self.regions.hold(region);
         self.queues[queue].receives.push(Entry { token, region, reported: true });
@@ -300,7 +300,7 @@ impl<P: Provider> Domain<P> {
     pub fn poll(&mut self) -> Result<Option<Event>> {
         self.owner.check()?;
         while let Some(event) = self.provider.poll()? {
-            if let Some(event) = self.settle(event) {
+            if let Some(event) = self.handle_event(event) {
                 return Ok(Some(event));
             }
         }
@@ -314,7 +314,7 @@ impl<P: Provider> Domain<P> {
     }
 
     /// Books a provider's event, and returns the caller's version of it, if it has one.
-    fn settle(&mut self, mut event: Event) -> Option<Event> {
+    fn handle_event(&mut self, mut event: Event) -> Option<Event> {
         if let Event::Completed { queue, token } = event {
             self.checkpoint.completed((queue.data().as_ffi(), token), || now(&self.provider));
         }
@@ -338,13 +338,13 @@ impl<P: Provider> Domain<P> {
             return Some(event);
         }
         let state = state?;
-        let (ledger, in_flight) = match *token & RECEIVE {
+        let (in_flight, total) = match *token & RECEIVE {
             0 => (&mut state.sends, &mut self.sends_in_flight),
             _ => (&mut state.receives, &mut self.receives_in_flight),
         };
-        let retired = ledger.retire_through(*token & !RECEIVE).inspect(|entry| {
+        let retired = in_flight.retire_through(*token & !RECEIVE).inspect(|entry| {
             self.regions.release(entry.region);
-            *in_flight -= 1;
+            *total -= 1;
         });
         let entry = retired.last()?;
         *token = entry.token;

@@ -2,12 +2,12 @@
 
 use slotmap::Key;
 
-use super::ledger::Entry;
+use super::in_flight::Entry;
 use super::{Domain, MAX_CHAIN, now};
 use crate::{Batch, Error, Failure, Local, Op, Provider, QueueId, Refused, Result, Work};
 
-/// No packet is limited to less than this.
-const LEAST_MTU: usize = 256;
+/// The smallest MTU that verbs has, so a READ up to this long is one packet.
+const MIN_MTU: usize = 256;
 
 impl<P: Provider> Domain<P> {
     /// Posts as many of `works` as there is room for, in order, and returns how many that was.
@@ -18,7 +18,7 @@ impl<P: Provider> Domain<P> {
         let room = state.sends.room().min(self.completion_room()).min(MAX_CHAIN);
         let mut slots = 0;
         let fits = |work: &&Work| {
-            slots += 1 + usize::from(self.needs_witness(work));
+            slots += 1 + usize::from(self.needs_confirming_read(work));
             slots <= room
         };
         let works = &works[..works.iter().take_while(fits).count()];
@@ -46,7 +46,7 @@ impl<P: Provider> Domain<P> {
         }
         self.sends_in_flight += accepted;
         self.counters.requests += accepted as u64;
-        // A READ whose witness was refused is simply offered again.
+        // Count the caller's requests, not ours. A READ whose confirmation was refused is offered again.
         let accepted = self.entries[..accepted].iter().filter(|(_, ends)| *ends).count();
 
         match error {
@@ -58,9 +58,10 @@ impl<P: Provider> Domain<P> {
         }
     }
 
-    /// Whether only the success of a later request can show that `work` is whole. It then takes two slots.
-    fn needs_witness(&self, work: &Work) -> bool {
-        let long_read = matches!(work.op, Op::Read(_)) && work.byte_count() > LEAST_MTU;
+    /// Whether `work` is a READ that the adapter could report as a success with bytes missing. The queue pair then
+    /// fails at once, so the success of a second READ behind it shows that the first was whole.
+    fn needs_confirming_read(&self, work: &Work) -> bool {
+        let long_read = matches!(work.op, Op::Read(_)) && work.byte_count() > MIN_MTU;
         long_read && work.signaled && self.capabilities().reads_end_early
     }
 
@@ -72,12 +73,13 @@ impl<P: Provider> Domain<P> {
         self.chain.clear();
         self.entries.clear();
         for work in works {
-            // It reads the first byte again. A zero-length request would break Soft-RoCE's resending.
+            // The confirmation reads the first byte again. A zero-length request would break Soft-RoCE's resending.
             let first_byte = work.local.map(|local| Local { len: 1, ..local });
-            let witness = self.needs_witness(work).then_some(Work { local: first_byte, ..*work });
-            let work = Work { signaled: work.signaled && witness.is_none(), ..*work };
+            let confirmation =
+                self.needs_confirming_read(work).then_some(Work { local: first_byte, ..*work });
+            let work = Work { signaled: work.signaled && confirmation.is_none(), ..*work };
             for (work, ends) in
-                [(work, witness.is_none())].into_iter().chain(witness.zip(Some(true)))
+                [(work, confirmation.is_none())].into_iter().chain(confirmation.zip(Some(true)))
             {
                 let signaled = work.signaled || unsignaled + 1 >= interval;
                 unsignaled = if signaled { 0 } else { unsignaled + 1 };
@@ -87,11 +89,12 @@ impl<P: Provider> Domain<P> {
                     .push((Entry { token: work.token, region, reported: work.signaled }, ends));
             }
         }
-        // Many quiet queue pairs, each short of its interval, must not use up the shared space.
-        let crowded =
+        // Unsignaled requests hold completion space until a later one is signaled. Many queue pairs that each post
+        // fewer than `interval` could otherwise use it all up.
+        let is_filling_up =
             self.sends_in_flight + self.chain.len() > self.capabilities().completion_depth / 8;
         if let Some(last) = self.chain.last_mut() {
-            last.signaled |= crowded;
+            last.signaled |= is_filling_up;
         }
     }
 }

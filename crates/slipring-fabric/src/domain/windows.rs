@@ -1,7 +1,7 @@
 //! Memory windows. Each holds its region until it has been unbound, or its queue pair is closed.
 
 use super::Domain;
-use super::ledger::Entry;
+use super::in_flight::Entry;
 use crate::{Access, Error, Local, Provider, QueueId, RegionId, Remote, Result};
 
 impl<P: Provider> Domain<P> {

@@ -43,11 +43,11 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
 /// The widest load that every CPU of the target has.
 #[cfg(target_arch = "x86_64")]
-type Lane = std::arch::x86_64::__m128i;
+type Vector = std::arch::x86_64::__m128i;
 #[cfg(target_arch = "aarch64")]
-type Lane = std::arch::aarch64::uint8x16_t;
+type Vector = std::arch::aarch64::uint8x16_t;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-type Lane = u64;
+type Vector = u64;
 
 /// Reads a `T` at any alignment, loading each byte exactly once.
 ///
@@ -60,7 +60,7 @@ pub(super) unsafe fn read<T: FromBytes>(from: *const u8) -> T {
     // SAFETY: each step stays below `len` on both sides, and the last leaves no byte out. Any
     // bytes are a valid `T`.
     unsafe {
-        let done = read_units::<Lane>(from, to, 0, len);
+        let done = read_units::<Vector>(from, to, 0, len);
         let done = read_units::<u64>(from, to, done, len);
         let done = read_units::<u32>(from, to, done, len);
         read_units::<u8>(from, to, done, len);

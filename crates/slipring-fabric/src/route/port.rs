@@ -34,7 +34,7 @@ pub struct PortSummary {
     pub name: String,
     /// Its GIDs, the best first. There are none while it cannot be used.
     pub subnets: Vec<Subnet>,
-    /// Those are IP addresses.
+    /// Whether it is on RoCE, where GIDs are IP addresses.
     pub roce: bool,
     /// The NUMA node of its adapter.
     pub numa_node: Option<u32>,

@@ -185,7 +185,7 @@ impl Account {
                 }
             };
             if closed {
-                // Nothing is to look healthy while we make sure.
+                // Requests must wait while we find out whether the server has gone.
                 self.change_if(|state| !state.has_ended(), State::Resuming);
             } else {
                 self.until(|state| matches!(state, State::Up(_))).await;

@@ -24,7 +24,7 @@ use super::replica::Replica;
 use crate::client::{Buffers, Session};
 
 /// How long a replica may hold up a request that another can serve. Going on without it loses nothing.
-const PATIENCE: Duration = Duration::from_secs(3);
+const SLOW_REPLICA_TIMEOUT: Duration = Duration::from_secs(3);
 const TOO_SLOW: &str = "it does not answer";
 /// Writes to a range wait while it is repaired.
 const REPAIR_BYTES: u64 = 256 << 10;
@@ -107,7 +107,7 @@ impl Mirror {
         if len == 0 {
             return Ok(self.buffers.take(0));
         }
-        let (range, mut patience) = (offset..offset + len as u64, PATIENCE);
+        let (range, mut time_limit) = (offset..offset + len as u64, SLOW_REPLICA_TIMEOUT);
         loop {
             let choose = || match self.readable(&range).next() {
                 Some(reachable) => Some(Ok(reachable)),
@@ -116,7 +116,7 @@ impl Mirror {
             let (index, session) = self.until(choose).await?;
             let (replica, buffer) = (&self.replicas[index], self.buffers.take(len).share());
             let another_can_answer = async {
-                tokio::time::sleep(patience).await;
+                tokio::time::sleep(time_limit).await;
                 self.until(|| self.readable(&range).find(|(other, _)| *other != index)).await;
             };
             let succeeded = tokio::select! {
@@ -124,8 +124,8 @@ impl Mirror {
                 succeeded = replica.transfer(&session, offset, &buffer, Request::read) => succeeded,
                 () = another_can_answer => {
                     replica.client().suspend(&session, &TOO_SLOW);
-                    // They may all be slow.
-                    patience *= 2;
+                    // Every replica may be slow, so the next attempt waits longer.
+                    time_limit *= 2;
                     false
                 }
             };
@@ -168,7 +168,7 @@ impl Mirror {
                 )
             }));
         loop {
-            match timeout(PATIENCE, pending.next()).await {
+            match timeout(SLOW_REPLICA_TIMEOUT, pending.next()).await {
                 Ok(Some((index, true))) => written.push(index),
                 Ok(Some((_, false))) => {}
                 Ok(None) => return written,
@@ -208,16 +208,16 @@ impl Mirror {
             let (index, range) = self.until(|| self.next_repair()).await;
             let writing = self.writing.lock(&range).await;
             let read = self.read(range.start, (range.end - range.start) as usize);
-            let Ok(Ok(data)) = timeout(PATIENCE, read).await else {
+            let Ok(Ok(data)) = timeout(SLOW_REPLICA_TIMEOUT, read).await else {
                 // Its source is slow or paused. Writes to the range need not wait for that.
                 drop(writing);
-                tokio::time::sleep(PATIENCE).await;
+                tokio::time::sleep(SLOW_REPLICA_TIMEOUT).await;
                 continue;
             };
             let (replica, data) = (&self.replicas[index], data.share());
             let Some(session) = replica.client().try_session() else { continue };
             let write = replica.transfer(&session, range.start, &data, Request::write);
-            match timeout(PATIENCE, write).await {
+            match timeout(SLOW_REPLICA_TIMEOUT, write).await {
                 Ok(true) => self.stale.send_modify(|stale| stale[index].remove(range)),
                 Ok(false) => continue,
                 Err(_) => replica.client().suspend(&session, &TOO_SLOW),

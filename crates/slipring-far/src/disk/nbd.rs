@@ -43,7 +43,7 @@ const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
 
 const MAX_OPTION_BYTES: u32 = 8 << 10;
-/// What every client may assume.
+/// The longest request, which the NBD protocol lets every client assume.
 const MAX_REQUEST_BYTES: u32 = 32 << 20;
 /// One connection's requests may hold this much, and each counts as at least a page.
 const BACKLOG_BYTES: usize = 64 << 20;
@@ -172,7 +172,7 @@ impl Disk {
                     (READ, _) if inside && len <= MAX_REQUEST_BYTES => {
                         disk.mirror.read(offset, len as usize).await.map(Some).map_err(|_| EIO)
                     }
-                    // What has been acknowledged is as safe as it will ever be.
+                    // A write is acknowledged only once it has landed, so a flush has nothing to wait for.
                     (FLUSH, _) if disk.mirror.has_ended() => Err(EIO),
                     (FLUSH, _) => Ok(None),
                     _ => Err(EINVAL),

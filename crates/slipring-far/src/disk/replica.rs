@@ -11,12 +11,12 @@ use crate::protocol::{ExtentId, MAX_EXTENT_BYTES};
 #[derive(Debug)]
 pub(super) struct Replica {
     client: Client,
-    /// All but the last are as long as can be.
+    /// All but the last have the greatest length that a server allows.
     extents: Vec<ExtentId>,
 }
 
 impl Replica {
-    /// One with no memory yet.
+    /// Connects to `server`, and allocates no memory yet.
     pub(super) async fn connect(server: &str) -> io::Result<Self> {
         Ok(Self { client: Client::connect(server).await?, extents: Vec::new() })
     }

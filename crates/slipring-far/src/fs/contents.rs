@@ -20,7 +20,10 @@ pub(super) struct Contents {
 
 /// For each page that `len` bytes at `offset` touch: its number, where they start in it, how many came before, and
 /// how many it has.
-fn cut(offset: u64, len: usize) -> impl Iterator<Item = (u64, usize, usize, usize)> + Clone {
+fn split_into_pages(
+    offset: u64,
+    len: usize,
+) -> impl Iterator<Item = (u64, usize, usize, usize)> + Clone {
     let (first, skipped) = (offset / PAGE as u64, (offset % PAGE as u64) as usize);
     (0..if len == 0 { 0 } else { (skipped + len).div_ceil(PAGE) }).map(move |index| {
         let (start, end) = (skipped.max(index * PAGE), (skipped + len).min((index + 1) * PAGE));
@@ -41,7 +44,7 @@ impl Contents {
     pub(super) async fn read(&self, offset: u64, len: usize, far: &Pages) -> io::Result<Region> {
         let len = self.size.saturating_sub(offset).min(len as u64) as usize;
         let (buffer, mut parts) = (far.buffers.take(len), Vec::new());
-        for (number, within, local, len) in cut(offset, len) {
+        for (number, within, local, len) in split_into_pages(offset, len) {
             if let Some(&page) = self.pages.get(&number) {
                 parts.push(Part { page, within, local, len });
             }
@@ -58,7 +61,7 @@ impl Contents {
     ) -> io::Result<()> {
         let end = offset.checked_add(data.len() as u64).ok_or(io::ErrorKind::FileTooLarge)?;
         let holes = Vec::from_iter(
-            cut(offset, data.len())
+            split_into_pages(offset, data.len())
                 .map(|part| part.0)
                 .filter(|number| !self.pages.contains_key(number)),
         );
@@ -69,15 +72,16 @@ impl Contents {
         let skipped = (offset % PAGE as u64) as usize;
         let mut buffer = far.buffers.take((skipped + data.len()).next_multiple_of(PAGE));
         buffer[skipped..][..data.len()].copy_from_slice(data);
-        let parts =
-            cut(offset, data.len()).map(|(number, within, before, len)| match fresh.get(&number) {
+        let parts = split_into_pages(offset, data.len()).map(|(number, within, before, len)| {
+            match fresh.get(&number) {
                 Some(&page) => {
                     Part { page, within: 0, local: skipped + before - within, len: PAGE }
                 }
                 None => Part { page: self.pages[&number], within, local: skipped + before, len },
-            });
+            }
+        });
         if let Err(error) = far.transfer(parts, buffer, Request::write_spans).await {
-            far.give(std::mem::take(&mut fresh).into_values()).await;
+            far.free_pages(std::mem::take(&mut fresh).into_values()).await;
             return Err(error);
         }
         self.pages.extend(fresh);
@@ -98,7 +102,11 @@ impl Contents {
     }
 
     /// Makes `range` zeros, and frees its whole pages. The size stays.
-    pub(super) async fn punch(&mut self, range: Range<u64>, far: &mut Pages) -> io::Result<()> {
+    pub(super) async fn punch_hole(
+        &mut self,
+        range: Range<u64>,
+        far: &mut Pages,
+    ) -> io::Result<()> {
         let start = range.start.next_multiple_of(PAGE as u64).min(range.end);
         let end = (range.end - range.end % PAGE as u64).max(start);
         for edge in [range.start..start, end..range.end] {
@@ -107,7 +115,7 @@ impl Contents {
             }
         }
         let whole = self.pages.extract_if(start / PAGE as u64..end / PAGE as u64, |_, _| true);
-        far.give(whole.map(|(_, page)| page)).await;
+        far.free_pages(whole.map(|(_, page)| page)).await;
         Ok(())
     }
 
@@ -130,7 +138,7 @@ impl Contents {
             self.write(size, &[0; PAGE][within..], far).await?;
         }
         self.size = size;
-        far.give(self.pages.split_off(&size.div_ceil(PAGE as u64)).into_values()).await;
+        far.free_pages(self.pages.split_off(&size.div_ceil(PAGE as u64)).into_values()).await;
         Ok(())
     }
 }
@@ -174,7 +182,7 @@ mod tests {
                 }
                 4 => file.reserve(offset as u64..(offset + len) as u64, &mut far).await.unwrap(),
                 5 => {
-                    file.punch(offset as u64..(offset + len) as u64, &mut far).await.unwrap();
+                    file.punch_hole(offset as u64..(offset + len) as u64, &mut far).await.unwrap();
                     model.iter_mut().skip(offset).take(len).for_each(|byte| *byte = 0);
                 }
                 _ => {

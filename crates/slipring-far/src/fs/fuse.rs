@@ -24,9 +24,10 @@ use super::tree::{Entry, MAX_NAME_BYTES, Node, Result, Tree};
 use crate::client::{Client, State};
 use crate::{PAGE, lock};
 
-/// Every change comes through the kernel, so what it remembers stays true.
-const REMEMBER: Duration = Duration::from_secs(3600);
-/// There is no limit but this process's memory, and some programs take zero for full.
+/// How long the kernel may cache entries and attributes. Every change comes through it, so its cache stays true.
+const CACHE_TTL: Duration = Duration::from_secs(3600);
+/// The count of free inodes that is reported. There is no limit but this process's memory, and some programs
+/// take zero for full.
 const FREE_NODES: u64 = 1 << 32;
 /// It fits our buffers. With 64 KiB pages the kernel would ask for 16 times as much.
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
@@ -68,14 +69,14 @@ impl Invalidator {
 
 fn reply_entry(reply: ReplyEntry, result: Result<FileAttr>) {
     match result {
-        Ok(attr) => reply.entry(&REMEMBER, &attr, Generation(0)),
+        Ok(attr) => reply.entry(&CACHE_TTL, &attr, Generation(0)),
         Err(errno) => reply.error(errno),
     }
 }
 
 fn reply_attr(reply: ReplyAttr, result: Result<FileAttr>) {
     match result {
-        Ok(attr) => reply.attr(&REMEMBER, &attr),
+        Ok(attr) => reply.attr(&CACHE_TTL, &attr),
         Err(errno) => reply.error(errno),
     }
 }
@@ -101,7 +102,7 @@ impl Fuse {
     fn state(&self) -> MutexGuard<'_, (Tree, Pages)> {
         let mut state = lock(&self.state);
         if self.client.has_ended() {
-            state.0.lose();
+            state.0.mark_lost();
         }
         state
     }
@@ -338,7 +339,7 @@ impl Filesystem for Fuse {
         let (range, mode) = (offset..offset + len, FallocateFlags::from_bits_retain(mode as u32));
         let done = tree.node(ino).and_then(|node| {
             if mode == FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE {
-                self.wait(node.contents.punch(range, pages))?;
+                self.wait(node.contents.punch_hole(range, pages))?;
             } else if mode == FallocateFlags::KEEP_SIZE {
                 self.wait(node.contents.reserve(range, pages))?;
             } else if mode.is_empty() {

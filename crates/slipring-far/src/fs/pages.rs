@@ -92,7 +92,7 @@ impl Pages {
     }
 
     /// Frees pages. The server gets back each extent that is then unused, except the first.
-    pub(super) async fn give(&mut self, pages: impl IntoIterator<Item = Page>) {
+    pub(super) async fn free_pages(&mut self, pages: impl IntoIterator<Item = Page>) {
         let mut emptied = Vec::new();
         for page in pages {
             let Some(extent) = self.extents.get_mut(&page.extent) else { continue };

@@ -89,7 +89,7 @@ impl Tree {
     }
 
     /// Makes every later use of a node fail, since the files' contents are gone.
-    pub(super) fn lose(&mut self) {
+    pub(super) fn mark_lost(&mut self) {
         self.lost = true;
     }
 

@@ -13,7 +13,7 @@ use slipring::rpc::{Call, Error, Result};
 use tokio::task::JoinSet;
 
 use super::ClientStatus;
-use super::capacity::{Capacity, Share};
+use super::capacity::{Capacity, Permit};
 use crate::PAGE;
 use crate::protocol::{ExtentId, INVALID, MAX_EXTENT_BYTES};
 
@@ -21,7 +21,7 @@ use crate::protocol::{ExtentId, INVALID, MAX_EXTENT_BYTES};
 struct Extent {
     lease: Option<Lease<Shared>>,
     memory: Shared,
-    _share: Share,
+    _share: Permit,
 }
 
 impl Extent {
@@ -41,7 +41,7 @@ impl Extent {
 #[derive(Debug)]
 pub(super) struct Account {
     number: u64,
-    /// The count in the only ticket that is valid.
+    /// How often the client has resumed. Only a ticket with this count is valid.
     epoch: u64,
     peer: Peer,
     address: SocketAddr,
@@ -49,7 +49,7 @@ pub(super) struct Account {
     next_extent: ExtentId,
     /// The task that holds the sentinel. It is aborted when this is dropped.
     watcher: JoinSet<()>,
-    _share: Share,
+    _share: Permit,
 }
 
 pub(super) fn caller(call: &Call) -> Result<SocketAddr> {

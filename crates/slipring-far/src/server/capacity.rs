@@ -23,7 +23,7 @@ struct Counts {
 
 /// Bytes and one descriptor, which are taken until this is dropped.
 #[derive(Debug)]
-pub(super) struct Share {
+pub(super) struct Permit {
     capacity: Capacity,
     len: u64,
 }
@@ -39,7 +39,7 @@ impl Capacity {
         counts.total_bytes - counts.used_bytes
     }
 
-    pub(super) fn take(&self, len: u64) -> Result<Share> {
+    pub(super) fn take(&self, len: u64) -> Result<Permit> {
         let Counts { total_bytes, used_bytes, spare_descriptors } = &mut *lock(&self.0);
         if len > *total_bytes - *used_bytes {
             let why = format!(
@@ -51,11 +51,11 @@ impl Capacity {
         }
         *spare_descriptors -= 1;
         *used_bytes += len;
-        Ok(Share { capacity: self.clone(), len })
+        Ok(Permit { capacity: self.clone(), len })
     }
 }
 
-impl Drop for Share {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut counts = lock(&self.capacity.0);
         counts.used_bytes -= self.len;

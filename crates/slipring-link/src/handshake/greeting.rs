@@ -6,7 +6,7 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Role, Talk};
+use super::{Negotiation, Role};
 use crate::key_file::MAX_SECRETS;
 use crate::{Error, Key, Result, Service};
 
@@ -44,7 +44,7 @@ pub(crate) struct Terms {
     pub(crate) transcript: Vec<u8>,
 }
 
-impl Talk {
+impl Negotiation {
     fn key(&self) -> Option<&Key> {
         let simulated = self.side.adapter.is_some() || self.side.simulated_rdma.is_some();
         self.side.options.key_for(simulated)
@@ -65,15 +65,15 @@ impl Talk {
             incarnation: self.side.incarnation,
             nonce: self.random()?,
         };
-        let speak = || stream.send_magic().and_then(|()| stream.send(Ok(ours.as_bytes())));
+        let send_hello = || stream.send_magic().and_then(|()| stream.send(Ok(ours.as_bytes())));
         if self.side.role == Role::Client {
-            speak()?;
+            send_hello()?;
         }
         stream.expect_magic().await?;
         let received = stream.receive().await?;
         let (theirs, _) = Hello::read_from_prefix(&received).map_err(|_| Error::Malformed)?;
         if self.side.role == Role::Server {
-            speak()?;
+            send_hello()?;
         } else if theirs.nonce == ours.nonce {
             // It is an echo server.
             return Err(Error::Foreign);

@@ -27,7 +27,7 @@ use slipring_fabric::{Domain, QueueId};
 use slipring_soft::Tcp;
 
 use crate::link::{Connection, Peer};
-use crate::provider::Choice;
+use crate::provider::Backend;
 use crate::stream::Stream;
 use crate::{AnyProvider, Arrival, Error, Link, Result, Transport};
 
@@ -35,14 +35,14 @@ use crate::{AnyProvider, Arrival, Error, Link, Result, Transport};
 const COMPLETION_DEPTH: usize = 1023;
 
 /// How often to look at an adapter while it connects.
-const TICK: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a handshake's future and its driver tell each other.
 #[derive(Debug)]
-struct Pace {
+struct Timing {
     now: Instant,
     /// The future waits for an adapter, not for its socket.
-    ticking: bool,
+    polls_adapter: bool,
     /// The peer has passed the greeting.
     admitted: bool,
     /// While it is not known whether a client speaks our protocol: when to decide that it does not.
@@ -50,10 +50,10 @@ struct Pace {
 }
 
 #[derive(Debug, Clone)]
-struct Clock(Arc<Mutex<Pace>>);
+struct Clock(Arc<Mutex<Timing>>);
 
 impl Clock {
-    fn pace(&self) -> MutexGuard<'_, Pace> {
+    fn timing(&self) -> MutexGuard<'_, Timing> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -72,9 +72,13 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     pub(crate) fn new(side: Side, now: Instant) -> Self {
-        let plain_at = side.plain.then(|| now + plain::PATIENCE.min(side.options.timeout));
-        let clock =
-            Clock(Arc::new(Mutex::new(Pace { now, ticking: true, admitted: false, plain_at })));
+        let plain_at = side.plain.then(|| now + plain::SILENCE_TIMEOUT.min(side.options.timeout));
+        let clock = Clock(Arc::new(Mutex::new(Timing {
+            now,
+            polls_adapter: true,
+            admitted: false,
+            plain_at,
+        })));
         Self {
             stream: side.stream.clone(),
             clock: clock.clone(),
@@ -82,51 +86,51 @@ impl Handshake {
             greeting_timeout: side.call.as_ref().and_then(|call| call.greeting_timeout),
             started: now,
             peer_addr: side.peer_addr,
-            future: Box::pin(Talk { side, clock }.run()),
+            future: Box::pin(Negotiation { side, clock }.run()),
         }
     }
 
     /// Goes as far as it can. Once it has given a result, it must not be polled again.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<Result<Arrival>> {
-        let mut pace = self.clock.pace();
-        (pace.now, pace.ticking) = (now, false);
-        drop(pace);
+        let mut timing = self.clock.timing();
+        (timing.now, timing.polls_adapter) = (now, false);
+        drop(timing);
         match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => Some(result),
             Poll::Pending => {
-                let timeout = self.timeout(&self.clock.pace());
+                let timeout = self.timeout(&self.clock.timing());
                 (now >= self.started + timeout).then_some(Err(Error::TimedOut(timeout)))
             }
         }
     }
 
-    fn timeout(&self, pace: &Pace) -> Duration {
+    fn timeout(&self, timing: &Timing) -> Duration {
         match self.greeting_timeout {
-            Some(timeout) if !pace.admitted => timeout.min(self.timeout),
+            Some(timeout) if !timing.admitted => timeout.min(self.timeout),
             _ => self.timeout,
         }
     }
 
     pub(crate) fn due(&self) -> Instant {
-        let pace = self.clock.pace();
-        if pace.ticking {
-            pace.now + TICK
+        let timing = self.clock.timing();
+        if timing.polls_adapter {
+            timing.now + POLL_INTERVAL
         } else {
-            pace.plain_at.unwrap_or(self.started + self.timeout(&pace))
+            timing.plain_at.unwrap_or(self.started + self.timeout(&timing))
         }
     }
 
     /// From when it may be dropped to make room: at once, unless its peer has been admitted or may be
     /// a plain client.
-    pub(crate) fn expendable_from(&self) -> Instant {
-        let pace = self.clock.pace();
-        let grace = if pace.admitted { self.timeout / 10 } else { Duration::ZERO };
-        pace.plain_at.map_or(self.started + grace, |time| time + TICK)
+    pub(crate) fn evictable_from(&self) -> Instant {
+        let timing = self.clock.timing();
+        let grace = if timing.admitted { self.timeout / 10 } else { Duration::ZERO };
+        timing.plain_at.map_or(self.started + grace, |time| time + POLL_INTERVAL)
     }
 
-    /// The socket, unless its next frame would stay unread and keep it readable.
+    /// The socket to wait for. While the adapter is polled there is none, since an unread frame would keep it readable.
     pub(crate) fn interest(&self) -> Option<PollFd<'_>> {
-        (!self.clock.pace().ticking).then(|| PollFd::new(&self.stream, PollFlags::IN))
+        (!self.clock.timing().polls_adapter).then(|| PollFd::new(&self.stream, PollFlags::IN))
     }
 }
 
@@ -137,49 +141,50 @@ impl fmt::Debug for Handshake {
 }
 
 /// Why a transport was given up.
-enum Stop {
+enum AttemptError {
     /// Both ends go on to the next.
     Declined(String),
     Fatal(Error),
 }
 
-type Attempt<T> = Result<T, Stop>;
+type Attempt<T> = Result<T, AttemptError>;
 
-/// What an attempt gave, or nothing, with the reason noted.
-fn passed<T>(
+/// What an attempt gave. If either end declined, it adds the reason to `reasons` and gives `None`.
+fn note_if_declined<T>(
     transport: Transport,
     attempt: Attempt<T>,
     reasons: &mut Vec<String>,
 ) -> Result<Option<T>> {
     match attempt {
         Ok(made) => Ok(Some(made)),
-        Err(Stop::Declined(why)) => {
+        Err(AttemptError::Declined(why)) => {
             reasons.push(format!("{transport}: {why}"));
             Ok(None)
         }
-        Err(Stop::Fatal(error)) => Err(error),
+        Err(AttemptError::Fatal(error)) => Err(error),
     }
 }
 
-struct Talk {
+/// The steps of a handshake, written as one future that [`Handshake`] polls.
+struct Negotiation {
     side: Side,
     clock: Clock,
 }
 
-impl Talk {
+impl Negotiation {
     async fn run(mut self) -> Result<Arrival> {
         if let Some(socket) = self.take_plain_client().await? {
             return Ok(Arrival::Plain(socket, self.side.peer_addr));
         }
         let terms = self.greet().await?;
-        self.clock.pace().admitted = true;
+        self.clock.timing().admitted = true;
         if terms.for_channel {
-            return self.stand_by(terms).await.map(Arrival::Standby);
+            return self.negotiate_channel(terms).await.map(Arrival::Standby);
         }
         let mut reasons = Vec::new();
         for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {
             if let Some(connection) =
-                passed(transport, self.attempt(transport).await, &mut reasons)?
+                note_if_declined(transport, self.attempt(transport).await, &mut reasons)?
             {
                 let Side { stream, options, peer_addr, .. } = self.side;
                 let peer = Peer {
@@ -220,11 +225,11 @@ impl Talk {
         let socket = socket.map_err(|e| slipring_fabric::Error::os("copy a descriptor", e))?;
         let mut provider = Tcp::new(COMPLETION_DEPTH)?;
         let queue = provider.add(TcpStream::from(socket), self.side.options.depths())?;
-        Ok(self.connection(Choice::Tcp(provider.into()), queue, "the handshake's socket".into()))
+        Ok(self.connection(Backend::Tcp(provider.into()), queue, "the handshake's socket".into()))
     }
 
-    fn connection(&self, choice: Choice, queue: QueueId, route: String) -> Connection {
-        let mut domain = Domain::new(AnyProvider(choice));
+    fn connection(&self, backend: Backend, queue: QueueId, route: String) -> Connection {
+        let mut domain = Domain::new(AnyProvider(backend));
         domain.adopt(queue, self.side.options.depths());
         Connection { domain, queue, route }
     }
@@ -239,22 +244,22 @@ impl Talk {
         async move {
             let ours = ours.map_err(|error| error.to_string());
             let frame = ours.as_ref().map(|(_, payload)| &payload[..]).map_err(String::as_str);
-            stream.send(frame).map_err(Stop::Fatal)?;
+            stream.send(frame).map_err(AttemptError::Fatal)?;
             match (ours, stream.receive().await) {
                 (Ok((made, _)), Ok(theirs)) => Ok((made, theirs)),
                 (Ok(_), Err(Error::Declined(why))) => {
-                    Err(Stop::Declined(format!("at the peer, {why}")))
+                    Err(AttemptError::Declined(format!("at the peer, {why}")))
                 }
                 (Err(ours), Err(Error::Declined(theirs))) if ours != theirs => {
-                    Err(Stop::Declined(format!("{ours}, and at the peer, {theirs}")))
+                    Err(AttemptError::Declined(format!("{ours}, and at the peer, {theirs}")))
                 }
-                (Err(ours), Ok(_) | Err(Error::Declined(_))) => Err(Stop::Declined(ours)),
-                (_, Err(error)) => Err(Stop::Fatal(error)),
+                (Err(ours), Ok(_) | Err(Error::Declined(_))) => Err(AttemptError::Declined(ours)),
+                (_, Err(error)) => Err(AttemptError::Fatal(error)),
             }
         }
     }
 
-    /// A round with nothing to say but "so far, so good".
+    /// A round with no payload, in which each end only says whether its last step has worked.
     fn confirm<T: Send>(
         &self,
         ours: slipring_fabric::Result<T>,

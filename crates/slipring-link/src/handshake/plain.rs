@@ -8,27 +8,27 @@ use std::time::Duration;
 
 use rustix::net::RecvFlags;
 
-use super::Talk;
+use super::Negotiation;
 use crate::stream::MAGIC;
 use crate::{Error, Result};
 
 /// Our clients speak at once. One that is silent for this long waits for the server to speak first.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const SILENCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Talk {
+impl Negotiation {
     /// The socket, if plain clients are welcome and this is one.
     pub(super) async fn take_plain_client(&mut self) -> Result<Option<TcpStream>> {
         let (stream, clock) = (self.side.stream.clone(), self.clock.clone());
         let is_plain = poll_fn(|_| {
-            let (mut pace, mut first) = (clock.pace(), [0; MAGIC.len()]);
-            let Some(plain_at) = pace.plain_at else { return Poll::Ready(Ok(false)) };
+            let (mut timing, mut first) = (clock.timing(), [0; MAGIC.len()]);
+            let Some(plain_at) = timing.plain_at else { return Poll::Ready(Ok(false)) };
             let len = stream.try_read(&mut first, RecvFlags::PEEK)?;
-            if MAGIC.starts_with(&first[..len]) && len < MAGIC.len() && pace.now < plain_at {
+            if MAGIC.starts_with(&first[..len]) && len < MAGIC.len() && timing.now < plain_at {
                 // Unread bytes would keep the socket readable.
-                pace.ticking = len > 0;
+                timing.polls_adapter = len > 0;
                 return Poll::Pending;
             }
-            pace.plain_at = None;
+            timing.plain_at = None;
             Poll::Ready(Result::<_>::Ok(first != *MAGIC))
         });
         let socket = is_plain.await?.then(|| stream.as_fd().try_clone_to_owned()).transpose();

@@ -5,10 +5,10 @@ use std::task::Poll;
 
 use slipring_fabric::{Error, Event, Op, Remote, Result, Work};
 
-use super::{Attempt, COMPLETION_DEPTH, Connection, Role, Talk};
+use super::{Attempt, COMPLETION_DEPTH, Connection, Negotiation, Role};
 use crate::{AnyProvider, Prepared, QueueMaker, Sizes};
 
-impl Talk {
+impl Negotiation {
     /// Two rounds for the offer and its answer, one to confirm the connection, and one the proof.
     pub(super) async fn try_rdma(&mut self, allowed: Result<()>) -> Attempt<Connection> {
         let (opened, depths) =
@@ -50,7 +50,7 @@ impl Talk {
 
     async fn join(&mut self, queue: Prepared, theirs: &[u8]) -> Result<Prepared> {
         let mut pending = Some(queue);
-        self.until(|| {
+        self.poll_until(|| {
             pending = pending.take().map(|queue| queue.join(theirs)).transpose()?;
             Ok(pending.take_if(|queue| queue.is_connected()))
         })
@@ -59,25 +59,25 @@ impl Talk {
 
     async fn probe(&mut self, Connection { domain, queue, .. }: &mut Connection) -> Result<()> {
         domain.post(*queue, &[Work::new(Op::Write(Remote::default()), None).signaled(0)])?;
-        self.until(|| match domain.poll()? {
+        self.poll_until(|| match domain.poll()? {
             Some(Event::Failed { cause, .. } | Event::Broken { cause, .. }) => Err(cause.into()),
             event => Ok(event.map(drop)),
         })
         .await
     }
 
-    /// Repeats `look` until it finds something. It stops early enough to leave time for TCP.
-    async fn until<T>(&mut self, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    /// Repeats `check` until it finds something. It stops early enough to leave time for TCP.
+    async fn poll_until<T>(&mut self, mut check: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let (clock, stream) = (self.clock.clone(), self.side.stream.clone());
-        let patience = self.side.options.timeout / 3;
-        let deadline = clock.pace().now + patience;
+        let time_limit = self.side.options.timeout / 3;
+        let deadline = clock.timing().now + time_limit;
         poll_fn(|_| {
-            let why = match look()? {
+            let why = match check()? {
                 Some(found) => return Poll::Ready(Ok(found)),
                 None if stream.peer_gave_up() => "the other end gave up".into(),
-                None if clock.pace().now >= deadline => format!("no answer in {patience:.1?}"),
+                None if clock.timing().now >= deadline => format!("no answer in {time_limit:.1?}"),
                 None => {
-                    clock.pace().ticking = true;
+                    clock.timing().polls_adapter = true;
                     return Poll::Pending;
                 }
             };

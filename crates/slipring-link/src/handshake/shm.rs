@@ -4,21 +4,21 @@ use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
 use slipring_soft::shm::{Admit, Invitation, Pipe, Rendezvous};
 
-use super::{Attempt, COMPLETION_DEPTH, Connection, Role, Stop, Talk};
-use crate::provider::Choice;
+use super::{Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, Role};
+use crate::provider::Backend;
 
-impl Talk {
+impl Negotiation {
     pub(super) async fn try_shm(&mut self, allowed: Result<()>) -> Attempt<Connection> {
-        let pipe = self.meet(allowed).await?;
+        let pipe = self.open_pipe(allowed).await?;
         self.confirm(pipe.and_then(|pipe| self.open_shm(pipe))).await
     }
 
     /// Three rounds: the server invites, the client dials, the server accepts. The caller must
     /// confirm the result.
-    pub(super) async fn meet(&mut self, allowed: Result<()>) -> Attempt<Result<Pipe>> {
+    pub(super) async fn open_pipe(&mut self, allowed: Result<()>) -> Attempt<Result<Pipe>> {
         let admit = if self.side.options.key.is_some() { Admit::AnyUser } else { Admit::SameUser };
         let half = if self.side.role == Role::Server {
-            let invitation = Invitation(self.random().map_err(Stop::Fatal)?);
+            let invitation = Invitation(self.random().map_err(AttemptError::Fatal)?);
             let opened = allowed.and_then(|()| Rendezvous::open(invitation));
             let (rendezvous, _) = self.round(opened.map(|r| (r, invitation.0.to_vec()))).await?;
             self.confirm(Ok(())).await?;
@@ -35,6 +35,6 @@ impl Talk {
     fn open_shm(&self, pipe: Pipe) -> Result<Connection> {
         let mut provider = Shm::new(COMPLETION_DEPTH)?;
         let queue = provider.add(pipe, self.side.options.depths())?;
-        Ok(self.connection(Choice::Shm(provider.into()), queue, "sealed memfd".into()))
+        Ok(self.connection(Backend::Shm(provider.into()), queue, "sealed memfd".into()))
     }
 }

@@ -6,29 +6,30 @@ use std::net::SocketAddr;
 use slipring_fabric::Error::Unavailable;
 use slipring_verbs::Device;
 
-use super::{Role, Talk, Terms, passed};
+use super::{Negotiation, Role, Terms, note_if_declined};
 use crate::key::Secret;
 use crate::{Error, Result, Standby, Transport};
 
-impl Talk {
-    pub(super) async fn stand_by(mut self, terms: Terms) -> Result<Standby> {
+impl Negotiation {
+    pub(super) async fn negotiate_channel(mut self, terms: Terms) -> Result<Standby> {
         let (proof, introduction) = self.introduce(&terms).await?;
         let pairing = self.pair().await?;
         let (mut pipe, mut rdma, mut tcp, mut reasons) = (None, false, false, Vec::new());
         if proof.is_none() {
-            let met = match self.meet(self.allowed(Transport::Shm)).await {
+            let opened = match self.open_pipe(self.allowed(Transport::Shm)).await {
                 Ok(pipe) => self.confirm(pipe).await,
                 Err(stop) => Err(stop),
             };
-            pipe = passed(Transport::Shm, met, &mut reasons)?;
+            pipe = note_if_declined(Transport::Shm, opened, &mut reasons)?;
             if pipe.is_none() {
                 let possible = self.allowed(Transport::Verbs).and_then(|()| self.find_adapter());
                 rdma =
-                    passed(Transport::Verbs, self.confirm(possible).await, &mut reasons)?.is_some();
+                    note_if_declined(Transport::Verbs, self.confirm(possible).await, &mut reasons)?
+                        .is_some();
             }
             let mut why_not = Vec::new();
             let possible = self.confirm(self.allowed(Transport::Tcp)).await;
-            tcp = passed(Transport::Tcp, possible, &mut why_not)?.is_some();
+            tcp = note_if_declined(Transport::Tcp, possible, &mut why_not)?.is_some();
             if pipe.is_none() && !rdma && !tcp {
                 return Err(Error::NoTransport([reasons, why_not].concat().join("; ")));
             }
@@ -101,8 +102,11 @@ impl Talk {
 
     fn find_adapter(&self) -> slipring_fabric::Result<()> {
         // A broker is asked later, by a thread that may block.
-        let is_there = || Ok(self.side.options.has_broker() || !Device::names()?.is_empty());
-        if self.side.simulated_rdma.map_or_else::<slipring_fabric::Result<_>, _, _>(is_there, Ok)? {
+        let has_adapter = match self.side.simulated_rdma {
+            Some(has_adapter) => has_adapter,
+            None => self.side.options.has_broker() || !Device::names()?.is_empty(),
+        };
+        if has_adapter {
             return Ok(());
         }
         Err(Unavailable("this host has no RDMA device".into()))

@@ -12,7 +12,7 @@ fn sides(network: &Network, client: Options, server: Options) -> [Side; 2] {
     Side::simulated(network, [Profile::roce(), Profile::roce()], [&client, &server]).unwrap()
 }
 
-fn meet(client: Options, server: Options) -> [Result<Link>; 2] {
+fn open_pipe(client: Options, server: Options) -> [Result<Link>; 2] {
     let network = Network::new(1);
     simulate(&network, sides(&network, client, server))
 }
@@ -45,13 +45,13 @@ fn every_profile_connects_without_breaking_a_rule() {
 
 #[test]
 fn newest_common_version_is_used() {
-    let versions = meet(speaking(1..=3), speaking(2..=9)).map(|link| link.unwrap().version());
+    let versions = open_pipe(speaking(1..=3), speaking(2..=9)).map(|link| link.unwrap().version());
     assert_eq!(versions, [3, 3]);
 }
 
 #[test]
 fn no_common_version_is_a_clear_refusal_at_both_ends() {
-    let [client, server] = errors(meet(speaking(1..=1), speaking(2..=3)));
+    let [client, server] = errors(open_pipe(speaking(1..=1), speaking(2..=3)));
     assert_eq!(client, "we speak wire versions 1..=1 and the peer 2..=3; upgrade the older end");
     assert_eq!(server, "we speak wire versions 2..=3 and the peer 1..=1; upgrade the older end");
 }
@@ -59,9 +59,9 @@ fn no_common_version_is_a_clear_refusal_at_both_ends() {
 #[test]
 fn only_matching_keys_are_admitted() {
     let (right, wrong, none) = (keyed(&[1; 16]), keyed(&[2; 16]), Options::default());
-    assert!(meet(right.clone(), right.clone()).iter().all(Result::is_ok));
+    assert!(open_pipe(right.clone(), right.clone()).iter().all(Result::is_ok));
     for (client, server) in [(&wrong, &right), (&none, &right), (&right, &none)] {
-        let results = meet(client.clone(), server.clone());
+        let results = open_pipe(client.clone(), server.clone());
         assert!(results.iter().all(|r| matches!(r, Err(Error::NotAdmitted(_)))), "{results:?}");
     }
 }
@@ -131,7 +131,7 @@ fn adapter_that_connects_but_carries_nothing_is_not_chosen() {
 
 #[test]
 fn peers_reason_cannot_carry_control_characters() {
-    let [mut a, mut b] = meet(Options::default(), Options::default()).map(Result::unwrap);
+    let [mut a, mut b] = open_pipe(Options::default(), Options::default()).map(Result::unwrap);
     b.decline("no\x1b[2J\nmore");
     drop(b);
     assert_eq!(a.exchange(b"").unwrap_err().to_string(), "the peer declined: no [2J more");

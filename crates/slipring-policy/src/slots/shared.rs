@@ -23,13 +23,13 @@ use crate::{Cgroup, lock};
 const TIME_AT: u64 = 0;
 const PID_AT: u64 = 8;
 const FILE_BYTES: u64 = 16;
-/// No honest queue is this long, since it takes 2,000 processes.
+/// A time further ahead than this is ignored as false. It would take 2,000 waiting processes to reach it.
 const LONGEST_QUEUE: u64 = 2000 * SLOT;
 /// Other users delay a slot by no more than 64 of their processes would, whatever they write.
 const LONGEST_FOREIGN_QUEUE: u64 = 64 * SLOT;
 /// A holder needs the lock for a few system calls. If that is not enough it is not running, and is not waited for.
 const LOCK_TRIES: usize = 16;
-/// An honest user has one in each place, or two after a race.
+/// An honest user has one file in each of the two folders, or two after a race.
 const MAX_FILES_PER_USER: usize = 4;
 
 /// Where the files of one budget are.

@@ -18,12 +18,12 @@ const ID: usize = offset_of!(Row, id);
 static TABLE: PerProcess<OnceLock<(Memory, OwnedFd)>> = PerProcess::new();
 
 thread_local! {
-    static OWN: RefCell<Option<Seat>> = const { RefCell::new(None) };
-    /// The row of that seat, which is cheaper to reach with no destructor.
+    static OWN: RefCell<Option<ClaimedRow>> = const { RefCell::new(None) };
+    /// The row of that claim, which is cheaper to reach with no destructor.
     static OWN_ROW: Cell<Option<(&'static Memory, usize, Owner)>> = const { Cell::new(None) };
 }
 
-/// There is none while the process has no memory or descriptor to spare.
+/// This process's table. There is none while the process has no memory or descriptor to spare.
 pub(crate) fn table() -> Option<&'static Memory> {
     static FAILURES: PerProcess<AtomicU64> = PerProcess::new();
     let cell = TABLE.get();
@@ -57,13 +57,13 @@ fn add(table: &Memory, at: usize, bytes: u64, posts: u64) {
 
 /// A row that is in use, or the header if none was free.
 #[derive(Debug)]
-pub(crate) struct Seat {
+pub(crate) struct ClaimedRow {
     table: &'static Memory,
     at: usize,
     owner: Owner,
 }
 
-impl Seat {
+impl ClaimedRow {
     fn take(kind: u64, id: u32, name: &[u8]) -> Option<Self> {
         let table = table()?;
         let claim = |at: &usize| table.update(*at, |old| if old == 0 { kind } else { old }) == 0;
@@ -82,7 +82,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ClaimedRow {
     fn drop(&mut self) {
         let Self { table, at, owner } = *self;
         if at == 0 || !owner.is_current() {
@@ -103,20 +103,19 @@ impl Drop for Seat {
 pub(crate) enum Meter {
     /// In the row of the thread that sends.
     Threads,
-    Tenant(Option<Seat>),
+    Tenant(Option<ClaimedRow>),
 }
 
 impl Meter {
     pub(crate) fn tenant(pid: u32) -> Self {
-        Self::Tenant(Seat::take(TENANT, pid, &[]))
+        Self::Tenant(ClaimedRow::take(TENANT, pid, &[]))
     }
 
     #[inline]
     pub(crate) fn count(&self, bytes: u64, posts: u64) {
         match self {
-            Self::Tenant(seat) => {
-                seat.iter().for_each(|seat| add(seat.table, seat.at, bytes, posts))
-            }
+            Self::Tenant(Some(row)) => add(row.table, row.at, bytes, posts),
+            Self::Tenant(None) => {}
             Self::Threads if posts == 0 => {}
             Self::Threads => match OWN_ROW.get() {
                 // Only this thread writes its row.
@@ -135,15 +134,15 @@ impl Meter {
 fn count_slowly(bytes: u64, posts: u64) {
     let at = OWN.try_with(|own| {
         let mut own = own.borrow_mut();
-        if !own.as_ref().is_some_and(|seat| seat.owner.is_current()) {
-            *own = Seat::for_this_thread();
+        if !own.as_ref().is_some_and(|row| row.owner.is_current()) {
+            *own = ClaimedRow::for_this_thread();
             OWN_ROW.set(
-                own.as_ref()
-                    .filter(|seat| seat.at > 0)
-                    .map(|seat| (seat.table, seat.at, seat.owner)),
+                own.as_ref().filter(|row| row.at > 0).map(|row| (row.table, row.at, row.owner)),
             );
         }
-        own.as_ref().map_or(0, |seat| seat.at)
+        own.as_ref().map_or(0, |row| row.at)
     });
-    table().into_iter().for_each(|table| add(table, at.unwrap_or(0), bytes, posts));
+    if let Some(table) = table() {
+        add(table, at.unwrap_or(0), bytes, posts);
+    }
 }

@@ -13,7 +13,7 @@ pub use connect::UnconnectedQueuePair;
 pub use post::Request;
 
 use crate::completion::RawQueue;
-use crate::ledger::{Kind, Ledger, MAX_DEPTH};
+use crate::in_flight::{InFlight, Kind, MAX_DEPTH};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
 use crate::raw_window::Windows;
 use crate::receive::{self, RawSharedQueue};
@@ -51,8 +51,8 @@ pub struct QueuePair {
     /// Its rdma_cm connection, which must outlive it.
     pub(crate) connection: Option<cm_id::Id>,
     pub(crate) windows: Windows,
-    sends: Ledger,
-    receives: Ledger,
+    sends: InFlight,
+    receives: InFlight,
     chain: post::Chain,
     inline_bytes: usize,
     max_message_bytes: usize,
@@ -106,8 +106,8 @@ impl QueuePair {
             parents: (completions.clone(), shared.cloned()),
             connection: None,
             windows: Windows::default(),
-            sends: Ledger::new(Kind::Send, depths.send),
-            receives: Ledger::new(Kind::Receive, depths.receive),
+            sends: InFlight::new(Kind::Send, depths.send),
+            receives: InFlight::new(Kind::Receive, depths.receive),
             chain: post::Chain::new(depths.send),
             inline_bytes: init.cap.max_inline_data as usize,
             max_message_bytes: port.status().max_message_bytes,
@@ -116,9 +116,9 @@ impl QueuePair {
 
     /// Has `completions` accept this queue pair's completions.
     pub(crate) fn watch(&self, completions: &mut CompletionQueue) {
-        completions.watch(self.sends.board());
+        completions.watch(self.sends.table());
         completions
-            .watch(self.parents.1.as_ref().map_or(self.receives.board(), |queue| &queue.board));
+            .watch(self.parents.1.as_ref().map_or(self.receives.table(), |queue| &queue.table));
     }
 
     /// Returns to the state in which it was made. Its work is abandoned, and completions of that work
@@ -128,8 +128,8 @@ impl QueuePair {
         self.modify(attr, sys::IBV_QP_STATE, "reset the queue pair")?;
         let depths = self.depths();
         drop([self.sends.close(), self.receives.close()]);
-        self.sends = Ledger::new(Kind::Send, depths.send);
-        self.receives = Ledger::new(Kind::Receive, depths.receive);
+        self.sends = InFlight::new(Kind::Send, depths.send);
+        self.receives = InFlight::new(Kind::Receive, depths.receive);
         self.chain = post::Chain::new(depths.send);
         Ok(())
     }
@@ -155,7 +155,7 @@ impl QueuePair {
             return Err(Error::Invalid("this queue pair takes receives from a shared queue"));
         }
         let queue = (&self.handle, self.domain.device().ops().post_recv);
-        // SAFETY: the function and the ledger are this queue pair's.
+        // SAFETY: the function and the record of work are this queue pair's.
         unsafe { receive::post_receive(queue, (&self.domain, &mut self.receives), buffer, token) }
     }
 
@@ -194,7 +194,7 @@ impl QueuePair {
 
     /// Tells it from every other queue pair of this process, past or present.
     pub(crate) fn serial(&self) -> u64 {
-        self.sends.board().serial
+        self.sends.table().serial
     }
 
     /// How many requests have ever been posted.

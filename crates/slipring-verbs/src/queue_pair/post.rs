@@ -197,7 +197,7 @@ impl QueuePair {
             Err(error) => Err(Refused { accepted: 0, error }),
             Ok(_) if count == 0 => Ok(()),
             // SAFETY: each pointer is to one of the `count` links, which stay put during the call.
-            // The ledger holds their regions (rule 2), and the caller vouches for the rest.
+            // `self.sends` holds their regions (rule 2), and the caller vouches for the rest.
             Ok((post, queue)) => unsafe {
                 let request = |index: usize| &raw mut (*links.add(index)).0;
                 for index in 0..count {

@@ -1,11 +1,11 @@
 //! Traffic over many channels, with one context and one thread at each end.
 //!
 //! The far end listens on a port of its own. The near end opens every connection, and says on each which
-//! number it has; the job gives that number its [`Role`]. One more connection carries the tally: the near
+//! number it has; the job gives that number its [`Role`]. One more connection is for control: the near
 //! end says how many messages it has sent, and the far end answers with its costs once it has checked them.
 
-mod crowd;
 mod far;
+mod flow_set;
 mod models;
 mod near;
 mod open_loop;

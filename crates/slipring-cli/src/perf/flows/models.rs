@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use hdrhistogram::Histogram;
 
-use super::crowd::Crowd;
+use super::flow_set::FlowSet;
 use crate::perf::rounds::{Length, Round};
 
 /// The record of a round on the measured connections.
 #[derive(Debug)]
-pub(super) struct Score {
+pub(super) struct Measurements {
     pub(super) connections: usize,
     pub(super) length: Length,
     pub(super) started: Instant,
@@ -21,7 +21,7 @@ pub(super) struct Score {
     pub(super) trips: Histogram<u64>,
 }
 
-impl Score {
+impl Measurements {
     pub(super) fn start(connections: usize, length: Length) -> Result<Self> {
         let trips = Round::histogram()?;
         Ok(Self { connections, length, started: Instant::now(), begun: 0, messages: 0, trips })
@@ -50,15 +50,21 @@ pub(super) type Step = ControlFlow<(), Option<Duration>>;
 /// One round of traffic.
 pub(super) trait Model {
     /// Starts what is due. It is called before each pass over the connections that want a turn.
-    fn advance(&mut self, score: &mut Score, crowd: &mut Crowd) -> Step;
+    fn advance(&mut self, measurements: &mut Measurements, set: &mut FlowSet) -> Step;
 
     /// Connection `index` has checked `count` replies, and is about to write.
-    fn handle_replies(&mut self, score: &mut Score, _: &mut Crowd, _index: usize, count: u64) {
-        score.messages += count;
+    fn handle_replies(
+        &mut self,
+        measurements: &mut Measurements,
+        _: &mut FlowSet,
+        _index: usize,
+        count: u64,
+    ) {
+        measurements.messages += count;
     }
 
     /// Connection `index` has sent `count` messages.
-    fn handle_sent(&mut self, _: &mut Score, _index: usize, _count: u64) {}
+    fn handle_sent(&mut self, _: &mut Measurements, _index: usize, _count: u64) {}
 }
 
 /// Every connection sends as fast as it can.
@@ -68,56 +74,66 @@ pub(super) struct Bulk {
 }
 
 impl Model for Bulk {
-    fn advance(&mut self, score: &mut Score, crowd: &mut Crowd) -> Step {
+    fn advance(&mut self, measurements: &mut Measurements, set: &mut FlowSet) -> Step {
         if !std::mem::replace(&mut self.is_running, true) {
-            let connections = score.connections as u64;
+            let connections = measurements.connections as u64;
             for index in 0..connections {
-                let share = match score.length {
+                let reservation = match measurements.length {
                     Length::Messages(count) => (count + index) / connections,
                     Length::Seconds(_) => u64::MAX,
                 };
-                crowd.start(index as usize, share);
+                set.start(index as usize, reservation);
             }
         }
-        let is_over = match score.length {
-            Length::Messages(count) => score.messages == count,
+        let is_over = match measurements.length {
+            Length::Messages(count) => measurements.messages == count,
             Length::Seconds(seconds) => {
-                score.messages > 0 && score.started.elapsed().as_secs_f64() >= seconds
+                measurements.messages > 0 && measurements.started.elapsed().as_secs_f64() >= seconds
             }
         };
         if is_over { Step::Break(()) } else { Step::Continue(None) }
     }
 
-    fn handle_sent(&mut self, score: &mut Score, _: usize, count: u64) {
-        score.messages += count;
+    fn handle_sent(&mut self, measurements: &mut Measurements, _: usize, count: u64) {
+        measurements.messages += count;
     }
 }
 
 /// Every connection keeps one message under way.
 #[derive(Debug, Default)]
 pub(super) struct PingPong {
-    asked: Vec<Instant>,
+    job_connection: Vec<Instant>,
 }
 
 impl Model for PingPong {
-    fn advance(&mut self, score: &mut Score, crowd: &mut Crowd) -> Step {
-        if self.asked.is_empty() {
-            self.asked = vec![score.started; score.connections];
-            for index in 0..score.connections {
-                if score.begin(score.started) {
-                    crowd.start(index, 1);
+    fn advance(&mut self, measurements: &mut Measurements, set: &mut FlowSet) -> Step {
+        if self.job_connection.is_empty() {
+            self.job_connection = vec![measurements.started; measurements.connections];
+            for index in 0..measurements.connections {
+                if measurements.begin(measurements.started) {
+                    set.start(index, 1);
                 }
             }
         }
-        if score.messages == score.begun { Step::Break(()) } else { Step::Continue(None) }
+        if measurements.messages == measurements.begun {
+            Step::Break(())
+        } else {
+            Step::Continue(None)
+        }
     }
 
-    fn handle_replies(&mut self, score: &mut Score, crowd: &mut Crowd, index: usize, count: u64) {
+    fn handle_replies(
+        &mut self,
+        measurements: &mut Measurements,
+        set: &mut FlowSet,
+        index: usize,
+        count: u64,
+    ) {
         let now = Instant::now();
-        score.record(now - std::mem::replace(&mut self.asked[index], now));
-        score.messages += count;
-        if score.begin(now) {
-            crowd.owe(index, 1);
+        measurements.record(now - std::mem::replace(&mut self.job_connection[index], now));
+        measurements.messages += count;
+        if measurements.begin(now) {
+            set.enqueue(index, 1);
         }
     }
 }
@@ -127,26 +143,28 @@ impl Model for PingPong {
 pub(super) struct Incast {
     /// Replies to each request.
     burst: u64,
-    asked: Option<Instant>,
+    job_connection: Option<Instant>,
 }
 
 impl Incast {
     pub(super) fn new(burst: u64) -> Self {
-        Self { burst, asked: None }
+        Self { burst, job_connection: None }
     }
 }
 
 impl Model for Incast {
-    fn advance(&mut self, score: &mut Score, crowd: &mut Crowd) -> Step {
-        if score.messages == score.begun * self.burst * score.connections as u64 {
+    fn advance(&mut self, measurements: &mut Measurements, set: &mut FlowSet) -> Step {
+        if measurements.messages
+            == measurements.begun * self.burst * measurements.connections as u64
+        {
             let now = Instant::now();
-            if let Some(asked) = self.asked.replace(now) {
-                score.record(now - asked);
+            if let Some(job_connection) = self.job_connection.replace(now) {
+                measurements.record(now - job_connection);
             }
-            if !score.begin(now) {
+            if !measurements.begin(now) {
                 return Step::Break(());
             }
-            (0..score.connections).for_each(|index| crowd.start(index, 1));
+            (0..measurements.connections).for_each(|index| set.start(index, 1));
         }
         Step::Continue(None)
     }

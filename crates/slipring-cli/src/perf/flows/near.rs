@@ -7,15 +7,15 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, anyhow, ensure};
 use slipring_channel::{Channel, Context, Error, Event, Options};
 
-use super::crowd::Crowd;
-use super::models::{Bulk, Incast, Model, PingPong, Score, Step};
+use super::flow_set::FlowSet;
+use super::models::{Bulk, Incast, Measurements, Model, PingPong, Step};
 use super::open_loop::OpenLoop;
 use super::role;
 use crate::perf::job::{Job, Test, Wait};
 use crate::perf::progress::Progress;
 use crate::perf::report::{Bursts, Elephants, Traffic};
 use crate::perf::rounds::{Cost, Length, Round, thread_cpu_time};
-use crate::perf::transport::Way;
+use crate::perf::transport::TransportReport;
 
 /// Handshakes under way at once. More would only wait, with their timeouts running.
 const MAX_CONNECTING: usize = 16;
@@ -28,7 +28,7 @@ pub(in crate::perf) fn measure(
     options: &Options,
     length: Length,
     progress: &Progress,
-) -> Result<(Way, Round, Traffic)> {
+) -> Result<(TransportReport, Round, Traffic)> {
     let (flows, mut near) = (&job.flows, Near::connect(job, address, options)?);
     // Every connection carries something before any is timed.
     near.closed_round(Length::Messages(if flows.incast { 1 } else { flows.measured() as u64 }))?;
@@ -51,8 +51,8 @@ pub(in crate::perf) fn measure(
     traffic.elephants = elephants;
     traffic.incast =
         flows.incast.then(|| Bursts { bursts: round.trips.len(), burst: role(job, 0).replies });
-    let way = near.way(&mut traffic.transports)?;
-    near.close().map(|()| (way, round, traffic))
+    let transport_report = near.transport_report(&mut traffic.transports)?;
+    near.close().map(|()| (transport_report, round, traffic))
 }
 
 /// Opens `count` connections, and gives each its number.
@@ -80,8 +80,8 @@ fn connect(context: &mut Context, address: SocketAddr, count: usize) -> Result<V
 
 struct Near<'a> {
     job: &'a Job,
-    crowd: Crowd,
-    tally: Channel,
+    set: FlowSet,
+    control: Channel,
 }
 
 impl<'a> Near<'a> {
@@ -89,24 +89,24 @@ impl<'a> Near<'a> {
         let mut context = super::context(job, options)?;
         let mut channels = connect(&mut context, address, job.flows.total() + 1)
             .with_context(|| format!("reaching {address}"))?;
-        let tally = channels.pop().expect("one more was opened");
-        let crowd = Crowd::new(context, &channels, |index| {
+        let control = channels.pop().expect("one more was opened");
+        let set = FlowSet::new(context, &channels, |index| {
             let role = role(job, index);
             (role.request_bytes, role.reply_bytes)
         });
-        Ok(Self { job, crowd, tally })
+        Ok(Self { job, set, control })
     }
 
     /// What the connections from `first` on have sent.
     fn sent_from(&self, first: usize) -> u64 {
-        self.crowd.flows[first..].iter().map(|flow| flow.sent).sum()
+        self.set.flows[first..].iter().map(|flow| flow.sent).sum()
     }
 
     /// Waits until the far end has checked all that was sent. Returns both ends' CPU time and work requests.
-    fn settle(&mut self) -> Result<(Duration, u64)> {
-        let (sent, context) = (self.sent_from(0), &mut self.crowd.context);
-        context.send(self.tally, &sent.to_le_bytes())?;
-        let costs = context.recv(self.tally)?.and_then(|costs| costs.view().read::<[u64; 2]>(0));
+    fn await_far_end(&mut self) -> Result<(Duration, u64)> {
+        let (sent, context) = (self.sent_from(0), &mut self.set.context);
+        context.send(self.control, &sent.to_le_bytes())?;
+        let costs = context.recv(self.control)?.and_then(|costs| costs.view().read::<[u64; 2]>(0));
         let [cpu, requests] = costs.context("the far end stopped")?.map(u64::from_le);
         Ok((
             thread_cpu_time() + Duration::from_nanos(cpu),
@@ -132,13 +132,13 @@ impl<'a> Near<'a> {
     ) -> Result<(Round, Option<Elephants>)> {
         let flows = self.job.flows;
         let (measured, total) = (flows.measured(), flows.total());
-        let (before, bulk_before) = (self.settle()?, self.sent_from(measured));
-        (measured..total).for_each(|index| self.crowd.start(index, u64::MAX));
-        let mut score = Score::start(measured, length)?;
-        self.drive(model, &mut score)?;
-        let answered = score.started.elapsed();
-        (0..total).for_each(|index| self.crowd.stop(index));
-        let (after, checked) = (self.settle()?, score.started.elapsed());
+        let (before, bulk_before) = (self.await_far_end()?, self.sent_from(measured));
+        (measured..total).for_each(|index| self.set.start(index, u64::MAX));
+        let mut measurements = Measurements::start(measured, length)?;
+        self.drive(model, &mut measurements)?;
+        let answered = measurements.started.elapsed();
+        (0..total).for_each(|index| self.set.stop(index));
+        let (after, checked) = (self.await_far_end()?, measurements.started.elapsed());
 
         let bulk = self.sent_from(measured) - bulk_before;
         let elephants = (total > measured)
@@ -148,29 +148,32 @@ impl<'a> Near<'a> {
             requests: Some(after.1.saturating_sub(before.1)),
         };
         let elapsed = if self.job.test == Test::Rate { checked } else { answered };
-        Ok((Round { messages: score.messages, elapsed, cost, trips: score.trips }, elephants))
+        Ok((
+            Round { messages: measurements.messages, elapsed, cost, trips: measurements.trips },
+            elephants,
+        ))
     }
 
-    fn drive(&mut self, model: &mut impl Model, score: &mut Score) -> Result<()> {
-        let crowd = &mut self.crowd;
-        while let Step::Continue(patience) = model.advance(score, crowd) {
-            let turns = crowd.gather(patience)?;
+    fn drive(&mut self, model: &mut impl Model, measurements: &mut Measurements) -> Result<()> {
+        let set = &mut self.set;
+        while let Step::Continue(timeout) = model.advance(measurements, set) {
+            let turns = set.poll_events(timeout)?;
             if turns == 0 {
                 // The far end, or a software adapter, may need this CPU.
                 std::thread::yield_now();
             }
             for _ in 0..turns {
-                let index = crowd.next_turn();
-                let replies = crowd.read(index)?.context("the far end stopped")?;
+                let index = set.next_turn();
+                let replies = set.read(index)?.context("the far end stopped")?;
                 if replies > 0 {
-                    let flow = &crowd.flows[index];
-                    let asked = flow.sent * role(self.job, index).replies;
-                    ensure!(flow.received <= asked, "the other end sent too much");
-                    model.handle_replies(score, crowd, index, replies);
+                    let flow = &set.flows[index];
+                    let job_connection = flow.sent * role(self.job, index).replies;
+                    ensure!(flow.received <= job_connection, "the other end sent too much");
+                    model.handle_replies(measurements, set, index, replies);
                 }
-                let sent = crowd.write(index)?;
-                if sent > 0 && index < score.connections {
-                    model.handle_sent(score, index, sent);
+                let sent = set.write(index)?;
+                if sent > 0 && index < measurements.connections {
+                    model.handle_sent(measurements, index, sent);
                 }
             }
         }
@@ -179,26 +182,35 @@ impl<'a> Near<'a> {
 
     /// Counts the connections on each transport. If they differ, it gives the reason of the one that passed
     /// over most, so that a fallback cannot hide among them.
-    fn way(&self, transports: &mut BTreeMap<String, usize>) -> Result<Way> {
-        let ways =
-            self.crowd.flows.iter().map(|flow| Way::of_channel(&self.crowd.context, flow.channel));
+    fn transport_report(
+        &self,
+        transports: &mut BTreeMap<String, usize>,
+    ) -> Result<TransportReport> {
+        let ways = self
+            .set
+            .flows
+            .iter()
+            .map(|flow| TransportReport::of_channel(&self.set.context, flow.channel));
         let ways = ways.collect::<Result<Vec<_>>>()?;
-        for way in &ways {
-            *transports.entry(way.transport.clone()).or_default() += 1;
+        for transport_report in &ways {
+            *transports.entry(transport_report.transport.clone()).or_default() += 1;
         }
-        let moves = ways.iter().map(|way| way.moves).sum();
-        let way = ways.into_iter().max_by_key(|way| (way.transport == "tcp", way.reason.len()));
-        let way = way.expect("a job has a connection");
-        let transport = if transports.len() > 1 { "mixed".into() } else { way.transport };
+        let moves = ways.iter().map(|transport_report| transport_report.moves).sum();
+        let transport_report = ways.into_iter().max_by_key(|transport_report| {
+            (transport_report.transport == "tcp", transport_report.reason.len())
+        });
+        let transport_report = transport_report.expect("a job has a connection");
+        let transport =
+            if transports.len() > 1 { "mixed".into() } else { transport_report.transport };
         // One connection's paths would pass for those of all.
-        let paths = if self.crowd.flows.len() == 1 { way.paths } else { Vec::new() };
-        Ok(Way { transport, moves, paths, ..way })
+        let paths = if self.set.flows.len() == 1 { transport_report.paths } else { Vec::new() };
+        Ok(TransportReport { transport, moves, paths, ..transport_report })
     }
 
-    /// The tally goes last, so both ends are rid of the connections before a sweep's next size.
+    /// The control connection goes last, so both ends are rid of the connections before a sweep's next size.
     fn close(self) -> Result<()> {
-        let Crowd { mut context, flows, .. } = self.crowd;
-        for channels in [flows.iter().map(|flow| flow.channel).collect(), vec![self.tally]] {
+        let FlowSet { mut context, flows, .. } = self.set;
+        for channels in [flows.iter().map(|flow| flow.channel).collect(), vec![self.control]] {
             channels.iter().try_for_each(|&channel| context.finish(channel))?;
             for channel in channels {
                 ensure!(context.recv(channel)?.is_none(), "the other end sent too much");

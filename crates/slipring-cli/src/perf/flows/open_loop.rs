@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::crowd::Crowd;
-use super::models::{Model, Score, Step};
+use super::flow_set::FlowSet;
+use super::models::{Measurements, Model, Step};
 use crate::perf::report::Pace;
 use crate::perf::rounds::Length;
 
@@ -81,37 +81,44 @@ impl OpenLoop {
 }
 
 impl Model for OpenLoop {
-    fn advance(&mut self, score: &mut Score, crowd: &mut Crowd) -> Step {
-        let now = score.started.elapsed();
+    fn advance(&mut self, measurements: &mut Measurements, set: &mut FlowSet) -> Step {
+        let now = measurements.started.elapsed();
         let is_late = self.all_sent > 0 && self.give_up.is_some_and(|limit| now > limit);
         if is_late && !std::mem::replace(&mut self.has_given_up, true) {
-            (0..score.connections).for_each(|index| crowd.stop(index));
+            (0..measurements.connections).for_each(|index| set.stop(index));
         }
         if self.has_given_up || self.all_sent == self.planned {
-            let is_over = score.messages == self.all_sent;
+            let is_over = measurements.messages == self.all_sent;
             return if is_over { Step::Break(()) } else { Step::Continue(None) };
         }
-        let end = self.planned.min(score.begun + MAX_STARTS);
-        while score.begun < end && self.due(score.begun) <= now {
-            crowd.start((score.begun % score.connections as u64) as usize, 1);
-            score.begun += 1;
+        let end = self.planned.min(measurements.begun + MAX_STARTS);
+        while measurements.begun < end && self.due(measurements.begun) <= now {
+            set.start((measurements.begun % measurements.connections as u64) as usize, 1);
+            measurements.begun += 1;
         }
         let early = if self.may_spin { WAKE_EARLY } else { Duration::ZERO };
-        let next = (score.begun < self.planned).then(|| self.due(score.begun));
+        let next = (measurements.begun < self.planned).then(|| self.due(measurements.begun));
         Step::Continue(next.map(|next| next.saturating_sub(now + early)))
     }
 
-    fn handle_replies(&mut self, score: &mut Score, _: &mut Crowd, index: usize, count: u64) {
-        let (now, first) = (score.started.elapsed(), self.answered[index]);
+    fn handle_replies(
+        &mut self,
+        measurements: &mut Measurements,
+        _: &mut FlowSet,
+        index: usize,
+        count: u64,
+    ) {
+        let (now, first) = (measurements.started.elapsed(), self.answered[index]);
         for nth in first..first + count {
-            score.record(now.saturating_sub(self.due_on(index, nth)));
+            measurements.record(now.saturating_sub(self.due_on(index, nth)));
         }
         self.answered[index] += count;
-        score.messages += count;
+        measurements.messages += count;
     }
 
-    fn handle_sent(&mut self, score: &mut Score, index: usize, count: u64) {
-        let lag = score.started.elapsed().saturating_sub(self.due_on(index, self.sent[index]));
+    fn handle_sent(&mut self, measurements: &mut Measurements, index: usize, count: u64) {
+        let lag =
+            measurements.started.elapsed().saturating_sub(self.due_on(index, self.sent[index]));
         self.max_lag = self.max_lag.max(lag);
         self.sent[index] += count;
         self.all_sent += count;

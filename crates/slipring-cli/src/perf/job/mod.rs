@@ -150,7 +150,10 @@ impl Job {
             Wait::Spin => Polling::Busy,
             Wait::Sleep => Polling::Event,
         });
-        self.window.into_iter().fold(tuning, slipring_channel::Tuning::window_bytes)
+        match self.window {
+            Some(bytes) => tuning.window_bytes(bytes),
+            None => tuning,
+        }
     }
 }
 
@@ -226,8 +229,13 @@ impl Tuning {
             (self.transmit_every, Config::transmit_every),
             (self.release_every, Config::release_every),
         ] {
-            config = value.into_iter().fold(config, set);
+            if let Some(value) = value {
+                config = set(config, value);
+            }
         }
-        self.numa_node.into_iter().fold(config, Config::numa_node)
+        match self.numa_node {
+            Some(node) => config.numa_node(node),
+            None => config,
+        }
     }
 }

@@ -7,31 +7,38 @@ use slipring_fabric::setup::Offer;
 use slipring_fabric::{Depths, Error, Failure, ProtectionDomainId, Result};
 
 use super::Adapters;
-use super::drafts::Drafts;
+use super::pending::PendingQueues;
 use super::quota::ENTRY_BYTES;
 use super::session::Session;
-use crate::calls::Making;
+use crate::calls::SetupCall;
 use crate::lock;
 use crate::socket::Socket;
 
 const MAX_DEPTH: usize = 512;
 
 /// Answers until the socket ends, or the tenant sends nonsense.
-pub(super) fn serve<A: Adapters>(session: &Session<A>, socket: &Socket, drafts: &Mutex<Drafts>) {
+pub(super) fn serve<A: Adapters>(
+    session: &Session<A>,
+    socket: &Socket,
+    pending_queues: &Mutex<PendingQueues>,
+) {
     while let Ok(Some((call, _))) = socket.receive(true) {
         let answered = match call {
-            Making::Refresh => {
-                let maker = lock(drafts).maker(ProtectionDomainId::FIRST.number());
+            SetupCall::Refresh => {
+                let maker = lock(pending_queues).maker(ProtectionDomainId::FIRST.number());
                 socket.reply(maker.and_then(|(_, maker)| maker.refresh()))
             }
-            Making::Prepare { protection_domain, send, receive } => {
-                socket.reply(prepare(session, protection_domain, Depths { send, receive }, drafts))
+            SetupCall::Prepare { protection_domain, send, receive } => socket.reply(prepare(
+                session,
+                protection_domain,
+                Depths { send, receive },
+                pending_queues,
+            )),
+            SetupCall::Connect { pending, peer } => {
+                let connected = connect(session, pending, &peer, pending_queues);
+                socket.reply(connected.inspect_err(|_| _ = lock(pending_queues).discard(pending)))
             }
-            Making::Connect { draft, peer } => {
-                let connected = connect(session, draft, &peer, drafts);
-                socket.reply(connected.inspect_err(|_| _ = lock(drafts).discard(draft)))
-            }
-            Making::Discard(draft) => socket.reply(lock(drafts).discard(draft)),
+            SetupCall::Discard(pending) => socket.reply(lock(pending_queues).discard(pending)),
         };
         if answered.is_err() {
             break;
@@ -41,7 +48,7 @@ pub(super) fn serve<A: Adapters>(session: &Session<A>, socket: &Socket, drafts: 
 }
 
 /// The policy knows a peer by its GID. On InfiniBand, packets would otherwise go by a LID that the tenant gives.
-fn by_gid(address: Address) -> Address {
+fn routed_by_gid(address: Address) -> Address {
     Address {
         needs_global_route: address.needs_global_route || address.kind == GidKind::InfiniBand,
         ..address
@@ -52,18 +59,18 @@ fn prepare<A: Adapters>(
     Session { quota, .. }: &Session<A>,
     protection_domain: u64,
     depths: Depths,
-    drafts: &Mutex<Drafts>,
+    pending_queues: &Mutex<PendingQueues>,
 ) -> Result<(usize, [u8; 32], String)> {
     Error::check_range("the send depth", depths.send, 2..=MAX_DEPTH)?;
     Error::check_range("the receive depth", depths.receive, 0..=MAX_DEPTH)?;
-    let shares = [
+    let permits = [
         quota.queue_pairs.take(1)?,
         quota.bytes.take((depths.send + depths.receive) * ENTRY_BYTES)?,
     ];
-    let (id, maker) = lock(drafts).maker(protection_domain)?;
+    let (id, maker) = lock(pending_queues).maker(protection_domain)?;
     let queue = maker.make_queue(depths, None)?;
-    let (address, route) = (by_gid(queue.address()), queue.route().to_owned());
-    let number = lock(drafts).insert((protection_domain, id), queue, depths, shares)?;
+    let (address, route) = (routed_by_gid(queue.address()), queue.route().to_owned());
+    let number = lock(pending_queues).insert((protection_domain, id), queue, depths, permits)?;
     Ok((number, address.to_bytes(), route))
 }
 
@@ -71,13 +78,13 @@ fn connect<A: Adapters>(
     session: &Session<A>,
     number: usize,
     peer: &[u8],
-    drafts: &Mutex<Drafts>,
+    pending_queues: &Mutex<PendingQueues>,
 ) -> Result<()> {
-    let peer = by_gid(Address::from_bytes(peer)?);
-    let queue = lock(drafts).begin_connecting(number)?;
+    let peer = routed_by_gid(Address::from_bytes(peer)?);
+    let queue = lock(pending_queues).begin_connecting(number)?;
     if !session.account.permits(peer.gid.ip()) {
         return Err(Failure::Denied.into());
     }
     let queue = queue.join(&Offer::from(peer).to_bytes())?;
-    lock(drafts).finish_connecting(number, queue, peer.gid.ip())
+    lock(pending_queues).finish_connecting(number, queue, peer.gid.ip())
 }

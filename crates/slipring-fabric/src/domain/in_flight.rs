@@ -15,14 +15,14 @@ pub(super) struct Entry {
 
 /// Entries in posting order, which is also the order in which they complete.
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct InFlight {
     entries: VecDeque<Entry>,
     depth: usize,
     /// The sequence number of the oldest entry.
     oldest: u64,
 }
 
-impl Ledger {
+impl InFlight {
     pub(super) fn new(depth: usize) -> Self {
         Self { entries: VecDeque::with_capacity(depth), depth, oldest: 0 }
     }

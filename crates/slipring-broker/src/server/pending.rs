@@ -8,9 +8,9 @@ use slab::Slab;
 use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{Depths, Error, ProtectionDomainId, Result};
 
-use super::quota::{ENTRY_BYTES, Quota, Share};
+use super::quota::{ENTRY_BYTES, Permit, Quota};
 
-const NO_DRAFT: Error = Error::Invalid("there is no such queue pair at that stage");
+const NO_QUEUE: Error = Error::Invalid("there is no such queue pair at that stage");
 
 enum Stage {
     Unconnected(Prepared),
@@ -22,33 +22,33 @@ enum Stage {
 }
 
 /// A queue pair that its provider does not have yet.
-struct Draft {
+struct PendingQueue {
     protection_domain: ProtectionDomainId,
     stage: Stage,
     depths: Depths,
-    shares: [Share; 2],
+    permits: [Permit; 2],
 }
 
-struct Protection {
+struct ProtectionDomain {
     id: ProtectionDomainId,
     maker: Arc<dyn MakeQueue>,
     /// The first protection domain has none, since it is paid for with the connection.
-    shares: Option<[Share; 2]>,
+    permits: Option<[Permit; 2]>,
 }
 
-pub(super) struct Drafts {
-    drafts: Slab<Draft>,
+pub(super) struct PendingQueues {
+    queues: Slab<PendingQueue>,
     /// By the tenant's numbers for them.
-    protection_domains: BTreeMap<u64, Protection>,
+    protection_domains: BTreeMap<u64, ProtectionDomain>,
     /// Of the first protection domain.
     shared_receive_depth: usize,
 }
 
-impl Drafts {
+impl PendingQueues {
     pub(super) fn new(maker: Arc<dyn MakeQueue>, shared_receive_depth: usize) -> Self {
-        let first = Protection { id: ProtectionDomainId::FIRST, maker, shares: None };
+        let first = ProtectionDomain { id: ProtectionDomainId::FIRST, maker, permits: None };
         let protection_domains = [(first.id.number(), first)].into();
-        Self { drafts: Slab::new(), protection_domains, shared_receive_depth }
+        Self { queues: Slab::new(), protection_domains, shared_receive_depth }
     }
 
     pub(super) fn protection_domain(&self, number: u64) -> Result<ProtectionDomainId> {
@@ -65,7 +65,7 @@ impl Drafts {
         &self,
         number: u64,
         quota: &Quota,
-    ) -> Result<[Share; 2]> {
+    ) -> Result<[Permit; 2]> {
         if self.protection_domains.contains_key(&number) {
             return Err(Error::Invalid("a protection domain has that number already"));
         }
@@ -78,26 +78,27 @@ impl Drafts {
         number: u64,
         id: ProtectionDomainId,
         maker: Arc<dyn MakeQueue>,
-        shares: [Share; 2],
+        permits: [Permit; 2],
     ) {
-        self.protection_domains.insert(number, Protection { id, maker, shares: Some(shares) });
+        self.protection_domains
+            .insert(number, ProtectionDomain { id, maker, permits: Some(permits) });
     }
 
-    /// Forgets an added protection domain and destroys its drafts. The caller keeps its shares until it is gone.
+    /// Forgets an added protection domain and destroys its pending queue pairs. The caller keeps its permits until it is gone.
     pub(super) fn remove_protection_domain(
         &mut self,
         number: u64,
-    ) -> Result<(ProtectionDomainId, Option<[Share; 2]>)> {
+    ) -> Result<(ProtectionDomainId, Option<[Permit; 2]>)> {
         if number == ProtectionDomainId::FIRST.number() {
             return Err(Error::Invalid("the first protection domain cannot be removed"));
         }
         let removed = self.protection_domains.remove(&number).ok_or(ProtectionDomainId::UNKNOWN)?;
-        for (_, draft) in &mut self.drafts {
-            if draft.protection_domain == removed.id {
-                draft.stage = Stage::Destroyed;
+        for (_, pending) in &mut self.queues {
+            if pending.protection_domain == removed.id {
+                pending.stage = Stage::Destroyed;
             }
         }
-        Ok((removed.id, removed.shares))
+        Ok((removed.id, removed.permits))
     }
 
     /// Keeps a new queue pair, unless its protection domain was removed while it was made. Returns its number.
@@ -106,29 +107,29 @@ impl Drafts {
         (number, protection_domain): (u64, ProtectionDomainId),
         queue: Prepared,
         depths: Depths,
-        shares: [Share; 2],
+        permits: [Permit; 2],
     ) -> Result<usize> {
         if self.protection_domain(number)? != protection_domain {
             return Err(ProtectionDomainId::UNKNOWN);
         }
-        Ok(self.drafts.insert(Draft {
+        Ok(self.queues.insert(PendingQueue {
             protection_domain,
             stage: Stage::Unconnected(queue),
             depths,
-            shares,
+            permits,
         }))
     }
 
     pub(super) fn discard(&mut self, number: usize) -> Result<()> {
-        self.drafts.try_remove(number).map(drop).ok_or(NO_DRAFT)
+        self.queues.try_remove(number).map(drop).ok_or(NO_QUEUE)
     }
 
-    /// Gives out a queue pair to be connected. If this fails, the draft must be discarded.
+    /// Gives out a queue pair to be connected. If this fails, the queue pair must be discarded.
     pub(super) fn begin_connecting(&mut self, number: usize) -> Result<Prepared> {
-        let draft = self.drafts.get_mut(number).ok_or(NO_DRAFT)?;
-        match std::mem::replace(&mut draft.stage, Stage::Connecting) {
+        let pending = self.queues.get_mut(number).ok_or(NO_QUEUE)?;
+        match std::mem::replace(&mut pending.stage, Stage::Connecting) {
             Stage::Unconnected(queue) => Ok(queue),
-            _ => Err(NO_DRAFT),
+            _ => Err(NO_QUEUE),
         }
     }
 
@@ -138,29 +139,29 @@ impl Drafts {
         queue: Prepared,
         peer: IpAddr,
     ) -> Result<()> {
-        match self.drafts.get_mut(number) {
-            Some(Draft { stage: stage @ Stage::Connecting, .. }) => {
+        match self.queues.get_mut(number) {
+            Some(PendingQueue { stage: stage @ Stage::Connecting, .. }) => {
                 *stage = Stage::Connected(queue, peer);
                 Ok(())
             }
-            _ => Err(NO_DRAFT),
+            _ => Err(NO_QUEUE),
         }
     }
 
-    /// Takes a connected queue pair out, with its peer, its depths and its shares.
+    /// Takes a connected queue pair out, with its peer, its depths and its permits.
     pub(super) fn take_connected(
         &mut self,
         number: usize,
-    ) -> Result<(Prepared, IpAddr, Depths, [Share; 2])> {
+    ) -> Result<(Prepared, IpAddr, Depths, [Permit; 2])> {
         let is_connected = self
-            .drafts
+            .queues
             .get(number)
-            .is_some_and(|draft| matches!(draft.stage, Stage::Connected(..)));
-        match is_connected.then(|| self.drafts.remove(number)) {
-            Some(Draft { stage: Stage::Connected(queue, peer), depths, shares, .. }) => {
-                Ok((queue, peer, depths, shares))
-            }
-            _ => Err(NO_DRAFT),
+            .is_some_and(|pending| matches!(pending.stage, Stage::Connected(..)));
+        match is_connected.then(|| self.queues.remove(number)) {
+            Some(PendingQueue {
+                stage: Stage::Connected(queue, peer), depths, permits, ..
+            }) => Ok((queue, peer, depths, permits)),
+            _ => Err(NO_QUEUE),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The host's policy, for a sender that would use any gap in it.
+//! The host's policy, made stricter for tenants. They are not trusted, so even an empty request has a cost.
 
 use std::time::{Duration, Instant};
 
@@ -10,13 +10,13 @@ const REQUEST_BYTES: usize = 32;
 const KEEPALIVES: u32 = 16;
 
 #[derive(Debug)]
-pub(super) struct Toll {
+pub(super) struct TenantPolicy {
     gate: Gate,
     /// When this second began, and how many it has had.
     keepalives: (Instant, u32),
 }
 
-impl Toll {
+impl TenantPolicy {
     pub(super) fn new(gate: Gate) -> Self {
         Self { gate, keepalives: (Instant::now(), 0) }
     }
@@ -30,7 +30,7 @@ impl Toll {
     }
 }
 
-impl Policy for Toll {
+impl Policy for TenantPolicy {
     fn admit(&mut self, mut batch: Batch) -> Verdict {
         if (batch.requests, batch.bytes) != (1, 0) || !self.admits_keepalive() {
             batch.bytes = batch.bytes.max(batch.requests * REQUEST_BYTES);

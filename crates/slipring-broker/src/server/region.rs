@@ -5,25 +5,25 @@ use slipring_fabric::{
     Access, Domain, Error, Local, Memory, ProtectionDomainId, Provider, Region, Result,
 };
 
-use super::quota::Share;
+use super::quota::Permit;
 
 #[derive(Debug)]
-pub(super) struct Loan {
+pub(super) struct TenantRegion {
     region: Region,
     /// The tenant's pages, if the region is only a copy of them. Linux before 6.2 pins no page that is sealed against
     /// writing.
     original: Option<Memory>,
-    _shares: [Share; 2],
+    _permits: [Permit; 2],
 }
 
-impl Loan {
+impl TenantRegion {
     pub(super) fn register<P: Provider>(
         domain: &mut Domain<P>,
         id: ProtectionDomainId,
         (memory, access): (Memory, Access),
-        shares: [Share; 2],
+        permits: [Permit; 2],
     ) -> Result<Self> {
-        // A copy is brought up to date for each request, and a peer's READ is none.
+        // A copy is refreshed only when the tenant posts a request, so a peer's READ could find stale bytes in it.
         let may_copy = !memory.is_writable() && !access.contains(Access::REMOTE_READ);
         let (region, original) = match domain.register_in(id, memory.clone(), access) {
             Err(Error::Os { cause, .. })
@@ -33,7 +33,7 @@ impl Loan {
             }
             registered => (registered?, None),
         };
-        Ok(Self { region, original, _shares: shares })
+        Ok(Self { region, original, _permits: permits })
     }
 
     #[inline]

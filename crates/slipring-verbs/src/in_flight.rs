@@ -1,8 +1,8 @@
-//! Who holds a region while the adapter may use it (rule 2).
+//! Keeping a region alive while the adapter may use it (the crate's ownership rule 2).
 //!
-//! A work queue's [`Ledger`] holds the regions. It shares a [`Board`] of atomics with the
+//! A work queue's [`InFlight`] holds the regions. It shares a [`SlotTable`] of atomics with the
 //! completion queues, which mark slots as finished, so posting and polling can run on different
-//! threads with no lock. A `wr_id` is the board's serial number, a use count and a slot, never a
+//! threads with no lock. A `wr_id` is the table's serial number, a use count and a slot, never a
 //! pointer, so a completion that outlives its queue or its turn matches nothing.
 
 use std::sync::Arc;
@@ -33,7 +33,7 @@ struct Slot {
 }
 
 #[derive(Debug)]
-pub(crate) struct Board {
+pub(crate) struct SlotTable {
     pub(crate) serial: u64,
     pub(crate) kind: Kind,
     slots: Box<[Slot]>,
@@ -42,7 +42,7 @@ pub(crate) struct Board {
     closed: AtomicBool,
 }
 
-impl Board {
+impl SlotTable {
     pub(crate) fn serial_of(wr_id: u64) -> u64 {
         wr_id >> (SLOT_BITS + USE_BITS)
     }
@@ -73,8 +73,8 @@ impl Board {
 }
 
 #[derive(Debug)]
-pub(crate) struct Ledger {
-    board: Arc<Board>,
+pub(crate) struct InFlight {
+    table: Arc<SlotTable>,
     regions: Box<[Option<MemoryRegion>]>,
     uses: Box<[u8]>,
     /// The slot to fill next.
@@ -85,10 +85,10 @@ pub(crate) struct Ledger {
     released: u64,
 }
 
-impl Ledger {
+impl InFlight {
     pub(crate) fn new(kind: Kind, depth: usize) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let board = Board {
+        let table = SlotTable {
             serial: SERIAL.fetch_add(1, Relaxed),
             kind,
             slots: (0..depth).map(|_| Slot::default()).collect(),
@@ -96,11 +96,11 @@ impl Ledger {
             closed: AtomicBool::new(false),
         };
         let (regions, uses) = (vec![None; depth].into(), vec![0; depth].into());
-        Self { board: Arc::new(board), regions, uses, next: 0, held: 0, released: 0 }
+        Self { table: Arc::new(table), regions, uses, next: 0, held: 0, released: 0 }
     }
 
-    pub(crate) fn board(&self) -> &Arc<Board> {
-        &self.board
+    pub(crate) fn table(&self) -> &Arc<SlotTable> {
+        &self.table
     }
 
     pub(crate) fn depth(&self) -> usize {
@@ -113,12 +113,12 @@ impl Ledger {
     }
 
     fn is_busy(&self, index: usize) -> bool {
-        self.board.slots[index].busy.load(Acquire) != 0
+        self.table.slots[index].busy.load(Acquire) != 0
     }
 
     /// Takes a slot, and returns its `wr_id`. `None` means that the queue is full.
     pub(crate) fn begin(&mut self, token: u64, region: Option<&MemoryRegion>) -> Option<u64> {
-        if self.board.kind == Kind::SharedReceive {
+        if self.table.kind == Kind::SharedReceive {
             let mut slots = (self.next..self.depth()).chain(0..self.next);
             self.next = slots.find(|&index| !self.is_busy(index))?;
         } else {
@@ -129,14 +129,14 @@ impl Ledger {
             self.held += 1;
         }
         let index = self.next;
-        self.next = self.board.after(index);
+        self.next = self.table.after(index);
         self.regions[index] = region.cloned();
-        self.board.slots[index].token.store(token, Relaxed);
+        self.table.slots[index].token.store(token, Relaxed);
         self.uses[index] = (self.uses[index] + 1) % (1 << USE_BITS);
-        let turn = self.board.serial << USE_BITS | u64::from(self.uses[index]);
+        let turn = self.table.serial << USE_BITS | u64::from(self.uses[index]);
         let wr_id = turn << SLOT_BITS | index as u64;
         // Release also keeps the poster's earlier loads ahead of its request. A ring returns slots on that.
-        self.board.slots[index].busy.store(wr_id, Release);
+        self.table.slots[index].busy.store(wr_id, Release);
         Some(wr_id)
     }
 
@@ -145,12 +145,12 @@ impl Ledger {
         self.next = self.next.checked_sub(1).unwrap_or(self.depth() - 1);
         self.held = self.held.saturating_sub(1);
         self.regions[self.next] = None;
-        self.board.slots[self.next].busy.store(0, Release);
+        self.table.slots[self.next].busy.store(0, Release);
     }
 
     /// Lets go of the regions of completed work.
     pub(crate) fn release_finished(&mut self) {
-        if self.board.kind == Kind::SharedReceive {
+        if self.table.kind == Kind::SharedReceive {
             for index in 0..self.depth() {
                 if !self.is_busy(index) {
                     self.regions[index] = None;
@@ -168,9 +168,9 @@ impl Ledger {
         }
     }
 
-    /// Ends the ledger: later completions are ignored, and the caller holds the regions.
+    /// Ends `InFlight`: later completions are ignored, and the caller holds the regions.
     pub(crate) fn close(&mut self) -> Vec<MemoryRegion> {
-        self.board.closed.store(true, Relaxed);
+        self.table.closed.store(true, Relaxed);
         self.regions.iter_mut().filter_map(Option::take).collect()
     }
 }
@@ -181,33 +181,37 @@ mod tests {
 
     #[test]
     fn one_completion_frees_the_unsignaled_slots_before_it() {
-        let mut ledger = Ledger::new(Kind::Send, 3);
+        let mut in_flight = InFlight::new(Kind::Send, 3);
         for lap in 0..4 {
-            let ids = [1, 2, 3].map(|token| ledger.begin(token, None).unwrap());
-            assert_eq!(ledger.begin(4, None), None, "lap {lap}");
-            assert_eq!(ledger.board().finish(ids[1]), Some(2));
-            assert_eq!(ledger.board().finish(ids[0]), None);
-            let last = ledger.begin(5, None).unwrap();
-            assert_eq!(ledger.board().finish(last), Some(5));
+            let ids = [1, 2, 3].map(|token| in_flight.begin(token, None).unwrap());
+            assert_eq!(in_flight.begin(4, None), None, "lap {lap}");
+            assert_eq!(in_flight.table().finish(ids[1]), Some(2));
+            assert_eq!(in_flight.table().finish(ids[0]), None);
+            let last = in_flight.begin(5, None).unwrap();
+            assert_eq!(in_flight.table().finish(last), Some(5));
         }
     }
 
     #[test]
     fn shared_receives_finish_in_any_order() {
-        let mut ledger = Ledger::new(Kind::SharedReceive, 2);
-        let ids = [1, 2].map(|token| ledger.begin(token, None).unwrap());
-        assert_eq!(ledger.board().finish(ids[1]), Some(2));
-        assert!(ledger.begin(3, None).is_some());
-        assert_eq!(ledger.board().finish(ids[1]), None, "a late completion is not the new work's");
-        assert_eq!(ledger.begin(4, None), None);
+        let mut in_flight = InFlight::new(Kind::SharedReceive, 2);
+        let ids = [1, 2].map(|token| in_flight.begin(token, None).unwrap());
+        assert_eq!(in_flight.table().finish(ids[1]), Some(2));
+        assert!(in_flight.begin(3, None).is_some());
+        assert_eq!(
+            in_flight.table().finish(ids[1]),
+            None,
+            "a late completion is not the new work's"
+        );
+        assert_eq!(in_flight.begin(4, None), None);
     }
 
     #[test]
     fn cancelled_slot_is_used_again() {
-        let mut ledger = Ledger::new(Kind::Send, 1);
-        ledger.begin(1, None);
-        ledger.cancel_last();
-        let second = ledger.begin(2, None).unwrap();
-        assert_eq!(ledger.board().finish(second), Some(2));
+        let mut in_flight = InFlight::new(Kind::Send, 1);
+        in_flight.begin(1, None);
+        in_flight.cancel_last();
+        let second = in_flight.begin(2, None).unwrap();
+        assert_eq!(in_flight.table().finish(second), Some(2));
     }
 }

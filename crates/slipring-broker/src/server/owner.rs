@@ -1,7 +1,7 @@
 //! Whose quota a tenant counts against.
 //!
-//! Only root can make a new holder. Whatever a user can make for itself, be it a cgroup, a login session or a user
-//! number, counts as the holder that it came from.
+//! Only root can make a new owner. Whatever a user can make for itself, be it a cgroup, a login session or a user
+//! number, counts as the owner that it came from.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -15,13 +15,13 @@ const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 /// One user in one service or container.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Holder {
+pub(super) struct QuotaOwner {
     /// `None` stands for all the users that the host has no name for, since a container can have thousands.
     user: Option<u32>,
     cgroup: PathBuf,
 }
 
-impl Holder {
+impl QuotaOwner {
     pub(super) fn of(pid: u32, user: u32) -> Result<Self> {
         let cgroup = Cgroup::of(Path::new(&format!("/proc/{pid}")))
             .map_err(|e| Error::os("find the tenant's process", e))?;

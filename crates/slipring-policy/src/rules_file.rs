@@ -43,19 +43,19 @@ impl From<StoredEntry> for Entry {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Book {
+pub(crate) struct RulesFile {
     version: u32,
     #[serde(deserialize_with = "distinct_groups")]
     groups: BTreeMap<Cgroup, Entry>,
 }
 
-impl Default for Book {
+impl Default for RulesFile {
     fn default() -> Self {
         Self { version: VERSION, groups: BTreeMap::new() }
     }
 }
 
-impl Book {
+impl RulesFile {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Header {
@@ -73,7 +73,7 @@ impl Book {
         }
     }
 
-    /// A book of `rules`, in which a group keeps the budget that it has in this one. New budgets are `first` or more.
+    /// A file with `rules`, in which a group keeps the budget that it has in this one. New budgets are `first` or more.
     pub(crate) fn revised(&self, rules: &Rules, first: u64) -> Self {
         let unused = self
             .groups

@@ -26,7 +26,7 @@ pub(super) struct Flow {
 }
 
 #[derive(Debug)]
-pub(super) struct Crowd {
+pub(super) struct FlowSet {
     pub(super) context: Context,
     pub(super) flows: Vec<Flow>,
     indices: SecondaryMap<Channel, usize>,
@@ -42,7 +42,7 @@ fn messages_in_a_turn(len: usize) -> u64 {
     (TURN_BYTES / len.max(64)).max(1) as u64
 }
 
-impl Crowd {
+impl FlowSet {
     /// `lengths` gives the length of what a connection sends, and of what it receives.
     pub(super) fn new(
         context: Context,
@@ -76,14 +76,14 @@ impl Crowd {
     }
 
     /// Has a connection send `messages` more, from its next [`write`](Self::write) on.
-    pub(super) fn owe(&mut self, index: usize, messages: u64) {
+    pub(super) fn enqueue(&mut self, index: usize, messages: u64) {
         let flow = &mut self.flows[index];
         flow.due = flow.due.saturating_add(messages);
     }
 
-    /// Like [`owe`](Self::owe), and gives the connection a turn.
+    /// Like [`enqueue`](Self::enqueue), and gives the connection a turn.
     pub(super) fn start(&mut self, index: usize, messages: u64) {
-        self.owe(index, messages);
+        self.enqueue(index, messages);
         self.wake(index);
     }
 
@@ -92,13 +92,13 @@ impl Crowd {
         self.flows[index].due = self.flows[index].sent;
     }
 
-    /// Takes in events, waiting up to `patience` if there is nothing to do. Returns how many connections
+    /// Takes in events, waiting up to `timeout` if there is nothing to do. Returns how many connections
     /// then want a turn.
-    pub(super) fn gather(&mut self, patience: Option<Duration>) -> Result<usize> {
-        let may_wait = self.ready.is_empty() && patience != Some(Duration::ZERO);
+    pub(super) fn poll_events(&mut self, timeout: Option<Duration>) -> Result<usize> {
+        let may_wait = self.ready.is_empty() && timeout != Some(Duration::ZERO);
         for taken in 0..self.flows.len() {
             let waits = may_wait && taken == 0;
-            match if waits { self.context.wait(patience)? } else { self.context.poll()? } {
+            match if waits { self.context.wait(timeout)? } else { self.context.poll()? } {
                 None => break,
                 Some(Event::Accepted(stranger)) => self.context.release(stranger),
                 Some(event) => {
@@ -111,7 +111,7 @@ impl Crowd {
         Ok(self.ready.len())
     }
 
-    /// The connection whose turn it is, of those that [`gather`](Self::gather) counted.
+    /// The connection whose turn it is, of those that [`poll_events`](Self::poll_events) counted.
     pub(super) fn next_turn(&mut self) -> usize {
         let index = self.ready.pop_front().expect("it was counted");
         self.flows[index].is_ready = false;
@@ -173,16 +173,16 @@ mod tests {
     fn message_of_another_connection_fails_the_check() {
         let mut context = Context::with(&Default::default()).unwrap();
         let address = context.listen("127.0.0.1:0").unwrap();
-        let ends = [context.connect(address).unwrap(), context.accept().unwrap()];
-        let mut crowd = Crowd::new(context, &ends, |_| (64, 64));
-        crowd.start(0, 1);
+        let endpoint = [context.connect(address).unwrap(), context.accept().unwrap()];
+        let mut set = FlowSet::new(context, &endpoint, |_| (64, 64));
+        set.start(0, 1);
         let error = loop {
-            crowd.write(0).unwrap();
-            crowd.gather(None).unwrap();
-            if let Err(error) = crowd.read(1) {
+            set.write(0).unwrap();
+            set.poll_events(None).unwrap();
+            if let Err(error) = set.read(1) {
                 break error;
             }
-            assert_eq!(crowd.flows[1].received, 0);
+            assert_eq!(set.flows[1].received, 0);
         };
         assert_eq!(error.to_string(), "message 0 of connection 1 arrived with wrong contents");
     }
