@@ -26,8 +26,12 @@ pub(crate) fn current_thread() -> runtime::Runtime {
     runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// Runs a test on the current-thread runtime, and on the multi-thread one.
-pub(crate) fn on_each_runtime(test: impl AsyncFn()) {
+/// Runs a test on the current-thread runtime, and on the multi-thread one. It runs in a spawned task, as a service's
+/// code does. The future that `block_on` is given would stay on a thread that is no worker.
+pub(crate) fn on_each_runtime<F>(test: impl Fn() -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
     let two_workers = runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     for runtime in [current_thread(), two_workers.unwrap()] {
         runtime.block_on(async {
@@ -35,7 +39,7 @@ pub(crate) fn on_each_runtime(test: impl AsyncFn()) {
             tokio::select! {
                 biased;
                 () = tokio::time::sleep(PATIENCE) => panic!("the test stalled"),
-                () = test() => {}
+                ended = tokio::spawn(test()) => ended.unwrap(),
             }
         });
     }

@@ -1,6 +1,7 @@
 //! Whole messages, and what streams have beyond TCP.
 
 use std::io::ErrorKind;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::{SinkExt, StreamExt, TryStreamExt, stream};
 use slipring::{Builder, Bytes, Key, Transport};
@@ -56,7 +57,7 @@ async fn dropped_sends_and_receives_lose_and_repeat_nothing(transport: Transport
     let ((mut sender, _), (_, mut receiver)) =
         (client.into_messages().unwrap(), server.into_messages().unwrap());
     let message = |number| bytes(number, [10, 40_000, 100_000][number as usize % 3]);
-    let (stalled, was_stalled) = (tokio::sync::Notify::new(), std::cell::Cell::new(false));
+    let (stalled, was_stalled) = (tokio::sync::Notify::new(), AtomicBool::new(false));
     let send = async {
         for number in 0..120 {
             let attempt = async |sender: &mut slipring::MessageSender| match number % 4 {
@@ -69,7 +70,7 @@ async fn dropped_sends_and_receives_lose_and_repeat_nothing(transport: Transport
                 _ => sender.send(message(number)).await,
             };
             while drop_after(1, attempt(&mut sender)).await.map(Result::unwrap).is_none() {
-                was_stalled.set(true);
+                was_stalled.store(true, Relaxed);
                 stalled.notify_one();
             }
         }
@@ -91,7 +92,7 @@ async fn dropped_sends_and_receives_lose_and_repeat_nothing(transport: Transport
             number += 1;
         }
     };
-    assert_eq!((tokio::join!(send, receive).1, was_stalled.get()), (120, true));
+    assert_eq!((tokio::join!(send, receive).1, was_stalled.load(Relaxed)), (120, true));
 }
 
 async fn lines_are_read_with_no_extra_buffer(transport: Transport) {

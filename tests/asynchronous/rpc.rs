@@ -342,9 +342,8 @@ fn tower_layers_wrap_both_ends_and_a_shared_limit_leaks_no_place() {
 
         let layered =
             ServiceBuilder::new().map_request(|text| Request::new("echo", text)).service(third);
-        assert!(
-            matches!(layered.oneshot("layered").await, Ok(Response::One(text)) if text == "layered")
-        );
+        let reply = layered.oneshot(String::from("layered")).await;
+        assert!(matches!(reply, Ok(Response::One(text)) if text == "layered"));
     });
 }
 

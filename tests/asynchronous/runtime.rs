@@ -123,8 +123,9 @@ fn task_that_blocks_its_worker_does_not_stop_other_streams() {
 fn connect_needs_no_help_from_the_servers_runtime() {
     let stopped = current_thread();
     let listener = stopped.block_on(Listener::bind("127.0.0.1:0")).unwrap();
-    on_each_runtime(async || {
-        let mut stream = Stream::connect(listener.local_addr().unwrap()).await.unwrap();
+    let address = listener.local_addr().unwrap();
+    on_each_runtime(|| async move {
+        let mut stream = Stream::connect(address).await.unwrap();
         stream.write_u8(7).await.unwrap();
     });
     stopped.block_on(async {
@@ -220,7 +221,8 @@ fn thirty_two_workers_fit_the_usual_memlock_limit() {
         rustix::thread::set_thread_uid(Uid::from_raw(65534)).unwrap();
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(32).enable_all().build();
-        runtime.unwrap().block_on(async {
+        let runtime = runtime.unwrap();
+        let test = runtime.spawn(async {
             let mut pairs = Vec::new();
             for _ in 0..32 {
                 let (mut client, mut server) = pair(&on(Transport::Verbs)).await;
@@ -231,6 +233,7 @@ fn thirty_two_workers_fit_the_usual_memlock_limit() {
                 pairs.push((client, server));
             }
         });
+        runtime.block_on(test).unwrap();
     });
 }
 

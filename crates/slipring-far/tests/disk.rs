@@ -29,6 +29,12 @@ fn server(capacity: u64) -> (Runtime, String) {
     (runtime, address)
 }
 
+/// Runs a test in a spawned task on a multi-thread runtime, as a service's code runs.
+fn in_task<T: Send + 'static>(test: impl Future<Output = T> + Send + 'static) -> T {
+    let runtime = Runtime::new().unwrap();
+    runtime.block_on(runtime.spawn(test)).unwrap()
+}
+
 struct Nbd(DuplexStream);
 
 impl Nbd {
@@ -83,7 +89,7 @@ impl Nbd {
 fn mirrored_disk_loses_nothing_with_one_server_and_gives_eio_with_none() {
     for first_to_die in 0..2 {
         let (mut servers, addresses): (Vec<_>, Vec<_>) = (0..2).map(|_| server(4 << 20)).unzip();
-        Runtime::new().unwrap().block_on(async {
+        in_task(async move {
             let disk = Disk::connect(&addresses, 4 << 20).await.unwrap();
             let (mut nbd, mut model, mut random) =
                 (Nbd::open(&disk, 4 << 20).await, vec![0; 4 << 20], fastrand::Rng::with_seed(1));
@@ -117,7 +123,7 @@ fn mirrored_disk_loses_nothing_with_one_server_and_gives_eio_with_none() {
 #[test]
 fn bad_requests_are_refused_and_one_across_two_extents_is_whole() {
     let ((_server, address), len) = (server(1 << 30), (256 << 20) + 4096);
-    Runtime::new().unwrap().block_on(async {
+    in_task(async move {
         let disk = Disk::connect(&[address], len).await.unwrap();
         let mut nbd = Nbd::open(&disk, len).await;
         nbd.ask(WRITE, (256 << 20) - 2, 4, b"seam").await.unwrap();
@@ -139,7 +145,7 @@ fn bad_requests_are_refused_and_one_across_two_extents_is_whole() {
 #[test]
 fn server_is_full_until_a_client_leaves_and_the_next_sees_zeros() {
     let (_server, address) = server(1 << 20);
-    Runtime::new().unwrap().block_on(async {
+    in_task(async move {
         let first = Disk::connect(&[&address], 1 << 20).await.unwrap();
         Nbd::open(&first, 1 << 20).await.ask(WRITE, 0, 6, b"secret").await.unwrap();
         let full = Disk::connect(&[&address], 4096).await.unwrap_err();
@@ -182,8 +188,8 @@ const CLOSE: Method<Secret, ()> = Method::new("slipring.far.close");
 
 #[test]
 fn only_the_secret_reclaims_extents_and_that_fences_the_old_connection() {
-    let (runtime, address) = server(1 << 20);
-    runtime.block_on(async {
+    let (_server, address) = server(1 << 20);
+    in_task(async move {
         let old = Client::connect(&address).await.unwrap();
         let (old_peer, secret) = (old.remote().await.unwrap(), old.call(OPEN, &()).await.unwrap());
         let (kept, old_grant) = old.call(ALLOCATE, &((secret, 0), 4096)).await.unwrap();
@@ -214,8 +220,8 @@ fn only_the_secret_reclaims_extents_and_that_fences_the_old_connection() {
 
 #[test]
 fn sentinel_from_another_port_than_the_clients_is_refused() {
-    let (runtime, address) = server(1 << 20);
-    runtime.block_on(async {
+    let (_server, address) = server(1 << 20);
+    in_task(async move {
         let (client, loopback) = (Client::connect(&address).await.unwrap(), [127, 0, 0, 1].into());
         let (secret, own) = (client.call(OPEN, &()).await.unwrap(), TcpSocket::new_v4().unwrap());
         own.bind(SocketAddr::new(loopback, 0)).unwrap();
@@ -228,9 +234,9 @@ fn sentinel_from_another_port_than_the_clients_is_refused() {
 
 #[test]
 fn two_spellings_of_one_server_are_no_mirror() {
-    let (runtime, address) = server(1 << 20);
+    let (_server, address) = server(1 << 20);
     let spellings = [address.replace("127.0.0.1", "localhost"), address];
-    let error = runtime.block_on(Disk::connect(&spellings, 4096)).unwrap_err();
+    let error = in_task(async move { Disk::connect(&spellings, 4096).await.unwrap_err() });
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     assert!(error.to_string().contains("are the same memory server"), "{error}");
 }
