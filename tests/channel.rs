@@ -53,6 +53,11 @@ fn mixed_messages_come_back_in_order_however_the_ends_wait(transport: Transport)
         let channel = context.connect(address).unwrap();
         echo_all(&mut context, channel, 0..400, 5000, |_| {});
         echo_all(&mut context, channel, 0..20, 1 << 20, |_| {});
+        // The last acknowledgement may come after the last echo.
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while context.status(channel).unwrap().acknowledged < 420 && Instant::now() < deadline {
+            context.wait(Duration::from_millis(10)).unwrap();
+        }
         let status = context.status(channel).unwrap();
         assert_eq!(
             (status.transport, status.moves, status.acknowledged),
@@ -106,6 +111,17 @@ fn edge_triggered_loop_misses_nothing(transport: Transport) {
     server.join().unwrap();
 }
 
+/// Pages of random bytes, which differ in a number at each end.
+fn numbered_pages() -> impl Iterator<Item = [u8; 4096]> {
+    let mut page = [0; 4096];
+    fastrand::Rng::with_seed(1).fill(&mut page);
+    (0_u64..).map(move |number| {
+        page[..8].copy_from_slice(&number.to_ne_bytes());
+        page[4088..].copy_from_slice(&number.to_ne_bytes());
+        page
+    })
+}
+
 fn message_larger_than_the_budget_streams_through_it(transport: Transport) {
     // An emulated adapter would take minutes over a gibibyte.
     let len = if transport == Transport::Verbs { 24 << 20 } else { 1 << 30 };
@@ -113,18 +129,16 @@ fn message_larger_than_the_budget_streams_through_it(transport: Transport) {
     let ((mut client, near), (mut server, far)) = pair(&config);
     let sender = std::thread::spawn(move || {
         let mut buffer = client.allocate(len).unwrap();
-        buffer
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(0_u64..)
-            .for_each(|(word, index)| *word = index.to_ne_bytes());
+        for (place, page) in buffer.as_chunks_mut().0.iter_mut().zip(numbered_pages()) {
+            *place = page;
+        }
         client.send_buffer(near, buffer).unwrap();
         client.send(near, b"").unwrap();
         client.close(near).unwrap();
     });
     let large = server.recv(far).unwrap().unwrap();
-    assert!(large.len() == len && large.view().chunks::<u64>().eq(0..len as u64 / 8));
+    assert_eq!(large.len(), len);
+    assert!(large.view().chunks::<[u8; 4096]>().eq(numbered_pages().take(len / 4096)));
     assert!(server.usage().locked_bytes <= 4 << 20);
     assert!(server.recv(far).unwrap().unwrap().is_empty() && server.recv(far).unwrap().is_none());
     server.close(far).unwrap();

@@ -65,13 +65,30 @@ fn is_readable(end: impl AsFd, timeout: Duration) -> bool {
     rustix::event::poll(&mut [PollFd::new(&end, PollFlags::IN)], Some(&timeout)) == Ok(1)
 }
 
+/// Whether a call succeeded. It may fail only because it would block.
+fn is_done(result: Result<(), Error>) -> bool {
+    assert!(matches!(result, Ok(()) | Err(Error::WouldBlock)), "{result:?}");
+    result.is_ok()
+}
+
 fn idle_receiver_stays_asleep_until_a_flush(transport: Transport) {
     let (mut sender, mut receiver) = ring(transport, &patient());
-    let settled = (0..50).any(|_| {
+    let mut allowed_wake_ups = match transport {
+        // The requests that set the ring up, and announce the sleep, have yet to complete.
+        Transport::Verbs => 4,
+        // One sleep in eight is broken for nothing, on purpose.
+        Transport::Sim => 12,
+        _ => 0,
+    };
+    loop {
         assert!(matches!(receiver.try_recv(), Err(Error::WouldBlock)));
-        receiver.arm().unwrap() && !is_readable(&receiver, Duration::from_millis(100))
-    });
-    assert!(settled, "an idle receiver keeps waking");
+        assert!(receiver.arm().unwrap(), "an idle receiver may not sleep");
+        if !is_readable(&receiver, Duration::from_millis(500)) {
+            break;
+        }
+        assert!(allowed_wake_ups > 0, "an idle receiver keeps waking");
+        allowed_wake_ups -= 1;
+    }
     sender.send_batch([b"wake"]).unwrap();
     assert!(is_readable(&receiver, Duration::from_secs(60)));
     assert_eq!(receiver.recv().unwrap().unwrap().to_vec(), b"wake");
@@ -95,11 +112,15 @@ fn both_directions_full_at_once_do_not_deadlock(transport: Transport) {
             let (mut sent, mut received, mut ended, mut closed) = (0, 0, false, false);
             while !(ended && closed) {
                 // Each side writes until it is blocked before it reads anything.
-                while sent < 200 && sender.try_send(&message(sent, 200)).is_ok() {
+                while sent < 200 && is_done(sender.try_send(&message(sent, 200))) {
                     sent += 1;
                 }
-                closed = sent == 200 && sender.try_close().is_ok();
-                while !ended && let Ok(next) = receiver.try_recv() {
+                closed = closed || sent == 200 && is_done(sender.try_close());
+                while !ended {
+                    let next = match receiver.try_recv() {
+                        Err(Error::WouldBlock) => break,
+                        result => result.unwrap(),
+                    };
                     ended = next.is_none();
                     assert_eq!(
                         next.map(|m| m.to_vec()),
@@ -128,7 +149,8 @@ fn held_message_is_never_overwritten_and_a_forgotten_one_comes_again(transport: 
     std::mem::forget(receiver.recv().unwrap());
     let held = receiver.recv().unwrap().unwrap();
     sender.set_timeout(Some(Duration::from_millis(50)));
-    assert_eq!((0..10).take_while(|_| sender.send(b"later").is_ok()).count(), 3);
+    let refused = sender.send_batch([b"later"; 10]).unwrap_err();
+    assert!(matches!((refused.sent, refused.error), (3, Error::TimedOut)));
     assert_eq!(held.to_vec(), b"first");
 }
 
@@ -216,8 +238,12 @@ fn tcp_receiver_leaves_nothing_unread_that_an_edge_triggered_loop_would_miss() {
     let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
     epoll::add(&edges, &receiver, epoll::EventData::new_u64(0), flags).unwrap();
     sender.send(&vec![1; 1 << 20]).unwrap();
-    while receiver.try_recv().is_err() {
-        let flushed = sender.try_flush().is_ok();
+    loop {
+        match receiver.try_recv() {
+            Err(Error::WouldBlock) => {}
+            result => break assert!(result.unwrap().unwrap().to_vec() == [1; 1 << 20]),
+        }
+        let flushed = is_done(sender.try_flush());
         if receiver.arm().unwrap() && flushed {
             let (mut events, timeout) =
                 (Vec::with_capacity(1), Timespec { tv_sec: 10, tv_nsec: 0 });

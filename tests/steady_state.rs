@@ -3,6 +3,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::time::Instant;
 
 use slipring_ring::{Error, Receiver, Sender, Transport};
 use slipring_tests::{channels, filter_system_calls, patient, ring};
@@ -34,42 +35,81 @@ static ALLOCATOR: Counting = Counting;
 fn laps(sender: &mut Sender, receiver: &mut Receiver, count: usize) {
     for lap in 0..count {
         let (message, mut sent) = (&[7; 700][..lap * 37 % 700], 0);
-        while sender.try_send(message).is_ok() {
-            sent += 1;
+        loop {
+            match sender.try_send(message) {
+                Ok(()) => sent += 1,
+                // The room that the last lap freed is still on its way back.
+                Err(Error::WouldBlock) if sent == 0 => {
+                    assert!(matches!(receiver.try_recv(), Err(Error::WouldBlock)));
+                }
+                Err(Error::WouldBlock) => break,
+                Err(error) => panic!("{error}"),
+            }
         }
         while sent > 0 {
             match receiver.try_recv() {
-                Err(Error::WouldBlock) => drop(sender.try_flush()),
-                result => sent -= usize::from(result.unwrap().unwrap().len() == message.len()),
+                Err(Error::WouldBlock) => {
+                    assert!(matches!(sender.try_flush(), Ok(()) | Err(Error::WouldBlock)));
+                }
+                result => {
+                    assert_eq!(result.unwrap().unwrap().len(), message.len());
+                    sent -= 1;
+                }
             }
         }
     }
 }
 
-fn allocates_nothing(transport: Transport) {
+fn ring_allocates_nothing(transport: Transport) {
     let (mut sender, mut receiver) = ring(transport, &patient().slots(64));
     laps(&mut sender, &mut receiver, 700);
     let before = ALLOCATIONS.get();
     laps(&mut sender, &mut receiver, 700);
     assert_eq!(ALLOCATIONS.get(), before);
+}
 
-    // Chores that come once a second may allocate, so one quiet stretch of several is enough.
+fn channel_allocates_nothing(transport: Transport) {
+    use slipring_channel::Error::WouldBlock;
+
     let ((mut client, near), (mut server, far)) = channels::pair(&channels::config(transport));
-    let mut allocations = || {
+    // Sends twenty messages of each length, and counts the allocations at both ends.
+    let mut round = || {
         let before = ALLOCATIONS.get();
         for len in [0, 64, 700, 5000, 100_000] {
-            let mut waiting = 0;
-            while waiting < 20 && client.try_send(near, &[7; 100_000][..len]).is_ok() {
-                waiting += 1;
-            }
-            while waiting > 0 {
-                client.poll().and(server.poll()).unwrap();
-                waiting -= usize::from(server.try_recv(far).is_ok());
+            let (mut sent, mut received) = (0, 0);
+            while received < 20 {
+                while sent < 20 {
+                    match client.try_send(near, &[7; 100_000][..len]) {
+                        Err(WouldBlock) => break,
+                        result => result.unwrap(),
+                    }
+                    sent += 1;
+                }
+                client.poll().unwrap();
+                server.poll().unwrap();
+                match server.try_recv(far) {
+                    Err(WouldBlock) => continue,
+                    result => assert_eq!(result.unwrap().unwrap().len(), len),
+                }
+                received += 1;
             }
         }
         ALLOCATIONS.get() - before
     };
-    assert!((0..30).map(|_| allocations()).collect::<Vec<_>>().windows(3).any(|run| run == [0; 3]));
+    // Pools and queues grow to their working size.
+    for _ in 0..20 {
+        round();
+    }
+    let started = Instant::now();
+    let allocations: u64 = (0..40).map(|_| round()).sum();
+    // Periodic work, such as a heartbeat, may allocate. One allocation for each message of any one length makes 800.
+    let allowed = 30 * (started.elapsed().as_secs() + 1).min(20);
+    assert!(allocations <= allowed, "{allocations} allocations in {:?}", started.elapsed());
+}
+
+fn allocates_nothing(transport: Transport) {
+    ring_allocates_nothing(transport);
+    channel_allocates_nothing(transport);
 }
 
 #[test]

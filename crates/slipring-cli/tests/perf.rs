@@ -2,9 +2,10 @@
 
 mod common;
 
+use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use common::{PROGRAM, Server, complaint, report, slipring};
 use rustix::process::{Pid, Signal, kill_process};
@@ -16,6 +17,23 @@ fn perf(arguments: &str) -> Value {
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))
+}
+
+/// Waits until a run is under way, in that the server has sent `count` messages on one of its channels.
+fn await_replies(server: &Server, count: u64) {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    loop {
+        let mut stat =
+            slipring(&format!("stat --json --interval 100ms --pid {}", server.process.id()));
+        let sample: Value =
+            serde_json::from_slice(&stat.output().unwrap().stdout).unwrap_or_default();
+        let contexts = sample["processes"][0]["contexts"].as_array().into_iter().flatten();
+        let mut channels = contexts.flat_map(|context| context["channels"].as_array().unwrap());
+        if channels.any(|channel| channel["sent_messages"].as_u64().unwrap() >= count) {
+            return;
+        }
+        assert!(Instant::now() < deadline, "the run did not begin: {sample}");
+    }
 }
 
 fn runs_every_model(transport: &str) {
@@ -134,9 +152,10 @@ fn killed_far_end_fails_a_flow_model() {
     let mut client =
         slipring(&format!("perf channel latency --rate 9 --seconds 600 --peer {}", server.address));
     let client = client.stderr(Stdio::piped()).spawn().unwrap();
-    sleep(Duration::from_millis(500));
+    await_replies(&server, 3);
     server.process.kill().unwrap();
-    complaint(client.wait_with_output().unwrap(), 1);
+    let error = complaint(client.wait_with_output().unwrap(), 1);
+    assert!(error.contains("the peer exited"), "{error}");
 }
 
 #[test]
@@ -162,7 +181,13 @@ fn failed_run_leaves_the_plot_file_as_it_was() {
     let [old, new] = ["old.svg", "new.svg"].map(|name| folder.path().join(name));
     std::fs::write(&old, "kept").unwrap();
     for path in [&old, &new] {
-        complaint(slipring("perf ring latency --slots 1 --plot").arg(path).output().unwrap(), 1);
+        // The plot's path has been tried by the time that the run meets a peer which hangs up.
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let peer = listener.local_addr().unwrap().to_string();
+        std::thread::spawn(move || drop(listener.accept()));
+        let mut command = slipring(&format!("perf ring latency --peer {peer} --plot"));
+        let error = complaint(command.arg(path).output().unwrap(), 1);
+        assert!(error.contains(&peer), "{error}");
     }
     assert_eq!((std::fs::read_to_string(old).unwrap().as_str(), new.exists()), ("kept", false));
 }
