@@ -1,26 +1,38 @@
 //! Formatting, lints and documentation.
 
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::shell::{Run, cargo};
 use crate::test::{self, SELECTION};
 
-/// The code that the tests' features leave out, and each feature of `slipring` alone.
-const OTHER_BUILDS: [&str; 6] = [
-    "slipring-benches --bin peers --features iceoryx2",
-    "slipring-verbs --all-targets --features rdma-sys",
-    "xtask --features bindgen",
-    "slipring-fabric",
-    "slipring --features axum",
-    "slipring --features tonic",
-];
+/// The features of code that no test runs.
+const UNTESTED: &str = "--features slipring-benches/iceoryx2,xtask/bindgen";
+
+/// Smaller sets of features. They hold no further code, but each must build alone.
+const SUBSETS: [&str; 3] =
+    ["slipring-fabric", "slipring --features axum", "slipring --features tonic"];
+
+/// The commands that check all code, and with `subsets` also each smaller set of features.
+pub(crate) fn commands(subsets: bool) -> Vec<Command> {
+    let clippy = |selection: &str| cargo(&format!("clippy --locked {selection} -- -D warnings"));
+    // With the same features, clippy and rustdoc share their work on the dependencies.
+    let mut doc = cargo(&format!("doc --locked --no-deps {SELECTION} {UNTESTED}"));
+    doc.env("RUSTDOCFLAGS", "-D warnings");
+    let mut commands = vec![
+        cargo("fmt --all --check"),
+        clippy(&format!("--all-targets {SELECTION} {UNTESTED}")),
+        clippy("--all-targets --package slipring-verbs --features rdma-sys"),
+        doc,
+    ];
+    if subsets {
+        commands.extend(SUBSETS.map(|subset| clippy(&format!("--package {subset}"))));
+    }
+    commands
+}
 
 pub(crate) fn run() -> Result<()> {
     test::require_packages()?;
-    cargo("fmt --all --check").run()?;
-    cargo(&format!("clippy --locked --all-targets {SELECTION} -- -D warnings")).run()?;
-    for selection in OTHER_BUILDS {
-        cargo(&format!("clippy --locked --package {selection} -- -D warnings")).run()?;
-    }
-    cargo(&format!("doc --locked --no-deps {SELECTION}")).env("RUSTDOCFLAGS", "-D warnings").run()
+    commands(true).iter_mut().try_for_each(Run::run)
 }

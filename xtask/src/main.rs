@@ -9,6 +9,7 @@ mod package;
 mod packages;
 mod policy;
 mod shell;
+mod stages;
 mod test;
 mod torture;
 mod vm;
@@ -19,6 +20,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use shell::{Run, build_release, cargo, quote, root};
+use test::Programs;
 use vm::Guests;
 
 /// Each task installs the Debian or Ubuntu packages that it needs, or prints the command for that.
@@ -27,12 +29,8 @@ use vm::Guests;
 enum Task {
     /// Compare Slipring with tokio's TCP, between two processes.
     Demo,
-    /// Run every test, those that need RDMA in Soft-RoCE guests.
-    Test {
-        /// Use this host's adapter instead of guests.
-        #[arg(long)]
-        on_device: bool,
-    },
+    /// Run the tests, those that need RDMA in Soft-RoCE guests.
+    Test(test::Arguments),
     /// Check formatting, lints and documentation, with each feature.
     Check,
     /// Name each import cycle among a crate's modules.
@@ -83,7 +81,7 @@ enum Task {
 
 #[derive(Subcommand)]
 enum VmTask {
-    /// Run the tests that need RDMA.
+    /// Run every test that needs RDMA.
     Test,
     /// Run only the tests of the far file system and the paging device.
     Far,
@@ -144,7 +142,7 @@ fn bindgen() -> Result<()> {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo(),
-        Task::Test { on_device } => test::everything(on_device),
+        Task::Test(arguments) => test::run(&arguments),
         Task::Check => check::run(),
         Task::Cycles { crates } => cycles::run(&crates),
         Task::Mutate => mutate::run(),
@@ -154,7 +152,7 @@ fn main() -> ExitCode {
         Task::Memcheck => torture::memcheck(),
         Task::Package => package::run(),
         Task::Bench(arguments) => bench::run(&arguments),
-        Task::Vm(VmTask::Test) => test::with_rdma(false),
+        Task::Vm(VmTask::Test) => test::with_rdma(),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),
         Task::Vm(VmTask::Run { guests, command }) => {
             let script = match &command[..] {
@@ -163,9 +161,10 @@ fn main() -> ExitCode {
             };
             slipring().and_then(|program| guests.run_with(&program, &script))
         }
-        Task::Vm(VmTask::Far) => far::test(),
-        Task::Vm(VmTask::Policy) => policy::test_script()
-            .and_then(|script| test::in_guests(Guests { count: 1, seconds: 600 }, &script)),
+        Task::Vm(VmTask::Far) => Programs::build().and_then(|programs| far::test(&programs)),
+        Task::Vm(VmTask::Policy) => policy::test_script().and_then(|script| {
+            Programs::build()?.run_in(Guests { count: 1, seconds: 600 }, &script)
+        }),
         Task::Paging(arguments) => far::paging::run(arguments),
         Task::Bindgen => bindgen(),
         Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),

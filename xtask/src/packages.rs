@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
 
@@ -40,8 +41,12 @@ fn root_prefix() -> Option<&'static str> {
     succeeds(&mut command("sudo -n true")).then_some("sudo -n")
 }
 
-/// Fetches the package lists, if that is allowed.
+/// Fetches the package lists, if that is allowed and this process has not done so yet.
 pub(crate) fn refresh() -> Result<()> {
+    static IS_FRESH: AtomicBool = AtomicBool::new(false);
+    if IS_FRESH.swap(true, Relaxed) {
+        return Ok(());
+    }
     root_prefix().map_or(Ok(()), |prefix| command(&format!("{prefix} apt-get update -qq")).run())
 }
 

@@ -34,6 +34,8 @@ fn describe(command: &Command) -> String {
 pub(crate) trait Run {
     /// Shows the command, and lets it print.
     fn run(&mut self) -> Result<()>;
+    /// Keeps what it prints for the error, should it fail.
+    fn run_quietly(&mut self) -> Result<()>;
     /// Returns what it prints.
     fn read(&mut self) -> Result<String>;
 }
@@ -44,6 +46,19 @@ impl Run for Command {
         eprintln!("$ {name}");
         let status = self.status().with_context(|| format!("cannot start `{name}`"))?;
         ensure!(status.success(), "`{name}` failed with {status}");
+        Ok(())
+    }
+
+    fn run_quietly(&mut self) -> Result<()> {
+        let name = describe(self);
+        // A pipe would stay open for as long as any process that the command leaves behind.
+        let log = tempfile::NamedTempFile::new()?;
+        let file = log.as_file();
+        self.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?);
+        let status = self.status().with_context(|| format!("cannot start `{name}`"))?;
+        let printed = std::fs::read(&log)?;
+        let printed = String::from_utf8_lossy(&printed);
+        ensure!(status.success(), "`{name}` failed with {status}:\n{printed}");
         Ok(())
     }
 
@@ -68,11 +83,20 @@ pub(crate) fn cargo(arguments: &str) -> Command {
     cargo
 }
 
+/// The same command in the workspace, with about a tenth of the usual claim on a CPU.
+pub(crate) fn with_low_priority(original: &Command) -> Command {
+    let mut nice = command("nice -n 10");
+    nice.arg(original.get_program()).args(original.get_args());
+    nice.envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    nice
+}
+
 /// A program that cargo has built.
 #[derive(Debug)]
 pub(crate) struct Artifact {
     pub(crate) name: String,
     pub(crate) path: PathBuf,
+    pub(crate) package_folder: PathBuf,
     pub(crate) is_test: bool,
 }
 
@@ -85,6 +109,7 @@ pub(crate) fn build(arguments: &str) -> Result<Vec<Artifact>> {
         Some(Artifact {
             name: message["target"]["name"].as_str()?.to_owned(),
             path: message["executable"].as_str()?.into(),
+            package_folder: Path::new(message["manifest_path"].as_str()?).parent()?.into(),
             is_test: message["profile"]["test"].as_bool()?,
         })
     });

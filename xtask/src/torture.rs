@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 
 use crate::packages;
 use crate::shell::{Run, build, cargo, command, path_of, quote};
-use crate::test::{self, SELECTION};
+use crate::test::{self, Programs, SELECTION};
 use crate::vm::Guests;
 
 /// Test programs, and the filters that pick their tests of shared memory and of verbs. Valgrind runs one thread at a
@@ -78,15 +78,21 @@ pub(crate) fn fuzz(cases: u32) -> Result<()> {
 }
 
 /// A script that soaks each of `transports` for at least one round.
-pub(crate) fn soak_script(transports: &[&str], seconds: u64, seed: u64) -> Result<String> {
-    let soak = quote(path_of(&test::programs()?, "soak")?);
+pub(crate) fn soak_script(
+    programs: &Programs,
+    transports: &[&str],
+    seconds: u64,
+    seed: u64,
+) -> Result<String> {
+    let soak = programs.quoted("soak")?;
     Ok(transports.iter().map(|name| format!("{soak} {name} {seconds} {seed}\n")).collect())
 }
 
 pub(crate) fn soak(seconds: u64, seed: Option<u64>, on_device: bool) -> Result<()> {
     let seed = seed.map_or_else(fresh_seed, Ok)?;
-    command("bash -ec").arg(soak_script(&["shm", "tcp"], seconds, seed)?).run()?;
-    let script = soak_script(&["verbs"], seconds, seed)?;
+    let programs = Programs::build()?;
+    command("bash -ec").arg(soak_script(&programs, &["shm", "tcp"], seconds, seed)?).run()?;
+    let script = soak_script(&programs, &["verbs"], seconds, seed)?;
     if on_device {
         return command("bash -ec").arg(script).run();
     }
@@ -100,10 +106,10 @@ pub(crate) fn memcheck() -> Result<()> {
         --suppressions=xtask/src/valgrind.supp \
         --undef-value-errors=no --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite";
     packages::require(&["valgrind"])?;
-    let programs = test::programs()?;
+    let programs = Programs::build()?;
     let script = |chosen: &[(&str, &str)]| {
         let lines = chosen.iter().flat_map(|&(name, filters)| {
-            let tests = programs.iter().filter(move |built| built.is_test && built.name == name);
+            let tests = programs.tests().filter(move |test| test.name == name);
             tests.map(move |test| {
                 format!("{VALGRIND} {} --skip fork {filters}\n", quote(&test.path))
             })

@@ -6,12 +6,13 @@ use anyhow::Result;
 
 use crate::packages;
 use crate::shell::quote;
+use crate::test::Programs;
 use crate::vm::Guests;
 
 const GUEST: Guests = Guests { count: 1, seconds: 1200 };
 
-pub(crate) fn test() -> Result<()> {
-    crate::test::in_guests(GUEST, &script(include_str!("test.sh"))?)
+pub(crate) fn test(programs: &Programs) -> Result<()> {
+    programs.run_in(GUEST, &script(include_str!("test.sh"))?)
 }
 
 pub(crate) fn bench() -> Result<()> {

@@ -26,6 +26,12 @@ const CPU: &str = "max,-erms,-fsrm,-la57,-cx16";
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off norandmaps no_timer_check";
 
+/// Installs and fetches all that guests need. Otherwise the first of them does.
+pub(crate) fn prepare() -> Result<()> {
+    packages::require(&[packages::GUESTS])?;
+    Kernel::fetch().map(drop)
+}
+
 /// How to run a script.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub(crate) struct Guests {

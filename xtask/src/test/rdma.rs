@@ -1,0 +1,78 @@
+//! The tests that need verbs, in Soft-RoCE guests or on this host's adapter.
+
+use anyhow::{Result, ensure};
+
+use super::programs::{Programs, test_names};
+use crate::shell::{Run, command, quote};
+use crate::stages::Stages;
+use crate::vm::Guests;
+use crate::{far, packages, policy, torture};
+
+/// The test programs that only the long form runs on verbs. They start many processes or move much data, which is
+/// slow on an emulated CPU. The short form still runs them on shm and tcp.
+const SLOW_PROGRAMS: [&str; 4] = ["operate", "perf", "processes", "promises"];
+
+const ONE_GUEST: Guests = Guests { count: 1, seconds: 1800 };
+const TWO_GUESTS: Guests = Guests { count: 2, seconds: 600 };
+
+pub(super) fn on_device(programs: &Programs) -> Result<()> {
+    command("bash -ec").arg(one_host_script(programs, true)?).run()
+}
+
+pub(super) fn in_guests(stages: &Stages, programs: &Programs, long: bool) -> Result<()> {
+    stages.run("verbs in one guest", || {
+        let mut script = one_host_script(programs, long)?;
+        if long {
+            script += &format!("(\n{})\n", policy::test_script()?);
+            script += include_str!("huge_pages.sh");
+        }
+        programs.run_in(ONE_GUEST, &script)
+    })?;
+    stages.run("a failing link between two guests", || {
+        let (mesh, loss) = (include_str!("mesh.sh"), include_str!("lossy_link.sh"));
+        // The link is broken last, since rdma_cm does not recover from that.
+        let failover = programs.quoted("failover")?;
+        let script = format!(
+            "(\n{mesh})\n(\n{loss})\nif [ $GUEST = 1 ]; then timeout 300 {failover} server; else {failover} client; fi"
+        );
+        programs.run_in(TWO_GUESTS, &script)
+    })?;
+    if long {
+        stages.run("flapping rails between two guests", || {
+            crate::two_rails(&programs.quoted("two-rails")?, "flaps 2", TWO_GUESTS.seconds)
+        })?;
+        stages.run("far memory in one guest", || far::test(programs))?;
+    }
+    Ok(())
+}
+
+/// A script that runs the ignored tests. The long form adds the examples and a round of the soak.
+fn one_host_script(programs: &Programs, long: bool) -> Result<String> {
+    let mut script = String::new();
+    if long {
+        script += &format!("PATH=$PATH:{}\n", quote(packages::prometheus()?));
+    }
+    // The default build runs only what the host could not. The linked one runs all its tests.
+    let loaded = programs.tests().filter(|test| long || !SLOW_PROGRAMS.contains(&&*test.name));
+    let loaded = loaded.map(|test| (test, "--ignored"));
+    let linked = programs.linked_tests().iter().map(|test| (test, "--include-ignored"));
+    let mut count = 0;
+    for (test, flag) in loaded.chain(linked) {
+        if !test_names(test, &[flag])?.is_empty() {
+            let (name, path) = (&test.name, quote(&test.path));
+            script += &format!("echo; echo {name}\n{path} {flag} || failed+=' {name}'\n");
+            count += 1;
+        }
+    }
+    ensure!(count > 0, "no test needs an adapter");
+    script += "[ -z \"${failed-}\" ] || { echo \"tests failed in:$failed\"; exit 1; }\n";
+    if long {
+        for example in programs.examples()? {
+            let (name, path) = (&example.name, quote(&example.path));
+            script +=
+                &format!("echo {name} on verbs\nSLIPRING_TRANSPORT=verbs timeout 120 {path}\n");
+        }
+        script += &torture::soak_script(programs, &["verbs"], 0, 1)?;
+    }
+    Ok(script)
+}
