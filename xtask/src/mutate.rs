@@ -8,45 +8,45 @@ use crate::shell::{Run, cargo, command, root};
 
 struct Mutation {
     fault: &'static str,
-    /// Under the ring's `protocol` folder.
+    /// Under `crates`.
     file: &'static str,
     right: &'static str,
     wrong: &'static str,
 }
 
-const PUBLISH_ALL: &str = "(self.synced_tail, self.publish_to) = (self.tail(), self.tail());";
+const PUBLISH_ALL: &str = "(self.synced_tail, self.published) = (self.tail(), self.tail());";
 
 const MUTATIONS: [Mutation; 5] = [
     Mutation {
         fault: "the test for a full ring compares with the tail, not the head",
-        file: "send.rs",
-        right: "let local_head = self.exchange.peer;",
-        wrong: "let local_head = self.exchange.queued;",
+        file: "slipring-ring-core/src/send.rs",
+        right: "self.local_head + self.shape.slots - self.tail()",
+        wrong: "self.published + self.shape.slots - self.tail()",
     },
     Mutation {
         fault: "a batch smaller than α is never published",
-        file: "send.rs",
+        file: "slipring-ring-core/src/send.rs",
         right: PUBLISH_ALL,
-        wrong: "self.publish_to = self.synced_tail; self.synced_tail = self.tail();",
+        wrong: "self.published = self.synced_tail; self.synced_tail = self.tail();",
     },
     Mutation {
         fault: "a deferred tail is never retried",
-        file: "send.rs",
+        file: "slipring-ring-core/src/send.rs",
         right: PUBLISH_ALL,
         wrong: "if self.synced_tail != self.tail() { \
-                (self.synced_tail, self.publish_to) = (self.tail(), self.tail()); }",
+                (self.synced_tail, self.published) = (self.tail(), self.tail()); }",
     },
     Mutation {
         fault: "the unpushed head can leave too little room for the next message",
-        file: "receive.rs",
+        file: "slipring-ring-core/src/receive.rs",
         right: "shape.release_every.min(shape.slots - shape.longest + 1)",
         wrong: "shape.release_every",
     },
     Mutation {
         fault: "a request to be woken is trusted without a READ behind it",
-        file: "exchange.rs",
-        right: "if self.is_direct() { Nap::Standing } else { Nap::Unconfirmed }",
-        wrong: "Nap::Standing",
+        file: "slipring-ring/src/protocol/exchange.rs",
+        right: "if self.is_direct() { Request::Standing } else { Request::Unconfirmed }",
+        wrong: "Request::Standing",
     },
 ];
 
@@ -60,7 +60,7 @@ pub(crate) fn run() -> Result<()> {
         .arg(&copy)
         .read()?;
     for Mutation { fault, file, right, wrong } in MUTATIONS {
-        let path = copy.join("crates/slipring-ring/src/protocol").join(file);
+        let path = copy.join("crates").join(file);
         let source = fs::read_to_string(&path)?;
         ensure!(source.matches(right).count() == 1, "{file} no longer has `{right}` once");
         fs::write(&path, source.replace(right, wrong))?;

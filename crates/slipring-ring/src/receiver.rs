@@ -8,7 +8,7 @@ use slipring_link::Link;
 
 use crate::endpoint::Endpoint;
 use crate::layout::{END, PAD};
-use crate::protocol::ReceiveCore;
+use crate::protocol::ReceiveDriver;
 use crate::setup::{self, Role};
 use crate::wait::{Wait, Waiter};
 use crate::{Config, Error, Result};
@@ -19,7 +19,7 @@ use crate::{Config, Error, Result};
 /// clean end.
 #[derive(Debug)]
 pub struct Receiver {
-    pub(crate) core: ReceiveCore,
+    pub(crate) driver: ReceiveDriver,
     pub(crate) endpoint: Endpoint,
     waiter: Waiter,
 }
@@ -36,7 +36,11 @@ impl Receiver {
     /// link's [timeout](crate::Options::connect_timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Receiver)?;
-        Ok(Self { core: ReceiveCore::new(shape, routes), endpoint, waiter: Waiter::new(config) })
+        Ok(Self {
+            driver: ReceiveDriver::new(shape, routes),
+            endpoint,
+            waiter: Waiter::new(config),
+        })
     }
 
     /// The link that carries the ring.
@@ -101,7 +105,7 @@ impl Receiver {
     /// The message at the head, if it is known to be there and is an ordinary one.
     #[inline(always)]
     fn peek(&self) -> Option<Extent> {
-        if self.core.readable() == 0 || !self.waiter.owner.is_current() {
+        if self.driver.core.readable() == 0 || !self.waiter.owner.is_current() {
             return None;
         }
         self.measure(self.header())
@@ -109,14 +113,15 @@ impl Receiver {
 
     #[inline(always)]
     fn header(&self) -> u32 {
-        let header = self.endpoint.slots.view(self.endpoint.layout.header_at(self.core.index), 4);
+        let header =
+            self.endpoint.slots.view(self.endpoint.layout.header_at(self.driver.core.index()), 4);
         u32::from_le(header.read(0).expect("the view is as long as a header"))
     }
 
     #[inline(always)]
     fn measure(&self, header: u32) -> Option<Extent> {
         let (len, count) = (header as usize, self.endpoint.layout.slots_for(header as usize));
-        (count <= self.core.readable()).then_some(Extent { len, count })
+        (count <= self.driver.core.readable()).then_some(Extent { len, count })
     }
 
     /// Waits if it must, and deals with markers and bad headers.
@@ -124,18 +129,16 @@ impl Receiver {
     fn find(&mut self, block: bool) -> Result<Option<Extent>> {
         loop {
             self.wait(block)?;
-            if self.core.has_ended() {
+            if self.driver.has_ended() {
                 return Ok(None);
             }
             let header = self.header();
             if let Some(extent) = self.measure(header) {
                 return Ok(Some(extent));
             }
-            match header {
-                END => self.core.end(),
-                PAD if self.core.index > 0 && self.core.readable() == self.core.rest_of_lap() => {
-                    self.release(self.core.readable())
-                }
+            match (header, self.driver.core.padding()) {
+                (END, _) => self.driver.end(),
+                (PAD, Some(count)) => self.release(count),
                 _ => self.fail(Error::Corrupt("a message's length does not fit what it published")),
             }
         }
@@ -143,7 +146,7 @@ impl Receiver {
 
     #[inline(always)]
     fn release(&mut self, count: u64) {
-        if self.core.release(count) {
+        if self.driver.core.release(count) {
             self.push();
         }
     }
@@ -152,7 +155,7 @@ impl Receiver {
     fn push(&mut self) {
         if self.waiter.fault.is_none()
             && self.waiter.owner.is_current()
-            && let Err(error) = self.core.push(&mut self.endpoint)
+            && let Err(error) = self.driver.push(&mut self.endpoint)
         {
             self.fail(error);
         }
@@ -162,11 +165,11 @@ impl Receiver {
     #[cold]
     fn fail(&mut self, error: Error) {
         if matches!(error, Error::Corrupt(_)) {
-            self.core.discard();
+            self.driver.discard();
             self.waiter.fault = None;
         } else {
-            let _ = self.core.exchange.poll(&mut self.endpoint);
-            let _ = self.core.exchange.look(&self.endpoint);
+            let _ = self.driver.exchange.poll(&mut self.endpoint);
+            let _ = self.driver.exchange.look(&self.endpoint);
         }
         self.waiter.close(&mut self.endpoint.link, error);
     }
@@ -176,7 +179,7 @@ impl Receiver {
     fn drain(&mut self) -> Result<bool> {
         match &self.waiter.fault {
             // After the end marker nothing is missing, whether or not the sender hears so.
-            Some(fault) if !self.core.has_ended() && !self.core.find_readable() => {
+            Some(fault) if !self.driver.has_ended() && !self.driver.find_readable() => {
                 Err(fault.clone())
             }
             _ => Ok(true),
@@ -193,13 +196,13 @@ impl Wait for Receiver {
     fn attempt(&mut self, thorough: bool) -> Result<bool> {
         self.waiter.owner.check()?;
         if self.waiter.fault.is_none() {
-            let Self { core, endpoint, waiter } = self;
+            let Self { driver, endpoint, waiter } = self;
             // Fetching these beside the tail, and not after it, saves a cache miss on each message.
-            endpoint.slots.prefetch(endpoint.layout.header_at(core.index));
-            endpoint.slots.prefetch(endpoint.layout.payload_at(core.index));
-            let attempted = core.attempt(thorough, endpoint).and_then(|found| {
+            endpoint.slots.prefetch(endpoint.layout.header_at(driver.core.index()));
+            endpoint.slots.prefetch(endpoint.layout.payload_at(driver.core.index()));
+            let attempted = driver.attempt(thorough, endpoint).and_then(|found| {
                 if thorough && !found {
-                    waiter.inspect_if_still(&mut endpoint.link, core.head())?;
+                    waiter.inspect_if_still(&mut endpoint.link, driver.core.head())?;
                 }
                 Ok(found)
             });
@@ -216,7 +219,7 @@ impl Wait for Receiver {
         if self.waiter.fault.is_some() {
             return Ok(false);
         }
-        let armed = self.endpoint.arm(|wire| self.core.may_sleep(wire));
+        let armed = self.endpoint.arm(|wire| self.driver.may_sleep(wire));
         // The repeated call reports a failure, after the messages that came before it.
         Ok(armed.map_err(|error| self.fail(error)).unwrap_or(false))
     }
@@ -267,8 +270,8 @@ impl<'a> Message<'a> {
     /// Its bytes, to read in place.
     #[inline]
     pub fn view(&self) -> View<'_> {
-        let Receiver { core, endpoint, .. } = &*self.receiver;
-        endpoint.slots.view(endpoint.layout.payload_at(core.index), self.extent.len)
+        let Receiver { driver, endpoint, .. } = &*self.receiver;
+        endpoint.slots.view(endpoint.layout.payload_at(driver.core.index()), self.extent.len)
     }
 
     /// A copy of its bytes.

@@ -16,7 +16,7 @@ use slipring_link::Link;
 
 use crate::endpoint::Endpoint;
 use crate::layout::END;
-use crate::protocol::{Goal, SendCore};
+use crate::protocol::{Goal, SendDriver};
 use crate::setup::{self, Role};
 use crate::wait::{Wait, Waiter};
 use crate::{BatchError, Config, Error, Result};
@@ -27,7 +27,7 @@ use crate::{BatchError, Config, Error, Result};
 /// sender that is merely dropped tries one flush, and its receiver ends with an error.
 #[derive(Debug)]
 pub struct Sender {
-    pub(crate) core: SendCore,
+    pub(crate) driver: SendDriver,
     pub(crate) endpoint: Endpoint,
     waiter: Waiter,
     /// What the current call waits for, or else the latest that was blocked.
@@ -41,8 +41,8 @@ impl Sender {
     /// the link's [timeout](crate::Options::connect_timeout).
     pub fn new(link: Link, config: &Config) -> Result<Self> {
         let (endpoint, shape, routes) = setup::agree(link, config, Role::Sender)?;
-        let (core, waiter) = (SendCore::new(shape, routes), Waiter::new(config));
-        Ok(Self { core, endpoint, waiter, goal: Goal::Flush, closing: false })
+        let (driver, waiter) = (SendDriver::new(shape, routes), Waiter::new(config));
+        Ok(Self { driver, endpoint, waiter, goal: Goal::Flush, closing: false })
     }
 
     /// The link that carries the ring.
@@ -99,10 +99,10 @@ impl Sender {
     #[inline(always)]
     fn lend(&mut self, len: usize, block: bool) -> Result<Slot<'_>> {
         let count = self.endpoint.layout.slots_for(len);
-        if count > self.core.room() || !self.waiter.owner.is_current() {
+        if count > self.driver.core.room() || !self.waiter.owner.is_current() {
             self.make_room(len, block)?;
         }
-        let offset = self.endpoint.layout.payload_at(self.core.index);
+        let offset = self.endpoint.layout.payload_at(self.driver.core.index());
         Ok(Slot { sender: self, offset, len, count })
     }
 
@@ -149,14 +149,14 @@ impl Sender {
     fn finish(&mut self, block: bool) -> Result<()> {
         if !self.closing {
             self.pursue(Goal::Room(1), block)?;
-            self.endpoint.mark(self.core.index, END);
-            self.core.commit(1);
-            self.core.forget_room();
+            self.endpoint.mark(self.driver.core.index(), END);
+            self.driver.core.commit(1);
+            self.driver.core.forget_room();
             self.closing = true;
         }
         // The receiver may leave as soon as it has said that it is done.
         match self.pursue(Goal::Farewell, block) {
-            Err(_) if self.core.is_finished() && self.waiter.owner.is_current() => Ok(()),
+            Err(_) if self.driver.is_finished() && self.waiter.owner.is_current() => Ok(()),
             result => result,
         }
     }
@@ -189,15 +189,15 @@ impl Sender {
     #[cold]
     fn fail(&mut self, error: Error) -> Error {
         // A farewell may be waiting behind the news that the receiver has left.
-        let _ = self.core.exchange.poll(&mut self.endpoint);
-        self.core.forget_room();
+        let _ = self.driver.exchange.poll(&mut self.endpoint);
+        self.driver.core.forget_room();
         self.waiter.close(&mut self.endpoint.link, error)
     }
 
     #[inline(never)]
     fn advance(&mut self) {
         // The next call reports a failure.
-        let _ = self.guarded(|sender| sender.core.advance(&mut sender.endpoint));
+        let _ = self.guarded(|sender| sender.driver.advance(&mut sender.endpoint));
     }
 
     /// Bytes of the slots that are room, or of their headers.
@@ -217,18 +217,18 @@ impl Wait for Sender {
 
     #[inline]
     fn attempt(&mut self, thorough: bool) -> Result<bool> {
-        self.guarded(|Self { core, endpoint, waiter, goal, .. }| {
-            let reached = core.attempt(*goal, thorough, endpoint)?;
+        self.guarded(|Self { driver, endpoint, waiter, goal, .. }| {
+            let reached = driver.attempt(*goal, thorough, endpoint)?;
             if thorough && !reached {
-                waiter.inspect_if_still(&mut endpoint.link, core.tail())?;
+                waiter.inspect_if_still(&mut endpoint.link, driver.core.tail())?;
             }
             Ok(reached)
         })
     }
 
     fn prepare_sleep(&mut self) -> Result<bool> {
-        self.guarded(|Self { core, endpoint, goal, .. }| {
-            endpoint.arm(|wire| core.may_sleep(*goal, wire))
+        self.guarded(|Self { driver, endpoint, goal, .. }| {
+            endpoint.arm(|wire| driver.may_sleep(*goal, wire))
         })
     }
 }
@@ -241,7 +241,7 @@ impl AsFd for Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        let _ = self.guarded(|sender| sender.core.flush(&mut sender.endpoint));
+        let _ = self.guarded(|sender| sender.driver.flush(&mut sender.endpoint));
     }
 }
 
@@ -278,10 +278,10 @@ impl Slot<'_> {
     #[inline]
     pub fn commit(self) {
         let Self { sender, offset, len, count } = self;
-        let header = sender.endpoint.layout.header_at(sender.core.index);
+        let header = sender.endpoint.layout.header_at(sender.driver.core.index());
         sender.room_bytes(header, 4).copy_from_slice(&(len as u32).to_le_bytes());
         sender.endpoint.filled_to = offset + len;
-        if sender.core.commit(count) {
+        if sender.driver.core.commit(count) {
             sender.advance();
         }
     }

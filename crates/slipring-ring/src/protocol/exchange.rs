@@ -13,6 +13,8 @@
 //! A notice consumes a receive, and reports how many notices its sender has taken. The last credit is
 //! kept for such a report, so two ends cannot both run out.
 
+use slipring_ring_core::WakeRequests;
+
 use super::word::{could_be_torn, open, seal};
 use super::{Event, Op, Route, Wire};
 use crate::{Error, Result};
@@ -33,8 +35,8 @@ pub(crate) struct Routes {
 
 /// Our request to be woken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Nap {
-    Awake,
+enum Request {
+    Absent,
     /// It is written, but may have crossed a pointer.
     Unconfirmed,
     /// A READ is on its way behind it.
@@ -67,11 +69,10 @@ pub(crate) struct Exchange {
     acknowledged: u8,
     taken: u8,
     reported: u8,
-    /// The peer's last request, and whether its notice is still to be sent.
-    answered: u32,
+    requests: WakeRequests,
+    /// The notice that answers the peer's last request is still to be sent.
     wake_owed: bool,
-    requests: u32,
-    nap: Nap,
+    request: Request,
     fetching: bool,
     farewell: Farewell,
     pub(super) peer_finished: bool,
@@ -91,10 +92,9 @@ impl Exchange {
             acknowledged: 0,
             taken: 0,
             reported: 0,
-            answered: 0,
+            requests: WakeRequests::default(),
             wake_owed: false,
-            requests: 0,
-            nap: Nap::Awake,
+            request: Request::Absent,
             fetching: false,
             farewell: Farewell::NotYet,
             peer_finished: false,
@@ -164,7 +164,7 @@ impl Exchange {
         }
         self.acknowledged = acknowledged;
         self.peer_finished |= value & FINISHED != 0;
-        self.nap = Nap::Awake;
+        self.request = Request::Absent;
         // On other routes a notice can lie unread for laps, so its pointer means nothing.
         if self.routes.incoming == Route::Notice {
             self.advance_peer(value.wrapping_sub(self.peer as u32) % FINISHED)?;
@@ -180,8 +180,8 @@ impl Exchange {
             self.look(wire)?;
             open(word).is_some_and(|exposed| exposed.wrapping_sub(self.peer as u32) as i32 <= 0)
         };
-        if self.nap == Nap::Confirming {
-            self.nap = if caught_up { Nap::Standing } else { Nap::Unconfirmed };
+        if self.request == Request::Confirming {
+            self.request = if caught_up { Request::Standing } else { Request::Unconfirmed };
         }
         Ok(())
     }
@@ -246,8 +246,9 @@ impl Exchange {
         if self.exposed != self.queued && self.routes.outgoing != Route::Notice {
             self.exposed = self.queued;
             // A request that is still torn has its READ behind it, which will see this pointer.
-            let request = open(wire.expose(seal(self.exposed))).unwrap_or(self.answered);
-            self.wake_owed |= std::mem::replace(&mut self.answered, request) != request;
+            if let Some(request) = open(wire.expose(seal(self.exposed))) {
+                self.wake_owed |= self.requests.answer(request.into());
+            }
         }
         Ok(true)
     }
@@ -263,7 +264,9 @@ impl Exchange {
 
     /// Asks for the peer's pointer, if it has to be pulled and may have moved.
     pub(super) fn pull(&mut self, wire: &mut impl Wire) -> Result<()> {
-        if self.routes.incoming == Route::Pull && self.nap != Nap::Standing && !wire.is_backlogged()
+        if self.routes.incoming == Route::Pull
+            && self.request != Request::Standing
+            && !wire.is_backlogged()
         {
             self.queue_fetch(wire);
             self.submit(wire)?;
@@ -273,8 +276,8 @@ impl Exchange {
 
     fn queue_fetch(&mut self, wire: &mut impl Wire) {
         if !std::mem::replace(&mut self.fetching, true) {
-            if self.nap == Nap::Unconfirmed {
-                self.nap = Nap::Confirming;
+            if self.request == Request::Unconfirmed {
+                self.request = Request::Confirming;
             }
             wire.queue(Op::Fetch);
         }
@@ -289,12 +292,11 @@ impl Exchange {
         if heard || (wire.is_backlogged() && !self.is_direct()) {
             return Ok(());
         }
-        if self.nap == Nap::Awake {
-            self.requests = self.requests.wrapping_add(1);
-            self.nap = if self.is_direct() { Nap::Standing } else { Nap::Unconfirmed };
-            wire.queue(Op::Request { word: seal(self.requests.into()) });
+        if self.request == Request::Absent {
+            self.request = if self.is_direct() { Request::Standing } else { Request::Unconfirmed };
+            wire.queue(Op::Request { word: seal(self.requests.request()) });
         }
-        if self.nap == Nap::Unconfirmed {
+        if self.request == Request::Unconfirmed {
             self.queue_fetch(wire);
         }
         self.submit(wire)?;

@@ -1,15 +1,7 @@
-//! The ring's logic, with no I/O and no memory access of its own.
+//! Runs the ring's core over a wire, with no I/O and no memory access of its own.
 //!
-//! Positions count slots from the start and never wrap; only their low bits travel. They keep this
-//! order, in which the paper's seven pointers appear:
-//!
-//! ```text
-//! local_head ≤ synced_head ≤ head ≤ local_tail ≤ published ≤ synced_tail ≤ tail ≤ local_head + N
-//!                                                published ≤ esc_tail ≤ tail
-//! ```
-//!
-//! `local_head` and `local_tail` are each end's [`Exchange::peer`], and `published` is the sender's
-//! [`Exchange::queued`].
+//! `slipring-ring-core` has the pointers and the batching. An [`Exchange`] carries their low bits to
+//! the other end, and each end's driver joins the two.
 #![forbid(unsafe_code)]
 
 mod exchange;
@@ -20,31 +12,15 @@ mod send;
 mod word;
 
 pub(crate) use exchange::{Exchange, Routes};
-pub(crate) use receive::ReceiveCore;
-pub(crate) use send::{Goal, SendCore};
+pub(crate) use receive::ReceiveDriver;
+pub(crate) use send::{Goal, SendDriver};
+pub(crate) use slipring_ring_core::Shape;
 pub(crate) use word::seal;
 
 use crate::Result;
 
 /// A notice has 23 bits for a pointer, which must tell apart more than a lap.
 pub(crate) const MAX_SLOTS: usize = 1 << 22;
-
-/// A ring's dimensions, in slots.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Shape {
-    /// N.
-    pub(crate) slots: u64,
-    /// The longest message.
-    pub(crate) longest: u64,
-    /// α.
-    pub(crate) publish_every: u64,
-    /// β.
-    pub(crate) transmit_every: u64,
-    /// γ.
-    pub(crate) release_every: u64,
-    pub(crate) elastic: bool,
-    pub(crate) start: u64,
-}
 
 /// How a pointer reaches the other end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -107,14 +83,13 @@ pub(crate) trait Wire {
     fn expose(&mut self, word: u64) -> u64;
 }
 
-/// Checks the order at the top of this module.
+/// Checks the order of the two ends' pointers, as the wire has carried them.
 #[cfg(test)]
-pub(crate) fn assert_pointer_order(sender: &SendCore, receiver: &ReceiveCore, slots: u64) {
+pub(crate) fn assert_pointer_order(sender: &SendDriver, receiver: &ReceiveDriver, slots: u64) {
     let (local_head, published) = (sender.exchange.peer, sender.exchange.queued);
     let (synced_head, local_tail) = (receiver.exchange.queued, receiver.exchange.peer);
-    let (synced_tail, esc_tail, tail) = (sender.synced_tail, sender.esc_tail, sender.tail());
-    let order =
-        [local_head, synced_head, receiver.head(), local_tail, published, synced_tail, tail];
+    let (esc_tail, tail) = (sender.esc_tail, sender.core.tail());
+    let order = [local_head, synced_head, receiver.core.head(), local_tail, published, tail];
     assert!(order.is_sorted() && tail <= local_head + slots, "pointers out of order: {order:?}");
     assert!([published, esc_tail, tail].is_sorted(), "published what was not transmitted");
 }

@@ -1,4 +1,4 @@
-//! Explores every schedule of small rings: the real cores, on a model of the wire.
+//! Explores every schedule of small rings: the real cores and drivers, on a model of the wire.
 //!
 //! The sender picks each message's size, may flush at any point, and in the end either closes, or
 //! flushes and is never called again. Either end may sleep whenever it is blocked. Pointers land in two
@@ -129,8 +129,8 @@ fn land(ours: &mut Side, theirs: &mut Side, routes: Routes) {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct State {
-    sender: SendCore,
-    receiver: ReceiveCore,
+    sender: SendDriver,
+    receiver: ReceiveDriver,
     /// The sender's side, and the receiver's.
     sides: [Side; 2],
     /// The call that the sender is blocked in.
@@ -157,8 +157,8 @@ impl State {
             done: false,
         };
         Self {
-            sender: SendCore::new(shape, routes(tail, head)),
-            receiver: ReceiveCore::new(shape, routes(head, tail)),
+            sender: SendDriver::new(shape, routes(tail, head)),
+            receiver: ReceiveDriver::new(shape, routes(head, tail)),
             sides: [side.clone(), side],
             goal: None,
             messages,
@@ -175,47 +175,47 @@ impl State {
     }
 
     fn run_sender(&mut self, goal: Goal, sleepy: bool) {
-        let ([ours, theirs], core) = (&mut self.sides, &mut self.sender);
-        let wire = &mut ModelWire { ours, theirs, direct: core.exchange.is_direct() };
+        let ([ours, theirs], driver) = (&mut self.sides, &mut self.sender);
+        let wire = &mut ModelWire { ours, theirs, direct: driver.exchange.is_direct() };
         self.goal = Some(goal);
         if sleepy {
-            return wire.ours.asleep = core.may_sleep(goal, wire).unwrap();
+            return wire.ours.asleep = driver.may_sleep(goal, wire).unwrap();
         }
-        let known = matches!(goal, Goal::Room(count) if count <= core.room());
-        if !known && !core.attempt(goal, true, wire).unwrap() {
+        let known = matches!(goal, Goal::Room(count) if count <= driver.core.room());
+        if !known && !driver.attempt(goal, true, wire).unwrap() {
             return;
         }
         self.goal = None;
         let Goal::Room(count) = goal else { return wire.ours.done = self.sent == self.messages };
-        let cells = &mut wire.ours.cells[core.index as usize..][..count as usize];
+        let cells = &mut wire.ours.cells[driver.core.index() as usize..][..count as usize];
         if self.sent == self.messages {
             cells[0] = Cell::End;
-            core.commit(1);
+            driver.core.commit(1);
             (self.closing, self.goal) = (true, Some(Goal::Farewell));
             return;
         }
         cells.fill(Cell::Message { number: self.sent, count });
         self.sent += 1;
-        if core.commit(count) {
-            core.advance(wire).unwrap();
+        if driver.core.commit(count) {
+            driver.advance(wire).unwrap();
         }
     }
 
     fn run_receiver(&mut self, sleepy: bool) {
-        let ([theirs, ours], core) = (&mut self.sides, &mut self.receiver);
-        let wire = &mut ModelWire { ours, theirs, direct: core.exchange.is_direct() };
+        let ([theirs, ours], driver) = (&mut self.sides, &mut self.receiver);
+        let wire = &mut ModelWire { ours, theirs, direct: driver.exchange.is_direct() };
         if sleepy {
-            return wire.ours.asleep = core.may_sleep(wire).unwrap();
-        } else if core.readable() == 0 && !core.attempt(true, wire).unwrap() {
+            return wire.ours.asleep = driver.may_sleep(wire).unwrap();
+        } else if driver.core.readable() == 0 && !driver.attempt(true, wire).unwrap() {
             return;
-        } else if core.has_ended() {
+        } else if driver.has_ended() {
             return wire.ours.done = true;
         }
         let cells = if wire.direct { &wire.theirs.cells } else { &wire.ours.cells };
-        let cells = &cells[core.index as usize..][..core.readable() as usize];
+        let cells = &cells[driver.core.index() as usize..][..driver.core.readable() as usize];
         let count = match cells[0] {
-            Cell::End if self.received == self.messages => return core.end(),
-            Cell::Pad => core.rest_of_lap(),
+            Cell::End if self.received == self.messages => return driver.end(),
+            Cell::Pad => driver.core.padding().unwrap(),
             cell @ Cell::Message { number, count } if number == self.received => {
                 assert!(cells[..count as usize].iter().all(|&rest| rest == cell), "a torn message");
                 self.received += 1;
@@ -223,8 +223,8 @@ impl State {
             }
             cell => panic!("read {cell:?} in place of message {}", self.received),
         };
-        if core.release(count) {
-            core.push(wire).unwrap();
+        if driver.core.release(count) {
+            driver.push(wire).unwrap();
         }
     }
 

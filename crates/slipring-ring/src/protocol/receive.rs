@@ -1,66 +1,32 @@
-//! The receiver's pointers: what can be read, and when to give slots back.
+//! Gives the receiver's core the sender's tail, and sends its head back.
+
+use slipring_ring_core::ReceiveCore;
 
 use super::{Exchange, Routes, Shape, Wire};
 use crate::Result;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct ReceiveCore {
-    /// The next slot to read, and the position of slot zero in this lap.
-    pub(crate) index: u64,
-    lap: u64,
-    /// The index at which the published slots end, as last worked out.
-    readable_end: u64,
-    /// The head at which it is next pushed.
-    due: u64,
-    release_every: u64,
-    slots: u64,
-    ended: bool,
+pub(crate) struct ReceiveDriver {
+    pub(crate) core: ReceiveCore,
     pub(crate) exchange: Exchange,
+    ended: bool,
 }
 
-impl ReceiveCore {
+impl ReceiveDriver {
     pub(crate) fn new(shape: Shape, routes: Routes) -> Self {
-        // With all read, the slots not yet given back must leave room for the longest message.
-        let release_every = shape.release_every.min(shape.slots - shape.longest + 1);
-        Self {
-            index: shape.start % shape.slots,
-            lap: shape.start - shape.start % shape.slots,
-            readable_end: shape.start % shape.slots,
-            due: shape.start + release_every,
-            release_every,
-            slots: shape.slots,
-            ended: false,
-            exchange: Exchange::new(routes, shape.start, shape.slots),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn head(&self) -> u64 {
-        self.lap + self.index
-    }
-
-    /// Adjacent slots from `index` that are known to be published.
-    #[inline]
-    pub(crate) fn readable(&self) -> u64 {
-        self.readable_end - self.index
+        let exchange = Exchange::new(routes, shape.start, shape.slots);
+        Self { core: ReceiveCore::new(shape), exchange, ended: false }
     }
 
     /// Disowns all that the peer has published.
     pub(crate) fn discard(&mut self) {
-        (self.exchange.peer, self.readable_end) = (self.head(), self.index);
-    }
-
-    /// Gives up `count` readable slots. If this returns `true`, call [`push`](Self::push).
-    #[inline]
-    pub(crate) fn release(&mut self, count: u64) -> bool {
-        self.index += count;
-        self.head() >= self.due
+        self.exchange.peer = self.core.head();
+        self.core.discard();
     }
 
     /// Makes the head known.
     pub(crate) fn push(&mut self, wire: &mut impl Wire) -> Result<()> {
-        self.exchange.wanted = self.head();
-        self.due = self.head() + self.release_every;
+        self.exchange.wanted = self.core.push();
         if !self.drive(wire)? {
             self.exchange.poll(wire)?;
             self.drive(wire)?;
@@ -72,20 +38,11 @@ impl ReceiveCore {
         Ok(self.exchange.clear_backlog(wire)? && self.exchange.send(wire)?)
     }
 
-    /// The slots from the head to the end of the array, which is what padding takes.
-    pub(crate) fn rest_of_lap(&self) -> u64 {
-        self.slots - self.index
-    }
-
-    /// Works out what is readable from what is known.
+    /// Works out from what is known whether anything is readable.
     #[inline]
     pub(crate) fn find_readable(&mut self) -> bool {
-        if self.index == self.slots {
-            (self.lap, self.index) = (self.lap + self.slots, 0);
-        }
-        let local_tail = self.exchange.peer;
-        self.readable_end = (local_tail - self.lap).min(self.slots);
-        self.readable() > 0
+        self.core.set_tail(self.exchange.peer).expect("the exchange has checked the tail");
+        self.core.find_readable() > 0
     }
 
     /// Tries to find a message, or after [`end`](Self::end) to deliver the farewell, without
@@ -95,7 +52,7 @@ impl ReceiveCore {
         if !self.ended {
             self.exchange.look(wire)?;
             if self.find_readable() || (self.exchange.is_direct() && !thorough) {
-                return Ok(self.readable() > 0);
+                return Ok(self.core.readable() > 0);
             }
         }
         self.attempt_harder(wire)
@@ -121,9 +78,10 @@ impl ReceiveCore {
 
     /// Takes the end marker at the head.
     pub(crate) fn end(&mut self) {
-        self.release(1);
-        (self.ended, self.readable_end) = (true, self.index);
-        self.exchange.wanted = self.head();
+        self.core.release(1);
+        self.core.discard();
+        self.ended = true;
+        self.exchange.wanted = self.core.push();
         self.exchange.begin_farewell();
     }
 

@@ -1,4 +1,6 @@
-//! The sender's pointers: when to transmit, when to publish, and how much room there is.
+//! Hands the wire the slots and the tail of the sender's core, and gives it the receiver's head.
+
+use slipring_ring_core::SendCore;
 
 use super::{Exchange, Op, Routes, Shape, Wire};
 use crate::Result;
@@ -15,29 +17,18 @@ pub(crate) enum Goal {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct SendCore {
-    // A message changes only `index`: every store competes with the payload's for the store buffer.
-    /// The next slot to fill, and the position of slot zero in this lap.
-    pub(crate) index: u64,
-    lap: u64,
-    /// The index at which the free slots end, as last worked out.
-    room_end: u64,
-    /// The tail at which α or β is next reached.
-    due: u64,
+pub(crate) struct SendDriver {
+    pub(crate) core: SendCore,
+    pub(crate) exchange: Exchange,
     /// Slots before this have been handed to the wire.
-    pub(crate) esc_tail: u64,
+    pub(super) esc_tail: u64,
     /// Where `esc_tail` should be. It lags while the send queue is full.
     transmit_to: u64,
-    /// The `tail` when α was last reached, and when that last led to publishing.
-    pub(crate) synced_tail: u64,
-    publish_to: u64,
     /// Where the latest padding starts. Only its first slot is worth transmitting.
     pad: Option<u64>,
-    shape: Shape,
-    pub(crate) exchange: Exchange,
 }
 
-impl SendCore {
+impl SendDriver {
     pub(crate) fn new(mut shape: Shape, routes: Routes) -> Self {
         let (start, exchange) = (shape.start, Exchange::new(routes, shape.start, 0));
         if exchange.is_direct() {
@@ -45,55 +36,21 @@ impl SendCore {
             shape.transmit_every = shape.publish_every;
         }
         Self {
-            index: start % shape.slots,
-            lap: start - start % shape.slots,
-            room_end: start % shape.slots,
-            due: start + shape.transmit_every,
+            core: SendCore::new(shape),
+            exchange,
             esc_tail: start,
             transmit_to: start,
-            synced_tail: start,
-            publish_to: start,
             pad: None,
-            shape,
-            exchange,
         }
     }
 
-    #[inline]
-    pub(crate) fn tail(&self) -> u64 {
-        self.lap + self.index
-    }
-
-    /// Adjacent slots from `index` that are known to be free.
-    #[inline]
-    pub(crate) fn room(&self) -> u64 {
-        self.room_end - self.index
-    }
-
-    /// Makes the next message take the slow path.
-    pub(crate) fn forget_room(&mut self) {
-        self.room_end = self.index;
-    }
-
-    /// Takes `count` slots of the room. If this returns `true`, call [`advance`](Self::advance).
-    #[inline]
-    pub(crate) fn commit(&mut self, count: u64) -> bool {
-        self.index += count;
-        self.tail() >= self.due
-    }
-
-    /// Transmits at β, and publishes at α unless the last tail is still on the wire.
+    /// Transmits and publishes what is due, after a commit that asked for it.
     pub(crate) fn advance(&mut self, wire: &mut impl Wire) -> Result<()> {
-        if self.tail() - self.synced_tail >= self.shape.publish_every {
-            self.synced_tail = self.tail();
-            if self.link_is_busy() {
-                self.exchange.poll(wire)?;
-            }
-            if !self.link_is_busy() {
-                self.publish_to = self.tail();
-            }
+        if self.core.batch_is_full() && self.core.link_is_busy(self.settled()) {
+            self.exchange.poll(wire)?;
         }
-        self.transmit_all();
+        self.core.advance(self.settled());
+        self.transmit_to = self.core.tail();
         if !self.drive(wire)? {
             self.exchange.poll(wire)?;
             self.drive(wire)?;
@@ -101,27 +58,15 @@ impl SendCore {
         Ok(())
     }
 
-    fn link_is_busy(&self) -> bool {
-        self.shape.elastic && self.settled() != self.publish_to
-    }
-
     /// Slots before this are no longer any adapter's to read.
     fn settled(&self) -> u64 {
         if self.exchange.is_direct() { self.exchange.queued } else { self.exchange.settled }
     }
 
-    #[inline]
-    fn transmit_all(&mut self) {
-        self.transmit_to = self.tail();
-        let publish_at = self.synced_tail + self.shape.publish_every;
-        self.due = publish_at.min(self.tail() + self.shape.transmit_every);
-    }
-
     /// Publishes everything, whatever the thresholds. Returns whether all of it is on its way.
     #[inline]
     pub(crate) fn flush(&mut self, wire: &mut impl Wire) -> Result<bool> {
-        (self.synced_tail, self.publish_to) = (self.tail(), self.tail());
-        self.transmit_all();
+        self.transmit_to = self.core.flush();
         Ok(self.drive(wire)? && !wire.has_unsent())
     }
 
@@ -133,31 +78,27 @@ impl SendCore {
         }
         // A batch that crosses the end of the array goes as two.
         while self.esc_tail < self.transmit_to {
-            let index = self.esc_tail % self.shape.slots;
-            let end = self.transmit_to.min(self.esc_tail + self.shape.slots - index);
+            let index = self.esc_tail % self.core.shape().slots;
+            let end = self.transmit_to.min(self.esc_tail + self.core.shape().slots - index);
             let pad = self.pad.filter(|pad| (self.esc_tail..end).contains(pad));
             wire.queue(Op::Slots { index, count: pad.map_or(end, |pad| pad + 1) - self.esc_tail });
             self.esc_tail = end;
         }
-        self.exchange.wanted = self.publish_to;
+        self.exchange.wanted = self.core.published();
         self.exchange.send(wire)
     }
 
-    /// Works out the room. A message never crosses the end of the array, so this pads if it must.
+    /// Looks for `count` adjacent slots. It pads as soon as it can, since a message may need the whole array.
     fn find_room(&mut self, count: u64, wire: &mut impl Wire) -> bool {
-        let local_head = self.exchange.peer;
-        let mut free = local_head.min(self.settled()) + self.shape.slots - self.tail();
-        let mut to_end = self.shape.slots - self.index;
-        if to_end < count && to_end <= free {
-            if to_end > 0 {
-                wire.queue(Op::Pad { index: self.index });
-                self.pad = Some(self.tail());
-            }
-            (self.lap, self.index) = (self.lap + self.shape.slots, 0);
-            (free, to_end) = (free - to_end, self.shape.slots);
+        let head = self.exchange.peer.min(self.settled());
+        self.core.set_head(head).expect("the exchange has checked the head");
+        if self.core.find_room() < count && self.core.room_after_wrap(count).is_some() {
+            wire.queue(Op::Pad { index: self.core.index() });
+            self.pad = Some(self.core.tail());
+            self.core.wrap();
+            self.core.find_room();
         }
-        self.room_end = self.index + free.min(to_end);
-        self.room() >= count
+        self.core.room() >= count
     }
 
     /// Tries for `goal` without waiting. Unless `thorough`, shared memory skips its events.
@@ -218,6 +159,6 @@ impl SendCore {
 
     /// Whether the receiver has said that it read the end marker.
     pub(crate) fn is_finished(&self) -> bool {
-        self.exchange.peer_finished && self.exchange.queued == self.tail()
+        self.exchange.peer_finished && self.exchange.queued == self.core.tail()
     }
 }

@@ -203,7 +203,7 @@ proptest! {
         };
         for (call, sleepy) in case.calls {
             run.perform(call, sleepy);
-            assert_pointer_order(&run.sender.end.core, &run.receiver.end.core, case.slots as u64);
+            assert_pointer_order(&run.sender.end.driver, &run.receiver.end.driver, case.slots as u64);
         }
 
         let longest = run.sender.end.max_message_bytes();

@@ -34,11 +34,11 @@ fn tail_beyond_the_ring_behind_the_head_or_garbage_is_corrupt() {
         [|tail| seal(tail + 9), |tail| seal(tail - 1), |_| 0x1234_5678_9abc_def0];
     for forge in forgeries {
         let mut rig = Rig::new(small());
-        rig.receiver.endpoint.forge_peer_word(forge(rig.sender.core.tail()));
+        rig.receiver.endpoint.forge_peer_word(forge(rig.sender.driver.core.tail()));
         assert_corrupt(&mut rig.receiver);
 
         let (mut sender, mut receiver) = shared_memory();
-        sender.endpoint.expose(forge(sender.core.tail()));
+        sender.endpoint.expose(forge(sender.driver.core.tail()));
         assert_corrupt(&mut receiver);
         assert!(matches!(sender.close(), Err(Error::PeerGone)), "the peer is told");
     }
@@ -48,7 +48,7 @@ fn tail_beyond_the_ring_behind_the_head_or_garbage_is_corrupt() {
 fn head_past_the_published_tail_is_corrupt() {
     let mut rig = Rig::new(small());
     (0..8).for_each(|_| rig.sender.try_send(b"x").unwrap());
-    rig.sender.endpoint.forge_peer_word(seal(rig.sender.core.tail() + 1));
+    rig.sender.endpoint.forge_peer_word(seal(rig.sender.driver.core.tail() + 1));
     for _first_and_again in 0..2 {
         assert!(matches!(rig.sender.try_send(b"x"), Err(Error::Corrupt(_))));
     }
@@ -83,7 +83,7 @@ proptest! {
         let mut rig = Rig::new(small());
         (0..8).for_each(|index| rig.receiver.endpoint.mark(index, headers[index as usize]));
         for step in steps {
-            rig.receiver.endpoint.forge_peer_word(seal(rig.receiver.core.head() + step));
+            rig.receiver.endpoint.forge_peer_word(seal(rig.receiver.driver.core.head() + step));
             while let Ok(Some(message)) = rig.receiver.try_recv() {
                 prop_assert!(message.to_vec().len() <= 248);
             }

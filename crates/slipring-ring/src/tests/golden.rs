@@ -36,11 +36,11 @@ fn set_up() {
     assert_eq!((offer.unwrap(), ready.unwrap()), (SENDER.into(), vec![]));
     let keys = keys.unwrap();
     assert_eq!([&keys[4..8], &keys[16..]].concat(), [0; 12], "nobody reaches a sender's slots");
-    assert_eq!(sender.unwrap().core.tail(), 0xffff_fff8);
+    assert_eq!(sender.unwrap().driver.core.tail(), 0xffff_fff8);
 
     let (receiver, [offer, ..]) = meet(&SENDER, |link| Receiver::new(link, &Config::default()));
     assert_eq!(offer.unwrap(), RECEIVER);
-    assert_eq!(receiver.unwrap().core.head(), 0xffff_fff8);
+    assert_eq!(receiver.unwrap().driver.core.head(), 0xffff_fff8);
 }
 
 #[test]

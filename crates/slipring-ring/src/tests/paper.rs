@@ -85,7 +85,7 @@ fn head_that_arrives_before_our_completion_frees_nothing() {
     let mut rig = Rig::new(example().slots(4).release_every(1));
     send(&mut rig, 4);
     // The pointers are a peer's credit; the slots are still the adapter's until it completes.
-    rig.sender.endpoint.forge_peer_word(crate::protocol::seal(rig.sender.core.tail()));
+    rig.sender.endpoint.forge_peer_word(crate::protocol::seal(rig.sender.driver.core.tail()));
     assert!(matches!(rig.sender.try_send(&[]), Err(Error::WouldBlock)));
     rig.network.settle();
     rig.sender.try_send(&[]).unwrap();
