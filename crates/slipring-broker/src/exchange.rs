@@ -1,7 +1,7 @@
-//! Two logs in shared memory, and the doorbell that wakes a reader.
+//! Two rings of records in shared memory, called logs, and the doorbell that wakes a reader.
 //!
 //! A writer never waits. Every request in flight has been promised a completion entry, so logs as deep as the
-//! completion queue cannot overflow. A tenant that posts more than that loses only its own.
+//! completion queue cannot overflow. A tenant that posts more than that loses its connection.
 
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use slipring_fabric::{CACHE_LINE, Error, Memory, Placement, Result};
+use slipring_ring_core::{ReceiveCore, SendCore, Shape, WakeRequests};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::socket::Socket;
@@ -17,9 +18,10 @@ use crate::socket::Socket;
 const TAIL: usize = 0;
 /// The offset of the count of calls ever sent, so that a broker which spins need not ask the socket.
 const CALLS: usize = 8;
-/// The offset of the count of times that this side has prepared to sleep. The other side rings the doorbell once for
-/// each new value.
-const SLEEPS: usize = CACHE_LINE;
+/// The offset of this side's request to be woken.
+const WAKE_REQUEST: usize = CACHE_LINE;
+/// The offset of the count of records read from the other side's log, as it was last pushed.
+const HEAD: usize = CACHE_LINE + 8;
 const RECORDS: usize = 2 * CACHE_LINE;
 /// Rings of the doorbell that are read in one go. The rest keep it readable.
 const MAX_RINGS: usize = 16;
@@ -27,9 +29,7 @@ const MAX_RINGS: usize = 16;
 #[derive(Debug)]
 pub(crate) struct Log<T> {
     memory: Memory,
-    slots: u64,
-    /// Records that this side has written or read.
-    count: u64,
+    shape: Shape,
     record: PhantomData<T>,
 }
 
@@ -44,7 +44,9 @@ impl<T> Log<T> {
     }
 
     fn over(memory: Memory, completions: usize) -> Self {
-        Self { memory, slots: Self::slots(completions) as u64, count: 0, record: PhantomData }
+        let slots = Self::slots(completions) as u64;
+        let shape = Shape { release_every: slots.div_ceil(16), ..Shape::new(slots) };
+        Self { memory, shape, record: PhantomData }
     }
 
     pub(crate) fn create(completions: usize) -> Result<(Self, OwnedFd)> {
@@ -58,9 +60,8 @@ impl<T> Log<T> {
     }
 
     #[inline]
-    fn advance(&mut self) -> usize {
-        self.count += 1;
-        RECORDS + ((self.count - 1) & (self.slots - 1)) as usize * size_of::<T>()
+    fn offset(index: u64) -> usize {
+        RECORDS + index as usize * size_of::<T>()
     }
 }
 
@@ -69,72 +70,85 @@ pub(crate) struct Exchange<Out, In> {
     ours: Log<Out>,
     theirs: Log<In>,
     doorbell: Socket,
-    published: u64,
-    /// The other side's tail, as it was last read.
-    cached_tail: u64,
+    sender: SendCore,
+    receiver: ReceiveCore,
+    wake_requests: WakeRequests,
+    /// A record found no room, and is lost.
+    overflowed: bool,
     calls: u64,
-    sleeps: u64,
-    /// The other side's count of sleeps when we last rang its doorbell.
-    last_woken_sleep: u64,
 }
 
 impl<Out: IntoBytes + Immutable, In: FromBytes> Exchange<Out, In> {
     pub(crate) fn new(ours: Log<Out>, theirs: Log<In>, doorbell: Socket) -> Self {
+        let (sender, receiver) = (SendCore::new(ours.shape), ReceiveCore::new(theirs.shape));
+        let wake_requests = WakeRequests::default();
         Self {
             ours,
             theirs,
             doorbell,
-            published: 0,
-            cached_tail: 0,
+            sender,
+            receiver,
+            wake_requests,
+            overflowed: false,
             calls: 0,
-            sleeps: 0,
-            last_woken_sleep: 0,
         }
     }
 
+    /// Adds a record. If the log is full, [`backlog`](Self::backlog) fails from then on.
     #[inline]
     pub(crate) fn push(&mut self, record: Out) {
-        let offset = self.ours.advance();
-        self.ours.memory.write(offset, record.as_bytes());
+        if self.sender.room() == 0 && !self.find_room() {
+            self.overflowed = true;
+            return;
+        }
+        self.ours.memory.write(Log::<Out>::offset(self.sender.index()), record.as_bytes());
+        self.sender.commit(1);
+    }
+
+    fn find_room(&mut self) -> bool {
+        !self.overflowed
+            && self.sender.set_head(self.theirs.memory.observe(HEAD)).is_ok()
+            && self.sender.find_room() > 0
     }
 
     /// Shows what has been pushed, and wakes the other side if it sleeps.
     #[inline]
     pub(crate) fn publish(&mut self) {
-        if self.published == self.ours.count {
+        if self.sender.published() == self.sender.tail() {
             return;
         }
-        self.published = self.ours.count;
-        let sleep = self.ours.memory.publish_then_observe(
-            TAIL,
-            self.published,
-            &self.theirs.memory,
-            SLEEPS,
-        );
-        if sleep != self.last_woken_sleep {
-            self.last_woken_sleep = sleep;
+        let (ours, theirs) = (&self.ours.memory, &self.theirs.memory);
+        let request = ours.publish_then_observe(TAIL, self.sender.flush(), theirs, WAKE_REQUEST);
+        if self.wake_requests.answer(request) {
             // If this fails, the doorbell is readable already or the other side is gone.
             let _ = net::send(&self.doorbell, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
         }
     }
 
-    /// Reads the other side's tail, and returns how many records wait.
+    /// Looks for records. It returns zero only if none wait.
     #[inline]
     pub(crate) fn backlog(&mut self) -> Result<u64> {
-        self.cached_tail = self.theirs.memory.observe(TAIL);
-        let backlog = self.cached_tail.wrapping_sub(self.theirs.count);
-        if backlog > self.theirs.slots {
-            self.cached_tail = self.theirs.count;
-            return Err(Error::Invalid("a log's tail is impossible"));
+        if self.overflowed {
+            return Err(Error::Invalid("a log has overflowed, or its head is impossible"));
         }
-        Ok(backlog)
+        let tail = self.theirs.memory.observe(TAIL);
+        self.receiver.set_tail(tail).map_err(|_| Error::Invalid("a log's tail is impossible"))?;
+        Ok(self.receiver.find_readable())
     }
 
     /// The next of those that [`backlog`](Self::backlog) has found.
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<In> {
-        let offset = (self.theirs.count != self.cached_tail).then(|| self.theirs.advance())?;
-        self.theirs.memory.view(offset, size_of::<In>()).read(0)
+        if self.receiver.readable() == 0 && self.receiver.find_readable() == 0 {
+            return None;
+        }
+        let offset = Log::<In>::offset(self.receiver.index());
+        let record = self.theirs.memory.view(offset, size_of::<In>()).read(0);
+        // The writer never waits for room, so it needs no doorbell.
+        if self.receiver.release(1) {
+            self.ours.memory.publish(HEAD, self.receiver.push());
+        }
+        record
     }
 
     pub(crate) fn announce_call(&mut self) {
@@ -154,8 +168,8 @@ impl<Out: IntoBytes + Immutable, In: FromBytes> Exchange<Out, In> {
     /// Asks the other side to ring the doorbell when it next publishes. Look at the backlog after this and before
     /// sleeping, since earlier records ring nothing.
     pub(crate) fn prepare_to_sleep(&mut self) {
-        self.sleeps += 1;
-        self.ours.memory.publish_then_observe(SLEEPS, self.sleeps, &self.theirs.memory, TAIL);
+        let request = self.wake_requests.request();
+        self.ours.memory.publish_then_observe(WAKE_REQUEST, request, &self.theirs.memory, TAIL);
     }
 
     /// Empties the doorbell. Returns whether the other side is still there.

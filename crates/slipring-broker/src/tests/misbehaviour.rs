@@ -6,7 +6,7 @@ use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use serde_json::{Value, json};
 use slipring_fabric::conformance::contents;
 use slipring_fabric::{Memory, Placement, Provider};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::*;
 use crate::calls::Call;
@@ -85,6 +85,17 @@ fn an_impossible_tail_or_a_malformed_call_ends_the_connection() {
     liar.exchange.memory().publish(0, 1 << 40);
     babbler.calls.send(&json!({ "Register": -1 }), &[]).unwrap();
     eventually(|| is_dropped(&mut liar) && is_dropped(&mut babbler));
+    write(&mut rig.pair().unwrap(), 8).unwrap();
+}
+
+#[test]
+fn a_tenant_that_overfills_its_log_is_told_so() {
+    let rig = Rig::new();
+    let (mut tenant, _) = rig.open().unwrap();
+    let slots = tenant.exchange.memory().len() / size_of::<Request>();
+    // Nothing is published, so the broker frees nothing.
+    (0..slots).for_each(|_| tenant.exchange.push(Request::new_zeroed()));
+    assert!(tenant.poll().unwrap_err().to_string().contains("overflowed"));
     write(&mut rig.pair().unwrap(), 8).unwrap();
 }
 

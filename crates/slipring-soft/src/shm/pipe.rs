@@ -1,27 +1,29 @@
 //! A two-way byte stream in shared memory.
 //!
-//! Each side writes only its own memory: the bytes that it sends, and four words. Moving bytes
-//! makes no system call unless the peer is asleep.
+//! Each side writes only its own memory: the bytes that it sends, and four words. Each direction
+//! is a ring whose slots are single bytes. Moving them makes no system call unless the peer is asleep.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slipring_fabric::{CACHE_LINE, Failure, Memory, Placement, Result};
+use slipring_ring_core::{ReceiveCore, SendCore, Shape, WakeRequests};
 
 use super::socket::Socket;
 use crate::engine::Wire;
 
 /// Bytes that this side has ever written.
-const WRITTEN: usize = 0;
+const TAIL: usize = 0;
 /// Nonzero once this side will write no more.
 const CLOSED: usize = 8;
-/// Bytes that this side has ever read.
-const READ: usize = CACHE_LINE;
-/// Goes up each time this side wants its doorbell rung.
-const ASLEEP: usize = 2 * CACHE_LINE;
+/// Bytes that this side has ever read, as it last pushed them.
+const HEAD: usize = CACHE_LINE;
+/// This side's request to be woken.
+const WAKE_REQUEST: usize = 2 * CACHE_LINE;
 const DATA: usize = 3 * CACHE_LINE;
 
 const TOTAL_BYTES: usize = 16 << 10;
 const CAPACITY: usize = TOTAL_BYTES - DATA;
+const SHAPE: Shape = Shape { release_every: CAPACITY as u64 / 4, ..Shape::new(CAPACITY as u64) };
 
 /// A pipe whose peer has our memory, and whose own we have yet to map.
 #[derive(Debug)]
@@ -40,7 +42,14 @@ impl HalfPipe {
     pub fn finish(self) -> Result<Pipe> {
         let Self { mut socket, ours } = self;
         let theirs = socket.attach(TOTAL_BYTES)?;
-        Ok(Pipe { socket, ours, theirs, written: 0, read: 0, naps: 0, rung_for: 0 })
+        Ok(Pipe {
+            socket,
+            ours,
+            theirs,
+            sender: SendCore::new(SHAPE),
+            receiver: ReceiveCore::new(SHAPE),
+            wake_requests: WakeRequests::default(),
+        })
     }
 }
 
@@ -50,11 +59,9 @@ pub struct Pipe {
     socket: Socket,
     ours: Memory,
     theirs: Memory,
-    written: u64,
-    read: u64,
-    naps: u64,
-    /// The peer's nap for which we last rang.
-    rung_for: u64,
+    sender: SendCore,
+    receiver: ReceiveCore,
+    wake_requests: WakeRequests,
 }
 
 impl Pipe {
@@ -64,23 +71,13 @@ impl Pipe {
         (self.socket, self.ours, self.theirs)
     }
 
-    fn wake(&mut self, nap: u64) {
-        if std::mem::replace(&mut self.rung_for, nap) != nap {
+    /// Stores one of our pointers, and wakes the peer if it has asked for that.
+    fn publish(&mut self, offset: usize, pointer: u64) {
+        let request = self.ours.publish_then_observe(offset, pointer, &self.theirs, WAKE_REQUEST);
+        if self.wake_requests.answer(request) {
             self.socket.ring();
         }
     }
-}
-
-/// The bytes between two counts, one of which came from the peer.
-fn backlog(written: u64, read: u64) -> Result<usize, Failure> {
-    let bytes = written.wrapping_sub(read);
-    if bytes <= CAPACITY as u64 { Ok(bytes as usize) } else { Err(Failure::Protocol) }
-}
-
-/// Where `len` bytes from `position` start, and how many of them come before the end.
-fn locate(position: u64, len: usize) -> (usize, usize) {
-    let start = (position % CAPACITY as u64) as usize;
-    (DATA + start, len.min(CAPACITY - start))
 }
 
 impl Wire for Pipe {
@@ -89,33 +86,34 @@ impl Wire for Pipe {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
         // In this order, so that the peer's last bytes are not missed.
         let ended = self.socket.has_hung_up() || self.theirs.observe(CLOSED) != 0;
-        let len = backlog(self.theirs.observe(WRITTEN), self.read)?.min(buffer.len());
-        if len == 0 {
-            return if ended { Err(Failure::Disconnected) } else { Ok(0) };
+        self.receiver.set_tail(self.theirs.observe(TAIL)).map_err(|_| Failure::Protocol)?;
+        let (mut done, mut head_is_due) = (0, false);
+        while let len @ 1.. = (self.receiver.find_readable() as usize).min(buffer.len() - done) {
+            let bytes = self.theirs.view(DATA + self.receiver.index() as usize, len);
+            bytes.copy_to(&mut buffer[done..][..len]);
+            head_is_due = self.receiver.release(len as u64);
+            done += len;
         }
-        let (start, first) = locate(self.read, len);
-        self.theirs.view(start, first).copy_to(&mut buffer[..first]);
-        self.theirs.view(DATA, len - first).copy_to(&mut buffer[first..len]);
-
-        let before = self.read;
-        self.read += len as u64;
-        let written = self.ours.publish_then_observe(READ, self.read, &self.theirs, WRITTEN);
-        if backlog(written, before) == Ok(CAPACITY) {
-            self.wake(self.theirs.observe(ASLEEP));
+        if head_is_due {
+            let head = self.receiver.push();
+            self.publish(HEAD, head);
         }
-        Ok(len)
+        if done == 0 && ended { Err(Failure::Disconnected) } else { Ok(done) }
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<usize, Failure> {
-        let len = bytes.len().min(CAPACITY - backlog(self.written, self.theirs.observe(READ))?);
-        if len > 0 {
-            let (start, first) = locate(self.written, len);
-            self.ours.write(start, &bytes[..first]);
-            self.ours.write(DATA, &bytes[first..len]);
-            self.written += len as u64;
-            self.wake(self.ours.publish_then_observe(WRITTEN, self.written, &self.theirs, ASLEEP));
+        self.sender.set_head(self.theirs.observe(HEAD)).map_err(|_| Failure::Protocol)?;
+        let mut done = 0;
+        while let len @ 1.. = (self.sender.find_room() as usize).min(bytes.len() - done) {
+            self.ours.write(DATA + self.sender.index() as usize, &bytes[done..][..len]);
+            self.sender.commit(len as u64);
+            done += len;
         }
-        Ok(len)
+        if done > 0 {
+            let tail = self.sender.flush();
+            self.publish(TAIL, tail);
+        }
+        Ok(done)
     }
 
     fn close(&mut self) {
@@ -128,9 +126,9 @@ impl Wire for Pipe {
     }
 
     fn arm(&mut self) {
-        self.naps += 1;
+        let request = self.wake_requests.request();
         // The poll that follows arming makes the load that matters; this is for the fence.
-        self.ours.publish_then_observe(ASLEEP, self.naps, &self.theirs, WRITTEN);
+        self.ours.publish_then_observe(WAKE_REQUEST, request, &self.theirs, TAIL);
     }
 
     fn share(&mut self, len: usize, placement: Placement) -> Result<Memory> {
@@ -168,8 +166,8 @@ mod tests {
     #[test]
     fn impossible_count_from_the_peer_is_a_protocol_error() {
         let (mut honest, liar) = pipes();
-        liar.ours.publish(WRITTEN, CAPACITY as u64 + 1);
-        liar.ours.publish(READ, 1);
+        liar.ours.publish(TAIL, CAPACITY as u64 + 1);
+        liar.ours.publish(HEAD, 1);
         assert_eq!(honest.read(&mut [0; 8]), Err(Failure::Protocol));
         assert_eq!(honest.write(b"x"), Err(Failure::Protocol));
     }
@@ -179,8 +177,21 @@ mod tests {
         let (mut writer, mut reader) = pipes();
         assert_eq!(writer.write(&[1; TOTAL_BYTES]), Ok(CAPACITY));
         writer.arm();
-        assert_eq!(reader.read(&mut [0; 8]), Ok(8));
+        assert_eq!(reader.read(&mut [0; CAPACITY / 4]), Ok(CAPACITY / 4));
         assert_eq!(rustix::io::read(&writer, &mut [0; 8]), Ok(1));
+        assert_eq!(writer.write(&[1; TOTAL_BYTES]), Ok(CAPACITY / 4));
+    }
+
+    #[test]
+    fn bytes_cross_the_end_of_the_ring_in_one_call() {
+        let (mut writer, mut reader) = pipes();
+        let (mut sent, mut received) = ([0; CAPACITY * 2 / 3], [0; CAPACITY]);
+        for _ in 0..5 {
+            fastrand::fill(&mut sent);
+            assert_eq!(writer.write(&sent), Ok(sent.len()));
+            assert_eq!(reader.read(&mut received), Ok(sent.len()));
+            assert_eq!(received[..sent.len()], sent);
+        }
     }
 
     #[test]
