@@ -499,3 +499,25 @@ fn real_lane_is_promoted_demoted_and_cached() {
     assert_eq!(context.usage().cached_queue_pairs, 1);
     server.join().unwrap();
 }
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn real_stream_is_pushed_even_to_a_reader_that_has_stopped() {
+    const CHUNK_BYTES: usize = 64 << 10;
+    let config = config(Transport::Verbs).options(|options| options.rails(1)).carrying_streams();
+    let ((mut client, near), (mut server, far)) = pair(&config);
+    // This is three times what the ring holds.
+    let (chunks, mut sent, started) = (24, 0, Instant::now());
+    while server.status(far).unwrap().unread_bytes < u64::from(chunks) * CHUNK_BYTES as u64 {
+        assert!(started.elapsed() < Duration::from_secs(60), "it stalled after {sent} chunks");
+        if sent < chunks && client.try_send(near, &[sent; CHUNK_BYTES]).is_ok() {
+            sent += 1;
+        }
+        client.wait(Duration::from_millis(1)).unwrap();
+        server.wait(Duration::from_millis(1)).unwrap();
+    }
+    assert_eq!(client.status(near).unwrap().lane, Some(Lane::Ring));
+    for number in 0..chunks {
+        assert!(server.try_recv(far).unwrap().unwrap().to_vec() == [number; CHUNK_BYTES]);
+    }
+}

@@ -124,6 +124,7 @@ impl Run {
                 .tuning(|tuning| {
                     tuning.peer_timeout(length.patience).resume_timeout(length.patience)
                 });
+            let config = if seed.is_multiple_of(3) { config.carrying_streams() } else { config };
             world.start(adapters, &config);
         }
         world.set_longest(longest);

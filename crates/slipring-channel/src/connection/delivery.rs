@@ -185,11 +185,12 @@ impl Connection {
         self.mark_dirty(hub);
     }
 
-    /// Whether it is a full ring in shared memory that holds the stream up, and not the window.
+    /// Whether it is a full ring that holds the stream up, and not the window.
     fn waits_for_ring(&self) -> bool {
         let is_held_up =
             self.outbox.has_ready() || self.marks.wants_room && self.outbox.credit() > 0;
         is_held_up && self.shm.is_some() && self.route == Route::Fast
+            || self.lanes().any(|lane| lane.waits_for_ring())
     }
 
     /// Has the host of a peer that does not answer keep the bytes for it, as with TCP.

@@ -113,6 +113,9 @@ impl Connection {
             }
         } else if !self.paths.is_empty() {
             self.transmit_rdma(sends, due && fast_acks, hub);
+            if self.lanes().any(|lane| lane.waits_for_ring()) {
+                self.watch_delivery(hub);
+            }
         }
         let data = route == Some(Route::Socket) && self.outbox.has_ready();
         if data || due && !fast_acks || self.socket.as_ref().is_some_and(SocketLane::needs_room) {
@@ -130,7 +133,7 @@ impl Connection {
     /// Helps a peer whose stream is held up: by its ring, which our reader has not emptied, or by our limit.
     #[cold]
     fn make_room_for_peer(&mut self, hub: &mut Hub) -> Result<()> {
-        if self.shm.is_some() {
+        if self.shm.is_some() || self.lanes().any(|lane| lane.lends_ring()) {
             self.inbox.evict(&mut hub.pool, &hub.budget)?;
         }
         let wanted = self.outbox.acks().wanted.get();

@@ -50,8 +50,13 @@ impl Connection {
                     .and_then(|scheduler| scheduler.queue_mut(index))
                     .map(Source::Stripes)
             };
-            let load =
-                Outgoing { source, acks, inbox: &mut self.inbox, window_bytes: hub.window_bytes() };
+            let load = Outgoing {
+                source,
+                acks,
+                inbox: &mut self.inbox,
+                window_bytes: hub.window_bytes(),
+                is_stream: hub.config.carries_streams,
+            };
             let rail = &mut hub.rails.rail(lane.permit.rail);
             let launched = lane.launched();
             let throttle = hub.throttles.of(rail.port());

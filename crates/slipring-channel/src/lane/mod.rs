@@ -20,7 +20,6 @@ pub(crate) use making::{RETRY, SetupStep, TOO_SLOW};
 pub(crate) use ports::{PortRequest, Ports, RailEnd, Survey};
 pub(crate) use rail::{Ending, LanePermit, ONE_SIDED_DEPTHS, Rail, RailId};
 pub(crate) use rdma::{Outgoing, RdmaLane, Sink, Source};
-pub(crate) use ring_space::RingSpace;
 pub(crate) use shm::{FIRST_BYTES, ShmLane};
 pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, Wire};
 pub(crate) use tcp::{TcpState, widen_receive_buffer};

@@ -1,91 +1,122 @@
-//! The sender's account of a ring. Space comes back by position, so a ring has no head of its own.
+//! The sending end of a lane's ring: the ring's core, in bytes, with a head that follows acknowledgements.
+//!
+//! A lane's receiver pushes no head of its own. It acknowledges positions in the stream, which can travel on any lane,
+//! and the sender remembers the tail behind each part to turn those into the head.
 
 use std::collections::VecDeque;
 
 use slipring_proto::wire::Acks;
+use slipring_ring_core::{SendCore, Shape};
 
-/// Parts start on a cache line. One line always stays free, for a marker and so that a full ring
-/// differs from an empty one.
-const LINE: usize = 64;
+/// Each part starts on a cache line.
+pub(super) const SLOT_BYTES: usize = 64;
 
+/// The slots that `len` bytes take.
+#[inline]
+pub(super) fn slots_for(len: usize) -> u64 {
+    len.div_ceil(SLOT_BYTES) as u64
+}
+
+/// What must be acknowledged before a part's slots are free.
 #[derive(Debug, Clone, Copy)]
-struct Mark {
-    /// Where a part ends, in the stream and in the ring.
-    position: u64,
-    offset: usize,
-    /// The receiver's application reads it in place.
-    held: bool,
+pub(super) struct Release {
+    /// Where the part ends in the stream.
+    pub(super) position: u64,
+    /// The receiver's application reads it in place, so it must have been read and not only have landed.
+    pub(super) in_place: bool,
     /// How many of the lane's stripes must have been taken. Another lane can deliver the same bytes first.
-    taken: u64,
+    pub(super) stripes: u64,
+}
+
+impl Release {
+    #[inline]
+    fn has_come(&self, acks: Acks, stripes: u64) -> bool {
+        let acknowledged = if self.in_place { acks.released } else { acks.landed };
+        self.stripes <= stripes && self.position <= acknowledged.get()
+    }
 }
 
 #[derive(Debug)]
-pub(crate) struct RingSpace {
-    start: usize,
-    end: usize,
-    head: usize,
-    tail: usize,
-    marks: VecDeque<Mark>,
+pub(super) struct RingSpace {
+    core: SendCore,
+    /// The offset of slot zero.
+    base: usize,
+    /// Each part in the ring, with the tail behind it.
+    parts: VecDeque<(Release, u64)>,
 }
 
 impl RingSpace {
-    /// A ring between two offsets, which are multiples of a line and more than one apart.
-    pub(crate) fn new(start: usize, end: usize) -> Self {
-        Self { start, end, head: start, tail: start, marks: VecDeque::new() }
+    pub(super) fn new(base: usize, shape: Shape) -> Self {
+        Self { core: SendCore::new(shape), base, parts: VecDeque::new() }
     }
 
-    /// Where the next part goes unless it must wrap.
     #[inline]
-    pub(crate) fn tail(&self) -> usize {
-        self.tail
+    pub(super) fn core(&self) -> &SendCore {
+        &self.core
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.marks.is_empty()
+    /// The offset of the slot at the tail. That slot is always free, so a marker can always be written.
+    #[inline]
+    pub(super) fn tail_offset(&self) -> usize {
+        self.base + self.core.index() as usize * SLOT_BYTES
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Whether the ring, once it is empty, has room for `len` bytes wherever its tail is.
+    pub(super) fn can_hold(&self, len: usize) -> bool {
+        slots_for(len) < self.core.shape().slots / 2
     }
 
     /// The offset and length of contiguous room for at least `len` bytes.
     #[inline]
-    pub(crate) fn room(&self, len: usize) -> Option<(usize, usize)> {
-        let up_to = |from: usize, to: usize| {
-            Some((from, (to - from).saturating_sub(LINE))).filter(|room| room.1 >= len)
+    pub(super) fn room(&mut self, len: usize) -> Option<(usize, usize)> {
+        // One slot more keeps the next tail free.
+        let count = slots_for(len) + 1;
+        let (offset, slots) = if self.core.find_room() >= count {
+            (self.tail_offset(), self.core.room())
+        } else {
+            (self.base, self.core.room_after_wrap(count).filter(|&room| room >= count)?)
         };
-        if self.tail < self.head {
-            return up_to(self.tail, self.head);
+        Some((offset, (slots - 1) as usize * SLOT_BYTES))
+    }
+
+    /// Takes `len` bytes of the room at `offset`, and any padding before them.
+    #[inline]
+    pub(super) fn commit(&mut self, offset: usize, len: usize) {
+        if offset != self.tail_offset() {
+            self.core.wrap();
         }
-        up_to(self.tail, self.end).or_else(|| up_to(self.start, self.head))
+        self.core.commit(slots_for(len));
     }
 
-    /// Takes `len` bytes of the room at `offset`, for a part that ends at `position`.
+    /// Says when what was last committed will be free again.
     #[inline]
-    pub(crate) fn fill(&mut self, offset: usize, len: usize, position: u64, held: bool) {
-        self.tail = (offset + len).next_multiple_of(LINE);
-        self.marks.push_back(Mark { position, offset: self.tail, held, taken: 0 });
+    pub(super) fn keep_until(&mut self, release: Release) {
+        self.parts.push_back((release, self.core.tail()));
     }
 
-    /// Keeps the latest part's room until this many stripes have been taken.
-    pub(crate) fn keep_until(&mut self, taken: u64) {
-        self.marks.back_mut().into_iter().for_each(|mark| mark.taken = taken);
-    }
-
+    /// The tail, which the caller must show the receiver.
     #[inline]
-    pub(crate) fn reclaim(&mut self, acks: Acks) {
-        self.reclaim_stripes(acks, u64::MAX);
+    pub(super) fn flush(&mut self) -> u64 {
+        self.core.flush()
     }
 
+    /// Moves the head past what the peer has finished with. It has taken so many `stripes`.
     #[inline]
-    pub(crate) fn reclaim_stripes(&mut self, acks: Acks, taken: u64) {
-        let done = |mark: &mut Mark| {
-            mark.taken <= taken
-                && mark.position <= if mark.held { acks.released } else { acks.landed }.get()
-        };
-        while let Some(mark) = self.marks.pop_front_if(done) {
-            self.head = mark.offset;
+    pub(super) fn reclaim(&mut self, acks: Acks, stripes: u64) {
+        while let Some(&(release, tail)) = self.parts.front()
+            && release.has_come(acks, stripes)
+            && self.core.set_head(tail).is_ok()
+        {
+            self.parts.pop_front();
         }
     }
 
-    pub(crate) fn shrink(&mut self) {
-        self.marks.shrink_to(4);
+    pub(super) fn shrink(&mut self) {
+        self.parts.shrink_to(4);
     }
 }
 
@@ -95,15 +126,14 @@ mod tests {
 
     #[test]
     fn room_of_a_stripe_that_another_lane_has_delivered_stays_until_its_own_write_has_landed() {
-        let (mut space, acks) = (
-            RingSpace::new(0, 4096),
-            Acks { landed: 99.into(), released: 99.into(), ..Acks::default() },
-        );
-        space.fill(0, 96, 96, true);
-        space.keep_until(1);
-        space.reclaim_stripes(acks, 0);
+        let mut space = RingSpace::new(0, Shape::new(64));
+        let acks = Acks { landed: 99.into(), released: 99.into(), ..Acks::default() };
+        space.commit(0, 96);
+        space.keep_until(Release { position: 96, in_place: true, stripes: 1 });
+        space.flush();
+        space.reclaim(acks, 0);
         assert!(!space.is_empty());
-        space.reclaim_stripes(acks, 1);
+        space.reclaim(acks, 1);
         assert!(space.is_empty());
     }
 }

@@ -2,13 +2,14 @@
 //!
 //! Each end writes only its own memory: one line of words, a request to be woken, and a small ring.
 //! Under backlog the sender offers a larger ring, and jumps to it once the receiver has mapped it.
-//! When it is idle it jumps back.
+//! When it is idle it jumps back. The tail counts on across a jump.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slipring_fabric::{CACHE_LINE, Memory, Placement};
+use slipring_ring_core::{ReceiveCore, Shape, WakeRequests};
 
-use crate::lane::RingSpace;
+use super::ring_space::{Release, RingSpace, SLOT_BYTES, slots_for};
 use crate::memory::{Block, Budget, Pool};
 use crate::memory::{Inbox, Outbox};
 use crate::{Error, Result};
@@ -16,8 +17,8 @@ use slipring_proto::wire::{Acks, Part};
 
 /// Goes up after any word of its line has changed.
 const STAMP: usize = 0;
-/// How many headers have ever been written.
-const HEADERS: usize = 8;
+/// The slots that have been published, in all rings together.
+const TAIL: usize = 8;
 const LANDED: usize = 16;
 const RELEASED: usize = 24;
 const LIMIT: usize = 32;
@@ -26,16 +27,16 @@ const OFFER: usize = 40;
 /// The offer that was last answered, above a bit for "mapped".
 const ANSWER: usize = 48;
 const WANTED: usize = 56;
-/// Odd while this end must be rung. Each such time has its own number.
-const NAP: usize = CACHE_LINE;
+/// This end's request to be woken. It changes seldom, so it keeps out of the stamp's line.
+const WAKE_REQUEST: usize = CACHE_LINE;
 /// Nonzero once this end has given the channel up.
 const CLOSED: usize = CACHE_LINE + 8;
 const FIRST_RING: usize = 2 * CACHE_LINE;
 /// The size of the memory with the words and the first ring.
 pub(crate) const FIRST_BYTES: usize = 16 << 10;
 
-/// The kinds of header: a part follows it; or the next header starts this ring, the offered one, or
-/// the first one.
+/// The kinds of header: a part follows it; the rest of this ring is padding; or the tail goes on in the
+/// offered ring, or in the first one.
 const PART: u8 = 1;
 const WRAP: u8 = 2;
 const JUMP: u8 = 3;
@@ -49,6 +50,12 @@ const MOST_BYTES: usize = 8 << 20;
 const SPARE_BYTES: usize = 64;
 /// Headers read in one poll, so that one peer cannot keep the context.
 const MAX_HEADERS: u64 = 256;
+/// How far the peer's tail can be ahead. What is unread lies in at most two grown rings and the first.
+const MAX_UNREAD_SLOTS: u64 = (3 * MOST_BYTES / SLOT_BYTES) as u64;
+
+const MALFORMED: Error = Error::Protocol("its ring holds a malformed header");
+const BAD_TAIL: Error =
+    Error::Protocol("it claims more parts than its rings can hold, or takes some back");
 
 #[derive(Debug)]
 enum Growth {
@@ -66,8 +73,7 @@ pub(crate) struct ShmLane {
     seen_stamp: u64,
     /// The words behind the latest stamp have not been read.
     put_off: bool,
-    naps: u64,
-    rung_for: u64,
+    wake_requests: WakeRequests,
 
     ring: Block,
     space: RingSpace,
@@ -75,7 +81,6 @@ pub(crate) struct ShmLane {
     used: bool,
     /// The end of the last part, in any ring, that the peer reads in place.
     held_until: u64,
-    headers: u64,
     /// Something waits for [`show`](Self::show).
     unpublished: bool,
     /// Something waits for [`alert`](Self::alert).
@@ -84,8 +89,7 @@ pub(crate) struct ShmLane {
     offer: u64,
 
     peer_ring: Block,
-    peer_at: usize,
-    peer_headers: u64,
+    receiver: ReceiveCore,
     mapped: Option<Block>,
     answer: u64,
 }
@@ -95,28 +99,40 @@ fn ring_start(len: usize) -> usize {
     if len < LEAST_BYTES { FIRST_RING } else { 0 }
 }
 
+/// The shape of a ring in `len` bytes of memory, which the tail enters at `start`.
+fn ring_shape(len: usize, start: u64) -> Shape {
+    let (slots, publish_every) =
+        (slots_for(len - ring_start(len)), slots_for((len / 8).min(32 << 10)));
+    Shape {
+        slots,
+        longest: slots / 2,
+        publish_every,
+        transmit_every: publish_every,
+        release_every: slots_for((len / 8).min(64 << 10)),
+        elastic: false,
+        start,
+    }
+}
+
 impl ShmLane {
     pub(crate) fn new(ours: Memory, theirs: Memory) -> Self {
         Self {
             ring: Block::whole(ours.clone(), None),
-            space: RingSpace::new(FIRST_RING, ours.len()),
+            space: RingSpace::new(FIRST_RING, ring_shape(ours.len(), 0)),
             peer_ring: Block::whole(theirs.clone(), None),
-            peer_at: FIRST_RING,
+            receiver: ReceiveCore::new(ring_shape(theirs.len(), 0)),
             ours,
             theirs,
             stamp: 0,
             seen_stamp: 0,
             put_off: false,
-            naps: 0,
-            rung_for: 0,
+            wake_requests: WakeRequests::default(),
             used: false,
             held_until: 0,
-            headers: 0,
             unpublished: false,
             unrung: false,
             growth: Growth::Possible,
             offer: 0,
-            peer_headers: 0,
             mapped: None,
             answer: 0,
         }
@@ -125,19 +141,19 @@ impl ShmLane {
     /// Messages are published when they fill this much.
     #[inline]
     pub(crate) fn batch_bytes(&self) -> usize {
-        (self.ring.len() / 8).min(32 << 10)
+        self.space.core().shape().publish_every as usize * SLOT_BYTES
     }
 
     /// The peer is told at once when this much has been read.
     #[inline]
     pub(crate) fn ack_bytes(&self) -> u64 {
-        (self.peer_ring.len() / 8).min(64 << 10) as u64
+        self.receiver.release_every() * SLOT_BYTES as u64
     }
 
     /// Room in the ring for a segment of at least `len` bytes: its block, offset and length.
     #[inline]
     pub(crate) fn room(&mut self, len: usize, acks: Acks) -> Option<(&Block, usize, usize)> {
-        self.space.reclaim(acks);
+        self.space.reclaim(acks, 0);
         let (offset, room) = self.space.room(Part::HEADER + len + SPARE_BYTES)?;
         Some((&self.ring, offset + Part::HEADER, room - Part::HEADER - SPARE_BYTES))
     }
@@ -150,22 +166,24 @@ impl ShmLane {
     #[inline(always)]
     fn write_header(&mut self, offset: usize, kind: u8, part: Part) {
         self.ring.write_words(offset, part.encode(kind));
-        self.headers += 1;
         self.unpublished = true;
     }
 
     /// Heads a part whose bytes are at `offset`, in room of this ring. It must then be counted.
     #[inline]
     pub(crate) fn write_part(&mut self, offset: usize, part: Part) {
-        if offset - Part::HEADER != self.space.tail() {
-            self.write_header(self.space.tail(), WRAP, Part::default());
+        let start = offset - Part::HEADER;
+        if start != self.space.tail_offset() {
+            self.write_header(self.space.tail_offset(), WRAP, Part::default());
         }
-        self.write_header(offset - Part::HEADER, PART, part);
+        self.write_header(start, PART, part);
+        self.space.commit(start, Part::HEADER + part.len);
     }
 
+    /// Keeps the room of the part just written until the peer has finished with it. It reads a `whole` segment in place.
     #[inline]
-    pub(crate) fn count_part(&mut self, offset: usize, part: Part, whole: bool) {
-        self.space.fill(offset, part.len, part.end(), whole);
+    pub(crate) fn count_part(&mut self, _offset: usize, part: Part, whole: bool) {
+        self.space.keep_until(Release { position: part.end(), in_place: whole, stripes: 0 });
         self.used = true;
         if whole {
             self.held_until = part.end();
@@ -176,9 +194,14 @@ impl ShmLane {
     #[inline]
     pub(crate) fn carry(&mut self, outbox: &mut Outbox) -> Option<usize> {
         while let Some(piece) = outbox.peek() {
+            // The peer reads one batch while we copy the next.
+            if self.space.core().batch_is_full() {
+                self.ours.publish(TAIL, self.space.flush());
+                self.raise_stamp();
+            }
             let longest = (self.ring.len() / 4).min(256 << 10);
             let part = Part { len: piece.part.len.min(longest), ..piece.part };
-            self.space.reclaim(outbox.acks());
+            self.space.reclaim(outbox.acks(), 0);
             let Some((offset, _)) = self.space.room(Part::HEADER + part.len) else {
                 return Some(part.rest);
             };
@@ -224,14 +247,15 @@ impl ShmLane {
     }
 
     fn jump(&mut self, kind: u8, ring: Block) {
-        self.write_header(self.space.tail(), kind, Part::default());
-        self.space = RingSpace::new(ring_start(ring.len()), ring.len());
+        self.write_header(self.space.tail_offset(), kind, Part::default());
+        let shape = ring_shape(ring.len(), self.space.core().tail() + 1);
+        self.space = RingSpace::new(ring_start(ring.len()), shape);
         (self.ring, self.used) = (ring, false);
     }
 
     /// Goes back to the small ring if the peer has finished with every ring. Returns whether it is there.
     pub(crate) fn shrink(&mut self, acks: Acks) -> bool {
-        self.space.reclaim(acks);
+        self.space.reclaim(acks, 0);
         self.space.shrink();
         if matches!(self.growth, Growth::Offered(_)) {
             return false;
@@ -251,14 +275,20 @@ impl ShmLane {
     /// Shows a peer that polls all that has been written, and `acks`.
     #[inline]
     pub(crate) fn show(&mut self, acks: Acks) {
-        self.ours.publish(HEADERS, self.headers);
+        self.ours.publish(TAIL, self.space.flush());
         self.ours.publish(LANDED, acks.landed.get());
         self.ours.publish(RELEASED, acks.released.get());
         self.ours.publish(LIMIT, acks.limit.get());
         self.ours.publish(WANTED, acks.wanted.get());
+        self.raise_stamp();
+        self.unpublished = false;
+    }
+
+    #[inline]
+    fn raise_stamp(&mut self) {
         self.stamp += 1;
         self.ours.publish(STAMP, self.stamp);
-        (self.unpublished, self.unrung) = (false, true);
+        self.unrung = true;
     }
 
     /// If something has been shown since the last call, returns whether the peer does not poll and must be rung.
@@ -267,8 +297,7 @@ impl ShmLane {
         if !std::mem::take(&mut self.unrung) {
             return None;
         }
-        let nap = self.theirs.observe_after_publishing(NAP);
-        Some(nap % 2 == 1 && std::mem::replace(&mut self.rung_for, nap) != nap)
+        Some(self.wake_requests.answer(self.theirs.observe_after_publishing(WAKE_REQUEST)))
     }
 
     #[inline]
@@ -276,26 +305,26 @@ impl ShmLane {
         let news = self.theirs.observe(STAMP) != self.seen_stamp;
         if news {
             // Both lines of a short message then come across at once.
-            self.peer_ring.prefetch(self.peer_at);
-            self.peer_ring.prefetch(self.peer_at + 64);
+            self.peer_ring.prefetch(self.head_offset());
+            self.peer_ring.prefetch(self.head_offset() + SLOT_BYTES);
         }
         news
     }
 
     /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
     pub(crate) fn doze(&mut self) -> bool {
-        self.naps |= 1;
-        let quiet =
-            self.ours.publish_then_observe(NAP, self.naps, &self.theirs, STAMP) == self.seen_stamp;
+        let request = self.wake_requests.request();
+        let quiet = self.ours.publish_then_observe(WAKE_REQUEST, request, &self.theirs, STAMP)
+            == self.seen_stamp;
         if !quiet {
             self.wake();
         }
         quiet
     }
 
+    /// Tells the peer that it need not ring.
     pub(crate) fn wake(&mut self) {
-        self.naps = (self.naps | 1) + 1;
-        self.ours.publish(NAP, self.naps);
+        self.ours.publish(WAKE_REQUEST, self.wake_requests.withdraw());
     }
 
     /// Says that this end has given the channel up. The peer looks for that when it is rung.
@@ -312,16 +341,20 @@ impl ShmLane {
     #[inline]
     pub(crate) fn read_parts(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<bool> {
         let stamp = self.theirs.observe(STAMP);
-        let count = self.theirs.observe(HEADERS).wrapping_sub(self.peer_headers);
-        if count > (MOST_BYTES / Part::HEADER) as u64 {
-            return Err(Error::Protocol("it claims more parts than its rings can hold"));
+        let tail = self.theirs.observe(TAIL);
+        if tail.wrapping_sub(self.receiver.head()) > MAX_UNREAD_SLOTS {
+            return Err(BAD_TAIL);
         }
-        for _ in 0..count.min(MAX_HEADERS) {
+        let mut headers = 0;
+        while self.receiver.head() < tail && headers < MAX_HEADERS {
+            // What this ring cannot hold lies behind a jump.
+            self.receiver.set_tail(tail.min(self.receiver.tail_limit())).map_err(|_| BAD_TAIL)?;
             self.read_header(inbox, pool)?;
+            headers += 1;
         }
-        self.put_off = count == 1 && !self.put_off;
-        self.seen_stamp =
-            if self.put_off || count > MAX_HEADERS { stamp.wrapping_sub(1) } else { stamp };
+        self.put_off = headers == 1 && !self.put_off;
+        let unfinished = self.put_off || self.receiver.head() < tail;
+        self.seen_stamp = if unfinished { stamp.wrapping_sub(1) } else { stamp };
         Ok(self.put_off)
     }
 
@@ -360,25 +393,39 @@ impl ShmLane {
         }
     }
 
+    /// Where the next header lies in the peer's ring.
+    #[inline]
+    fn head_offset(&self) -> usize {
+        ring_start(self.peer_ring.len()) + self.receiver.index() as usize * SLOT_BYTES
+    }
+
+    /// Takes the next header, which is published. Its slots go back to the peer with the inbox's acknowledgements.
     #[inline]
     fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<()> {
-        const MALFORMED: Error = Error::Protocol("its ring holds a malformed header");
-        let Some(header) = self.peer_ring.all().read(self.peer_at) else { return Err(MALFORMED) };
+        let (readable, offset) = (self.receiver.find_readable(), self.head_offset());
+        let Some(header) = self.peer_ring.all().read(offset) else { return Err(MALFORMED) };
         let (kind, part) = Part::from_bytes(header);
-        self.peer_headers += 1;
-        match kind {
-            PART => {
-                inbox.borrow(part, &self.peer_ring, self.peer_at + Part::HEADER, pool)?;
-                self.peer_at = (self.peer_at + Part::HEADER + part.len).next_multiple_of(64);
-                return Ok(());
+        let slots = slots_for(Part::HEADER + part.len);
+        match (kind, self.receiver.padding()) {
+            (PART, _) if slots <= readable => {
+                inbox.borrow(part, &self.peer_ring, offset + Part::HEADER, pool)?;
+                self.receiver.release(slots);
             }
-            WRAP => {}
-            JUMP => self.peer_ring = self.mapped.take().ok_or(MALFORMED)?,
-            RETURN => self.peer_ring = Block::whole(self.theirs.clone(), None),
+            (WRAP, Some(padding)) => _ = self.receiver.release(padding),
+            (JUMP, _) => {
+                let Some(ring) = self.mapped.take() else { return Err(MALFORMED) };
+                self.follow_jump(ring);
+            }
+            (RETURN, _) => self.follow_jump(Block::whole(self.theirs.clone(), None)),
             _ => return Err(MALFORMED),
         }
-        self.peer_at = ring_start(self.peer_ring.len());
         Ok(())
+    }
+
+    #[cold]
+    fn follow_jump(&mut self, ring: Block) {
+        self.receiver = ReceiveCore::new(ring_shape(ring.len(), self.receiver.head() + 1));
+        self.peer_ring = ring;
     }
 
     fn map(&mut self, offer: u64, file: Option<OwnedFd>) {

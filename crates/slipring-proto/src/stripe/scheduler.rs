@@ -14,6 +14,7 @@ use crate::Result;
 use crate::memory::Block;
 use crate::stream::Outbox;
 use crate::wire::frame::MAX_PATHS;
+use crate::wire::packet::WHOLE_BYTES;
 use crate::wire::{FRAGMENT_BYTES, Label, Part, STRIPE_WINDOW};
 
 /// A last piece that is shorter than this waits while its lane is held up, and grows meanwhile.
@@ -139,7 +140,7 @@ impl<B: Block> Scheduler<B> {
             && let Some(Part { position, len: ready, .. }) = outbox.peek().map(|piece| piece.part)
         {
             let (len, may_grow) = (
-                ready.div_ceil(ready.div_ceil(FRAGMENT_BYTES)),
+                ready.div_ceil(ready.div_ceil(WHOLE_BYTES)),
                 outbox.unsent_bytes() < SHORT_BYTES as u64,
             );
             let index =

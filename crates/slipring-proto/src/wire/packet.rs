@@ -1,7 +1,7 @@
 //! What one SEND carries: a header, and then items that each start like a [`Part`].
 
-use super::part::{Acks, Label, Part};
-use crate::memory::Block;
+use super::part::{Acks, Label, Part, record_bytes};
+use crate::memory::{Block, CHUNK_BYTES};
 use crate::{Error, Result};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -10,6 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub const PACKET_BYTES: usize = 4 << 10;
 /// The longest segment that is sent whole inside a packet.
 pub const EAGER_BYTES: usize = PACKET_BYTES - size_of::<Header>() - Part::HEADER;
+/// The longest segment that one READ or WRITE moves whole: a chunk of a stream, with its header.
+pub const WHOLE_BYTES: usize = record_bytes(CHUNK_BYTES);
 /// The length of every item but inline data.
 pub const ITEM_BYTES: usize = Part::HEADER + 16;
 

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub const RECORD_HEADER: usize = 8;
 /// The length in the record that ends a stream.
 pub const END: u32 = u32::MAX;
-/// The most that one READ or WRITE moves.
+/// What one READ or WRITE moves of something that takes several.
 pub const FRAGMENT_BYTES: usize = 64 << 10;
 
 /// How far beyond the receiver's limit a message may end. One that starts just before it can still fill a chunk.

@@ -4,6 +4,7 @@
 //! - A large one is announced, and the receiver READs it in fragments.
 //! - Under backlog the receiver lends a ring. The sender WRITEs segments there, and the packet behind
 //!   them is the tail. So the lane needs no order among WRITEs, and nobody polls an idle ring.
+//! - A stream is pushed: its chunks ask for the ring at once, and wait for room there instead of being announced.
 //!
 //! A stripe is a label, and then its bytes in any of those ways.
 //!
@@ -25,15 +26,16 @@ use slipring_fabric::{Capabilities, Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
 use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
+use super::ring_space::RingSpace;
 use super::{Ending, LanePermit, Rail, RailId};
 use crate::event::Throttle;
-use crate::lane::RingSpace;
 use crate::memory::Inbox;
 use crate::memory::{Block, Need};
 use crate::{Channel, Result};
 use slipring_proto::Credits;
 use slipring_proto::stripe::Arrivals;
-use slipring_proto::wire::packet::{self, Item, PACKET_BYTES};
+use slipring_proto::wire::FRAGMENT_BYTES;
+use slipring_proto::wire::packet::{self, Item, PACKET_BYTES, WHOLE_BYTES};
 
 /// Parts that may be announced and not yet acknowledged.
 const MAX_ANNOUNCED: usize = 256;
@@ -91,7 +93,7 @@ enum Ring {
     Wanted,
     /// Until the lane has been idle.
     Refused,
-    Lent(Remote, RingSpace),
+    Lent(Remote, Box<RingSpace>),
 }
 
 #[derive(Debug)]
@@ -125,6 +127,8 @@ pub(crate) struct RdmaLane {
     /// Each announced part, and its copy if it needed one.
     announced: VecDeque<(Until, Option<Block>)>,
     ring: Ring,
+    /// The last transmit left bytes waiting for room in that ring.
+    ring_is_full: bool,
     fetches: VecDeque<Fetch>,
     /// How many have ended.
     fetched: u64,
@@ -181,6 +185,7 @@ impl RdmaLane {
             waiting_since: None,
             announced: VecDeque::new(),
             ring: Ring::Absent(0),
+            ring_is_full: false,
             fetches: VecDeque::new(),
             fetched: 0,
             own_ring: None,
@@ -232,6 +237,16 @@ impl RdmaLane {
 
     pub(crate) fn has_ring(&self) -> bool {
         matches!(self.ring, Ring::Lent(..))
+    }
+
+    /// Whether the peer may write to a ring of ours.
+    pub(crate) fn lends_ring(&self) -> bool {
+        self.own_ring.is_some()
+    }
+
+    /// Whether the stream's next bytes wait for room in the peer's ring, which a reader that has stopped never makes.
+    pub(crate) fn waits_for_ring(&self) -> bool {
+        self.ring_is_full
     }
 
     /// Whether work waits for the provider to take it.
@@ -345,6 +360,12 @@ impl RdmaLane {
             RECEIVE_DEPTH as u32
         }
     }
+}
+
+/// How much of `len` bytes the next READ or WRITE moves.
+fn transfer_bytes(len: usize, adapter: &Capabilities) -> usize {
+    let bytes = if len <= WHOLE_BYTES { len } else { FRAGMENT_BYTES };
+    bytes.min(adapter.max_message_bytes)
 }
 
 fn to_wire(Remote { address, key }: Remote) -> packet::Remote {

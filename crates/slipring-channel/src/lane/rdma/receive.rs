@@ -2,17 +2,21 @@
 
 use slipring_fabric::{Op, Remote};
 use slipring_proto as proto;
+use slipring_ring_core::Shape;
 
-use super::{Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until, from_wire, to_wire};
+use super::{
+    Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until, from_wire, to_wire,
+    transfer_bytes,
+};
 use crate::event::Throttle;
 use crate::lane::Rail;
-use crate::lane::RingSpace;
+use crate::lane::ring_space::{RingSpace, SLOT_BYTES};
 use crate::memory::{Block, Pool};
 use crate::memory::{Inbox, Reassembler};
 use crate::{Error, Result};
 use slipring_proto::stream::Target;
 use slipring_proto::wire::packet::{self, Item, PACKET_BYTES};
-use slipring_proto::wire::{Acks, FRAGMENT_BYTES, Label, Part};
+use slipring_proto::wire::{Acks, Label, Part};
 
 /// Where a channel's incoming bytes go.
 #[derive(Debug)]
@@ -143,7 +147,8 @@ impl RdmaLane {
                 Item::Ring(len, at) if matches!(self.ring, Ring::Wanted) => {
                     let usable = len >= PACKET_BYTES;
                     self.ring = if usable {
-                        Ring::Lent(from_wire(at), RingSpace::new(0, len & !63))
+                        let shape = Shape::new((len / SLOT_BYTES) as u64);
+                        Ring::Lent(from_wire(at), Box::new(RingSpace::new(0, shape)))
                     } else {
                         Ring::Refused
                     };
@@ -206,12 +211,11 @@ impl RdmaLane {
     }
 
     pub(super) fn start_reads(&mut self, rail: &mut Rail<'_>, throttle: &mut Throttle) {
-        let longest = FRAGMENT_BYTES.min(rail.capabilities().max_message_bytes);
         while self.has_bulk_slot()
             && let Some(index) = self.fetches.iter().position(|fetch| fetch.started < fetch.len)
         {
             let fetch = &self.fetches[index];
-            let mut len = longest.min(fetch.len - fetch.started);
+            let mut len = transfer_bytes(fetch.len - fetch.started, rail.capabilities());
             let (local, copy) = if rail.reach(&fetch.block) {
                 (rail.name(&fetch.block, fetch.offset + fetch.started, len).0, None)
             } else {

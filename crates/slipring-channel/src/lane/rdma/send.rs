@@ -2,10 +2,11 @@
 
 use slipring_fabric::Op;
 
-use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until, to_wire};
+use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until, to_wire, transfer_bytes};
 use crate::Result;
 use crate::event::Throttle;
 use crate::lane::Rail;
+use crate::lane::ring_space::Release;
 use crate::memory::Block;
 use crate::memory::{Inbox, LaneQueue, Outbox};
 use slipring_proto::stream::Piece;
@@ -42,6 +43,19 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) acks: Acks,
     pub(crate) inbox: &'a mut Inbox,
     pub(crate) window_bytes: usize,
+    /// The channel carries a stream of bytes, which is pushed.
+    pub(crate) is_stream: bool,
+}
+
+/// What a piece is part of, which decides what it does when the ring has no room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Traffic {
+    /// It waits for the ring.
+    Stream,
+    /// It is announced.
+    Messages,
+    /// The lane's stripe with this ordinal. It is announced too, since what fills the ring may be waiting for it.
+    Stripe(u64),
 }
 
 impl RdmaLane {
@@ -56,8 +70,10 @@ impl RdmaLane {
             return Ok(());
         }
         self.start_reads(rail, throttle);
+        self.ring_is_full = false;
+        let traffic = if load.is_stream { Traffic::Stream } else { Traffic::Messages };
         if let Ring::Lent(_, space) = &mut self.ring {
-            space.reclaim_stripes(load.acks, self.taken);
+            space.reclaim(load.acks, self.taken);
         }
         loop {
             let mut source = load.source.as_mut().filter(|source| source.has_unsent());
@@ -79,7 +95,9 @@ impl RdmaLane {
             self.arrivals.news().into_iter().for_each(|count| packet.push(Item::Taken(count)));
             let bare = packet.len;
             match source {
-                Some(Source::Stream(outbox)) => self.fill(&mut packet, outbox, rail, throttle),
+                Some(Source::Stream(outbox)) => {
+                    self.fill(&mut packet, (outbox, traffic), rail, throttle)
+                }
                 Some(Source::Stripes(queue)) => {
                     self.fill_with_stripes(&mut packet, queue, rail, throttle)
                 }
@@ -87,7 +105,11 @@ impl RdmaLane {
             }
             // A count can take the room that a segment needs, and must then go first.
             if !control && packet.len == bare && self.arrivals.news().is_none() {
-                break;
+                if self.notes.is_empty() {
+                    break;
+                }
+                // The segment has asked for a ring, and that request needs a packet.
+                continue;
             }
             self.arrivals.told();
             packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
@@ -114,18 +136,21 @@ impl RdmaLane {
     fn note_backlog(&mut self) {
         match &mut self.ring {
             Ring::Absent(signs) if *signs + 1 < PROMOTE_AFTER => *signs += 1,
-            Ring::Absent(_) => {
-                self.ring = Ring::Wanted;
-                self.notes.push(Item::WantRing);
-            }
-            _ => {}
+            _ => self.ask_for_ring(),
+        }
+    }
+
+    fn ask_for_ring(&mut self) {
+        if matches!(self.ring, Ring::Absent(_)) {
+            self.ring = Ring::Wanted;
+            self.notes.push(Item::WantRing);
         }
     }
 
     fn fill(
         &mut self,
         packet: &mut Packet<Block>,
-        outbox: &mut Outbox,
+        (outbox, traffic): (&mut Outbox, Traffic),
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
@@ -136,7 +161,7 @@ impl RdmaLane {
                 let fits = Part::HEADER + piece.part.len <= packet.room();
                 fits.then(|| inline(packet, &piece))
             } else {
-                self.send_large(packet, (&piece, None), rail, throttle)
+                self.send_large(packet, (&piece, traffic), rail, throttle)
             };
             let Some(len) = sent else { break };
             outbox.advance(len);
@@ -158,50 +183,66 @@ impl RdmaLane {
             let sent = match piece {
                 None => Some(0),
                 Some(piece) if piece.part.len <= EAGER_BYTES => Some(inline(packet, &piece)),
-                Some(piece) => {
-                    self.send_large(packet, (&piece, Some(queue.ordinal())), rail, throttle)
-                }
+                Some(piece) => self.send_large(
+                    packet,
+                    (&piece, Traffic::Stripe(queue.ordinal())),
+                    rail,
+                    throttle,
+                ),
             };
             let Some(len) = sent else { return packet.len = before };
             queue.advance(len);
         }
     }
 
-    /// Sends the start of a piece that no packet can hold, which may be of the lane's stripe with this ordinal.
-    /// Returns how much, or `None` to wait.
+    /// Sends the start of a piece that no packet can hold. Returns how much, or `None` to wait.
     fn send_large(
         &mut self,
         packet: &mut Packet<Block>,
-        (piece, ordinal): (&Piece<'_, Block>, Option<u64>),
+        (piece, traffic): (&Piece<'_, Block>, Traffic),
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) -> Option<usize> {
         let Piece { block, offset, mut part, mut whole } = *piece;
-        let (exposed, caps) = (rail.expose(block), rail.capabilities());
-        let (longest, readable) = (FRAGMENT_BYTES.min(caps.max_message_bytes), caps.remote_reads);
+        let ordinal = if let Traffic::Stripe(ordinal) = traffic { Some(ordinal) } else { None };
+        let (exposed, adapter) = (rail.expose(block), rail.capabilities());
+        let (longest, readable) = (transfer_bytes(part.len, adapter), adapter.remote_reads);
         if !readable && part.len > longest {
             (part.len, whole) = (longest, false);
         }
         // Part of a segment would be copied out of the ring, where a READ puts it in place.
         if exposed && part.len <= longest && (whole || ordinal.is_none() || !readable) {
-            self.note_backlog();
-            // A full ring means a slow reader. What the window allows must still reach it.
-            if let Ring::Lent(ring, space) = &self.ring
-                && let Some((at, _)) = space.room(part.len)
-            {
-                let op = Op::Write(ring.at(at));
-                self.admit(throttle).then_some(())?;
-                self.launch(
-                    op,
-                    Some(rail.name(block, offset, part.len).0),
-                    Flight::Write { _source: block.clone() },
-                );
-                if let Ring::Lent(_, space) = &mut self.ring {
-                    space.fill(at, part.len, part.end(), whole);
-                    space.keep_until(ordinal.unwrap_or(0));
+            let pushed = traffic == Traffic::Stream;
+            if pushed {
+                self.ask_for_ring()
+            } else {
+                self.note_backlog()
+            }
+            let may_start = self.has_bulk_slot();
+            match &mut self.ring {
+                Ring::Wanted if pushed => return None,
+                Ring::Lent(ring, space) => {
+                    if let Some((at, _)) = space.room(part.len) {
+                        if !may_start || !throttle.admit(self.channel) {
+                            return None;
+                        }
+                        let (position, stripes) = (part.end(), ordinal.unwrap_or(0));
+                        space.commit(at, part.len);
+                        space.keep_until(Release { position, in_place: whole, stripes });
+                        // The packet behind the WRITE is the tail.
+                        space.flush();
+                        packet.push(Item::InRing(part, at));
+                        let (op, source) =
+                            (Op::Write(ring.at(at)), rail.name(block, offset, part.len).0);
+                        self.launch(op, Some(source), Flight::Write { _source: block.clone() });
+                        return Some(part.len);
+                    }
+                    if pushed && space.can_hold(part.len) {
+                        self.ring_is_full = true;
+                        return None;
+                    }
                 }
-                packet.push(Item::InRing(part, at));
-                return Some(part.len);
+                _ => {}
             }
         }
 
