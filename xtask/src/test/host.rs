@@ -20,7 +20,9 @@ const TIMEOUT: &str = "timeout --foreground --verbose --kill-after 10 400";
 const SLOW: Duration = Duration::from_secs(20);
 
 /// Only the long form runs the tests whose names end so. Each takes much CPU time, and has a sibling that is always run.
-const COSTLY_TESTS: [&str; 4] = [
+const COSTLY_TESTS: [&str; 6] = [
+    "message_larger_than_the_budget_streams_through_it::shm",
+    "message_larger_than_the_budget_streams_through_it::tcp",
     "model::completion_and_pull",
     "model::completion_and_push",
     "model::write_twice_and_pull",
@@ -33,15 +35,23 @@ struct Job {
 }
 
 pub(super) fn run(programs: &Programs, long: bool) -> Result<()> {
-    let mut jobs = jobs(programs)?;
-    if !long {
-        for job in jobs.extract_if(.., |job| COSTLY_TESTS.iter().any(|end| job.name.ends_with(end)))
-        {
-            println!("left to --long: {}", job.name);
-        }
-    }
+    let is_costly = |job: &Job| COSTLY_TESTS.iter().any(|end| job.name.ends_with(end));
+    let (costly, mut others): (Vec<_>, Vec<_>) = jobs(programs)?.into_iter().partition(is_costly);
     // The slowest sleepers should not be the last to start.
-    jobs.sort_by_key(|job| !job.name.starts_with("promises "));
+    others.sort_by_key(|job| !job.name.starts_with("promises "));
+    let cpus = thread::available_parallelism()?.get();
+    run_jobs(others, JOBS_PER_CPU * cpus)?;
+    if long {
+        // With a part of a CPU each, these could miss their deadlines.
+        return run_jobs(costly, cpus.div_ceil(2));
+    }
+    for job in costly {
+        println!("left to --long: {}", job.name);
+    }
+    Ok(())
+}
+
+fn run_jobs(jobs: Vec<Job>, workers: usize) -> Result<()> {
     let count = jobs.len();
     let (queue, failed) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
     let next_job = || queue.lock().expect("a worker panicked").next();
@@ -56,7 +66,6 @@ pub(super) fn run(programs: &Programs, long: bool) -> Result<()> {
             }
         }
     };
-    let workers = JOBS_PER_CPU * thread::available_parallelism()?.get();
     thread::scope(|scope| {
         for _ in 0..workers {
             scope.spawn(work);
