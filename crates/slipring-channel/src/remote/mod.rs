@@ -37,37 +37,30 @@
 //!
 //! Requests on one grant that overlap take effect in the order of their submission. Others take any order.
 
-#[cfg(test)]
-mod golden;
-mod grant;
+mod dispatch;
+mod endpoint;
 mod io;
-mod link;
+mod mirrors;
+mod output;
+mod policy;
 mod posting;
-mod queue;
+mod queue_pair;
 mod request;
-mod wire;
+mod requester;
+mod responder;
+#[cfg(test)]
+mod tests;
+mod work_queue;
 
-pub use grant::{Grant, Rights};
+pub(crate) use endpoint::RemoteMemory;
 pub(crate) use io::{AdapterUse, Companion, CompanionPath, Environment};
-pub(crate) use link::{Loss, RemoteMemory};
-pub use posting::{Admission, Posting, Stats};
-pub use request::{Failed, Local, Outcome, Request, Span, Ticket};
-pub use slipring_proto::remote::Refusal;
-pub(crate) use wire::MAX_MESSAGE_BYTES;
+pub use posting::{Posting, Stats};
+pub(crate) use queue_pair::Loss;
+pub use request::{Failed, Local, Outcome, Request};
+pub(crate) use slipring_proto::remote::MAX_MESSAGE_BYTES;
+#[doc(hidden)]
+pub use slipring_proto::remote::News;
+#[doc(inline)]
+pub use slipring_proto::remote::{Admission, Grant, Refusal, Rights, Span, Ticket};
 
 pub use crate::region::{Pool, Region, Shared};
-
-/// What an [`Event::Memory`](crate::Event::Memory) is about. It can be out of date when it is taken.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-#[doc(hidden)]
-pub enum News {
-    /// This request has succeeded or failed.
-    Completed(Ticket),
-    /// The peer has sent a notice on this grant of ours, or can send no more.
-    Notified(Grant),
-    /// This grant of ours has been revoked.
-    Revoked(Grant),
-    /// The peer has needed this context's help, and may soon need it again.
-    Served,
-}

@@ -1,11 +1,9 @@
 //! How a channel's requests are posted, and what has come of that.
 
 use slipring_fabric::Error;
+use slipring_proto::remote::MAX_QUEUE_PAIRS;
 
 use crate::Result;
-
-/// The most queue pairs for one end's requests.
-pub(super) const MAX_LANES: usize = 8;
 
 /// How our requests on one channel are posted. The defaults are RDMAbox's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +39,7 @@ impl Posting {
         Self { chaining, ..self }
     }
 
-    /// Holds requests back while this many bytes are in flight, unless an [`Admission`] decides. Default 7 MiB.
+    /// Holds requests back while this many bytes are in flight, unless an [`Admission`](super::Admission) decides. Default 7 MiB.
     pub fn window_bytes(self, window_bytes: usize) -> Self {
         Self { window_bytes, ..self }
     }
@@ -57,25 +55,7 @@ impl Posting {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        Ok(Error::check_range("queue_pairs", self.queue_pairs, 1..=MAX_LANES)?)
-    }
-}
-
-/// Decides how much may be in flight, in place of [`Posting::window_bytes`]. What waits goes on merging.
-///
-/// It runs within the context, so it must be quick, and must not use the context or a stream.
-pub trait Admission: Send {
-    /// Whether `bytes` more, at most 256 KiB, may start. A refusal holds until something lands, so with
-    /// nothing in flight it is not asked.
-    fn admits(&mut self, in_flight: usize, bytes: usize) -> bool;
-
-    /// Learns that `bytes` are no longer in flight.
-    fn landed(&mut self, _bytes: usize) {}
-}
-
-impl<F: FnMut(usize, usize) -> bool + Send> Admission for F {
-    fn admits(&mut self, in_flight: usize, bytes: usize) -> bool {
-        self(in_flight, bytes)
+        Ok(Error::check_range("queue_pairs", self.queue_pairs, 1..=MAX_QUEUE_PAIRS)?)
     }
 }
 

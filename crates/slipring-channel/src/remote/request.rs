@@ -3,13 +3,17 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Grant, Refusal, Rights};
+use slipring_proto::remote::{Action, Grant, Location, Piece, Refusal, SendQueue, Span, Ticket};
+
 use crate::region::{Region, Shared, Store};
 use crate::{Error, View};
 
-slotmap::new_key_type! {
-    /// Names a request on one channel, until it is completed or abandoned.
-    pub struct Ticket;
+/// Only reads and writes have a buffer.
+pub(super) type Borrower = slipring_proto::remote::Borrower<Option<Local>>;
+
+/// Describes `len` bytes of a store to the protocol.
+pub(super) fn location((store, offset): (&Arc<Store>, usize), len: usize) -> Location {
+    Location { store: store.id, offset, len, on_device: store.is_on_device() }
 }
 
 /// Our side of a transfer. The request holds it for as long as anything could touch it.
@@ -41,7 +45,7 @@ impl From<Shared> for Local {
 }
 
 impl Local {
-    pub(super) fn len(&self) -> usize {
+    fn len(&self) -> usize {
         match self {
             Self::Region(region) => region.len,
             Self::Shared(shared) => shared.len(),
@@ -54,6 +58,11 @@ impl Local {
             Self::Region(region) => (&region.store, region.offset),
             Self::Shared(shared) => shared.place(),
         }
+    }
+
+    /// The bytes of one of its request's pieces.
+    pub(super) fn view(&self, piece: &Piece) -> View<'_> {
+        self.place().0.memory.view(piece.local, piece.len)
     }
 
     /// Copies `bytes` to `offset` of its store.
@@ -69,54 +78,15 @@ impl Local {
     }
 }
 
-/// One entry of a scatter list.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Span {
-    /// Where the bytes start in our memory.
-    pub local: usize,
-    /// Where they start in the grant.
-    pub remote: u64,
-    /// How many there are.
-    pub len: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Action {
-    Read,
-    Write,
-    FetchAdd(u64),
-    CompareSwap(u64, u64),
-    Notify(u64),
-}
-
-impl Action {
-    pub(super) fn needs(self) -> Rights {
-        match self {
-            Self::Read => Rights::READ,
-            Self::Write => Rights::WRITE,
-            Self::FetchAdd(_) | Self::CompareSwap(..) => Rights::ATOMIC,
-            Self::Notify(_) => Rights::empty(),
-        }
-    }
-
-    pub(super) fn is_transfer(self) -> bool {
-        matches!(self, Self::Read | Self::Write)
-    }
-
-    pub(super) fn is_atomic(self) -> bool {
-        self.needs() == Rights::ATOMIC
-    }
-}
-
 /// A list that needs no allocation for one entry.
 #[derive(Debug)]
-pub(super) enum Spans {
+enum Spans {
     One(Span),
     Many(Vec<Span>),
 }
 
 impl Spans {
-    pub(super) fn as_slice(&self) -> &[Span] {
+    fn as_slice(&self) -> &[Span] {
         match self {
             Self::One(span) => std::slice::from_ref(span),
             Self::Many(spans) => spans,
@@ -128,10 +98,10 @@ impl Spans {
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is submitted"]
 pub struct Request {
-    pub(super) grant: Grant,
-    pub(super) action: Action,
-    pub(super) local: Option<Local>,
-    pub(super) spans: Spans,
+    grant: Grant,
+    action: Action,
+    local: Option<Local>,
+    spans: Spans,
 }
 
 impl Request {
@@ -182,8 +152,20 @@ impl Request {
         Self { grant, action, local: None, spans: Spans::One(Span { local: 0, remote, len }) }
     }
 
+    pub(super) fn submit(
+        self,
+        borrower: &mut Borrower,
+        messages: &mut SendQueue,
+    ) -> Result<Ticket, Failed> {
+        let Self { grant, action, local, spans } = self;
+        let at = local.as_ref().map(|local| location(local.place(), local.len()));
+        borrower
+            .submit(grant, action, spans.as_slice(), (local, at.unwrap_or_default()), messages)
+            .map_err(|(refusal, local)| Failed::unstarted(refusal.into(), local))
+    }
+
     pub(crate) fn refuse(self, error: Error) -> Failed {
-        Failed { region: self.local.and_then(Local::into_region), ..error.into() }
+        Failed::unstarted(error, self.local)
     }
 }
 
@@ -207,6 +189,10 @@ pub struct Failed {
 }
 
 impl Failed {
+    fn unstarted(error: Error, local: Option<Local>) -> Self {
+        Self { error, started: false, region: local.and_then(Local::into_region) }
+    }
+
     /// For a wait that has ended while its request may go on.
     #[doc(hidden)]
     pub fn cut_short(error: Error) -> Self {

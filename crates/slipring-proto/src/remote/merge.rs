@@ -1,65 +1,59 @@
-//! The merge queue of one grant: what may start, and what can share a work request. It has no I/O.
+//! The merge queue of one grant: what may start, and what can share a work request.
 //!
 //! Pieces start in order. One that overlaps a piece in flight waits for it, unless both only read. So all that
 //! are in flight are independent: they can merge, take any path, and be repeated.
 
 use std::collections::VecDeque;
 
-use super::Ticket;
-use super::request::Action;
+use super::request::{Action, Piece};
 
 /// Pieces that are not adjacent in our memory too merge by a copy, if none is longer than this.
 const COPY_BYTES: usize = 16 << 10;
 /// And they come to at most this.
 const COPIED_RUN_BYTES: usize = 128 << 10;
 
-/// Contiguous bytes of a request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Piece {
-    pub(super) ticket: Ticket,
-    pub(super) grant: u64,
-    pub(super) action: Action,
-    pub(super) remote: u64,
-    pub(super) len: usize,
-    /// Our side: a store, the offset there, and whether it is a dma-buf.
-    pub(super) store: u64,
-    pub(super) local: usize,
-    pub(super) on_device: bool,
+/// The bytes of the grant that a piece uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Access {
+    start: u64,
+    end: u64,
+    writes: bool,
 }
 
-impl Piece {
-    fn end(&self) -> u64 {
-        self.remote + self.len as u64
-    }
-
-    fn busy(&self) -> (u64, u64, bool) {
-        (self.remote, self.end(), self.action != Action::Read)
+impl Access {
+    fn of(piece: &Piece) -> Self {
+        let (start, writes) = (piece.remote, piece.action != Action::Read);
+        Self { start, end: start + piece.len as u64, writes }
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Queue {
+pub(super) struct MergeQueue {
     waiting: VecDeque<Piece>,
-    /// The start and end of each piece in flight, and whether it writes. They are sorted.
-    busy: Vec<(u64, u64, bool)>,
+    /// Sorted by where they start.
+    in_flight: Vec<Access>,
     /// None of those is longer.
     longest: u64,
 }
 
-impl Queue {
+impl MergeQueue {
+    #[inline]
     pub(super) fn push(&mut self, piece: Piece) {
         self.waiting.push_back(piece);
     }
 
+    #[inline]
     pub(super) fn front(&self) -> Option<&Piece> {
         self.waiting.front()
     }
 
+    #[inline]
     pub(super) fn has_started(&self) -> bool {
-        !self.busy.is_empty()
+        !self.in_flight.is_empty()
     }
 
     /// Removes the front piece without starting it.
+    #[inline]
     pub(super) fn skip(&mut self) -> Option<Piece> {
         self.waiting.pop_front()
     }
@@ -68,34 +62,36 @@ impl Queue {
     pub(super) fn next(&self, longest: usize) -> Option<Piece> {
         let front = self.waiting.front()?;
         let piece = Piece { len: front.len.min(longest), ..*front };
-        if matches!(piece.action, Action::Notify(_)) {
-            return self.busy.is_empty().then_some(piece);
+        if piece.action.is_notice() {
+            return self.in_flight.is_empty().then_some(piece);
         }
-        let (start, end, writes) = piece.busy();
-        let first =
-            self.busy.partition_point(|other| other.0.saturating_add(self.longest) <= start);
-        let mut near = self.busy[first..].iter().take_while(|other| other.0 < end);
-        (!near.any(|other| other.1 > start && (writes || other.2))).then_some(piece)
+        let Access { start, end, writes } = Access::of(&piece);
+        let first = self
+            .in_flight
+            .partition_point(|other| other.start.saturating_add(self.longest) <= start);
+        let mut near = self.in_flight[first..].iter().take_while(|other| other.start < end);
+        (!near.any(|other| other.end > start && (writes || other.writes))).then_some(piece)
     }
 
     /// Starts what [`next`](Self::next) has given. Returns whether that has cut the front piece in two.
     pub(super) fn start(&mut self, piece: &Piece) -> bool {
-        self.busy.insert(self.busy.partition_point(|other| *other < piece.busy()), piece.busy());
+        let access = Access::of(piece);
+        self.in_flight.insert(self.in_flight.partition_point(|other| *other < access), access);
         self.longest = self.longest.max(piece.len as u64);
         let Some(rest) = self.waiting.front_mut().filter(|front| front.len > piece.len) else {
             self.waiting.pop_front();
             return false;
         };
         (rest.remote, rest.local, rest.len) =
-            (piece.end(), piece.local + piece.len, rest.len - piece.len);
+            (access.end, piece.local + piece.len, rest.len - piece.len);
         true
     }
 
     pub(super) fn finish(&mut self, piece: &Piece) {
-        if let Ok(index) = self.busy.binary_search(&piece.busy()) {
-            self.busy.remove(index);
+        if let Ok(index) = self.in_flight.binary_search(&Access::of(piece)) {
+            self.in_flight.remove(index);
         }
-        if self.busy.is_empty() {
+        if self.in_flight.is_empty() {
             self.longest = 0;
         }
     }
@@ -108,12 +104,13 @@ impl Queue {
 
 /// Pieces that are adjacent in the peer's memory, for one work request.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Run {
+pub struct Run {
     /// All of them as one. Its local side is that of the lowest.
-    pub(super) whole: Piece,
-    pub(super) pieces: usize,
+    pub whole: Piece,
+    /// How many there are.
+    pub pieces: usize,
     /// They are adjacent in our memory too.
-    pub(super) contiguous: bool,
+    pub contiguous: bool,
     copyable: bool,
 }
 
@@ -132,8 +129,10 @@ impl Run {
         let (low, high) =
             if self.whole.remote < other.whole.remote { (self, other) } else { (other, self) };
         let (a, b, len) = (low.whole, high.whole, low.whole.len + high.whole.len);
-        let adjacent =
-            a.action == b.action && a.action.is_transfer() && a.end() == b.remote && len <= longest;
+        let adjacent = a.action == b.action
+            && a.action.is_transfer()
+            && Access::of(&a).end == b.remote
+            && len <= longest;
         let contiguous =
             low.contiguous && high.contiguous && a.store == b.store && a.local + a.len == b.local;
         let copyable = low.copyable && high.copyable;
@@ -148,7 +147,7 @@ impl Run {
 
 /// Pieces that start together.
 #[derive(Debug, Default)]
-pub(super) struct Batch {
+pub struct Batch {
     runs: Vec<Run>,
     /// Each with the index of its run.
     pieces: Vec<(usize, Piece)>,
@@ -156,18 +155,20 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn clear(&mut self) {
+    /// Empties it, and keeps its room.
+    pub fn clear(&mut self) {
         self.runs.clear();
         self.pieces.clear();
         self.bytes = 0;
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// The length of all its pieces.
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Adds `piece` to a run that stays within `merge_bytes`, or else as one of at most `room` runs.
-    pub(super) fn add(&mut self, piece: Piece, merge_bytes: usize, room: usize) -> bool {
+    /// Adds `piece` to a run that stays within `merge_bytes`, or else as one of at most `room` runs. Returns whether it could.
+    pub fn add(&mut self, piece: Piece, merge_bytes: usize, room: usize) -> bool {
         let mut runs = self.runs.iter().enumerate().rev();
         let index = match runs
             .find_map(|(index, run)| Some((index, run.join(Run::new(piece), merge_bytes)?)))
@@ -188,9 +189,7 @@ impl Batch {
     }
 
     /// Each run with its pieces.
-    pub(super) fn runs(
-        &mut self,
-    ) -> impl Iterator<Item = (Run, impl Iterator<Item = Piece> + Clone)> {
+    pub fn runs(&mut self) -> impl Iterator<Item = (Run, impl Iterator<Item = Piece> + Clone)> {
         self.pieces.sort_unstable_by_key(|(run, piece)| (*run, piece.remote));
         let groups = self.pieces.chunk_by(|a, b| a.0 == b.0);
         self.runs.iter().copied().zip(groups.map(|group| group.iter().map(|(_, piece)| *piece)))
@@ -200,6 +199,7 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::remote::Ticket;
 
     fn piece(action: Action, remote: u64, local: usize, len: usize) -> Piece {
         Piece {
@@ -217,7 +217,7 @@ mod tests {
     #[test]
     fn overlapping_pieces_wait_unless_both_read() {
         let (read, write) = (piece(Action::Read, 0, 0, 100), piece(Action::Write, 99, 0, 1));
-        let mut queue = Queue::default();
+        let mut queue = MergeQueue::default();
         [read, read, piece(Action::Write, 100, 0, 1), write]
             .into_iter()
             .for_each(|piece| queue.push(piece));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::Refusal;
+use super::refusal::Refusal;
 
 bitflags::bitflags! {
     /// What a grant allows.
@@ -30,11 +30,11 @@ bitflags::bitflags! {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Grant {
     /// Random, for each end of each channel.
-    pub(crate) incarnation: u64,
+    pub(super) incarnation: u64,
     /// Counted from one, and never used again.
-    pub(crate) id: u64,
-    pub(crate) len: u64,
-    pub(crate) rights: u8,
+    pub(super) id: u64,
+    pub(super) len: u64,
+    pub(super) rights: u8,
 }
 
 impl Serialize for Grant {
@@ -51,6 +51,12 @@ impl<'de> Deserialize<'de> for Grant {
 }
 
 impl Grant {
+    /// The number by which messages name it.
+    #[doc(hidden)]
+    pub fn id(self) -> u64 {
+        self.id
+    }
+
     /// How many bytes it covers. Offsets count from the first.
     #[expect(clippy::len_without_is_empty, reason = "nothing empty can be granted")]
     pub fn len(self) -> u64 {
@@ -77,7 +83,7 @@ impl Grant {
     }
 
     /// Whether it allows `need` on `len` bytes at `offset`.
-    pub(crate) fn check(self, need: Rights, offset: u64, len: u64) -> Result<(), Refusal> {
+    pub(super) fn check(self, need: Rights, offset: u64, len: u64) -> Result<(), Refusal> {
         if !self.rights().contains(need) {
             Err(Refusal::Forbidden)
         } else if offset.checked_add(len).is_none_or(|end| end > self.len) {

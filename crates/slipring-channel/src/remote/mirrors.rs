@@ -8,14 +8,15 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slipring_fabric::{Error, Result};
+use slipring_proto::remote::{MAX_MIRROR_BYTES, MirrorOffer};
 
-use crate::Channel;
-use crate::View;
+use super::io::Environment;
 use crate::memory::Charge;
-use crate::region::{Mirror, Mirrored};
-use crate::remote::Environment;
-use crate::remote::Shared;
-use crate::remote::wire::{Message, Part};
+use crate::region::{BLOCK_BYTES, Mirror, Mirrored, Shared};
+use crate::{Channel, View};
+
+// A mirror holds one block.
+const _: () = assert!(BLOCK_BYTES <= MAX_MIRROR_BYTES);
 
 /// The most mirrors in one direction of a channel.
 const MAX_MIRRORS: usize = 4096;
@@ -107,7 +108,7 @@ impl Exports {
         channel: Channel,
         has_shm: bool,
         env: &mut impl Environment,
-    ) -> Result<Option<Message>> {
+    ) -> Result<Option<MirrorOffer>> {
         while self.unanswered.is_none()
             && let Some(place) = self.turns.pop_front()
         {
@@ -121,7 +122,7 @@ impl Exports {
             env.pass_file(channel, file.as_fd())?;
             self.made.insert(place, (mirrored, permit));
             (self.serial, self.unanswered) = (serial, Some(place));
-            return Ok(Some(Message::Map(Part { id: place.0, offset: place.1, len, serial })));
+            return Ok(Some(MirrorOffer { grant: place.0, offset: place.1, len, serial }));
         }
         Ok(None)
     }
@@ -154,15 +155,15 @@ impl Imports {
     /// Maps the file that the peer has just passed.
     pub(super) fn map(
         &mut self,
-        part: Part,
+        offer: MirrorOffer,
         channel: Channel,
         env: &mut impl Environment,
     ) -> Result<()> {
         let file = env.take_file(channel)?;
-        let permit = Permit::new(part.len, self.mapped.len(), env)?;
-        let mirror = Mirror::attach(file, part.len, part.serial)?;
+        let permit = Permit::new(offer.len, self.mapped.len(), env)?;
+        let mirror = Mirror::attach(file, offer.len, offer.serial)?;
         if mirror.view().is_some() {
-            self.mapped.insert((part.id, part.offset), (mirror, permit));
+            self.mapped.insert((offer.grant, offer.offset), (mirror, permit));
         }
         Ok(())
     }

@@ -1,10 +1,6 @@
 //! The words of version 2, written out from `docs/wire-format.md`. No release may change them.
 
-use slipring_fabric::{Memory, Remote};
-
-use super::request::Action;
-use super::wire::{HEADER, LaneId, Message, Order, Part};
-use super::{Grant, Refusal, Rights};
+use super::{Action, Grant, Key, Message, MirrorOffer, Operation, QueuePairId, Refusal, Rights};
 
 fn bytes_of<const N: usize>(words: [u64; N]) -> Vec<u8> {
     words.map(u64::to_le_bytes).concat()
@@ -24,22 +20,23 @@ fn grant() {
 
 #[test]
 fn each_message() {
-    let (id, lane) = (51, LaneId { index: 7, generation: 53 });
-    let order = |action, offset, len| Message::Order(Order { action, id, offset, len });
+    let (id, pair) = (51, QueuePairId { index: 7, generation: 53 });
+    let operation =
+        |action, offset, len| Message::Operation(Operation { action, grant: id, offset, len });
     let refused = |refusal| Message::Done(Err(refusal));
-    let memory = Memory::new(HEADER).unwrap();
+    let key = Key { address: 63, rkey: 62, atomics: false };
     for (message, words) in [
         (Message::Hello { incarnation: 55 }, [1, 55, 0, 0, 0, 0]),
         (Message::Open(Grant { incarnation: 0, id, len: 56, rights: 3 }), [2, 51, 56, 3, 0, 0]),
-        (Message::Close { id }, [3, 51, 0, 0, 0, 0]),
+        (Message::Close(id), [3, 51, 0, 0, 0, 0]),
         (Message::Closed { count: 51 }, [4, 51, 0, 0, 0, 0]),
         (Message::Sync, [5, 0, 0, 0, 0, 0]),
         (Message::Synced, [6, 0, 0, 0, 0, 0]),
-        (order(Action::Read, 57, 58), [7, 51, 57, 58, 0, 0]),
-        (order(Action::Write, 57, 58), [8, 51, 57, 58, 0, 0]),
-        (order(Action::FetchAdd(59), 57, 8), [9, 51, 57, 59, 0, 0]),
-        (order(Action::CompareSwap(59, 60), 57, 8), [10, 51, 57, 59, 60, 0]),
-        (order(Action::Notify(59), 0, 0), [11, 51, 59, 0, 0, 0]),
+        (operation(Action::Read, 57, 58), [7, 51, 57, 58, 0, 0]),
+        (operation(Action::Write, 57, 58), [8, 51, 57, 58, 0, 0]),
+        (operation(Action::FetchAdd(59), 57, 8), [9, 51, 57, 59, 0, 0]),
+        (operation(Action::CompareSwap(59, 60), 57, 8), [10, 51, 57, 59, 60, 0]),
+        (operation(Action::Notify(59), 0, 0), [11, 51, 59, 0, 0, 0]),
         (Message::Done(Ok(59)), [12, 0, 59, 0, 0, 0]),
         (refused(Refusal::Revoked), [12, 1, 0, 0, 0, 0]),
         (refused(Refusal::OutOfRange), [12, 2, 0, 0, 0, 0]),
@@ -47,21 +44,20 @@ fn each_message() {
         (refused(Refusal::Misaligned), [12, 4, 0, 0, 0, 0]),
         (refused(Refusal::Unreachable), [12, 5, 0, 0, 0, 0]),
         (refused(Refusal::TooMany), [12, 6, 0, 0, 0, 0]),
-        (Message::Map(Part { id, offset: 54, len: 56, serial: 52 }), [13, 51, 54, 56, 52, 0]),
-        (Message::MapAnswer { mapped: true }, [14, 1, 0, 0, 0, 0]),
-        (Message::Offer(lane, 61), [16, 7, 53, 61, 0, 0]),
-        (Message::Answer(lane, None), [17, 7, 53, 0, 0, 0]),
-        (Message::Answer(lane, Some(Remote { address: 63, key: 62 })), [17, 7, 53, 1, 63, 62]),
-        (Message::Down(lane), [18, 7, 53, 0, 0, 0]),
-        (Message::Gone(lane), [19, 7, 53, 0, 0, 0]),
         (
-            Message::Key { id, lane, key: 62, address: 63, atomics: true },
-            [20, 7, 53, 51, 63, (1 << 32) + 62],
+            Message::Map(MirrorOffer { grant: id, offset: 54, len: 56, serial: 52 }),
+            [13, 51, 54, 56, 52, 0],
         ),
-        (Message::NoKey { id }, [21, 51, 0, 0, 0, 0]),
+        (Message::MapAnswer { mapped: true }, [14, 1, 0, 0, 0, 0]),
+        (Message::Offer(pair, 61), [16, 7, 53, 61, 0, 0]),
+        (Message::Answer(pair, None), [17, 7, 53, 0, 0, 0]),
+        (Message::Answer(pair, Some(key)), [17, 7, 53, 1, 63, 62]),
+        (Message::Down(pair), [18, 7, 53, 0, 0, 0]),
+        (Message::Gone(pair), [19, 7, 53, 0, 0, 0]),
+        (Message::Key(id, pair, Key { atomics: true, ..key }), [20, 7, 53, 51, 63, (1 << 32) + 62]),
+        (Message::NoKey(id), [21, 51, 0, 0, 0, 0]),
     ] {
         assert_eq!(message.encode()[..], bytes_of(words), "{message:?}");
-        memory.write(0, &bytes_of(words));
-        assert_eq!(Message::decode(memory.view(0, HEADER)).unwrap().0, message);
+        assert_eq!(Message::decode(message.encode(), 0).unwrap(), message);
     }
 }

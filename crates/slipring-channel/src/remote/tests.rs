@@ -1,11 +1,7 @@
-//! A borrower that has been made to believe in more than it was granted, so that only the owner's side checks,
-//! and one that talks without listening.
+//! A borrower that has been made to believe in more than it was granted, so that only the owner's side checks.
 
 use std::time::{Duration, Instant};
 
-use super::borrower::Terms;
-use crate::remote::request::Action;
-use crate::remote::wire::{LaneId, MAX_PIECES, Message, Order, PIECE_BYTES};
 use crate::remote::{Failed, Grant, Outcome, Refusal, Region, Request, Rights};
 use crate::sim::{Profile, Simulation};
 use crate::{Channel, Config, Context, Error, Transport};
@@ -79,12 +75,19 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         let honest = if rights == Rights::READ { Request::read } else { Request::write };
         pair.run(near, honest(grant, 0, vec![0])).unwrap();
 
-        let forged = Grant { id: grant.id + shift, len: u64::MAX, rights: u8::MAX, ..grant };
-        let grants = &mut pair.borrower.remote_memory(near).0.borrower.grants;
-        let mut borrowed = grants.remove(&grant.id).unwrap();
-        (borrowed.terms, borrowed.atomics, borrowed.keyless) = (Terms::Open(forged), true, true);
-        borrowed.keys.iter_mut().flatten().for_each(|remote| remote.key += (shift as u32) << 8);
-        grants.insert(forged.id, borrowed);
+        let mut bytes = grant.to_bytes();
+        bytes[8..16].copy_from_slice(&(grant.id() + shift).to_le_bytes());
+        // Its length and its rights.
+        bytes[16..].fill(u8::MAX);
+        let forged = Grant::from_bytes(bytes);
+        let borrower = pair.borrower.remote_memory(near).0.borrower();
+        borrower.forge(grant, forged);
+        let keys = borrower.keys(forged.id()).unwrap();
+        keys.is_final = true;
+        for key in keys.keys.iter_mut().flatten() {
+            key.atomics = true;
+            key.rkey += (shift as u32) << 8;
+        }
 
         let refusal = pair.run(near, fault(forged)).unwrap_err().refusal();
         assert!(
@@ -93,10 +96,10 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         );
         assert!(memory.view().chunks::<u8>().all(|byte| byte == 0));
         // The next one must meet the adapter's checks too.
-        let lanes = if pair.borrower.usage().queue_pairs > 0 { 4 } else { 0 };
+        let queue_pairs = if pair.borrower.usage().queue_pairs > 0 { 4 } else { 0 };
         pair.until(|pair| {
             pair.owner.poll().and(pair.borrower.poll()).unwrap();
-            (pair.borrower.remote_stats(near).unwrap().queue_pairs == lanes).then_some(())
+            (pair.borrower.remote_stats(near).unwrap().queue_pairs == queue_pairs).then_some(())
         });
     }
     assert_eq!(pair.owner.status(far).unwrap().moves, 0);
@@ -131,40 +134,4 @@ fn simulated_adapter_refuses_a_faulty_borrower() {
 #[ignore = "needs an RDMA device"]
 fn adapter_refuses_a_faulty_borrower() {
     faulty_borrower_touches_nothing(real(Transport::Verbs));
-}
-
-/// Has an owner get `reads` long reads and then `more`, from a borrower that takes no answer. Returns how many notes
-/// the owner is left with, or why it ends the channel.
-fn flood(reads: usize, more: impl Iterator<Item = Message>) -> Result<usize, Error> {
-    let mut pair = real(Transport::Shm);
-    let (near, far) = pair.connect();
-    let memory = Region::new(PIECE_BYTES).unwrap().share();
-    let grant = pair.owner.grant(far, &memory, Rights::READ).unwrap();
-    pair.run(near, Request::read(grant, 0, vec![0])).unwrap();
-
-    let read = Order { action: Action::Read, id: grant.id, offset: 0, len: PIECE_BYTES };
-    for message in std::iter::repeat_n(Message::Order(read), reads).chain(more) {
-        let (link, env) = pair.owner.remote_memory(far);
-        link.handle(message, memory.slice(..0).view(), env)?;
-        link.desk.check_backlog()?;
-        pair.owner.flush()?;
-    }
-    Ok(pair.owner.remote_memory(far).0.desk.unsent())
-}
-
-#[test]
-fn peer_that_passes_the_limit_on_unanswered_requests_is_cut_off() {
-    assert!(flood(MAX_PIECES, std::iter::empty()).is_ok());
-    assert!(matches!(flood(2 * MAX_PIECES, std::iter::empty()), Err(Error::Protocol(_))));
-}
-
-#[test]
-fn answers_to_closes_and_offers_do_not_pile_up() {
-    let more = (1..1000).flat_map(|id| {
-        let grant = Grant { incarnation: 0, id, len: 1, rights: 1 };
-        let offer = Message::Offer(LaneId { index: 0, generation: id }, 0);
-        [Message::Open(grant), Message::Close { id }, offer]
-    });
-    let unsent = flood(500, more).unwrap();
-    assert!(unsent <= 502, "{unsent}");
 }

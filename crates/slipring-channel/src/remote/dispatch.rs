@@ -1,0 +1,219 @@
+//! Starting the pieces that wait, each on the best path that it has: an adapter, a mirror, or a message.
+
+use slipring_fabric::{Op, Remote, Work};
+use slipring_proto::remote::{Action, Batch, Key, PIECE_BYTES, Piece, Refusal, Run};
+use slipring_proto::wire::FRAGMENT_BYTES;
+
+use super::io::Environment;
+use super::mirrors::Imports;
+use super::output::Output;
+use super::policy::PolicyCheck;
+use super::posting::Posting;
+use super::request::{Borrower, Local};
+use super::requester::{Choice, Requester};
+use super::work_queue::{SlotCosts, Staged};
+use crate::View;
+use crate::lane::RailId;
+
+/// What one round may copy out of mirrors, so that the context's other channels do not wait long.
+const COPY_BUDGET_BYTES: u64 = 8 << 20;
+
+/// What one round of the [`Borrower`] works with.
+pub(super) struct Round<'a, E> {
+    pub(super) borrower: &'a mut Borrower,
+    pub(super) requester: &'a mut Requester,
+    pub(super) imports: &'a Imports,
+    pub(super) policy: &'a mut PolicyCheck,
+    pub(super) posting: Posting,
+    pub(super) out: &'a mut Output,
+    pub(super) env: &'a mut E,
+}
+
+impl<E: Environment> Round<'_, E> {
+    /// Starts all that can start. `batch` is only room to work in.
+    pub(super) fn run(mut self, batch: &mut Batch) {
+        let copy_limit = self.out.stats.mapped_bytes + COPY_BUDGET_BYTES;
+        while let Some(id) = self.borrower.next_turn() {
+            let made_progress = self.take_turn(id, batch);
+            self.borrower.end_turn(id, made_progress);
+            if self.out.stats.mapped_bytes >= copy_limit {
+                self.out.retry_at(self.env.now());
+                break;
+            }
+        }
+        self.post();
+        self.borrower.end_round(&mut self.out.messages);
+    }
+
+    /// Starts a piece or a batch of grant `id`. Returns whether there was one.
+    fn take_turn(&mut self, id: u64, batch: &mut Batch) -> bool {
+        let Some(piece) = self.borrower.next_piece(id, PIECE_BYTES) else {
+            // The flush for a notice goes right behind the WRITEs, which saves a round trip.
+            if self.borrower.has_notice_next(id) {
+                self.flush_writes(id);
+            }
+            return false;
+        };
+        match self.requester.choose(&piece, self.borrower, self.env) {
+            Choice::Wait => false,
+            Choice::QueuePair(index, key) => self.start_batch(id, index, key, batch),
+            Choice::NoAdapter if !self.flush_writes(id) => false,
+            Choice::NoAdapter => {
+                // What is not mirrored is copied twice, and short pieces let both ends copy at once.
+                let longest = mirrored(self.imports, &piece).map_or(FRAGMENT_BYTES, View::len);
+                let piece = self.borrower.next_piece(id, longest.min(PIECE_BYTES));
+                let Some(piece) = piece.filter(|piece| self.admits(piece)) else { return false };
+                self.start(&piece);
+                self.carry_without_adapter(piece);
+                true
+            }
+        }
+    }
+
+    fn admits(&mut self, piece: &Piece) -> bool {
+        self.borrower.has_room(piece, self.posting.window_bytes)
+            && self.policy.admits(piece.len, self.env)
+    }
+
+    fn start(&mut self, piece: &Piece) {
+        self.borrower.start(piece);
+        self.policy.spend(piece.len);
+    }
+
+    fn flush_writes(&mut self, id: u64) -> bool {
+        self.requester.flush_writes(id, self.borrower, self.env)
+    }
+
+    fn post(&mut self) {
+        self.requester.post(self.policy.checkpoint(), self.borrower, self.out, self.env);
+    }
+
+    /// Carries a piece that is in flight by a mirror, or else by a message.
+    fn carry_without_adapter(&mut self, piece: Piece) {
+        if piece.on_device {
+            self.borrower.finish(&piece, Err(Refusal::Unreachable));
+        } else if let Some(bytes) =
+            mirrored(self.imports, &piece).and_then(|all| all.get(0, piece.len))
+            && let Some(buffer) = self.borrower.buffer(&piece)
+        {
+            buffer.write_view(piece.local, bytes);
+            self.out.stats.mapped_bytes += piece.len as u64;
+            self.borrower.finish(&piece, Ok(0));
+        } else {
+            if piece.action.is_transfer() {
+                self.out.stats.message_bytes += piece.len as u64;
+            }
+            self.borrower.send_operation(piece, &mut self.out.messages);
+        }
+    }
+
+    /// Starts a batch of the pieces of grant `id`, on the queue pair at `index`. Returns whether any has started.
+    fn start_batch(&mut self, id: u64, index: usize, key: Key, batch: &mut Batch) -> bool {
+        let Some(rail) = self.requester.rail(index) else { return false };
+        let (caps, is_striped) = (self.env.rails().capabilities(rail), self.requester.is_striped());
+        let costs = SlotCosts::new(caps, is_striped);
+        let longest = PIECE_BYTES.min(caps.max_message_bytes);
+        let merge_bytes = if self.posting.merging { longest } else { 0 };
+        let (free_slots, mut slots_per_run) = (self.requester.free_slots(index), 1);
+        batch.clear();
+        while batch.bytes() < PIECE_BYTES
+            && let Some(piece) = self.borrower.next_piece(id, longest)
+            && self.requester.can_carry(index, key, piece.action, self.env)
+            && self.admits(&piece)
+        {
+            slots_per_run = slots_per_run.max(costs.of(piece.action));
+            if !batch.add(piece, merge_bytes, free_slots / slots_per_run) {
+                break;
+            }
+            self.start(&piece);
+        }
+
+        let now = if is_striped { self.env.read_clock() } else { self.env.now() };
+        let mut made_progress = false;
+        for (run, pieces) in batch.runs() {
+            // Without chaining, posting an earlier run may have broken the queue pair.
+            if self.requester.rail(index).is_some()
+                && let Some(staged) = self.stage(run, pieces.clone(), key, rail)
+            {
+                made_progress = true;
+                self.requester.push(index, staged, pieces, (costs, now), self.borrower);
+                if !self.posting.chaining {
+                    self.post();
+                }
+            } else if !run.whole.on_device && (self.requester.has_work() || !self.flush_writes(id))
+            {
+                // A completion is sure to come, and may free registered memory.
+                pieces.for_each(|piece| self.borrower.repeat(piece));
+            } else {
+                made_progress = true;
+                pieces.for_each(|piece| self.carry_without_adapter(piece));
+            }
+        }
+        made_progress
+    }
+
+    /// Makes the work request for a run, unless there is no registered memory for it.
+    fn stage(
+        &mut self,
+        run: Run,
+        pieces: impl Iterator<Item = Piece>,
+        key: Key,
+        rail: RailId,
+    ) -> Option<Staged> {
+        let Piece { action, remote, len, on_device, .. } = run.whole;
+        let at = Remote { key: key.rkey, address: key.address.wrapping_add(remote) };
+        let op = match action {
+            Action::Write => Op::Write(at),
+            Action::FetchAdd(add) => Op::FetchAdd(at, add),
+            Action::CompareSwap(expect, swap) => Op::CompareSwap { at, expect, swap },
+            Action::Read | Action::Notify(_) => Op::Read(at),
+        };
+        if let Some(local) = self.name_in_place(&run, rail) {
+            for piece in pieces.filter(|_| action == Action::Read) {
+                if let Some(Local::Shared(shared)) = self.borrower.buffer(&piece) {
+                    shared.expose_to_adapter();
+                }
+            }
+            self.out.stats.registered_bytes += len as u64;
+            return Some(Staged { run, work: Work::new(op, local), copy: None });
+        } else if on_device {
+            return None;
+        }
+        let mut rail = self.env.rails_mut().rail(rail);
+        let Some(copy) = rail.spare(len.next_power_of_two()) else {
+            if !self.requester.has_work() {
+                self.out.explain("the budget has no registered memory left to copy through");
+            }
+            return None;
+        };
+        for piece in pieces.filter(|_| action == Action::Write) {
+            if let Some(buffer) = self.borrower.buffer(&piece) {
+                copy.write_view((piece.remote - remote) as usize, buffer.view(&piece));
+            }
+        }
+        self.out.stats.copied_bytes += len as u64;
+        Some(Staged { run, work: Work::new(op, rail.name(&copy, 0, len).0), copy: Some(copy) })
+    }
+
+    /// Names a run's bytes where they lie, if they are worth registering and can be.
+    fn name_in_place(&mut self, run: &Run, rail: RailId) -> Option<slipring_fabric::Local> {
+        let store = self.borrower.buffer(&run.whole).as_ref()?.place().0;
+        let mut rail = self.env.rails_mut().rail(rail);
+        let is_worthwhile = store.is_pool()
+            || store.is_on_device()
+            || store.memory.len() >= self.posting.register_bytes;
+        // On such a device, a READ would give the peer a key that writes the whole store.
+        let exposes_store =
+            run.whole.action == Action::Read && rail.capabilities().read_needs_remote_write;
+        if !run.contiguous || !is_worthwhile || exposes_store {
+            return None;
+        }
+        let named = rail.name_in_store(store, run.whole.local, run.whole.len);
+        named.inspect_err(|reason| self.out.explain(reason)).ok()
+    }
+}
+
+/// The mirrored bytes from where `piece` starts, if it is a read.
+fn mirrored<'a>(imports: &'a Imports, piece: &Piece) -> Option<View<'a>> {
+    if piece.action == Action::Read { imports.view(piece.grant, piece.remote) } else { None }
+}

@@ -1,0 +1,494 @@
+//! One end of a channel's remote memory. It joins the protocol's [`Owner`] and [`Borrower`] to memory and adapters.
+//!
+//! The two ends talk on the channel's companion, so their messages arrive once and in order through any
+//! failover, and never wait behind the user's. A request takes one of three paths:
+//!
+//! - **An adapter**, on queue pairs that carry nothing else and are simply replaced when they break.
+//! - **A mirror**, on shared memory. A reader copies out of a copy of the grant, which the owner keeps current.
+//! - **Messages**, which the owner carries out. That always works, except for a dma-buf.
+//!
+//! After a call that gives it work or an event, the context must [run](RemoteMemory::run) it.
+
+use std::time::{Duration, Instant};
+
+use slipring_fabric::{Checkpoint, Event as Completion, Section};
+use slipring_proto::remote::{
+    Action, Admission, Batch, Failure, Finished, Grant, HEADER_BYTES, MALFORMED, Message, News,
+    Operation, Refusal, Rights, SendQueue, Ticket, Unsent,
+};
+use slipring_proto::wire::{FRAGMENT_BYTES, frame};
+
+use super::dispatch::Round;
+use super::io::{AdapterUse, Companion, Environment};
+use super::mirrors::{Exports, Imports};
+use super::output::Output;
+use super::policy::PolicyCheck;
+use super::posting::{Posting, Stats};
+use super::queue_pair::{Loss, Role, STALL_CHECK, SetupResult};
+use super::request::{Borrower, Failed, Local, Outcome, Request, location};
+use super::requester::{Requester, allows_adapter_atomics};
+use super::responder::{Owner, Responder};
+use crate::lane::RailId;
+use crate::region::Shared;
+use crate::{Channel, Error, Result, View};
+
+#[derive(Debug)]
+pub(crate) struct RemoteMemory {
+    channel: Channel,
+    companion: Channel,
+    out: Output,
+
+    owner: Owner,
+    responder: Responder,
+    exports: Exports,
+
+    borrower: Borrower,
+    requester: Requester,
+    imports: Imports,
+    policy: PolicyCheck,
+    posting: Posting,
+    batch: Batch,
+
+    is_scheduled: bool,
+    /// The channel waits only for what has already been said, so nothing new is taken on.
+    is_closing: bool,
+    ended_by: Option<Error>,
+    stall_check_at: Option<Instant>,
+}
+
+/// The user's calls, which [`Context`](crate::Context) describes. Each gives [`Error::WouldBlock`] rather than wait.
+impl RemoteMemory {
+    pub(crate) fn grant(&mut self, memory: &Shared, rights: Rights) -> Result<Grant> {
+        self.check_alive()?;
+        let (store, offset) = memory.place();
+        if rights.contains(Rights::ATOMIC)
+            && !memory.is_empty()
+            && !store.memory.pointer_to(offset, 0).addr().is_multiple_of(8)
+        {
+            return Err(Refusal::Misaligned.into());
+        }
+        let location = location((store, offset), memory.len());
+        Ok(self.owner.grant(memory.clone(), location, rights, &mut self.out.messages)?)
+    }
+
+    pub(crate) fn revoke(
+        &mut self,
+        grant: Grant,
+        patience: Duration,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        self.owner.revoke(grant, env.now().checked_add(patience), &mut self.out.messages)?;
+        self.exports.close(grant.id());
+        self.responder.close_overdue(&mut self.owner, &mut self.out, env);
+        self.responder.release(&mut self.owner, env);
+        self.check_revoked(grant)
+    }
+
+    pub(crate) fn check_revoked(&self, grant: Grant) -> Result<()> {
+        if self.owner.holds(grant) { Err(Error::WouldBlock) } else { Ok(()) }
+    }
+
+    pub(crate) fn next_notice(&mut self, grant: Grant) -> Result<u64> {
+        match self.owner.next_notice(grant) {
+            Ok(notice) => notice.ok_or(Error::WouldBlock),
+            // The end of the channel revokes every grant, and says more about why.
+            Err(Refusal::Revoked) => self.check_alive().and(Err(Refusal::Revoked.into())),
+            Err(refusal) => Err(refusal.into()),
+        }
+    }
+
+    pub(crate) fn submit(&mut self, request: Request) -> Result<Ticket, Failed> {
+        if let Err(error) = self.check_alive() {
+            return Err(request.refuse(error));
+        }
+        let ticket = request.submit(&mut self.borrower, &mut self.out.messages)?;
+        self.out.stats.requests += 1;
+        Ok(ticket)
+    }
+
+    pub(crate) fn complete(&mut self, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
+        if !self.borrower.has_request(ticket) {
+            return Err(slipring_fabric::Error::Invalid("the channel has no such request").into());
+        }
+        let Some(Finished { buffer, result, started }) = self.borrower.take_finished(ticket) else {
+            return Err(Error::WouldBlock);
+        };
+        let region = buffer.and_then(Local::into_region);
+        let error = match result {
+            Ok(previous) => return Ok(Ok(Outcome { region, previous })),
+            Err(Failure::Refused(refusal)) => refusal.into(),
+            Err(Failure::Ended) => {
+                self.ended_by.clone().expect("the borrower ends with the channel")
+            }
+        };
+        Ok(Err(Failed { error, started, region }))
+    }
+
+    pub(crate) fn abandon(&mut self, ticket: Ticket) {
+        self.borrower.abandon(ticket);
+    }
+
+    /// Whether the requests that wait would gain nothing by waiting for more.
+    pub(crate) fn is_starved(&self) -> bool {
+        !self.posting.merging && !self.posting.chaining || self.borrower.is_starved()
+    }
+
+    pub(crate) fn set_posting(&mut self, posting: Posting) -> Result<()> {
+        posting.check()?;
+        self.posting = posting;
+        Ok(())
+    }
+
+    pub(crate) fn set_admission(&mut self, admission: Box<dyn Admission>) {
+        Section::drop_outside(self.borrower.replace_admission(Some(admission)));
+    }
+
+    pub(crate) fn report_news(&mut self) {
+        self.owner.news().keep();
+        self.borrower.news().keep();
+    }
+
+    pub(crate) fn next_news(&mut self) -> Option<News> {
+        self.borrower.news().pop().or_else(|| self.owner.news().pop())
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        Stats {
+            grants: self.owner.grant_count(),
+            revoking_bytes: self.owner.revoking_bytes(),
+            in_flight_bytes: self.borrower.in_flight_bytes(),
+            quarantined_bytes: self.borrower.quarantined_bytes(),
+            queue_pairs: self.requester.working_queue_pairs(),
+            ..self.out.stats.clone()
+        }
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        self.ended_by.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// The context's calls.
+impl RemoteMemory {
+    pub(crate) fn new(
+        channel: Channel,
+        companion: Channel,
+        incarnation: u64,
+        checkpoint: Checkpoint,
+    ) -> Self {
+        let mut out = Output::default();
+        Self {
+            channel,
+            companion,
+            owner: Owner::new(incarnation, &mut out.messages),
+            out,
+            responder: Responder::new(channel),
+            exports: Exports::default(),
+            borrower: Borrower::default(),
+            requester: Requester::new(channel),
+            imports: Imports::default(),
+            policy: PolicyCheck::new(checkpoint),
+            posting: Posting::default(),
+            batch: Batch::default(),
+            is_scheduled: false,
+            is_closing: false,
+            ended_by: None,
+            stall_check_at: None,
+        }
+    }
+
+    pub(crate) fn companion(&self) -> Channel {
+        self.companion
+    }
+
+    /// Notes whether the context has it queued to run. Returns whether it had before.
+    pub(crate) fn set_scheduled(&mut self, is_scheduled: bool) -> bool {
+        std::mem::replace(&mut self.is_scheduled, is_scheduled)
+    }
+
+    pub(crate) fn set_closing(&mut self, is_closing: bool) {
+        self.is_closing = is_closing;
+    }
+
+    pub(crate) fn has_unsent(&self) -> bool {
+        !self.out.messages.is_empty()
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended_by.is_some()
+    }
+
+    /// Whether there is news that the user has not been told of.
+    pub(crate) fn take_fresh_news(&mut self) -> bool {
+        self.owner.news().take_fresh() | self.borrower.news().take_fresh()
+    }
+
+    /// Does all that can be done now. After an error it must be [ended](Self::end).
+    pub(crate) fn run<E: Environment>(
+        &mut self,
+        companion: &mut impl Companion<E>,
+        env: &mut E,
+    ) -> Result<()> {
+        self.receive(companion, env)?;
+        let Self { out, owner, responder, borrower, requester, imports, policy, .. } = self;
+        if self.stall_check_at.take_if(|time| *time <= env.now()).is_some() {
+            responder.close_stalled(owner, out, env);
+            requester.close_stalled(borrower, out, env);
+        }
+        responder.run(owner, out, env);
+        let adapter = if self.is_closing { AdapterUse::Unwanted } else { companion.adapter_use() };
+        requester.run((adapter, self.posting.queue_pairs), borrower, out, env);
+        if !self.is_closing {
+            let posting = self.posting;
+            Round { borrower, requester, imports, policy, posting, out, env }.run(&mut self.batch);
+            if let Some(time) = policy.end_round()? {
+                out.retry_at(time);
+            }
+        }
+        if requester.take_doubt() {
+            companion.doubt_paths(env);
+        }
+        match self.exports.pass_next(self.channel, companion.has_shared_memory(), env) {
+            Ok(None) => {}
+            Ok(Some(offer)) => out.messages.push(Message::Map(offer)),
+            Err(error) => out.explain(&error.to_string()),
+        }
+        self.send(companion, env)?;
+        self.out.messages.account(env.budget());
+        self.owner.account(env.budget());
+        self.borrower.account(env.budget());
+        if let Some(time) = self.poll_timeout(env.now()) {
+            companion.run_again_at(time, env);
+        }
+        Ok(())
+    }
+
+    fn poll_timeout(&mut self, now: Instant) -> Option<Instant> {
+        if self.responder.has_work() || self.requester.has_work() {
+            self.stall_check_at.get_or_insert(now + STALL_CHECK);
+        }
+        let times = [
+            self.stall_check_at,
+            self.owner.poll_timeout(),
+            self.responder.poll_timeout(),
+            self.requester.poll_timeout(),
+            self.out.take_retry(),
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    /// Acts on the messages that have arrived.
+    pub(crate) fn receive<E: Environment>(
+        &mut self,
+        companion: &mut impl Companion<E>,
+        env: &mut E,
+    ) -> Result<()> {
+        self.requester.set_paths(companion.paths(), companion.is_striped());
+        loop {
+            let len = match companion.next_message(env) {
+                Err(Error::WouldBlock) => return Ok(()),
+                next => next?.ok_or(Error::Protocol("it ended the companion's stream"))?,
+            };
+            let bytes = companion.take_message(len, env);
+            // The peer can still change these bytes, so the header is copied before it is looked at.
+            let header: [u64; 6] = bytes.read(0).ok_or(MALFORMED)?;
+            let payload = bytes.get(HEADER_BYTES, len - HEADER_BYTES).ok_or(MALFORMED)?;
+            let message = Message::decode(zerocopy::transmute!(header), payload.len())?;
+            if !self.is_closing {
+                self.handle_message(message, payload, env)?;
+                self.out.messages.check_backlog()?;
+            }
+        }
+    }
+
+    fn handle_message(
+        &mut self,
+        message: Message,
+        payload: View<'_>,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        let Self { out, owner, responder, exports, borrower, requester, imports, .. } = self;
+        let text = || frame::text(&payload.to_vec());
+        match message {
+            // For the owner.
+            Message::Operation(operation) => {
+                let access = |memory: &Shared, offset| {
+                    carry_out(operation, payload, memory, offset, exports)
+                };
+                let queue = &mut out.messages;
+                owner.handle_operation(operation, payload.len(), queue, env.budget(), access)?;
+            }
+            Message::Closed { count } => owner.handle_closed(count),
+            Message::Sync => out.messages.push(Message::Synced),
+            Message::MapAnswer { mapped } => exports.handle_answer(mapped),
+            Message::Offer(id, path) => {
+                let path = (path, requester.site(path));
+                responder.handle_offer((id, payload.to_vec()), path, owner, out, env);
+            }
+            Message::Down(id) => responder.handle_down(id, owner, out, env),
+
+            // For the borrower.
+            Message::Hello { incarnation } => borrower.handle_hello(incarnation),
+            Message::Open(grant) => {
+                if !borrower.handle_open(grant, env.budget())? {
+                    out.explain(
+                        "memory_budget has no room for the keys of more of the peer's grants",
+                    );
+                }
+            }
+            Message::Close(id) => {
+                borrower.handle_close(id)?;
+                imports.close(id);
+            }
+            Message::Synced => borrower.handle_synced(&mut out.messages)?,
+            Message::Done(result) => {
+                borrower.handle_done(result, payload.len(), &out.messages, |buffer, offset| {
+                    buffer.iter().for_each(|buffer| buffer.write_view(offset, payload));
+                })?;
+            }
+            Message::Map(offer) => {
+                let result = imports.map(offer, self.channel, env);
+                let mapped = result.inspect_err(|error| out.explain(&error.to_string())).is_ok();
+                out.messages.push(Message::MapAnswer { mapped });
+            }
+            Message::Answer(id, flush_key) => {
+                if let Some(pair) = requester.current(id) {
+                    pair.handle_answer(flush_key, payload.to_vec(), env);
+                }
+            }
+            Message::Gone(id) => requester.handle_gone(id, &text(), borrower, out, env),
+            Message::Key(id, pair, key) => {
+                if requester.current(pair).is_some()
+                    && let Some(keys) = borrower.keys(id)
+                {
+                    keys.keys[pair.index] = Some(key);
+                    if !key.atomics && allows_adapter_atomics(id, borrower) {
+                        out.explain("the peer's processor does atomics, since it has several adapters or one without them");
+                    }
+                }
+            }
+            Message::NoKey(id) => {
+                if let Some(keys) = borrower.keys(id) {
+                    keys.is_final = true;
+                }
+                out.explain(&format!("at the peer, {}", text()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the companion as many messages as it has room for.
+    fn send<E: Environment>(
+        &mut self,
+        companion: &mut impl Companion<E>,
+        env: &mut E,
+    ) -> Result<()> {
+        while let Some(unsent) = self.out.messages.front() {
+            let (message, text, data) = match unsent {
+                Unsent::Message(message, text) => (*message, &text[..], None),
+                Unsent::Operation(piece) => {
+                    let buffer = self.borrower.buffer(piece).as_ref();
+                    let buffer = buffer.filter(|_| piece.action == Action::Write);
+                    (
+                        Message::Operation(piece.into()),
+                        &[][..],
+                        buffer.map(|buffer| buffer.view(piece)),
+                    )
+                }
+                Unsent::ReadAnswer(read) => {
+                    let bytes = self.owner.target(read).and_then(|(memory, offset)| {
+                        memory.view().get(offset, read.len).ok_or(Refusal::OutOfRange)
+                    });
+                    (Message::Done(bytes.map(|_| 0)), &[][..], bytes.ok())
+                }
+            };
+            let len = HEADER_BYTES + data.map_or(text.len(), View::len);
+            let mut slot = match companion.reserve(len, env) {
+                Err(Error::WouldBlock) => break,
+                slot => slot?,
+            };
+            slot[..HEADER_BYTES].copy_from_slice(&message.encode());
+            match data {
+                Some(data) => data.copy_to(&mut slot[HEADER_BYTES..]),
+                None => slot[HEADER_BYTES..].copy_from_slice(text),
+            }
+            slot.commit();
+            self.out.messages.pop();
+            // A peer that sleeps must be woken now, to copy this out while we copy the next in.
+            if len > FRAGMENT_BYTES {
+                companion.send_now(env);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn handle_completion(
+        &mut self,
+        rail: RailId,
+        completion: Completion,
+        env: &mut impl Environment,
+    ) {
+        let Self { out, owner, responder, borrower, requester, policy, .. } = self;
+        requester.handle_completion((rail, completion), policy.checkpoint(), borrower, out, env);
+        responder.handle_completion(rail, completion, owner, out, env);
+    }
+
+    /// Takes the result of [`Environment::start_setup`].
+    pub(crate) fn handle_prepared(
+        &mut self,
+        setup_id: u64,
+        result: SetupResult,
+        env: &mut impl Environment,
+    ) {
+        let Self { out, owner, responder, borrower, requester, .. } = self;
+        match Role::of_setup(setup_id) {
+            (Role::Owner, index) => responder.handle_prepared(index, result, owner, out, env),
+            (Role::Borrower, index) => requester.handle_prepared(index, result, borrower, out, env),
+        }
+    }
+
+    pub(crate) fn lose_rail(&mut self, loss: Loss, cause: &str, env: &mut impl Environment) {
+        self.requester.lose_rail(loss, cause, &mut self.borrower, &mut self.out, env);
+        self.responder.lose_rail(loss, cause, &mut self.owner, &mut self.out, env);
+    }
+
+    /// Revokes every grant and fails every request, since the channel has ended.
+    pub(crate) fn end(&mut self, cause: Error, env: &mut impl Environment) {
+        if self.ended_by.is_none() {
+            self.ended_by = Some(cause);
+            (self.exports, self.imports) = Default::default();
+            self.responder.end(&mut self.owner, &mut self.out, env);
+            self.requester.end(&mut self.borrower, &mut self.out, env);
+            self.out.messages = SendQueue::default();
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn borrower(&mut self) -> &mut Borrower {
+        &mut self.borrower
+    }
+}
+
+impl Drop for RemoteMemory {
+    fn drop(&mut self) {
+        // The user's destructor must not run under a lock of ours.
+        Section::drop_outside(self.borrower.replace_admission(None));
+    }
+}
+
+/// Does what an operation asks at `offset` of `memory`, both of which the owner has checked. Returns what the word of an
+/// atomic held.
+fn carry_out(
+    operation: Operation,
+    payload: View<'_>,
+    memory: &Shared,
+    offset: usize,
+    exports: &mut Exports,
+) -> u64 {
+    match operation.action {
+        Action::Read => exports.note_read(operation.grant, memory, offset, operation.len),
+        Action::Write => memory.write_view(offset, payload),
+        atomic => return memory.update(offset, |old| atomic.apply(old)),
+    }
+    0
+}

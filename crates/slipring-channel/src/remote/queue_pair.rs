@@ -1,0 +1,265 @@
+//! One end of a queue pair for remote memory, from its set-up to its destruction. The borrower offers, and the owner
+//! answers. An error is the reason why the caller must close it.
+
+use std::time::{Duration, Instant};
+
+use slipring_fabric::{Local, Op, QueueId, Remote, Work};
+use slipring_link::Prepared;
+use slipring_proto::remote::{FLUSH_BYTES, Key, Message, QueuePairId, SendQueue};
+
+use super::io::Environment;
+use crate::Channel;
+use crate::lane::{LanePermit, ONE_SIDED_DEPTHS, RailEnd, RailId, SetupStep, TOO_SLOW};
+use crate::memory::Block;
+
+/// How often queue pairs that have work are checked for progress.
+pub(super) const STALL_CHECK: Duration = Duration::from_secs(1);
+
+/// The result of a step of the set-up.
+pub(super) type SetupResult = slipring_fabric::Result<Box<Prepared>>;
+
+/// Whose end of a queue pair it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Owner,
+    Borrower,
+}
+
+impl Role {
+    fn setup_id(self, index: usize) -> u64 {
+        2 * index as u64 + u64::from(self == Self::Borrower)
+    }
+
+    /// The role and the index of the queue pair that a step of the set-up was for.
+    pub(super) fn of_setup(setup_id: u64) -> (Self, usize) {
+        (if setup_id & 1 == 0 { Self::Owner } else { Self::Borrower }, setup_id as usize / 2)
+    }
+}
+
+/// A rail that has failed, or an end of one at which no adapter could be opened.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Loss {
+    Rail(RailId),
+    RailEnd(RailEnd),
+}
+
+#[derive(Debug)]
+enum Stage {
+    Closed,
+    AwaitingRail,
+    /// Another thread runs a step of the set-up.
+    AwaitingStep(LanePermit),
+    AwaitingAnswer(LanePermit, Box<Prepared>),
+    Connected(LanePermit, QueueId),
+}
+
+#[derive(Debug)]
+pub(super) struct QueuePair {
+    channel: Channel,
+    role: Role,
+    id: QueuePairId,
+    /// The companion's path whose ports it uses, and our end of that.
+    path: usize,
+    site: Option<RailEnd>,
+    stage: Stage,
+    setup_deadline: Option<Instant>,
+    /// The generation for which another thread runs a step. There is never more than one such step.
+    running_step: Option<u64>,
+    /// The borrower's offer, until the owner has used it.
+    peer_offer: Option<Vec<u8>>,
+    /// Our offer for this generation has been queued.
+    has_offered: bool,
+    /// What a flush READs at the owner, and the bytes at this end that it comes from or lands in.
+    flush_source: Option<Remote>,
+    scratch: Option<(Block, Local)>,
+    /// How many checks have passed since its work last made progress.
+    stalled_checks: u32,
+}
+
+impl QueuePair {
+    pub(super) fn new(channel: Channel, role: Role, index: usize) -> Self {
+        Self {
+            channel,
+            role,
+            id: QueuePairId { index, generation: 0 },
+            path: 0,
+            site: None,
+            stage: Stage::Closed,
+            setup_deadline: None,
+            running_step: None,
+            peer_offer: None,
+            has_offered: false,
+            flush_source: None,
+            scratch: None,
+            stalled_checks: 0,
+        }
+    }
+
+    pub(super) fn id(&self) -> QueuePairId {
+        self.id
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        matches!(self.stage, Stage::Closed)
+    }
+
+    /// Whether `id` names this generation of it, and that has not been closed.
+    pub(super) fn is_current(&self, id: QueuePairId) -> bool {
+        self.id == id && !self.is_closed()
+    }
+
+    /// Where to post, if it is connected.
+    #[inline]
+    pub(super) fn queue(&self) -> Option<(RailId, QueueId)> {
+        match &self.stage {
+            Stage::Connected(permit, queue) => Some((permit.rail, *queue)),
+            _ => None,
+        }
+    }
+
+    /// Our port and the companion's path, unless it is closed.
+    pub(super) fn port_and_path(&self) -> Option<(usize, usize)> {
+        self.site.filter(|_| !self.is_closed()).map(|site| (site.port, self.path))
+    }
+
+    pub(super) fn depends_on(&self, loss: Loss) -> bool {
+        match loss {
+            Loss::Rail(lost) => self.queue().is_some_and(|(rail, _)| rail == lost),
+            Loss::RailEnd(site) => {
+                matches!(self.stage, Stage::AwaitingRail) && self.site == Some(site)
+            }
+        }
+    }
+
+    pub(super) fn setup_deadline(&self) -> Option<Instant> {
+        self.setup_deadline
+    }
+
+    /// Begins to set up a closed one, on a path of the companion and our end of that. The owner gives the peer's offer.
+    pub(super) fn open(
+        &mut self,
+        generation: u64,
+        (path, site): (usize, Option<RailEnd>),
+        peer_offer: Option<Vec<u8>>,
+        env: &impl Environment,
+    ) {
+        self.id.generation = generation;
+        (self.path, self.site) = (path, site);
+        self.peer_offer = peer_offer;
+        self.stage = Stage::AwaitingRail;
+        self.setup_deadline = Some(env.read_clock() + env.setup_timeout());
+    }
+
+    /// Takes the set-up further, if it can.
+    pub(super) fn poll_setup(&mut self, env: &mut impl Environment) -> Result<(), String> {
+        if self.setup_deadline.is_some_and(|deadline| deadline <= env.now()) {
+            return Err(TOO_SLOW.into());
+        }
+        if !matches!(self.stage, Stage::AwaitingRail) || self.running_step.is_some() {
+            return Ok(());
+        }
+        let site = self.site.ok_or("the channel has no such path")?;
+        if let Some(permit) = env.permit(self.channel, site).map_err(|error| error.to_string())? {
+            let step = SetupStep::Prepare {
+                maker: env.rails_mut().rail(permit.rail).maker(),
+                depths: ONE_SIDED_DEPTHS,
+                answering: self.peer_offer.clone(),
+                refresh: self.id.generation > 1,
+            };
+            self.start_step(permit, step, env);
+        }
+        Ok(())
+    }
+
+    fn start_step(&mut self, permit: LanePermit, step: SetupStep, env: &mut impl Environment) {
+        self.stage = Stage::AwaitingStep(permit);
+        self.running_step = Some(self.id.generation);
+        let deadline = self.setup_deadline.unwrap_or(env.now());
+        env.start_setup(self.channel, self.role.setup_id(self.id.index), step, deadline);
+    }
+
+    /// Takes the result of a step. Returns our port if that has connected the queue pair.
+    pub(super) fn handle_prepared(
+        &mut self,
+        result: SetupResult,
+        messages: &mut SendQueue,
+        env: &mut impl Environment,
+    ) -> slipring_fabric::Result<Option<usize>> {
+        let is_current = self.running_step.take() == Some(self.id.generation);
+        let permit = match &self.stage {
+            Stage::AwaitingStep(permit) if is_current => permit.clone(),
+            _ => return Ok(None),
+        };
+        let (prepared, mut rail) = (result?, env.rails_mut().rail(permit.rail));
+        if prepared.is_connected() {
+            self.stage = Stage::Connected(permit, rail.add_one_sided(*prepared, self.channel)?);
+            (self.setup_deadline, self.stalled_checks) = (None, 0);
+            return Ok(Some(rail.port()));
+        }
+        let scratch = rail.scratch()?;
+        // The peer reads these, and the block has held other things.
+        scratch.write(0, &[0; FLUSH_BYTES]);
+        let (local, Remote { key: rkey, address }) = rail.name(&scratch, 0, FLUSH_BYTES);
+        self.scratch = Some((scratch, local));
+        if let Some(peer_offer) = self.peer_offer.take() {
+            let key = Key { address, rkey, atomics: false };
+            let key = rail.capabilities().remote_reads.then_some(key);
+            messages.push_with_text(Message::Answer(self.id, key), prepared.offer());
+            self.start_step(permit, SetupStep::Join(prepared, peer_offer), env);
+        } else {
+            messages.push_with_text(Message::Offer(self.id, self.path), prepared.offer());
+            self.has_offered = true;
+            self.stage = Stage::AwaitingAnswer(permit, prepared);
+        }
+        Ok(None)
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        flush_key: Option<Key>,
+        peer_offer: Vec<u8>,
+        env: &mut impl Environment,
+    ) {
+        match std::mem::replace(&mut self.stage, Stage::Closed) {
+            Stage::AwaitingAnswer(permit, prepared) => {
+                self.flush_source =
+                    flush_key.map(|key| Remote { key: key.rkey, address: key.address });
+                self.start_step(permit, SetupStep::Join(prepared, peer_offer), env);
+            }
+            other => self.stage = other,
+        }
+    }
+
+    /// A READ that completes only when the WRITEs before it are in the owner's memory. It fetches real bytes,
+    /// since an adapter can answer an empty one without going to memory.
+    pub(super) fn flush(&self) -> Work {
+        match self.flush_source.zip(self.scratch.as_ref()) {
+            Some((source, (_, scratch))) => Work::new(Op::Read(source), *scratch),
+            None => Work::new(Op::Read(Remote::default()), None),
+        }
+    }
+
+    pub(super) fn note_progress(&mut self) {
+        self.stalled_checks = 0;
+    }
+
+    /// Counts a [check](STALL_CHECK). Returns whether its work has gone too long with neither a completion nor an error.
+    pub(super) fn check_stalled(&mut self, has_work: bool, env: &impl Environment) -> bool {
+        self.stalled_checks = if has_work { self.stalled_checks.saturating_add(1) } else { 0 };
+        env.stall_timeout().is_some_and(|timeout| STALL_CHECK * self.stalled_checks > timeout)
+    }
+
+    /// Destroys it. Nothing can then pass through it, in either direction. A borrower tells the owner so, unless its
+    /// offer has not left.
+    pub(super) fn close(&mut self, messages: &mut SendQueue, env: &mut impl Environment) {
+        if let Some((rail, queue)) = self.queue() {
+            env.rails_mut().rail(rail).close_one_sided(queue);
+        }
+        self.stage = Stage::Closed;
+        (self.setup_deadline, self.peer_offer, self.scratch) = (None, None, None);
+        let is_our_offer = |message| matches!(message, Message::Offer(id, _) if id == self.id);
+        if std::mem::take(&mut self.has_offered) && !messages.withdraw(is_our_offer) {
+            messages.push(Message::Down(self.id));
+        }
+    }
+}

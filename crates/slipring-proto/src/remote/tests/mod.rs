@@ -1,0 +1,5 @@
+//! An owner and a borrower, as a pair.
+
+mod pair;
+mod requests;
+mod revocation;
