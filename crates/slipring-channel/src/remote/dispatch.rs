@@ -49,7 +49,7 @@ impl<E: Environment> Round<'_, E> {
     fn take_turn(&mut self, id: u64, batch: &mut Batch) -> bool {
         let Some(piece) = self.borrower.next_piece(id, PIECE_BYTES) else {
             // The flush for a notice goes right behind the WRITEs, which saves a round trip.
-            if self.borrower.has_notice_next(id) {
+            if self.borrower.grants.has_notice_next(id) {
                 self.flush_writes(id);
             }
             return false;
@@ -71,7 +71,7 @@ impl<E: Environment> Round<'_, E> {
     }
 
     fn admits(&mut self, piece: &Piece) -> bool {
-        self.borrower.has_room(piece, self.posting.window_bytes)
+        self.borrower.window.has_room(piece.len, self.posting.window_bytes)
             && self.policy.admits(piece.len, self.env)
     }
 

@@ -24,7 +24,7 @@ use super::mirrors::{Exports, Imports};
 use super::output::Output;
 use super::policy::PolicyCheck;
 use super::posting::{Posting, Stats};
-use super::queue_pair::{Loss, Role, STALL_CHECK, SetupResult};
+use super::queue_pair::{Loss, QueuePair, Role, STALL_CHECK, SetupResult};
 use super::request::{Borrower, Failed, Local, Outcome, Request, location};
 use super::requester::{Requester, allows_adapter_atomics};
 use super::responder::{Owner, Responder};
@@ -107,10 +107,12 @@ impl RemoteMemory {
     }
 
     pub(crate) fn complete(&mut self, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
-        if !self.borrower.has_request(ticket) {
+        if !self.borrower.requests.contains(ticket) {
             return Err(slipring_fabric::Error::Invalid("the channel has no such request").into());
         }
-        let Some(Finished { buffer, result, started }) = self.borrower.take_finished(ticket) else {
+        let Some(Finished { buffer, result, started }) =
+            self.borrower.requests.take_finished(ticket)
+        else {
             return Err(Error::WouldBlock);
         };
         let region = buffer.and_then(Local::into_region);
@@ -125,7 +127,7 @@ impl RemoteMemory {
     }
 
     pub(crate) fn abandon(&mut self, ticket: Ticket) {
-        self.borrower.abandon(ticket);
+        self.borrower.requests.abandon(ticket);
     }
 
     /// Whether the requests that wait would gain nothing by waiting for more.
@@ -140,24 +142,24 @@ impl RemoteMemory {
     }
 
     pub(crate) fn set_admission(&mut self, admission: Box<dyn Admission>) {
-        Section::drop_outside(self.borrower.replace_admission(Some(admission)));
+        Section::drop_outside(self.borrower.window.replace_admission(Some(admission)));
     }
 
     pub(crate) fn report_news(&mut self) {
         self.owner.news().keep();
-        self.borrower.news().keep();
+        self.borrower.requests.news().keep();
     }
 
     pub(crate) fn next_news(&mut self) -> Option<News> {
-        self.borrower.news().pop().or_else(|| self.owner.news().pop())
+        self.borrower.requests.news().pop().or_else(|| self.owner.news().pop())
     }
 
     pub(crate) fn stats(&self) -> Stats {
         Stats {
             grants: self.owner.grant_count(),
             revoking_bytes: self.owner.revoking_bytes(),
-            in_flight_bytes: self.borrower.in_flight_bytes(),
-            quarantined_bytes: self.borrower.quarantined_bytes(),
+            in_flight_bytes: self.borrower.window.bytes(),
+            quarantined_bytes: self.borrower.requests.quarantined_bytes(),
             queue_pairs: self.requester.working_queue_pairs(),
             ..self.out.stats.clone()
         }
@@ -220,7 +222,7 @@ impl RemoteMemory {
 
     /// Whether there is news that the user has not been told of.
     pub(crate) fn take_fresh_news(&mut self) -> bool {
-        self.owner.news().take_fresh() | self.borrower.news().take_fresh()
+        self.owner.news().take_fresh() | self.borrower.requests.news().take_fresh()
     }
 
     /// Does all that can be done now. After an error it must be [ended](Self::end).
@@ -230,11 +232,11 @@ impl RemoteMemory {
         env: &mut E,
     ) -> Result<()> {
         self.receive(companion, env)?;
-        let Self { out, owner, responder, borrower, requester, imports, policy, .. } = self;
         if self.stall_check_at.take_if(|time| *time <= env.now()).is_some() {
-            responder.close_stalled(owner, out, env);
-            requester.close_stalled(borrower, out, env);
+            self.queue_pairs().for_each(|pair| pair.check_progress(env));
+            self.handle_closures(env);
         }
+        let Self { out, owner, responder, borrower, requester, imports, policy, .. } = self;
         responder.run(owner, out, env);
         let adapter = if self.is_closing { AdapterUse::Unwanted } else { companion.adapter_use() };
         requester.run((adapter, self.posting.queue_pairs), borrower, out, env);
@@ -256,7 +258,7 @@ impl RemoteMemory {
         self.send(companion, env)?;
         self.out.messages.account(env.budget());
         self.owner.account(env.budget());
-        self.borrower.account(env.budget());
+        self.borrower.grants.account(env.budget());
         if let Some(time) = self.poll_timeout(env.now()) {
             companion.run_again_at(time, env);
         }
@@ -264,13 +266,13 @@ impl RemoteMemory {
     }
 
     fn poll_timeout(&mut self, now: Instant) -> Option<Instant> {
-        if self.responder.has_work() || self.requester.has_work() {
+        if self.queue_pairs().any(|pair| pair.has_work()) {
             self.stall_check_at.get_or_insert(now + STALL_CHECK);
         }
         let times = [
             self.stall_check_at,
             self.owner.poll_timeout(),
-            self.responder.poll_timeout(),
+            self.queue_pairs().filter_map(|pair| pair.setup_deadline()).min(),
             self.requester.poll_timeout(),
             self.out.take_retry(),
         ];
@@ -325,22 +327,27 @@ impl RemoteMemory {
                 let path = (path, requester.site(path));
                 responder.handle_offer((id, payload.to_vec()), path, owner, out, env);
             }
-            Message::Down(id) => responder.handle_down(id, owner, out, env),
+            Message::Down(id) => {
+                if let Some(pair) = responder.pairs().iter_mut().find(|pair| pair.is_current(id)) {
+                    pair.close("", env);
+                    responder.handle_closures(owner, out);
+                }
+            }
 
             // For the borrower.
-            Message::Hello { incarnation } => borrower.handle_hello(incarnation),
+            Message::Hello { incarnation } => borrower.grants.handle_hello(incarnation),
             Message::Open(grant) => {
-                if !borrower.handle_open(grant, env.budget())? {
+                if !borrower.grants.handle_open(grant, env.budget())? {
                     out.explain(
                         "memory_budget has no room for the keys of more of the peer's grants",
                     );
                 }
             }
             Message::Close(id) => {
-                borrower.handle_close(id)?;
+                borrower.grants.handle_close(id)?;
                 imports.close(id);
             }
-            Message::Synced => borrower.handle_synced(&mut out.messages)?,
+            Message::Synced => borrower.grants.handle_synced(&mut out.messages)?,
             Message::Done(result) => {
                 borrower.handle_done(result, payload.len(), &out.messages, |buffer, offset| {
                     buffer.iter().for_each(|buffer| buffer.write_view(offset, payload));
@@ -359,7 +366,7 @@ impl RemoteMemory {
             Message::Gone(id) => requester.handle_gone(id, &text(), borrower, out, env),
             Message::Key(id, pair, key) => {
                 if requester.current(pair).is_some()
-                    && let Some(keys) = borrower.keys(id)
+                    && let Some(keys) = borrower.grants.keys(id)
                 {
                     keys.keys[pair.index] = Some(key);
                     if !key.atomics && allows_adapter_atomics(id, borrower) {
@@ -368,7 +375,7 @@ impl RemoteMemory {
                 }
             }
             Message::NoKey(id) => {
-                if let Some(keys) = borrower.keys(id) {
+                if let Some(keys) = borrower.grants.keys(id) {
                     keys.is_final = true;
                 }
                 out.explain(&format!("at the peer, {}", text()));
@@ -428,9 +435,33 @@ impl RemoteMemory {
         completion: Completion,
         env: &mut impl Environment,
     ) {
-        let Self { out, owner, responder, borrower, requester, policy, .. } = self;
-        requester.handle_completion((rail, completion), policy.checkpoint(), borrower, out, env);
-        responder.handle_completion(rail, completion, owner, out, env);
+        let queue = (rail, completion.queue());
+        let is_source = |pair: &QueuePair| pair.queue() == Some(queue);
+        match completion {
+            Completion::Completed { token, .. } => {
+                if let Some(pair) = self.responder.pairs().iter_mut().find(|pair| is_source(pair)) {
+                    pair.note_completion();
+                    self.owner.handle_key_completion(
+                        pair.id().index,
+                        token,
+                        &mut self.out.messages,
+                    );
+                } else {
+                    let checkpoint = self.policy.checkpoint();
+                    self.requester.handle_completion(
+                        queue,
+                        token,
+                        checkpoint,
+                        &mut self.borrower,
+                        env,
+                    );
+                }
+            }
+            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
+                self.close_queue_pairs(is_source, &cause.to_string(), env)
+            }
+            Completion::Received { .. } => {}
+        }
     }
 
     /// Takes the result of [`Environment::start_setup`].
@@ -440,16 +471,42 @@ impl RemoteMemory {
         result: SetupResult,
         env: &mut impl Environment,
     ) {
-        let Self { out, owner, responder, borrower, requester, .. } = self;
-        match Role::of_setup(setup_id) {
-            (Role::Owner, index) => responder.handle_prepared(index, result, owner, out, env),
-            (Role::Borrower, index) => requester.handle_prepared(index, result, borrower, out, env),
+        let mut pairs = self.responder.pairs().iter_mut().chain(self.requester.pairs());
+        if let Some(pair) = pairs.find(|pair| pair.setup_id() == setup_id) {
+            match pair.handle_prepared(result, &mut self.out.messages, env) {
+                Ok(Some(port)) if pair.role() == Role::Owner => {
+                    self.owner.handle_connected(pair.id(), port, &mut self.out.messages);
+                }
+                Ok(_) => {}
+                Err(error) => pair.close(&error.to_string(), env),
+            }
         }
+        drop(pairs);
+        self.handle_closures(env);
     }
 
     pub(crate) fn lose_rail(&mut self, loss: Loss, cause: &str, env: &mut impl Environment) {
-        self.requester.lose_rail(loss, cause, &mut self.borrower, &mut self.out, env);
-        self.responder.lose_rail(loss, cause, &mut self.owner, &mut self.out, env);
+        self.close_queue_pairs(|pair| pair.depends_on(loss), cause, env);
+    }
+
+    /// Our ends of the queue pairs of both roles.
+    fn queue_pairs(&mut self) -> impl Iterator<Item = &mut QueuePair> {
+        self.responder.pairs().iter_mut().chain(self.requester.pairs())
+    }
+
+    fn close_queue_pairs(
+        &mut self,
+        which: impl Fn(&QueuePair) -> bool,
+        cause: &str,
+        env: &mut impl Environment,
+    ) {
+        self.queue_pairs().filter(|pair| which(pair)).for_each(|pair| pair.close(cause, env));
+        self.handle_closures(env);
+    }
+
+    fn handle_closures(&mut self, env: &mut impl Environment) {
+        self.requester.handle_closures(&mut self.borrower, &mut self.out, env);
+        self.responder.handle_closures(&mut self.owner, &mut self.out);
     }
 
     /// Revokes every grant and fails every request, since the channel has ended.
@@ -457,8 +514,13 @@ impl RemoteMemory {
         if self.ended_by.is_none() {
             self.ended_by = Some(cause);
             (self.exports, self.imports) = Default::default();
-            self.responder.end(&mut self.owner, &mut self.out, env);
-            self.requester.end(&mut self.borrower, &mut self.out, env);
+            // No memory is let go before every queue pair is destroyed.
+            self.queue_pairs().for_each(|pair| pair.close("", env));
+            self.owner.end();
+            self.responder.release(&mut self.owner, env);
+            self.borrower.end();
+            self.responder = Responder::new(self.channel);
+            self.requester = Requester::new(self.channel);
             self.out.messages = SendQueue::default();
         }
     }
@@ -472,7 +534,7 @@ impl RemoteMemory {
 impl Drop for RemoteMemory {
     fn drop(&mut self) {
         // The user's destructor must not run under a lock of ours.
-        Section::drop_outside(self.borrower.replace_admission(None));
+        Section::drop_outside(self.borrower.window.replace_admission(None));
     }
 }
 

@@ -1,9 +1,11 @@
 //! One end of a queue pair for remote memory, from its set-up to its destruction. The borrower offers, and the owner
-//! answers. An error is the reason why the caller must close it.
+//! answers.
+//!
+//! Whatever closes one, its user learns of that from [`QueuePair::take_closure`], and must do so before the next event.
 
 use std::time::{Duration, Instant};
 
-use slipring_fabric::{Local, Op, QueueId, Remote, Work};
+use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 use slipring_proto::remote::{FLUSH_BYTES, Key, Message, QueuePairId, SendQueue};
 
@@ -23,17 +25,6 @@ pub(super) type SetupResult = slipring_fabric::Result<Box<Prepared>>;
 pub(super) enum Role {
     Owner,
     Borrower,
-}
-
-impl Role {
-    fn setup_id(self, index: usize) -> u64 {
-        2 * index as u64 + u64::from(self == Self::Borrower)
-    }
-
-    /// The role and the index of the queue pair that a step of the set-up was for.
-    pub(super) fn of_setup(setup_id: u64) -> (Self, usize) {
-        (if setup_id & 1 == 0 { Self::Owner } else { Self::Borrower }, setup_id as usize / 2)
-    }
 }
 
 /// A rail that has failed, or an end of one at which no adapter could be opened.
@@ -72,8 +63,11 @@ pub(super) struct QueuePair {
     /// What a flush READs at the owner, and the bytes at this end that it comes from or lands in.
     flush_source: Option<Remote>,
     scratch: Option<(Block, Local)>,
-    /// How many checks have passed since its work last made progress.
+    /// Work requests that have not completed, and how many checks have passed since one last did.
+    outstanding: usize,
     stalled_checks: u32,
+    /// Why it was closed, until its user has been told.
+    closure: Option<String>,
 }
 
 impl QueuePair {
@@ -91,12 +85,23 @@ impl QueuePair {
             has_offered: false,
             flush_source: None,
             scratch: None,
+            outstanding: 0,
             stalled_checks: 0,
+            closure: None,
         }
     }
 
     pub(super) fn id(&self) -> QueuePairId {
         self.id
+    }
+
+    /// Names it among the queue pairs of both roles.
+    pub(super) fn setup_id(&self) -> u64 {
+        2 * self.id.index as u64 + self.role as u64
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.role
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -151,34 +156,37 @@ impl QueuePair {
     }
 
     /// Takes the set-up further, if it can.
-    pub(super) fn poll_setup(&mut self, env: &mut impl Environment) -> Result<(), String> {
+    pub(super) fn poll_setup(&mut self, env: &mut impl Environment) {
         if self.setup_deadline.is_some_and(|deadline| deadline <= env.now()) {
-            return Err(TOO_SLOW.into());
+            return self.close(TOO_SLOW, env);
         }
         if !matches!(self.stage, Stage::AwaitingRail) || self.running_step.is_some() {
-            return Ok(());
+            return;
         }
-        let site = self.site.ok_or("the channel has no such path")?;
-        if let Some(permit) = env.permit(self.channel, site).map_err(|error| error.to_string())? {
-            let step = SetupStep::Prepare {
-                maker: env.rails_mut().rail(permit.rail).maker(),
-                depths: ONE_SIDED_DEPTHS,
-                answering: self.peer_offer.clone(),
-                refresh: self.id.generation > 1,
-            };
-            self.start_step(permit, step, env);
+        let Some(site) = self.site else { return self.close("the channel has no such path", env) };
+        match env.permit(self.channel, site) {
+            Ok(None) => {}
+            Ok(Some(permit)) => {
+                let step = SetupStep::Prepare {
+                    maker: env.rails_mut().rail(permit.rail).maker(),
+                    depths: ONE_SIDED_DEPTHS,
+                    answering: self.peer_offer.clone(),
+                    refresh: self.id.generation > 1,
+                };
+                self.start_step(permit, step, env);
+            }
+            Err(error) => self.close(&error.to_string(), env),
         }
-        Ok(())
     }
 
     fn start_step(&mut self, permit: LanePermit, step: SetupStep, env: &mut impl Environment) {
         self.stage = Stage::AwaitingStep(permit);
         self.running_step = Some(self.id.generation);
         let deadline = self.setup_deadline.unwrap_or(env.now());
-        env.start_setup(self.channel, self.role.setup_id(self.id.index), step, deadline);
+        env.start_setup(self.channel, self.setup_id(), step, deadline);
     }
 
-    /// Takes the result of a step. Returns our port if that has connected the queue pair.
+    /// Takes the result of a step. Returns our port if that has connected it. After an error it must be closed.
     pub(super) fn handle_prepared(
         &mut self,
         result: SetupResult,
@@ -193,7 +201,7 @@ impl QueuePair {
         let (prepared, mut rail) = (result?, env.rails_mut().rail(permit.rail));
         if prepared.is_connected() {
             self.stage = Stage::Connected(permit, rail.add_one_sided(*prepared, self.channel)?);
-            (self.setup_deadline, self.stalled_checks) = (None, 0);
+            self.setup_deadline = None;
             return Ok(Some(rail.port()));
         }
         let scratch = rail.scratch()?;
@@ -239,27 +247,49 @@ impl QueuePair {
         }
     }
 
-    pub(super) fn note_progress(&mut self) {
+    /// Whether it waits for a completion.
+    pub(super) fn has_work(&self) -> bool {
+        self.outstanding > 0
+    }
+
+    pub(super) fn note_work(&mut self) {
+        self.outstanding += 1;
+    }
+
+    pub(super) fn note_completion(&mut self) {
+        self.outstanding -= 1;
         self.stalled_checks = 0;
     }
 
-    /// Counts a [check](STALL_CHECK). Returns whether its work has gone too long with neither a completion nor an error.
-    pub(super) fn check_stalled(&mut self, has_work: bool, env: &impl Environment) -> bool {
-        self.stalled_checks = if has_work { self.stalled_checks.saturating_add(1) } else { 0 };
-        env.stall_timeout().is_some_and(|timeout| STALL_CHECK * self.stalled_checks > timeout)
+    /// Counts a [check](STALL_CHECK), and closes it if its work has gone too long with neither a completion nor an error.
+    pub(super) fn check_progress(&mut self, env: &mut impl Environment) {
+        self.stalled_checks =
+            if self.has_work() { self.stalled_checks.saturating_add(1) } else { 0 };
+        if env.stall_timeout().is_some_and(|timeout| STALL_CHECK * self.stalled_checks > timeout) {
+            // The owner's work needs only its own device.
+            let cause =
+                if self.role == Role::Owner { Failure::Device } else { Failure::Unreachable };
+            self.close(&cause.to_string(), env);
+        }
     }
 
-    /// Destroys it. Nothing can then pass through it, in either direction. A borrower tells the owner so, unless its
-    /// offer has not left.
-    pub(super) fn close(&mut self, messages: &mut SendQueue, env: &mut impl Environment) {
+    /// Destroys it, so that nothing can pass through it in either direction. An empty `cause` means that nothing is wrong.
+    pub(super) fn close(&mut self, cause: &str, env: &mut impl Environment) {
         if let Some((rail, queue)) = self.queue() {
             env.rails_mut().rail(rail).close_one_sided(queue);
         }
-        self.stage = Stage::Closed;
+        (self.stage, self.closure) = (Stage::Closed, Some(cause.into()));
         (self.setup_deadline, self.peer_offer, self.scratch) = (None, None, None);
+        (self.outstanding, self.stalled_checks) = (0, 0);
+    }
+
+    /// The cause, if it has been closed since the last call. A borrower then tells the owner, unless its offer has not left.
+    pub(super) fn take_closure(&mut self, messages: &mut SendQueue) -> Option<String> {
+        let cause = self.closure.take()?;
         let is_our_offer = |message| matches!(message, Message::Offer(id, _) if id == self.id);
         if std::mem::take(&mut self.has_offered) && !messages.withdraw(is_our_offer) {
             messages.push(Message::Down(self.id));
         }
+        Some(cause)
     }
 }

@@ -6,13 +6,13 @@
 
 use std::time::Instant;
 
-use slipring_fabric::{Checkpoint, Event as Completion, Failure};
+use slipring_fabric::{Checkpoint, QueueId};
 use slipring_proto::Backoff;
 use slipring_proto::remote::{Action, GrantKeys, Key, Piece, QueuePairId, Rights};
 
 use super::io::{AdapterUse, CompanionPath, Environment};
 use super::output::Output;
-use super::queue_pair::{Loss, QueuePair, Role, SetupResult};
+use super::queue_pair::{QueuePair, Role};
 use super::request::Borrower;
 use super::work_queue::{SlotCosts, Staged, WorkQueue};
 use crate::Channel;
@@ -31,6 +31,25 @@ struct End {
 }
 
 impl End {
+    /// If the queue pair has just been closed, suspends its pieces and forgets its keys.
+    fn handle_closure(
+        &mut self,
+        borrower: &mut Borrower,
+        doubts_paths: &mut bool,
+        out: &mut Output,
+        env: &mut impl Environment,
+    ) {
+        let Some(cause) = self.pair.take_closure(&mut out.messages) else { return };
+        self.work.suspend();
+        self.is_moving = false;
+        borrower.grants.forget_keys(self.pair.id().index);
+        if !cause.is_empty() {
+            self.reopen_at = Some(env.now() + self.backoff.fail(env.random()));
+            *doubts_paths = true;
+            out.explain(&cause);
+        }
+    }
+
     fn takes_work(&self) -> bool {
         !self.is_draining && self.pair.queue().is_some()
     }
@@ -98,6 +117,10 @@ impl Requester {
         self.paths.get(path)?.site
     }
 
+    pub(super) fn pairs(&mut self) -> impl Iterator<Item = &mut QueuePair> {
+        self.ends.iter_mut().map(|end| &mut end.pair)
+    }
+
     pub(super) fn take_doubt(&mut self) -> bool {
         std::mem::take(&mut self.doubts_paths)
     }
@@ -111,7 +134,7 @@ impl Requester {
         env: &mut impl Environment,
     ) {
         let wanted = if adapter == AdapterUse::Unwanted { 0 } else { wanted };
-        let may_open = adapter == AdapterUse::Working && borrower.has_grants();
+        let may_open = adapter == AdapterUse::Working && !borrower.grants.is_empty();
         while may_open && self.ends.len() < wanted {
             self.ends.push(End {
                 pair: QueuePair::new(self.channel, Role::Borrower, self.ends.len()),
@@ -140,13 +163,13 @@ impl Requester {
                 pair.open(pair.id().generation + 1, (path, self.paths[path].site), None, env);
             }
             let end = &mut self.ends[index];
-            if let Err(cause) = end.pair.poll_setup(env) {
-                self.close(index, &cause, borrower, out, env);
-            } else if end.is_draining && !end.pair.is_closed() && !end.work.has_work() {
-                self.close(index, "", borrower, out, env);
+            end.pair.poll_setup(env);
+            if end.is_draining && !end.pair.is_closed() && !end.pair.has_work() {
+                end.pair.close("", env);
                 // If it is moving, the next run opens it again.
                 out.retry_at(env.now());
             }
+            end.handle_closure(borrower, &mut self.doubts_paths, out, env);
         }
     }
 
@@ -199,11 +222,11 @@ impl Requester {
     ) -> Choice {
         let wants_adapter = piece.action.is_transfer()
             || piece.action.is_atomic() && allows_adapter_atomics(piece.grant, borrower);
-        let backlog = borrower.in_flight_bytes() as u64;
+        let backlog = borrower.window.bytes() as u64;
         if !wants_adapter || self.ends.is_empty() {
             return Choice::NoAdapter;
         }
-        let Some(GrantKeys { keys, is_final, .. }) = borrower.keys(piece.grant) else {
+        let Some(GrantKeys { keys, is_final, .. }) = borrower.grants.keys(piece.grant) else {
             return Choice::NoAdapter;
         };
         let now = self.is_striped.then(|| env.read_clock());
@@ -259,12 +282,13 @@ impl Requester {
         (costs, now): (SlotCosts, Instant),
         borrower: &mut Borrower,
     ) {
-        let (work, Piece { grant, action, .. }) = (&mut self.ends[index].work, staged.run.whole);
-        work.push(staged, pieces, costs, now);
+        let End { pair, work, .. } = &mut self.ends[index];
+        let Piece { grant, action, .. } = staged.run.whole;
+        work.push(pair, staged, pieces, costs, now);
         // A WRITE that has a flush of its own completes only when it is in memory.
         if action != Action::Read
             && !costs.flushes_writes()
-            && let Some(keys) = borrower.keys(grant)
+            && let Some(keys) = borrower.grants.keys(grant)
         {
             keys.latest_write[index] = work.count();
         }
@@ -282,10 +306,10 @@ impl Requester {
     ) -> bool {
         let mut is_flushed = true;
         if !self.ends.is_empty()
-            && let Some(keys) = borrower.keys(id)
+            && let Some(keys) = borrower.grants.keys(id)
         {
             for (end, &count) in self.ends.iter_mut().zip(&keys.latest_write) {
-                is_flushed &= end.work.flush(count, &end.pair, env);
+                is_flushed &= end.work.flush(count, &mut end.pair, env);
             }
         }
         is_flushed
@@ -299,48 +323,24 @@ impl Requester {
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        for index in 0..self.ends.len() {
-            let End { pair, work, .. } = &mut self.ends[index];
-            if let Err(error) = work.post(pair, checkpoint, out, env) {
-                self.close(index, &error.to_string(), borrower, out, env);
+        for end in &mut self.ends {
+            if let Err(error) = end.work.post(&end.pair, checkpoint, out, env) {
+                end.pair.close(&error.to_string(), env);
+                end.handle_closure(borrower, &mut self.doubts_paths, out, env);
                 out.retry_at(env.now());
             }
         }
     }
 
-    /// Destroys a queue pair, and suspends its pieces. An empty `cause` means that nothing is wrong with it.
-    fn close(
+    /// Follows the queue pairs that have been closed.
+    pub(super) fn handle_closures(
         &mut self,
-        index: usize,
-        cause: &str,
         borrower: &mut Borrower,
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        let end = &mut self.ends[index];
-        end.pair.close(&mut out.messages, env);
-        end.work.suspend();
-        end.is_moving = false;
-        borrower.forget_keys(index);
-        if !cause.is_empty() {
-            end.reopen_at = Some(env.now() + end.backoff.fail(env.random()));
-            self.doubts_paths = true;
-            out.explain(cause);
-        }
-    }
-
-    pub(super) fn handle_prepared(
-        &mut self,
-        index: usize,
-        result: SetupResult,
-        borrower: &mut Borrower,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        if let Some(end) = self.ends.get_mut(index)
-            && let Err(error) = end.pair.handle_prepared(result, &mut out.messages, env)
-        {
-            self.close(index, &error.to_string(), borrower, out, env);
+        for end in &mut self.ends {
+            end.handle_closure(borrower, &mut self.doubts_paths, out, env);
         }
     }
 
@@ -357,92 +357,42 @@ impl Requester {
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        if self.current(id).is_some() {
-            let cause =
-                if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
-            self.close(id.index, &cause, borrower, out, env);
-        }
-        if let Some(end) = self.ends.get_mut(id.index).filter(|end| end.pair.id() == id) {
-            end.work.resume(borrower);
-        }
-    }
-
-    pub(super) fn handle_completion(
-        &mut self,
-        (rail, completion): (RailId, Completion),
-        checkpoint: &mut Checkpoint,
-        borrower: &mut Borrower,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        let queue = Some((rail, completion.queue()));
-        let Some(index) = self.ends.iter().position(|end| end.pair.queue() == queue) else {
+        let Some(end) = self.ends.get_mut(id.index).filter(|end| end.pair.id() == id) else {
             return;
         };
-        match completion {
-            Completion::Completed { token, .. } => {
-                checkpoint.completed((index as u64, token), || env.read_clock());
-                let end = &mut self.ends[index];
-                end.backoff = RETRY;
-                end.pair.note_progress();
-                end.work.complete(token, borrower, || self.is_striped.then(|| env.read_clock()));
-            }
-            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
-                self.close(index, &cause.to_string(), borrower, out, env);
-            }
-            Completion::Received { .. } => {}
+        if !end.pair.is_closed() {
+            let cause =
+                if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
+            end.pair.close(&cause, env);
+            end.handle_closure(borrower, &mut self.doubts_paths, out, env);
         }
+        end.work.resume(borrower);
     }
 
-    pub(super) fn lose_rail(
+    /// The work requests up to the one with `token` have succeeded, if `queue` is one of ours.
+    pub(super) fn handle_completion(
         &mut self,
-        loss: Loss,
-        cause: &str,
+        queue: (RailId, QueueId),
+        token: u64,
+        checkpoint: &mut Checkpoint,
         borrower: &mut Borrower,
-        out: &mut Output,
-        env: &mut impl Environment,
+        env: &impl Environment,
     ) {
-        for index in 0..self.ends.len() {
-            if self.ends[index].pair.depends_on(loss) {
-                self.close(index, cause, borrower, out, env);
-            }
+        if let Some(end) = self.ends.iter_mut().find(|end| end.pair.queue() == Some(queue)) {
+            checkpoint.completed((end.pair.id().index as u64, token), || env.read_clock());
+            end.backoff = RETRY;
+            let clock = || self.is_striped.then(|| env.read_clock());
+            end.work.complete(token, &mut end.pair, borrower, clock);
         }
-    }
-
-    pub(super) fn close_stalled(
-        &mut self,
-        borrower: &mut Borrower,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        for index in 0..self.ends.len() {
-            let end = &mut self.ends[index];
-            if end.pair.check_stalled(end.work.has_work(), env) {
-                self.close(index, &Failure::Unreachable.to_string(), borrower, out, env);
-            }
-        }
-    }
-
-    /// Destroys every queue pair, and only then lets go of every request's buffer.
-    pub(super) fn end(
-        &mut self,
-        borrower: &mut Borrower,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        for mut end in self.ends.drain(..) {
-            end.pair.close(&mut out.messages, env);
-        }
-        borrower.end();
     }
 
     /// Whether it waits for a completion.
     pub(super) fn has_work(&self) -> bool {
-        self.ends.iter().any(|end| end.work.has_work())
+        self.ends.iter().any(|end| end.pair.has_work())
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.ends.iter().flat_map(|end| [end.pair.setup_deadline(), end.reopen_at]).flatten().min()
+        self.ends.iter().filter_map(|end| end.reopen_at).min()
     }
 
     pub(super) fn working_queue_pairs(&self) -> usize {
@@ -451,5 +401,8 @@ impl Requester {
 }
 
 pub(super) fn allows_adapter_atomics(id: u64, borrower: &Borrower) -> bool {
-    borrower.open_grant(id).is_some_and(|grant| grant.rights().contains(Rights::ADAPTER_ATOMIC))
+    borrower
+        .grants
+        .open_grant(id)
+        .is_some_and(|grant| grant.rights().contains(Rights::ADAPTER_ATOMIC))
 }

@@ -4,14 +4,13 @@
 //! the grant is registered by itself.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
-use slipring_fabric::{Access, Error, Event as Completion, Failure, QueueId, Region, Remote};
+use slipring_fabric::{Access, Error, QueueId, Region, Remote};
 use slipring_proto::remote::{Grant, Key, KeyOutcome, KeyTask, QueuePairId, Rights};
 
 use super::io::Environment;
 use super::output::{FULL_QUEUE_PAUSE, Output};
-use super::queue_pair::{Loss, QueuePair, Role, SetupResult};
+use super::queue_pair::{QueuePair, Role};
 use crate::Channel;
 use crate::lane::{RailEnd, RailId};
 use crate::region::Shared;
@@ -22,39 +21,46 @@ pub(super) type Owner = slipring_proto::remote::Owner<Shared>;
 const MAX_WINDOW_BYTES: usize = 1 << 31;
 
 #[derive(Debug)]
-struct End {
-    pair: QueuePair,
-    /// Bindings and invalidations that have not completed.
-    posted: usize,
-}
-
-#[derive(Debug)]
 pub(super) struct Responder {
     channel: Channel,
-    ends: Vec<End>,
+    pairs: Vec<QueuePair>,
     /// The grants that are registered by themselves, by their id.
     registrations: BTreeMap<u64, Vec<(RailId, Region)>>,
 }
 
 impl Responder {
     pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, ends: Vec::new(), registrations: BTreeMap::new() }
+        Self { channel, pairs: Vec::new(), registrations: BTreeMap::new() }
     }
 
-    /// Does all that `owner` wants of adapters, and takes set-ups further.
+    pub(super) fn pairs(&mut self) -> &mut [QueuePair] {
+        &mut self.pairs
+    }
+
+    /// Takes set-ups further, and makes and invalidates the keys that `owner` asks for.
     pub(super) fn run(&mut self, owner: &mut Owner, out: &mut Output, env: &mut impl Environment) {
         self.close_overdue(owner, out, env);
-        for index in 0..self.ends.len() {
-            let result = self.ends[index].pair.poll_setup(env).and_then(|()| {
-                self.do_key_tasks(index, owner, out, env).map_err(|error| error.to_string())
-            });
-            if let Err(cause) = result {
-                self.close(index, &cause, owner, out, env);
+        for index in 0..self.pairs.len() {
+            self.pairs[index].poll_setup(env);
+            if let Err(error) = self.do_key_tasks(index, owner, out, env) {
+                self.pairs[index].close(&error.to_string(), env);
+            }
+            if let Some(cause) = self.pairs[index].take_closure(&mut out.messages) {
+                owner.handle_destroyed(self.pairs[index].id(), &cause, &mut out.messages);
                 // Its grants' new keys may be for queue pairs that have had their turn.
                 out.retry_at(env.now());
             }
         }
         self.release(owner, env);
+    }
+
+    /// Tells `owner` of the queue pairs that have been closed.
+    pub(super) fn handle_closures(&mut self, owner: &mut Owner, out: &mut Output) {
+        for pair in &mut self.pairs {
+            if let Some(cause) = pair.take_closure(&mut out.messages) {
+                owner.handle_destroyed(pair.id(), &cause, &mut out.messages);
+            }
+        }
     }
 
     /// Destroys the queue pairs of a peer that has not answered a revocation in time.
@@ -65,7 +71,8 @@ impl Responder {
         env: &mut impl Environment,
     ) {
         while let Some(index) = owner.overdue_queue_pair(env.now()) {
-            self.close(index, "", owner, out, env);
+            self.pairs[index].close("", env);
+            self.handle_closures(owner, out);
         }
     }
 
@@ -92,7 +99,7 @@ impl Responder {
         out: &mut Output,
         env: &mut impl Environment,
     ) -> Result<(), Error> {
-        let Some((rail, queue)) = self.ends[index].pair.queue() else { return Ok(()) };
+        let Some((rail, queue)) = self.pairs[index].queue() else { return Ok(()) };
         while let Some(task) = owner.poll_key_task(index) {
             let result = match task {
                 KeyTask::Invalidate { grant, rkey } => {
@@ -108,7 +115,7 @@ impl Responder {
             };
             match result {
                 Ok(KeyOutcome::Binding(_) | KeyOutcome::Invalidating) => {
-                    self.ends[index].posted += 1;
+                    self.pairs[index].note_work();
                 }
                 Ok(KeyOutcome::Registered(_)) => {}
                 // The grant is tried next on another queue pair, which may have had its turn.
@@ -169,37 +176,6 @@ impl Responder {
         Ok(outcome)
     }
 
-    /// Destroys a queue pair, and tells the peer. An empty `cause` means that nothing is wrong with it.
-    fn close(
-        &mut self,
-        index: usize,
-        cause: &str,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        let end = &mut self.ends[index];
-        end.pair.close(&mut out.messages, env);
-        end.posted = 0;
-        owner.handle_destroyed(end.pair.id(), cause, &mut out.messages);
-    }
-
-    /// Destroys each queue pair that is `doomed`.
-    fn close_if<E: Environment>(
-        &mut self,
-        doomed: impl Fn(&mut End, &E) -> bool,
-        cause: &str,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut E,
-    ) {
-        for index in 0..self.ends.len() {
-            if doomed(&mut self.ends[index], env) {
-                self.close(index, cause, owner, out, env);
-            }
-        }
-    }
-
     /// The peer offers a queue pair, on a path of the companion and our end of that.
     pub(super) fn handle_offer(
         &mut self,
@@ -209,103 +185,13 @@ impl Responder {
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        for index in self.ends.len()..=id.index {
-            self.ends
-                .push(End { pair: QueuePair::new(self.channel, Role::Owner, index), posted: 0 });
+        for index in self.pairs.len()..=id.index {
+            self.pairs.push(QueuePair::new(self.channel, Role::Owner, index));
         }
-        if !self.ends[id.index].pair.is_closed() {
-            self.close(id.index, "", owner, out, env);
+        if !self.pairs[id.index].is_closed() {
+            self.pairs[id.index].close("", env);
+            self.handle_closures(owner, out);
         }
-        self.ends[id.index].pair.open(id.generation, path, Some(offer), env);
-    }
-
-    pub(super) fn handle_down(
-        &mut self,
-        id: QueuePairId,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        self.close_if(|end, _| end.pair.is_current(id), "", owner, out, env);
-    }
-
-    pub(super) fn handle_prepared(
-        &mut self,
-        index: usize,
-        result: SetupResult,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        let Some(End { pair, .. }) = self.ends.get_mut(index) else { return };
-        match pair.handle_prepared(result, &mut out.messages, env) {
-            Ok(None) => {}
-            Ok(Some(port)) => owner.handle_connected(pair.id(), port, &mut out.messages),
-            Err(error) => self.close(index, &error.to_string(), owner, out, env),
-        }
-    }
-
-    pub(super) fn handle_completion(
-        &mut self,
-        rail: RailId,
-        completion: Completion,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        let queue = Some((rail, completion.queue()));
-        let Some(index) = self.ends.iter().position(|end| end.pair.queue() == queue) else {
-            return;
-        };
-        match completion {
-            Completion::Completed { token: grant, .. } => {
-                self.ends[index].posted -= 1;
-                self.ends[index].pair.note_progress();
-                owner.handle_key_completion(index, grant, &mut out.messages);
-            }
-            Completion::Failed { cause, .. } | Completion::Broken { cause, .. } => {
-                self.close(index, &cause.to_string(), owner, out, env);
-            }
-            Completion::Received { .. } => {}
-        }
-    }
-
-    pub(super) fn lose_rail(
-        &mut self,
-        loss: Loss,
-        cause: &str,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut impl Environment,
-    ) {
-        self.close_if(|end, _| end.pair.depends_on(loss), cause, owner, out, env);
-    }
-
-    pub(super) fn close_stalled<E: Environment>(
-        &mut self,
-        owner: &mut Owner,
-        out: &mut Output,
-        env: &mut E,
-    ) {
-        let is_stalled = |end: &mut End, env: &E| end.pair.check_stalled(end.posted > 0, env);
-        self.close_if(is_stalled, &Failure::Device.to_string(), owner, out, env);
-    }
-
-    /// Destroys every queue pair, and only then lets go of every grant's memory.
-    pub(super) fn end(&mut self, owner: &mut Owner, out: &mut Output, env: &mut impl Environment) {
-        for mut end in self.ends.drain(..) {
-            end.pair.close(&mut out.messages, env);
-        }
-        owner.end();
-        self.release(owner, env);
-    }
-
-    /// Whether it waits for a completion.
-    pub(super) fn has_work(&self) -> bool {
-        self.ends.iter().any(|end| end.posted > 0)
-    }
-
-    pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.ends.iter().filter_map(|end| end.pair.setup_deadline()).min()
+        self.pairs[id.index].open(id.generation, path, Some(offer), env);
     }
 }

@@ -81,8 +81,8 @@ fn faulty_borrower_touches_nothing(mut pair: Pair) {
         bytes[16..].fill(u8::MAX);
         let forged = Grant::from_bytes(bytes);
         let borrower = pair.borrower.remote_memory(near).0.borrower();
-        borrower.forge(grant, forged);
-        let keys = borrower.keys(forged.id()).unwrap();
+        borrower.grants.forge(grant, forged);
+        let keys = borrower.grants.keys(forged.id()).unwrap();
         keys.is_final = true;
         for key in keys.keys.iter_mut().flatten() {
             key.atomics = true;

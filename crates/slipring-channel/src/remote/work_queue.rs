@@ -88,10 +88,6 @@ impl WorkQueue {
         self.completed + self.outstanding.len() as u64
     }
 
-    pub(super) fn has_work(&self) -> bool {
-        !self.outstanding.is_empty()
-    }
-
     pub(super) fn has_pieces(&self) -> bool {
         !self.pieces.is_empty()
     }
@@ -106,18 +102,20 @@ impl WorkQueue {
 
     pub(super) fn push(
         &mut self,
+        pair: &mut QueuePair,
         Staged { run, work, copy }: Staged,
         pieces: impl Iterator<Item = Piece>,
         costs: SlotCosts,
         now: Instant,
     ) {
         let (slots, sample) = (costs.of(run.whole.action), self.estimator.load(run.whole.len, now));
-        self.add(work, Outstanding { pieces: run.pieces, copy, slots, sample: Some(sample) });
+        self.add(pair, work, Outstanding { pieces: run.pieces, copy, slots, sample: Some(sample) });
         self.pieces.extend(pieces);
         self.needs_flush = costs.flushes_writes;
     }
 
-    fn add(&mut self, work: Work, outstanding: Outstanding) {
+    fn add(&mut self, pair: &mut QueuePair, work: Work, outstanding: Outstanding) {
+        pair.note_work();
         self.unposted.push(Work { token: self.count(), ..work });
         self.used_slots += outstanding.slots;
         self.outstanding.push_back(outstanding);
@@ -126,13 +124,20 @@ impl WorkQueue {
 
     /// Whether the first `count` work requests are known to be in the owner's memory. If not, it adds a flush, unless one
     /// is under way. With no room for one, the next completion leads to another call.
-    pub(super) fn flush(&mut self, count: u64, pair: &QueuePair, env: &impl Environment) -> bool {
+    pub(super) fn flush(
+        &mut self,
+        count: u64,
+        pair: &mut QueuePair,
+        env: &impl Environment,
+    ) -> bool {
         if count > self.flushing
             && let Some((rail, _)) = pair.queue()
         {
             let slots = 1 + usize::from(env.rails().capabilities(rail).reads_end_early);
             if slots <= self.free_slots() {
-                self.add(pair.flush(), Outstanding { pieces: 0, copy: None, slots, sample: None });
+                let (work, outstanding) =
+                    (pair.flush(), Outstanding { pieces: 0, copy: None, slots, sample: None });
+                self.add(pair, work, outstanding);
                 self.flushing = self.count();
             }
         }
@@ -177,6 +182,7 @@ impl WorkQueue {
     pub(super) fn complete(
         &mut self,
         token: u64,
+        pair: &mut QueuePair,
         borrower: &mut Borrower,
         clock: impl FnOnce() -> Option<Instant>,
     ) {
@@ -184,6 +190,7 @@ impl WorkQueue {
         while self.completed <= token
             && let Some(done) = self.outstanding.pop_front()
         {
+            pair.note_completion();
             self.completed += 1;
             self.used_slots -= done.slots;
             latest_sample = done.sample.or(latest_sample);

@@ -30,7 +30,7 @@ mod send_queue;
 mod tests;
 mod wire;
 
-pub use borrower::{Admission, Borrower, Failure, Finished, GrantKeys};
+pub use borrower::{Admission, Borrower, Failure, Finished, GrantKeys, Grants, Requests, Window};
 pub use grant::{Grant, Rights};
 pub use merge::{Batch, Run};
 pub use news::{News, NewsQueue};

@@ -64,8 +64,9 @@ impl Entry {
     }
 }
 
+/// The peer's grants.
 #[derive(Debug, Default)]
-pub(super) struct Grants {
+pub struct Grants {
     entries: BTreeMap<u64, Entry>,
     allowance: Allowance,
     /// The grants that have pieces waiting, or are to be forgotten.
@@ -169,7 +170,8 @@ impl Grants {
         }
     }
 
-    pub(super) fn has_notice_next(&self, id: u64) -> bool {
+    /// Whether the first piece that waits on grant `id` is a notice.
+    pub fn has_notice_next(&self, id: u64) -> bool {
         let front = self.entries.get(&id).and_then(|entry| entry.pieces.front());
         front.is_some_and(|piece| piece.action.is_notice())
     }
@@ -194,11 +196,13 @@ impl Grants {
         }
     }
 
-    pub(super) fn handle_hello(&mut self, incarnation: u64) {
+    /// Learns the owner's incarnation.
+    pub fn handle_hello(&mut self, incarnation: u64) {
         self.incarnation.get_or_insert(incarnation);
     }
 
-    pub(super) fn handle_open(&mut self, grant: Grant, budget: &Budget) -> Result<bool> {
+    /// Records a new grant. Returns `false` if the budget has no room for that, so that it will work without keys.
+    pub fn handle_open(&mut self, grant: Grant, budget: &Budget) -> Result<bool> {
         // An owner stops counting a grant before we hear that it is closed, but never the other way round.
         if grant.id <= self.latest_id || self.open_count - self.close_count >= MAX_GRANTS as u64 {
             return Err(MALFORMED);
@@ -217,7 +221,8 @@ impl Grants {
         Ok(true)
     }
 
-    pub(super) fn handle_close(&mut self, id: u64) -> Result<()> {
+    /// Starts nothing more on grant `id`.
+    pub fn handle_close(&mut self, id: u64) -> Result<()> {
         let known = self.entries.get_mut(&id);
         let may_be_unrecorded = id <= self.latest_unrecorded_id;
         let is_open = match &known {
@@ -251,7 +256,8 @@ impl Grants {
         }
     }
 
-    pub(super) fn handle_synced(&mut self, queue: &mut SendQueue) -> Result<()> {
+    /// Learns that every grant which was made before the latest sync has been opened.
+    pub fn handle_synced(&mut self, queue: &mut SendQueue) -> Result<()> {
         if self.syncs_answered == self.syncs_wanted {
             return Err(MALFORMED);
         }
@@ -267,28 +273,34 @@ impl Grants {
         self.unfinished_closes.first().map_or(self.close_count, |number| number - 1)
     }
 
-    pub(super) fn open_grant(&self, id: u64) -> Option<Grant> {
+    /// Grant `id` as its owner described it, while it is open.
+    pub fn open_grant(&self, id: u64) -> Option<Grant> {
         if let State::Open(grant) = self.entries.get(&id)?.state { Some(grant) } else { None }
     }
 
-    pub(super) fn keys(&mut self, id: u64) -> Option<&mut GrantKeys> {
+    /// The keys of grant `id`, if that is known. One that has pieces always is.
+    pub fn keys(&mut self, id: u64) -> Option<&mut GrantKeys> {
         self.entries.get_mut(&id).map(|entry| &mut entry.keys)
     }
 
-    pub(super) fn forget_keys(&mut self, index: usize) {
+    /// Forgets every key for the queue pair at `index`.
+    pub fn forget_keys(&mut self, index: usize) {
         self.entries.values_mut().for_each(|entry| entry.keys.keys[index] = None);
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    /// Whether it knows of no grant.
+    pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub(super) fn account(&mut self, budget: &Budget) {
+    /// Gives back the budget of grants that have been forgotten.
+    pub fn account(&mut self, budget: &Budget) {
         self.allowance.covers(self.entries.len() * ENTRY_BYTES, budget);
     }
 
+    /// Has it believe in `forged` in place of `real`, so that a test meets the owner's checks.
     #[cfg(any(test, feature = "testing"))]
-    pub(super) fn forge(&mut self, real: Grant, forged: Grant) {
+    pub fn forge(&mut self, real: Grant, forged: Grant) {
         let entry = self.entries.remove(&real.id).expect("the real grant is known");
         self.entries.insert(forged.id, Entry { state: State::Open(forged), ..entry });
     }

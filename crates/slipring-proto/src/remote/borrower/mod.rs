@@ -6,21 +6,16 @@ mod window;
 
 use std::collections::VecDeque;
 
-pub use grants::GrantKeys;
-use grants::Grants;
-use requests::Requests;
-pub use requests::{Failure, Finished};
-pub use window::Admission;
-use window::Window;
+pub use grants::{GrantKeys, Grants};
+pub use requests::{Failure, Finished, Requests};
+pub use window::{Admission, Window};
 
 use super::grant::Grant;
-use super::news::NewsQueue;
 use super::refusal::Refusal;
 use super::request::{Action, Location, Piece, Span, Ticket};
 use super::send_queue::{SendQueue, Unsent};
 use super::wire::MALFORMED;
 use crate::Result;
-use crate::memory::Budget;
 
 /// The requests of one end of a channel. `B` is the caller's handle to the buffer of one.
 ///
@@ -28,15 +23,18 @@ use crate::memory::Budget;
 /// in which the grants that have work take turns:
 ///
 /// 1. [`next_turn`](Self::next_turn) names a grant, until none can make progress.
-/// 2. The caller may [`start`](Self::start) its [`next_piece`](Self::next_piece), if that [has room](Self::has_room).
+/// 2. The caller may [`start`](Self::start) its [`next_piece`](Self::next_piece), if that [has room](Window::has_room).
 ///    It [sends](Self::send_operation) the piece to the owner, or else carries it itself and later
 ///    [finishes](Self::finish) or [repeats](Self::repeat) it. Then it calls [`end_turn`](Self::end_turn).
 /// 3. [`end_round`](Self::end_round) answers the owner's closes.
 #[derive(Debug)]
 pub struct Borrower<B> {
-    grants: Grants,
-    requests: Requests<B>,
-    window: Window,
+    /// The peer's grants, which take its messages about them.
+    pub grants: Grants,
+    /// Where the user takes or abandons requests.
+    pub requests: Requests<B>,
+    /// What is in flight.
+    pub window: Window,
     /// The pieces whose operations the owner has yet to answer, oldest first.
     unanswered: VecDeque<Piece>,
     /// The turns of this round since a piece last started.
@@ -97,21 +95,6 @@ impl<B> Borrower<B> {
         Ok(ticket)
     }
 
-    /// Whether `ticket` names a request that has been neither taken nor abandoned.
-    pub fn has_request(&self, ticket: Ticket) -> bool {
-        self.requests.contains(ticket)
-    }
-
-    /// Takes a request, if it has finished.
-    pub fn take_finished(&mut self, ticket: Ticket) -> Option<Finished<B>> {
-        self.requests.take_finished(ticket)
-    }
-
-    /// Gives up on a request. No more of it starts, and its buffer is dropped once none of it is in flight.
-    pub fn abandon(&mut self, ticket: Ticket) {
-        self.requests.abandon(ticket);
-    }
-
     /// Whether nothing is in flight, although half of the requests are new. Waiting for the rest to be replaced would merge
     /// more, but then their users and the adapter would never work at the same time.
     pub fn is_starved(&self) -> bool {
@@ -138,16 +121,6 @@ impl<B> Borrower<B> {
     /// Up to `longest` bytes on grant `id` that no earlier piece holds up.
     pub fn next_piece(&mut self, id: u64, longest: usize) -> Option<Piece> {
         self.grants.next_piece(id, longest, &mut self.requests)
-    }
-
-    /// Whether the first piece that waits on grant `id` is a notice.
-    pub fn has_notice_next(&self, id: u64) -> bool {
-        self.grants.has_notice_next(id)
-    }
-
-    /// Whether `piece` may join those in flight. Unless an [`Admission`] decides, they come to at most `limit_bytes`.
-    pub fn has_room(&mut self, piece: &Piece, limit_bytes: usize) -> bool {
-        self.window.has_room(piece.len, limit_bytes)
     }
 
     /// Puts in flight what [`next_piece`](Self::next_piece) has just given.
@@ -181,26 +154,6 @@ impl<B> Borrower<B> {
         self.requests.buffer(piece.ticket)
     }
 
-    /// Learns the owner's incarnation.
-    pub fn handle_hello(&mut self, incarnation: u64) {
-        self.grants.handle_hello(incarnation);
-    }
-
-    /// Records a new grant. Returns `false` if the budget has no room for that, so that it will work without keys.
-    pub fn handle_open(&mut self, grant: Grant, budget: &Budget) -> Result<bool> {
-        self.grants.handle_open(grant, budget)
-    }
-
-    /// Starts nothing more on grant `id`.
-    pub fn handle_close(&mut self, id: u64) -> Result<()> {
-        self.grants.handle_close(id)
-    }
-
-    /// Learns that every grant which was made before the latest sync has been opened.
-    pub fn handle_synced(&mut self, queue: &mut SendQueue) -> Result<()> {
-        self.grants.handle_synced(queue)
-    }
-
     /// Takes the answer to the oldest operation, which `payload_len` bytes follow. If there are any, `deliver` copies them
     /// to the buffer and the offset in its store that it is given.
     pub fn handle_done(
@@ -227,66 +180,12 @@ impl<B> Borrower<B> {
         Ok(())
     }
 
-    /// Grant `id` as its owner described it, while it is open.
-    pub fn open_grant(&self, id: u64) -> Option<Grant> {
-        self.grants.open_grant(id)
-    }
-
-    /// The keys of grant `id`, if that is known. One that has pieces always is.
-    pub fn keys(&mut self, id: u64) -> Option<&mut GrantKeys> {
-        self.grants.keys(id)
-    }
-
-    /// Forgets every key for the queue pair at `index`.
-    pub fn forget_keys(&mut self, index: usize) {
-        self.grants.forget_keys(index);
-    }
-
-    /// Whether it knows of any grant.
-    pub fn has_grants(&self) -> bool {
-        !self.grants.is_empty()
-    }
-
-    /// Changes who decides how much may be in flight. Returns who did.
-    pub fn replace_admission(
-        &mut self,
-        admission: Option<Box<dyn Admission>>,
-    ) -> Option<Box<dyn Admission>> {
-        self.window.replace_admission(admission)
-    }
-
     /// Fails every unfinished request. The channel has ended, and the caller has destroyed every queue pair.
     pub fn end(&mut self) {
         self.grants = Grants::default();
         self.unanswered = VecDeque::new();
         self.window.clear();
         self.requests.end();
-    }
-
-    /// Gives back the budget of grants that have been forgotten.
-    pub fn account(&mut self, budget: &Budget) {
-        self.grants.account(budget);
-    }
-
-    /// What has happened to its requests.
-    pub fn news(&mut self) -> &mut NewsQueue {
-        self.requests.news()
-    }
-
-    /// The bytes of the pieces in flight.
-    pub fn in_flight_bytes(&self) -> usize {
-        self.window.bytes()
-    }
-
-    /// The bytes of the buffers that abandoned requests still hold.
-    pub fn quarantined_bytes(&self) -> usize {
-        self.requests.quarantined_bytes()
-    }
-
-    /// Has it believe in `forged` in place of `real`, so that a test meets the owner's checks.
-    #[cfg(any(test, feature = "testing"))]
-    pub fn forge(&mut self, real: Grant, forged: Grant) {
-        self.grants.forge(real, forged);
     }
 }
 

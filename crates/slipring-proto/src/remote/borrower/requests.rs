@@ -37,8 +37,9 @@ struct Request<B> {
     abandoned: bool,
 }
 
+/// The requests that the user has not taken.
 #[derive(Debug)]
-pub(super) struct Requests<B> {
+pub struct Requests<B> {
     requests: SlotMap<Ticket, Request<B>>,
     /// The buffers of abandoned requests.
     quarantined_bytes: usize,
@@ -97,18 +98,21 @@ impl<B> Requests<B> {
         }
     }
 
-    pub(super) fn contains(&self, ticket: Ticket) -> bool {
+    /// Whether `ticket` names a request that has been neither taken nor abandoned.
+    pub fn contains(&self, ticket: Ticket) -> bool {
         self.requests.get(ticket).is_some_and(|request| !request.abandoned)
     }
 
-    pub(super) fn take_finished(&mut self, ticket: Ticket) -> Option<Finished<B>> {
+    /// Takes a request, if it has finished.
+    pub fn take_finished(&mut self, ticket: Ticket) -> Option<Finished<B>> {
         if self.requests.get(ticket)?.pieces > 0 {
             return None;
         }
         self.requests.remove(ticket).map(|request| request.so_far)
     }
 
-    pub(super) fn abandon(&mut self, ticket: Ticket) {
+    /// Gives up on a request. No more of it starts, and its buffer is dropped once none of it is in flight.
+    pub fn abandon(&mut self, ticket: Ticket) {
         if self.take_finished(ticket).is_none()
             && let Some(request) = self.requests.get_mut(ticket)
             && !request.abandoned
@@ -134,11 +138,13 @@ impl<B> Requests<B> {
         self.requests.len()
     }
 
-    pub(super) fn quarantined_bytes(&self) -> usize {
+    /// The bytes of the buffers that abandoned requests still hold.
+    pub fn quarantined_bytes(&self) -> usize {
         self.quarantined_bytes
     }
 
-    pub(super) fn news(&mut self) -> &mut NewsQueue {
+    /// What has happened to its requests.
+    pub fn news(&mut self) -> &mut NewsQueue {
         &mut self.news
     }
 }

@@ -24,22 +24,24 @@ impl<F: FnMut(usize, usize) -> bool + Send> Admission for F {
 
 /// Counts the pieces in flight.
 #[derive(Default)]
-pub(super) struct Window {
+pub struct Window {
     admission: Option<Box<dyn Admission>>,
     pieces: usize,
     bytes: usize,
 }
 
 impl Window {
-    pub(super) fn replace_admission(
+    /// Changes who decides how much may be in flight. Returns who did.
+    pub fn replace_admission(
         &mut self,
         admission: Option<Box<dyn Admission>>,
     ) -> Option<Box<dyn Admission>> {
         std::mem::replace(&mut self.admission, admission)
     }
 
+    /// Whether `len` more bytes may join those in flight. Unless an [`Admission`] decides, they come to at most `limit_bytes`.
     #[inline]
-    pub(super) fn has_room(&mut self, len: usize, limit_bytes: usize) -> bool {
+    pub fn has_room(&mut self, len: usize, limit_bytes: usize) -> bool {
         match &mut self.admission {
             _ if self.pieces == 0 => true,
             _ if self.pieces >= MAX_PIECES => false,
@@ -71,7 +73,8 @@ impl Window {
         self.pieces == 0
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// The bytes of the pieces in flight.
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 }

@@ -62,7 +62,7 @@ impl Pair {
 
     /// The result of a request that must have finished.
     pub(super) fn result(&mut self, ticket: Ticket) -> Result<u64, Failure> {
-        self.borrower.take_finished(ticket).expect("it has finished").result
+        self.borrower.requests.take_finished(ticket).expect("it has finished").result
     }
 
     /// Runs a round. Returns the pieces on grants with a key, which an adapter would carry, and sends the others.
@@ -70,10 +70,11 @@ impl Pair {
         let (borrower, mut posted) = (&mut self.borrower, Vec::new());
         while let Some(id) = borrower.next_turn() {
             let piece = borrower.next_piece(id, LONGEST);
-            let piece = piece.filter(|piece| borrower.has_room(piece, self.window_bytes));
+            let piece =
+                piece.filter(|piece| borrower.window.has_room(piece.len, self.window_bytes));
             if let Some(piece) = piece {
                 borrower.start(&piece);
-                if borrower.keys(id).unwrap().keys[0].is_some() {
+                if borrower.grants.keys(id).unwrap().keys[0].is_some() {
                     posted.push(piece);
                 } else {
                     borrower.send_operation(piece, &mut self.from_borrower);
@@ -131,12 +132,12 @@ impl Pair {
     pub(super) fn receive(&mut self, message: Message, payload: &[u8]) -> Result<()> {
         let Self { owner, borrower, from_owner, from_borrower, budget, .. } = self;
         match Message::decode(message.encode(), payload.len())? {
-            Message::Hello { incarnation } => borrower.handle_hello(incarnation),
-            Message::Open(grant) => _ = borrower.handle_open(grant, budget)?,
-            Message::Close(id) => borrower.handle_close(id)?,
+            Message::Hello { incarnation } => borrower.grants.handle_hello(incarnation),
+            Message::Open(grant) => _ = borrower.grants.handle_open(grant, budget)?,
+            Message::Close(id) => borrower.grants.handle_close(id)?,
             Message::Closed { count } => owner.handle_closed(count),
             Message::Sync => from_owner.push(Message::Synced),
-            Message::Synced => borrower.handle_synced(from_borrower)?,
+            Message::Synced => borrower.grants.handle_synced(from_borrower)?,
             Message::Operation(operation) => {
                 let access = |memory: &HeapBlock, offset| {
                     if !operation.action.is_atomic() {
@@ -154,12 +155,12 @@ impl Pair {
                 borrower.handle_done(result, payload.len(), from_borrower, deliver)?;
             }
             Message::Key(id, pair, key) => {
-                if let Some(keys) = borrower.keys(id) {
+                if let Some(keys) = borrower.grants.keys(id) {
                     keys.keys[pair.index] = Some(key);
                 }
             }
-            Message::NoKey(id) => borrower.keys(id).unwrap().is_final = true,
-            Message::Gone(pair) => borrower.forget_keys(pair.index),
+            Message::NoKey(id) => borrower.grants.keys(id).unwrap().is_final = true,
+            Message::Gone(pair) => borrower.grants.forget_keys(pair.index),
             other => panic!("these tests send no {other:?}"),
         }
         from_owner.check_backlog()

@@ -87,7 +87,7 @@ fn owner_checks_what_a_faulty_borrower_does_not() {
         let (grant, memory) = pair.grant(&[0; 8], rights);
         pair.settle();
         let forged = Grant { len: u64::MAX, rights: u8::MAX, ..grant };
-        pair.borrower.forge(grant, forged);
+        pair.borrower.grants.forge(grant, forged);
         let ticket = pair.submit(forged, Action::Write, offset, &[1; 8]).unwrap();
         pair.settle();
         assert_eq!((pair.result(ticket), memory.to_vec(0, 8)), (refused(refusal), vec![0; 8]));
@@ -102,11 +102,11 @@ fn abandoned_request_starts_no_more_and_holds_its_buffer_while_in_flight() {
     pair.settle();
     let ticket = pair.submit(grant, Action::Write, 0, &[1; 2 * LONGEST]).unwrap();
     pair.dispatch();
-    pair.borrower.abandon(ticket);
+    pair.borrower.requests.abandon(ticket);
     pair.dispatch();
-    assert_eq!(pair.borrower.quarantined_bytes(), 2 * LONGEST);
+    assert_eq!(pair.borrower.requests.quarantined_bytes(), 2 * LONGEST);
     pair.settle();
-    assert_eq!(pair.borrower.quarantined_bytes(), 0);
+    assert_eq!(pair.borrower.requests.quarantined_bytes(), 0);
     assert_eq!(memory.to_vec(0, 2 * LONGEST), [[1; LONGEST], [0; LONGEST]].concat());
 }
 
@@ -119,7 +119,7 @@ fn end_of_the_channel_fails_requests_and_releases_grants() {
     pair.dispatch();
     pair.borrower.end();
     pair.owner.end();
-    let finished = pair.borrower.take_finished(ticket).unwrap();
+    let finished = pair.borrower.requests.take_finished(ticket).unwrap();
     assert_eq!((finished.result, finished.started), (Err(Failure::Ended), true));
     assert_eq!(pair.owner.poll_released().unwrap().0, grant);
 }
@@ -132,7 +132,7 @@ fn grants_beyond_the_budget_work_without_a_record() {
     let [.., revoked, open] = grants[..] else { unreachable!() };
     pair.owner.revoke(revoked, None, &mut pair.from_owner).unwrap();
     pair.settle();
-    assert!(pair.borrower.keys(open.id).is_none());
+    assert!(pair.borrower.grants.keys(open.id).is_none());
     let tickets = [revoked, open].map(|grant| pair.submit(grant, Action::Read, 0, &[0]).unwrap());
     pair.settle();
     assert_eq!(tickets.map(|ticket| pair.result(ticket)), [refused(Refusal::Revoked), Ok(0)]);
@@ -192,11 +192,11 @@ proptest! {
                     requests.push((ticket, model[offset..][..len].to_vec()));
                 }
             }
-            prop_assert!(pair.borrower.in_flight_bytes() <= window_bytes.max(LONGEST));
+            prop_assert!(pair.borrower.window.bytes() <= window_bytes.max(LONGEST));
         }
         pair.settle();
         for (ticket, expected) in requests {
-            let Finished { buffer, result, .. } = pair.borrower.take_finished(ticket).unwrap();
+            let Finished { buffer, result, .. } = pair.borrower.requests.take_finished(ticket).unwrap();
             prop_assert_eq!((result, buffer.to_vec(0, expected.len())), (Ok(0), expected));
         }
         prop_assert_eq!(memory.to_vec(0, model.len()), model);

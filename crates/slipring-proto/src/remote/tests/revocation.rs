@@ -122,7 +122,7 @@ fn registration_comes_back_with_the_peers_answer() {
 fn refused_grant_is_tried_again_only_on_another_port() {
     let (mut pair, grant) = with_key(KeyOutcome::Refused("no room".into()));
     pair.settle();
-    assert!(pair.borrower.keys(grant.id).unwrap().is_final);
+    assert!(pair.borrower.grants.keys(grant.id).unwrap().is_final);
     for (index, port) in [(1, 0), (2, 1)] {
         pair.owner.handle_connected(QueuePairId { index, ..FIRST }, port, &mut pair.from_owner);
     }
