@@ -97,6 +97,7 @@ impl Run {
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
         let cap = random.choice([1, 4, 64]).unwrap();
         let (most_adapters, subnets) = (random.choice([1, 2, 3, 3]).unwrap(), random.u8(1..=3));
+        let carries_streams = seed.is_multiple_of(3);
         for _ in 0..length.processes {
             let random = &mut world.random;
             let adapters = Vec::from_iter(
@@ -124,13 +125,15 @@ impl Run {
                 .tuning(|tuning| {
                     tuning.peer_timeout(length.patience).resume_timeout(length.patience)
                 });
-            let config = if seed.is_multiple_of(3) { config.carrying_streams() } else { config };
+            let config = if carries_streams { config.carrying_streams() } else { config };
             world.start(adapters, &config);
         }
         world.set_longest(longest);
         let count = length.processes;
         let connect = |index| world.connect(index % count, (index + 1 + index / count) % count);
         let channels = (0..length.channels).map(connect).collect();
+        // A stream's window does not count headers and padding, which are up to fifteen bytes for each that it does.
+        let window = if carries_streams { 16 * window } else { window };
         let bound = (window + longest + 32) as u64;
         Self { world, length, channels, best, bound, budget, hung: false }
     }

@@ -205,7 +205,7 @@ fn shared_memory_with_a_doorbell() {
     // N, the longest message, α and γ. A message that waits to pad until it fits needs room for the
     // padding too, so the longer ones leave γ small.
     for [slots, longest, publish_every, release_every] in
-        [[1, 1, 1, 1], [2, 1, 2, 2], [3, 1, 2, 3], [3, 2, 1, 1], [4, 2, 3, 2]]
+        [[1, 1, 1, 1], [2, 1, 2, 2], [3, 1, 2, 3], [3, 2, 2, 1], [4, 2, 3, 2]]
     {
         let transmit_every = publish_every;
         let batched = Shape { publish_every, transmit_every, release_every, ..Shape::new(slots) };
