@@ -10,6 +10,7 @@ mod remote;
 mod rpc;
 mod rpc_faulty;
 mod runtime;
+mod surface;
 mod web;
 
 /// One suite of behaviour runs against tokio's TCP types, which show what is right, and against ours.

@@ -163,19 +163,17 @@ fn bad_setting_is_named_and_a_wrong_key_is_refused() {
 }
 
 #[test]
-fn closure_that_fills_in_place_may_drop_a_stream_but_not_use_one() {
+fn closure_that_fills_in_place_may_use_and_drop_other_streams() {
     on_each_runtime(async || {
         let ((client, server), (doomed, mut watcher)) =
             (pair(&Builder::new()).await, pair(&Builder::new()).await);
         let (mut sender, _) = client.into_messages().unwrap();
         sender.send_with(1, |_| drop(doomed)).await.unwrap();
         assert_eq!(watcher.read(&mut [0]).await.unwrap(), 0);
-        let task =
-            tokio::spawn(
-                async move { sender.send_with(1, move |_| _ = watcher.transport()).await },
-            );
-        assert!(task.await.unwrap_err().is_panic());
-        assert_eq!(server.into_messages().unwrap().1.count().await, 1);
+        let transport = watcher.transport();
+        sender.send_with(1, |_| assert_eq!(watcher.transport(), transport)).await.unwrap();
+        drop(sender);
+        assert_eq!(server.into_messages().unwrap().1.count().await, 2);
     });
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use slipring_channel::{Options, Transport};
 use slipring_fabric::{Access, Depths, Domain, Event, Memory, Op, QueueId, Region, Remote, Work};
-use slipring_link::{AnyProvider, Call, Meeting, QueueMaker, Sizes, Standby};
+use slipring_link::{AdmittedSocket, AnyProvider, Call, Meeting, QueueMaker, Sizes};
 
 /// Its channel's secret.
 pub const SECRET: [u8; 16] = [9; 16];
@@ -37,7 +37,7 @@ pub fn meet(
     transport: Transport,
     resumed: [u64; 3],
     resumes: Option<(u128, [u8; 16])>,
-) -> Standby {
+) -> AdmittedSocket {
     let introduction = [words(&[77, LIMIT, LIMIT]), SECRET.into(), words(&resumed)].concat();
     let mut meeting = Meeting::dial(
         vec![address],
@@ -70,7 +70,7 @@ pub struct Mock {
 
 impl Mock {
     /// A client on a finished handshake.
-    pub fn on(standby: Standby) -> Self {
+    pub fn on(standby: AdmittedSocket) -> Self {
         let socket = TcpStream::from(standby.socket.try_clone().unwrap());
         socket
             .set_nonblocking(false)

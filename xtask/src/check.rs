@@ -8,7 +8,7 @@ use crate::shell::{Run, cargo};
 use crate::test::{self, SELECTION};
 
 /// The features of code that no test runs.
-const UNTESTED: &str = "--features slipring-benches/iceoryx2,xtask/bindgen";
+const UNTESTED: &str = "--features slipring-benches/iceoryx2,slipring-fuzz/targets,xtask/bindgen";
 
 /// Smaller sets of features. They hold no further code, but each must build alone.
 const SUBSETS: [&str; 3] =
@@ -34,5 +34,6 @@ pub(crate) fn commands(subsets: bool) -> Vec<Command> {
 
 pub(crate) fn run() -> Result<()> {
     test::require_packages()?;
+    crate::cycles::run(&[])?;
     commands(true).iter_mut().try_for_each(Run::run)
 }

@@ -31,6 +31,8 @@ enum Task {
     Demo,
     /// Run the tests, those that need RDMA in Soft-RoCE guests.
     Test(test::Arguments),
+    /// Run tokio's own tests of its TCP types on ours, with each transport.
+    TokioSuite,
     /// Check formatting, lints and documentation, with each feature.
     Check,
     /// Name each import cycle among a crate's modules.
@@ -47,6 +49,12 @@ enum Task {
         /// How many inputs each gets.
         #[arg(long, default_value_t = 100_000)]
         cases: u32,
+    },
+    /// Run each target in fuzz/ under cargo-fuzz, which is guided by coverage.
+    FuzzGuided {
+        /// For this long each.
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
     },
     /// Run checked traffic on each transport with peers that are killed, stopped and starved.
     Soak {
@@ -143,11 +151,13 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo => demo(),
         Task::Test(arguments) => test::run(&arguments),
+        Task::TokioSuite => test::tokio_suite::run(),
         Task::Check => check::run(),
         Task::Cycles { crates } => cycles::run(&crates),
         Task::Mutate => mutate::run(),
         Task::Simulate(schedules) => torture::simulate(&schedules),
         Task::Fuzz { cases } => torture::fuzz(cases),
+        Task::FuzzGuided { seconds } => torture::fuzz_guided(seconds),
         Task::Soak { seconds, seed, on_device } => torture::soak(seconds, seed, on_device),
         Task::Memcheck => torture::memcheck(),
         Task::Package => package::run(),

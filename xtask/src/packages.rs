@@ -16,6 +16,8 @@ pub(crate) const GUESTS: &str =
 /// To build rdma-sys, the ibverbs crate and our own declarations.
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
     cmake make python3 libudev-dev libnl-3-dev libnl-route-3-dev";
+/// To count system calls.
+pub(crate) const STRACE: &str = "strace";
 /// To use far memory in a guest.
 pub(crate) const FAR: &str = "fio nbd-client";
 /// To show a policy on programs that are not ours.

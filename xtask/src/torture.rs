@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::packages;
 use crate::shell::{Run, build, cargo, command, path_of, quote};
@@ -68,6 +68,18 @@ pub(crate) fn simulate(&Schedules { short, seed, count }: &Schedules) -> Result<
         let workers = Vec::from_iter((0..cpus).map(|_| scope.spawn(work)));
         workers.into_iter().try_for_each(|worker| worker.join().expect("a worker only waits"))
     })
+}
+
+pub(crate) fn fuzz_guided(seconds: u32) -> Result<()> {
+    cargo("fuzz --version").read().context("this needs `cargo install --locked cargo-fuzz`")?;
+    for target in cargo("fuzz list --fuzz-dir fuzz").read()?.lines() {
+        // The code under test has no `unsafe`, so a sanitizer would only slow it.
+        let run = format!(
+            "+nightly fuzz run --fuzz-dir fuzz --features libfuzzer --sanitizer none {target}"
+        );
+        cargo(&format!("{run} -- -max_total_time={seconds} -max_len=8192")).run()?;
+    }
+    Ok(())
 }
 
 pub(crate) fn fuzz(cases: u32) -> Result<()> {

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use slipring_fabric::Error;
 
-use crate::host::{Host, Os};
-use crate::{Budget, Options, Result};
+use slipring_link::Options;
+use slipring_proto::connection::Settings;
 
-const DEFAULT_BUDGET: usize = 1 << 30;
+use crate::error::Result;
+
 const HOUR: Duration = Duration::from_secs(3600);
 /// How long a host may not answer, unless the user has set a limit.
 const OUTAGE: Duration = Duration::from_secs(10);
@@ -19,7 +20,7 @@ const OUTAGE: Duration = Duration::from_secs(10);
 pub struct Config {
     pub(crate) options: Options,
     pub(crate) max_message_bytes: usize,
-    memory_budget: Option<usize>,
+    pub(crate) memory_budget: Option<usize>,
     pub(crate) shared_receives: bool,
     pub(crate) cached_queue_pairs: usize,
     pub(crate) carries_streams: bool,
@@ -86,24 +87,43 @@ impl Config {
         Self { tuning: change(self.tuning), ..self }
     }
 
-    /// This process's memory, under [`memory_budget`](Self::memory_budget).
+    /// How it connects, and its limit on a message.
     #[doc(hidden)]
-    pub fn budget(&self) -> Result<Budget> {
-        Ok(self.budget_on(&*Os::current()?))
+    pub fn parts(&self) -> (&Options, usize) {
+        (&self.options, self.max_message_bytes)
     }
 
-    pub(crate) fn budget_on(&self, host: &dyn Host) -> Budget {
-        // Most of a limit is for the program.
-        let share = host.memory_limit().map_or(usize::MAX, |limit| limit / 4);
-        let (meters, memlock) = host.memory();
-        Budget::new(meters, self.memory_budget.unwrap_or(DEFAULT_BUDGET.min(share)), memlock)
+    pub(crate) fn protocol_settings(&self) -> Settings {
+        let Tuning { window_bytes, peer_timeout, resume_timeout, idle_after, linger, .. } =
+            self.tuning;
+        Settings {
+            connect_timeout: self.options.time_limit(),
+            window_bytes,
+            outage_timeout: peer_timeout.unwrap_or(OUTAGE),
+            pause_timeout: peer_timeout,
+            resume_timeout,
+            idle_after,
+            linger,
+            carries_stream: self.carries_streams,
+        }
+    }
+
+    /// How long one queue pair may take to connect. That leaves as long again to settle for TCP.
+    pub(crate) fn setup_timeout(&self) -> Duration {
+        self.options.time_limit() / 2
+    }
+
+    /// How long work on a queue pair may go with neither a completion nor an error. A broker may hold it for as long as a limit
+    /// needs.
+    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
+        (!self.options.has_broker()).then(|| self.protocol_settings().lane_timeout())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
         Error::check_range("max_message_bytes", self.max_message_bytes, 0..=1 << 31)?;
         Error::check_range(
             "memory_budget",
-            self.memory_budget.unwrap_or(DEFAULT_BUDGET),
+            self.memory_budget.unwrap_or(usize::MAX),
             128 << 10..=usize::MAX,
         )?;
         Error::check_range("cached_queue_pairs", self.cached_queue_pairs, 0..=1 << 16)?;
@@ -139,10 +159,7 @@ pub struct Tuning {
     pub(crate) polling: Polling,
     pub(crate) timeout: Option<Duration>,
     pub(crate) keepalive: Duration,
-    /// For a host that does not answer, and for a required transport that is down.
-    pub(crate) peer_timeout: Duration,
-    /// For a process that is silent while its host answers.
-    pub(crate) pause_timeout: Option<Duration>,
+    pub(crate) peer_timeout: Option<Duration>,
     pub(crate) resume_timeout: Duration,
     pub(crate) idle_after: Duration,
     pub(crate) linger: Option<Duration>,
@@ -156,8 +173,7 @@ impl Default for Tuning {
             polling: Polling::default(),
             timeout: None,
             keepalive: Duration::from_secs(2),
-            peer_timeout: OUTAGE,
-            pause_timeout: None,
+            peer_timeout: None,
             resume_timeout: Duration::from_secs(3),
             idle_after: Duration::from_secs(1),
             linger: None,
@@ -198,8 +214,7 @@ impl Tuning {
     ///
     /// It is also how long the peer's host may be unreachable, or a required transport down. With none that is 10 s.
     pub fn peer_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        let pause_timeout = timeout.into();
-        Self { peer_timeout: pause_timeout.unwrap_or(OUTAGE), pause_timeout, ..self }
+        Self { peer_timeout: timeout.into(), ..self }
     }
 
     /// Allows this long to replace a broken socket, unless another lane works. A peer on another host that is killed
@@ -224,7 +239,11 @@ impl Tuning {
         Error::check_range("window_bytes", self.window_bytes, 4 << 10..=256 << 20)?;
         Error::check_range("max_outstanding", self.max_outstanding, 1..=usize::MAX)?;
         check_time("keepalive", self.keepalive, Duration::from_secs(1)..=HOUR)?;
-        check_time("peer_timeout", self.peer_timeout, Duration::from_secs(3)..=HOUR)?;
+        check_time(
+            "peer_timeout",
+            self.peer_timeout.unwrap_or(OUTAGE),
+            Duration::from_secs(3)..=HOUR,
+        )?;
         check_time("resume_timeout", self.resume_timeout, Duration::ZERO..=HOUR)?;
         check_time("idle_after", self.idle_after, Duration::from_millis(1)..=HOUR)?;
         check_time("linger", self.linger.unwrap_or_default(), Duration::ZERO..=HOUR)

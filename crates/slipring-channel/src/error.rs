@@ -3,8 +3,6 @@ use std::time::Duration;
 
 use slipring_proto::remote::Refusal;
 
-use crate::Buffer;
-
 /// The result of a call on a [`Context`](crate::Context).
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -87,10 +85,24 @@ impl Error {
 }
 
 impl From<slipring_proto::Error> for Error {
+    #[inline]
     fn from(error: slipring_proto::Error) -> Self {
+        use slipring_proto::Error as Proto;
         match error {
-            slipring_proto::Error::Protocol(what) => Self::Protocol(what),
-            slipring_proto::Error::External(cause) => cause
+            Proto::WouldBlock => Self::WouldBlock,
+            Proto::TooLong { len, limit } => Self::TooLong { len, limit },
+            Proto::Finished => Self::Finished,
+            Proto::ConnectTimedOut(limit) => slipring_link::Error::TimedOut(limit).into(),
+            Proto::TimedOut => Self::TimedOut,
+            Proto::HungUp => slipring_link::Error::HungUp.into(),
+            Proto::PeerClosed => Self::PeerClosed,
+            Proto::Aborted(reason) => Self::Aborted(reason),
+            Proto::GivenUp(reason) => Self::GivenUp(reason),
+            Proto::PeerGone => Self::PeerGone,
+            Proto::PeerRestarted => Self::PeerRestarted,
+            Proto::PeerSilent(time) => Self::PeerSilent(time),
+            Proto::Protocol(what) => Self::Protocol(what),
+            Proto::External(cause) => cause
                 .downcast_ref::<Self>()
                 .expect("the protocol hands back only our own errors")
                 .clone(),
@@ -166,22 +178,5 @@ pub struct CloseError {
 impl From<CloseError> for Error {
     fn from(close: CloseError) -> Self {
         close.error
-    }
-}
-
-/// A buffer that was not sent.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-#[non_exhaustive]
-pub struct SendError {
-    /// The buffer, unchanged.
-    pub buffer: Buffer,
-    /// Why it was not sent.
-    pub error: Error,
-}
-
-impl From<SendError> for Error {
-    fn from(refused: SendError) -> Self {
-        refused.error
     }
 }

@@ -35,6 +35,7 @@
 //! Once its caches are warm, a context allocates nothing for a message. On shared memory and verbs it takes no
 //! lock and makes no system call for a message, unless the peer has to be woken or the adapter is software.
 
+mod channel;
 mod config;
 mod connection;
 mod context;
@@ -43,33 +44,42 @@ mod draft;
 mod error;
 mod event;
 mod host;
-mod hub;
+
 mod lane;
 mod listener;
 mod memory;
 mod message;
-mod peer;
+mod operator;
 mod region;
 pub mod remote;
+mod resources;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
+mod sync;
 
 pub use config::{Config, Polling, Tuning};
 pub use context::Context;
-pub use error::{CloseError, Error, Result, SendError};
+pub use error::{CloseError, Error, Result};
 pub use event::{Channel, Event};
-#[doc(hidden)]
-pub use host::{ExitProgress, StandIn, Watchdog, Watched};
 pub use listener::{Arrival, Caller, Listener};
-#[doc(hidden)]
-pub use memory::{Budget, Charge};
-pub use message::{Buffer, Msg, Slot};
-#[doc(hidden)]
-pub use slipring_fabric::Section;
+pub use message::{Buffer, Msg, SendError, Slot};
 pub use slipring_fabric::{Error as FabricError, View, numa};
-#[doc(hidden)]
-pub use slipring_link::Policies;
+
 pub use slipring_link::{Error as ConnectError, Key, Options, Transport, VerbsSettings};
 pub use slipring_policy as policy;
-pub use status::{Lane, PathStatus, Progress, Status, Usage};
+pub use slipring_proto::connection::Progress;
+pub use status::{Lane, PathStatus, Status, Usage};
+
+/// What the crate `slipring` builds its tokio layer of. It can change in any release.
+#[doc(hidden)]
+pub mod runtime {
+    pub use slipring_fabric::{DeferDrops, SpinPolicy};
+    pub use slipring_link::Policies;
+
+    pub use crate::channel::{ChannelGuard, SharedChannel, Waiter};
+    pub use crate::host::{ExitProgress, StandIn, Watchdog, Watched};
+    pub use crate::lane::RingWatch;
+    pub use crate::memory::{Budget, Charge};
+    pub use crate::message::{LentMessage, LentSlot};
+}

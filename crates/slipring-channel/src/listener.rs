@@ -1,10 +1,13 @@
 //! A port that belongs to no context.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use crate::host::{Guest, Host, Listening, Mail, Mailbox, Os, lock};
+use slipring_link as link;
+
+use crate::host::{Listening, Mail, Mailbox, NewSocket, Os};
+use crate::sync::lock;
 use crate::{Error, Options, Result};
 
 /// A port whose peers can be spread over several contexts.
@@ -28,25 +31,35 @@ pub enum Arrival {
 
 /// A peer that waits for a context to [`admit`](crate::Context::admit) it.
 #[derive(Debug)]
-pub struct Caller(pub(crate) Box<Guest>);
+pub struct Caller(pub(crate) Box<NewSocket>);
+
+fn refuse_key(options: &Options) -> Result<()> {
+    if options.has_key() { Err(Error::plain_tcp_with_key()) } else { Ok(()) }
+}
 
 impl Listener {
     /// Listens at the first of `addresses` that works.
     pub fn bind(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
-        Self::open(addresses, options, false)
+        Self::serve(link::Listener::bind_with(addresses, options)?)
     }
 
     /// Like [`bind`](Self::bind), but also takes plain TCP clients. No key could guard those, so with one it fails.
     pub fn bind_with_plain_tcp(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
-        if options.has_key() {
-            return Err(Error::plain_tcp_with_key());
-        }
-        Self::open(addresses, options, true)
+        refuse_key(options)?;
+        Self::serve(link::Listener::bind_with(addresses, options)?.accepting_plain(true))
     }
 
-    fn open(addresses: &[SocketAddr], options: &Options, plain: bool) -> Result<Self> {
+    /// Takes over a socket that listens already. With `plain_tcp` it is like [`bind_with_plain_tcp`](Self::bind_with_plain_tcp).
+    pub fn from_std(socket: TcpListener, options: &Options, plain_tcp: bool) -> Result<Self> {
+        if plain_tcp {
+            refuse_key(options)?;
+        }
+        Self::serve(link::Listener::from_std(socket, options)?.accepting_plain(plain_tcp))
+    }
+
+    fn serve(listener: link::Listener) -> Result<Self> {
         let mailbox = Mailbox::new(0)?;
-        let (address, port) = Os::current()?.listen(addresses, options, plain, &mailbox)?;
+        let (address, port) = Os::current()?.serve(listener, &mailbox)?;
         Ok(Self { address, mailbox, port: Mutex::new(Some(port)) })
     }
 
@@ -58,7 +71,7 @@ impl Listener {
     /// The peers that have arrived since the last call. It never waits.
     pub fn take(&self) -> impl Iterator<Item = Arrival> + use<> {
         self.mailbox.collect().into_iter().filter_map(|mail| match mail {
-            Mail::Arrived(guest) => Some(Arrival::Caller(Caller(guest))),
+            Mail::Arrived(socket) => Some(Arrival::Caller(Caller(socket))),
             Mail::Plain(socket, peer, _place) => Some(Arrival::Plain(socket, peer)),
             _ => None,
         })

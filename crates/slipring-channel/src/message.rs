@@ -6,13 +6,17 @@
 //!    that is sealed against the peer. So only this process writes them.
 //! 2. The cache gives a block to one owner, and again only when its last clone is gone. A lane keeps
 //!    a clone while its adapter reads the block.
-//! 3. A draft's room lies beyond all that has been committed, and beyond all that a lane reads.
+//! 3. A draft's room lies beyond all that has been committed, and beyond all that a lane reads. While a draft is lent, its
+//!    connection opens no other and writes nothing to its ring.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
 
-use crate::View;
+use bytes::BufMut;
+use slipring_fabric::View;
+
 use crate::draft::Draft;
+use crate::error::Error;
 use crate::memory::Block;
 use slipring_proto::wire::RECORD_HEADER;
 
@@ -102,7 +106,7 @@ impl DerefMut for Slot<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the range is checked, writable and initialized. By rules 1 to 3 nothing else in this
-        // process touches it, and the slot borrows the context.
+        // process touches it, and the slot borrows the draft.
         unsafe { std::slice::from_raw_parts_mut(self.draft.payload(self.len), self.len) }
     }
 }
@@ -151,5 +155,93 @@ impl DerefMut for Buffer {
         // SAFETY: the range is checked, writable and initialized. By rules 1 and 2 nothing else in this
         // process touches it.
         unsafe { std::slice::from_raw_parts_mut(start, self.len) }
+    }
+}
+
+/// A buffer that was not sent.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct SendError {
+    /// The buffer, unchanged.
+    pub buffer: Buffer,
+    /// Why it was not sent.
+    pub error: Error,
+}
+
+impl From<SendError> for Error {
+    fn from(refused: SendError) -> Self {
+        refused.error
+    }
+}
+
+/// Like a [`Slot`], for a shared channel. It holds no lock, and has the channel's draft until it is returned.
+#[derive(Debug)]
+#[must_use = "a channel takes no other message until its slot is returned"]
+pub struct LentSlot {
+    /// It has room for `len`.
+    draft: Draft,
+    len: usize,
+    /// The serial number of its channel.
+    lender: u64,
+}
+
+impl LentSlot {
+    pub(crate) fn new(draft: Draft, len: usize, lender: u64) -> Self {
+        assert!(draft.fits(len));
+        Self { draft, len, lender }
+    }
+
+    /// Has `fill` write the message.
+    #[inline]
+    pub fn fill(&mut self, fill: impl FnOnce(&mut [u8])) {
+        fill(&mut Slot::new(&mut self.draft, self.len));
+    }
+
+    pub(crate) fn into_draft(self, lender: u64) -> (Draft, usize) {
+        assert_eq!(self.lender, lender, "a slot goes back to the channel that lent it");
+        (self.draft, self.len)
+    }
+}
+
+/// Like a [`Msg`], for a shared channel. It holds no lock, and keeps its memory mapped.
+#[derive(Debug)]
+#[must_use = "a message stays in its channel until it is returned"]
+pub struct LentMessage {
+    block: Block,
+    offset: usize,
+    len: usize,
+}
+
+impl LentMessage {
+    pub(crate) fn new(block: Block, offset: usize, len: usize) -> Self {
+        Self { block, offset, len }
+    }
+
+    /// Its bytes, in place.
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        self.block.view(self.offset, self.len)
+    }
+}
+
+/// Copies `view` to the end of `buffer`, which has room for it and need not be initialized.
+#[inline]
+pub(crate) fn put_view(mut view: View<'_>, buffer: &mut impl BufMut) {
+    while !view.is_empty() {
+        let room = buffer.chunk_mut();
+        let len = room.len().min(view.len());
+        assert!(len > 0, "the buffer has no room for the view");
+        let (now, later) = view
+            .get(0, len)
+            .zip(view.get(len, view.len() - len))
+            .expect("both lie within the view");
+        // SAFETY: nothing uninitialized is written through the slice, and the copy initializes its first `len` bytes, which are
+        // the next of the buffer.
+        unsafe {
+            now.copy_to_uninit(&mut room.as_uninit_slice_mut()[..len]);
+            buffer.advance_mut(len);
+        }
+        view = later;
     }
 }

@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::{Error, Transport};
+use slipring_link::Transport;
+
+use crate::error::Error;
 
 /// How a channel's outgoing messages travel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,18 +17,6 @@ pub enum Lane {
     SendReceive,
     /// On the handshake's socket.
     Socket,
-}
-
-/// How far all that was given to a channel has come, the end of the stream included.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Progress {
-    /// Some of it leaves only as the context is polled.
-    Unsent,
-    /// It is on its way.
-    Sent,
-    /// It would outlive this process: it is acknowledged, or the peer's host holds it for a peer that is not reading.
-    Safe,
 }
 
 /// One of a channel's queue pairs, or the place for one.
@@ -88,7 +78,7 @@ pub struct Status {
 pub struct Usage {
     /// Channels, with those that are still saying goodbye.
     pub channels: usize,
-    /// Released and finished channels whose messages are not yet [safe](Progress::Safe).
+    /// Released and finished channels whose messages are not yet [safe](crate::Progress::Safe).
     pub lingering: usize,
     /// How many of those have ever failed, or run out of time, before they were.
     pub undelivered: u64,

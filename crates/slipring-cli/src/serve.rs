@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use slipring_channel::{Config, Context};
-use slipring_link::{Arrival, Link, Listener, Options, Service, Standby};
+use slipring_link::{AdmittedSocket, Arrival, Link, Listener, Options, Service};
 
 use crate::announce::announce;
 use crate::perf::{Request, channel, ring};
@@ -99,8 +99,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             Arrival::Link(mut link) if full => link.decline(BUSY),
             Arrival::Link(link) => server.spawn(link.peer_addr(), |server| server.take_link(link)),
             // Even refusing a channel takes a thread.
-            Arrival::Standby(_) if clients > MAX_CLIENTS + MAX_MEASUREMENTS => {}
-            Arrival::Standby(standby) => {
+            Arrival::AdmittedSocket(_) if clients > MAX_CLIENTS + MAX_MEASUREMENTS => {}
+            Arrival::AdmittedSocket(standby) => {
                 server.spawn(standby.peer_addr, move |server| server.take_channel(standby, full));
             }
             _ => {}
@@ -136,11 +136,11 @@ impl Server {
     }
 
     /// Reads a channel's first message, and passes it to `ping` or `perf`.
-    fn take_channel(&self, standby: Standby, full: bool) -> Result<()> {
+    fn take_channel(&self, standby: AdmittedSocket, full: bool) -> Result<()> {
         let config = Config::default().options(|_| self.options.clone());
         let mut context = Context::with(&config.tuning(|tuning| tuning.timeout(REQUEST_TIMEOUT)))?;
         let local_ip = standby.local_addr.ip();
-        if !context.adopt(standby)? {
+        if !context.admit_socket(standby)? {
             return Ok(());
         }
         let channel = context.accept()?;

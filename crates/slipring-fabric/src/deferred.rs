@@ -1,23 +1,23 @@
 //! Keeping a user's destructors out from under our locks.
 //!
 //! A destructor can do anything: drop a stream, or wait for a thread that wants the lock. So while a thread is in a
-//! [`Section`], what would run one is put off until it leaves.
+//! [`DeferDrops`], what would run one is put off until it leaves.
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
-    /// Whether `WORK` has entries. This is cheaper to read, and most sections put nothing off.
+    /// Whether `WORK` has entries. This is cheaper to read, and most scopes put nothing off.
     static HAS_WORK: Cell<bool> = const { Cell::new(false) };
     static WORK: RefCell<Vec<Box<dyn FnOnce()>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// While one exists, this thread queues its users' destructors. Drop it after the lock's guard.
 #[derive(Debug)]
-pub struct Section(PhantomData<*const ()>);
+pub struct DeferDrops(PhantomData<*const ()>);
 
-impl Section {
+impl DeferDrops {
     /// Begins one.
     #[inline]
     pub fn enter() -> Self {
@@ -25,7 +25,7 @@ impl Section {
         Self(PhantomData)
     }
 
-    /// Does `work` now, or else when this thread has left its sections.
+    /// Does `work` now, or else when this thread holds no [`DeferDrops`] any more.
     pub fn outside(work: impl FnOnce() + 'static) {
         // A thread that is ending has no list.
         if DEPTH.get() == 0 || WORK.try_with(|_| ()).is_err() {
@@ -35,13 +35,13 @@ impl Section {
         HAS_WORK.set(true);
     }
 
-    /// Drops `value` now, or else when this thread has left its sections.
+    /// Drops `value` now, or else when this thread holds no [`DeferDrops`] any more.
     pub fn drop_outside(value: impl Sized + 'static) {
         Self::outside(move || drop(value));
     }
 }
 
-impl Drop for Section {
+impl Drop for DeferDrops {
     #[inline]
     fn drop(&mut self) {
         DEPTH.set(DEPTH.get() - 1);

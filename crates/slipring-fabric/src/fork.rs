@@ -6,7 +6,7 @@ use std::sync::{Once, OnceLock};
 
 use crate::{Error, Result};
 
-/// How many forks lie between this process and the first one that made an [`Owner`].
+/// How many forks lie between this process and the first one that made an [`OwningProcess`].
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn note_fork() {
@@ -17,9 +17,9 @@ extern "C" fn note_fork() {
 ///
 /// A forked child shares its parent's queues, so using or destroying them would harm the parent.
 #[derive(Debug, Clone, Copy)]
-pub struct Owner(u32);
+pub struct OwningProcess(u32);
 
-impl Owner {
+impl OwningProcess {
     /// The calling process.
     pub fn current() -> Self {
         static HOOK: Once = Once::new();
@@ -60,8 +60,8 @@ impl<T: Default> PerProcess<T> {
 
     /// The calling process's value.
     pub fn get(&self) -> &T {
-        let ours =
-            (0..Owner::current().0).fold(self, |parent, _| parent.child.get_or_init(Box::default));
+        let ours = (0..OwningProcess::current().0)
+            .fold(self, |parent, _| parent.child.get_or_init(Box::default));
         ours.value.get_or_init(T::default)
     }
 }

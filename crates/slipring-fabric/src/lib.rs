@@ -31,15 +31,16 @@ mod provider;
 pub mod route;
 #[doc(hidden)]
 pub mod setup;
+mod spin;
 mod work;
 
 #[doc(hidden)]
-pub use deferred::Section;
+pub use deferred::DeferDrops;
 #[doc(hidden)]
 pub use domain::{Counters, Domain, Region};
 pub use error::{Error, Failure, Result};
 #[doc(hidden)]
-pub use fork::{Owner, PerProcess};
+pub use fork::{OwningProcess, PerProcess};
 #[doc(hidden)]
 pub use id::{ProtectionDomainId, QueueId, RegionId};
 #[doc(hidden)]
@@ -51,6 +52,8 @@ pub use policy::{Batch, Policy, Verdict};
 #[doc(hidden)]
 pub use provider::Provider;
 pub use provider::{Capabilities, Refused};
+#[doc(hidden)]
+pub use spin::SpinPolicy;
 pub use work::{Access, Depths, Op, Remote};
 #[doc(hidden)]
 pub use work::{Event, Local, Work};

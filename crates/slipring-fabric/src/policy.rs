@@ -132,7 +132,7 @@ impl Checkpoint {
 impl Drop for Checkpoint {
     fn drop(&mut self) {
         if let Some(policy) = self.policy.take() {
-            crate::Section::drop_outside(policy);
+            crate::DeferDrops::drop_outside(policy);
         }
     }
 }

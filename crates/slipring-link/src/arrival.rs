@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 
-use crate::{Error, Link, Result, Standby};
+use crate::{AdmittedSocket, Error, Link, Result};
 
 /// What a listener offers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub enum Arrival {
     /// It asked for a bare link.
     Link(Link),
     /// It asked for a channel.
-    Standby(Standby),
+    AdmittedSocket(AdmittedSocket),
     /// It does not speak our protocol: see `Listener::accepting_plain`. None of its bytes have been read.
     Plain(TcpStream, SocketAddr),
 }

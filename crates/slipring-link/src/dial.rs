@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::handshake::{Handshake, Role, Side};
-use crate::{Arrival, Call, Error, Options, Result, Service, Standby};
+use crate::{AdmittedSocket, Arrival, Call, Error, Options, Result, Service};
 
 #[derive(Debug)]
 enum Stage {
@@ -71,13 +71,13 @@ impl Meeting {
     }
 
     /// Goes as far as it can. Once it has given a result, it must not be polled again.
-    pub fn poll(&mut self, now: Instant) -> Option<Result<Standby>> {
+    pub fn poll(&mut self, now: Instant) -> Option<Result<AdmittedSocket>> {
         if let Err(error) = self.connect(now) {
             return Some(Err(error));
         }
         let Stage::Handshaking(handshake) = &mut self.0 else { return None };
         Some(handshake.poll(now)?.and_then(|arrival| match arrival {
-            Arrival::Standby(standby) => Ok(standby),
+            Arrival::AdmittedSocket(standby) => Ok(standby),
             _ => Err(Error::Service),
         }))
     }

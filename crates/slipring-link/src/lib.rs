@@ -3,7 +3,7 @@
 //! The handshake runs on TCP. It agrees on a version, checks the pre-shared key if there is one, and
 //! then tries shared memory, verbs and TCP in turn. No memory key or descriptor is revealed before
 //! admission. The resulting [`Link`] is one connected queue pair, and says why it is not on a better
-//! transport. A channel instead gets a [`Standby`], and makes its queue pairs with a [`QueueMaker`].
+//! transport. A channel instead gets a [`AdmittedSocket`], and makes its queue pairs with a [`QueueMaker`].
 //!
 //! ```
 //! use slipring_link::{Link, Listener, Transport};
@@ -61,4 +61,4 @@ pub use random::random;
 pub use slipring_fabric::setup::Prepared;
 pub use slipring_verbs::Settings as VerbsSettings;
 #[doc(hidden)]
-pub use standby::{Call, Standby};
+pub use standby::{AdmittedSocket, Call};

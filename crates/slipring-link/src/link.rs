@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::net::{RecvFlags, Shutdown};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-use slipring_fabric::{Domain, Failure, Owner, QueueId};
+use slipring_fabric::{Domain, Failure, OwningProcess, QueueId};
 
 use crate::options::RECEIVE_DEPTH;
 use crate::stream::{Stream, wait};
@@ -46,7 +46,7 @@ pub struct Link {
     epoll: OwnedFd,
     /// Ends a sleep when the policy will let traffic go. Most links never need one.
     timer: Option<OwnedFd>,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 fn watch(epoll: &OwnedFd, fd: impl AsFd) -> Fabric<()> {
@@ -86,7 +86,7 @@ impl Link {
             timeout: options.timeout,
             epoll,
             timer: None,
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
         })
     }
 

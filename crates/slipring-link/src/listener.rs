@@ -46,11 +46,17 @@ impl Listener {
     pub fn bind_with(address: impl ToSocketAddrs, options: &Options) -> Result<Self> {
         options.check()?;
         let bound = TcpListener::bind(address).and_then(|socket| {
-            socket.set_nonblocking(true)?;
             rustix::net::listen(&socket, BACKLOG)?;
-            Ok((socket.local_addr()?, socket))
+            Ok(socket)
         });
-        let (address, socket) = bound.map_err(|e| Error::os("listen", e))?;
+        Self::from_std(bound.map_err(|e| Error::os("listen", e))?, options)
+    }
+
+    /// Takes over a socket that listens already.
+    pub fn from_std(socket: TcpListener, options: &Options) -> Result<Self> {
+        options.check()?;
+        let address = socket.set_nonblocking(true).and_then(|()| socket.local_addr());
+        let address = address.map_err(|e| Error::os("listen", e))?;
         Ok(Self {
             socket,
             address,

@@ -23,7 +23,7 @@ pub struct Call {
 /// An admitted peer's socket, and the transports that both ends allow. A channel is built on it.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Standby {
+pub struct AdmittedSocket {
     /// The handshake's socket.
     pub socket: Arc<OwnedFd>,
     /// Our end of it.
@@ -50,7 +50,7 @@ pub struct Standby {
     pub(crate) transcript: Vec<u8>,
 }
 
-impl Standby {
+impl AdmittedSocket {
     /// Whether it is to replace a channel's lost socket. Then it says nothing about transports.
     pub fn resumes(&self) -> bool {
         self.proof.is_some()

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use slipring_fabric::{Error, Owner, PerProcess, Result};
+use slipring_fabric::{Error, OwningProcess, PerProcess, Result};
 
 use crate::budget::Budget;
 use crate::follower::Follower;
@@ -38,7 +38,7 @@ pub(crate) struct Inner {
     /// It is locked before the state.
     follower: Mutex<Follower>,
     pub(crate) meter: Meter,
-    pub(crate) owner: Owner,
+    pub(crate) owner: OwningProcess,
     /// One moment, and the monotonic clock's reading of it.
     origin: (Instant, u64),
 }
@@ -64,7 +64,7 @@ impl Account {
             state: Mutex::default(),
             follower: Mutex::default(),
             meter,
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
             origin: (Instant::now(), reading.as_nanos() as u64),
         }))
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use slipring_fabric::{Checkpoint, Owner, PerProcess, Result};
+use slipring_fabric::{Checkpoint, OwningProcess, PerProcess, Result};
 use slipring_policy::{Account, Batch, Rule, Store, Verdict};
 
 /// How often the rules are read, at most.
@@ -76,14 +76,14 @@ impl Process {
 struct Sender {
     process: &'static Process,
     checkpoint: Checkpoint,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 impl Sender {
     fn new() -> Self {
         let process = Process::current();
         let checkpoint = Checkpoint::new(Some(Box::new(process.account.gate(None))));
-        Self { process, checkpoint, owner: Owner::current() }
+        Self { process, checkpoint, owner: OwningProcess::current() }
     }
 }
 

@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod backoff;
+pub mod connection;
 mod credits;
 mod error;
 pub mod memory;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
-use slipring_fabric::Owner;
+use slipring_fabric::OwningProcess;
 use slipring_link::Link;
 
 use crate::{Config, Error, Result};
@@ -17,7 +17,7 @@ const INSPECT_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// What both kinds of end keep about waiting and failing.
 #[derive(Debug)]
 pub(crate) struct Waiter {
-    pub(crate) owner: Owner,
+    pub(crate) owner: OwningProcess,
     /// The first cause of failure. Once it is set the link is closed.
     pub(crate) fault: Option<Error>,
     spin: Duration,
@@ -29,7 +29,7 @@ pub(crate) struct Waiter {
 impl Waiter {
     pub(crate) fn new(config: &Config) -> Self {
         Self {
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
             fault: None,
             spin: config.spin,
             timeout: config.timeout,

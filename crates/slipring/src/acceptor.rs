@@ -10,17 +10,19 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use slipring_channel::{self as channel, Arrival, StandIn, Watchdog, Watched};
+use slipring_channel::runtime::{StandIn, Watchdog, Watched};
+use slipring_channel::{self as channel, Arrival};
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::backlog::{BACKLOG, Backlog, Feeder, UNACCEPTED};
-use crate::reactor::{Endpoint, Pool, watch_fd};
-use crate::stream::Ticket;
-use crate::{Stream, lock};
+use crate::Stream;
+use crate::backlog::{BACKLOG, Backlog, Feeder};
+use crate::reactor::{Endpoint, ShardSet, UNACCEPTED, watch_fd};
+use crate::stream::DrainGuard;
+use crate::sync::lock;
 
 /// A client that is not yet a stream.
 enum Client {
@@ -41,7 +43,7 @@ impl Drop for Unaccepted {
 
 struct Acceptor {
     port: Arc<channel::Listener>,
-    pool: Arc<Pool>,
+    shard_set: Arc<ShardSet>,
     runtime: Handle,
     /// Clients that have been admitted, for the task to take.
     admitted: Mutex<Vec<Client>>,
@@ -54,22 +56,23 @@ struct Acceptor {
 /// Spawns the task. It ends when the backlog is dropped, or after `closing` when all who had arrived are in it.
 pub(crate) fn start(
     port: Arc<channel::Listener>,
-    pool: Arc<Pool>,
-    ticket: Ticket,
+    shard_set: Arc<ShardSet>,
+    drain_guard: DrainGuard,
     closing: CancellationToken,
 ) -> io::Result<Arc<Backlog>> {
     let (fd, (backlog, feeder)) = (port.shared_fd(), Backlog::new());
     let (admitted, stood_in, has_run, watchdog) = Default::default();
     let runtime = Handle::current();
     let acceptor =
-        Arc::new(Acceptor { port, pool, runtime, admitted, stood_in, has_run, watchdog });
+        Arc::new(Acceptor { port, shard_set, runtime, admitted, stood_in, has_run, watchdog });
     let watchdog = Watchdog::new(Arc::downgrade(&acceptor) as _, fd.clone())?;
     // With no housekeeper, handshakes proceed only while some context is polled.
-    let context = watchdog.is_threadless().then(|| acceptor.pool.hold_context()).transpose()?;
+    let context =
+        watchdog.is_threadless().then(|| acceptor.shard_set.hold_context()).transpose()?;
     acceptor.watchdog.get_or_init(|| watchdog);
     let bell = watch_fd(fd)?;
     tokio::spawn(async move {
-        acceptor.run(bell, feeder, ticket, closing).await;
+        acceptor.run(bell, feeder, drain_guard, closing).await;
         drop(context);
     });
     Ok(backlog)
@@ -80,7 +83,7 @@ impl Acceptor {
         &self,
         bell: AsyncFd<Arc<OwnedFd>>,
         feeder: Feeder,
-        ticket: Ticket,
+        drain_guard: DrainGuard,
         closing: CancellationToken,
     ) {
         let (mut opening, mut open) = (FuturesUnordered::new(), true);
@@ -100,7 +103,7 @@ impl Acceptor {
             self.admit_arrivals();
             let admitted = std::mem::take(&mut *lock(&self.admitted));
             opening.extend(admitted.into_iter().map(|client| async {
-                if let Err(error) = open_stream(client, &feeder, ticket.clone()).await {
+                if let Err(error) = open_stream(client, &feeder, drain_guard.clone()).await {
                     tracing::warn!(target: "slipring", %error, "lost a client");
                 }
             }));
@@ -111,12 +114,12 @@ impl Acceptor {
         for arrival in self.port.take() {
             let client = match arrival {
                 Arrival::Plain(socket, peer) => self
-                    .pool
+                    .shard_set
                     .settings
                     .check_plain_peer(peer.ip())
                     .map(|()| Client::Plain(socket, peer)),
                 Arrival::Caller(caller) => {
-                    let endpoint = self.pool.open(|context| context.admit(caller));
+                    let endpoint = self.shard_set.open(|context| context.admit(caller));
                     endpoint.map(|endpoint| Client::Channel(Unaccepted(Some(endpoint.into()))))
                 }
             };
@@ -128,19 +131,19 @@ impl Acceptor {
     }
 }
 
-async fn open_stream(client: Client, feeder: &Feeder, ticket: Ticket) -> io::Result<()> {
+async fn open_stream(client: Client, feeder: &Feeder, drain_guard: DrainGuard) -> io::Result<()> {
     let room = feeder.reserve().await;
     let stream = match client {
         Client::Channel(mut unaccepted) => {
             let endpoint = unaccepted.0.clone().expect("it has its endpoint until it is a stream");
             let status = endpoint.established().await?;
             unaccepted.0 = None;
-            Stream::on_channel(endpoint, &status, Some(ticket))?
+            Stream::on_channel(endpoint, &status, Some(drain_guard))?
         }
         Client::Plain(socket, peer) => {
             socket.set_nonblocking(true)?;
             let reason = "the client is plain TCP".into();
-            Stream::on_socket(TcpStream::from_std(socket)?, peer, reason, Some(ticket))?
+            Stream::on_socket(TcpStream::from_std(socket)?, peer, reason, Some(drain_guard))?
         }
     };
     feeder.push(stream, room);

@@ -8,13 +8,12 @@ use std::task::{Context, Poll, ready};
 use tokio::sync::futures::OwnedNotified;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use crate::{Stream, lock};
+use crate::Stream;
+use crate::reactor::UNACCEPTED;
+use crate::sync::lock;
 
 /// Streams that are ready to be accepted. About as many again can be on their way.
 pub(crate) const BACKLOG: usize = 1024;
-
-/// Why a client that nobody has accepted is reset, as TCP does, so that it does not think that it was served.
-pub(crate) const UNACCEPTED: &str = "its listener closed before accepting";
 
 #[derive(Debug, Default)]
 struct State {

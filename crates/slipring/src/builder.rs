@@ -1,15 +1,18 @@
 //! Settings for listening and connecting.
 
-use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
-use slipring_channel::{Config, Error, Options, Policies};
-use tokio::net::ToSocketAddrs;
+use slipring_channel::runtime::Policies;
+use slipring_channel::{Config, Error, Options};
 
 use crate::policy::{Batch, Policy, Verdict};
-use crate::{FabricError, Key, Listener, Stream, Transport};
+use crate::{FabricError, Key, Transport};
 
+/// A write of up to this much is taken whole, as one message.
+pub(crate) const WHOLE_WRITE_BYTES: usize = 64 << 10;
 /// What a peer takes unread. Linux's defaults take a little over 4 MiB.
 const WINDOW_BYTES: usize = 5 << 20;
 
@@ -51,7 +54,24 @@ pub struct Builder {
     max_message_bytes: Option<usize>,
     spin: Option<Duration>,
     policies: Policies,
+    last_word: Option<Change>,
     pub(crate) plain_tcp: bool,
+}
+
+/// The user's own change to the settings. Only its clones equal it.
+#[derive(Clone)]
+struct Change(Arc<dyn Fn(Config) -> Config + Send + Sync>);
+
+impl PartialEq for Change {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the program's own")
+    }
 }
 
 /// `target`, changed if there is a `value`.
@@ -150,7 +170,7 @@ impl Builder {
         Self { policies: Policies::new(make), ..self }
     }
 
-    /// Also talks to peers that do not have Slipring. [`Stream::is_plain`] tells which those are. They can prove no
+    /// Also talks to peers that do not have Slipring. [`Stream::is_plain`](crate::Stream::is_plain) tells which those are. They can prove no
     /// [`key`](Self::key), so with one, binding and connecting fail. Default off.
     ///
     /// A listener then serves plain TCP clients on its port. One that waits for the server to speak first
@@ -163,29 +183,19 @@ impl Builder {
         Self { plain_tcp: allowed, ..self }
     }
 
-    /// Like [`Listener::bind`], with these settings.
+    /// Reaches the settings that have no method here. `change` is given all that the environment and the other methods have set.
+    /// Set it once and clone the builder, so that streams can share buffers.
     ///
-    /// # Cancel safety
-    /// If it is dropped, nothing listens.
-    pub async fn bind(&self, address: impl ToSocketAddrs) -> io::Result<Listener> {
-        Listener::bind_with(address, self).await
-    }
-
-    /// Like [`Stream::connect`], with these settings.
-    ///
-    /// # Cancel safety
-    /// If it is dropped, the server may accept a stream that ends at once.
-    pub async fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
-        Stream::connect_with(address, self).await
+    /// ```
+    /// let builder = slipring::Builder::new().config(|config| {
+    ///     config.shared_receives(true).tuning(|tuning| tuning.window_bytes(16 << 20))
+    /// });
+    /// ```
+    pub fn config(self, change: impl Fn(Config) -> Config + Send + Sync + 'static) -> Self {
+        Self { last_word: Some(Change(Arc::new(change))), ..self }
     }
 
     pub(crate) fn settle(&self) -> io::Result<Settings> {
-        let max_message_bytes = self.max_message_bytes.unwrap_or(64 << 20);
-        if max_message_bytes < crate::stream::CHUNK_BYTES {
-            let why =
-                format!("max_message_bytes is {max_message_bytes}, but must be 64 KiB or more");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
-        }
         let options = Options::from_env().map_err(Error::from)?.verbs(|verbs| {
             let verbs = set(verbs, self.device.as_ref(), |verbs, name| verbs.device(name));
             set(verbs, self.traffic_class, |verbs, class| verbs.traffic_class(class))
@@ -196,18 +206,25 @@ impl Builder {
         let options = set(options, self.queue_pairs, Options::queue_pairs);
         let options = set(options, self.key.clone(), Options::key);
         let options = set(options, self.connect_timeout, Options::connect_timeout);
-        let config = set(Config::default(), self.memory_budget, Config::memory_budget)
-            .carrying_streams()
-            .max_message_bytes(max_message_bytes)
-            .options(|_| options.clone())
+        let config = set(Config::default(), self.memory_budget, Config::memory_budget);
+        let config = set(config, self.max_message_bytes, Config::max_message_bytes)
+            .options(|_| options)
             .tuning(|tuning| {
                 tuning
                     .window_bytes(WINDOW_BYTES)
                     .peer_timeout(self.peer_timeout)
                     .linger(self.linger)
             });
+        let config = set(config, self.last_word.as_ref(), |config, change| change.0(config));
+        let config = config.carrying_streams();
+        let (options, max_message_bytes) = config.parts();
+        if max_message_bytes < WHOLE_WRITE_BYTES {
+            let why =
+                format!("max_message_bytes is {max_message_bytes}, but must be 64 KiB or more");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
         let spin = self.spin.unwrap_or(Duration::from_micros(200));
-        Ok(Settings { options, config, max_message_bytes, spin })
+        Ok(Settings { options: options.clone(), config, max_message_bytes, spin })
     }
 }
 

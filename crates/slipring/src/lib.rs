@@ -51,10 +51,9 @@ mod reactor;
 pub mod remote;
 pub mod rpc;
 mod stream;
+mod sync;
 #[cfg(feature = "tonic")]
 pub mod tonic;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::Builder;
 pub use bytes::Bytes;
@@ -65,12 +64,7 @@ pub use messages::{MessageReceiver, MessageSender};
 #[cfg(feature = "numa")]
 pub use slipring_channel::numa;
 pub use slipring_channel::{
-    Buffer, ConnectError, Error as ChannelError, FabricError, Key, PathStatus, Transport, View,
-    control, policy,
+    Buffer, Config, ConnectError, Error as ChannelError, FabricError, Key, Options, PathStatus,
+    Transport, Tuning, VerbsSettings, View, control, policy,
 };
 pub use stream::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, ReuniteError, Stream, WriteHalf};
-
-/// The user's code runs under these locks only where its panic leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

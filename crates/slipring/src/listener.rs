@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, io};
@@ -15,8 +15,8 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::backlog::{Backlog, Waiting};
-use crate::reactor::Pool;
-
+use crate::reactor::ShardSet;
+use crate::sync::lock;
 use crate::{Builder, Stream, acceptor};
 
 /// How often a drain looks whether dropped streams have delivered everything.
@@ -32,15 +32,15 @@ const LOOK_EVERY: Duration = Duration::from_millis(1);
 pub struct Listener {
     shared: Arc<Shared>,
     backlog: Arc<Backlog>,
-    /// For its use as a stream of connections.
-    waiting: Waiting,
+    /// The wait of whoever polls it.
+    waiting: Mutex<Waiting>,
 }
 
 struct Shared {
     port: Arc<channel::Listener>,
-    pool: Arc<Pool>,
+    shard_set: Arc<ShardSet>,
     /// Each stream holds a receiver, and so does the task that makes them.
-    tickets: watch::Sender<()>,
+    drain_guards: watch::Sender<()>,
     closing: DropGuard,
 }
 
@@ -48,6 +48,13 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.port.close();
     }
+}
+
+fn with_peer(stream: Option<Stream>) -> io::Result<(Stream, SocketAddr)> {
+    let closed = || io::Error::new(io::ErrorKind::NotConnected, "the listener has closed");
+    let stream = stream.ok_or_else(closed)?;
+    let peer = stream.info().peer_addr;
+    Ok((stream, peer))
 }
 
 impl Listener {
@@ -59,24 +66,33 @@ impl Listener {
         Self::bind_with(address, &Builder::new()).await
     }
 
-    pub(crate) async fn bind_with(
-        address: impl ToSocketAddrs,
-        builder: &Builder,
-    ) -> io::Result<Self> {
-        let pool = Pool::current(builder)?;
+    async fn bind_with(address: impl ToSocketAddrs, builder: &Builder) -> io::Result<Self> {
+        let shard_set = ShardSet::current(builder)?;
         let addresses = Vec::from_iter(lookup_host(address).await?);
-        pool.check()?;
+        shard_set.check()?;
         let bind = if builder.plain_tcp {
             channel::Listener::bind_with_plain_tcp
         } else {
             channel::Listener::bind
         };
-        let port = Arc::new(bind(&addresses, &pool.settings.options)?);
-        let ((tickets, ticket), closing) = (watch::channel(()), CancellationToken::new());
-        let backlog = acceptor::start(port.clone(), pool.clone(), ticket, closing.clone())?;
+        Self::start(bind(&addresses, &shard_set.settings.options)?, shard_set)
+    }
+
+    /// Takes over a socket that listens already, such as one from systemd, or one with options of its own. It must be called
+    /// within a runtime.
+    pub fn from_std(socket: std::net::TcpListener) -> io::Result<Self> {
+        Builder::new().listen(socket)
+    }
+
+    fn start(port: channel::Listener, shard_set: Arc<ShardSet>) -> io::Result<Self> {
+        let port = Arc::new(port);
+        let ((drain_guards, drain_guard), closing) = (watch::channel(()), CancellationToken::new());
+        let backlog =
+            acceptor::start(port.clone(), shard_set.clone(), drain_guard, closing.clone())?;
         tracing::debug!(target: "slipring", address = %port.local_addr(), "listening");
-        let shared = Arc::new(Shared { port, pool, tickets, closing: closing.drop_guard() });
-        Ok(Self { shared, backlog, waiting: None })
+        let shared =
+            Arc::new(Shared { port, shard_set, drain_guards, closing: closing.drop_guard() });
+        Ok(Self { shared, backlog, waiting: Mutex::default() })
     }
 
     /// The address that it listens on.
@@ -92,12 +108,21 @@ impl Listener {
     /// It is cancel safe.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         tokio::task::coop::consume_budget().await;
-        let closed = || io::Error::new(io::ErrorKind::NotConnected, "the listener has closed");
         let mut waiting = None;
-        let stream =
-            poll_fn(|cx| self.backlog.poll_next(cx, &mut waiting)).await.ok_or_else(closed)?;
-        let peer = stream.about().peer_addr;
-        Ok((stream, peer))
+        with_peer(poll_fn(|cx| self.backlog.poll_next(cx, &mut waiting)).await)
+    }
+
+    /// Like [`accept`](Self::accept). Only the task that has last polled this clone is woken.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(Stream, SocketAddr)>> {
+        self.poll_backlog(cx).map(with_peer)
+    }
+
+    fn poll_backlog(&self, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
+        // A wait holds a waker, which must not be dropped under the lock.
+        let mut waiting = lock(&self.waiting).take();
+        let next = self.backlog.poll_next(cx, &mut waiting);
+        std::mem::swap(&mut *lock(&self.waiting), &mut waiting);
+        next
     }
 
     /// Frees the port, and waits until the process can exit with nothing lost: every stream from this
@@ -115,19 +140,19 @@ impl Listener {
         let Self { shared, backlog, .. } = self;
         drop(backlog);
         tracing::debug!(target: "slipring", address = %shared.port.local_addr(), "draining");
-        let lost_before = shared.pool.lingering().1;
+        let lost_before = shared.shard_set.lingering().1;
         let drained = async {
-            shared.tickets.closed().await;
-            while shared.pool.lingering().0 > 0 {
+            shared.drain_guards.closed().await;
+            while shared.shard_set.lingering().0 > 0 {
                 tokio::time::sleep(LOOK_EVERY).await;
             }
         };
         let (in_time, (lingering, lost)) = (
             tokio::time::timeout_at(deadline.into(), drained).await.is_ok(),
-            shared.pool.lingering(),
+            shared.shard_set.lingering(),
         );
         let (kind, why) = if !in_time {
-            let open = shared.tickets.receiver_count();
+            let open = shared.drain_guards.receiver_count();
             (
                 io::ErrorKind::TimedOut,
                 format!(
@@ -159,23 +184,53 @@ impl Listener {
         self.shared.closing.token().cancelled().await;
     }
 
-    pub(crate) fn pool(&self) -> &Pool {
-        &self.shared.pool
+    pub(crate) fn shard_set(&self) -> &ShardSet {
+        &self.shared.shard_set
+    }
+}
+
+impl Builder {
+    /// Like [`Listener::bind`], with these settings.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, nothing listens.
+    pub async fn bind(&self, address: impl ToSocketAddrs) -> io::Result<Listener> {
+        Listener::bind_with(address, self).await
+    }
+
+    /// Like [`Listener::from_std`], with these settings.
+    pub fn listen(&self, socket: std::net::TcpListener) -> io::Result<Listener> {
+        let shard_set = ShardSet::current(self)?;
+        shard_set.check()?;
+        let port =
+            channel::Listener::from_std(socket, &shard_set.settings.options, self.plain_tcp)?;
+        Listener::start(port, shard_set)
+    }
+}
+
+impl TryFrom<std::net::TcpListener> for Listener {
+    type Error = io::Error;
+
+    fn try_from(socket: std::net::TcpListener) -> io::Result<Self> {
+        Self::from_std(socket)
     }
 }
 
 impl futures_util::Stream for Listener {
     type Item = io::Result<Stream>;
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { backlog, waiting, .. } = &mut *self;
-        backlog.poll_next(cx, waiting).map(|stream| stream.map(Ok))
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.poll_backlog(cx).map(|stream| stream.map(Ok))
     }
 }
 
 impl Clone for Listener {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), backlog: self.backlog.clone(), waiting: None }
+        Self {
+            shared: self.shared.clone(),
+            backlog: self.backlog.clone(),
+            waiting: Mutex::default(),
+        }
     }
 }
 

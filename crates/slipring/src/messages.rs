@@ -9,21 +9,47 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures_util::{Sink, Stream};
 use slipring_channel::Error;
+use slipring_channel::runtime::{LentMessage, LentSlot, Waiter};
 use tokio::io::AsyncWrite;
 
-use crate::reactor::{Endpoint, Luck, Side, lend};
+use crate::reactor::Endpoint;
 use crate::{Buffer, OwnedReadHalf, OwnedWriteHalf, View};
 
-pub(crate) fn pair(
-    endpoint: Arc<Endpoint>,
-    reader: OwnedReadHalf,
-    writer: OwnedWriteHalf,
-) -> (MessageSender, MessageReceiver) {
-    endpoint.start_reading();
-    (
-        MessageSender { endpoint: endpoint.clone(), writer, luck: Luck::default(), held: None },
-        MessageReceiver { endpoint, _reader: reader, luck: Luck::default(), failed: false },
-    )
+impl crate::Stream {
+    /// Keeps the bounds of messages from now on. The peer should do the same.
+    ///
+    /// It fails for a [plain](Self::is_plain) stream, and if a read or peek has stopped within a write of the peer.
+    ///
+    /// ```
+    /// use futures_util::StreamExt;
+    ///
+    /// # #[tokio::main]
+    /// # async fn main() -> std::io::Result<()> {
+    /// # let listener = slipring::Listener::bind("127.0.0.1:0").await?;
+    /// # let client = slipring::Stream::connect(listener.local_addr()?).await?;
+    /// # let (server, _) = listener.accept().await?;
+    /// let (mut sender, _) = client.into_messages()?;
+    /// sender.send("a copy").await?;
+    /// sender.send_with(8, |bytes| bytes.copy_from_slice(&7_u64.to_le_bytes())).await?;
+    ///
+    /// let (_, mut receiver) = server.into_messages()?;
+    /// assert_eq!(receiver.next().await.transpose()?.unwrap(), "a copy");
+    /// assert_eq!(receiver.recv_with(|view| view.read(0)).await?, Some(Some(7_u64.to_le())));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn into_messages(self) -> io::Result<(MessageSender, MessageReceiver)> {
+        let (endpoint, (reader, writer)) =
+            (self.endpoint("messages need")?.clone(), self.into_split());
+        if reader.has_buffered() || endpoint.try_now(|channel| channel.start_reading_messages())? {
+            let why = "part of a message has been read as bytes";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+        Ok((
+            MessageSender { endpoint: endpoint.clone(), writer, held: None },
+            MessageReceiver { endpoint, reader, failed: false },
+        ))
+    }
 }
 
 /// Sends messages, which arrive whole, once and in order. Dropping it ends that direction.
@@ -35,7 +61,6 @@ pub(crate) fn pair(
 pub struct MessageSender {
     endpoint: Arc<Endpoint>,
     writer: OwnedWriteHalf,
-    luck: Luck,
     /// What the sink has taken and not sent.
     held: Option<Bytes>,
 }
@@ -49,8 +74,8 @@ impl MessageSender {
         let message = message.as_ref();
         poll_fn(|cx| {
             ready!(self.poll_held(cx))?;
-            self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
-                context.try_send(channel, message)
+            self.endpoint.poll(cx, Waiter::Writer, Some(&mut self.writer.spin_policy), |channel| {
+                channel.send(message)
             })
         })
         .await
@@ -58,30 +83,27 @@ impl MessageSender {
 
     /// Waits for room for `len` bytes, and has `fill` write them where the peer or the adapter reads them.
     ///
-    /// The room holds zeros, or bytes that this stream has sent before. Other streams wait while `fill` runs, so keep it short.
-    ///
-    /// # Panics
-    /// If `fill` uses a stream. It may drop one.
+    /// The room holds zeros, or bytes that this stream has sent before. No lock is held while `fill` runs. If it panics, nothing is sent.
     ///
     /// # Cancel safety
     /// If it is dropped, `fill` was not called and nothing was sent.
     pub async fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<()> {
-        let mut fill = Some(fill);
-        poll_fn(|cx| {
+        let slot = poll_fn(|cx| {
             ready!(self.poll_held(cx))?;
-            self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
-                let mut slot = context.try_reserve(channel, len)?;
-                lend(|| fill.take().map(|fill| fill(&mut slot)));
-                slot.commit();
-                Ok(())
+            self.endpoint.poll(cx, Waiter::Writer, Some(&mut self.writer.spin_policy), |channel| {
+                channel.lend_slot(len)
             })
-        })
-        .await
+        });
+        let mut loan = SlotLoan { slot: Some(slot.await?), endpoint: &self.endpoint };
+        if let Some(slot) = &mut loan.slot {
+            slot.fill(fill);
+        }
+        loan.give_back(true)
     }
 
     /// Zeroed memory for a message of `len` bytes, to fill at leisure and on any thread.
     pub fn allocate(&self, len: usize) -> io::Result<Buffer> {
-        self.endpoint.with(|context, _| context.allocate(len))
+        self.endpoint.with_context(|context, _| context.allocate(len))
     }
 
     /// Sends a buffer from [`allocate`](Self::allocate) as one message, waiting for room.
@@ -92,9 +114,9 @@ impl MessageSender {
         let mut unsent = Some(buffer);
         poll_fn(|cx| {
             ready!(self.poll_held(cx))?;
-            self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
+            self.endpoint.poll(cx, Waiter::Writer, Some(&mut self.writer.spin_policy), |channel| {
                 let Some(buffer) = unsent.take() else { return Ok(()) };
-                context.try_send_buffer(channel, buffer).map_err(|refused| {
+                channel.send_buffer(buffer).map_err(|refused| {
                     unsent = Some(refused.buffer);
                     refused.error
                 })
@@ -114,12 +136,53 @@ impl MessageSender {
     #[inline]
     fn poll_held(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Some(message) = &self.held else { return Poll::Ready(Ok(())) };
-        let sent =
-            ready!(self.endpoint.poll(cx, (Side::Writer, &mut self.luck), |context, channel| {
-                context.try_send(channel, message)
-            }));
+        let sent = ready!(self.endpoint.poll(
+            cx,
+            Waiter::Writer,
+            Some(&mut self.writer.spin_policy),
+            |channel| { channel.send(message) }
+        ));
         self.held = None;
         Poll::Ready(sent)
+    }
+}
+
+/// Gives a slot back even if its user panics.
+struct SlotLoan<'a> {
+    slot: Option<LentSlot>,
+    endpoint: &'a Endpoint,
+}
+
+impl SlotLoan<'_> {
+    #[inline]
+    fn give_back(&mut self, sends: bool) -> io::Result<()> {
+        self.slot.take().map_or(Ok(()), |slot| {
+            self.endpoint.give_back(|channel| channel.return_slot(slot, sends))
+        })
+    }
+}
+
+impl Drop for SlotLoan<'_> {
+    fn drop(&mut self) {
+        let _ = self.give_back(false);
+    }
+}
+
+/// Counts a message as read even if its reader panics.
+struct MessageLoan<'a> {
+    message: Option<LentMessage>,
+    endpoint: &'a Endpoint,
+}
+
+impl Drop for MessageLoan<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(message) = self.message.take() {
+            let _ = self.endpoint.give_back(|channel| {
+                channel.return_message(message);
+                Ok(())
+            });
+        }
     }
 }
 
@@ -141,19 +204,20 @@ impl Sink<Bytes> for MessageSender {
 
     fn start_send(mut self: Pin<&mut Self>, message: Bytes) -> io::Result<()> {
         assert!(self.held.is_none(), "start_send must follow a successful poll_ready");
-        let sent =
-            self.endpoint.with(|context, channel| match context.try_send(channel, &message) {
-                Err(Error::WouldBlock) => Ok(false),
-                result => result.map(|()| true),
-            })?;
+        let sent = self.endpoint.try_now(|channel| match channel.send(&message) {
+            Err(Error::WouldBlock) => Ok(false),
+            result => result.map(|()| true),
+        })?;
         self.held = (!sent).then_some(message);
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_held(cx))?;
-        let Self { endpoint, luck, .. } = &mut *self;
-        endpoint.poll_flush(cx, luck)
+        let Self { endpoint, writer, .. } = &mut *self;
+        endpoint.poll(cx, Waiter::Writer, Some(&mut writer.spin_policy), |channel| {
+            channel.check_flushed()
+        })
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -169,8 +233,7 @@ impl Sink<Bytes> for MessageSender {
 #[derive(Debug)]
 pub struct MessageReceiver {
     endpoint: Arc<Endpoint>,
-    _reader: OwnedReadHalf,
-    luck: Luck,
+    reader: OwnedReadHalf,
     failed: bool,
 }
 
@@ -178,10 +241,7 @@ impl MessageReceiver {
     /// Waits for the next message, and has `read` look at it where it lies. `None` means that the peer has
     /// finished.
     ///
-    /// Other streams wait while `read` runs, so keep it short.
-    ///
-    /// # Panics
-    /// If `read` uses a stream. It may drop one.
+    /// No lock is held while `read` runs.
     ///
     /// # Cancel safety
     /// If it is dropped, `read` was not called and no message was taken.
@@ -189,19 +249,14 @@ impl MessageReceiver {
         &mut self,
         read: impl FnOnce(View<'_>) -> T,
     ) -> io::Result<Option<T>> {
-        let mut read = Some(read);
-        poll_fn(|cx| self.poll_with(cx, |view| read.take().map(|read| read(view)))).await
-    }
-
-    #[inline]
-    fn poll_with<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut read: impl FnMut(View<'_>) -> Option<T>,
-    ) -> Poll<io::Result<Option<T>>> {
-        self.endpoint.poll(cx, (Side::Reader, &mut self.luck), |context, channel| {
-            Ok(context.try_recv(channel)?.and_then(|message| lend(|| read(message.view()))))
-        })
+        let Self { endpoint, reader, .. } = self;
+        let message = poll_fn(|cx| {
+            endpoint.poll(cx, Waiter::Reader, Some(&mut reader.spin_policy), |channel| {
+                channel.lend_message()
+            })
+        });
+        let loan = MessageLoan { message: message.await?, endpoint };
+        Ok(loan.message.as_ref().map(|message| read(message.view())))
     }
 }
 
@@ -212,7 +267,13 @@ impl Stream for MessageReceiver {
         if self.failed {
             return Poll::Ready(None);
         }
-        let message = ready!(self.poll_with(cx, |view| Some(view.to_vec().into())));
+        let Self { endpoint, reader, .. } = &mut *self;
+        let message =
+            ready!(
+                endpoint.poll(cx, Waiter::Reader, Some(&mut reader.spin_policy), |channel| channel
+                    .recv())
+            );
+        let message = message.map(|message| message.map(Bytes::from));
         self.failed = message.is_err();
         Poll::Ready(message.transpose())
     }

@@ -27,7 +27,8 @@ use tonic::transport::server::{Connected, TcpConnectInfo};
 use tonic::transport::{Channel, Endpoint};
 use tower_service::Service;
 
-use crate::{Connector, Stream, lock};
+use crate::sync::lock;
+use crate::{Connector, Stream};
 
 /// The pause before trying an endpoint again starts at the first and doubles up to the second.
 const RETRY: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(2)];

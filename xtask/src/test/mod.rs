@@ -3,6 +3,7 @@
 mod host;
 mod programs;
 mod rdma;
+pub(crate) mod tokio_suite;
 
 use std::thread;
 
@@ -11,7 +12,7 @@ pub(crate) use programs::Programs;
 
 use crate::shell::{Run, cargo, with_low_priority};
 use crate::stages::Stages;
-use crate::{check, packages, vm};
+use crate::{check, cycles, packages, vm};
 
 /// Everything but `rdma-sys`, which replaces code that must be tested too.
 pub(crate) const SELECTION: &str =
@@ -32,7 +33,7 @@ pub(crate) struct Arguments {
 
 /// Installs what [`SELECTION`] needs.
 pub(crate) fn require_packages() -> Result<()> {
-    packages::require(&[packages::NUMA, packages::BINDINGS])
+    packages::require(&[packages::NUMA, packages::BINDINGS, packages::STRACE])
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
@@ -73,6 +74,7 @@ fn run_stages(&Arguments { long, on_device, check }: &Arguments, stages: &Stages
         rdma::in_guests(stages, &programs, long)
     };
     let lints = || {
+        cycles::run(&[])?;
         let commands = check::commands(long);
         commands.iter().try_for_each(|command| with_low_priority(command).run_quietly())
     };

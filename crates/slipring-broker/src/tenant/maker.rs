@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use serde::de::DeserializeOwned;
 use slipring_fabric::route::Address;
 use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
-use slipring_fabric::{Depths, Error, Owner, ProtectionDomainId, Result};
+use slipring_fabric::{Depths, Error, OwningProcess, ProtectionDomainId, Result};
 
 use crate::calls::SetupCall;
 use crate::lock;
@@ -17,7 +17,7 @@ use crate::socket::Socket;
 pub(super) struct QueueMaker {
     /// Held from a call until its answer.
     socket: Arc<Mutex<Socket>>,
-    owner: Owner,
+    owner: OwningProcess,
     protection_domain: ProtectionDomainId,
 }
 
@@ -25,7 +25,7 @@ impl QueueMaker {
     pub(super) fn new(socket: Socket) -> Self {
         Self {
             socket: Arc::new(Mutex::new(socket)),
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
             protection_domain: ProtectionDomainId::FIRST,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use slipring_fabric::setup::{MakeQueue, Prepared};
 use slipring_fabric::{
-    Access, Capabilities, Error, Event, Local, Memory, Owner, ProtectionDomainId, Provider,
+    Access, Capabilities, Error, Event, Local, Memory, OwningProcess, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
 };
 use slotmap::{Key, SecondaryMap};
@@ -47,7 +47,7 @@ pub struct Brokered {
     /// Each with its shared receives that have been consumed and not replaced.
     protection_domains: BTreeMap<ProtectionDomainId, usize>,
     broker_is_gone: bool,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 impl Brokered {
@@ -66,7 +66,7 @@ impl Brokered {
             queues: SecondaryMap::new(),
             protection_domains: [(ProtectionDomainId::FIRST, 0)].into(),
             broker_is_gone: false,
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
         }
     }
 

@@ -1,100 +1,96 @@
-//! The operator's filter, as one channel meets it. A channel that no rule selects has none.
+//! The operator's filter, as one connection meets it. One that no rule selects has none.
 
 use std::time::{Duration, Instant};
 
-use super::{Connection, Route};
-use crate::control::{Action, FilterRule};
-use crate::hub::Hub;
+use crate::memory::Outbox;
+use crate::operator::{Action, FilterRule};
 
 /// About what a lost packet costs TCP or an adapter.
 const RESEND_AFTER: Duration = Duration::from_millis(200);
+
+/// What happens to the bytes that are unsent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Pass,
+    /// A rule has held them back before, and still does.
+    Wait,
+    Delay,
+    /// They count as lost, and must pass again later.
+    Drop,
+    /// They may go, but their lane is to be broken first.
+    BreakLane,
+    /// No rule is left.
+    Off,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Hold {
+    until: Instant,
+    has_expired: bool,
+    must_pass_again: bool,
+}
 
 #[derive(Debug)]
 pub(super) struct Filter {
     /// Each with its end.
     rules: Vec<(FilterRule, Instant)>,
-    /// Nothing leaves before then. With the flag, what waits has been dropped and must pass again.
-    pub(super) held: Option<(Instant, bool)>,
+    hold: Option<Hold>,
     /// The stream has passed up to here.
     passed: u64,
 }
 
-impl Connection {
-    /// Takes those of the hub's rules that select it. Returns whether there are any.
-    pub(crate) fn take_rules(&mut self, hub: &mut Hub) -> bool {
-        let selects = |(rule, end): &(FilterRule, Instant)| {
-            *end > hub.now && rule.selector.selects(self.serial, self.tie.peer_addr)
-        };
-        let rules = Vec::from_iter(hub.rules.iter().copied().filter(selects));
-        if rules.is_empty() && self.filter.is_none() || self.life.fate.is_some() {
-            return false;
-        }
-        self.seal(hub);
-        if self.filter.as_ref().is_none_or(|filter| filter.rules != rules) {
-            let text = Vec::from_iter(rules.iter().map(|(rule, _)| rule.to_string())).join("; ");
-            self.note(
-                format!(
-                    "the filter is {}",
-                    if rules.is_empty() { "off".into() } else { format!("on: {text}") }
-                ),
-                hub,
-            );
-            self.filter =
-                (!rules.is_empty()).then(|| Box::new(Filter { rules, held: None, passed: 0 }));
-            self.mark_dirty(hub);
-        }
-        self.filter.is_some()
+impl Filter {
+    pub(super) fn new(rules: Vec<(FilterRule, Instant)>) -> Self {
+        Self { rules, hold: None, passed: 0 }
     }
 
-    /// Whether what is unsent may leave now.
-    #[cold]
-    pub(super) fn pass_filter(&mut self, hub: &mut Hub) -> bool {
-        let (Some(filter), now) = (&mut self.filter, hub.host.now()) else { return true };
-        let (end, unsent) = (self.outbox.end(), self.outbox.unsent_bytes());
-        filter.rules.retain(|(_, end)| *end > now);
-        if filter.rules.is_empty() {
-            self.filter = None;
-            self.note("the filter is off".into(), hub);
-            return true;
+    pub(super) fn rules(&self) -> &[(FilterRule, Instant)] {
+        &self.rules
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.hold.filter(|hold| !hold.has_expired).map(|hold| hold.until)
+    }
+
+    /// Returns whether what it has held back is to be judged again.
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> bool {
+        let hold = self.hold.as_mut().filter(|hold| hold.until <= now);
+        hold.map(|hold| hold.has_expired = true).is_some()
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        outbox: &Outbox,
+        now: Instant,
+        random: &mut fastrand::Rng,
+    ) -> Verdict {
+        let (end, unsent) = (outbox.end(), outbox.unsent_bytes());
+        self.rules.retain(|(_, end)| *end > now);
+        if self.rules.is_empty() {
+            return Verdict::Off;
         }
-        match filter.held.take_if(|(until, _)| *until <= now) {
-            Some((_, false)) => filter.passed = end,
-            None if filter.held.is_some() => return false,
+        match self.hold.take_if(|hold| hold.until <= now) {
+            Some(hold) if !hold.must_pass_again => self.passed = end,
+            None if self.hold.is_some() => return Verdict::Wait,
             _ => {}
         }
-        if unsent == 0 || end - unsent < filter.passed {
-            return true;
+        if unsent == 0 || end - unsent < self.passed {
+            return Verdict::Pass;
         }
-        let struck =
-            filter.rules.iter().copied().find(|(rule, _)| hub.random.f64() < rule.probability);
-        filter.held = struck.and_then(|(rule, end)| match rule.action {
-            Action::Drop => Some((end.min(now + RESEND_AFTER), true)),
-            Action::Delay(delay) => Some((end.min(now + delay), false)),
-            Action::Break => None,
-        });
-        self.history.filtered += u64::from(struck.is_some());
-        if let Some((until, dropped)) = filter.held {
-            self.history.resent_bytes += if dropped { unsent } else { 0 };
-            self.schedule(until, hub);
-            return false;
-        }
-        filter.passed = end;
-        if struck.is_some() {
-            // Its deadlines count from now.
-            hub.now = now;
-            self.break_lane(hub);
-        }
-        true
-    }
-
-    fn break_lane(&mut self, hub: &mut Hub) {
-        let working = (0..self.paths.len()).filter(|&index| self.paths[index].proven().is_some());
-        match hub.random.choice(Vec::from_iter(working)).filter(|_| self.route != Route::Socket) {
-            Some(index) => self.lose_rdma(index, "the filter broke it", hub),
-            None if self.resume.is_none() && self.life.announced && !self.is_companion() => {
-                self.lose_socket(false, hub)
+        let struck = self.rules.iter().find(|(rule, _)| random.f64() < rule.probability);
+        let (verdict, delay, rule_ends) = match struck.map(|&(rule, ends)| (rule.action, ends)) {
+            Some((Action::Drop, ends)) => (Verdict::Drop, RESEND_AFTER, ends),
+            Some((Action::Delay(delay), ends)) => (Verdict::Delay, delay, ends),
+            other => {
+                self.passed = end;
+                return if other.is_some() { Verdict::BreakLane } else { Verdict::Pass };
             }
-            None => {}
-        }
+        };
+        self.hold = Some(Hold {
+            until: rule_ends.min(now + delay),
+            has_expired: false,
+            must_pass_again: verdict == Verdict::Drop,
+        });
+        verdict
     }
 }

@@ -1,154 +1,75 @@
-//! What has happened to a channel, for operators.
+//! What has happened to a connection, for operators.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::{Connection, Route};
-use crate::control::{ChannelReport, LogEntry, Summary, meters};
-use crate::hub::Hub;
-use crate::{Error, Lane};
+use slipring_link::Transport;
+
+use super::identity::Identity;
+use crate::operator::{LogEntry, meters};
 
 const MAX_ENTRIES: usize = 32;
 
-#[derive(Debug, Default)]
-pub(super) struct History {
-    /// When each last happened, how often in a row, and what.
-    log: VecDeque<(Instant, u64, String)>,
-    /// Other than in stripes.
-    pub(super) resent_bytes: u64,
-    pub(super) filtered: u64,
-    /// The bytes sent, received and resent that the metrics have.
-    metered: [u64; 3],
+#[derive(Debug)]
+struct Entry {
+    latest: Instant,
+    /// How often it has happened in a row.
+    times: u64,
+    text: String,
 }
 
-impl Connection {
+#[derive(Debug, Default)]
+pub(super) struct History {
+    log: VecDeque<Entry>,
+    /// The bytes sent, received and resent that the metrics have.
+    metered: [u64; 3],
+    /// How often the filter has struck, and the bytes that it has had sent again.
+    filtered: u64,
+    dropped_bytes: u64,
+    /// What its queue pairs have run on, if it has had one.
+    pub(super) verbs_transport: Option<Transport>,
+}
+
+impl History {
     #[cold]
-    pub(super) fn note(&mut self, text: String, hub: &Hub) {
-        tracing::debug!(channel = self.serial, peer = ?self.tie.peer_addr, "{text}");
-        let log = &mut self.history.log;
-        let times = log.pop_back_if(|last| last.2 == text).map_or(0, |last| last.1);
-        if log.len() == MAX_ENTRIES {
-            log.pop_front();
+    pub(super) fn note(&mut self, identity: &Identity, now: Instant, text: String) {
+        tracing::debug!(channel = identity.serial, peer = ?identity.peer_addr, "{text}");
+        let before = self.log.pop_back_if(|last| last.text == text).map_or(0, |last| last.times);
+        if self.log.len() == MAX_ENTRIES {
+            self.log.pop_front();
         }
-        log.push_back((hub.now, times + 1, text));
+        self.log.push_back(Entry { latest: now, times: before + 1, text });
     }
 
-    /// Logs that it has come to work on its transport, or moved there.
-    pub(super) fn note_arrival(&mut self, verb: &str, hub: &Hub) {
-        let (reason, transport) =
-            (self.reason(), self.shown.map_or("no transport".into(), |shown| shown.to_string()));
-        let because = if reason.is_empty() { reason } else { format!(" ({reason})") };
-        self.note(format!("{verb} {transport}{because}"), hub);
-        meters::FALLBACKS
-            .add((self.has_fallen_back() && self.shown.is_some() && !self.is_companion()).into());
+    pub(super) fn note_filtered(&mut self, dropped_bytes: u64) {
+        self.filtered += 1;
+        self.dropped_bytes += dropped_bytes;
     }
 
-    /// Logs its end, and has the process remember a bad one.
-    pub(super) fn note_end(&mut self, cause: &Error, hub: &Hub) {
-        self.note(format!("ended: {cause}"), hub);
-        self.meter();
-        if !self.is_companion()
-            && !matches!(cause, Error::Finished | Error::PeerClosed | Error::GivenUp(_))
-        {
-            meters::LOST_PEERS.add(
-                matches!(cause, Error::PeerGone | Error::PeerSilent(_) | Error::PeerRestarted)
-                    .into(),
-            );
-            hub.host
-                .directory()
-                .desk
-                .remember(ChannelReport { error: Some(cause.to_string()), ..self.describe(hub) });
-        }
+    pub(super) fn filtered(&self) -> u64 {
+        self.filtered
     }
 
-    /// Goes back to the first byte that the peer may lack.
-    pub(super) fn rewind(&mut self) {
-        self.history.resent_bytes +=
-            self.outbox.unacknowledged_bytes() - self.outbox.unsent_bytes();
-        self.outbox.rewind();
-        self.delivery.rewind();
+    pub(super) fn dropped_bytes(&self) -> u64 {
+        self.dropped_bytes
     }
 
-    pub(super) fn resent_bytes(&self) -> u64 {
-        self.history.resent_bytes
-            + self.scheduler.as_ref().map_or(0, |scheduler| scheduler.resent_bytes)
+    pub(super) fn entries(&self, now: Instant) -> Vec<LogEntry> {
+        let entries = self.log.iter().map(|entry| LogEntry {
+            seconds_ago: (now - entry.latest).as_secs_f64(),
+            times: entry.times,
+            text: entry.text.clone(),
+        });
+        entries.collect()
     }
 
-    fn has_fallen_back(&self) -> bool {
-        let by_choice = self.route == Route::Socket && self.held != [false; 2];
-        self.life.fate.is_none()
-            && !self.has_fast_lane()
-            && self.first_cause().is_some()
-            && !by_choice
-    }
-
-    fn meter(&mut self) {
-        let totals = [self.outbox.acks().landed.get(), self.inbox.landed(), self.resent_bytes()];
-        let before = std::mem::replace(&mut self.history.metered, totals);
-        for ((counter, total), before) in
-            [meters::SENT, meters::RECEIVED, meters::RESENT].into_iter().zip(totals).zip(before)
-        {
-            if total > before {
-                counter.add(total - before);
+    /// Brings the metrics up to these totals of bytes sent, received and resent.
+    pub(super) fn meter(&mut self, totals: [u64; 3]) {
+        let counters = [meters::SENT, meters::RECEIVED, meters::RESENT];
+        for ((counter, total), metered) in counters.into_iter().zip(totals).zip(&mut self.metered) {
+            if total > *metered {
+                counter.add(total - std::mem::replace(metered, total));
             }
-        }
-    }
-
-    /// Adds it to its context's summary, and to the metrics.
-    pub(crate) fn count_in(
-        &mut self,
-        summary: &mut Summary,
-        transports: &mut Vec<(crate::Transport, usize)>,
-    ) {
-        self.meter();
-        if self.is_companion() || self.life.fate.is_some() {
-            return;
-        }
-        summary.fallen_back += usize::from(self.has_fallen_back());
-        summary.paths_down += self.paths_down();
-        match (
-            transports.iter_mut().find(|(transport, _)| Some(*transport) == self.shown),
-            self.shown,
-        ) {
-            (Some((_, count)), _) => *count += 1,
-            (None, shown) => transports.extend(shown.map(|shown| (shown, 1))),
-        }
-    }
-
-    pub(crate) fn describe(&self, hub: &Hub) -> ChannelReport {
-        let status = self.status(hub);
-        let lane = status.lane.map(|lane| match lane {
-            Lane::Ring => "ring",
-            Lane::SendReceive => "send",
-            Lane::Socket => "socket",
-        });
-        let log = self.history.log.iter().map(|(time, times, text)| LogEntry {
-            seconds_ago: (hub.now - *time).as_secs_f64(),
-            times: *times,
-            text: text.clone(),
-        });
-        ChannelReport {
-            id: self.serial,
-            local_addr: status.local_addr,
-            peer_addr: status.peer_addr,
-            transport: status.transport.map(|transport| transport.to_string()),
-            lane: lane.map(Into::into),
-            reason: status.reason,
-            fallen_back: self.has_fallen_back(),
-            paths: status.paths,
-            paths_down: self.paths_down(),
-            peer_silent_seconds: status.peer_silent_for.map(|time| time.as_secs()),
-            window_bytes: self.outbox.credit(),
-            unacknowledged_bytes: status.unacknowledged_bytes,
-            unread_bytes: status.unread_bytes,
-            sent_messages: status.sent,
-            sent_bytes: self.outbox.acks().landed.get(),
-            received_bytes: self.inbox.landed(),
-            resent_bytes: status.resent_bytes,
-            moves: status.moves,
-            filtered: self.history.filtered,
-            error: status.error.map(|error| error.to_string()),
-            log: log.collect(),
         }
     }
 }

@@ -1,416 +1,340 @@
-//! One channel: its two streams, and the lanes that carry them.
+//! Joins one protocol state machine to its lanes.
 //!
-//! It always has a socket, or is replacing one. Beside that it may have *fast* lanes: one in shared memory,
-//! or a queue pair on each of its *paths*. It takes data from every lane, but sends by one route. To change
-//! routes by choice it waits until all is acknowledged. When it loses a lane, it sends again what is not.
+//! A connection always has a socket, or is replacing one. Beside that it may have a *fast* lane: a ring in shared memory,
+//! or a queue pair on each of its paths.
+//!
+//! A method that takes no [`Resources`] touches nothing that other channels share, so a task can call it under the
+//! channel's own lock. What it cannot finish makes [`Connection::needs_attention`] true.
 
-mod attempt;
-mod closing;
-mod companion;
-mod delivery;
 mod filter;
-mod flow;
 mod history;
-mod input;
-mod liveness;
-mod messages;
+mod identity;
+mod lanes;
 mod paths;
-mod policing;
-mod resume;
-mod shared_memory;
-mod standby;
-mod striping;
+mod policy;
+mod read;
+mod report;
+mod ring;
+mod setup;
+mod transmit;
+mod write;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use companion::Kin;
-use delivery::Delivery;
 use filter::Filter;
 use history::History;
-use paths::{Path, Upgrade};
-use resume::Resume;
-use slipring_fabric::Checkpoint;
-use standby::Tie;
+pub(crate) use identity::Identity;
+use lanes::Lanes;
+pub(crate) use paths::Paths;
+use paths::Scope;
+use policy::PolicyGate;
+use slipring_proto::connection::{Action, Role};
+use write::Writer;
 
-use crate::control::{Selector, meters};
-use crate::draft::Draft;
-use crate::hub::Hub;
-use crate::lane::{ShmLane, SocketLane};
-use crate::memory::Chunk;
-use crate::memory::{Inbox, Outbox, Reassembler, Scheduler};
-use crate::peer::PeerId;
-use crate::{Channel, Error, Event, Lane, Result, Status, Transport};
-
-/// How a channel sends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Route {
-    Socket,
-    /// On shared memory, or on the first path.
-    Fast,
-    /// On all paths, once any other than the first has been proven.
-    Striped,
-}
-
-/// The lists of the hub that a channel is on, and what it waits to be told.
-#[derive(Debug, Default)]
-struct Marks {
-    dirty: bool,
-    hot: bool,
-    owing: bool,
-    backlogged: bool,
-    sorting: bool,
-    /// Its acknowledgements have waited long enough.
-    acks_due: bool,
-    wants_room: bool,
-    /// It has carried data since its last review, and since the last sweep of the hot list.
-    busy: bool,
-    warm: bool,
-    /// Its events that wait to be taken.
-    events: u8,
-}
-
-/// How far a channel's life has come.
-#[derive(Debug, Default)]
-struct Life {
-    /// The user has been told that it works.
-    announced: bool,
-    /// Its deadline for connecting holds until then.
-    hurried: bool,
-    /// The end of our stream is in the outbox.
-    finished: bool,
-    /// The user has read the end of the peer's stream.
-    peer_finished: bool,
-    /// The user will read no more.
-    closing: bool,
-    /// The user's handle is gone.
-    released: bool,
-    /// We have said goodbye, and keep the lanes until the peer answers.
-    leaving: bool,
-    /// The first cause of its end.
-    fate: Option<Error>,
-    /// For dialing, lingering or leaving.
-    deadline: Option<Instant>,
-}
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::memory::{Cache, Protocol};
+use crate::resources::{PolledRing, Resources};
 
 #[derive(Debug)]
 pub(crate) struct Connection {
-    id: Channel,
-    /// Names it to operators. A companion has that of its principal.
-    serial: u64,
-    pub(crate) draft: Draft,
-    /// The draft is in the shared ring.
-    draft_in_ring: bool,
-    chunk: Chunk,
-    outbox: Outbox,
-    inbox: Inbox,
-    /// How far the inbox had landed when that was last acted on.
-    noted: u64,
-    max_message_bytes: usize,
-    pub(crate) reports_acks: bool,
-    /// Messages that are longer than the window stay with the peer, since nobody reads yet.
-    defers_long_messages: bool,
-    /// When such a message is next offered to the budget.
-    retry_budget_at: Option<Instant>,
-    delivery: Delivery,
-
-    socket: Option<SocketLane>,
-    shm: Option<ShmLane>,
-    paths: Vec<Path>,
-    /// Present once we, and the peer, send stripes.
-    scheduler: Option<Box<Scheduler>>,
-    reassembler: Option<Box<Reassembler>>,
-    /// Absent if there will never be a queue pair.
-    upgrade: Option<Box<Upgrade>>,
-    route: Route,
-    tcp_allowed: bool,
-    /// Whether we, and the peer, want it on TCP.
-    held: [bool; 2],
-    /// It has left shared memory until a paused peer runs again.
-    held_for_paused_peer: bool,
-    /// The transport as the user last heard of it.
-    shown: Option<Transport>,
-    moves: u64,
+    protocol: Protocol,
+    writer: Writer,
+    lanes: Lanes,
+    /// Memory for what arrives.
+    cache: Cache,
+    policy: PolicyGate,
     filter: Option<Box<Filter>>,
-    /// A companion has no policy. What it carries for remote memory has met its link's.
-    checkpoint: Checkpoint,
-    /// When to ask the policy again.
-    held_until: Option<Instant>,
+    identity: Identity,
     history: History,
-
-    peer: PeerId,
-    tie: Tie,
-    kin: Kin,
-    resume: Option<Resume>,
-    life: Life,
-    marks: Marks,
-    review_at: Option<Instant>,
-    /// Its entry among the hub's timers.
-    timer: Option<Instant>,
+    /// A reader is looking at a message where it lies, and holds no lock.
+    message_is_lent: bool,
+    /// Something waits for [`run_deferred_work`](Self::run_deferred_work).
+    has_pending_work: bool,
 }
 
 impl Connection {
-    pub(crate) fn new(id: Channel, max_message_bytes: usize) -> Self {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
+    fn new(
+        role: Role,
+        identity: Identity,
+        max_message_bytes: usize,
+        resources: &mut Resources,
+    ) -> Self {
+        let cache = || Cache::new(resources.pool.clone(), resources.budget.clone());
+        let (settings, budget) = (resources.config.protocol_settings(), resources.budget.clone());
         Self {
-            id,
-            serial: SERIAL.fetch_add(1, Relaxed),
-            draft: Draft::default(),
-            draft_in_ring: false,
-            chunk: Chunk::default(),
-            outbox: Outbox::default(),
-            inbox: Inbox::new(max_message_bytes),
-            noted: 0,
-            max_message_bytes,
-            reports_acks: false,
-            defers_long_messages: false,
-            retry_budget_at: None,
-            delivery: Delivery::default(),
-            socket: None,
-            shm: None,
-            paths: Vec::new(),
-            scheduler: None,
-            reassembler: None,
-            upgrade: None,
-            route: Route::Socket,
-            tcp_allowed: true,
-            held: [false; 2],
-            held_for_paused_peer: false,
-            shown: None,
-            moves: 0,
+            writer: Writer::new(cache()),
+            cache: cache(),
+            protocol: Protocol::new(
+                role,
+                settings,
+                budget,
+                max_message_bytes,
+                resources.random.u64(..),
+            ),
+            lanes: Lanes::new(Arc::<dyn Host>::clone(&resources.host)),
+            policy: PolicyGate::default(),
             filter: None,
-            checkpoint: Checkpoint::default(),
-            held_until: None,
+            identity,
             history: History::default(),
-            peer: PeerId::default(),
-            tie: Tie::default(),
-            kin: Kin::default(),
-            resume: None,
-            life: Life::default(),
-            marks: Marks::default(),
-            review_at: None,
-            timer: None,
+            message_is_lent: false,
+            has_pending_work: false,
         }
     }
 
-    /// Whether the user may name it.
     #[inline]
-    pub(crate) fn is_released(&self) -> bool {
-        self.life.released
+    pub(crate) fn protocol(&self) -> &Protocol {
+        &self.protocol
     }
 
-    /// Its name for operators, if it is a living principal that `selector` selects.
-    pub(crate) fn serial_if(&self, selector: Selector) -> Option<u64> {
-        let living = self.life.fate.is_none() && !self.is_companion();
-        (living && selector.selects(self.serial, self.tie.peer_addr)).then_some(self.serial)
+    #[inline]
+    pub(crate) fn protocol_mut(&mut self) -> &mut Protocol {
+        &mut self.protocol
     }
 
-    /// Whether nothing is left of it.
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub(crate) fn paths(&self) -> Option<&Paths> {
+        self.lanes.paths.as_deref()
+    }
+
+    /// Acts on its paths, if it could ever have a queue pair.
     #[inline]
-    pub(crate) fn is_spent(&self) -> bool {
-        self.life.released && self.life.fate.is_some() && !self.life.leaving
+    pub(crate) fn with_paths<T>(
+        &mut self,
+        resources: &mut Resources,
+        act: impl FnOnce(&mut Paths, &mut Scope<'_>) -> T,
+    ) -> Option<T> {
+        let Self { protocol, identity, history, lanes, .. } = self;
+        Some(act(lanes.paths.as_mut()?, &mut Scope { protocol, identity, history, resources }))
     }
 
     /// Gives the first cause of its end, if it has ended.
     #[inline]
     pub(crate) fn check_alive(&self) -> Result<()> {
-        self.life.fate.as_ref().map_or(Ok(()), |fate| Err(fate.clone()))
+        Ok(self.protocol.lifecycle().check_alive()?)
     }
 
+    /// Fails with [`Error::WouldBlock`] while it connects, and with the cause once it has ended.
+    pub(crate) fn check_connected(&self) -> Result<()> {
+        self.check_alive()?;
+        if self.protocol.lifecycle().is_connected() { Ok(()) } else { Err(Error::WouldBlock) }
+    }
+
+    /// Ends it, and tells the peer why.
+    #[cold]
+    pub(crate) fn fail(&mut self, cause: Error) {
+        self.seal();
+        self.protocol.fail(cause.into());
+    }
+
+    /// Adds a line to its log.
+    pub(crate) fn note(&mut self, text: impl Into<String>) {
+        self.history.note(&self.identity, self.lanes.host.now(), text.into());
+    }
+
+    /// Whether it has actions to be performed, timers to be set, or something else for [`run_deferred_work`](Self::run_deferred_work).
     #[inline]
-    fn has_reported(&self, event: Event) -> bool {
-        self.marks.events & event.parts().1 != 0
+    pub(crate) fn needs_attention(&self) -> bool {
+        self.has_pending_work || self.protocol.needs_attention()
     }
 
-    #[inline]
-    pub(crate) fn report(&mut self, event: Event, hub: &mut Hub) {
-        if !self.has_reported(event) {
-            self.marks.events |= event.parts().1;
-            if self.is_companion() { self.stir(hub) } else { hub.events.push_back(event) }
-        }
-    }
-
-    /// Notes that the user has taken `event`.
-    #[inline]
-    pub(crate) fn forget(&mut self, event: Event) {
-        self.marks.events &= !event.parts().1;
-    }
-
-    #[inline]
-    fn mark_dirty(&mut self, hub: &mut Hub) {
-        if !std::mem::replace(&mut self.marks.dirty, true) {
-            hub.dirty.push(self.id);
-        }
-    }
-
-    #[inline]
-    fn has_fast_lane(&self) -> bool {
-        self.shm.is_some() || self.upgrade.as_ref().is_some_and(|upgrade| upgrade.proven > 0)
-    }
-
-    #[inline]
-    fn wanted_route(&self) -> Route {
-        let is_held = self.held != [false; 2] || self.held_for_paused_peer;
-        if !self.tcp_allowed || !is_held && self.has_fast_lane() {
-            if self.scheduler.is_none() { Route::Fast } else { Route::Striped }
-        } else {
-            Route::Socket
-        }
-    }
-
-    fn transport(&self, hub: &Hub) -> Option<Transport> {
-        match (self.route, self.paths.iter().find_map(Path::proven)) {
-            _ if !self.life.announced => None,
-            (Route::Socket, _) => Some(Transport::Tcp),
-            (_, Some(lane)) => Some(hub.rails.transport(lane.permit.rail)),
-            (_, None) => self.shm.as_ref().map(|_| Transport::Shm),
-        }
-    }
-
-    /// Tells the user if the transport has changed.
-    fn note_transport(&mut self, hub: &mut Hub) {
-        let transport = self.transport(hub);
-        if self.life.fate.is_none() && std::mem::replace(&mut self.shown, transport) != transport {
-            self.note_arrival("moved to", hub);
-            self.moves += 1;
-            self.report(Event::Moved(self.id), hub);
-        }
-    }
-
-    /// Tells the user that the channel works.
-    fn announce(&mut self, hub: &mut Hub) {
-        if std::mem::replace(&mut self.life.announced, true) {
-            return;
-        }
-        self.life.deadline.take_if(|_| self.life.hurried && !self.life.released);
-        self.route = self.wanted_route();
-        self.shown = self.transport(hub);
-        self.note_arrival("connected on", hub);
-        meters::CONNECTED.add((!self.is_companion()).into());
-        self.take_rules(hub);
-        if self.tie.awaited {
-            self.report(Event::Connected(self.id), hub);
-        } else {
-            hub.accepted.push_back((self.id, self.tie.ticket.take()));
-        }
-        self.note_arrivals(hub);
-        self.note_room(hub);
-        self.mark_dirty(hub);
-    }
-
-    fn reason(&self) -> String {
-        let cause = self.first_cause().filter(|_| self.life.fate.is_none());
-        let verbs = cause.filter(|_| !self.has_fast_lane()).map(|cause| format!("verbs: {cause}"));
-        let held = match self.held {
-            [true, _] => Some("it is held on TCP".into()),
-            [_, true] => Some("the peer holds it on TCP".into()),
-            _ if self.held_for_paused_peer => {
-                Some("shm: the peer does not run, and only its kernel takes data".into())
+    /// Does what its own methods have had to leave to the context, other than the protocol's actions.
+    pub(crate) fn run_deferred_work(&mut self, resources: &mut Resources) {
+        self.has_pending_work = false;
+        let (channel, is_companion) = (self.identity.channel, self.protocol.role().is_companion);
+        if self.lanes.ring.as_ref().is_some_and(|ring| ring.must_negotiate)
+            && !self.writer.is_lent()
+        {
+            self.seal();
+            if let Some(ring) = &mut self.lanes.ring {
+                ring.negotiate(|kind| resources.doorbells.take_file(channel, kind));
             }
-            _ => None,
-        };
-        let reasons =
-            [Some(self.tie.reason.clone()).filter(|reason| !reason.is_empty()), verbs, held];
-        reasons.into_iter().flatten().collect::<Vec<_>>().join("; ")
-    }
-
-    pub(crate) fn acknowledged(&self) -> u64 {
-        self.outbox.counts().1
-    }
-
-    pub(crate) fn status(&self, hub: &Hub) -> Status {
-        let (lane, route) = match (self.shown, self.paths.iter().find_map(Path::proven)) {
-            (None, _) => (None, ""),
-            (Some(Transport::Tcp), _) => (Some(Lane::Socket), "the handshake's socket"),
-            (Some(Transport::Shm), _) => (Some(Lane::Ring), "sealed memfd"),
-            (_, Some(lane)) => (
-                Some(if self.lanes().any(|lane| lane.has_ring()) {
-                    Lane::Ring
-                } else {
-                    Lane::SendReceive
-                }),
-                &*lane.route,
-            ),
-            (_, None) => (None, ""),
-        };
-        Status {
-            transport: self.shown,
-            lane,
-            reason: self.reason(),
-            route: route.into(),
-            local_addr: self.tie.local_addr,
-            peer_addr: self.tie.peer_addr,
-            paths: self.path_statuses(hub),
-            resent_bytes: self.resent_bytes(),
-            moves: self.moves,
-            sent: self.outbox.counts().0 + self.draft.messages(),
-            acknowledged: self.acknowledged(),
-            unacknowledged_bytes: self.outbox.unacknowledged_bytes(),
-            unread_bytes: self.inbox.unread_bytes(),
-            peer_silent_for: self.peer_silent_for(hub),
-            error: self.life.fate.clone(),
+            self.protocol.request_transmit();
+            self.protocol.note_room();
+        }
+        if let Some(watch) = self.lanes.ring.as_mut().and_then(|ring| ring.take_listing()) {
+            resources.queues.polled_rings.push(PolledRing { channel, is_companion, watch });
+        }
+        if let Some(socket) = &mut self.lanes.socket
+            && let Some(wanted) = socket.update_watch()
+            && let Err(error) = resources.poller.watch_room(&*socket, channel, wanted)
+        {
+            self.fail(error);
         }
     }
 
-    /// Asks for [`handle_time`](Self::handle_time) at `time`, or earlier.
-    fn schedule(&mut self, time: Instant, hub: &mut Hub) {
-        if self.timer.is_none_or(|set| time < set) {
-            self.cancel_timer(hub);
-            self.timer = Some(time);
-            hub.timers.insert((time, self.id));
+    /// Does what the protocol has asked for.
+    pub(crate) fn perform(&mut self, action: &Action, resources: &mut Resources) {
+        match *action {
+            Action::Send(ref frames) => self.send_frames(frames, resources),
+            Action::Redial(introduction) => self.redial(introduction, resources),
+            Action::SocketOpened { resumed } => {
+                if resumed {
+                    self.note("resumed on a new socket");
+                    self.disarm_doorbell();
+                }
+                self.with_paths(resources, Paths::handle_socket_opened);
+            }
+            Action::CloseSocket { is_lost } => {
+                self.lanes.close_socket(self.identity.channel, resources);
+                self.with_paths(resources, Paths::handle_socket_closed);
+                if is_lost && !self.end_if_unreachable(resources) {
+                    self.note("the socket broke");
+                }
+            }
+            // `ChannelState` does this, on the connection that owns the socket.
+            Action::CheckSocket => {}
+            Action::ProbeQueuePairs => _ = self.with_paths(resources, Paths::probe),
+            Action::DropQueuePairs => {
+                let cause = "the peer does not run, and only its kernel takes data";
+                self.with_paths(resources, |paths, scope| paths.lose_lanes(None, cause, scope));
+            }
+            Action::Connected => {
+                self.note_transport("connected on");
+                self.take_filter_rules(resources);
+            }
+            Action::Moved => self.note_transport("moved to"),
+            Action::Review { is_idle } => self.review(is_idle, resources),
+            Action::Ended { lost_messages } => {
+                resources.undelivered += u64::from(lost_messages);
+                // What is still in the draft counts among the messages that were sent and never arrived.
+                self.seal();
+                self.writer.shrink();
+                self.with_paths(resources, |paths, scope| paths.stop_trying(scope.resources.now));
+                self.note_end(resources);
+            }
+            Action::CloseLanes { clean, peer_may_be_sending } => {
+                self.with_paths(resources, |paths, scope| {
+                    paths.close(clean, peer_may_be_sending, scope)
+                });
+                self.lanes.close(&self.identity, self.protocol.role(), resources);
+                self.protocol.free_buffers();
+                self.writer.shrink();
+                self.cache.forget_regions();
+            }
         }
     }
 
-    fn cancel_timer(&mut self, hub: &mut Hub) {
-        if let Some(time) = self.timer.take() {
-            hub.timers.remove(&(time, self.id));
+    /// Looks for stuck work, and gives back what a quiet connection does not need.
+    fn review(&mut self, is_idle: bool, resources: &mut Resources) {
+        self.with_paths(resources, |paths, scope| paths.review(is_idle, scope));
+        self.cache.forget_regions();
+        self.writer.forget_regions();
+        if let Some(ring) = &mut self.lanes.ring {
+            ring.lane.forget_refusal();
+        }
+        if self.writer.is_lent() {
+            self.protocol.plan_review();
+        } else if is_idle {
+            self.seal();
+            self.writer.shrink();
+            if !self.lanes.shrink(self.protocol.outbox().acks()) {
+                self.protocol.plan_review();
+            }
         }
     }
 
-    fn set_deadline(&mut self, time: Instant, hub: &mut Hub) {
-        self.life.deadline = Some(time);
-        self.schedule(time, hub);
+    /// When to call [`handle_timeout`](Self::handle_timeout).
+    pub(crate) fn poll_timeout(&mut self, now: Instant) -> Option<Instant> {
+        let protocol = self.protocol.poll_timeout(now);
+        if self.protocol.lifecycle().has_ended() {
+            return protocol;
+        }
+        let paths = self.paths().and_then(|paths| paths.poll_timeout(&self.protocol));
+        let filter = self.filter.as_ref().and_then(|filter| filter.poll_timeout());
+        [protocol, paths, filter, self.policy.poll_timeout()].into_iter().flatten().min()
     }
 
     /// Does all that is due.
-    pub(crate) fn handle_time(&mut self, hub: &mut Hub) {
-        self.timer = None;
-        if self.life.deadline.take_if(|time| *time <= hub.now).is_some() {
-            self.expire(hub);
+    pub(crate) fn handle_timeout(&mut self, resources: &mut Resources) {
+        let (now, peer_is_silent) = (resources.now, self.peer_silent_for(resources).is_some());
+        self.protocol.handle_timeout(
+            now,
+            &self
+                .lanes
+                .status()
+                .with_silent_peer(peer_is_silent)
+                .with_filter(self.filter.is_some()),
+        );
+        if !self.protocol.lifecycle().has_ended() {
+            self.with_paths(resources, Paths::handle_timeout);
         }
-        if self.life.fate.is_none() {
-            self.handle_resume_time(hub);
-            self.handle_upgrade_time(hub);
+        let filter_is_due = self.filter.as_mut().is_some_and(|filter| filter.handle_timeout(now));
+        if self.policy.handle_timeout(now) || filter_is_due {
+            self.protocol.request_transmit();
         }
-        self.handle_delivery_time(hub);
-        if self.review_at.take_if(|time| *time <= hub.now).is_some() && self.life.fate.is_none() {
-            self.review(hub);
+    }
+
+    /// For how long the peer's process has said nothing, if that is longer than chance explains.
+    fn peer_silent_for(&self, resources: &Resources) -> Option<Duration> {
+        resources.peers.get(self.identity.peer)?.silent_for()
+    }
+
+    /// Is called each second while the peer is silent.
+    pub(crate) fn handle_silence(&mut self, silence: Duration, resources: &mut Resources) {
+        // Only the time after a peer's pause counts against a required transport.
+        let gives_up_at = resources.now + self.protocol.settings().outage_timeout;
+        self.with_paths(resources, |paths, _| paths.postpone_giving_up(|_| gives_up_at));
+        if !self.protocol.role().is_companion {
+            self.protocol.handle_silence(silence, &self.lanes.status().with_silent_peer(true));
         }
-        if self.kin.stir_at.take_if(|time| *time <= hub.now).is_some() {
-            self.stir(hub);
+    }
+
+    /// Replaces a socket that carries nothing although its peer is heard on others.
+    pub(crate) fn check_socket(&mut self, resources: &Resources) {
+        if self.peer_silent_for(resources).is_none() {
+            self.protocol.check_socket(&self.lanes.status());
         }
-        let held_until = self.filter.as_ref().and_then(|filter| filter.held).map(|held| held.0);
-        if self.held_until.take_if(|time| *time <= hub.now).is_some()
-            || held_until.is_some_and(|time| time <= hub.now)
+    }
+
+    /// Moves the deadlines that depend on the peer by a time for which this context did not run.
+    pub(crate) fn forgive_pause(&mut self, pause: Duration, resources: &mut Resources) {
+        self.protocol.forgive_pause(pause);
+        self.with_paths(resources, |paths, _| paths.postpone_giving_up(|time| time + pause));
+    }
+
+    /// Ends it if its policy has come to deny its peer.
+    pub(crate) fn check_policy(&mut self) {
+        if !self.protocol.lifecycle().has_ended()
+            && let Err(error) = self.policy.check(self.lanes.virtual_time())
         {
-            self.mark_dirty(hub);
+            self.fail(error);
         }
-        if self.retry_budget_at.take_if(|time| *time <= hub.now).is_some() {
-            self.mark_dirty(hub);
+    }
+
+    /// Ends our stream and stops reading.
+    pub(crate) fn close(&mut self) {
+        self.seal();
+        self.protocol.close(&mut self.cache);
+    }
+
+    /// Closes with nobody waiting.
+    pub(crate) fn release(&mut self) {
+        self.seal();
+        self.protocol.release(&mut self.cache);
+    }
+
+    pub(crate) fn abort(&mut self, reason: &str) {
+        self.seal();
+        self.protocol.abort(reason);
+    }
+
+    /// Moves it to TCP, or lets it go back.
+    pub(crate) fn hold_on_tcp(&mut self, held: bool) -> Result<()> {
+        self.check_alive()?;
+        if held && !self.protocol.router().tcp_allowed() {
+            let why = "one end requires another transport, so the channel cannot move to TCP";
+            return Err(slipring_fabric::Error::Unavailable(why.into()).into());
         }
-        let due = [
-            held_until.filter(|&time| time > hub.now),
-            self.held_until,
-            self.life.deadline,
-            self.review_at,
-            self.kin.stir_at,
-            self.resume_due(),
-            self.upgrade_due(),
-            self.delivery.due(),
-            self.retry_budget_at,
-        ];
-        if let Some(time) = due.into_iter().flatten().min() {
-            self.schedule(time, hub);
+        self.seal();
+        if self.protocol.router().holds().here != held {
+            self.note(if held { "held on TCP" } else { "no longer held on TCP" });
         }
+        self.protocol.hold_on_tcp(held);
+        Ok(())
     }
 }

@@ -1,81 +1,94 @@
 //! Sending and receiving.
 
-use std::io::IoSlice;
-
-use super::{Context, Core};
-use crate::memory::CHUNK_BYTES;
-use crate::{Buffer, Channel, Error, Msg, Result, SendError, Slot};
 use slipring_proto::wire::record_bytes;
 
-/// Who fills a slot.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Filler {
-    /// We write every byte.
-    Library,
-    /// What the user leaves is sent as it is, so it must not be another peer's.
-    User,
+use super::Context;
+use super::poll_loop::PollLoop;
+use crate::connection::Connection;
+use crate::error::{Error, Result};
+use crate::event::Channel;
+use crate::message::{Buffer, Msg, SendError, Slot};
+use crate::sync::lock;
+
+/// Gives a channel's draft room for `len` bytes.
+fn make_room(poll_loop: &mut PollLoop, channel: Channel, len: usize) -> Result<()> {
+    // A full batch leaves now. So a sender that never polls still gets its credits back.
+    if poll_loop.channels.owned(channel)?.0.main.has_unsealed() {
+        poll_loop.turn()?;
+    }
+    poll_loop.channels.call(channel, |state, _| state.main.make_room(len))
 }
 
-impl Core {
-    /// Gives a channel's draft room for `len` bytes.
-    #[inline]
-    fn make_room(&mut self, channel: Channel, len: usize) -> Result<()> {
-        // A full batch leaves now. So a sender that never polls still gets its credits back.
-        if self.channel(channel)?.0.draft.messages() > 0 {
-            self.turn()?;
+#[inline(never)]
+fn wait_for_room(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    len: usize,
+    blocks: bool,
+) -> Result<()> {
+    if blocks {
+        poll_loop.block(|poll_loop| make_room(poll_loop, channel, len))
+    } else {
+        make_room(poll_loop, channel, len)
+    }
+}
+
+/// A channel's connection, whose draft has room for `len` bytes and will be sent at the next flush.
+#[inline(always)]
+fn writer(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    len: usize,
+    blocks: bool,
+) -> Result<&mut Connection> {
+    if !poll_loop.channels.owned(channel)?.0.main.has_slot_for(len) {
+        wait_for_room(poll_loop, channel, len, blocks)?;
+    }
+    let (state, resources) = poll_loop.channels.owned(channel)?;
+    state.queue_transmit(resources);
+    Ok(&mut state.main)
+}
+
+/// The length of a channel's next message, or `None` at the end of the stream.
+#[inline(always)]
+fn next_message(poll_loop: &mut PollLoop, channel: Channel) -> Result<Option<usize>> {
+    let protocol = poll_loop.channels.owned(channel)?.0.main.protocol();
+    match protocol.ready_message() {
+        Some(len) => Ok(Some(len)),
+        None if protocol.is_waiting_for_data() => Err(Error::WouldBlock),
+        None => find_message(poll_loop, channel),
+    }
+}
+
+#[inline(never)]
+fn find_message(poll_loop: &mut PollLoop, channel: Channel) -> Result<Option<usize>> {
+    poll_loop.channels.call(channel, |state, resources| {
+        // A reader that never polls between messages must still give credit back.
+        if state.main.owes_credit() {
+            state.transmit(resources);
         }
-        let (connection, hub) = self.channel(channel)?;
-        connection.open(len, hub)
-    }
+        state.main.next_message()
+    })
+}
 
-    #[inline(never)]
-    fn wait_for_room(&mut self, channel: Channel, len: usize, block: bool) -> Result<()> {
-        if block {
-            self.block(|core| core.make_room(channel, len))
-        } else {
-            self.make_room(channel, len)
+#[inline(always)]
+fn receive(poll_loop: &mut PollLoop, channel: Channel, blocks: bool) -> Result<Option<Msg<'_>>> {
+    let next = match next_message(poll_loop, channel) {
+        Err(Error::WouldBlock) if blocks => {
+            poll_loop.block(|poll_loop| next_message(poll_loop, channel))?
         }
+        result => result?,
+    };
+    let Some(len) = next else { return Ok(None) };
+    let (state, resources) = poll_loop.channels.owned(channel)?;
+    if state.main.protocol().inbox().is_last(len) {
+        state.queue_transmit(resources);
     }
+    Ok(Some(Msg(state.main.take_message(len))))
+}
 
-    #[inline(always)]
-    fn reserve(
-        &mut self,
-        channel: Channel,
-        len: usize,
-        block: bool,
-        filler: Filler,
-    ) -> Result<Slot<'_>> {
-        if !self.channels.get(channel).is_some_and(|connection| connection.draft.fits(len)) {
-            self.wait_for_room(channel, len, block)?;
-        }
-        let connection = &mut self.channels[channel];
-        let clears = filler == Filler::User && connection.draft_is_in_cache();
-        let mut slot = Slot::new(connection.draft_for_writing(&mut self.hub), len);
-        if clears {
-            slot.fill(0);
-        }
-        Ok(slot)
-    }
-
-    #[inline(always)]
-    fn next_message(&mut self, channel: Channel) -> Result<Option<usize>> {
-        let (connection, hub) = self.channel(channel)?;
-        connection.next_message(hub)
-    }
-
-    #[inline(always)]
-    fn receive(&mut self, channel: Channel, block: bool) -> Result<Option<Msg<'_>>> {
-        let len = match self.next_message(channel) {
-            Err(Error::WouldBlock) if block => self.block(|core| core.next_message(channel))?,
-            result => result?,
-        };
-        Ok(len.map(|len| Msg(self.channels[channel].take_message(len, &mut self.hub))))
-    }
-
-    fn admit_buffer(&mut self, channel: Channel, len: usize) -> Result<()> {
-        let (connection, hub) = self.channel(channel)?;
-        connection.admit_buffer(len, hub)
-    }
+fn admit_buffer(poll_loop: &mut PollLoop, channel: Channel, len: usize) -> Result<()> {
+    poll_loop.channels.call(channel, |state, _| state.main.admit_buffer(len))
 }
 
 impl Context {
@@ -84,8 +97,8 @@ impl Context {
     /// Messages leave in batches: when one is full, and at the next call that flushes, polls or has to wait.
     #[inline]
     pub fn send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.core_mut()?
-            .reserve(channel, message.len(), true, Filler::Library)?
+        writer(self.poll_loop_mut()?, channel, message.len(), true)?
+            .slot(message.len())
             .commit_copy(message);
         Ok(())
     }
@@ -94,65 +107,47 @@ impl Context {
     /// [`Error::WouldBlock`].
     #[inline]
     pub fn try_send(&mut self, channel: Channel, message: &[u8]) -> Result<()> {
-        self.core_mut()?
-            .reserve(channel, message.len(), false, Filler::Library)?
+        writer(self.poll_loop_mut()?, channel, message.len(), false)?
+            .slot(message.len())
             .commit_copy(message);
         Ok(())
-    }
-
-    /// Like [`try_send`](Self::try_send), for a stream of bytes: it takes as much of `slices` as now moves fastest in one
-    /// message, and at least 64 KiB. Returns how much.
-    #[inline]
-    #[doc(hidden)]
-    pub fn try_write(&mut self, channel: Channel, slices: &[IoSlice<'_>]) -> Result<usize> {
-        let core = self.core_mut()?;
-        let mut len = slices.iter().fold(0, |len: usize, slice| len.saturating_add(slice.len()));
-        if len > CHUNK_BYTES {
-            let (connection, hub) = core.channel(channel)?;
-            len = len.min(connection.chunk_bytes(hub).max(CHUNK_BYTES));
-        }
-        let (mut slot, mut filled) = (core.reserve(channel, len, false, Filler::Library)?, 0);
-        for slice in slices {
-            let part = slice.len().min(len - filled);
-            slot[filled..][..part].copy_from_slice(&slice[..part]);
-            filled += part;
-        }
-        slot.commit();
-        Ok(len)
     }
 
     /// Lends room for a message of `len` bytes, to fill in place. It waits for that room.
     #[inline(always)]
     pub fn reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
-        self.core_mut()?.reserve(channel, len, true, Filler::User)
+        Ok(writer(self.poll_loop_mut()?, channel, len, true)?.clean_slot(len))
     }
 
     /// Like [`reserve`](Self::reserve), without waiting.
     #[inline(always)]
     pub fn try_reserve(&mut self, channel: Channel, len: usize) -> Result<Slot<'_>> {
-        self.core_mut()?.reserve(channel, len, false, Filler::User)
+        Ok(writer(self.poll_loop_mut()?, channel, len, false)?.clean_slot(len))
     }
 
     /// Takes memory for a message of `len` bytes from the cache.
     pub fn allocate(&mut self, len: usize) -> Result<Buffer> {
-        let hub = &mut self.core_mut()?.hub;
-        if len > hub.config.max_message_bytes {
-            return Err(Error::TooLong { len, limit: hub.config.max_message_bytes });
+        let resources = &self.poll_loop_mut()?.channels.resources;
+        if len > resources.config.max_message_bytes {
+            return Err(Error::TooLong { len, limit: resources.config.max_message_bytes });
         }
-        Ok(Buffer::new(hub.pool.take(record_bytes(len))?, len))
+        Ok(Buffer::new(lock(&resources.pool).take(record_bytes(len))?, len))
     }
 
     /// Sends a buffer as one message, waiting for room.
     pub fn send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), SendError> {
         let len = buffer.len();
-        let admitted =
-            self.core_mut().and_then(|core| core.block(|core| core.admit_buffer(channel, len)));
+        let admitted = self.poll_loop_mut().and_then(|poll_loop| {
+            poll_loop.block(|poll_loop| admit_buffer(poll_loop, channel, len))
+        });
         self.push_buffer(channel, buffer, admitted)
     }
 
     /// Like [`send_buffer`](Self::send_buffer), without waiting.
     pub fn try_send_buffer(&mut self, channel: Channel, buffer: Buffer) -> Result<(), SendError> {
-        let admitted = self.core_mut().and_then(|core| core.admit_buffer(channel, buffer.len()));
+        let admitted = self
+            .poll_loop_mut()
+            .and_then(|poll_loop| admit_buffer(poll_loop, channel, buffer.len()));
         self.push_buffer(channel, buffer, admitted)
     }
 
@@ -162,8 +157,11 @@ impl Context {
         buffer: Buffer,
         admitted: Result<()>,
     ) -> Result<(), SendError> {
-        match admitted.and_then(|()| self.core_mut()?.channel(channel)) {
-            Ok((connection, hub)) => connection.push_buffer(buffer, hub),
+        match admitted.and_then(|()| self.poll_loop_mut()?.channels.owned(channel)) {
+            Ok((state, resources)) => {
+                state.main.push_buffer(buffer);
+                state.queue_transmit(resources);
+            }
             Err(error) => return Err(SendError { buffer, error }),
         }
         Ok(())
@@ -173,18 +171,7 @@ impl Context {
     /// as the context is polled.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
-        self.core_mut().map(Core::flush)
-    }
-
-    /// Like [`flush`](Self::flush), but only if so much of a channel has been read that its peer may need to know.
-    #[inline]
-    #[doc(hidden)]
-    pub fn flush_credit(&mut self, channel: Channel) -> Result<()> {
-        let core = self.core_mut()?;
-        if core.channel(channel).is_ok_and(|(connection, hub)| connection.owes_credit(hub)) {
-            core.flush();
-        }
-        Ok(())
+        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush())
     }
 
     /// Waits for a channel's next message. `None` means that the peer has finished.
@@ -192,20 +179,20 @@ impl Context {
     /// When a channel fails, the messages that had arrived come first, and then the error.
     #[inline(always)]
     pub fn recv(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
-        self.core_mut()?.receive(channel, true)
+        receive(self.poll_loop_mut()?, channel, true)
     }
 
     /// Like [`recv`](Self::recv), but gives only what [`poll`](Self::poll) has already brought in.
     #[inline(always)]
     pub fn try_recv(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
-        self.core_mut()?.receive(channel, false)
+        receive(self.poll_loop_mut()?, channel, false)
     }
 
     /// Like [`try_recv`](Self::try_recv), but leaves the message in the channel.
     #[inline(always)]
     pub fn try_peek(&mut self, channel: Channel) -> Result<Option<Msg<'_>>> {
-        let core = self.core_mut()?;
-        let len = core.next_message(channel)?;
-        Ok(len.map(|len| Msg(core.channels[channel].view_message(len))))
+        let poll_loop = self.poll_loop_mut()?;
+        let Some(len) = next_message(poll_loop, channel)? else { return Ok(None) };
+        Ok(Some(Msg(poll_loop.channels.owned(channel)?.0.main.view_message(len))))
     }
 }

@@ -1,32 +1,39 @@
-//! The context as its user sees it. [`Core`] does the work.
+//! The context as its user sees it. [`PollLoop`] does the work.
 
-mod chores;
-mod control;
-mod driver;
-mod links;
+mod channels;
+mod clock;
+mod driving;
+mod lanes;
 mod mail;
 mod messages;
+mod monitor;
+mod poll_loop;
 mod remote;
-mod remote_io;
-mod waiting;
+mod table;
+mod upkeep;
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use driver::Core;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use slipring_link::Standby;
+use poll_loop::PollLoop;
+use slipring_link::AdmittedSocket;
+use slipring_proto::connection::Progress;
 
+use crate::channel::{ChannelState, Origin};
+use crate::config::{Config, Tuning};
 use crate::connection::Connection;
-use crate::host::{ExitProgress, Host, Listening, Os};
-use crate::{
-    Caller, Channel, CloseError, Config, Error, Event, Progress, Result, Status, Tuning, Usage,
-};
+use crate::error::{CloseError, Error, Result};
+use crate::event::{Channel, Event};
+use crate::host::{Host, Listening, Os};
+use crate::listener::Caller;
+use crate::operator::ContextReport;
+use crate::resources::Resources;
+use crate::status::{Status, Usage};
 
 /// Any number of channels, driven by one thread at a time.
 ///
@@ -49,7 +56,7 @@ use crate::{
 /// ```
 pub struct Context {
     /// Absent only while it is being dropped.
-    core: Option<Box<Core>>,
+    poll_loop: Option<Box<PollLoop>>,
     listeners: Vec<(SocketAddr, Listening)>,
     not_sync: PhantomData<Cell<()>>,
 }
@@ -63,27 +70,38 @@ impl Context {
     /// A context with `config`. If that requires verbs and no adapter works, it fails here.
     pub fn with(config: &Config) -> Result<Self> {
         config.options.check()?;
-        crate::control::check_environment()?;
+        crate::operator::check_environment()?;
         Self::on(Os::current()?, config)
     }
 
     pub(crate) fn on(host: Arc<dyn Host>, config: &Config) -> Result<Self> {
         config.check()?;
-        let core = Some(Box::new(Core::new(host, config.clone())?));
-        Ok(Self { core, listeners: Vec::new(), not_sync: PhantomData })
+        let poll_loop = Some(Box::new(PollLoop::new(host, config.clone())?));
+        Ok(Self { poll_loop, listeners: Vec::new(), not_sync: PhantomData })
     }
 
     #[inline]
-    fn core(&self) -> &Core {
-        self.core.as_ref().expect("a context has its core until it is dropped")
+    fn poll_loop(&self) -> &PollLoop {
+        self.poll_loop.as_ref().expect("a context has its poll loop until it is dropped")
     }
 
-    /// The core, unless this is a forked child.
+    /// Its poll loop, unless this is a forked child.
     #[inline]
-    fn core_mut(&mut self) -> Result<&mut Core> {
-        let core = self.core.as_mut().expect("a context has its core until it is dropped");
-        core.owner.check()?;
-        Ok(core)
+    fn poll_loop_mut(&mut self) -> Result<&mut PollLoop> {
+        let poll_loop =
+            self.poll_loop.as_mut().expect("a context has its poll loop until it is dropped");
+        poll_loop.owner.check()?;
+        Ok(poll_loop)
+    }
+
+    /// Acts on a channel that the user may name.
+    #[inline]
+    fn call<T>(
+        &mut self,
+        channel: Channel,
+        act: impl FnOnce(&mut ChannelState, &mut Resources) -> Result<T>,
+    ) -> Result<T> {
+        self.poll_loop_mut()?.channels.call(channel, act)
     }
 
     /// Starts to listen, and returns where. Port zero picks a free one.
@@ -92,13 +110,9 @@ impl Context {
     pub fn listen(&mut self, address: impl ToSocketAddrs) -> Result<SocketAddr> {
         let addresses =
             address.to_socket_addrs().map_err(|e| Error::os("resolve the address", e))?;
-        let hub = &self.core_mut()?.hub;
-        let (address, listening) = hub.host.listen(
-            &Vec::from_iter(addresses),
-            &hub.config.options,
-            false,
-            &hub.mailbox,
-        )?;
+        let Resources { host, config, mailbox, .. } = &self.poll_loop_mut()?.channels.resources;
+        let (address, listening) =
+            host.listen(&Vec::from_iter(addresses), &config.options, mailbox)?;
         self.listeners.push((address, listening));
         Ok(address)
     }
@@ -111,8 +125,16 @@ impl Context {
 
     /// Waits for the next peer. It is then not reported as [`Event::Accepted`].
     pub fn accept(&mut self) -> Result<Channel> {
-        self.core_mut()?
-            .block(|core| core.hub.accepted.pop_front().map(|next| next.0).ok_or(Error::WouldBlock))
+        self.poll_loop_mut()?.block(|poll_loop| {
+            poll_loop
+                .channels
+                .resources
+                .queues
+                .accepted
+                .pop_front()
+                .map(|next| next.0)
+                .ok_or(Error::WouldBlock)
+        })
     }
 
     /// Takes a peer from a listener of the caller's own, which may serve other things too. It is then
@@ -120,17 +142,16 @@ impl Context {
     ///
     /// Returns `false` if it was an existing channel's new socket, which has gone to that channel.
     #[doc(hidden)]
-    pub fn adopt(&mut self, standby: Standby) -> Result<bool> {
-        let core = self.core_mut()?;
-        core.hub.now = core.hub.host.now();
-        Ok(core.hub.host.directory().receive(standby).map(|guest| core.admit(*guest)).is_some())
+    pub fn admit_socket(&mut self, standby: AdmittedSocket) -> Result<bool> {
+        let channels = &mut self.poll_loop_mut()?.channels;
+        let socket = channels.resources.host.directory().receive(standby);
+        Ok(socket.map(|socket| mail::admit(*socket, channels)).is_some())
     }
 
     /// Takes a peer from a [`Listener`](crate::Listener). [`Event::Connected`] or [`Event::Closed`] follows.
     pub fn admit(&mut self, caller: Caller) -> Result<Channel> {
-        let core = self.core_mut()?;
-        core.hub.now = core.hub.host.now();
-        Ok(core.open_for(*caller.0, true))
+        let accept = |channel, resources: &mut _| Connection::accept(channel, *caller.0, resources);
+        Ok(self.poll_loop_mut()?.channels.insert(Origin::Requested, accept))
     }
 
     /// Starts to connect to `HOST:PORT`, and does not wait, not even to resolve the name.
@@ -160,47 +181,33 @@ impl Context {
             )
             .into());
         }
-        let (Core { channels, hub, .. }, secret) = (self.core_mut()?, slipring_link::random()?);
-        hub.now = hub.host.now();
-        hub.mailbox.note_life(true);
-        Ok(channels.insert_with_key(|id| Connection::connect(id, address, secret, timeout, hub)))
-    }
-
-    /// Gives up on a channel that is connecting unless it works within `limit`, even if its server has
-    /// answered and is only slow to poll.
-    #[doc(hidden)]
-    pub fn limit_connecting(&mut self, channel: Channel, limit: Duration) -> Result<()> {
-        let (connection, hub) = self.core_mut()?.channel(channel)?;
-        connection.limit_connecting(limit, hub);
-        Ok(())
+        let secret = slipring_link::random()?;
+        let connect = |channel, resources: &mut _| {
+            Connection::connect(channel, address, secret, timeout, resources)
+        };
+        Ok(self.poll_loop_mut()?.channels.insert(Origin::Requested, connect))
     }
 
     /// Sends what has been batched, makes progress, and returns the next event. It never waits.
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        let core = self.core_mut()?;
-        core.flush();
-        if let Some(event) = core.next_event() {
+        let poll_loop = self.poll_loop_mut()?;
+        poll_loop.channels.flush();
+        if let Some(event) = poll_loop.channels.next_event() {
             return Ok(Some(event));
         }
-        core.turn()?;
-        Ok(core.next_event())
-    }
-
-    /// Spins on busy shared-memory channels for up to a microsecond, which notices a message sooner than
-    /// [`poll`](Self::poll) does. Returns whether something came. It does not replace polling.
-    #[inline]
-    #[doc(hidden)]
-    pub fn watch(&mut self) -> Result<bool> {
-        Ok(self.core_mut()?.watch_hot())
+        poll_loop.turn()?;
+        Ok(poll_loop.channels.next_event())
     }
 
     /// Like [`poll`](Self::poll), but waits for an event, or until `timeout` has passed.
     #[inline]
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
-        let core = self.core_mut()?;
-        core.flush();
-        match core.block_for(timeout.into(), |core| core.next_event().ok_or(Error::WouldBlock)) {
+        let poll_loop = self.poll_loop_mut()?;
+        poll_loop.channels.flush();
+        match poll_loop.block_for(timeout.into(), |poll_loop| {
+            poll_loop.channels.next_event().ok_or(Error::WouldBlock)
+        }) {
             Err(Error::TimedOut) => Ok(None),
             result => result.map(Some),
         }
@@ -211,21 +218,15 @@ impl Context {
     ///
     /// Any other call on the context undoes it, so call it last.
     pub fn arm(&mut self) -> Result<bool> {
-        let core = self.core_mut()?;
+        let poll_loop = self.poll_loop_mut()?;
+        poll_loop.expect_input();
         // A descriptor that is readable already would give an edge-triggered loop no new edge.
-        let is_clear = |fd| {
-            rustix::event::poll(
-                &mut [PollFd::from_borrowed_fd(fd, PollFlags::IN)],
-                Some(&Timespec::default()),
-            ) == Ok(0)
-        };
-        Ok(core.arm()? && !core.has_events() && is_clear(Core::as_fd(core)))
+        Ok(poll_loop.arm()? && !poll_loop.channels.has_events() && poll_loop.is_clear())
     }
 
     /// Says that we will send no more. The peer reads the end of the stream, and can go on sending.
     pub fn finish(&mut self, channel: Channel) -> Result<()> {
-        let (connection, hub) = self.core_mut()?.channel(channel)?;
-        connection.finish(hub)
+        self.call(channel, |state, _| state.main.finish())
     }
 
     /// Finishes, drops what is unread, and waits until the peer's library has every message.
@@ -233,14 +234,16 @@ impl Context {
     /// Only a close that succeeds promises that they outlive this process. The channel is then gone, and
     /// so it is after any error but [`Error::TimedOut`].
     pub fn close(&mut self, channel: Channel) -> Result<(), CloseError> {
-        let closed = self.core_mut().and_then(|core| core.block(|core| core.close(channel)));
+        let closed = self
+            .poll_loop_mut()
+            .and_then(|poll_loop| poll_loop.block(|poll_loop| try_close(poll_loop, channel)));
         closed.unwrap_or_else(|error| Err(self.close_error(channel, error)))
     }
 
     /// Like [`close`](Self::close), without waiting. After [`Error::WouldBlock`], call it again at
     /// [`Event::Closed`].
     pub fn try_close(&mut self, channel: Channel) -> Result<(), CloseError> {
-        let closed = self.core_mut().and_then(|core| core.close(channel));
+        let closed = self.poll_loop_mut().and_then(|poll_loop| try_close(poll_loop, channel));
         closed.unwrap_or_else(|error| Err(self.close_error(channel, error)))
     }
 
@@ -250,129 +253,107 @@ impl Context {
 
     /// Closes a channel in the background, for as long as the peer lives or [`Tuning::linger`] allows. It is gone at once.
     pub fn release(&mut self, channel: Channel) {
-        if let Ok(core) = self.core_mut() {
-            core.hub.now = core.hub.host.now();
-            core.visit(channel, Connection::release);
-            core.note_if_idle();
+        if let Ok(poll_loop) = self.poll_loop_mut() {
+            poll_loop.channels.resources.update_time();
+            poll_loop.channels.visit(channel, |state, _| state.release());
+            poll_loop.note_if_idle();
         }
     }
 
     /// Makes a channel fail at both ends, so that the peer does not take what it has for the whole. What it
     /// lacks is lost. The channel must still be closed or released.
     pub fn abort(&mut self, channel: Channel, reason: &str) -> Result<()> {
-        let (connection, hub) = self.core_mut()?.channel(channel)?;
-        connection.abort(reason, hub);
-        Ok(())
+        self.call(channel, |state, _| {
+            state.main.abort(reason);
+            Ok(())
+        })
     }
 
     /// Moves a channel to TCP in both directions, or with `false` withdraws that wish. No message is lost.
     pub fn hold_on_tcp(&mut self, channel: Channel, held: bool) -> Result<()> {
-        let core = self.core_mut()?;
-        core.channel(channel)?;
-        core.hold_on_tcp(channel, held)
+        self.call(channel, |state, _| state.hold_on_tcp(held))
     }
 
     /// Turns a channel's [`Event::Acknowledged`] on or off.
     pub fn report_acknowledgements(&mut self, channel: Channel, wanted: bool) -> Result<()> {
-        self.core_mut()?.channel(channel)?.0.reports_acks = wanted;
-        Ok(())
-    }
-
-    #[inline]
-    fn connection(&self, channel: Channel) -> Result<&Connection> {
-        self.core()
-            .channels
-            .get(channel)
-            .filter(|connection| !connection.is_released())
-            .ok_or(Error::NoChannel)
+        self.call(channel, |state, _| {
+            state.main.protocol_mut().report_acks(wanted);
+            Ok(())
+        })
     }
 
     /// How many messages, counted from the first, the peer's library is known to have. That does not mean
     /// that the peer's program has read them.
     pub fn acknowledged(&self, channel: Channel) -> Result<u64> {
-        self.connection(channel).map(Connection::acknowledged)
+        self.poll_loop()
+            .channels
+            .inspect(channel, |state| state.main.protocol().outbox().counts().1)
     }
 
     /// How far a channel's messages have come. If some will never arrive, it gives the cause.
     #[inline]
     pub fn progress(&self, channel: Channel) -> Result<Progress> {
-        self.connection(channel)?.progress()
-    }
-
-    /// Sends what has been batched, and fails with [`Error::WouldBlock`] until all of a channel's messages would survive
-    /// `kill -9`. [`Event::Writable`] then follows.
-    #[inline]
-    #[doc(hidden)]
-    pub fn try_flush(&mut self, channel: Channel) -> Result<()> {
-        let core = self.core_mut()?;
-        core.flush();
-        let (connection, hub) = core.channel(channel)?;
-        connection.check_flushed(hub)
-    }
-
-    /// Says whether a channel's messages that are longer than its window should stay with the peer, since nobody reads yet.
-    #[doc(hidden)]
-    pub fn defer_long_messages(&mut self, channel: Channel, defers: bool) -> Result<()> {
-        let (connection, hub) = self.core_mut()?.channel(channel)?;
-        connection.defer_long_messages(defers, hub);
-        Ok(())
-    }
-
-    /// Releases every channel, and takes a turn at delivering their messages. It is for a process that is exiting.
-    #[doc(hidden)]
-    pub fn wind_down(&mut self) -> Result<ExitProgress> {
-        let core = self.core_mut()?;
-        core.release_all();
-        Ok(core.wind_down())
-    }
-
-    /// Its descriptor, to keep.
-    #[doc(hidden)]
-    pub fn shared_fd(&self) -> Arc<OwnedFd> {
-        self.core().hub.epoll.clone()
+        self.poll_loop().channels.inspect(channel, |state| state.main.progress())?
     }
 
     /// The state of a channel.
     pub fn status(&self, channel: Channel) -> Result<Status> {
-        self.connection(channel).map(|connection| connection.status(&self.core().hub))
+        let channels = &self.poll_loop().channels;
+        channels.inspect(channel, |state| state.main.status(&channels.resources))
     }
 
     /// What the context holds now.
     pub fn usage(&self) -> Usage {
-        self.core().usage()
+        let PollLoop { channels, monitor, .. } = self.poll_loop();
+        let lingering =
+            channels.entries().filter(|entry| entry.state().main.protocol().is_lingering()).count();
+        Usage { lingering, ..monitor.usage(channels) }
+    }
+
+    /// Describes it and its channels, as `slipring stat` does.
+    pub fn report(&mut self) -> Result<ContextReport> {
+        let PollLoop { channels, monitor, .. } = self.poll_loop_mut()?;
+        Ok(monitor.report(channels))
     }
 
     /// Changes the live settings. If one is out of range, none changes.
     pub fn tune(&mut self, change: impl FnOnce(Tuning) -> Tuning) -> Result<()> {
-        let hub = &mut self.core_mut()?.hub;
-        hub.retune(|tuning| tuning);
-        let (before, host) = (hub.config.tuning, hub.host.clone());
+        let channels = &mut self.poll_loop_mut()?.channels;
+        channels.resources.retune(|tuning| tuning);
+        let (before, host) = (channels.resources.config.tuning, channels.resources.host.clone());
         let tuning = change(before);
         tuning.check()?;
         // An operator may have set something meanwhile.
-        hub.retune(
-            |now| if now == before { tuning } else { host.directory().desk.overrule(tuning) },
-        );
+        monitor::retune(channels, |now| {
+            if now == before { tuning } else { host.directory().overrides.apply_to(tuning) }
+        });
         Ok(())
     }
+}
+
+/// Fails with [`Error::WouldBlock`] until the channel has closed, and then says how that went.
+fn try_close(poll_loop: &mut PollLoop, channel: Channel) -> Result<Result<(), CloseError>> {
+    let result = poll_loop.channels.call(channel, |state, _| Ok(state.close()))?;
+    poll_loop.note_if_idle();
+    result.ok_or(Error::WouldBlock)
 }
 
 impl AsFd for Context {
     /// The descriptor to sleep on after [`arm`](Context::arm).
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core().as_fd()
+        self.poll_loop().as_fd()
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         self.listeners.clear();
-        if let Some(mut core) =
-            self.core.take().filter(|core| core.owner.is_current() && !core.hub.host.is_dead())
-        {
-            core.release_all();
-            if !core.channels.is_empty() {
-                core.hub.host.clone().adopt(core);
+        if let Some(mut poll_loop) = self.poll_loop.take().filter(|poll_loop| {
+            poll_loop.owner.is_current() && !poll_loop.channels.resources.host.is_dead()
+        }) {
+            poll_loop.release_all();
+            if !poll_loop.channels.is_empty() {
+                poll_loop.channels.resources.host.clone().finish_in_background(poll_loop);
             }
         }
     }

@@ -2,35 +2,62 @@
 
 use std::time::Duration;
 
-use super::{Context, Core};
+use super::Context;
+use super::poll_loop::PollLoop;
+use crate::error::{Error, Result};
+use crate::event::Channel;
 use crate::remote::{
     Admission, Failed, Grant, News, Outcome, Posting, Refusal, RemoteMemory, Request, Rights,
     Shared, Stats, Ticket,
 };
-use crate::{Channel, Error, Result};
+use crate::resources::Resources;
 
-impl Core {
-    /// A link that exists, for a call that gives it no work.
-    fn existing_link(&mut self, channel: Channel) -> Result<&mut RemoteMemory> {
-        self.channel(channel)?;
-        self.links.get_mut(channel).map(|link| &mut **link).ok_or(Refusal::Stale.into())
-    }
+/// Gives a channel's remote memory work, which starts at the next flush. It is made if need be.
+fn give_work<T>(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    act: impl FnOnce(&mut RemoteMemory) -> Result<T>,
+) -> Result<T> {
+    poll_loop.channels.call(channel, |state, resources| {
+        state.start_remote_memory(resources)?;
+        act(state.remote_memory_mut(true).ok_or(Error::NoChannel)?)
+    })
+}
 
-    fn revoke(&mut self, channel: Channel, grant: Grant, patience: Duration) -> Result<()> {
-        self.existing_link(channel)?;
-        self.hub.now = self.hub.host.now();
-        let (link, hub) = self.link(channel)?;
-        link.revoke(grant, patience, hub)
-    }
+/// Acts on a channel's remote memory, which must exist.
+fn with_existing<T>(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    gives_work: bool,
+    act: impl FnOnce(&mut RemoteMemory, &mut Resources) -> Result<T>,
+) -> Result<T> {
+    poll_loop.channels.call(channel, |state, resources| {
+        act(state.remote_memory_mut(gives_work).ok_or(Refusal::Stale)?, resources)
+    })
+}
 
-    fn notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
-        let link = self.existing_link(channel)?;
-        link.next_notice(grant)
-    }
+fn revoke(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    grant: Grant,
+    patience: Duration,
+) -> Result<()> {
+    poll_loop.channels.resources.update_time();
+    with_existing(poll_loop, channel, true, |memory, resources| {
+        memory.revoke(grant, patience, resources)
+    })
+}
 
-    fn complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
-        self.existing_link(channel)?.complete(ticket)
-    }
+fn notified(poll_loop: &mut PollLoop, channel: Channel, grant: Grant) -> Result<u64> {
+    with_existing(poll_loop, channel, false, |memory, _| memory.next_notice(grant))
+}
+
+fn complete(
+    poll_loop: &mut PollLoop,
+    channel: Channel,
+    ticket: Ticket,
+) -> Result<Result<Outcome, Failed>> {
+    with_existing(poll_loop, channel, false, |memory, _| memory.complete(ticket))
 }
 
 /// [Remote memory](crate::remote). While a channel is still connecting, these give [`Error::WouldBlock`].
@@ -40,8 +67,7 @@ impl Context {
     /// Keep polling: keys are made in the background, and on shm and TCP this context does the peer's work.
     /// For atomics the memory must start at a multiple of 8 bytes.
     pub fn grant(&mut self, channel: Channel, memory: &Shared, rights: Rights) -> Result<Grant> {
-        let (link, _) = self.core_mut()?.link(channel)?;
-        link.grant(memory, rights)
+        give_work(self.poll_loop_mut()?, channel, |remote| remote.grant(memory, rights))
     }
 
     /// Takes a grant back, and waits until no request of the peer can touch its memory any more.
@@ -49,11 +75,11 @@ impl Context {
     /// On an adapter, the peer has `patience` to finish what is under way. Then its queue pairs are destroyed
     /// and made again, which the channel's other traffic survives. On shm and TCP it never waits.
     pub fn revoke(&mut self, channel: Channel, grant: Grant, patience: Duration) -> Result<()> {
-        let core = self.core_mut()?;
-        match core.revoke(channel, grant, patience) {
-            Err(Error::WouldBlock) => {
-                core.block(|core| core.existing_link(channel)?.check_revoked(grant))
-            }
+        let poll_loop = self.poll_loop_mut()?;
+        match revoke(poll_loop, channel, grant, patience) {
+            Err(Error::WouldBlock) => poll_loop.block(|poll_loop| {
+                with_existing(poll_loop, channel, false, |memory, _| memory.check_revoked(grant))
+            }),
             result => result,
         }
     }
@@ -61,72 +87,91 @@ impl Context {
     /// Like [`revoke`](Self::revoke), without waiting. After [`Error::WouldBlock`] it goes on by itself, and
     /// [`News::Revoked`] follows.
     pub fn try_revoke(&mut self, channel: Channel, grant: Grant, patience: Duration) -> Result<()> {
-        self.core_mut()?.revoke(channel, grant, patience)
+        revoke(self.poll_loop_mut()?, channel, grant, patience)
     }
 
     /// Waits for the value of the peer's next [notice](Request::notify) on a grant of ours.
     pub fn notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
-        self.core_mut()?.block(|core| core.notified(channel, grant))
+        self.poll_loop_mut()?.block(|poll_loop| notified(poll_loop, channel, grant))
     }
 
     /// Like [`notified`](Self::notified), without waiting.
     pub fn try_notified(&mut self, channel: Channel, grant: Grant) -> Result<u64> {
-        self.core_mut()?.notified(channel, grant)
+        notified(self.poll_loop_mut()?, channel, grant)
     }
 
     /// Queues a request, and never waits. It starts at the next call that flushes, polls or has to wait, merged
     /// with those beside it. Complete or abandon each ticket.
     pub fn submit(&mut self, channel: Channel, request: Request) -> Result<Ticket, Failed> {
-        match self.core_mut().and_then(|core| core.link(channel)) {
-            Ok((link, _)) => link.submit(request),
-            Err(error) => Err(request.refuse(error)),
-        }
+        let mut request = Some(request);
+        let mut take = || request.take().expect("a request is submitted or refused, and not both");
+        let submitted = self.poll_loop_mut().and_then(|poll_loop| {
+            give_work(poll_loop, channel, |memory| Ok(memory.submit(take())))
+        });
+        submitted.unwrap_or_else(|error| Err(take().refuse(error)))
     }
 
     /// Like [`flush`](Self::flush), but only if a channel's requests would gain nothing by waiting for more.
     #[doc(hidden)]
     pub fn flush_if_starved(&mut self, channel: Channel) {
-        if let Ok(core) = self.core_mut()
-            && core.links.get(channel).is_some_and(|link| link.is_starved())
+        if let Ok(poll_loop) = self.poll_loop_mut()
+            && matches!(
+                poll_loop
+                    .channels
+                    .inspect(channel, |state| state.remote_memory().map(RemoteMemory::is_starved)),
+                Ok(Some(true))
+            )
         {
-            core.flush();
+            poll_loop.channels.flush();
         }
     }
 
     /// Waits for a request to end. After [`Error::TimedOut`] it goes on, and its ticket still holds.
     pub fn complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Outcome, Failed> {
-        self.core_mut()?.block(|core| core.complete(channel, ticket)).map_err(Failed::cut_short)?
+        self.poll_loop_mut()?
+            .block(|poll_loop| complete(poll_loop, channel, ticket))
+            .map_err(Failed::cut_short)?
     }
 
     /// Like [`complete`](Self::complete), without waiting. [`News::Completed`] follows an [`Error::WouldBlock`].
     pub fn try_complete(&mut self, channel: Channel, ticket: Ticket) -> Result<Outcome, Failed> {
-        self.core_mut()?.complete(channel, ticket).map_err(Failed::cut_short)?
+        complete(self.poll_loop_mut()?, channel, ticket).map_err(Failed::cut_short)?
     }
 
     /// Gives up on a request. What has not started is dropped, and what has may still land. Its memory is
     /// quarantined until nothing can touch it, and then dropped.
     pub fn abandon(&mut self, channel: Channel, ticket: Ticket) {
-        if let Some((link, _)) = self.core_mut().ok().and_then(|core| core.stir(channel)) {
-            link.abandon(ticket);
+        if let Ok(poll_loop) = self.poll_loop_mut() {
+            poll_loop.channels.visit(channel, |state, _| {
+                state.remote_memory_mut(true).map(|memory| memory.abandon(ticket))
+            });
         }
     }
 
     /// Has a channel keep [`News`], which must then be taken at each [`Event::Memory`](crate::Event::Memory).
     #[doc(hidden)]
     pub fn report_news(&mut self, channel: Channel) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.report_news();
-        Ok(())
+        give_work(self.poll_loop_mut()?, channel, |memory| {
+            memory.report_news();
+            Ok(())
+        })
     }
 
     /// The oldest news of a channel that [keeps it](Self::report_news).
     #[doc(hidden)]
     pub fn next_news(&mut self, channel: Channel) -> Option<News> {
-        self.core_mut().ok()?.links.get_mut(channel)?.next_news()
+        with_existing(
+            self.poll_loop_mut().ok()?,
+            channel,
+            false,
+            |memory, _| Ok(memory.next_news()),
+        )
+        .ok()?
     }
 
     /// Changes how our requests on a channel are posted.
     pub fn set_posting(&mut self, channel: Channel, posting: Posting) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.set_posting(posting)
+        give_work(self.poll_loop_mut()?, channel, |memory| memory.set_posting(posting))
     }
 
     /// Has `admission` decide how much of them may be in flight.
@@ -135,24 +180,30 @@ impl Context {
         channel: Channel,
         admission: impl Admission + 'static,
     ) -> Result<()> {
-        self.core_mut()?.link(channel)?.0.set_admission(Box::new(admission));
-        Ok(())
+        give_work(self.poll_loop_mut()?, channel, |memory| {
+            memory.set_admission(Box::new(admission));
+            Ok(())
+        })
     }
 
     /// The state of a channel's remote memory.
     pub fn remote_stats(&self, channel: Channel) -> Result<Stats> {
-        self.connection(channel)?;
-        Ok(self.core().links.get(channel).map(|link| link.stats()).unwrap_or_default())
+        self.poll_loop().channels.inspect(channel, |state| {
+            state.remote_memory().map(RemoteMemory::stats).unwrap_or_default()
+        })
     }
 }
 
 #[cfg(test)]
 impl Context {
-    /// The link runs at the next flush.
+    /// It runs at the next flush.
     pub(crate) fn remote_memory(
         &mut self,
         channel: Channel,
     ) -> (&mut RemoteMemory, &mut impl crate::remote::Environment) {
-        self.core_mut().unwrap().link(channel).unwrap()
+        let (state, resources) = self.poll_loop_mut().unwrap().channels.owned(channel).unwrap();
+        state.start_remote_memory(resources).unwrap();
+        state.queue_transmit(resources);
+        (state.remote_memory_mut(true).unwrap(), resources)
     }
 }

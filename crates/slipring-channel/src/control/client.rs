@@ -13,9 +13,8 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
-use super::peer::Peer;
-use super::server::{Answer, PREFIX, Request, read_line, write_line};
-use super::{Command, Outcome, Report};
+use crate::operator::socket::{Answer, PREFIX, Request, read_line, write_line};
+use crate::operator::{Command, Outcome, Peer, Report};
 
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// An empty object can stand for a whole channel, so the length alone does not bound our memory.

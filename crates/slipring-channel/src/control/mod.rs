@@ -16,33 +16,17 @@
 //! ```
 
 mod client;
-mod command;
-mod counters;
-mod desk;
-mod findings;
-#[cfg(test)]
-mod golden;
-mod live;
-pub(crate) mod meters;
-mod peer;
-mod report;
-mod server;
-mod settings;
 
 pub use client::Process;
-pub use command::{Action, Command, FilterRule, Outcome, Selector};
-pub(crate) use desk::{Desk, Order, Post};
-pub use findings::{Finding, Trouble};
-#[doc(hidden)]
-pub use live::{Warnings, slow_threshold, trace_every};
-pub(crate) use live::{check_environment, poll_gap};
-pub use report::{ChannelReport, ContextReport, LogEntry, PollGap, Report, Summary};
-pub(crate) use server::Server;
-#[doc(hidden)]
-pub use settings::parse_time;
 
-use crate::Result;
+use crate::error::Result;
 use crate::host::{Host, Os};
+pub use crate::operator::{
+    Action, ChannelReport, Command, ContextReport, FilterRule, Finding, LogEntry, Outcome, PollGap,
+    Report, Selector, Summary, Trouble,
+};
+#[doc(hidden)]
+pub use crate::operator::{Warnings, parse_time, slow_threshold, trace_every};
 
 /// Describes this process. A context that is not polled meanwhile, such as one that the calling thread drives, shows
 /// as stalled. For that one, use [`Context::report`](crate::Context::report).

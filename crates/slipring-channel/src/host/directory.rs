@@ -6,17 +6,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
-use slipring_link::Standby;
+use slipring_link::AdmittedSocket;
+use slipring_proto::wire::frame::Introduction;
 use zerocopy::FromBytes;
 
-use super::{Dial, Guest, Mail, Mailbox, lock};
-use crate::control::Desk;
-use crate::lane::{Wire, widen_receive_buffer};
-use slipring_proto::wire::frame::Introduction;
+use super::mailbox::{Dial, Mail, Mailbox, NewSocket};
+use crate::lane::{SocketWriter, widen_receive_buffer};
+use crate::operator::{Failures, Overrides};
+use crate::sync::lock;
 
-pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A context with channels that goes unpolled for this many heartbeats is reported.
 const STALL_BEATS: u32 = 10;
 
@@ -26,28 +25,29 @@ type Reader = (u128, u64);
 #[derive(Debug, Default)]
 pub(crate) struct Directory {
     contexts: Mutex<BTreeMap<u64, Weak<Mailbox>>>,
-    audiences: Mutex<BTreeMap<Reader, VecDeque<Weak<Wire>>>>,
+    readers: Mutex<BTreeMap<Reader, VecDeque<Weak<SocketWriter>>>>,
     /// Sockets whose server has not yet said which context reads them.
-    unwelcomed: Mutex<Vec<Weak<Wire>>>,
-    pub(crate) desk: Desk,
+    unassigned: Mutex<Vec<Weak<SocketWriter>>>,
+    pub(crate) overrides: Overrides,
+    pub(crate) failures: Failures,
 }
 
-fn guest(standby: Standby) -> slipring_link::Result<Box<Guest>> {
+fn new_socket(standby: AdmittedSocket) -> slipring_link::Result<Box<NewSocket>> {
     let introduction = Introduction::read_from_prefix(&standby.introduction);
     let (introduction, _) = introduction.map_err(|_| slipring_link::Error::Malformed)?;
     widen_receive_buffer(&standby.socket);
-    Ok(Box::new(Guest {
+    Ok(Box::new(NewSocket {
         introduction,
-        wire: Wire::new(standby.socket.clone()),
+        writer: SocketWriter::new(standby.socket.clone()),
         standby,
-        ticket: None,
+        backlog_place: None,
     }))
 }
 
-/// The first socket of `wires` that the peer could be reading. Those before it are dropped.
-fn first_open(wires: &mut VecDeque<Weak<Wire>>) -> Option<Arc<Wire>> {
-    std::iter::from_fn(|| wires.pop_front())
-        .find_map(|wire| wire.upgrade().filter(|wire| wire.is_open()))
+/// The first socket of `writers` that the peer could be reading. Those before it are dropped.
+fn first_open(writers: &mut VecDeque<Weak<SocketWriter>>) -> Option<Arc<SocketWriter>> {
+    std::iter::from_fn(|| writers.pop_front())
+        .find_map(|writer| writer.upgrade().filter(|writer| writer.is_open()))
 }
 
 impl Directory {
@@ -65,54 +65,58 @@ impl Directory {
 
     /// Takes a client. One that resumes a channel goes to that channel's context, and a new one is
     /// returned.
-    pub(crate) fn receive(&self, standby: Standby) -> Option<Box<Guest>> {
-        let guest =
-            guest(standby).inspect_err(|error| tracing::debug!(%error, "dropped a client")).ok()?;
-        self.welcome((guest.standby.pairing, guest.introduction.context.get()), &guest.wire);
-        if !guest.standby.resumes() {
-            return Some(guest);
+    pub(crate) fn receive(&self, standby: AdmittedSocket) -> Option<Box<NewSocket>> {
+        let socket = new_socket(standby)
+            .inspect_err(|error| tracing::debug!(%error, "dropped a client"))
+            .ok()?;
+        self.add_reader(
+            (socket.standby.pairing, socket.introduction.context.get()),
+            &socket.writer,
+        );
+        if !socket.standby.resumes() {
+            return Some(socket);
         }
         let mailbox =
-            lock(&self.contexts).get(&guest.introduction.server_context.get())?.upgrade()?;
-        mailbox.post(Mail::Arrived(guest));
+            lock(&self.contexts).get(&socket.introduction.server_context.get())?.upgrade()?;
+        mailbox.post(Mail::Arrived(socket));
         None
     }
 
     /// Passes on the result of a dial.
-    pub(crate) fn dialed(&self, dial: &Dial, result: slipring_link::Result<Standby>) {
-        let guest = result.and_then(guest);
-        lock(&self.unwelcomed).extend(guest.iter().map(|guest| Arc::downgrade(&guest.wire)));
-        dial.mailbox.post(Mail::Dialed(dial.channel, guest));
+    pub(crate) fn dialed(&self, dial: &Dial, result: slipring_link::Result<AdmittedSocket>) {
+        let socket = result.and_then(new_socket);
+        lock(&self.unassigned).extend(socket.iter().map(|socket| Arc::downgrade(&socket.writer)));
+        dial.mailbox.post(Mail::Dialed(dial.channel, socket));
     }
 
-    /// Notes which process and context read `wire`.
-    pub(crate) fn welcome(&self, reader: Reader, wire: &Arc<Wire>) {
-        lock(&self.unwelcomed).retain(|other| other.as_ptr() != Arc::as_ptr(wire));
-        let mut audiences = lock(&self.audiences);
-        let wires = audiences.entry(reader).or_default();
-        if wires.len() == wires.capacity() {
-            wires.retain(|wire| wire.strong_count() > 0);
-            wires.reserve(wires.len());
+    /// Notes which process and context read `writer`.
+    pub(crate) fn add_reader(&self, reader: Reader, writer: &Arc<SocketWriter>) {
+        lock(&self.unassigned).retain(|other| other.as_ptr() != Arc::as_ptr(writer));
+        let mut readers = lock(&self.readers);
+        let writers = readers.entry(reader).or_default();
+        if writers.len() == writers.capacity() {
+            writers.retain(|writer| writer.strong_count() > 0);
+            writers.reserve(writers.len());
         }
-        wires.push_back(Arc::downgrade(wire));
+        writers.push_back(Arc::downgrade(writer));
     }
 
     /// Sends one round of heartbeats, and reports contexts that nobody polls.
     pub(crate) fn beat(&self) {
         let mut chosen = Vec::new();
-        lock(&self.unwelcomed)
-            .retain(|wire| wire.upgrade().map(|wire| chosen.push(wire)).is_some());
-        lock(&self.audiences).retain(|_, wires| {
-            let Some(oldest) = first_open(wires) else { return false };
-            if let Some(next) = first_open(wires) {
-                wires.push_back(Arc::downgrade(&next));
+        lock(&self.unassigned)
+            .retain(|writer| writer.upgrade().map(|writer| chosen.push(writer)).is_some());
+        lock(&self.readers).retain(|_, writers| {
+            let Some(oldest) = first_open(writers) else { return false };
+            if let Some(next) = first_open(writers) {
+                writers.push_back(Arc::downgrade(&next));
                 chosen.push(next);
             }
-            wires.push_front(Arc::downgrade(&oldest));
+            writers.push_front(Arc::downgrade(&oldest));
             chosen.push(oldest);
             true
         });
-        chosen.iter().for_each(|wire| wire.beat());
+        chosen.iter().for_each(|writer| writer.beat());
 
         lock(&self.contexts).retain(|id, mailbox| {
             let Some(mailbox) = mailbox.upgrade() else { return false };

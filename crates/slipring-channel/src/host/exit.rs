@@ -5,17 +5,8 @@
 
 use std::sync::Once;
 
-use super::Os;
-
-/// Runs at `exit`, and so also after a return from `main`.
-extern "C" fn deliver() {
-    // Thread-locals are already destroyed, so the housekeeper does the work. A forked child finds none of its parent's.
-    if let Some(os) = Os::existing() {
-        os.housekeeper().finish();
-    }
-}
-
-pub(super) fn deliver_at_exit() {
+/// Has `deliver` run at `exit`, and so also after a return from `main`.
+pub(super) fn run_at_exit(deliver: extern "C" fn()) {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         // SAFETY: the handler takes no argument, and the C library forgets it if this code is unloaded.

@@ -14,11 +14,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::thread::{Pid, gettid};
 use slipring_link::{Listener, Meeting};
 
+use super::control_server::Server;
+use super::directory::Directory;
+use super::mailbox::{Dial, Mailbox};
 use super::task::Task;
-use super::{Dial, Directory, HEARTBEAT, Mailbox, Watched, lock};
-use crate::Result;
-use crate::context::Core;
-use crate::control::Server;
+use super::watched::{Closing, Watched};
+use crate::error::Result;
+use crate::sync::lock;
+use slipring_proto::connection::HEARTBEAT;
 
 /// Handshakes under way with one address. A listener drops slow ones when it has many more.
 const MAX_MEETINGS: usize = 64;
@@ -34,7 +37,7 @@ pub(super) enum Order {
         alive: Weak<()>,
     },
     Dial(Vec<SocketAddr>, Box<Dial>),
-    Adopt(Box<Core>),
+    Adopt(Box<dyn Closing>),
     Watch {
         watched: Weak<dyn Watched>,
         fd: Arc<OwnedFd>,
@@ -219,7 +222,7 @@ impl EventLoop {
                 let expires = Instant::now() + dial.options.time_limit();
                 self.dial_queues.entry(addresses).or_default().waiting.push_back((dial, expires));
             }
-            Order::Adopt(core) => self.tasks.push(Task::linger(core)),
+            Order::Adopt(context) => self.tasks.push(Task::linger(context)),
             Order::Watch { watched, fd, alive } => self.tasks.push(Task::watch(watched, fd, alive)),
             Order::Exit => self.exit_from = Some(Instant::now() + GOODBYE_TIMEOUT),
         }

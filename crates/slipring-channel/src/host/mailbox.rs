@@ -6,39 +6,54 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
-use slipring_link::{AnyProvider, Prepared, QueueMaker, Standby};
+use slipring_link::{AdmittedSocket, AnyProvider, Call, Options, Prepared, QueueMaker};
 
-use super::lock;
-use crate::control::{Order, Post};
-use crate::lane::Wire;
-use crate::lane::{RailEnd, Survey};
-use crate::{Channel, Error, Result};
+use crate::error::{Error, Result};
+use crate::event::Channel;
+use crate::lane::{RailEnd, SocketWriter, Survey};
+use crate::operator::{ContextRequest, Published};
+use crate::sync::lock;
 use slipring_proto::wire::frame::{Introduction, PairId};
 
 const MAX_BACKLOG: usize = 1024;
 const MAX_ORDERS: usize = 16;
 
+/// A request to reach a listener. The result goes to `mailbox`.
+#[derive(Debug)]
+pub(crate) struct Dial {
+    pub(crate) address: String,
+    pub(crate) options: Options,
+    pub(crate) call: Call,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) channel: Channel,
+}
+
 /// A finished handshake, whose socket already carries heartbeats.
 #[derive(Debug)]
-pub(crate) struct Guest {
-    pub(crate) standby: Standby,
+pub(crate) struct NewSocket {
+    pub(crate) standby: AdmittedSocket,
     pub(crate) introduction: Introduction,
-    pub(crate) wire: Arc<Wire>,
+    pub(crate) writer: Arc<SocketWriter>,
     /// Its place in a listener's backlog.
-    pub(crate) ticket: Option<Arc<()>>,
+    pub(crate) backlog_place: Option<Arc<()>>,
 }
 
 #[derive(Debug)]
 pub(crate) enum Mail {
-    Arrived(Box<Guest>),
+    Arrived(Box<NewSocket>),
     /// A plain TCP client, with its place in the backlog.
     Plain(TcpStream, SocketAddr, Arc<()>),
-    Dialed(Channel, slipring_link::Result<Box<Guest>>),
-    Control(Order),
+    Dialed(Channel, slipring_link::Result<Box<NewSocket>>),
+    Control(ContextRequest),
     Surveyed(slipring_fabric::Result<Survey>),
     Opened(RailEnd, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// This queue pair has been made, or connected.
-    Prepared(Channel, PairId, slipring_fabric::Result<Box<Prepared>>),
+    Prepared {
+        channel: Channel,
+        is_companion: bool,
+        id: PairId,
+        result: slipring_fabric::Result<Box<Prepared>>,
+    },
     /// The same for a queue pair of the channel's remote memory, which chose the number.
     PreparedForMemory(Channel, u64, slipring_fabric::Result<Box<Prepared>>),
 }
@@ -49,8 +64,8 @@ pub(crate) struct Mailbox {
     pub(crate) id: u64,
     /// One more than the heartbeats since its context was last polled, or zero while that has no channels.
     pub(crate) unpolled_beats: AtomicU32,
-    pub(crate) post: Mutex<Post>,
-    /// Each guest holds a clone until it is accepted.
+    pub(crate) published: Mutex<Published>,
+    /// Each socket holds a clone until it is accepted.
     backlog: Arc<()>,
     mail: Mutex<Vec<Mail>>,
     bell: Arc<OwnedFd>,
@@ -63,7 +78,7 @@ impl Mailbox {
         Ok(Arc::new(Self {
             id,
             unpolled_beats: AtomicU32::new(0),
-            post: Mutex::default(),
+            published: Mutex::default(),
             backlog: Arc::default(),
             mail: Mutex::default(),
             bell: bell.into(),
@@ -76,12 +91,12 @@ impl Mailbox {
     }
 
     /// Posts a new client.
-    pub(crate) fn usher(&self, mut guest: Box<Guest>) {
-        guest.ticket = Some(self.backlog.clone());
-        self.post(Mail::Arrived(guest));
+    pub(crate) fn post_client(&self, mut socket: Box<NewSocket>) {
+        socket.backlog_place = Some(self.backlog.clone());
+        self.post(Mail::Arrived(socket));
     }
 
-    pub(crate) fn usher_plain(&self, socket: TcpStream, peer: SocketAddr) {
+    pub(crate) fn post_plain_client(&self, socket: TcpStream, peer: SocketAddr) {
         self.post(Mail::Plain(socket, peer, self.backlog.clone()));
     }
 

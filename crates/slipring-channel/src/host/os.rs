@@ -10,17 +10,22 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
-use slipring_fabric::{Owner, PerProcess};
+use slipring_fabric::{OwningProcess, PerProcess};
 use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
+use slipring_proto::connection::TcpState;
 
+use super::directory::Directory;
+use super::exit;
 use super::housekeeper::{Housekeeper, Order};
+use super::interface::{Alarm, Host, Job, Listening, Urgency};
+use super::mailbox::{Dial, Mailbox};
+use super::watched::Closing;
 use super::workers::Workers;
-use super::{Alarm, Dial, Directory, Host, Job, Listening, Mailbox, Urgency, exit, lock};
-use crate::context::Core;
-use crate::lane::Survey;
-use crate::lane::{TcpState, Wire};
-use crate::memory::Meters;
-use crate::{Error, Result};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::lane::{SocketWriter, Survey, tcp_state};
+use crate::memory::{Budget, Meters};
+use crate::sync::lock;
 
 /// How often a context does the housekeeper's work, where that has no thread. A handshake takes a few such turns.
 const HELP_EVERY: Duration = Duration::from_millis(2);
@@ -39,7 +44,7 @@ pub(crate) struct Os {
 struct Port {
     socket: OwnedFd,
     alive: Option<Arc<()>>,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 impl Drop for Port {
@@ -54,6 +59,26 @@ impl Drop for Port {
 static CURRENT: PerProcess<OnceLock<Arc<Os>>> = PerProcess::new();
 
 impl Os {
+    /// Has the housekeeper run the handshakes of `listener`, and post its peers to `mailbox`.
+    pub(crate) fn serve(
+        &self,
+        listener: Listener,
+        mailbox: &Arc<Mailbox>,
+    ) -> Result<(SocketAddr, Listening)> {
+        let socket =
+            listener.as_fd().try_clone_to_owned().map_err(|e| Error::os("copy a descriptor", e))?;
+        let (address, alive) = (listener.local_addr(), Arc::new(()));
+        self.housekeeper.order(Order::Listen {
+            listener: listener.serving(Service::Channels).into(),
+            mailbox: Arc::downgrade(mailbox),
+            alive: Arc::downgrade(&alive),
+        });
+        Ok((
+            address,
+            Box::new(Port { socket, alive: Some(alive), owner: OwningProcess::current() }),
+        ))
+    }
+
     /// This process. A forked child has none of its parent's threads, and gets its own.
     pub(crate) fn current() -> Result<Arc<Self>> {
         static STARTING: PerProcess<Mutex<()>> = PerProcess::new();
@@ -66,17 +91,32 @@ impl Os {
         let (workers, meters, memory_limit) =
             (Workers::default(), Meters::default(), memory_limit());
         let os = Arc::new(Self { directory, housekeeper, workers, meters, memory_limit });
-        exit::deliver_at_exit();
+        exit::run_at_exit(deliver);
         Ok(CURRENT.get().get_or_init(|| os).clone())
     }
 
     /// This process, if it has used channels.
-    pub(super) fn existing() -> Option<&'static Arc<Self>> {
+    fn existing() -> Option<&'static Arc<Self>> {
         CURRENT.get().get()
     }
 
     pub(super) fn housekeeper(&self) -> &Housekeeper {
         &self.housekeeper
+    }
+}
+
+extern "C" fn deliver() {
+    // Thread-locals are already destroyed, so the housekeeper does the work. A forked child finds none of its parent's.
+    if let Some(os) = Os::existing() {
+        os.housekeeper().finish();
+    }
+}
+
+impl Config {
+    /// This process's memory, under [`memory_budget`](Self::memory_budget).
+    #[doc(hidden)]
+    pub fn budget(&self) -> Result<Budget> {
+        Ok(Os::current()?.budget(self.memory_budget))
     }
 }
 
@@ -121,8 +161,8 @@ impl Host for Os {
         self.memory_limit
     }
 
-    fn tcp_state(&self, wire: &Wire) -> TcpState {
-        TcpState::of(wire)
+    fn tcp_state(&self, writer: &SocketWriter) -> TcpState {
+        tcp_state(writer)
     }
 
     fn help_housekeeper(&self) -> Option<Duration> {
@@ -142,21 +182,9 @@ impl Host for Os {
         &self,
         addresses: &[SocketAddr],
         options: &Options,
-        plain: bool,
         mailbox: &Arc<Mailbox>,
     ) -> Result<(SocketAddr, Listening)> {
-        let listener = Listener::bind_with(addresses, options)?
-            .serving(Service::Channels)
-            .accepting_plain(plain);
-        let socket =
-            listener.as_fd().try_clone_to_owned().map_err(|e| Error::os("copy a descriptor", e))?;
-        let (address, alive) = (listener.local_addr(), Arc::new(()));
-        self.housekeeper.order(Order::Listen {
-            listener: listener.into(),
-            mailbox: Arc::downgrade(mailbox),
-            alive: Arc::downgrade(&alive),
-        });
-        Ok((address, Box::new(Port { socket, alive: Some(alive), owner: Owner::current() })))
+        self.serve(Listener::bind_with(addresses, options)?, mailbox)
     }
 
     fn dial(self: Arc<Self>, dial: Dial) {
@@ -198,7 +226,7 @@ impl Host for Os {
         QueueMaker::open(&options.clone().verbs(|verbs| verbs.device(port)), ip, sizes)
     }
 
-    fn adopt(&self, core: Box<Core>) {
-        self.housekeeper.order(Order::Adopt(core));
+    fn finish_in_background(&self, context: Box<dyn Closing>) {
+        self.housekeeper.order(Order::Adopt(context));
     }
 }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use slipring_link::{Arrival, Listener, Meeting};
 
-use super::{Dial, Directory, ExitProgress, Mailbox, StandIn, Watched};
-use crate::context::Core;
-use crate::control::Server;
+use super::control_server::Server;
+use super::directory::Directory;
+use super::mailbox::{Dial, Mailbox};
+use super::watched::{Closing, ExitProgress, StandIn, Watched};
 
 /// How long a listener rests when it cannot accept, as for want of descriptors.
 const REST: Duration = Duration::from_millis(100);
@@ -35,7 +36,7 @@ pub(super) enum Task {
     },
     /// A dropped context, whose channels still deliver.
     Linger {
-        core: Box<Core>,
+        context: Box<dyn Closing>,
         exit_progress: ExitProgress,
     },
     Watch(WatchedLoop),
@@ -55,8 +56,8 @@ pub(super) struct WatchedLoop {
 const UNSTARTED: ExitProgress = ExitProgress { may_sleep: false, may_exit: false, is_done: false };
 
 impl Task {
-    pub(super) fn linger(core: Box<Core>) -> Self {
-        Self::Linger { core, exit_progress: UNSTARTED }
+    pub(super) fn linger(context: Box<dyn Closing>) -> Self {
+        Self::Linger { context, exit_progress: UNSTARTED }
     }
 
     pub(super) fn watch(watched: Weak<dyn Watched>, fd: Arc<OwnedFd>, alive: Weak<()>) -> Self {
@@ -80,8 +81,8 @@ impl Task {
                 let (fd, due) = meeting.interest();
                 (Vec::from_iter(fd), due.or(Some(now)))
             }
-            Self::Linger { core, exit_progress } => (
-                vec![PollFd::new(&**core, PollFlags::IN)],
+            Self::Linger { context, exit_progress } => (
+                vec![PollFd::new(context, PollFlags::IN)],
                 (!exit_progress.may_sleep).then_some(now),
             ),
             Self::Watch(watch) => match watch.next {
@@ -137,8 +138,8 @@ impl Task {
             Self::Dial { meeting, dial, .. } => {
                 meeting.poll(now).map(|result| directory.dialed(dial, result)).is_none()
             }
-            Self::Linger { core, exit_progress } => {
-                *exit_progress = core.wind_down();
+            Self::Linger { context, exit_progress } => {
+                *exit_progress = context.wind_down();
                 !exit_progress.is_done
             }
             Self::Watch(watch) => watch.advance(),
@@ -152,12 +153,12 @@ fn listen(listener: &mut Listener, mailbox: &Mailbox, directory: &Directory) -> 
         return false;
     }
     match listener.next(Duration::ZERO) {
-        Ok(Some(Arrival::Standby(standby))) => {
-            if let Some(guest) = directory.receive(standby) {
-                mailbox.usher(guest);
+        Ok(Some(Arrival::AdmittedSocket(standby))) => {
+            if let Some(socket) = directory.receive(standby) {
+                mailbox.post_client(socket);
             }
         }
-        Ok(Some(Arrival::Plain(socket, peer))) => mailbox.usher_plain(socket, peer),
+        Ok(Some(Arrival::Plain(socket, peer))) => mailbox.post_plain_client(socket, peer),
         Ok(_) => {}
         Err(error) => {
             tracing::debug!(%error, "the listener rests");

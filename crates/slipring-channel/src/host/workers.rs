@@ -6,7 +6,8 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::{Job, Urgency, lock};
+use super::interface::{Job, Urgency};
+use crate::sync::lock;
 
 const MAX_THREADS: usize = 4;
 /// So that thousands of attempts on a dead rail do not keep new channels from connecting.

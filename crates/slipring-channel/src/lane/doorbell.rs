@@ -7,17 +7,17 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use slipring_fabric::{Error, Result};
 use slipring_soft::shm::Socket;
 use slotmap::{SecondaryMap, SlotMap};
 
-use crate::Channel;
-use crate::control::Warnings;
+use super::poller::{DoorbellId, EventSource, Poller};
+use crate::event::Channel;
+use crate::operator::Warnings;
 
 /// The kinds of packet. From the third on they carry a file, of each [`FileKind`] in turn.
 const WAKE: u8 = 0;
@@ -35,10 +35,6 @@ const ALL_PACKETS: usize = 4096;
 /// While descriptors are short, a context keeps this many doorbells.
 const LEAST_DOORBELLS: usize = 2;
 
-slotmap::new_key_type! {
-    pub(crate) struct DoorbellId;
-}
-
 /// What a file is for. Those of one kind are taken in the order in which they were passed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FileKind {
@@ -48,8 +44,8 @@ pub(crate) enum FileKind {
 }
 
 #[derive(Debug)]
-struct Doorbell {
-    socket: Socket,
+struct Entry {
+    socket: Arc<Socket>,
     pairing: u128,
     /// At a client, the server's context, if further channels to that may use it.
     shared_with: Option<u64>,
@@ -66,15 +62,45 @@ struct User {
     files: [VecDeque<OwnedFd>; 3],
     /// The one on which it sent has been closed, perhaps with its last ring unread.
     must_ring_again: bool,
+    /// A client has chosen its doorbell.
+    is_placed: bool,
+}
+
+/// One channel's way to send on a doorbell, which needs no lock. The channel is woken when it should ask for a new one.
+#[derive(Debug)]
+pub(crate) struct Doorbell {
+    socket: Weak<Socket>,
+    tag: [u8; 8],
+}
+
+impl Doorbell {
+    fn send(&self, kind: u8, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        self.socket.upgrade().ok_or(Errno::NOTCONN)?.send(&packet(kind, self.tag), file)
+    }
+
+    /// Wakes the peer. Returns whether it could.
+    pub(crate) fn ring(&self) -> bool {
+        self.send(WAKE, None).is_ok()
+    }
+
+    /// Gives the peer a file, if there is a `doorbell`.
+    pub(crate) fn pass_file(
+        doorbell: Option<&Self>,
+        kind: FileKind,
+        file: BorrowedFd<'_>,
+    ) -> Result<()> {
+        let sent = doorbell.map_or(Err(Errno::NOTCONN), |doorbell| {
+            doorbell.send(FIRST_FILE + kind as u8, Some(file))
+        });
+        sent.map_err(|e| Error::os("pass shared memory to the peer", e))
+    }
 }
 
 /// A context's doorbells. A companion uses its principal's.
 #[derive(Debug)]
 pub(crate) struct Doorbells {
-    epoll: Arc<OwnedFd>,
-    /// What the epoll set says for each.
-    event: fn(DoorbellId) -> EventData,
-    doorbells: SlotMap<DoorbellId, Doorbell>,
+    poller: Poller,
+    doorbells: SlotMap<DoorbellId, Entry>,
     by_pairing: BTreeMap<u128, BTreeSet<DoorbellId>>,
     users: SecondaryMap<Channel, User>,
     by_tag: BTreeMap<(u128, [u8; 8]), Channel>,
@@ -83,9 +109,9 @@ pub(crate) struct Doorbells {
 }
 
 impl Doorbells {
-    pub(crate) fn new(epoll: Arc<OwnedFd>, event: fn(DoorbellId) -> EventData) -> Self {
+    pub(crate) fn new(poller: Poller) -> Self {
         let (doorbells, by_pairing, users, by_tag, rung) = Default::default();
-        Self { epoll, event, doorbells, by_pairing, users, by_tag, rung }
+        Self { poller, doorbells, by_pairing, users, by_tag, rung }
     }
 
     /// Gives a new channel the socket from its handshake.
@@ -94,14 +120,14 @@ impl Doorbells {
         channel: Channel,
         (pairing, tag): (u128, [u8; 8]),
         socket: Socket,
-    ) -> Result<()> {
+    ) -> crate::error::Result<()> {
         if descriptors_are_short(socket.as_fd()) {
             // Free two descriptors: for this doorbell, and for its channel's TCP socket.
             self.close_least_used();
             self.close_least_used();
         }
-        let id = self.doorbells.insert(Doorbell {
-            socket,
+        let id = self.doorbells.insert(Entry {
+            socket: Arc::new(socket),
             pairing,
             shared_with: None,
             users: BTreeSet::new(),
@@ -115,12 +141,12 @@ impl Doorbells {
                 doorbells: Vec::new(),
                 files: Default::default(),
                 must_ring_again: false,
+                is_placed: false,
             },
         );
         self.by_tag.insert((pairing, tag), channel);
         self.attach(channel, id);
-        epoll::add(&self.epoll, &self.doorbells[id].socket, (self.event)(id), EventFlags::IN)
-            .map_err(|e| Error::os("watch a socket", e))
+        self.poller.watch(&self.doorbells[id].socket, EventSource::Doorbell(id))
     }
 
     /// Closes the one that serves the fewest channels, so that connections can have its descriptor.
@@ -140,7 +166,9 @@ impl Doorbells {
 
     /// Moves a client's channel to a doorbell that it has at the server's `context`, or else offers its own to later ones.
     pub(crate) fn share(&mut self, channel: Channel, context: u64) {
-        let Some(user) = self.users.get(channel) else { return };
+        // A channel that has resumed has been through this before.
+        let Some(user) = self.users.get_mut(channel).filter(|user| !user.is_placed) else { return };
+        user.is_placed = true;
         let (own, join) = (user.doorbells.first().copied(), packet(JOIN, user.tag));
         let mut others = self.by_pairing.get(&user.pairing).into_iter().flatten().copied();
         let joined = others.find(|&id| {
@@ -170,10 +198,10 @@ impl Doorbells {
     }
 
     fn close(&mut self, id: DoorbellId) {
-        let Some(Doorbell { socket, pairing, users, .. }) = self.doorbells.remove(id) else {
+        let Some(Entry { socket, pairing, users, .. }) = self.doorbells.remove(id) else {
             return;
         };
-        let _ = epoll::delete(&self.epoll, &socket);
+        self.poller.unwatch(&socket);
         let of_peer = self.by_pairing.entry(pairing).or_default();
         of_peer.remove(&id);
         if of_peer.is_empty() {
@@ -196,34 +224,18 @@ impl Doorbells {
         }
     }
 
-    pub(crate) fn has_one_for(&self, channel: Channel) -> bool {
-        self.users.get(channel).is_some_and(|user| !user.doorbells.is_empty())
+    /// The one on which a channel sends now.
+    pub(crate) fn of(&self, channel: Channel) -> Option<Doorbell> {
+        let user = self.users.get(channel)?;
+        Some(Doorbell {
+            socket: Arc::downgrade(&self.doorbells[*user.doorbells.last()?].socket),
+            tag: user.tag,
+        })
     }
 
     /// Whether a ring of this channel's may have been lost since the last call.
     pub(crate) fn take_lost_ring(&mut self, channel: Channel) -> bool {
         self.users.get_mut(channel).is_some_and(|user| std::mem::take(&mut user.must_ring_again))
-    }
-
-    fn send(&self, channel: Channel, kind: u8, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-        let user = self.users.get(channel).ok_or(Errno::NOTCONN)?;
-        let id = *user.doorbells.last().ok_or(Errno::NOTCONN)?;
-        self.doorbells[id].socket.send(&packet(kind, user.tag), file)
-    }
-
-    /// Wakes a channel's peer. Returns whether it could.
-    pub(crate) fn ring(&self, channel: Channel) -> bool {
-        self.send(channel, WAKE, None).is_ok()
-    }
-
-    pub(crate) fn pass_file(
-        &self,
-        channel: Channel,
-        kind: FileKind,
-        file: BorrowedFd<'_>,
-    ) -> Result<()> {
-        self.send(channel, FIRST_FILE + kind as u8, Some(file))
-            .map_err(|e| Error::os("pass shared memory to the peer", e))
     }
 
     /// The next file of a kind, which the peer must already have passed.
@@ -246,13 +258,9 @@ impl Doorbells {
         self.users[channel].files[kind as usize].pop_front().ok_or_else(missing)
     }
 
-    /// Reads a doorbell that is readable.
-    pub(crate) fn read(&mut self, id: DoorbellId) {
-        for _ in 0..MAX_PACKETS {
-            if !self.read_packet(id) {
-                break;
-            }
-        }
+    /// Reads a doorbell that is readable. Returns whether it has been emptied.
+    pub(crate) fn read(&mut self, id: DoorbellId) -> bool {
+        (0..MAX_PACKETS).any(|_| !self.read_packet(id))
     }
 
     /// Returns whether there was one.

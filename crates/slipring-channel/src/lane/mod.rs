@@ -2,24 +2,30 @@
 
 mod adapter;
 mod doorbell;
-mod making;
+mod poller;
 mod ports;
 mod rail;
+mod rails;
 mod rdma;
 mod registry;
 mod ring_space;
+mod ring_watch;
+mod setup_step;
 mod shm;
 mod socket;
 mod tcp;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use adapter::{AdapterId, QueueUser, Rails};
-pub(crate) use doorbell::{DoorbellId, Doorbells, FileKind};
-pub(crate) use making::{RETRY, SetupStep, TOO_SLOW};
+pub(crate) use adapter::{AdapterId, QueueUser, RailId};
+pub(crate) use doorbell::{Doorbell, Doorbells, FileKind};
+pub(crate) use poller::{EventSource, Poller};
 pub(crate) use ports::{PortRequest, Ports, RailEnd, Survey};
-pub(crate) use rail::{Ending, LanePermit, ONE_SIDED_DEPTHS, Rail, RailId};
+pub(crate) use rail::{Ending, LanePermit, ONE_SIDED_DEPTHS, Rail};
+pub(crate) use rails::Rails;
 pub(crate) use rdma::{Outgoing, RdmaLane, Sink, Source};
+pub use ring_watch::RingWatch;
+pub(crate) use setup_step::{RETRY, SetupStep, TOO_SLOW};
 pub(crate) use shm::{FIRST_BYTES, ShmLane};
-pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, Wire};
-pub(crate) use tcp::{TcpState, widen_receive_buffer};
+pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, SocketWriter};
+pub(crate) use tcp::{tcp_state, widen_receive_buffer};

@@ -12,20 +12,15 @@ use slipring_fabric::{
 use slipring_link::{AnyProvider, Prepared, QueueMaker};
 use slotmap::Key;
 
-use super::adapter::{Adapter, AdapterId, QueueUser, SHARED, SharedReceive};
+use super::adapter::{
+    Adapter, AdapterId, QueueUser, RECEIVE_DEPTH, RailId, SEND_DEPTH, SHARED, SharedReceive,
+};
 use super::registry::Registry;
 use crate::Channel;
 use crate::memory::{Block, Budget, Need};
 use crate::region::Store;
 use slipring_proto::wire::packet::PACKET_BYTES;
 
-slotmap::new_key_type! {
-    pub(crate) struct RailId;
-}
-
-/// One less than a power of two, which is what Soft-RoCE and mlx5 round up to.
-pub(super) const SEND_DEPTH: usize = 15;
-pub(super) const RECEIVE_DEPTH: usize = 7;
 /// A queue pair for remote memory fills a permit too. With no receive of its own it would draw on the shared ones.
 pub(crate) const ONE_SIDED_DEPTHS: Depths =
     Depths { send: SEND_DEPTH + RECEIVE_DEPTH - 1, receive: 1 };

@@ -10,7 +10,8 @@ use slipring_fabric::{CACHE_LINE, Memory, Placement};
 use slipring_ring_core::{ReceiveCore, Shape, WakeRequests};
 
 use super::ring_space::{Release, RingSpace, SLOT_BYTES, slots_for};
-use crate::memory::{Block, Budget, Pool};
+use super::ring_watch::RingWatch;
+use crate::memory::{Block, Budget, Cache};
 use crate::memory::{Inbox, Outbox};
 use crate::{Error, Result};
 use slipring_proto::wire::{Acks, Part};
@@ -182,7 +183,7 @@ impl ShmLane {
 
     /// Keeps the room of the part just written until the peer has finished with it. It reads a `whole` segment in place.
     #[inline]
-    pub(crate) fn count_part(&mut self, _offset: usize, part: Part, whole: bool) {
+    pub(crate) fn count_part(&mut self, part: Part, whole: bool) {
         self.space.keep_until(Release { position: part.end(), in_place: whole, stripes: 0 });
         self.used = true;
         if whole {
@@ -192,7 +193,7 @@ impl ShmLane {
 
     /// Copies into the ring what was written elsewhere. If that fills it, returns the length of what has no room.
     #[inline]
-    pub(crate) fn carry(&mut self, outbox: &mut Outbox) -> Option<usize> {
+    pub(crate) fn copy_backlog(&mut self, outbox: &mut Outbox) -> Option<usize> {
         while let Some(piece) = outbox.peek() {
             // The peer reads one batch while we copy the next.
             if self.space.core().batch_is_full() {
@@ -207,7 +208,7 @@ impl ShmLane {
             };
             self.ring.write_view(offset + Part::HEADER, piece.block.view(piece.offset, part.len));
             self.write_part(offset + Part::HEADER, part);
-            self.count_part(offset + Part::HEADER, part, piece.whole && part.len == part.rest);
+            self.count_part(part, piece.whole && part.len == part.rest);
             outbox.advance(part.len);
         }
         None
@@ -274,7 +275,7 @@ impl ShmLane {
 
     /// Shows a peer that polls all that has been written, and `acks`.
     #[inline]
-    pub(crate) fn show(&mut self, acks: Acks) {
+    pub(crate) fn publish(&mut self, acks: Acks) {
         self.ours.publish(TAIL, self.space.flush());
         self.ours.publish(LANDED, acks.landed.get());
         self.ours.publish(RELEASED, acks.released.get());
@@ -293,11 +294,17 @@ impl ShmLane {
 
     /// If something has been shown since the last call, returns whether the peer does not poll and must be rung.
     #[inline]
-    pub(crate) fn alert(&mut self) -> Option<bool> {
+    pub(crate) fn take_wakeup(&mut self) -> Option<bool> {
         if !std::mem::take(&mut self.unrung) {
             return None;
         }
         Some(self.wake_requests.answer(self.theirs.observe_after_publishing(WAKE_REQUEST)))
+    }
+
+    /// Notices what the peer publishes from now on.
+    #[inline]
+    pub(crate) fn watch(&self) -> RingWatch {
+        RingWatch::new(self.theirs.clone(), STAMP)
     }
 
     #[inline]
@@ -312,7 +319,7 @@ impl ShmLane {
     }
 
     /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
-    pub(crate) fn doze(&mut self) -> bool {
+    pub(crate) fn arm(&mut self) -> bool {
         let request = self.wake_requests.request();
         let quiet = self.ours.publish_then_observe(WAKE_REQUEST, request, &self.theirs, STAMP)
             == self.seen_stamp;
@@ -339,7 +346,7 @@ impl ShmLane {
     /// Takes the parts that the peer has published. Returns whether its other words can wait: reading
     /// them at the next poll, after an answer has left, takes them out of a round trip.
     #[inline]
-    pub(crate) fn read_parts(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<bool> {
+    pub(crate) fn read_parts(&mut self, inbox: &mut Inbox, pool: &mut Cache) -> Result<bool> {
         let stamp = self.theirs.observe(STAMP);
         let tail = self.theirs.observe(TAIL);
         if tail.wrapping_sub(self.receiver.head()) > MAX_UNREAD_SLOTS {
@@ -360,7 +367,7 @@ impl ShmLane {
 
     /// The peer's acknowledgements, and whether there may be something to [`negotiate`](Self::negotiate).
     #[inline]
-    pub(crate) fn read_words(&self) -> (Acks, bool) {
+    pub(crate) fn read_control(&self) -> (Acks, bool) {
         // In this order, so that no word is newer than one that bounds it.
         let (limit, released) = (self.theirs.observe(LIMIT), self.theirs.observe(RELEASED));
         let acks = Acks {
@@ -401,7 +408,7 @@ impl ShmLane {
 
     /// Takes the next header, which is published. Its slots go back to the peer with the inbox's acknowledgements.
     #[inline]
-    fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Pool) -> Result<()> {
+    fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Cache) -> Result<()> {
         let (readable, offset) = (self.receiver.find_readable(), self.head_offset());
         let Some(header) = self.peer_ring.all().read(offset) else { return Err(MALFORMED) };
         let (kind, part) = Part::from_bytes(header);

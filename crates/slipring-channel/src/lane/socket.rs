@@ -7,9 +7,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::TcpState;
-use crate::View;
+use super::tcp::tcp_state;
 use crate::memory::Outbox;
+use slipring_fabric::View;
 use slipring_proto::wire::frame::{COMPANION, DATA, Decoder, Frame};
 use slipring_proto::wire::{Part, record_bytes};
 
@@ -25,7 +25,7 @@ const ROOM_FOR_HEARTBEATS: usize = 8 << 10;
 
 /// The half of a socket that writes. The housekeeper shares it, to send heartbeats.
 #[derive(Debug)]
-pub(crate) struct Wire {
+pub(crate) struct SocketWriter {
     fd: Arc<OwnedFd>,
     unsent: Mutex<Unsent>,
 }
@@ -46,7 +46,7 @@ impl Unsent {
     }
 }
 
-impl Wire {
+impl SocketWriter {
     pub(crate) fn new(fd: Arc<OwnedFd>) -> Arc<Self> {
         Arc::new(Self { fd, unsent: Mutex::default() })
     }
@@ -87,7 +87,7 @@ impl Wire {
     /// Shows the peer that this process runs. Any bytes do that.
     pub(crate) fn beat(&self) {
         // They must not fill the socket of a peer that is paused, or the kernel would ask its host ever more seldom.
-        let state = TcpState::of(self);
+        let state = tcp_state(self);
         let has_room =
             state.room.is_none_or(|room| room >= ROOM_FOR_HEARTBEATS && !state.has_unsent);
         let mut unsent = self.unsent();
@@ -98,7 +98,7 @@ impl Wire {
     }
 }
 
-impl AsFd for Wire {
+impl AsFd for SocketWriter {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
@@ -106,35 +106,34 @@ impl AsFd for Wire {
 
 #[derive(Debug)]
 pub(crate) struct SocketLane {
-    pub(crate) wire: Arc<Wire>,
-    pub(crate) decoder: Decoder,
-    /// The server has taken it for this channel.
-    pub(crate) welcomed: bool,
+    writer: Arc<SocketWriter>,
+    decoder: Decoder,
     /// Where our own bytes end. Only those hold us up, so a channel and its companion take turns.
     end: u64,
     /// Some of them wait for room.
-    pub(crate) congested: bool,
-    /// It is counted among the wire's waiters.
+    congested: bool,
+    /// It is counted among the socket's waiters.
     watches_room: bool,
     /// A companion only writes.
-    is_companions: bool,
+    is_borrowed: bool,
 }
 
 impl SocketLane {
-    pub(crate) fn new(wire: Arc<Wire>) -> Self {
+    pub(crate) fn new(writer: Arc<SocketWriter>) -> Self {
         Self {
-            wire,
+            writer,
             decoder: Decoder::default(),
-            welcomed: false,
+
             end: 0,
             congested: false,
             watches_room: false,
-            is_companions: false,
+            is_borrowed: false,
         }
     }
 
-    pub(crate) fn for_companion(&self) -> Self {
-        Self { is_companions: true, ..Self::new(self.wire.clone()) }
+    /// A companion's lane on the same socket.
+    pub(crate) fn borrow(&self) -> Self {
+        Self { is_borrowed: true, ..Self::new(self.writer.clone()) }
     }
 
     /// Whether it waits for room, or has only just stopped.
@@ -148,25 +147,45 @@ impl SocketLane {
         if std::mem::replace(&mut self.watches_room, self.congested) == self.congested {
             return None;
         }
-        let waiters = &mut self.wire.unsent().waiters;
-        waiters[usize::from(self.is_companions)] = self.congested;
+        let waiters = &mut self.writer.unsent().waiters;
+        waiters[usize::from(self.is_borrowed)] = self.congested;
         Some(waiters.contains(&true))
     }
 
-    pub(crate) fn companion_waits(&self) -> bool {
-        self.wire.unsent().waiters[1]
+    /// Whether [`update_watch`](Self::update_watch) has something to do.
+    #[inline]
+    pub(crate) fn watch_is_outdated(&self) -> bool {
+        self.congested != self.watches_room
+    }
+
+    /// Like [`update_watch`](Self::update_watch), for a lane that will send no more.
+    pub(crate) fn stop_waiting(&mut self) -> Option<bool> {
+        self.congested = false;
+        self.update_watch()
+    }
+
+    pub(crate) fn writer(&self) -> &Arc<SocketWriter> {
+        &self.writer
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.is_borrowed
+    }
+
+    pub(crate) fn is_congested(&self) -> bool {
+        self.congested
     }
 
     fn tag(&self) -> u8 {
-        if self.is_companions { COMPANION } else { 0 }
+        if self.is_borrowed { COMPANION } else { 0 }
     }
 
-    /// Sends a control frame. Returns the bytes that now wait.
-    pub(crate) fn say(&mut self, frame: Frame<'_>) -> usize {
-        let mut unsent = self.wire.unsent();
-        frame.encode(self.tag(), &mut unsent.bytes);
+    /// Sends whole control frames. Returns the bytes that now wait.
+    pub(crate) fn send(&mut self, frames: &[u8]) -> usize {
+        let mut unsent = self.writer.unsent();
+        unsent.bytes.extend(frames);
         self.end = unsent.end();
-        self.congested = !self.wire.write(&mut unsent, self.end);
+        self.congested = !self.writer.write(&mut unsent, self.end);
         unsent.bytes.len()
     }
 
@@ -176,8 +195,8 @@ impl SocketLane {
         first: impl FnOnce() -> Option<Frame<'static>>,
         mut data: Option<&mut Outbox>,
     ) {
-        let mut unsent = self.wire.unsent();
-        self.congested = !self.wire.write(&mut unsent, self.end);
+        let mut unsent = self.writer.unsent();
+        self.congested = !self.writer.write(&mut unsent, self.end);
         if self.congested {
             return;
         }
@@ -192,7 +211,7 @@ impl SocketLane {
                 unsent.bytes.extend(Part { len, ..piece.part }.to_bytes(DATA | self.tag()));
                 let bytes = piece.block.view(piece.offset, len);
                 if len >= LONG_BYTES {
-                    self.wire.write_long(&mut unsent, bytes);
+                    self.writer.write_long(&mut unsent, bytes);
                 } else {
                     bytes.append_to(&mut unsent.bytes);
                 }
@@ -203,17 +222,18 @@ impl SocketLane {
             }
             let more = is_full(&unsent);
             (start, self.end) = (unsent.end(), unsent.end());
-            self.congested = !self.wire.write(&mut unsent, self.end);
+            self.congested = !self.writer.write(&mut unsent, self.end);
             if self.congested || !more {
                 return;
             }
         }
     }
 
-    /// Reads into `buffer`, behind the decoder's leftover. Returns the bytes there. The end of the connection is an error.
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
+    /// Reads into `buffer`, behind the decoder's leftover. Returns the bytes there, and whether any are new. The end of the
+    /// connection is an error.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<(usize, bool), Errno> {
         let (front, rest) = buffer.split_at_mut(self.decoder.leftover.len());
-        let len = match recv(&self.wire.fd, rest, RecvFlags::DONTWAIT) {
+        let len = match recv(&self.writer.fd, rest, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Ok((0, _)) => return Err(Errno::PIPE),
             Err(error) => return Err(error),
@@ -221,17 +241,29 @@ impl SocketLane {
         };
         front.copy_from_slice(&self.decoder.leftover);
         self.decoder.leftover.clear();
-        Ok(front.len() + len)
+        Ok((front.len() + len, len > 0))
+    }
+
+    /// Takes the next frame off what has been read, with whether it is a companion's. The start of one is kept for the next read.
+    pub(crate) fn next_frame<'a>(
+        &mut self,
+        bytes: &mut &'a [u8],
+    ) -> slipring_proto::Result<Option<(Frame<'a>, bool)>> {
+        let frame = self.decoder.next(bytes)?;
+        if frame.is_none() {
+            self.decoder.leftover.extend(*bytes);
+        }
+        Ok(frame.map(|frame| (frame, self.decoder.tagged)))
     }
 
     pub(crate) fn shrink(&mut self) {
-        self.wire.unsent().bytes.shrink_to(128);
+        self.writer.unsent().bytes.shrink_to(128);
     }
 }
 
 impl AsFd for SocketLane {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.wire.as_fd()
+        self.writer.as_fd()
     }
 }
 
@@ -250,32 +282,32 @@ mod tests {
         let near = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let (far, _) = listener.accept().unwrap();
         near.set_nodelay(true).unwrap();
-        let wire = Wire::new(Arc::new(near.into()));
+        let writer = SocketWriter::new(Arc::new(near.into()));
         let room_once_acknowledged = || {
-            while !TcpState::of(&*wire).is_acknowledged {
+            while !tcp_state(&*writer).is_acknowledged {
                 std::thread::sleep(std::time::Duration::from_millis(1));
             }
-            TcpState::of(&*wire).room.unwrap()
+            tcp_state(&*writer).room.unwrap()
         };
-        wire.beat();
+        writer.beat();
         assert!(recv(&far, &mut [0; 64][..], RecvFlags::empty()).unwrap().0 > 0);
 
         // This stands for hours of them.
         while room_once_acknowledged() >= ROOM_FOR_HEARTBEATS {
-            rustix::io::write(&*wire, &[0; ROOM_FOR_HEARTBEATS / 2]).unwrap();
+            rustix::io::write(&*writer, &[0; ROOM_FOR_HEARTBEATS / 2]).unwrap();
         }
         let room = room_once_acknowledged();
-        (0..10_000).for_each(|_| wire.beat());
-        let state = TcpState::of(&*wire);
+        (0..10_000).for_each(|_| writer.beat());
+        let state = tcp_state(&*writer);
         assert!(room > 0 && state.is_acknowledged && state.room == Some(room), "{room}, {state:?}");
     }
 
     #[test]
     fn companion_gets_its_turn_on_a_socket_that_its_principal_keeps_full() {
         let (near, far) = UnixStream::pair().unwrap();
-        let principal = SocketLane::new(Wire::new(Arc::new(near.into())));
+        let principal = SocketLane::new(SocketWriter::new(Arc::new(near.into())));
         let (companion, block) =
-            (principal.for_companion(), Block::whole(Memory::new(8 << 20).unwrap(), None));
+            (principal.borrow(), Block::whole(Memory::new(8 << 20).unwrap(), None));
         let mut senders = [principal, companion].map(|lane| (lane, Outbox::default()));
         senders.iter_mut().for_each(|(_, outbox)| outbox.push(&block, 0, block.len(), 1));
         senders.iter_mut().for_each(|(_, outbox)| outbox.allowed = u64::MAX);

@@ -5,50 +5,30 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+use slipring_proto::connection::TcpState;
+
 /// As much as Linux's defaults let a sender have on its way.
 const RECEIVE_BYTES: libc::c_int = 4 << 20;
 
-/// How a connection fares.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct TcpState {
-    /// If the kernel is repeating itself, how long it has had no answer. The host of a peer that is paused, or merely
-    /// does not read, still answers.
-    pub(crate) unanswered_for: Option<Duration>,
-    /// Some of what was written has never left this host.
-    pub(crate) has_unsent: bool,
-    /// The other end's kernel has all that was written.
-    pub(crate) is_acknowledged: bool,
-    /// How much more that kernel would take. Linux says so from version 5.4.
-    pub(crate) room: Option<usize>,
-}
-
-impl TcpState {
-    /// It says nothing of a socket that is not TCP.
-    pub(crate) fn of(socket: impl AsFd) -> Self {
-        // SAFETY: the structure is plain integers.
-        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-        let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        // SAFETY: the descriptor is open, and `info` has room for `len` bytes.
-        let status = unsafe {
-            libc::getsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut len,
-            )
-        };
-        if status != 0 {
-            return Self::default();
-        }
-        let repeats = info.tcpi_retransmits.max(info.tcpi_probes) > 1;
-        let knows_room = len as usize > offset_of!(libc::tcp_info, tcpi_snd_wnd);
-        Self {
-            unanswered_for: repeats.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into())),
-            has_unsent: info.tcpi_notsent_bytes > 0,
-            is_acknowledged: info.tcpi_notsent_bytes == 0 && info.tcpi_unacked == 0,
-            room: knows_room.then_some(info.tcpi_snd_wnd as usize),
-        }
+/// How a connection fares. It says nothing of a socket that is not TCP.
+pub(crate) fn tcp_state(socket: impl AsFd) -> TcpState {
+    // SAFETY: the structure is plain integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the descriptor is open, and `info` has room for `len` bytes.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len)
+    };
+    if status != 0 {
+        return TcpState::default();
+    }
+    let repeats = info.tcpi_retransmits.max(info.tcpi_probes) > 1;
+    let knows_room = len as usize > offset_of!(libc::tcp_info, tcpi_snd_wnd);
+    TcpState {
+        unanswered_for: repeats.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into())),
+        has_unsent: info.tcpi_notsent_bytes > 0,
+        is_acknowledged: info.tcpi_notsent_bytes == 0 && info.tcpi_unacked == 0,
+        room: knows_room.then_some(info.tcpi_snd_wnd as usize),
     }
 }
 

@@ -8,7 +8,7 @@ use slipring_fabric::{Error, Memory};
 
 use super::{FIRST_BYTES, ShmLane};
 use crate::draft::write_record;
-use crate::memory::{Budget, Inbox, Meters, Outbox, Pool};
+use crate::memory::{Budget, Cache, Inbox, Meters, Outbox, Pool};
 use slipring_proto::stream::Next;
 use slipring_proto::wire::{RECORD_HEADER, record_bytes};
 
@@ -26,7 +26,7 @@ struct Pair {
     outbox: Outbox,
     inbox: Inbox,
     budget: Budget,
-    pool: Pool,
+    cache: Cache,
     /// The file of a ring that is on offer.
     offered: Option<OwnedFd>,
     expected: VecDeque<Vec<u8>>,
@@ -63,7 +63,7 @@ impl Pair {
             receiver: ShmLane::new(far, near),
             outbox: Outbox::default(),
             inbox: Inbox::new(LONGEST),
-            pool: Pool::new(budget.clone()),
+            cache: Cache::new(Pool::new(budget.clone()).shared(), budget.clone()),
             budget,
             offered: None,
             expected: VecDeque::new(),
@@ -82,15 +82,15 @@ impl Pair {
             }
             Step::Shrink => _ = self.sender.shrink(self.outbox.acks()),
             Step::PollSender => {
-                self.outbox.acknowledge(self.sender.read_words().0).unwrap();
+                self.outbox.acknowledge(self.sender.read_control().0).unwrap();
                 self.sender.negotiate(|| unreachable!("the receiver offers nothing"));
-                self.sender.carry(&mut self.outbox);
-                self.sender.show(Default::default());
+                self.sender.copy_backlog(&mut self.outbox);
+                self.sender.publish(Default::default());
             }
             Step::PollReceiver => {
-                self.receiver.read_parts(&mut self.inbox, &mut self.pool).unwrap();
+                self.receiver.read_parts(&mut self.inbox, &mut self.cache).unwrap();
                 self.receiver.negotiate(|| Ok(self.offered.take().unwrap()));
-                self.receiver.show(self.inbox.tell(1 << 20));
+                self.receiver.publish(self.inbox.take_acks(1 << 20));
             }
             Step::Read => {
                 self.inbox.tidy();
@@ -104,7 +104,7 @@ impl Pair {
 
     fn send(&mut self, len: usize, seed: u64) {
         if self.outbox.has_credit_for(record_bytes(len)) && self.outbox.credit() > 0 {
-            let (mut message, block) = (vec![0; len], self.pool.take(record_bytes(len)).unwrap());
+            let (mut message, block) = (vec![0; len], self.cache.take(record_bytes(len)).unwrap());
             fastrand::Rng::with_seed(seed).fill(&mut message);
             block.write(RECORD_HEADER, &message);
             write_record(&block, 0, len);
@@ -138,9 +138,11 @@ proptest! {
         let [ours, memory] = [(); 2].map(|()| Memory::new(FIRST_BYTES).unwrap());
         let mut lane = ShmLane::new(ours, memory.clone());
         let mut inbox = Inbox::new(LONGEST);
-        let mut pool = Pool::new(Budget::new(Meters::default(), 1 << 30, None));
+        let budget = Budget::new(Meters::default(), 1 << 30, None);
+        let pool = Pool::new(budget.clone()).shared();
+        let mut cache = Cache::new(pool.clone(), budget);
         let (mut at, mut position, mut honest) = (256, 0, true);
-        inbox.tell(256 << 10);
+        inbox.take_acks(256 << 10);
         for ((words, damage), count) in parts.into_iter().zip(1..) {
             let (len, bytes) = (8 * (words % 100), 8 * (words % 100) + 8);
             let header = [(at, position), (at + 8, 1 << 56 | bytes << 32 | bytes), (at + 16, len)];
@@ -152,7 +154,7 @@ proptest! {
             (at, position) = (end, position + bytes);
             honest &= damage == [0; 6];
 
-            if lane.read_parts(&mut inbox, &mut pool).is_err() {
+            if lane.read_parts(&mut inbox, &mut cache).is_err() {
                 prop_assert!(!honest);
                 break;
             }
@@ -166,6 +168,6 @@ proptest! {
             prop_assert!(read.iter().all(|&len| len <= LONGEST));
             prop_assert!(!honest || read == [len as usize]);
         }
-        prop_assert!(pool.bytes() < 4 << 20);
+        prop_assert!(pool.lock().unwrap().bytes() < 4 << 20);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use slipring_fabric::{Memory, View};
 
@@ -19,7 +19,7 @@ pub(crate) enum PeerAccess {
     Write,
 }
 
-/// One region. The counts are atomic only because a [`Buffer`](crate::Buffer) can leave its thread.
+/// One region. Any thread can take its blocks and give them back, with no lock.
 #[derive(Debug)]
 pub(crate) struct Slab {
     pub(crate) memory: Memory,
@@ -29,6 +29,8 @@ pub(crate) struct Slab {
     free: Box<[AtomicU64]>,
     /// How many clones each block has.
     holders: Box<[AtomicU32]>,
+    /// A block has been taken since its pool last asked.
+    was_used: AtomicBool,
     _charge: Option<Charge>,
 }
 
@@ -47,18 +49,28 @@ impl Slab {
             block_bytes,
             free: (0..count).step_by(64).map(bits).collect(),
             holders: (0..count).map(|_| AtomicU32::new(0)).collect(),
+            was_used: AtomicBool::new(false),
             _charge: charge,
         })
     }
 
+    pub(super) fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    /// Whether a block has been taken since the last call.
+    pub(super) fn take_use(&self) -> bool {
+        self.was_used.swap(false, Relaxed)
+    }
+
     /// The lowest free block, which is the likeliest to be in the processor's cache.
     pub(super) fn take(self: &Arc<Self>) -> Option<Block> {
-        let (word, bits) =
-            self.free.iter().map(|bits| bits.load(Relaxed)).enumerate().find(|w| w.1 != 0)?;
-        let bit = bits.trailing_zeros() as usize;
-        let taken = self.free[word].fetch_and(!(1 << bit), Acquire) & 1 << bit != 0;
-        assert!(taken, "only a slab's pool takes its blocks");
-        let index = word * 64 + bit;
+        let index = self.free.iter().enumerate().find_map(|(word, free)| {
+            let without_lowest = |bits: u64| (bits != 0).then(|| bits & (bits - 1));
+            let before = free.fetch_update(Acquire, Relaxed, without_lowest).ok()?;
+            Some(word * 64 + before.trailing_zeros() as usize)
+        })?;
+        self.was_used.store(true, Relaxed);
         self.holders[index].store(1, Relaxed);
         Some(Block { slab: self.clone(), index, start: index * self.block_bytes })
     }

@@ -1,7 +1,7 @@
 //! A cache of regions that grows and shrinks. Each lies between guard pages.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use slipring_fabric::{Memory, Result};
 
@@ -12,10 +12,13 @@ use super::block::{Block, PeerAccess, Slab};
 const PAGE: usize = 4 << 10;
 /// A class's first region, unless one block is larger.
 const FIRST_REGION_BYTES: usize = 32 << 10;
-/// The regions of one block size, each with whether it has been used since the last trim.
+/// A pool that the channels of a context take from, each through its own [`Cache`](super::Cache).
+pub(crate) type SharedPool = Arc<Mutex<Pool>>;
+
+/// The regions of one block size.
 #[derive(Debug, Default)]
 struct Class {
-    slabs: Vec<(Arc<Slab>, bool)>,
+    slabs: Vec<Arc<Slab>>,
     /// The one that last had a block.
     latest: usize,
 }
@@ -30,7 +33,7 @@ pub(crate) struct Pool {
 }
 
 /// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
-fn class_of(len: usize) -> usize {
+pub(super) fn class_of(len: usize) -> usize {
     len.max(1).next_multiple_of(PAGE.max(len.next_power_of_two() / 8))
 }
 
@@ -42,6 +45,10 @@ impl Pool {
     /// One whose blocks are only ever used for one peer.
     pub(crate) fn for_one_peer(budget: Budget, peer_access: PeerAccess) -> Self {
         Self { classes: BTreeMap::new(), budget, peer_access, unaffordable: Vec::new() }
+    }
+
+    pub(crate) fn shared(self) -> SharedPool {
+        Arc::new(Mutex::new(self))
     }
 
     /// A block of at least `len` bytes.
@@ -62,15 +69,15 @@ impl Pool {
         let class = self.classes.get_mut(&class_of(len))?;
         let mut order = std::iter::once(class.latest).chain(0..class.slabs.len());
         let (index, block) =
-            order.find_map(|index| Some((index, class.slabs.get(index)?.0.take()?)))?;
-        (class.latest, class.slabs[index].1) = (index, true);
+            order.find_map(|index| Some((index, class.slabs.get(index)?.take()?)))?;
+        class.latest = index;
         Some(block)
     }
 
     /// The size of the region that would next serve `len`. It doubles the class.
     pub(crate) fn next_region_bytes(&self, len: usize) -> usize {
         let slabs = self.classes.get(&class_of(len)).into_iter().flat_map(|class| &class.slabs);
-        let held: usize = slabs.map(|(slab, _)| slab.memory.len()).sum();
+        let held: usize = slabs.map(|slab| slab.memory.len()).sum();
         let bytes = held.clamp(FIRST_REGION_BYTES, self.budget.region_bytes());
         (bytes.max(rustix::param::page_size()) / class_of(len)).max(1) * class_of(len)
     }
@@ -98,7 +105,7 @@ impl Pool {
     pub(crate) fn add(&mut self, len: usize, slab: Arc<Slab>) -> Block {
         let (class, block) = (self.classes.entry(class_of(len)).or_default(), slab.take());
         class.latest = class.slabs.len();
-        class.slabs.push((slab, true));
+        class.slabs.push(slab);
         block.expect("a new slab has a free block")
     }
 
@@ -106,9 +113,7 @@ impl Pool {
     pub(crate) fn trim(&mut self) {
         self.unaffordable.retain(|slab| slab.strong_count() > 0);
         self.classes.retain(|_, class| {
-            class
-                .slabs
-                .retain_mut(|(slab, used)| std::mem::take(used) || Arc::strong_count(slab) > 1);
+            class.slabs.retain(|slab| slab.take_use() || Arc::strong_count(slab) > 1);
             class.latest = 0;
             !class.slabs.is_empty()
         });
@@ -118,15 +123,9 @@ impl Pool {
         self.classes
             .values()
             .flat_map(|class| &class.slabs)
-            .map(|(slab, _)| slab.memory.len())
+            .map(|slab| slab.memory.len())
             .chain(self.unaffordable.iter().filter_map(Weak::upgrade).map(|slab| slab.memory.len()))
             .sum()
-    }
-}
-
-impl slipring_proto::memory::Pool<Block> for Pool {
-    fn allocate(&mut self, len: usize) -> slipring_proto::Result<Block> {
-        self.take(len).map_err(|error| crate::Error::from(error).into())
     }
 }
 

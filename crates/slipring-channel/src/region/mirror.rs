@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-use slipring_fabric::{CACHE_LINE, Memory, Owner, Placement, Result};
+use slipring_fabric::{CACHE_LINE, Memory, OwningProcess, Placement, Result};
 
 use super::lock;
 use crate::View;
@@ -34,7 +34,7 @@ pub(crate) struct Mirror {
     len: usize,
     serial: u64,
     /// A forked child has the same pages, and must leave them alone.
-    process: Owner,
+    process: OwningProcess,
 }
 
 impl Mirror {
@@ -42,13 +42,13 @@ impl Mirror {
     pub(crate) fn create(len: usize, serial: u64) -> Result<(Self, OwnedFd)> {
         let (memory, file) = Memory::shared(file_bytes(len), Placement::default())?;
         memory.publish(word_offset(len), serial);
-        Ok((Self { memory, len, serial, process: Owner::current() }, file))
+        Ok((Self { memory, len, serial, process: OwningProcess::current() }, file))
     }
 
     /// Maps a mirror of the peer's.
     pub(crate) fn attach(file: OwnedFd, len: usize, serial: u64) -> Result<Self> {
         let memory = Memory::attach(file, file_bytes(len))?;
-        Ok(Self { memory, len, serial, process: Owner::current() })
+        Ok(Self { memory, len, serial, process: OwningProcess::current() })
     }
 
     /// Its bytes, unless it has been retired or is another mirror than was announced.

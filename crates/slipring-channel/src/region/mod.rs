@@ -19,7 +19,7 @@ mod space;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 pub(crate) use mirror::{BLOCK_BYTES, Mirror};
 pub use pool::Pool;
@@ -29,11 +29,7 @@ use slipring_fabric::Memory;
 use space::Space;
 
 use crate::Result;
-
-/// No lock here guards a rule that a panic could leave broken.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::sync::lock;
 
 /// What is registered as a whole.
 #[derive(Debug)]

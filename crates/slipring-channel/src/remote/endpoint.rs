@@ -11,7 +11,7 @@
 
 use std::time::{Duration, Instant};
 
-use slipring_fabric::{Checkpoint, Event as Completion, Section};
+use slipring_fabric::{Checkpoint, DeferDrops, Event as Completion};
 use slipring_proto::remote::{
     Action, Admission, Batch, Failure, Finished, Grant, HEADER_BYTES, MALFORMED, Message, News,
     Operation, Refusal, Rights, SendQueue, Ticket, Unsent,
@@ -35,7 +35,6 @@ use crate::{Channel, Error, Result, View};
 #[derive(Debug)]
 pub(crate) struct RemoteMemory {
     channel: Channel,
-    companion: Channel,
     out: Output,
 
     owner: Owner,
@@ -49,7 +48,6 @@ pub(crate) struct RemoteMemory {
     posting: Posting,
     batch: Batch,
 
-    is_scheduled: bool,
     /// The channel waits only for what has already been said, so nothing new is taken on.
     is_closing: bool,
     ended_by: Option<Error>,
@@ -142,7 +140,7 @@ impl RemoteMemory {
     }
 
     pub(crate) fn set_admission(&mut self, admission: Box<dyn Admission>) {
-        Section::drop_outside(self.borrower.window.replace_admission(Some(admission)));
+        DeferDrops::drop_outside(self.borrower.window.replace_admission(Some(admission)));
     }
 
     pub(crate) fn report_news(&mut self) {
@@ -172,16 +170,10 @@ impl RemoteMemory {
 
 /// The context's calls.
 impl RemoteMemory {
-    pub(crate) fn new(
-        channel: Channel,
-        companion: Channel,
-        incarnation: u64,
-        checkpoint: Checkpoint,
-    ) -> Self {
+    pub(crate) fn new(channel: Channel, incarnation: u64, checkpoint: Checkpoint) -> Self {
         let mut out = Output::default();
         Self {
             channel,
-            companion,
             owner: Owner::new(incarnation, &mut out.messages),
             out,
             responder: Responder::new(channel),
@@ -192,20 +184,10 @@ impl RemoteMemory {
             policy: PolicyCheck::new(checkpoint),
             posting: Posting::default(),
             batch: Batch::default(),
-            is_scheduled: false,
             is_closing: false,
             ended_by: None,
             stall_check_at: None,
         }
-    }
-
-    pub(crate) fn companion(&self) -> Channel {
-        self.companion
-    }
-
-    /// Notes whether the context has it queued to run. Returns whether it had before.
-    pub(crate) fn set_scheduled(&mut self, is_scheduled: bool) -> bool {
-        std::mem::replace(&mut self.is_scheduled, is_scheduled)
     }
 
     pub(crate) fn set_closing(&mut self, is_closing: bool) {
@@ -534,7 +516,7 @@ impl RemoteMemory {
 impl Drop for RemoteMemory {
     fn drop(&mut self) {
         // The user's destructor must not run under a lock of ours.
-        Section::drop_outside(self.borrower.window.replace_admission(None));
+        DeferDrops::drop_outside(self.borrower.window.replace_admission(None));
     }
 }
 

@@ -190,9 +190,9 @@ impl Requester {
 
     /// Moves one queue pair at a time from the fullest path to the emptiest, such as one that has returned.
     fn rebalance(&mut self) {
-        let is_settled =
+        let has_nothing_to_send =
             |end: &End| if end.pair.is_closed() { end.is_draining } else { !end.is_moving };
-        if !self.ends.iter().all(is_settled) {
+        if !self.ends.iter().all(has_nothing_to_send) {
             return;
         }
         let Some((least, most)) = self.path_loads().min().zip(self.path_loads().max()) else {

@@ -33,7 +33,8 @@ use relay::Relay;
 use slipring_link::Options;
 pub use slipring_soft::sim::{Capabilities, Census, Fault, Kind, Network, Profile, Switch};
 
-use crate::host::{Mailbox, lock};
+use crate::host::Mailbox;
+use crate::sync::lock;
 
 #[derive(Debug, Clone)]
 struct Listener {
@@ -48,7 +49,7 @@ struct World {
     network: Network,
     listeners: Mutex<BTreeMap<SocketAddr, Listener>>,
     balancers: Mutex<BTreeMap<SocketAddr, Vec<SocketAddr>>>,
-    relays: Mutex<Vec<Relay>>,
+    relays: Mutex<Vec<Relay<Simulated>>>,
 }
 
 impl World {
@@ -115,7 +116,7 @@ impl Simulation {
         let processes = lock(&self.processes).clone();
         moved |= processes.iter().fold(false, |moved, process| process.step() | moved);
         lock(&self.world.relays).retain_mut(|relay| {
-            let carried = relay.step(&self.world);
+            let carried = relay.step(&self.world, Simulated::is_isolated);
             moved |= carried != Some(false);
             carried.is_some()
         });

@@ -10,15 +10,16 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 
-use super::{Fault, Listener, Profile, Relay, World};
-use crate::context::Core;
+use super::relay::Relay;
+use super::{Fault, Listener, Profile, World};
 use crate::host::{
-    Alarm, AlarmTime, Dial, Directory, HEARTBEAT, Host, Job, Listening, Mailbox, Urgency, lock,
+    Alarm, AlarmTime, Closing, Dial, Directory, Host, Job, Listening, Mailbox, Urgency,
 };
-use crate::lane::Survey;
-use crate::lane::{TcpState, Wire};
+use crate::lane::{SocketWriter, Survey};
 use crate::memory::Meters;
+use crate::sync::lock;
 use crate::{Config, Context, Error, Result};
+use slipring_proto::connection::{HEARTBEAT, TcpState};
 
 /// Who gets the result of a handshake.
 enum Caller {
@@ -30,7 +31,7 @@ enum Caller {
 struct State {
     jobs: Vec<Job>,
     meetings: Vec<(Meeting, Caller)>,
-    orphans: Vec<Core>,
+    orphans: Vec<Box<dyn Closing>>,
     alarms: Vec<(Arc<AlarmTime>, Weak<Mailbox>)>,
     next_beat: Option<Instant>,
     /// Each rail that it opens is an adapter of the network. These are its port, and its index there.
@@ -152,9 +153,9 @@ impl Simulated {
             (std::mem::take(&mut state.jobs), std::mem::take(&mut state.orphans));
         drop(state);
         jobs.retain_mut(|job| self.world.below(3) > 0 || !job());
-        orphans.retain_mut(|core| {
-            moved |= is_ready(PollFd::new(&*core, PollFlags::IN));
-            let leaving = core.wind_down();
+        orphans.retain_mut(|context| {
+            moved |= is_ready(PollFd::new(&context, PollFlags::IN));
+            let leaving = context.wind_down();
             moved |= !leaving.may_sleep;
             !leaving.is_done
         });
@@ -164,15 +165,19 @@ impl Simulated {
         moved
     }
 
-    fn conclude(&self, caller: &Caller, result: slipring_link::Result<slipring_link::Standby>) {
+    fn conclude(
+        &self,
+        caller: &Caller,
+        result: slipring_link::Result<slipring_link::AdmittedSocket>,
+    ) {
         match caller {
             Caller::Client(dial) => self.directory.dialed(dial, result),
             Caller::Server(mailbox) => {
-                let guest = result.ok().and_then(|standby| self.directory.receive(standby));
-                guest
+                let socket = result.ok().and_then(|standby| self.directory.receive(standby));
+                socket
                     .zip(mailbox.upgrade())
                     .into_iter()
-                    .for_each(|(guest, mailbox)| mailbox.usher(guest));
+                    .for_each(|(socket, mailbox)| mailbox.post_client(socket));
             }
         }
     }
@@ -239,8 +244,8 @@ impl Host for Simulated {
         (self.meters.clone(), None)
     }
 
-    fn tcp_state(&self, wire: &Wire) -> TcpState {
-        let inode = rustix::fs::fstat(wire).map_or(0, |stat| stat.st_ino);
+    fn tcp_state(&self, writer: &SocketWriter) -> TcpState {
+        let inode = rustix::fs::fstat(writer).map_or(0, |stat| stat.st_ino);
         let cut_since = lock(&self.world.relays).iter().find_map(|relay| relay.cut_since(inode));
         TcpState { unanswered_for: cut_since.map(|time| self.now() - time), ..TcpState::default() }
     }
@@ -253,7 +258,6 @@ impl Host for Simulated {
         &self,
         addresses: &[SocketAddr],
         options: &Options,
-        _plain: bool,
         mailbox: &Arc<Mailbox>,
     ) -> Result<(SocketAddr, Listening)> {
         let (&address, alive) =
@@ -341,9 +345,9 @@ impl Host for Simulated {
         Ok(QueueMaker::simulated(adapter))
     }
 
-    fn adopt(&self, core: Box<Core>) {
+    fn finish_in_background(&self, context: Box<dyn Closing>) {
         if !lock(&self.state).dead {
-            lock(&self.state).orphans.push(*core);
+            lock(&self.state).orphans.push(context);
         }
     }
 }

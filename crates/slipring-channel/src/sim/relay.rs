@@ -9,21 +9,22 @@ use rustix::fs::fstat;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
-use super::{Simulated, World};
+use super::World;
 
+/// It joins two processes of type `P`.
 #[derive(Debug)]
-pub(super) struct Relay {
+pub(super) struct Relay<P> {
     inner: [UnixStream; 2],
-    pub(super) processes: [Weak<Simulated>; 2],
+    pub(super) processes: [Weak<P>; 2],
     /// The inodes of the two ends that the processes hold.
     ends: [u64; 2],
     /// Since when nothing has been able to cross.
     cut_since: Option<Instant>,
 }
 
-impl Relay {
+impl<P> Relay<P> {
     /// Returns it with the two ends.
-    pub(super) fn new(processes: [Weak<Simulated>; 2]) -> std::io::Result<(Self, [OwnedFd; 2])> {
+    pub(super) fn new(processes: [Weak<P>; 2]) -> std::io::Result<(Self, [OwnedFd; 2])> {
         let ((near, a), (far, b)) = (UnixStream::pair()?, UnixStream::pair()?);
         let ends = [fstat(&near)?.st_ino, fstat(&far)?.st_ino];
         Ok((Self { inner: [a, b], processes, ends, cut_since: None }, [near.into(), far.into()]))
@@ -35,8 +36,8 @@ impl Relay {
     }
 
     /// Returns whether bytes crossed, or `None` once the connection has ended.
-    pub(super) fn step(&mut self, world: &World) -> Option<bool> {
-        if self.processes.iter().filter_map(Weak::upgrade).any(|process| process.is_isolated()) {
+    pub(super) fn step(&mut self, world: &World, is_isolated: fn(&P) -> bool) -> Option<bool> {
+        if self.processes.iter().filter_map(Weak::upgrade).any(|process| is_isolated(&process)) {
             self.cut_since.get_or_insert(world.now());
             return Some(false);
         }

@@ -121,7 +121,7 @@ impl Program {
     }
 
     /// Handles one event, or falls asleep. Returns `false` if it sleeps on.
-    fn step(&mut self) -> bool {
+    pub(crate) fn step(&mut self) -> bool {
         let fds = &mut [PollFd::new(&self.context, PollFlags::IN)];
         if self.stalled
             || self.asleep && rustix::event::poll(fds, Some(&Timespec::default())) == Ok(0)

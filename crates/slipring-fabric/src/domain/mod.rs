@@ -18,8 +18,8 @@ use slab::Slab;
 use slotmap::{Key, SecondaryMap};
 
 use crate::{
-    Access, Batch, Capabilities, Checkpoint, Depths, Error, Event, Local, Memory, Owner, Placement,
-    Policy, ProtectionDomainId, Provider, QueueId, RegionId, Result, Verdict, Work,
+    Access, Batch, Capabilities, Checkpoint, Depths, Error, Event, Local, Memory, OwningProcess,
+    Placement, Policy, ProtectionDomainId, Provider, QueueId, RegionId, Result, Verdict, Work,
 };
 
 /// The provider's token is a sequence number, with this bit set for a receive: a failed
@@ -66,7 +66,7 @@ pub struct Domain<P> {
     provider: P,
     /// The provider has been handed out, and may hold work that we know nothing of.
     provider_exposed: bool,
-    owner: Owner,
+    owner: OwningProcess,
     regions: Regions,
     queues: SecondaryMap<QueueId, Queue>,
     /// The token and region of each, or `None` if its protection domain has been removed.
@@ -92,7 +92,7 @@ impl<P: Provider> Domain<P> {
         Self {
             provider,
             provider_exposed: false,
-            owner: Owner::current(),
+            owner: OwningProcess::current(),
             regions: Regions::default(),
             queues: SecondaryMap::new(),
             shared_receives: Slab::new(),

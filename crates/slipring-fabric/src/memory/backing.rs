@@ -50,7 +50,7 @@ unsafe impl Sync for Foreign {}
 impl Drop for Foreign {
     fn drop(&mut self) {
         // SAFETY: it came from `Box::into_raw`, and the last `Memory` over it is gone.
-        crate::Section::drop_outside(unsafe { Box::from_raw(self.0) });
+        crate::DeferDrops::drop_outside(unsafe { Box::from_raw(self.0) });
     }
 }
 

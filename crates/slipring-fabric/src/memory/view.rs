@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 use zerocopy::FromBytes;
 
@@ -78,6 +79,14 @@ impl<'a> View<'a> {
         assert_eq!(buffer.len(), self.len, "the buffer and the view differ in length");
         // SAFETY: both are valid for `len` bytes.
         unsafe { raw::copy(self.start, buffer.as_mut_ptr(), self.len) };
+    }
+
+    /// Like [`copy_to`](Self::copy_to), and initializes all of `buffer`.
+    #[inline]
+    pub fn copy_to_uninit(self, buffer: &mut [MaybeUninit<u8>]) {
+        assert_eq!(buffer.len(), self.len, "the buffer and the view differ in length");
+        // SAFETY: both are valid for `len` bytes.
+        unsafe { raw::copy(self.start, buffer.as_mut_ptr().cast(), self.len) };
     }
 
     /// Copies the bytes to the end of `buffer`.

@@ -69,14 +69,18 @@ fn replay(client: &[u8], server: &[u8], options: &Options, adjust: impl Fn(&mut 
     arrival
 }
 
-fn channel(client: &[u8], server: &[u8], resumes: Option<(u128, [u8; 16])>) -> crate::Standby {
+fn channel(
+    client: &[u8],
+    server: &[u8],
+    resumes: Option<(u128, [u8; 16])>,
+) -> crate::AdmittedSocket {
     let (client, server) = ([KEYED_CLIENT, client].concat(), [KEYED_SERVER, server].concat());
     let options = Options::default().key(Key::new(&[b'k'; 16]).unwrap());
     let arrival = replay(&client, &server, &options, |side| {
         (side.service, side.simulated_rdma) = (Service::Channels, Some(true));
         side.call = Some(Call { introduction: b"hi".into(), resumes, greeting_timeout: None });
     });
-    let Arrival::Standby(standby) = arrival else { panic!("{arrival:?}") };
+    let Arrival::AdmittedSocket(standby) = arrival else { panic!("{arrival:?}") };
     assert_eq!(standby.introduction, b"hi");
     standby
 }

@@ -179,7 +179,7 @@ impl Negotiation {
         let terms = self.greet().await?;
         self.clock.timing().admitted = true;
         if terms.for_channel {
-            return self.negotiate_channel(terms).await.map(Arrival::Standby);
+            return self.negotiate_channel(terms).await.map(Arrival::AdmittedSocket);
         }
         let mut reasons = Vec::new();
         for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {

@@ -8,10 +8,10 @@ use slipring_verbs::Device;
 
 use super::{Negotiation, Role, Terms, note_if_declined};
 use crate::key::Secret;
-use crate::{Error, Result, Standby, Transport};
+use crate::{AdmittedSocket, Error, Result, Transport};
 
 impl Negotiation {
-    pub(super) async fn negotiate_channel(mut self, terms: Terms) -> Result<Standby> {
+    pub(super) async fn negotiate_channel(mut self, terms: Terms) -> Result<AdmittedSocket> {
         let (proof, introduction) = self.introduce(&terms).await?;
         let pairing = self.pair().await?;
         let (mut pipe, mut rdma, mut tcp, mut reasons) = (None, false, false, Vec::new());
@@ -34,7 +34,7 @@ impl Negotiation {
                 return Err(Error::NoTransport([reasons, why_not].concat().join("; ")));
             }
         }
-        Ok(Standby {
+        Ok(AdmittedSocket {
             socket: self.side.stream.into_shared(),
             local_addr: self.side.local_addr,
             peer_addr: self.side.peer_addr,
@@ -76,7 +76,7 @@ impl Negotiation {
         Ok((proof, call.introduction))
     }
 
-    /// Finds the [`Standby::pairing`].
+    /// Finds the [`AdmittedSocket::pairing`].
     ///
     /// The client shows a token that it shows only at the address which it has dialled. The server answers with one that
     /// it shows only for that token from that host. So neither can be learnt at another address, and whoever has answered

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use slipring_fabric::{Memory, Owner, PerProcess, Placement};
+use slipring_fabric::{Memory, OwningProcess, PerProcess, Placement};
 
 use super::{NAME, ROWS, Row, TENANT, THREAD, VERSION};
 
@@ -20,7 +20,7 @@ static TABLE: PerProcess<OnceLock<(Memory, OwnedFd)>> = PerProcess::new();
 thread_local! {
     static OWN: RefCell<Option<ClaimedRow>> = const { RefCell::new(None) };
     /// The row of that claim, which is cheaper to reach with no destructor.
-    static OWN_ROW: Cell<Option<(&'static Memory, usize, Owner)>> = const { Cell::new(None) };
+    static OWN_ROW: Cell<Option<(&'static Memory, usize, OwningProcess)>> = const { Cell::new(None) };
 }
 
 /// This process's table. There is none while the process has no memory or descriptor to spare.
@@ -60,7 +60,7 @@ fn add(table: &Memory, at: usize, bytes: u64, posts: u64) {
 pub(crate) struct ClaimedRow {
     table: &'static Memory,
     at: usize,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 impl ClaimedRow {
@@ -72,7 +72,7 @@ impl ClaimedRow {
             table.publish(at + ID, id.into());
             table.write(at + offset_of!(Row, name), &name[..name.len().min(16)]);
         }
-        Some(Self { table, at: at.unwrap_or(0), owner: Owner::current() })
+        Some(Self { table, at: at.unwrap_or(0), owner: OwningProcess::current() })
     }
 
     #[cold]

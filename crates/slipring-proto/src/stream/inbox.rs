@@ -82,6 +82,8 @@ pub struct Inbox<B> {
     overhead: Overhead,
     /// What the sender was last told.
     told: Acks,
+    /// How far had been read then. Reading evicted bytes releases nothing, but raises the limit.
+    read_when_told: u64,
     /// That may not have reached it.
     untold: bool,
     longest_segment: usize,
@@ -101,6 +103,7 @@ impl<B: Block> Inbox<B> {
             window: Window::default(),
             overhead: Overhead::default(),
             told: Acks::default(),
+            read_when_told: 0,
             untold: false,
             longest_segment: record_bytes(max_message_bytes).max(CHUNK_BYTES),
             chunk: Chunk::default(),
@@ -339,12 +342,29 @@ impl<B: Block> Inbox<B> {
     /// What is next in the front span. [`tidy`](Self::tidy) first, to see beyond a finished one.
     #[inline(always)]
     pub fn peek(&self) -> Next {
-        let Some(span) = self.spans.front() else { return Next::Nothing };
-        let (left, here) = (span.end - self.read, self.landed - self.read);
+        self.spans.front().map_or(Next::Nothing, |span| self.record_at(span, self.read))
+    }
+
+    /// The block, offset and length of each message that has landed and not been read.
+    pub fn unread_messages(&self) -> impl Iterator<Item = (&B, usize, usize)> {
+        let (mut spans, mut position) = (self.spans.iter().peekable(), self.read);
+        std::iter::from_fn(move || {
+            while spans.next_if(|span| span.end <= position).is_some() {}
+            let span = *spans.peek()?;
+            let Next::Message(len) = self.record_at(span, position) else { return None };
+            let offset = span.offset_of(position) + RECORD_HEADER;
+            position += record_bytes(len) as u64;
+            Some((&span.block, offset, len))
+        })
+    }
+
+    #[inline(always)]
+    fn record_at(&self, span: &Span<B>, position: u64) -> Next {
+        let (left, here) = (span.end - position, self.landed - position);
         if left.min(here) < RECORD_HEADER as u64 {
             return if left > 0 && here >= left { Next::Garbage } else { Next::Nothing };
         }
-        let len = span.block.read_u32(span.offset_of(self.read));
+        let len = span.block.read_u32(span.offset_of(position));
         match record_bytes(len as usize) as u64 {
             _ if len == END => Next::End,
             bytes if bytes > left => Next::Garbage,
@@ -490,7 +510,7 @@ impl<B: Block> Inbox<B> {
     pub fn owed_bytes(&self) -> u64 {
         let behind =
             (self.landed - self.told.landed.get()).max(self.released() - self.told.released.get());
-        if self.untold { u64::MAX } else { behind }
+        if self.untold { u64::MAX } else { behind.max(self.read - self.read_when_told) }
     }
 
     /// What the sender was last told.
@@ -506,7 +526,7 @@ impl<B: Block> Inbox<B> {
 
     /// What to tell the sender now.
     #[inline]
-    pub fn tell(&mut self, window_bytes: usize) -> Acks {
+    pub fn take_acks(&mut self, window_bytes: usize) -> Acks {
         let unread_end =
             self.read.max(self.overhead.read + self.overhead.bytes) + window_bytes as u64;
         let limit = unread_end.min(self.landed + self.window.ahead());
@@ -516,7 +536,7 @@ impl<B: Block> Inbox<B> {
             limit: self.told.limit.max(limit.into()),
             wanted: self.told.wanted,
         };
-        self.untold = false;
+        (self.untold, self.read_when_told) = (false, self.read);
         self.told
     }
 

@@ -18,7 +18,7 @@ struct Receiver {
 impl Receiver {
     fn new() -> Self {
         let (mut inbox, mut reorderers) = (Inbox::new(100_000), Reorderers::default());
-        inbox.tell(256 << 10);
+        inbox.take_acks(256 << 10);
         let (pool, turn) = (HeapPool::default(), reorderers.open());
         Self { inbox, reassembler: Reassembler::default(), pool, reorderers, turn }
     }

@@ -130,6 +130,8 @@ pub enum Frame<'a> {
     Companion(bool),
     /// There is news in shared memory, and the doorbell could not be rung.
     Wake,
+    /// Acknowledge promptly until this position has landed, and beyond it at leisure. Until the first, always be prompt.
+    AckUntil(u64),
 }
 
 fn split<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8])> {
@@ -166,6 +168,7 @@ impl<'a> Frame<'a> {
             Self::Goodbye { acks, reason } => put(9, &[acks.as_bytes(), reason]),
             Self::Companion(offered) => put(10, &[&[offered.into()]]),
             Self::Wake => put(11, &[]),
+            Self::AckUntil(position) => put(12, &[&position.to_le_bytes()]),
         }
     }
 
@@ -190,6 +193,7 @@ impl<'a> Frame<'a> {
             9 => split(body).map(|(acks, reason)| Self::Goodbye { acks, reason }),
             10 => Ok(Self::Companion(split::<u8>(body)?.0 != 0)),
             11 => Ok(Self::Wake),
+            12 => Ok(Self::AckUntil(split::<U64>(body)?.0.get())),
             _ => Err(MALFORMED),
         }
     }

@@ -14,7 +14,7 @@ fn acks() -> Acks {
     Acks { landed: 3.into(), released: 2.into(), limit: 0x0400.into(), wanted: 9.into() }
 }
 
-fn frames() -> [(Frame<'static>, &'static [u8]); 11] {
+fn frames() -> [(Frame<'static>, &'static [u8]); 12] {
     let id = PairId { generation: 0x0107, path: 2 };
     let welcome = Welcome {
         context: 5.into(),
@@ -25,6 +25,7 @@ fn frames() -> [(Frame<'static>, &'static [u8]); 11] {
     };
     let hints = Hints { insists: true, ordinal: 3 };
     [
+        (Frame::AckUntil(0x0102), &hex!("0000000000000000 00000000 080000 0c 0201000000000000")),
         (Frame::Data(PART, b"data"), &hex!("0201000000000000 18000000 040000 01 64617461")),
         (
             Frame::Acks(acks()),

@@ -9,22 +9,6 @@ use super::frame::{Frame, HEADER_BYTES};
 use super::queue::{Answer, Host, Queue};
 use crate::keys::take_front;
 
-#[derive(Debug)]
-pub(super) struct Incoming {
-    header: [u8; HEADER_BYTES],
-    header_len: usize,
-    /// The frame whose payload is arriving, and where the rest of that goes.
-    body: Option<(Frame, Local)>,
-    /// The number of the peer's current request.
-    number: u64,
-}
-
-impl Default for Incoming {
-    fn default() -> Self {
-        Self { header: [0; HEADER_BYTES], header_len: 0, body: None, number: 0 }
-    }
-}
-
 impl Queue {
     /// Acts on `bytes` from the stream, which may end anywhere in a frame.
     pub(super) fn handle_bytes(&mut self, mut bytes: &[u8], host: &mut Host<'_>) {

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 
 use slipring_fabric::{Depths, Error, Event, Failure, Local, QueueId, Result, Work};
 
-use super::frame::Frame;
-use super::incoming::Incoming;
+use super::frame::{Frame, HEADER_BYTES};
 use crate::keys::{Keys, take_front};
 
 /// Outgoing bytes are gathered up to this much, so that small requests share a system call.
@@ -26,6 +25,23 @@ pub(super) struct Answer {
     pub(super) old: u64,
     /// It only says "done", so a later answer can stand in for it.
     pub(super) bare: bool,
+}
+
+/// How far the incoming stream has been read.
+#[derive(Debug)]
+pub(super) struct Incoming {
+    pub(super) header: [u8; HEADER_BYTES],
+    pub(super) header_len: usize,
+    /// The frame whose payload is arriving, and where the rest of that goes.
+    pub(super) body: Option<(Frame, Local)>,
+    /// The number of the peer's current request.
+    pub(super) number: u64,
+}
+
+impl Default for Incoming {
+    fn default() -> Self {
+        Self { header: [0; HEADER_BYTES], header_len: 0, body: None, number: 0 }
+    }
 }
 
 #[derive(Debug)]

@@ -7,11 +7,12 @@ use slipring_fabric::route::Path;
 use slipring_fabric::{Access, Event, Failure, Local, Memory, Op, Work};
 
 use super::device::{FOREIGN_BUFFER, LOCAL_PROTECTION, Stage};
+use super::switch::Transit;
 use super::world::{Place, StalePacket, World};
 use super::{Fault, Kind};
 
 /// How long an adapter retries before it gives up on a peer.
-pub(super) const RETRY_TIME: Duration = Duration::from_millis(1880);
+const RETRY_TIME: Duration = Duration::from_millis(1880);
 
 impl World {
     /// The live queue pair that is connected back to `place`, if packets can get there.
@@ -293,5 +294,47 @@ impl World {
         {
             memory.write(at.offset, &stale.bytes);
         }
+    }
+}
+
+/// Time on the wire.
+impl World {
+    /// A request leaves its adapter. A READ's bytes take the place of its answer.
+    pub(super) fn enter(&mut self, place: Place, index: usize) {
+        let Some(peer) = self.peer_of(place) else {
+            let given_up = !self.keeps_trying(place, index);
+            return self.queue(place).requests[index].transit.queued = given_up;
+        };
+        let (now, work) = (self.now, self.queue(place).requests[index].work);
+        let port = &mut self.devices[if work.op.fetches() { place.0 } else { peer.0 }];
+        let switch = port.profile.switch.or(self.switch).unwrap_or_default();
+        let lost = self.random.f64() < switch.loss;
+        let held = port.port_busy_until.saturating_sub(now).as_secs_f64() * switch.bytes_per_second;
+        let len = work.byte_count() as f64;
+        let mut transit = Transit { due: now + switch.resend_after, ..Transit::default() };
+        if !lost && (held == 0.0 || held + len <= switch.queue_bytes as f64) {
+            port.port_busy_until = now.max(port.port_busy_until)
+                + Duration::from_secs_f64(len / switch.bytes_per_second);
+            (transit.queued, transit.answered) = (true, port.port_busy_until + 2 * switch.delay);
+            transit.due = transit.answered - switch.delay * u32::from(!work.op.fetches());
+        } else {
+            self.drops += 1;
+        }
+        self.queue(place).requests[index].transit = transit;
+    }
+
+    /// Whether a request that has found no peer is to be sent again.
+    pub(super) fn keeps_trying(&mut self, place: Place, index: usize) -> bool {
+        if self.switch.is_none() {
+            self.now += RETRY_TIME;
+            return false;
+        }
+        let now = self.now;
+        let transit = &mut self.queue(place).requests[index].transit;
+        let again = now < *transit.unanswered.get_or_insert(now) + RETRY_TIME;
+        if again {
+            (transit.due, transit.queued) = (now + RETRY_TIME / 7, false);
+        }
+        again
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::LazyLock;
 
-use slipring_fabric::{Error, Owner, Result};
+use slipring_fabric::{Error, OwningProcess, Result};
 
 /// Turns bindgen's declarations into a table of function pointers.
 macro_rules! function_table {
@@ -127,7 +127,7 @@ pub(crate) fn set_nonblocking(fd: impl std::os::fd::AsFd) -> Result<()> {
 /// A C object that its holder must destroy, and the process that made it.
 pub(crate) struct Handle<T> {
     pointer: NonNull<T>,
-    owner: Owner,
+    owner: OwningProcess,
 }
 
 // SAFETY: rdma-core's objects may be used from any thread; it locks inside them. `verbs` refuses to
@@ -146,7 +146,7 @@ impl<T> Handle<T> {
     /// Wraps what a creating call has just returned: null means that `errno` says why.
     pub(crate) fn new(pointer: *mut T, operation: &'static str) -> Result<Self> {
         match NonNull::new(pointer) {
-            Some(pointer) => Ok(Self { pointer, owner: Owner::current() }),
+            Some(pointer) => Ok(Self { pointer, owner: OwningProcess::current() }),
             None => Err(Error::os(operation, io::Error::last_os_error())),
         }
     }

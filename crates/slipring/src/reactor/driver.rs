@@ -8,113 +8,129 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slipring_channel::Context;
-use tokio::io::Interest;
+use slipring_channel::runtime::SpinPolicy;
 use tokio::io::unix::AsyncFd;
 
-use super::keeper::{self, Timer};
-use super::shard::{Pace, Service, Shard};
-use super::{Luck, Pool, watch_fd};
+use super::shard::{DriverState, Locked, Shard, ShardTaskGuard};
 
 /// The longest that another task waits for a driver that finds nothing.
 const SLICE: Duration = Duration::from_micros(10);
 /// A yield that takes this long has let another thread run.
 const CROWDED: Duration = Duration::from_micros(5);
 
-/// Makes a shard, and spawns its driver and its keeper on the current runtime.
-pub(super) fn start(pool: Arc<Pool>) -> io::Result<Arc<Shard>> {
-    let context = Context::with(&pool.settings.config)?;
-    let bell = watch_fd(context.shared_fd())?;
-    let shard = Shard::new(pool, context, Timer::new()?)?;
-    let [service, keeping] = [(); Service::COUNT].map(|()| Service(shard.clone()));
-    let mut driver =
-        Driver { service, bell, spinning_since: None, luck: Luck::default(), crowded: false };
-    let note = |error: io::Error| tracing::trace!(target: "slipring", %error, "a context stops");
-    tokio::spawn(async move { keeper::keep(&keeping).await.map_err(note) });
-    tokio::spawn(async move { driver.run().await.map_err(note) });
-    Ok(shard)
+/// `input` is the context's descriptor. It ends when the shard stops.
+pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -> io::Result<()> {
+    let (shard, mut driver) = (&service.0, Driver::default());
+    loop {
+        if driver.step(shard)? == DriverState::Polling {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        tokio::select! {
+                   biased;
+                   ready = input.readable() => {
+        ready?.clear_ready();
+        driver.has_input = true;
+        }
+                   () = shard.driver_is_wanted() => {}
+               }
+    }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Driver {
-    service: Service,
-    /// The context's descriptor.
-    bell: AsyncFd<Arc<OwnedFd>>,
+    policy: SpinPolicy,
     spinning_since: Option<Instant>,
-    luck: Luck,
+    /// The descriptor has turned readable since its last step.
+    has_input: bool,
+    /// It has just woken tasks, so others may be ready to run.
+    has_woken: bool,
+    /// In its last step a lane had news that no task was waiting for.
+    saw_unawaited_news: bool,
     /// Another thread wants this core, and may well be the peer.
-    crowded: bool,
+    core_is_contended: bool,
 }
 
 impl Driver {
-    async fn run(&mut self) -> io::Result<()> {
-        loop {
-            let (pace, rouse) = (self.step()?, &self.service.0.rouse);
-            match pace {
-                Pace::Polling => tokio::task::yield_now().await,
-                Pace::StandingBy => rouse.notified().await,
-                Pace::Asleep => tokio::select! {
-                    biased;
-                    () = rouse.notified() => {}
-                    rung = self.bell.readable() => rung?.clear_ready(),
-                },
+    /// Polls, and decides what to do next.
+    fn step(&mut self, shard: &Shard) -> io::Result<DriverState> {
+        let Some(mut locked) = shard.try_lock() else {
+            std::thread::yield_now();
+            return Ok(DriverState::Polling);
+        };
+        let (requests, started, limit) = (locked.begin_step()?, Instant::now(), shard.spin_limit());
+        if std::mem::take(&mut self.has_input) {
+            locked.context()?.expect_input();
+        }
+        let was_spinning = self.spinning_since.is_some();
+        let is_in_time = self.spinning_since.is_some_and(|since| started - since < limit);
+        let others_are_ready = std::mem::take(&mut self.has_woken) || requests.was_used;
+        let mut has_news = locked.poll()?;
+        if is_in_time && !others_are_ready && !self.core_is_contended {
+            while !(has_news
+                || locked.has_woken()
+                || shard.is_contended()
+                || started.elapsed() >= SLICE)
+            {
+                has_news = locked.poll()?;
             }
+        }
+
+        // Tasks that take their own news before they would wait for it need nobody to spin for them.
+        let is_unawaited = has_news && !locked.has_woken() && !locked.is_awaited();
+        let is_needless =
+            std::mem::replace(&mut self.saw_unawaited_news, is_unawaited) && is_unawaited;
+        if locked.has_woken() {
+            if was_spinning {
+                self.policy.record(is_in_time);
+            }
+            locked.note_woken();
+            self.has_woken = true;
+            self.start_spin(limit, started);
+            // The tasks go first, so that their answers can carry the acknowledgements.
+            if locked.has_delayed_acks() {
+                return Ok(locked.keep_polling());
+            }
+        } else if is_in_time && !is_needless {
+            return Ok(self.spin_on(
+                locked,
+                requests.wants_spin.then_some(started),
+                others_are_ready || has_news,
+            ));
+        } else {
+            if self.spinning_since.take().is_some() && !is_needless {
+                self.policy.record(false);
+            }
+            if requests.wants_spin {
+                self.start_spin(limit, started);
+            }
+        }
+        if self.spinning_since.is_some() {
+            Ok(locked.keep_polling())
+        } else {
+            locked.stop_polling(requests.was_used)
         }
     }
 
-    /// Polls, and decides what to do next.
-    fn step(&mut self) -> io::Result<Pace> {
-        let Self { service: Service(shard), bell, spinning_since, luck, crowded } = self;
-        let Some(mut locked) = shard.try_lock() else {
+    fn start_spin(&mut self, limit: Duration, now: Instant) {
+        self.spinning_since = (!limit.is_zero() && self.policy.should_spin()).then_some(now);
+    }
+
+    /// Goes on with a spin, which counts from `renewed_at` if that is given.
+    fn spin_on(
+        &mut self,
+        mut locked: Locked<'_>,
+        renewed_at: Option<Instant>,
+        is_busy: bool,
+    ) -> DriverState {
+        self.spinning_since = renewed_at.or(self.spinning_since);
+        let driver_state = locked.keep_polling();
+        drop(locked);
+        if !is_busy {
+            let before = Instant::now();
             std::thread::yield_now();
-            return Ok(Pace::Polling);
-        };
-        locked.note_run()?;
-        locked.set_polling();
-        locked.state.driven = true;
-        let (started, longest) = (Instant::now(), shard.pool.settings.spin);
-        let used = std::mem::take(&mut locked.state.used);
-        let in_time = spinning_since.map(|since| started - since < longest);
-
-        locked.take_events()?;
-        let awaited = locked.is_awaited();
-        let spins = awaited && in_time == Some(true);
-        // After a use, other tasks may be ready to run.
-        let slice = if used || *crowded { Duration::ZERO } else { SLICE };
-        while spins && !(locked.has_woken() || shard.is_wanted() || started.elapsed() >= slice) {
-            locked.take_events()?;
+            self.core_is_contended = before.elapsed() >= CROWDED;
         }
-        if locked.has_woken() {
-            in_time.into_iter().for_each(|won| luck.note(won));
-            // A peer that has been served will soon ask again, and no task will use the context meanwhile.
-            *spinning_since = (locked.has_served() && !longest.is_zero()).then(Instant::now);
-            return Ok(Pace::Polling);
-        } else if !awaited && used {
-            (locked.state.pace, *spinning_since) = (Pace::StandingBy, None);
-            return Ok(Pace::StandingBy);
-        } else if spins {
-            drop(locked);
-            if used {
-                *spinning_since = Some(started);
-            } else {
-                let before = Instant::now();
-                std::thread::yield_now();
-                *crowded = before.elapsed() >= CROWDED;
-            }
-            return Ok(Pace::Polling);
-        } else if in_time == Some(false) {
-            luck.note(false);
-        }
-
-        *spinning_since = (used && !longest.is_zero() && luck.dares()).then_some(started);
-        if spinning_since.is_none() {
-            // What tokio has seen so far is out of date, and would end the sleep at once.
-            let _ =
-                bell.try_io(Interest::READABLE, |_| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
-            if locked.context()?.arm()? {
-                locked.state.pace = Pace::Asleep;
-            }
-        }
-        Ok(locked.state.pace)
+        driver_state
     }
 }

@@ -1,33 +1,39 @@
 //! One channel as a task uses it.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::task::{self, Poll, ready};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::task::{self, Poll, Wake, Waker, ready};
+
 use std::{fmt, io};
 
-use slipring_channel::{Channel, Context, Error, Progress, Result, Section, Status};
+use slipring_channel::runtime::{ChannelGuard, DeferDrops, SharedChannel, SpinPolicy, Waiter};
+use slipring_channel::{Channel, Context, Error, Result, Status};
+use tokio::sync::Notify;
 use tokio::task::coop;
 
-use super::shard::{Locked, Shard};
-use super::{Luck, Side};
+use super::paused_clock::hold_paused_clock;
+use super::shard::Shard;
+use super::spin::SpinBudget;
 
-/// A task spins in place for about as long as being woken by the driver would take. Nothing else runs on its
-/// thread meanwhile.
-const SPIN: Duration = Duration::from_micros(4);
-/// After this many quick answers in a row, it sits out one slow one: a peer that yields to its runtime.
-const STREAK: u8 = 8;
-const SPIN_IN_STREAK: Duration = Duration::from_micros(20);
-/// A multi-thread runtime's `block_on` has a thread to itself, and waking that is slow. It spins for as long as
-/// the settings allow, up to this.
-const SPIN_OFF_WORKER: Duration = Duration::from_micros(200);
-/// Polls between two readings of the clock.
-const POLLS_PER_READING: u32 = 2;
+/// Looks at a ring between two readings of the clock.
+const LOOKS_PER_READING: u32 = 32;
+
+/// Wakes all tasks that wait for a channel's readiness.
+#[derive(Debug, Default)]
+struct Broadcast(Notify);
+
+impl Wake for Broadcast {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_waiters();
+    }
+}
 
 /// Dropping it releases the channel.
 pub(crate) struct Endpoint {
+    channel: SharedChannel,
+    pub(super) id: Channel,
     pub(super) shard: Arc<Shard>,
-    pub(super) channel: Channel,
+    readiness: OnceLock<Arc<Broadcast>>,
     /// Requests for remote memory whose results have not been taken.
     pub(crate) transfers: AtomicUsize,
 }
@@ -37,251 +43,219 @@ impl Endpoint {
         shard: Arc<Shard>,
         make: impl FnOnce(&mut Context) -> Result<Channel>,
     ) -> io::Result<Self> {
-        let mut locked = shard.lock();
-        locked.note_use();
-        let channel = make(locked.context()?)?;
-        locked.state.context.defer_long_messages(channel, true).ok();
-        locked.enter(channel);
+        let mut locked = shard.lock_for_task();
+        let context = locked.context()?;
+        let id = make(context)?;
+        let channel = context.share(id)?;
+        context.flush()?;
+        locked.add(id, channel.clone());
         drop(locked);
-        Ok(Self { shard, channel, transfers: AtomicUsize::new(0) })
+        Ok(Self { channel, id, shard, readiness: OnceLock::new(), transfers: AtomicUsize::new(0) })
     }
 
-    /// Does something that never has to wait.
-    pub(crate) fn with<T>(
+    /// Does something that needs the context, and never has to wait.
+    pub(crate) fn with_context<T>(
         &self,
         act: impl FnOnce(&mut Context, Channel) -> Result<T>,
     ) -> io::Result<T> {
-        let mut shard = self.shard.lock();
-        shard.note_use();
+        let mut shard = self.shard.lock_for_task();
         let context = shard.context()?;
-        let result = act(context, self.channel);
+        let result = act(context, self.id);
         context.flush()?;
-        shard.note_write(self.channel);
         Ok(result?)
+    }
+
+    pub(crate) fn status(&self) -> io::Result<Status> {
+        Ok(self.shard.lock().context()?.status(self.id)?)
+    }
+
+    /// Notes that the program has been given the connection. If the process exits before that, the peer is reset.
+    pub(crate) fn note_accepted(&self) {
+        self.shard.lock().note_accepted(self.id);
     }
 
     /// Ends our stream: with an error for the peer if there is a `failure`. It can be called from `drop`.
     pub(crate) fn end(self: &Arc<Self>, failure: Option<&'static str>) {
         let this = self.clone();
-        Section::outside(move || this.end_now(failure));
+        DeferDrops::outside(move || {
+            let mut shard = this.shard.lock_for_task();
+            let context = shard.context_at_any_time();
+            let ended = match failure {
+                Some(why) => context.abort(this.id, why),
+                None => context.finish(this.id),
+            };
+            // The channel may have ended already.
+            let _ = ended.and_then(|()| context.flush());
+        });
     }
 
-    fn end_now(&self, failure: Option<&'static str>) {
-        let mut shard = self.shard.lock();
-        shard.note_use();
-        let context = &mut shard.state.context;
-        let ended = match failure {
-            Some(why) => context.abort(self.channel, why),
-            None => context.finish(self.channel),
-        };
-        let _ = ended.and_then(|()| context.flush());
-        shard.note_write(self.channel);
+    /// Unlocks the channel, and has the context do what could not be done without it.
+    #[inline(always)]
+    fn unlock(&self, channel: ChannelGuard<'_>) {
+        if channel.unlock() {
+            self.follow_up();
+        }
     }
 
-    /// Notes that the program has been given the connection. If the process exits before that, the peer is reset.
-    pub(crate) fn note_accepted(&self) {
-        self.shard.lock().note_accepted(self.channel);
+    #[inline(never)]
+    fn follow_up(&self) {
+        let mut shard = self.shard.lock_for_task();
+        // That fails only in a forked child, which could not have locked the channel.
+        let _ = shard.context_at_any_time().follow_up(self.id);
     }
 
-    /// Lets the peer send messages that are longer than the window, now that someone reads.
-    #[cold]
-    pub(crate) fn start_reading(&self) {
-        // If that fails, so does the read.
-        let _ = self.with(|context, channel| context.defer_long_messages(channel, false));
+    /// Does something under the channel's own lock, once.
+    #[inline]
+    pub(crate) fn try_now<T>(
+        &self,
+        attempt: impl FnOnce(&mut ChannelGuard<'_>) -> Result<T>,
+    ) -> io::Result<T> {
+        let mut channel = self.channel.lock()?;
+        if self.shard.is_exiting() {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        self.shard.check_running()?;
+        let result = attempt(&mut channel);
+        self.unlock(channel);
+        match result {
+            // Callers that retry see this often, and it needs no text.
+            Err(Error::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
+            result => Ok(result?),
+        }
     }
 
-    pub(crate) fn status(&self) -> io::Result<Status> {
-        Ok(self.shard.lock().context()?.status(self.channel)?)
+    /// Gives back what the channel has lent, even if the runtime has shut down meanwhile.
+    #[inline]
+    pub(crate) fn give_back<T>(
+        &self,
+        act: impl FnOnce(&mut ChannelGuard<'_>) -> Result<T>,
+    ) -> io::Result<T> {
+        let mut channel = self.channel.lock()?;
+        let result = act(&mut channel);
+        self.unlock(channel);
+        Ok(result?)
     }
 
-    /// Repeats `attempt` until it gives anything but [`Error::WouldBlock`], and sends what it has written.
+    /// Repeats `attempt` until it gives anything but [`Error::WouldBlock`], and sends what it has written. It spins first if
+    /// there is a `policy`, and that allows.
     #[inline]
     pub(crate) fn poll<T>(
         &self,
         cx: &mut task::Context<'_>,
-        (side, luck): (Side, &mut Luck),
-        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
+        waiter: Waiter,
+        mut policy: Option<&mut SpinPolicy>,
+        mut attempt: impl FnMut(&mut ChannelGuard<'_>) -> Result<T>,
     ) -> Poll<io::Result<T>> {
         let budget = ready!(coop::poll_proceed(cx));
-        // Declared first, so that it is not dropped under the lock.
-        let mut old_waker;
-        let mut shard = self.shard.lock();
-        shard.note_use();
-        old_waker = shard.take_waker(self.channel, side);
-        if shard.is_exiting() {
-            return Poll::Pending;
-        }
-
-        let mut result = attempt(shard.context()?, self.channel);
-        if matches!(result, Err(Error::WouldBlock)) {
-            (shard, result) = self.try_luck(shard, luck, attempt)?;
-        }
-        if matches!(result, Err(Error::WouldBlock)) {
-            let waker = old_waker.take_if(|waker| waker.will_wake(cx.waker()));
-            shard.wait(self.channel, side, waker.unwrap_or_else(|| cx.waker().clone()));
-            return Poll::Pending;
-        }
-        if side == Side::Writer {
-            shard.state.context.flush()?;
-            shard.note_write(self.channel);
-        } else {
-            shard.state.context.flush_credit(self.channel)?;
-        }
-        budget.made_progress();
-        Poll::Ready(Ok(result?))
-    }
-
-    /// Spins for an attempt that would block, if that has been paying.
-    #[inline(always)]
-    pub(super) fn try_luck<'a, T>(
-        &'a self,
-        mut shard: Locked<'a>,
-        luck: &mut Luck,
-        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
-    ) -> io::Result<(Locked<'a>, Result<T>)> {
-        let mut result = Err(Error::WouldBlock);
-        if luck.dares() {
-            result = self.spin(&mut shard, luck, &mut attempt)?;
-            if matches!(result, Err(Error::WouldBlock)) && self.is_off_worker() {
-                (shard, result) = self.spin_on(shard, attempt)?;
-            }
-            luck.note(!matches!(result, Err(Error::WouldBlock)));
-        }
-        Ok((shard, result))
-    }
-
-    /// Polls the context for a moment, unless another task has something to do.
-    #[inline]
-    fn spin<T>(
-        &self,
-        shard: &mut Locked<'_>,
-        luck: &mut Luck,
-        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
-    ) -> io::Result<Result<T>> {
-        let mut deadline = None;
+        let mut spin = None;
         loop {
-            for _ in 0..POLLS_PER_READING {
-                let polled = shard.poll()?;
-                if polled == Some(self.channel)
-                    || polled.is_none() && shard.state.context.watch()?
-                {
-                    match attempt(&mut shard.state.context, self.channel) {
-                        Err(Error::WouldBlock) => {}
-                        result => return Ok(result),
-                    }
-                }
-                if shard.has_woken() || self.shard.is_wanted() {
-                    return Ok(Err(Error::WouldBlock));
-                }
+            let mut channel = self.channel.lock()?;
+            channel.stop_waiting(waiter);
+            if self.shard.is_exiting() {
+                return Poll::Pending;
             }
-            let now = Instant::now();
-            let end = deadline.get_or_insert_with(|| now + SPIN.min(self.shard.pool.settings.spin));
-            if now >= *end {
-                if std::mem::take(&mut luck.streak) < STREAK {
-                    return Ok(Err(Error::WouldBlock));
-                }
-                *end += SPIN_IN_STREAK.min(self.shard.pool.settings.spin);
-            }
-        }
-    }
-
-    pub(super) fn is_off_worker(&self) -> bool {
-        self.shard.pool.has_workers && tokio::task::try_id().is_none()
-    }
-
-    /// Goes on spinning, and in between lets go of the lock and the core. The peer may need either.
-    #[cold]
-    fn spin_on<'a, T>(
-        &'a self,
-        mut shard: Locked<'a>,
-        mut attempt: impl FnMut(&mut Context, Channel) -> Result<T>,
-    ) -> io::Result<(Locked<'a>, Result<T>)> {
-        let deadline = Instant::now() + SPIN_OFF_WORKER.min(self.shard.pool.settings.spin);
-        while !shard.has_woken() && Instant::now() < deadline {
-            drop(shard);
-            std::thread::yield_now();
-            shard = self.shard.lock();
-            if shard.is_exiting() {
-                break;
-            }
-            shard.note_use();
-            // Another thread may have taken our event.
-            let result = match attempt(shard.context()?, self.channel) {
-                Err(Error::WouldBlock) => {
-                    self.spin(&mut shard, &mut Luck::default(), &mut attempt)?
-                }
-                result => result,
-            };
+            self.shard.check_running()?;
+            let result = attempt(&mut channel);
             if !matches!(result, Err(Error::WouldBlock)) {
-                return Ok((shard, result));
+                self.unlock(channel);
+                if let (Some(policy), Some(_)) = (policy, spin) {
+                    policy.record(true);
+                }
+                budget.made_progress();
+                return Poll::Ready(Ok(result?));
+            }
+            if let (Some(policy), None) = (&mut policy, &spin) {
+                spin = SpinBudget::new(&self.shard, policy);
+            }
+            let (Some(spin_policy), Some(time)) = (&mut policy, &mut spin) else {
+                channel.wait(waiter, cx.waker());
+                self.unlock(channel);
+                return Poll::Pending;
+            };
+            if !self.spin(channel, time, spin_policy)? {
+                spin_policy.record(false);
+                self.shard.lock_for_task().request_spin();
+                policy = None;
             }
         }
-        Ok((shard, Err(Error::WouldBlock)))
+    }
+
+    /// Unlocks the channel, and spins until it may have news. Returns `false` if the task should wait instead.
+    #[inline]
+    fn spin(
+        &self,
+        mut channel: ChannelGuard<'_>,
+        time: &mut SpinBudget<'_>,
+        policy: &mut SpinPolicy,
+    ) -> io::Result<bool> {
+        let ring = channel.watch_ring();
+        self.unlock(channel);
+        if !time.may_repeat(policy) {
+            return Ok(false);
+        }
+        let Some(mut ring) = ring else {
+            let mut shard = self.shard.lock_for_task();
+            shard.poll()?;
+            return Ok(!shard.has_woken() && !self.shard.is_contended());
+        };
+        loop {
+            for _ in 0..LOOKS_PER_READING {
+                if ring.take_change() {
+                    return Ok(true);
+                }
+                std::hint::spin_loop();
+            }
+            if !time.has_time(policy) {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Like [`poll`](Self::poll), for any number of tasks at once. `waiters` holds either or both of those for readiness.
+    pub(crate) async fn when_ready<T>(
+        &self,
+        waiters: &[Waiter],
+        mut attempt: impl FnMut(&mut ChannelGuard<'_>) -> Result<T>,
+    ) -> io::Result<T> {
+        let broadcast = self.readiness.get_or_init(Arc::default);
+        let waker = Waker::from(broadcast.clone());
+        loop {
+            // Made first, so that it misses no news after the attempt.
+            let news = broadcast.0.notified();
+            let result = self.try_now(|channel| {
+                let result = attempt(channel);
+                if matches!(result, Err(Error::WouldBlock)) {
+                    waiters.iter().for_each(|&waiter| channel.wait(waiter, &waker));
+                }
+                result
+            });
+            match result {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => news.await,
+                result => return result,
+            }
+        }
     }
 
     /// Waits until the channel works.
     pub(crate) async fn established(&self) -> io::Result<Status> {
-        let mut luck = Luck::default();
-        let check = |context: &mut Context, channel| match context.status(channel)? {
-            status @ Status { transport: Some(_), .. } => Ok(status),
-            status => Err(status.error.unwrap_or(Error::WouldBlock)),
-        };
-        std::future::poll_fn(|cx| self.poll(cx, (Side::Writer, &mut luck), check)).await
-    }
-
-    /// Waits until all that has been written would survive `kill -9`.
-    #[inline]
-    pub(crate) fn poll_flush(
-        &self,
-        cx: &mut task::Context<'_>,
-        luck: &mut Luck,
-    ) -> Poll<io::Result<()>> {
-        self.poll(cx, (Side::Writer, luck), |context, channel| context.try_flush(channel))
-    }
-
-    /// Ends our stream, and waits until all of it would outlive this process.
-    pub(crate) fn poll_finish(
-        &self,
-        cx: &mut task::Context<'_>,
-        luck: &mut Luck,
-    ) -> Poll<io::Result<()>> {
-        self.poll(cx, (Side::Writer, luck), |context, channel| {
-            let finished = context.finish(channel).and_then(|()| context.flush());
-            context.report_acknowledgements(channel, true)?;
-            match finished.and_then(|()| context.progress(channel)) {
-                Ok(Progress::Safe) => Ok(()),
-                Ok(_) => Err(Error::WouldBlock),
-                // A peer that has left with every message does not miss the end.
-                Err(error) => {
-                    let status = context.status(channel)?;
-                    if status.error.is_some() && status.acknowledged == status.sent {
-                        Ok(())
-                    } else {
-                        Err(error)
-                    }
-                }
-            }
+        let _hold = hold_paused_clock();
+        std::future::poll_fn(|cx| {
+            self.poll(cx, Waiter::Writer, None, |channel| channel.check_established())
         })
+        .await?;
+        self.status()
     }
-}
-
-fn release(shard: &Shard, channel: Channel) {
-    let mut shard = shard.lock();
-    shard.note_use();
-    shard.leave(channel);
-    shard.state.context.release(channel);
-    let _ = shard.state.context.flush();
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        let (shard, channel) = (self.shard.clone(), self.channel);
-        Section::outside(move || release(&shard, channel));
+        let (shard, id) = (self.shard.clone(), self.id);
+        DeferDrops::outside(move || shard.lock_for_task().release(id));
     }
 }
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.channel.fmt(f)
+        self.id.fmt(f)
     }
 }

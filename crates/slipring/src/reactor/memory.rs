@@ -1,29 +1,16 @@
 //! Waiting for a channel's remote memory. Any number of tasks can, each for its own news.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
-use slipring_channel::remote::News;
-use slipring_channel::{Channel, Context, Error, Result, Section};
+use slipring_channel::runtime::DeferDrops;
+use slipring_channel::{Channel, Context, Error, Result};
 use tokio::task::coop;
 
-use super::Endpoint;
-
-/// What a task waits for. The channel's end wakes them all.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Topic {
-    News(News),
-    /// Only that end.
-    End(u64),
-}
-
-impl Topic {
-    pub(crate) fn end() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self::End(NEXT.fetch_add(1, Relaxed))
-    }
-}
+use super::endpoint::Endpoint;
+use super::shard::Topic;
+use super::spin::SpinBudget;
 
 impl Endpoint {
     /// Does something to the channel's remote memory that never has to wait. Unless it is `urgent`, the driver
@@ -33,14 +20,12 @@ impl Endpoint {
         urgent: bool,
         act: impl FnOnce(&mut Context, Channel) -> T,
     ) -> io::Result<T> {
-        let mut shard = self.shard.lock();
-        shard.note_use();
-        shard.context()?;
-        let result = act(&mut shard.state.context, self.channel);
-        shard.use_memory(self.channel);
+        let mut shard = self.shard.lock_for_task();
+        let result = act(shard.context()?, self.id);
+        shard.use_memory(self.id);
         if urgent {
             // It fails only where `act` has.
-            let _ = shard.state.context.flush();
+            let _ = shard.context_at_any_time().flush();
         }
         Ok(result)
     }
@@ -55,20 +40,36 @@ impl Endpoint {
         let budget = ready!(coop::poll_proceed(cx));
         // Declared first, so that it is not dropped under the lock.
         let _old_waker;
-        let mut shard = self.shard.lock();
-        shard.note_use();
-        _old_waker = shard.take_memory_waker(self.channel, topic);
-        if shard.is_exiting() {
+        let mut shard = self.shard.lock_for_task();
+        _old_waker = shard.take_memory_waker(self.id, topic);
+        if self.shard.is_exiting() {
             return Poll::Pending;
         }
-        let mut result = attempt(shard.context()?, self.channel);
-        if matches!(result, Err(Error::WouldBlock)) && (alone || self.is_off_worker()) {
-            let mut luck = std::mem::take(shard.memory_luck(self.channel));
-            (shard, result) = self.try_luck(shard, &mut luck, attempt)?;
-            *shard.memory_luck(self.channel) = luck;
+        let mut result = attempt(shard.context()?, self.id);
+        if matches!(result, Err(Error::WouldBlock))
+            && (alone || self.shard.caller_is_off_worker())
+            && let Some(mut time) = SpinBudget::new(&self.shard, shard.memory_spin_policy(self.id))
+        {
+            let mut policy = std::mem::take(shard.memory_spin_policy(self.id));
+            while matches!(result, Err(Error::WouldBlock)) && !shard.has_woken() {
+                // Others may need the lock, and so may the peer if it is in this process.
+                drop(shard);
+                let has_time = time.may_repeat(&mut policy) && !self.shard.is_contended();
+                shard = self.shard.lock_for_task();
+                if self.shard.is_exiting() {
+                    return Poll::Pending;
+                }
+                shard.poll()?;
+                result = attempt(shard.context()?, self.id);
+                if !has_time {
+                    break;
+                }
+            }
+            policy.record(!matches!(result, Err(Error::WouldBlock)));
+            *shard.memory_spin_policy(self.id) = policy;
         }
         if matches!(result, Err(Error::WouldBlock)) {
-            shard.wait_for_memory(self.channel, topic, cx.waker().clone());
+            shard.wait_for_memory(self.id, topic, cx.waker().clone());
             return Poll::Pending;
         }
         budget.made_progress();
@@ -77,17 +78,16 @@ impl Endpoint {
 
     /// Stops waiting for `topics`, and has the last word on them. It can be called from `drop`.
     pub(crate) fn stop_waiting<const N: usize>(
-        self: &std::sync::Arc<Self>,
+        self: &Arc<Self>,
         topics: [Topic; N],
         act: impl FnOnce(&mut Context, Channel) + 'static,
     ) {
         let this = self.clone();
-        Section::outside(move || {
+        DeferDrops::outside(move || {
             let _old_wakers;
-            let mut shard = this.shard.lock();
-            shard.note_use();
-            _old_wakers = topics.map(|topic| shard.take_memory_waker(this.channel, topic));
-            act(&mut shard.state.context, this.channel);
+            let mut shard = this.shard.lock_for_task();
+            _old_wakers = topics.map(|topic| shard.take_memory_waker(this.id, topic));
+            act(shard.context_at_any_time(), this.id);
         });
     }
 }

@@ -151,7 +151,7 @@ impl Peer {
 
     /// What has been lent and requested here, and by which paths.
     pub fn stats(&self) -> io::Result<Stats> {
-        self.0.with(|context, channel| context.remote_stats(channel))
+        self.0.with_context(|context, channel| context.remote_stats(channel))
     }
 }
 

@@ -111,7 +111,7 @@ impl Inbox {
 
     /// Notes that other tasks are about to run, so the next read should not keep them waiting.
     pub(super) fn make_way(&mut self) {
-        self.reader.luck.skip_next();
+        self.reader.spin_policy.skip_next();
     }
 
     /// Drops a message that has been offered, or has come in part. Returns whether there was one.

@@ -4,17 +4,17 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard};
 
-use slipring_channel::Section;
+use slipring_channel::runtime::DeferDrops;
 
-/// What is given to [`Section::outside`] while this exists happens once the lock is free.
+/// What is given to [`DeferDrops::outside`] while this exists happens once the lock is free.
 pub(super) struct Locked<'a, T> {
     guard: MutexGuard<'a, T>,
-    _section: Section,
+    _defer_drops: DeferDrops,
 }
 
 #[inline]
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
-    Locked { guard: crate::lock(mutex), _section: Section::enter() }
+    Locked { guard: crate::sync::lock(mutex), _defer_drops: DeferDrops::enter() }
 }
 
 impl<T> Deref for Locked<'_, T> {

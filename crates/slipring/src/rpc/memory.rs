@@ -17,7 +17,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use slipring_channel::{Budget, Charge};
+use slipring_channel::runtime::{Budget, Charge};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::wire;

@@ -10,7 +10,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, Bytes, BytesMut};
-use slipring_channel::Section;
+use slipring_channel::runtime::DeferDrops;
 use tokio::io::AsyncWrite;
 
 use super::memory::Reservation;
@@ -109,7 +109,7 @@ impl Outbox {
         if self.holds(id) {
             for queue in [&mut self.parcels, &mut self.offered] {
                 while let Some(index) = queue.iter().position(|parcel| parcel.id == id) {
-                    Section::drop_outside(queue.remove(index).map(|parcel| parcel.rest));
+                    DeferDrops::drop_outside(queue.remove(index).map(|parcel| parcel.rest));
                 }
             }
             // Others may have been waiting for it to leave.
@@ -210,7 +210,7 @@ impl Outbox {
             if let Some(rest) = self.frame(id, kind, &[&prefix], &rest) {
                 self.queue(Parcel { id, kind, prefix: Vec::new(), rest, reservation });
             } else {
-                Section::drop_outside(rest);
+                DeferDrops::drop_outside(rest);
             }
         }
         self.write()?;
@@ -242,7 +242,7 @@ impl Outbox {
     /// Ends our direction, and drops what has not left.
     pub(super) fn close(&mut self) {
         let parcels = [&mut self.parcels, &mut self.offered].map(std::mem::take);
-        Section::drop_outside((self.writer.take(), parcels));
+        DeferDrops::drop_outside((self.writer.take(), parcels));
         (self.framed, self.stamps) = Default::default();
         self.waker = Waker::noop().clone();
     }

@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
+use super::forward::{forward_common, forward_reading, forward_writing};
 use super::{OwnedReadHalf, OwnedWriteHalf};
 
 /// The reading half that [`Stream::split`](super::Stream::split) lends.
@@ -17,13 +18,13 @@ pub struct ReadHalf<'a>(pub(super) &'a mut OwnedReadHalf);
 pub struct WriteHalf<'a>(pub(super) &'a mut OwnedWriteHalf);
 
 impl ReadHalf<'_> {
-    /// See [`Stream::peek`](super::Stream::peek).
-    ///
-    /// # Cancel safety
-    /// It is cancel safe.
-    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.peek(buffer).await
-    }
+    forward_common!(0);
+    forward_reading!(0);
+}
+
+impl WriteHalf<'_> {
+    forward_common!(0);
+    forward_writing!(0);
 }
 
 impl AsyncRead for ReadHalf<'_> {

@@ -8,9 +8,10 @@ use std::time::Duration;
 use slipring_channel::{ConnectError, Error};
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 
+use super::Stream;
 use super::plain_servers;
-use crate::reactor::{Pool, within};
-use crate::{Builder, Stream, Transport};
+use crate::reactor::{ShardSet, within};
+use crate::{Builder, Transport};
 
 /// A server of ours greets from a thread that does little else. One that is silent for this long waits for more from us.
 const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
@@ -20,20 +21,31 @@ fn cause(error: &io::Error) -> Option<&ConnectError> {
     if let Error::Connect(cause) = error.get_ref()?.downcast_ref()? { Some(cause) } else { None }
 }
 
+impl Builder {
+    /// Like [`Stream::connect`], with these settings.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, the server may accept a stream that ends at once.
+    pub async fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
+        Stream::connect_with(address, self).await
+    }
+}
+
 impl Stream {
-    pub(crate) async fn connect_with(
+    pub(super) async fn connect_with(
         address: impl ToSocketAddrs,
         builder: &Builder,
     ) -> io::Result<Self> {
-        let pool = Pool::current(builder)?;
-        if builder.plain_tcp && pool.settings.options.has_key() {
+        let shard_set = ShardSet::current(builder)?;
+        if builder.plain_tcp && shard_set.settings.options.has_key() {
             return Err(Error::plain_tcp_with_key().into());
         }
-        let required = pool.settings.options.required_transport();
+        let required = shard_set.settings.options.required_transport();
         let may_be_plain = builder.plain_tcp && matches!(required, None | Some(Transport::Tcp));
         let mut failure = io::Error::new(io::ErrorKind::InvalidInput, "the name has no address");
         for address in Vec::from_iter(lookup_host(address).await?) {
-            match Self::dial(address, &pool, may_be_plain).await {
+            // Boxed, since the future of a whole connection would otherwise be as large as its handshake.
+            match Box::pin(Self::dial(address, &shard_set, may_be_plain)).await {
                 Ok(stream) => return Ok(stream),
                 Err(error) => failure = error,
             }
@@ -42,13 +54,17 @@ impl Stream {
         Err(failure)
     }
 
-    async fn dial(address: SocketAddr, pool: &Arc<Pool>, may_be_plain: bool) -> io::Result<Self> {
-        let (limit, mut hung_up_before) = (pool.settings.options.time_limit(), false);
+    async fn dial(
+        address: SocketAddr,
+        shard_set: &Arc<ShardSet>,
+        may_be_plain: bool,
+    ) -> io::Result<Self> {
+        let (limit, mut hung_up_before) = (shard_set.settings.options.time_limit(), false);
         if may_be_plain && let Some(reason) = plain_servers::recall(address) {
-            return Self::dial_plain(address, reason, pool).await;
+            return Self::dial_plain(address, reason, shard_set).await;
         }
         let error = loop {
-            let endpoint = pool.open(|context| {
+            let endpoint = shard_set.open(|context| {
                 let channel = context
                     .connect_if_greeted(address, may_be_plain.then_some(GREETING_TIMEOUT))?;
                 context.limit_connecting(channel, limit).map(|()| channel)
@@ -68,7 +84,7 @@ impl Stream {
                 Err(error) => error,
             };
             match cause(&error) {
-                // So does a server of ours that is restarting.
+                // A restarting Slipring server also hangs up, so try once more.
                 Some(ConnectError::HungUp) if !std::mem::replace(&mut hung_up_before, true) => {}
                 Some(ConnectError::HungUp | ConnectError::Foreign | ConnectError::TimedOut(_)) => {
                     break error;
@@ -78,12 +94,16 @@ impl Stream {
         };
         let reason = format!("the server is plain TCP: {error}");
         plain_servers::remember(address, reason.clone());
-        Self::dial_plain(address, reason, pool).await
+        Self::dial_plain(address, reason, shard_set).await
     }
 
-    async fn dial_plain(address: SocketAddr, reason: String, pool: &Pool) -> io::Result<Self> {
-        pool.settings.check_plain_peer(address.ip())?;
-        let limit = pool.settings.options.time_limit();
+    async fn dial_plain(
+        address: SocketAddr,
+        reason: String,
+        shard_set: &ShardSet,
+    ) -> io::Result<Self> {
+        shard_set.settings.check_plain_peer(address.ip())?;
+        let limit = shard_set.settings.options.time_limit();
         let connected = within(limit, TcpStream::connect(address)).await?;
         // What listens there next may be another program.
         let socket = connected

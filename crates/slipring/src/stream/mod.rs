@@ -1,10 +1,13 @@
 //! Streams of bytes. On a channel each write is one message, and a read takes as many as fit.
 
-mod about;
 mod borrowed;
+mod carrier;
 mod connect;
+mod forward;
+mod info;
 mod plain_servers;
 mod read;
+mod socket;
 mod write;
 
 use std::io::{self, IoSlice};
@@ -13,8 +16,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-pub(crate) use about::{About, Ticket};
 pub use borrowed::{ReadHalf, WriteHalf};
+use carrier::Carrier;
+use forward::{forward_common, forward_reading, forward_writing};
+pub(crate) use info::{DrainGuard, StreamInfo};
 pub use read::OwnedReadHalf;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, ToSocketAddrs};
@@ -22,17 +27,7 @@ pub use write::OwnedWriteHalf;
 
 use crate::reactor::Endpoint;
 use crate::remote::{Peer, WeakPeer};
-use crate::{Builder, MessageReceiver, MessageSender, PathStatus, Transport, messages};
-
-/// A write of up to this much is taken whole.
-pub(crate) const CHUNK_BYTES: usize = 64 << 10;
-
-/// What carries one direction: a channel, or half of a plain socket.
-#[derive(Debug)]
-enum Carrier<H> {
-    Channel(Arc<Endpoint>),
-    Plain(H),
-}
+use crate::{Builder, PathStatus, Transport};
 
 /// A stream of bytes to one peer, like tokio's `TcpStream`.
 ///
@@ -67,10 +62,10 @@ impl Stream {
     pub(crate) fn on_channel(
         endpoint: Arc<Endpoint>,
         status: &slipring_channel::Status,
-        ticket: Option<Ticket>,
+        drain_guard: Option<DrainGuard>,
     ) -> io::Result<Self> {
-        let about = About::channel(status, ticket)?;
-        Ok(Self::new(Carrier::Channel(endpoint.clone()), Carrier::Channel(endpoint), about))
+        let info = StreamInfo::channel(status, drain_guard)?;
+        Ok(Self::new(Carrier::Channel(endpoint.clone()), Carrier::Channel(endpoint), info))
     }
 
     /// `reason` says why it is plain.
@@ -78,22 +73,22 @@ impl Stream {
         socket: TcpStream,
         peer: SocketAddr,
         reason: String,
-        ticket: Option<Ticket>,
+        drain_guard: Option<DrainGuard>,
     ) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        let about = About::plain([socket.local_addr()?, peer], reason, ticket);
+        let info = StreamInfo::plain([socket.local_addr()?, peer], reason, drain_guard);
         let (reader, writer) = socket.into_split();
-        Ok(Self::new(Carrier::Plain(reader), Carrier::Plain(writer), about))
+        Ok(Self::new(Carrier::Plain(reader), Carrier::Plain(writer), info))
     }
 
     fn new(
         reader: Carrier<tokio::net::tcp::OwnedReadHalf>,
         writer: Carrier<tokio::net::tcp::OwnedWriteHalf>,
-        about: Arc<About>,
+        info: Arc<StreamInfo>,
     ) -> Self {
         Self {
-            reader: OwnedReadHalf::new(reader, about.clone()),
-            writer: OwnedWriteHalf::new(writer, about),
+            reader: OwnedReadHalf::new(reader, info.clone()),
+            writer: OwnedWriteHalf::new(writer, info),
         }
     }
 
@@ -111,8 +106,8 @@ impl Stream {
         }
     }
 
-    pub(crate) fn about(&self) -> &Arc<About> {
-        &self.reader.about
+    pub(crate) fn info(&self) -> &Arc<StreamInfo> {
+        &self.reader.info
     }
 
     fn status(&self) -> Option<slipring_channel::Status> {
@@ -122,12 +117,12 @@ impl Stream {
 
     /// What it travels on now. Unless one is required, it moves to TCP when RDMA fails, and back later.
     pub fn transport(&self) -> Transport {
-        self.status().and_then(|status| status.transport).unwrap_or(self.about().transport)
+        self.status().and_then(|status| status.transport).unwrap_or(self.info().transport)
     }
 
     /// Why each better transport is not in use, for people. It is empty on shared memory.
     pub fn reason(&self) -> String {
-        self.status().map_or_else(|| self.about().reason.clone(), |status| status.reason)
+        self.status().map_or_else(|| self.info().reason.clone(), |status| status.reason)
     }
 
     /// Its paths through RDMA adapters: what each has carried, and what is wrong with it.
@@ -140,28 +135,9 @@ impl Stream {
         matches!(self.reader.carrier, Carrier::Plain(_))
     }
 
-    /// Our end of the TCP connection by which the two ends met.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.reader.local_addr()
-    }
-
-    /// The peer's end of it.
-    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.reader.peer_addr()
-    }
-
-    /// Does nothing, since no write is ever delayed. It is here for code that was written for TCP.
-    pub fn set_nodelay(&self, _nodelay: bool) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// Waits for bytes, and copies some without consuming them. Zero means the end.
-    ///
-    /// # Cancel safety
-    /// It is cancel safe.
-    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.reader.peek(buffer).await
-    }
+    forward_common!(reader);
+    forward_reading!(reader);
+    forward_writing!(writer);
 
     /// The peer, for [remote memory](crate::remote). It fails for a [plain](Self::is_plain) stream.
     pub fn remote(&self) -> io::Result<Peer> {
@@ -174,7 +150,7 @@ impl Stream {
     }
 
     /// The error begins with `needs`.
-    fn endpoint(&self, needs: &str) -> io::Result<&Arc<Endpoint>> {
+    pub(crate) fn endpoint(&self, needs: &str) -> io::Result<&Arc<Endpoint>> {
         let Carrier::Channel(endpoint) = &self.reader.carrier else {
             let why = format!("{needs} Slipring at both ends, but {}", self.reason());
             return Err(io::Error::new(io::ErrorKind::Unsupported, why));
@@ -191,36 +167,23 @@ impl Stream {
     pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         (self.reader, self.writer)
     }
+}
 
-    /// Keeps the bounds of messages from now on. The peer should do the same.
-    ///
-    /// It fails for a [plain](Self::is_plain) stream, and if a read or peek has stopped within a write of the peer.
-    ///
-    /// ```
-    /// use futures_util::StreamExt;
-    ///
-    /// # #[tokio::main]
-    /// # async fn main() -> std::io::Result<()> {
-    /// # let listener = slipring::Listener::bind("127.0.0.1:0").await?;
-    /// # let client = slipring::Stream::connect(listener.local_addr()?).await?;
-    /// # let (server, _) = listener.accept().await?;
-    /// let (mut sender, _) = client.into_messages()?;
-    /// sender.send("a copy").await?;
-    /// sender.send_with(8, |bytes| bytes.copy_from_slice(&7_u64.to_le_bytes())).await?;
-    ///
-    /// let (_, mut receiver) = server.into_messages()?;
-    /// assert_eq!(receiver.next().await.transpose()?.unwrap(), "a copy");
-    /// assert_eq!(receiver.recv_with(|view| view.read(0)).await?, Some(Some(7_u64.to_le())));
-    /// # Ok(())
-    /// # }
-    /// ```
-    pub fn into_messages(self) -> io::Result<(MessageSender, MessageReceiver)> {
-        let endpoint = self.endpoint("messages need")?;
-        if self.reader.is_within_message() {
-            let why = "part of a message has been read as bytes";
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+impl OwnedReadHalf {
+    /// Puts the stream together again.
+    pub fn reunite(self, writer: OwnedWriteHalf) -> Result<Stream, ReuniteError> {
+        if Arc::ptr_eq(&self.info, &writer.info) {
+            Ok(Stream { reader: self, writer })
+        } else {
+            Err(ReuniteError(self, writer))
         }
-        Ok(messages::pair(endpoint.clone(), self.reader, self.writer))
+    }
+}
+
+impl OwnedWriteHalf {
+    /// Puts the stream together again.
+    pub fn reunite(self, reader: OwnedReadHalf) -> Result<Stream, ReuniteError> {
+        reader.reunite(self)
     }
 }
 

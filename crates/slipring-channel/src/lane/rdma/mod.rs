@@ -25,7 +25,7 @@ pub(crate) use send::{Outgoing, Source};
 use slipring_fabric::{Capabilities, Failure, Local, Op, QueueId, Remote, Work};
 use slipring_link::Prepared;
 
-use super::rail::{RECEIVE_DEPTH, SEND_DEPTH};
+use super::adapter::{RECEIVE_DEPTH, SEND_DEPTH};
 use super::ring_space::RingSpace;
 use super::{Ending, LanePermit, Rail, RailId};
 use crate::event::Throttle;

@@ -11,7 +11,7 @@ use super::{
 use crate::event::Throttle;
 use crate::lane::Rail;
 use crate::lane::ring_space::{RingSpace, SLOT_BYTES};
-use crate::memory::{Block, Pool};
+use crate::memory::{Block, Cache};
 use crate::memory::{Inbox, Reassembler};
 use crate::{Error, Result};
 use slipring_proto::stream::Target;
@@ -24,7 +24,7 @@ pub(crate) struct Sink<'a> {
     pub(crate) inbox: &'a mut Inbox,
     /// Absent until the peer's first stripe.
     pub(crate) reassembler: &'a mut Option<Box<Reassembler>>,
-    pub(crate) pool: &'a mut Pool,
+    pub(crate) pool: &'a mut Cache,
     /// The lane is on the first path, the only one that may carry parts with no label.
     pub(crate) is_first: bool,
 }

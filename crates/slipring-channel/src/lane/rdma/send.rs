@@ -112,7 +112,7 @@ impl RdmaLane {
                 continue;
             }
             self.arrivals.told();
-            packet.finish(self.credits.send(), load.inbox.tell(load.window_bytes));
+            packet.finish(self.credits.send(), load.inbox.take_acks(load.window_bytes));
             self.acks_due = false;
             let local = rail.name(&packet.block, 0, packet.len).0;
             if packet.len > bare {

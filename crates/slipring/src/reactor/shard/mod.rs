@@ -1,98 +1,105 @@
-//! One context, and the tasks that wait on it.
+//! One context, and the state of the task that drives it.
 //!
 //! # Why no wake-up is lost
 //!
-//! 1. A task leaves its waker under the same lock under which it found that it must wait.
-//! 2. Any use of the context undoes its arming, so any use rouses a driver that is [`Pace::Asleep`].
-//! 3. A driver is [`Pace::StandingBy`] only while no task waits, nothing is unsent and no channel uses remote
-//!    memory. Each of those rouses it.
+//! [`SharedChannel`] argues it for what a task does under its channel's lock alone. For the rest:
+//!
+//! 1. A task that waits for remote memory leaves its waker under the shard's lock, under which it found that it must wait.
+//! 2. Any use of the context undoes its arming, so any use wakes a driver that is [`DriverState::Asleep`].
+//! 3. A driver is [`DriverState::StandingBy`] only while all that tasks wait for would make the context's descriptor readable. A use
+//!    that changes this wakes it.
 
 mod memory;
 mod watched;
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use memory::MemoryWaiters;
-use slipring_channel::{Channel, Context, Event, Progress, Section, Watchdog};
+pub(crate) use memory::Topic;
+use slipring_channel::runtime::{DeferDrops, SharedChannel, Watchdog};
+use slipring_channel::{Channel, Context, Event, Usage};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
-use super::keeper::{LOOK_IN, Timer};
-use super::{Pool, loan};
+use super::timer::Timer;
+use crate::sync::lock;
 
-/// Events taken in one go, so that a flood cannot keep the thread.
-const MAX_EVENTS: usize = 256;
+/// How often the keeper looks in while the driver is not asleep.
+pub(super) const KEEPER_INTERVAL: Duration = Duration::from_millis(1);
+/// Why a client that nobody has accepted is reset, as TCP does, so that it does not think that it was served.
+pub(crate) const UNACCEPTED: &str = "its listener closed before accepting";
 
-/// Who waits on a channel.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Side {
-    Reader,
-    Writer,
-}
+/// The values of [`Shard::phase`].
+const RUNNING: u8 = 0;
+/// The runtime has shut down, and streams fail. The housekeeper delivers what they had written.
+const STOPPED: u8 = 1;
+/// The process is exiting, and the housekeeper has closed every channel. Tasks that still run wait for ever.
+const EXITING: u8 = 2;
 
 /// What the driver is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Pace {
+pub(super) enum DriverState {
     /// It will run again soon.
     Polling,
-    /// Tasks do their own polling, and the keeper sends late acknowledgements.
+    /// It waits for the descriptor while tasks use the context themselves, and the keeper sends late acknowledgements.
     StandingBy,
     /// It waits for the armed context.
     Asleep,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Life {
-    Running,
-    /// The runtime has shut down, and streams fail. The housekeeper delivers what they had written.
-    Closed,
-    /// The process is exiting, and the housekeeper has closed every channel. Tasks that still run wait for ever.
-    Exiting,
+/// What tasks have asked of the driver since its last step.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Requests {
+    /// One has used the context.
+    pub(super) was_used: bool,
+    /// One waits, and expects its answer soon.
+    pub(super) wants_spin: bool,
 }
 
-#[derive(Debug, Default)]
-struct Waiters {
-    wakers: [Option<Waker>; 2],
-    /// The channel is on the list of those with unsent data.
-    unsent: bool,
+/// A channel that a task holds.
+#[derive(Debug)]
+struct Member {
+    channel: SharedChannel,
     /// The program has been given it, by `accept` or `connect`.
-    accepted: bool,
+    is_accepted: bool,
     /// Present once it uses remote memory.
     memory: Option<Box<MemoryWaiters>>,
 }
 
 #[derive(Debug)]
-pub(super) struct State {
-    pub(super) context: Context,
-    life: Life,
-    /// The keeper will look in soon.
-    pub(super) kept: bool,
+struct State {
+    context: Context,
+    members: SecondaryMap<Channel, Member>,
+    driver_state: DriverState,
+    requests: Requests,
+    /// The keeper's timer is set.
+    keeper_is_due: bool,
     /// The driver has polled since the keeper last looked.
-    pub(super) driven: bool,
+    was_driven: bool,
     /// When the keeper first found no channel, if none has come since.
-    pub(super) vacant_since: Option<Instant>,
-    pub(super) pace: Pace,
-    /// A task has used the context since the driver, or while that stands by the keeper, last looked.
-    pub(super) used: bool,
-    waiters: SecondaryMap<Channel, Waiters>,
-    /// The number of readers and writers that wait, and of channels that use remote memory.
-    waiting: usize,
-    unsent: Vec<Channel>,
+    vacant_since: Option<Instant>,
 }
 
 #[derive(Debug)]
 pub(super) struct Shard {
-    pub(super) pool: Arc<Pool>,
-    pub(super) rouse: Notify,
-    pub(super) timer: Timer,
-    state: Mutex<State>,
+    /// On lines of its own, since every read and write of every task reads some of the other fields.
+    state: CachePadded<Mutex<State>>,
+    /// A task reads this under its channel's lock, and whoever changes it then takes that lock to wake the task.
+    phase: AtomicU8,
+    /// The driver has lately woken several tasks at once, so none should keep its thread by spinning.
+    is_busy: AtomicBool,
+    spin_limit: Duration,
+    runtime_has_workers: bool,
     /// Threads that wait for the lock. Whoever spins with it stops for them.
-    contenders: AtomicU32,
+    contenders: CachePadded<AtomicU32>,
+    wakes_driver: Notify,
+    keeper_timer: Timer,
     /// The driver or the keeper has run since the housekeeper last asked.
     has_run: AtomicBool,
     /// After `state`, so that an exiting process waits until the context has been handed over.
@@ -100,26 +107,30 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn new(pool: Arc<Pool>, context: Context, timer: Timer) -> io::Result<Arc<Self>> {
+    pub(super) fn new(
+        context: Context,
+        spin_limit: Duration,
+        runtime_has_workers: bool,
+    ) -> io::Result<Arc<Self>> {
         let fd = context.shared_fd();
         let state = State {
             context,
-            life: Life::Running,
-            kept: false,
-            driven: false,
+            members: SecondaryMap::new(),
+            driver_state: DriverState::Polling,
+            requests: Requests::default(),
+            keeper_is_due: false,
+            was_driven: false,
             vacant_since: None,
-            pace: Pace::Polling,
-            used: false,
-            waiters: SecondaryMap::new(),
-            waiting: 0,
-            unsent: Vec::new(),
         };
         let shard = Arc::new(Self {
-            pool,
-            timer,
-            rouse: Notify::new(),
-            state: Mutex::new(state),
-            contenders: AtomicU32::new(0),
+            state: Mutex::new(state).into(),
+            phase: AtomicU8::new(RUNNING),
+            is_busy: AtomicBool::new(false),
+            spin_limit,
+            runtime_has_workers,
+            contenders: CachePadded::default(),
+            wakes_driver: Notify::new(),
+            keeper_timer: Timer::new()?,
             has_run: AtomicBool::new(true),
             watchdog: OnceLock::new(),
         });
@@ -129,12 +140,46 @@ impl Shard {
     }
 
     #[inline]
+    pub(super) fn check_running(&self) -> io::Result<()> {
+        if self.phase.load(Relaxed) == RUNNING { Ok(()) } else { Err(shut_down()) }
+    }
+
+    #[inline]
+    pub(super) fn is_exiting(&self) -> bool {
+        self.phase.load(Relaxed) == EXITING
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
+    }
+
+    pub(super) fn spin_limit(&self) -> Duration {
+        self.spin_limit
+    }
+
+    /// Whether the caller is a multi-thread runtime's `block_on`, which has a thread to itself.
+    pub(super) fn caller_is_off_worker(&self) -> bool {
+        self.runtime_has_workers && tokio::task::try_id().is_none()
+    }
+
+    pub(super) fn keeper_timer(&self) -> &Timer {
+        &self.keeper_timer
+    }
+
+    pub(super) async fn driver_is_wanted(&self) {
+        self.wakes_driver.notified().await;
+    }
+
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.contenders.load(Relaxed) > 0
+    }
+
+    #[inline]
     fn locked<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
-        Locked {
-            state,
-            _section: Section::enter(),
-            news: News { shard: self, wakers: SmallVec::new(), rouse: false, served: false },
-        }
+        let wakeups =
+            Wakeups { shard: self, tasks: SmallVec::new(), driver: false, has_served: false };
+        Locked { state, _defer_drops: DeferDrops::enter(), wakeups }
     }
 
     #[inline]
@@ -148,236 +193,26 @@ impl Shard {
 
     #[inline]
     pub(super) fn lock(&self) -> Locked<'_> {
-        assert!(
-            !loan::is_lending(),
-            "a closure that fills or reads in place must not use a stream"
-        );
         self.try_lock().unwrap_or_else(|| self.contend())
     }
 
     #[cold]
     fn contend(&self) -> Locked<'_> {
         self.contenders.fetch_add(1, Relaxed);
-        let state = crate::lock(&self.state);
+        let state = lock(&self.state);
         self.contenders.fetch_sub(1, Relaxed);
         self.locked(state)
     }
 
+    /// Locks it for a task that uses the context.
     #[inline]
-    pub(super) fn is_wanted(&self) -> bool {
-        self.contenders.load(Relaxed) > 0
-    }
-}
-
-/// A shard as its driver or its keeper holds it. When either stops, the shard is closed.
-#[derive(Debug)]
-pub(super) struct Service(pub(super) Arc<Shard>);
-
-impl Service {
-    pub(super) const COUNT: usize = 2;
-}
-
-impl Drop for Service {
-    fn drop(&mut self) {
-        let mut shard = self.0.lock();
-        if shard.state.life == Life::Running {
-            shard.state.life = Life::Closed;
+    pub(super) fn lock_for_task(&self) -> Locked<'_> {
+        let mut locked = self.lock();
+        locked.state.requests.was_used = true;
+        if locked.state.driver_state == DriverState::Asleep {
+            locked.wake_driver();
         }
-        shard.rouse();
-        self.0.timer.set(LOOK_IN);
-        for channel in Vec::from_iter(shard.state.waiters.keys()) {
-            shard.wake_all(channel);
-        }
-    }
-}
-
-/// Wakes its tasks when it is dropped.
-#[derive(Debug)]
-struct News<'a> {
-    shard: &'a Shard,
-    wakers: SmallVec<[Waker; 4]>,
-    rouse: bool,
-    /// The context has done work for a peer.
-    served: bool,
-}
-
-impl Drop for News<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        // The driver goes first, since tokio runs next the task that was woken last.
-        if self.rouse {
-            self.shard.rouse.notify_one();
-        }
-        if !self.wakers.is_empty() {
-            self.wakers.drain(..).for_each(Waker::wake);
-        }
-    }
-}
-
-/// A locked shard.
-#[derive(Debug)]
-pub(super) struct Locked<'a> {
-    pub(super) state: MutexGuard<'a, State>,
-    /// These come after `state`, so that no destructor of the user's, and no waker, runs under the lock.
-    _section: Section,
-    news: News<'a>,
-}
-
-impl Locked<'_> {
-    #[inline(always)]
-    pub(super) fn context(&mut self) -> io::Result<&mut Context> {
-        if self.state.life != Life::Running {
-            return Err(shut_down());
-        }
-        Ok(&mut self.state.context)
-    }
-
-    #[inline]
-    pub(super) fn is_exiting(&self) -> bool {
-        self.state.life == Life::Exiting
-    }
-
-    /// Notes that the runtime runs our tasks. It fails if they should stop.
-    #[inline]
-    pub(super) fn note_run(&mut self) -> io::Result<()> {
-        self.context()?.note_stalled(false);
-        if !self.news.shard.has_run.load(Relaxed) {
-            self.news.shard.has_run.store(true, Relaxed);
-        }
-        Ok(())
-    }
-
-    /// Notes that the driver is not asleep.
-    #[inline]
-    pub(super) fn set_polling(&mut self) {
-        self.state.pace = Pace::Polling;
-        if !std::mem::replace(&mut self.state.kept, true) {
-            self.news.shard.timer.set(LOOK_IN);
-        }
-    }
-
-    #[inline]
-    pub(super) fn rouse(&mut self) {
-        if self.state.pace != Pace::Polling {
-            self.news.rouse = true;
-            self.set_polling();
-        }
-    }
-
-    /// Notes that a task uses the context.
-    #[inline]
-    pub(super) fn note_use(&mut self) {
-        self.state.used = true;
-        if self.state.pace == Pace::Asleep {
-            self.rouse();
-        }
-    }
-
-    /// Has the driver see to it that what `channel` could not send at once leaves.
-    #[inline]
-    pub(super) fn note_write(&mut self, channel: Channel) {
-        let state = &mut *self.state;
-        if has_unsent(&state.context, channel)
-            && !std::mem::replace(&mut state.waiters[channel].unsent, true)
-        {
-            state.unsent.push(channel);
-            self.rouse();
-        }
-    }
-
-    /// Whether anything depends on the driver.
-    pub(super) fn is_awaited(&mut self) -> bool {
-        let State { context, unsent, waiters, waiting, .. } = &mut *self.state;
-        while let Some(channel) = unsent.pop_if(|channel| !has_unsent(context, *channel)) {
-            waiters.get_mut(channel).into_iter().for_each(|waiters| waiters.unsent = false);
-        }
-        *waiting > 0 || !unsent.is_empty()
-    }
-
-    pub(super) fn enter(&mut self, channel: Channel) {
-        self.state.vacant_since = None;
-        self.state.waiters.insert(channel, Waiters::default());
-    }
-
-    pub(super) fn note_accepted(&mut self, channel: Channel) {
-        self.state.waiters[channel].accepted = true;
-    }
-
-    pub(super) fn leave(&mut self, channel: Channel) {
-        self.wake_all(channel);
-        let Waiters { unsent, memory, .. } = self.state.waiters.remove(channel).unwrap_or_default();
-        self.state.waiting -= usize::from(memory.is_some());
-        if unsent {
-            self.state.unsent.retain(|other| *other != channel);
-        }
-    }
-
-    fn wake_all(&mut self, channel: Channel) {
-        self.wake(channel, &[Side::Reader, Side::Writer]);
-        if let Some(memory) =
-            self.state.waiters.get_mut(channel).and_then(|waiters| waiters.memory.as_mut())
-        {
-            self.news.wakers.extend(std::mem::take(&mut memory.wakers).into_values());
-        }
-    }
-
-    #[inline]
-    pub(super) fn take_waker(&mut self, channel: Channel, side: Side) -> Option<Waker> {
-        let waker = self.state.waiters.get_mut(channel)?.wakers[side as usize].take()?;
-        self.state.waiting -= 1;
-        Some(waker)
-    }
-
-    /// Leaves a waker where there is none.
-    #[inline]
-    pub(super) fn wait(&mut self, channel: Channel, side: Side, waker: Waker) {
-        self.state.waiters[channel].wakers[side as usize] = Some(waker);
-        self.state.waiting += 1;
-        self.rouse();
-    }
-
-    #[inline]
-    fn wake(&mut self, channel: Channel, sides: &[Side]) {
-        for &side in sides {
-            if let Some(waker) = self.take_waker(channel, side) {
-                self.news.wakers.push(waker);
-            }
-        }
-    }
-
-    /// Whether some task will be woken when the lock is released, or polling has paid as well by serving a peer.
-    #[inline]
-    pub(super) fn has_woken(&self) -> bool {
-        !self.news.wakers.is_empty() || self.news.served
-    }
-
-    pub(super) fn has_served(&self) -> bool {
-        self.news.served
-    }
-
-    /// Polls the context once, and acts on its event. Returns the channel that that was about.
-    #[inline]
-    pub(super) fn poll(&mut self) -> io::Result<Option<Channel>> {
-        let Some(event) = self.state.context.poll()? else { return Ok(None) };
-        match event {
-            Event::Readable(channel) => self.wake(channel, &[Side::Reader]),
-            Event::Writable(channel) | Event::Acknowledged(channel) => {
-                self.wake(channel, &[Side::Writer])
-            }
-            Event::Memory(channel) => self.take_news(channel),
-            _ => self.wake_all(event.channel()),
-        }
-        Ok(Some(event.channel()))
-    }
-
-    #[inline]
-    pub(super) fn take_events(&mut self) -> io::Result<()> {
-        for _ in 0..MAX_EVENTS {
-            if self.poll()?.is_none() {
-                break;
-            }
-        }
-        Ok(())
+        locked
     }
 }
 
@@ -386,7 +221,240 @@ fn shut_down() -> io::Error {
     io::Error::other("the runtime that made this stream has shut down")
 }
 
-#[inline]
-fn has_unsent(context: &Context, channel: Channel) -> bool {
-    matches!(context.progress(channel), Ok(Progress::Unsent))
+/// A shard as its driver or its keeper holds it. When either stops, so does the shard.
+#[derive(Debug)]
+pub(super) struct ShardTaskGuard(pub(super) Arc<Shard>);
+
+impl ShardTaskGuard {
+    pub(super) const COUNT: usize = 2;
+}
+
+impl Drop for ShardTaskGuard {
+    fn drop(&mut self) {
+        let mut locked = self.0.lock();
+        let _ = self.0.phase.compare_exchange(RUNNING, STOPPED, Relaxed, Relaxed);
+        locked.wake_driver();
+        self.0.keeper_timer.set(KEEPER_INTERVAL);
+        for member in locked.state.members.values_mut() {
+            member.channel.take_wakers(&mut locked.wakeups.tasks);
+            member
+                .memory
+                .iter_mut()
+                .for_each(|memory| memory.take_wakers(&mut locked.wakeups.tasks));
+        }
+    }
+}
+
+/// Wakes its tasks when it is dropped.
+#[derive(Debug)]
+struct Wakeups<'a> {
+    shard: &'a Shard,
+    tasks: SmallVec<[Waker; 8]>,
+    driver: bool,
+    /// The context has done work for a peer.
+    has_served: bool,
+}
+
+impl Drop for Wakeups<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // The driver goes first, since tokio runs next the task that was woken last.
+        if self.driver {
+            self.shard.wakes_driver.notify_one();
+        }
+        if !self.tasks.is_empty() {
+            self.tasks.drain(..).for_each(Waker::wake);
+        }
+    }
+}
+
+/// A locked shard.
+#[derive(Debug)]
+pub(super) struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    /// These come after `state`, so that no destructor of the user's, and no waker, runs under the lock.
+    _defer_drops: DeferDrops,
+    wakeups: Wakeups<'a>,
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.take_news();
+        if self.state.driver_state == DriverState::StandingBy && self.state.context.needs_polling()
+        {
+            self.wake_driver();
+        }
+    }
+}
+
+/// For anyone.
+impl Locked<'_> {
+    #[inline(always)]
+    pub(super) fn context(&mut self) -> io::Result<&mut Context> {
+        self.wakeups.shard.check_running()?;
+        Ok(&mut self.state.context)
+    }
+
+    /// The context, even if the runtime has shut down. It is for closing things.
+    pub(super) fn context_at_any_time(&mut self) -> &mut Context {
+        &mut self.state.context
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        self.state.context.usage()
+    }
+
+    /// Polls the context once. Returns whether a lane had anything.
+    #[inline]
+    pub(super) fn poll(&mut self) -> io::Result<bool> {
+        let has_news = self.state.context.drive()?;
+        self.take_news();
+        Ok(has_news)
+    }
+
+    /// Collects the wakers of the tasks that the context has news for.
+    #[inline]
+    fn take_news(&mut self) {
+        self.state.context.take_woken(&mut self.wakeups.tasks);
+        while let Some(event) = self.state.context.next_event() {
+            match event {
+                Event::Memory(channel) => self.take_memory_news(channel),
+                Event::Closed(channel) => self.wake_memory_waiters(channel),
+                _ => {}
+            }
+        }
+    }
+
+    /// Whether some task will be woken when the lock is released, or polling has paid as well by serving a peer.
+    #[inline]
+    pub(super) fn has_woken(&self) -> bool {
+        !self.wakeups.tasks.is_empty() || self.wakeups.has_served
+    }
+
+    fn wake_driver(&mut self) {
+        if self.state.driver_state != DriverState::Polling {
+            self.wakeups.driver = true;
+            self.keep_polling();
+        }
+    }
+
+    /// Has the driver spin for a task that is about to wait, if that has been paying.
+    pub(super) fn request_spin(&mut self) {
+        self.state.requests.wants_spin = true;
+        self.state.context.start_polling();
+        self.wake_driver();
+    }
+
+    pub(super) fn add(&mut self, id: Channel, channel: SharedChannel) {
+        self.state.vacant_since = None;
+        self.state.members.insert(id, Member { channel, is_accepted: false, memory: None });
+    }
+
+    pub(super) fn note_accepted(&mut self, id: Channel) {
+        self.state.members[id].is_accepted = true;
+    }
+
+    /// Closes a channel that no task holds any more, in the background.
+    pub(super) fn release(&mut self, id: Channel) {
+        self.wake_memory_waiters(id);
+        if let Some(member) = self.state.members.remove(id) {
+            member.channel.take_wakers(&mut self.wakeups.tasks);
+        }
+        self.state.context.release(id);
+        let _ = self.state.context.flush();
+    }
+}
+
+/// For the driver and the keeper.
+impl Locked<'_> {
+    /// Notes that the runtime runs our tasks. It fails if they should stop.
+    #[inline]
+    fn note_run(&mut self) -> io::Result<()> {
+        self.context()?.note_stalled(false);
+        if !self.wakeups.shard.has_run.load(Relaxed) {
+            self.wakeups.shard.has_run.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn begin_step(&mut self) -> io::Result<Requests> {
+        self.note_run()?;
+        (self.state.driver_state, self.state.was_driven) = (DriverState::Polling, true);
+        self.state.context.start_polling();
+        let mut requests = std::mem::take(&mut self.state.requests);
+        requests.wants_spin |= requests.was_used && self.is_awaited();
+        Ok(requests)
+    }
+
+    /// Whether a task depends on adapters or on remote memory, which only the driver polls for it.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.state.context.is_awaited()
+    }
+
+    pub(super) fn has_delayed_acks(&self) -> bool {
+        self.state.context.has_delayed_acks()
+    }
+
+    /// Notes how many tasks the driver has woken at once.
+    pub(super) fn note_woken(&self) {
+        let (flag, is_busy) = (&self.wakeups.shard.is_busy, self.wakeups.tasks.len() > 2);
+        if flag.load(Relaxed) != is_busy {
+            flag.store(is_busy, Relaxed);
+        }
+    }
+
+    /// Notes that the driver will run again soon. The keeper stands in if it cannot.
+    #[inline]
+    pub(super) fn keep_polling(&mut self) -> DriverState {
+        self.call_keeper();
+        self.state.driver_state = DriverState::Polling;
+        DriverState::Polling
+    }
+
+    fn call_keeper(&mut self) {
+        if !std::mem::replace(&mut self.state.keeper_is_due, true) {
+            self.wakeups.shard.keeper_timer.set(KEEPER_INTERVAL);
+        }
+    }
+
+    /// Lets the driver wait, unless there is work. It only stands by if `tasks_use_context`, since each use would wake it.
+    pub(super) fn stop_polling(&mut self, tasks_use_context: bool) -> io::Result<DriverState> {
+        let stands_by = tasks_use_context && !self.is_awaited();
+        let context = &mut self.state.context;
+        let may_wait = if stands_by { context.stand_by()? } else { context.prepare_to_sleep()? };
+        if !may_wait {
+            return Ok(self.keep_polling());
+        }
+        if stands_by || self.state.context.channel_count() == 0 && self.state.vacant_since.is_none()
+        {
+            self.call_keeper();
+        }
+        self.state.driver_state =
+            if stands_by { DriverState::StandingBy } else { DriverState::Asleep };
+        Ok(self.state.driver_state)
+    }
+
+    /// Does the keeper's work. Returns for how long the shard has had no channel, if the driver sleeps and it has none.
+    pub(super) fn back_up_driver(&mut self) -> io::Result<Option<Duration>> {
+        self.note_run()?;
+        self.state.keeper_is_due = false;
+        if self.state.driver_state == DriverState::Asleep {
+            // Not from the last waking, or whoever asks for reports would keep it alive.
+            let is_vacant = self.state.context.channel_count() == 0;
+            return Ok(is_vacant
+                .then(|| self.state.vacant_since.get_or_insert_with(Instant::now).elapsed()));
+        }
+        if !std::mem::take(&mut self.state.was_driven) {
+            self.poll()?;
+        }
+        if self.state.driver_state == DriverState::StandingBy
+            && !std::mem::take(&mut self.state.requests.was_used)
+        {
+            self.wake_driver();
+        }
+        self.call_keeper();
+        Ok(None)
+    }
 }

@@ -1,35 +1,29 @@
 //! One connection of a client, and starting calls on it.
 
 use std::collections::VecDeque;
-use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use bytes::Bytes;
 use slab::Slab;
-use slipring_channel::Section;
-use tokio::io::AsyncWriteExt;
+use slipring_channel::runtime::DeferDrops;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
-use tracing::Instrument;
 
-use super::pending::{Pending, too_late};
-use super::task::Task;
-use crate::Builder;
-use crate::reactor::Pool;
+use crate::OwnedWriteHalf;
 use crate::remote::WeakPeer;
-use crate::rpc::inbox::{Inbox, Sender};
 use crate::rpc::lock::{Locked, lock};
-use crate::rpc::memory::{ConnectionUsage, MemoryLimits, Reservation, SparePlaces};
+use crate::rpc::memory::Reservation;
 use crate::rpc::outbox::{Outbox, Parcel};
 use crate::rpc::trace::Sample;
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Error, ErrorKind, Result};
 
-/// For the replies to all of the process's clients.
-static SPARE_PLACES: LazyLock<SparePlaces> = LazyLock::new(SparePlaces::new);
+pub(super) fn too_late() -> Error {
+    Error::before(ErrorKind::TimedOut, "the deadline passed before the call could be sent")
+}
 
 /// A call that has yet to be sent.
 #[derive(Debug)]
@@ -101,29 +95,14 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) async fn open(address: &str, builder: &Builder) -> io::Result<Arc<Self>> {
-        let pool = Pool::current(builder)?;
-        let (limit, max_message_bytes) =
-            (pool.settings.options.time_limit(), pool.settings.max_message_bytes);
-        let stream = builder.connect(address).await?;
-        let (span, peer) = (stream.about().span.clone(), stream.weak_peer());
-        let peer_addr = stream.about().peer_addr;
-        let (reader, mut writer) = stream.into_split();
-        let usage = ConnectionUsage::new(MemoryLimits::new(&pool.settings, SPARE_PLACES.clone())?);
-        let mut inbox = Inbox::new(reader, Sender::Server, usage, max_message_bytes);
-        writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
-        let silent = || {
-            io::Error::new(
-                io::ErrorKind::TimedOut,
-                format!("no RPC server answered within {limit:?}"),
-            )
-        };
-        let hello = crate::reactor::within(limit, inbox.hello()).await?.ok_or_else(silent)??;
-        if hello.max_calls == 0 {
-            return Err(wire::foreign());
-        }
-        inbox.max_calls = hello.max_calls;
-        let connection = Arc::new(Self {
+    /// `hello` holds the limits that both ends allow.
+    pub(super) fn new(
+        writer: OwnedWriteHalf,
+        hello: Hello,
+        peer: WeakPeer,
+        peer_addr: SocketAddr,
+    ) -> Self {
+        Self {
             state: Mutex::new(State {
                 outbox: Outbox::new(writer),
                 calls: Slab::new(),
@@ -133,12 +112,10 @@ impl Connection {
             }),
             is_open: AtomicBool::new(true),
             places: Semaphore::new(hello.max_calls.into()),
-            max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
+            max_message_bytes: hello.max_message_bytes,
             peer,
             peer_addr,
-        });
-        tokio::spawn(Task::new(connection.clone(), inbox).run().instrument(span));
-        Ok(connection)
+        }
     }
 
     #[inline]
@@ -159,31 +136,13 @@ impl Connection {
     pub(super) fn stop_taking_calls(self: &Arc<Self>, state: &mut State) {
         self.is_open.store(false, SeqCst);
         let connection = self.clone();
-        Section::outside(move || connection.places.close());
+        DeferDrops::outside(move || connection.places.close());
         state.outbox.call_task();
     }
 
-    /// Sends a call, unless it would have to wait or go elsewhere.
+    /// Sends a call that has taken one of the `places`, and gives its number. It gives none if the connection has closed.
     #[inline]
-    pub(super) fn try_start(
-        self: Arc<Self>,
-        request: &mut Outgoing<'_>,
-    ) -> Option<Result<Pending>> {
-        self.places.try_acquire().ok()?.forget();
-        self.start_in_place(request)
-    }
-
-    /// Sends a call when its turn comes, unless the connection has closed by then.
-    pub(super) async fn start(
-        self: Arc<Self>,
-        request: &mut Outgoing<'_>,
-    ) -> Option<Result<Pending>> {
-        self.places.acquire().await.ok()?.forget();
-        self.start_in_place(request)
-    }
-
-    #[inline]
-    fn start_in_place(self: Arc<Self>, request: &mut Outgoing<'_>) -> Option<Result<Pending>> {
+    pub(super) fn send(&self, request: &mut Outgoing<'_>) -> Option<Result<u16>> {
         let prefix = match self.check(request) {
             Ok(prefix) => prefix,
             Err(error) => {
@@ -205,8 +164,7 @@ impl Connection {
         state.outbox.send(alone);
         // It then polls for the reply.
         state.outbox.call_task();
-        drop(state);
-        Some(Ok(Pending::new(self, id, request.deadline)))
+        Some(Ok(id))
     }
 
     /// What precedes the name of a request that may be sent.

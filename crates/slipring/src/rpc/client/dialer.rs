@@ -7,8 +7,10 @@ use futures_util::future::Shared;
 use tokio::sync::oneshot;
 
 use super::connection::Connection;
+use super::open::open;
+use crate::Builder;
 use crate::rpc::{Error, ErrorKind, Result};
-use crate::{Builder, lock};
+use crate::sync::lock;
 
 /// All who need a connection meanwhile share one attempt.
 type Attempt = Shared<oneshot::Receiver<Result<Arc<Connection>>>>;
@@ -70,7 +72,7 @@ impl Dialer {
     }
 
     async fn dial(&self) -> Result<Arc<Connection>> {
-        let opened = Connection::open(&self.address, &self.builder).await;
+        let opened = open(&self.address, &self.builder).await;
         *lock(&self.line) =
             opened.as_ref().map_or(Line::Down, |connection| Line::Up(connection.clone()));
         opened.map_err(|error| {

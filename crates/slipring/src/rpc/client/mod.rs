@@ -2,6 +2,7 @@
 
 mod connection;
 mod dialer;
+mod open;
 mod pending;
 mod task;
 
@@ -16,6 +17,7 @@ use connection::Outgoing;
 use dialer::Dialer;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use pending::Pending;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
@@ -169,12 +171,15 @@ impl Client {
         };
         let sample = trace::pick().then(|| Sample::begin(method, self.dialer.address()));
         let mut call = Outgoing { method, body, deadline: self.deadline_with(deadline), sample };
-        let mut pending =
-            match self.dialer.current().and_then(|connection| connection.try_start(&mut call)) {
-                Some(pending) => pending,
-                None => Box::pin(self.start_when_possible(&mut call)).await,
-            }
-            .map_err(failed)?;
+        let mut pending = match self
+            .dialer
+            .current()
+            .and_then(|connection| Pending::try_start(connection, &mut call))
+        {
+            Some(pending) => pending,
+            None => Box::pin(self.start_when_possible(&mut call)).await,
+        }
+        .map_err(failed)?;
         let reply = poll_fn(|cx| pending.poll_response(cx)).await.map_err(failed)?;
         tracing::trace!(target: "slipring::rpc", parent: &span, "answered");
         Ok(reply.map_or_else(|| Response::Many(pending.boxed()), Response::One))
@@ -194,7 +199,7 @@ impl Client {
         let start = async {
             // A server that drains every connection at once must not keep us going round.
             for _ in 0..8 {
-                if let Some(pending) = self.dialer.connection().await?.start(call).await {
+                if let Some(pending) = Pending::start(self.dialer.connection().await?, call).await {
                     return pending;
                 }
             }
@@ -204,7 +209,7 @@ impl Client {
             ))
         };
         let Some(deadline) = deadline else { return start.await };
-        timeout_at(deadline, start).await.unwrap_or_else(|_| Err(pending::too_late()))
+        timeout_at(deadline, start).await.unwrap_or_else(|_| Err(connection::too_late()))
     }
 }
 

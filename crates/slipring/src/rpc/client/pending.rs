@@ -8,15 +8,11 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures_util::Stream;
 use tokio::task::coop;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Sleep;
 
-use super::connection::{Connection, Entry, State};
+use super::connection::{Connection, Entry, Outgoing, State};
 use crate::rpc::wire::{self, Kind};
 use crate::rpc::{Error, ErrorKind, Result};
-
-pub(super) fn too_late() -> Error {
-    Error::before(ErrorKind::TimedOut, "the deadline passed before the call could be sent")
-}
 
 /// Dropping it cancels the call.
 #[derive(Debug)]
@@ -30,11 +26,37 @@ pub(super) struct Pending {
 }
 
 impl Pending {
+    /// Sends a call, unless it would have to wait or go elsewhere.
     #[inline]
-    pub(super) fn new(connection: Arc<Connection>, id: u16, deadline: Option<Instant>) -> Self {
-        let mut pending = Self { connection, id: Some(id), deadline: None, consumed: 0 };
-        pending.deadline = deadline.map(|deadline| Box::pin(tokio::time::sleep_until(deadline)));
-        pending
+    pub(super) fn try_start(
+        connection: Arc<Connection>,
+        request: &mut Outgoing<'_>,
+    ) -> Option<Result<Self>> {
+        connection.places.try_acquire().ok()?.forget();
+        Self::start_in_place(connection, request)
+    }
+
+    /// Sends a call when its turn comes, unless the connection has closed by then.
+    pub(super) async fn start(
+        connection: Arc<Connection>,
+        request: &mut Outgoing<'_>,
+    ) -> Option<Result<Self>> {
+        connection.places.acquire().await.ok()?.forget();
+        Self::start_in_place(connection, request)
+    }
+
+    #[inline]
+    fn start_in_place(
+        connection: Arc<Connection>,
+        request: &mut Outgoing<'_>,
+    ) -> Option<Result<Self>> {
+        Some(connection.send(request)?.map(|id| {
+            // Made first, so that the call is cancelled if the runtime has no timers and panics.
+            let mut pending = Self { connection, id: Some(id), deadline: None, consumed: 0 };
+            pending.deadline =
+                request.deadline.map(|deadline| Box::pin(tokio::time::sleep_until(deadline)));
+            pending
+        }))
     }
 
     /// Waits for the single reply. `None` means that a stream has begun instead.

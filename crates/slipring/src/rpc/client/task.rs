@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use slipring_channel::Section;
+use slipring_channel::runtime::DeferDrops;
 
 use super::connection::{Connection, Entry, State};
 use crate::rpc::inbox::{Inbox, Message};
@@ -162,7 +162,7 @@ impl Task {
             if entry.abandoned {
                 state.calls.remove(id.into());
                 let connection = self.connection.clone();
-                Section::outside(move || connection.places.add_permits(1));
+                DeferDrops::outside(move || connection.places.add_permits(1));
             }
             if state.outbox.holds(id) {
                 if kind != Kind::Failure {

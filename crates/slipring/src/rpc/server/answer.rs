@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use futures_util::future::AbortHandle;
 use futures_util::{FutureExt, StreamExt};
-use slipring_channel::Section;
+use slipring_channel::runtime::DeferDrops;
 use tokio::time::{Instant, timeout_at};
 
 use super::backlog::Backlog;
@@ -117,7 +117,7 @@ impl State {
             if let Some(handler) = self.handlers.get_mut(&id) {
                 handler.failure = Some(error);
                 let abort = handler.abort.clone();
-                Section::outside(move || abort.abort());
+                DeferDrops::outside(move || abort.abort());
             } else {
                 self.end(id, &Err(error));
             }

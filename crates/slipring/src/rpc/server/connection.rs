@@ -47,7 +47,7 @@ where
 {
     let Terms { max_calls, max_message_bytes, patience, draining, backlog, memory } = terms;
     let usage = ConnectionUsage::new(memory);
-    let peer_addr = stream.about().peer_addr;
+    let peer_addr = stream.info().peer_addr;
     let call = Call { deadline: None, peer_addr: Some(peer_addr), peer: stream.weak_peer() };
     let (reader, mut writer) = stream.into_split();
     let served = async {

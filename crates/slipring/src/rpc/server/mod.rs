@@ -61,7 +61,7 @@ where
     /// Serves in the background, on the current runtime.
     pub fn spawn(self, listener: Listener) -> Running {
         let (draining, stopping) = (CancellationToken::new(), CancellationToken::new());
-        let settings = &listener.pool().settings;
+        let settings = &listener.shard_set().settings;
         let terms = Terms {
             max_calls: self.max_calls,
             max_message_bytes: settings.max_message_bytes,
@@ -74,7 +74,7 @@ where
         let (clients, stop) = (listener.clone(), stopping.clone());
         tokio::spawn(stopping.clone().run_until_cancelled_owned(async move {
             while let Ok((stream, _)) = clients.accept().await {
-                let span = stream.about().span.clone();
+                let span = stream.info().span.clone();
                 let serve = connection::serve(stream, self.service.clone(), terms.clone());
                 tokio::spawn(stop.clone().run_until_cancelled_owned(serve).instrument(span));
             }

@@ -1,0 +1,395 @@
+//! A channel that tasks use from any thread, under a lock of its own.
+//!
+//! On shared memory and TCP a read or a write needs nothing else. What does need the context, as any send does on a channel that may have queue pairs, makes
+//! [`ChannelGuard::unlock`] return `true`. The task then takes the context's lock and calls
+//! [`follow_up`](crate::Context::follow_up). Whoever holds both locks took the context's first.
+//!
+//! # Why no wake-up is lost
+//!
+//! 1. A task leaves its waker under the same lock under which it found that it must wait.
+//! 2. While a ring is awake its peer rings no doorbell. So a task that comes to depend on an awake ring puts it to sleep,
+//!    unless the context is polling.
+//! 3. A context first says that it has stopped polling, and then locks each channel with an awake ring and puts those to sleep
+//!    that anything depends on. Either the task sees that it has stopped, or it sees the task's waker.
+
+use std::io::IoSlice;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::task::Waker;
+
+use bytes::BufMut;
+use crossbeam_utils::CachePadded;
+use slipring_fabric::{DeferDrops, OwningProcess};
+use slipring_proto::connection::Events;
+use smallvec::SmallVec;
+
+use super::ChannelState;
+use super::tasks::{Tasks, Waiter};
+use crate::connection::Connection;
+use crate::error::{Error, Result};
+use crate::lane::RingWatch;
+use crate::message::{Buffer, LentMessage, LentSlot, SendError, put_view};
+use crate::resources::Resources;
+use crate::sync::lock;
+
+/// Messages that one read takes, so that a flood of tiny ones cannot keep the thread.
+const MAX_MESSAGES: usize = 1024;
+
+/// A handle to a channel that has been [shared](crate::Context::share). Clones are the same channel.
+#[derive(Debug, Clone)]
+pub struct SharedChannel {
+    state: Arc<CachePadded<Mutex<ChannelState>>>,
+    owner: OwningProcess,
+}
+
+impl SharedChannel {
+    pub(crate) fn new(mut state: ChannelState, resources: &Resources) -> Self {
+        state.tasks = Some(Tasks::new(resources.queues.is_polling.clone()));
+        state.main.set_disarm_on_send(false);
+        Self { state: Arc::new(Mutex::new(state).into()), owner: OwningProcess::current() }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> MutexGuard<'_, ChannelState> {
+        lock(&self.state)
+    }
+
+    /// Locks it. That fails in a forked child.
+    #[inline]
+    pub fn lock(&self) -> Result<ChannelGuard<'_>> {
+        self.owner.check()?;
+        Ok(ChannelGuard {
+            state: self.state(),
+            _defer_drops: DeferDrops::enter(),
+            old_waker: None,
+            has_written: false,
+            has_parked: false,
+        })
+    }
+
+    /// Whether some thread holds its lock.
+    pub fn is_locked(&self) -> bool {
+        matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    }
+
+    /// Takes the wakers of all that wait.
+    pub fn take_wakers(&self, woken: &mut impl Extend<Waker>) {
+        if let Some(tasks) = &mut self.state().tasks {
+            tasks.take_woken(Events::all(), woken);
+        }
+    }
+}
+
+/// A locked channel. None of its methods waits: each gives [`Error::WouldBlock`] instead. End with [`unlock`](Self::unlock).
+#[derive(Debug)]
+#[must_use = "what has been written leaves only at `unlock`"]
+pub struct ChannelGuard<'a> {
+    state: MutexGuard<'a, ChannelState>,
+    /// These come after `state`, so that no destructor of the user's runs under the lock. Dropping a waker can drop a task.
+    _defer_drops: DeferDrops,
+    old_waker: Option<Waker>,
+    has_written: bool,
+    has_parked: bool,
+}
+
+impl ChannelGuard<'_> {
+    #[inline]
+    fn tasks(&mut self) -> &mut Tasks {
+        self.state.tasks.as_mut().expect("a shared channel has tasks")
+    }
+
+    /// Sends what has been written, unlocks, and wakes the tasks that have news. Returns whether the context must
+    /// [follow up](crate::Context::follow_up).
+    #[inline]
+    #[must_use]
+    pub fn unlock(mut self) -> bool {
+        let state = &mut *self.state;
+        let mut needs_context = self.has_parked && state.main.paths().is_some();
+        if state.main.protocol().wants_transmit()
+            && (self.has_written || self.has_parked || state.main.owes_credit())
+        {
+            if state.main.transmits_alone() {
+                // The context hears of acknowledgements that are owed when it next looks at the ring.
+                state.main.transmit(None);
+            } else {
+                needs_context = true;
+            }
+        }
+        let is_unwatched = state.main.ring_is_awake()
+            && state.depends_on_context()
+            && state.tasks.as_ref().is_some_and(|tasks| !tasks.context_is_polling());
+        if is_unwatched && !state.main.arm_doorbell() {
+            needs_context = true;
+        }
+        if state.main.needs_attention() {
+            // The context reports the events too, among which may be the end.
+            return true;
+        }
+        let events = state.main.protocol_mut().take_events();
+        if !events.is_empty() && self.tasks().are_waiting() {
+            let mut woken = SmallVec::<[Waker; 4]>::new();
+            self.tasks().take_woken(events, &mut woken);
+            drop(self);
+            woken.into_iter().for_each(Waker::wake);
+        }
+        needs_context
+    }
+
+    /// Notes that the task in a place is running, and so is not to be woken.
+    #[inline]
+    pub fn stop_waiting(&mut self, waiter: Waiter) {
+        self.old_waker = self.tasks().replace(waiter, None);
+    }
+
+    /// Has `waker` woken when a call that would have blocked may succeed. Call [`stop_waiting`](Self::stop_waiting) first.
+    #[inline]
+    pub fn wait(&mut self, waiter: Waiter, waker: &Waker) {
+        let waker =
+            self.old_waker.take_if(|old| old.will_wake(waker)).unwrap_or_else(|| waker.clone());
+        self.tasks().replace(waiter, Some(waker));
+        self.has_parked = true;
+    }
+
+    /// If the peer answers through shared memory, tells it that no doorbell is needed, and gives a way to watch for its answer
+    /// with no lock.
+    #[inline]
+    pub fn watch_ring(&mut self) -> Option<RingWatch> {
+        self.state.main.watch_ring().inspect(|_| self.state.main.disarm_doorbell())
+    }
+
+    /// Tries `attempt`, and again after each look at the ring that brings something.
+    #[inline(always)]
+    fn retry<T>(&mut self, mut attempt: impl FnMut(&mut ChannelState) -> Result<T>) -> Result<T> {
+        // One look can leave the peer's acknowledgements for the next. More would let a peer keep the thread.
+        for _ in 0..2 {
+            match attempt(&mut self.state) {
+                Err(Error::WouldBlock) if self.state.main.ring_has_news() => {
+                    self.state.main.read_ring()
+                }
+                result => return result,
+            }
+        }
+        attempt(&mut self.state)
+    }
+
+    /// Fails with [`Error::WouldBlock`] while it connects, and with the cause if that has failed. It still succeeds
+    /// once a connected channel has ended.
+    pub fn check_established(&self) -> Result<()> {
+        if self.state.main.protocol().lifecycle().is_connected() {
+            Ok(())
+        } else {
+            self.state.main.check_connected()
+        }
+    }
+
+    /// Gives the first cause of its end, if it has ended.
+    pub fn check_alive(&self) -> Result<()> {
+        self.state.main.check_alive()
+    }
+}
+
+/// Writing.
+impl ChannelGuard<'_> {
+    /// The connection, with fresh word of how much room its ring has unless the draft has room for `len` bytes.
+    #[inline]
+    fn writer(&mut self, len: usize) -> &mut Connection {
+        self.has_written = true;
+        if !self.state.main.has_slot_for(len) {
+            for _ in 0..2 {
+                if self.state.main.ring_has_news() {
+                    self.state.main.read_ring();
+                }
+            }
+        }
+        &mut self.state.main
+    }
+
+    /// Copies `slices` into one message, and returns its length. Beyond 64 KiB it may take only a part, sized for the current lane.
+    #[inline]
+    pub fn write(&mut self, slices: &[IoSlice<'_>]) -> Result<usize> {
+        self.writer(slices.iter().fold(0, |len: usize, slice| len.saturating_add(slice.len())))
+            .write(slices)
+    }
+
+    /// Succeeds unless a write has found no room, and none has come since.
+    pub fn check_writable(&mut self) -> Result<()> {
+        self.retry(|state| {
+            let protocol = state.main.protocol();
+            if protocol.waits_for_room() && !protocol.lifecycle().has_ended() {
+                Err(Error::WouldBlock)
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    /// Copies `message` into the channel.
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> Result<()> {
+        let connection = self.writer(message.len());
+        connection.make_room(message.len())?;
+        connection.slot(message.len()).commit_copy(message);
+        Ok(())
+    }
+
+    /// Sends a buffer as one message.
+    pub fn send_buffer(&mut self, buffer: Buffer) -> Result<(), SendError> {
+        let connection = self.writer(usize::MAX);
+        match connection.admit_buffer(buffer.len()) {
+            Ok(()) => {
+                connection.push_buffer(buffer);
+                Ok(())
+            }
+            Err(error) => Err(SendError { buffer, error }),
+        }
+    }
+
+    /// Lends room for a message of `len` bytes, to be filled with no lock held. Nothing else can be written until it is returned.
+    #[inline]
+    pub fn lend_slot(&mut self, len: usize) -> Result<LentSlot> {
+        let slot = self.writer(len).lend_slot(len);
+        self.has_written = slot.is_err();
+        slot
+    }
+
+    /// Takes a slot back, and with `sends` adds its message to the channel.
+    ///
+    /// # Panics
+    /// If it is another channel's.
+    #[inline]
+    pub fn return_slot(&mut self, slot: LentSlot, sends: bool) -> Result<()> {
+        self.has_written = true;
+        self.state.main.return_slot(slot, sends)
+    }
+
+    /// Fails with [`Error::WouldBlock`] until all that has been written would survive `kill -9`.
+    #[inline]
+    pub fn check_flushed(&mut self) -> Result<()> {
+        self.retry(|state| state.main.check_flushed())
+    }
+
+    /// Ends our stream.
+    pub fn finish(&mut self) -> Result<()> {
+        self.has_written = true;
+        self.state.main.finish()
+    }
+
+    /// Ends our stream, and fails with [`Error::WouldBlock`] until all of it would outlive this process.
+    pub fn check_finished(&mut self) -> Result<()> {
+        let finished = self.finish();
+        self.retry(|state| match finished.clone().and_then(|()| state.main.check_safe()) {
+            result @ (Ok(()) | Err(Error::WouldBlock)) => result,
+            Err(error) => {
+                // A peer that has left with every message does not miss the end.
+                let (sent, acknowledged) = state.main.protocol().outbox().counts();
+                if state.main.check_alive().is_err() && sent == acknowledged {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            }
+        })
+    }
+}
+
+/// Reading.
+impl ChannelGuard<'_> {
+    /// Lets the peer send messages that are longer than the window, now that someone reads.
+    #[inline]
+    fn next_message(&mut self) -> Result<Option<usize>> {
+        if self.state.main.protocol().defers_long_messages() {
+            self.state.main.protocol_mut().defer_long_messages(false);
+        }
+        self.retry(|state| state.main.next_message())
+    }
+
+    /// Prepares to read whole messages. Returns whether a read of bytes has stopped within one.
+    pub fn start_reading_messages(&mut self) -> Result<bool> {
+        self.state.main.protocol_mut().defer_long_messages(false);
+        Ok(self.tasks().read_offset > 0)
+    }
+
+    /// Copies the bytes of messages until `buffer` is full or there are no more. Returns how many: none at the end of the stream.
+    #[inline]
+    pub fn read(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
+        let (room, mut offset) = (buffer.remaining_mut(), self.tasks().read_offset);
+        // As on a socket, one read takes all that has come, and not only what the context has seen.
+        let known_bytes = self.state.main.protocol().inbox().unread_bytes();
+        if (1..room as u64).contains(&known_bytes) && self.state.main.ring_has_news() {
+            self.state.main.read_ring();
+        }
+        let mut next = self.next_message();
+        for count in 1.. {
+            let len = match next {
+                Ok(Some(len)) => len,
+                // An error stays, and the next read gets it.
+                Err(error) if buffer.remaining_mut() == room => return Err(error),
+                _ => break,
+            };
+            let wanted = len.saturating_sub(offset).min(buffer.remaining_mut());
+            let part = self.state.main.view_message(len).get(offset, wanted);
+            put_view(part.ok_or(Error::Protocol("it shortened a message"))?, buffer);
+            offset += wanted;
+            if offset == len {
+                offset = 0;
+                self.state.main.take_message(len);
+            }
+            self.tasks().read_offset = offset;
+            let has_read = buffer.remaining_mut() < room;
+            if !buffer.has_remaining_mut() || has_read && count >= MAX_MESSAGES {
+                break;
+            }
+            next = if has_read { self.state.main.next_message() } else { self.next_message() };
+        }
+        Ok(room - buffer.remaining_mut())
+    }
+
+    /// Succeeds if a [`read`](Self::read) would not block. Returns whether that would give bytes, and not the end or an error.
+    pub fn check_readable(&mut self) -> Result<bool> {
+        loop {
+            match self.next_message() {
+                Err(Error::WouldBlock) => return Err(Error::WouldBlock),
+                // A reader of bytes passes over empty messages.
+                Ok(Some(0)) => _ = self.state.main.take_message(0),
+                next => return Ok(matches!(next, Ok(Some(_)))),
+            }
+        }
+    }
+
+    /// Like [`read`](Self::read), but leaves the bytes in the channel.
+    pub fn peek(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
+        self.check_readable()?;
+        // A caller that peeks until it sees enough must come to see more.
+        if self.state.main.ring_has_news() {
+            self.state.main.read_ring();
+        }
+        self.state.main.next_message()?;
+        let (room, mut skipped) = (buffer.remaining_mut(), self.tasks().read_offset);
+        for (block, offset, len) in self.state.main.protocol().inbox().unread_messages() {
+            let start = std::mem::take(&mut skipped).min(len);
+            put_view(block.view(offset + start, (len - start).min(buffer.remaining_mut())), buffer);
+            if !buffer.has_remaining_mut() {
+                break;
+            }
+        }
+        Ok(room - buffer.remaining_mut())
+    }
+
+    /// A copy of the next message. `None` means that the peer has finished.
+    #[inline]
+    pub fn recv(&mut self) -> Result<Option<Vec<u8>>> {
+        Ok(self.next_message()?.map(|len| self.state.main.take_message(len).to_vec()))
+    }
+
+    /// Lends the next message, to be read where it lies with no lock held.
+    #[inline]
+    pub fn lend_message(&mut self) -> Result<Option<LentMessage>> {
+        self.next_message()?;
+        self.state.main.lend_message()
+    }
+
+    /// Counts a lent message as read.
+    #[inline]
+    pub fn return_message(&mut self, message: LentMessage) {
+        self.state.main.return_message(message);
+    }
+}

@@ -1,0 +1,363 @@
+//! The poll loop: poll until there is nothing, poll on for a while to catch the next burst, then arm and sleep.
+//!
+//! A turn polls the rings that are awake and the completion queues. Everything else announces itself through one epoll set.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use slipring_fabric::OwningProcess;
+
+use super::channels::Channels;
+use super::clock::Clock;
+use super::monitor::{self, Monitor};
+use super::upkeep::Upkeep;
+use super::{lanes, mail};
+use crate::channel::ChannelState;
+use crate::config::{Config, Polling};
+use crate::error::{Error, Result};
+use crate::host::{Alarm, Closing, ExitProgress, Host};
+use crate::lane::EventSource;
+use crate::resources::Resources;
+
+/// Sources that one call of the epoll set can name.
+const MAX_READY: usize = 256;
+/// How often a busy context asks its epoll set: when some channel can be heard only there, and otherwise. The first costs
+/// about 1%. With nothing else to do, it asks at every reading of the clock.
+const ASK_EAGERLY: Duration = Duration::from_micros(50);
+const ASK_LAZILY: Duration = Duration::from_millis(1);
+/// Looks at rings between two whole turns. They take about a microsecond.
+const RING_LOOKS: usize = 32;
+
+#[derive(Debug)]
+pub(super) struct PollLoop {
+    pub(super) channels: Channels,
+    pub(super) monitor: Monitor,
+    pub(super) owner: OwningProcess,
+    clock: Clock,
+    upkeep: Upkeep,
+    /// A polled lane has had something since the clock was last read.
+    lanes_were_busy: bool,
+    /// A descriptor may have been left readable, so that its next input would be no news to an edge-triggered caller.
+    input_is_left: bool,
+}
+
+impl PollLoop {
+    pub(super) fn new(host: Arc<dyn Host>, config: Config) -> Result<Self> {
+        let resources = Resources::new(host, config)?;
+        let (alarm, now) = (resources.host.alarm(&resources.mailbox)?, resources.now);
+        if let Alarm::Timer(timer) = &alarm {
+            resources.poller.watch(timer, EventSource::Alarm)?;
+        }
+        Ok(Self {
+            channels: Channels::new(resources),
+            monitor: Monitor::default(),
+            owner: OwningProcess::current(),
+            clock: Clock::new(alarm, now),
+            upkeep: Upkeep::new(now),
+            lanes_were_busy: false,
+            input_is_left: false,
+        })
+    }
+
+    /// Does all that can be done without waiting. Returns whether a lane had anything for us.
+    #[inline]
+    pub(super) fn turn(&mut self) -> Result<bool> {
+        self.channels.flush();
+        let reads_clock = self.clock.begin_turn();
+        if reads_clock {
+            self.read_clock();
+        }
+        let mut has_news = lanes::poll(&mut self.channels);
+        self.lanes_were_busy |= has_news;
+        if self.clock.should_ask() || self.channels.resources.queues.sockets_used {
+            has_news |= self.ask_epoll(Some(Timespec::default()))?;
+        }
+        if reads_clock {
+            self.upkeep.after_input(&mut self.channels, &mut self.monitor);
+        }
+        self.channels.flush();
+        if self.channels.take_removed() {
+            self.note_if_idle();
+        }
+        Ok(has_news)
+    }
+
+    fn read_clock(&mut self) {
+        let (count, resources) = (self.channels.len(), &mut self.channels.resources);
+        let now = resources.update_time();
+        self.monitor.note_polled(now, resources.mailbox.has_channels());
+        let all_are_polled = count <= resources.queues.polled_rings.len() + resources.rdma.channels;
+        // No timer may fire while its answer could be waiting.
+        let timer_is_due = resources.queues.timers.first().is_some_and(|timer| timer.0 <= now);
+        let interval = match (all_are_polled, std::mem::take(&mut self.lanes_were_busy)) {
+            _ if timer_is_due => Duration::ZERO,
+            (true, _) => ASK_LAZILY,
+            (false, true) => ASK_EAGERLY,
+            (false, false) => Duration::ZERO,
+        };
+        self.clock.note_reading(now, std::mem::take(&mut resources.queues.sockets_used), interval);
+        self.upkeep.before_input(&mut self.channels);
+    }
+
+    /// A context whose last channel has been closed need not be polled, and may have no further tick.
+    pub(super) fn note_if_idle(&mut self) {
+        if self.channels.is_empty()
+            || self.channels.resources.mailbox.has_channels() && !self.channels.has_open()
+        {
+            self.channels.resources.mailbox.note_life(false);
+            self.monitor.expect_poll_at(None);
+            self.monitor.publish(&mut self.channels);
+        }
+    }
+
+    /// Handles what the epoll set has, waiting up to `timeout` for something. Returns whether that was more than a heartbeat or
+    /// a timer.
+    fn ask_epoll(&mut self, timeout: Option<Timespec>) -> Result<bool> {
+        let (channels, mut space) = (&mut self.channels, [MaybeUninit::uninit(); MAX_READY]);
+        let ready = channels.resources.poller.wait(&mut space, timeout)?;
+        if timeout != Some(Timespec::default()) || ready.len() > 0 {
+            channels.resources.update_time();
+        }
+        self.input_is_left = ready.len() == MAX_READY;
+        let (sockets_were_used, mut was_rung) =
+            (std::mem::take(&mut channels.resources.queues.sockets_used), false);
+        for source in ready {
+            match source {
+                EventSource::Socket(channel) => {
+                    self.input_is_left |= channels
+                        .visit_with_buffer(channel, ChannelState::handle_socket)
+                        == Some(false);
+                }
+                EventSource::Doorbell(id) => {
+                    self.input_is_left |= !channels.resources.doorbells.read(id);
+                    was_rung |= channels.resources.doorbells.have_rung();
+                    channels.answer_doorbells();
+                }
+                EventSource::Adapter(id) => lanes::inspect_adapter(channels, id),
+                EventSource::Mailbox => monitor::timed("connecting", channels, |channels| {
+                    for each in channels.resources.mailbox.collect() {
+                        mail::handle(each, channels, &mut self.monitor);
+                    }
+                }),
+                EventSource::Alarm => {}
+            }
+        }
+        let sockets_used = &mut channels.resources.queues.sockets_used;
+        let has_news = was_rung || *sockets_used;
+        *sockets_used |= sockets_were_used;
+        Ok(has_news)
+    }
+
+    /// Stops polling rings, except those that their own tasks poll. Returns `false` if there is work already.
+    pub(super) fn stop_polling(&mut self) -> bool {
+        self.channels.flush();
+        let queues = &mut self.channels.resources.queues;
+        queues.is_polling.store(false, Relaxed);
+        queues.needs_polling = false;
+        let are_quiet = lanes::put_rings_to_sleep(&mut self.channels, |state, is_companion| {
+            !is_companion && state.tasks_poll_ring()
+        });
+        self.clock.hurry(false);
+        are_quiet && !self.has_work()
+    }
+
+    /// Has the next turn ask the epoll set.
+    pub(super) fn expect_input(&mut self) {
+        self.input_is_left = true;
+        self.clock.hurry(true);
+    }
+
+    fn has_work(&self) -> bool {
+        let resources = &self.channels.resources;
+        !resources.queues.transmit.is_empty()
+            || resources.doorbells.have_rung()
+            || !resources.queues.woken.is_empty()
+    }
+
+    /// Asks every lane to make the descriptor readable. Returns `false` if there is work already.
+    pub(super) fn arm(&mut self) -> Result<bool> {
+        // A ring's last look may have left the peer's acknowledgements for the next.
+        lanes::poll_rings(&mut self.channels);
+        self.channels.flush();
+        self.upkeep.send_delayed_acks(&mut self.channels);
+        let rings_are_quiet = self.stop_polling();
+        lanes::arm_adapters(&mut self.channels);
+        // What completed just before arming wakes nobody.
+        let is_quiet =
+            rings_are_quiet && !lanes::poll_adapters(&mut self.channels) && !self.has_work();
+        if self.channels.take_removed() {
+            self.note_if_idle();
+        }
+        let now = self.channels.resources.host.now();
+        let timeout = self.upkeep.poll_timeout(&mut self.channels, now);
+        self.monitor.expect_poll_at(timeout.map(|time| time.max(now)));
+        if is_quiet {
+            self.clock.set_alarm(timeout, now)?;
+        }
+        Ok(is_quiet)
+    }
+
+    /// Whether the descriptor is not readable now.
+    pub(super) fn is_clear(&self) -> bool {
+        rustix::event::poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default()))
+            == Ok(0)
+    }
+
+    /// Whether all input that has made the descriptor readable has been taken. It needs no system call as a rule.
+    pub(super) fn has_taken_all_input(&mut self) -> bool {
+        let is_sure = !self.input_is_left && self.channels.resources.rdma.rails.adapters.is_empty();
+        let has_taken_all = is_sure || self.is_clear();
+        if !has_taken_all {
+            self.expect_input();
+        }
+        has_taken_all
+    }
+
+    /// Spins on the polled rings alone, which notices a message sooner than whole turns would. Returns whether one had news.
+    #[inline]
+    fn spin_on_rings(&mut self) -> bool {
+        let resources = &self.channels.resources;
+        let Some(looks) = RING_LOOKS.checked_div(resources.queues.polled_rings.len()) else {
+            return false;
+        };
+        if self.clock.count_turns(1)
+            || self.clock.sockets_are_busy()
+            || !resources.rdma.rails.adapters.is_empty()
+        {
+            return false;
+        }
+        for _ in 0..looks {
+            if lanes::poll_rings(&mut self.channels) {
+                self.lanes_were_busy = true;
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        self.clock.count_turns(RING_LOOKS as u32 / 2);
+        false
+    }
+
+    /// Repeats `attempt` until it does not block, for as long as the user's timeout allows.
+    #[inline]
+    pub(super) fn block<T>(&mut self, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        self.block_for(self.channels.resources.config.tuning.timeout, attempt)
+    }
+
+    #[inline(never)]
+    pub(super) fn block_for<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let deadline =
+            timeout.and_then(|timeout| self.channels.resources.host.now().checked_add(timeout));
+        let spin = match self.channels.resources.config.tuning.polling {
+            Polling::Event => Duration::ZERO,
+            Polling::Adaptive(spin) => spin,
+            Polling::Busy => Duration::MAX,
+        };
+        // The clock is read only now and then, so a short wait never pays for it.
+        let (mut quiet_since, mut readings) = (None, self.clock.readings());
+        let (mut is_armed, mut has_expired) = (false, false);
+        loop {
+            match attempt(self) {
+                Err(Error::WouldBlock) if !has_expired => {}
+                Err(Error::WouldBlock) => return Err(Error::TimedOut),
+                result => return result,
+            }
+            self.channels.flush();
+            if !is_armed && !spin.is_zero() && self.spin_on_rings() {
+                quiet_since = None;
+                continue;
+            }
+            // The attempt has seen all that arming brought in, but may itself have had something to say.
+            let may_sleep = std::mem::take(&mut is_armed)
+                && self.channels.resources.queues.polled_rings.is_empty();
+            let was_woken_for_work = may_sleep && self.sleep(deadline)?;
+            // A heartbeat or a timer starts no new spin.
+            if self.turn()? || was_woken_for_work {
+                quiet_since = None;
+            } else if spin.is_zero() || readings != self.clock.readings() {
+                let now = self.channels.resources.now;
+                is_armed = now - *quiet_since.get_or_insert(now) >= spin
+                    && !self.clock.is_virtual()
+                    && self.arm()?;
+                if !is_armed {
+                    self.yield_to_software_adapters();
+                }
+            }
+            readings = self.clock.readings();
+            has_expired = deadline.is_some_and(|deadline| self.channels.resources.now >= deadline)
+                || self.clock.is_virtual();
+        }
+    }
+
+    /// Otherwise the kernel's thread for such an adapter may wait for the scheduler's next tick.
+    fn yield_to_software_adapters(&self) {
+        if self
+            .channels
+            .resources
+            .rdma
+            .rails
+            .adapters
+            .values()
+            .any(|adapter| adapter.domain.capabilities().needs_cpu)
+        {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Returns whether it was woken for real work.
+    fn sleep(&mut self, deadline: Option<Instant>) -> Result<bool> {
+        let left = deadline
+            .map(|deadline| deadline.saturating_duration_since(self.channels.resources.host.now()));
+        let has_news = self.ask_epoll(left.and_then(|left| left.try_into().ok()))?;
+        self.clock.hurry(false);
+        Ok(has_news)
+    }
+
+    pub(super) fn release_all(&mut self) {
+        self.channels.resources.update_time();
+        self.channels.visit_all(|state, _| state.release());
+        self.channels.flush();
+    }
+}
+
+impl Closing for PollLoop {
+    fn wind_down(&mut self) -> ExitProgress {
+        let may_sleep = self.turn().and_then(|_| {
+            while let Some(event) = self.channels.next_event() {
+                self.channels.visit(event.channel(), |state, _| state.release());
+            }
+            // No task will be woken any more.
+            self.channels.resources.queues.woken.clear();
+            let may_sleep = self.arm();
+            self.expect_input();
+            may_sleep
+        });
+        let is_done = self.channels.is_empty() || may_sleep.is_err();
+        let may_exit = self.channels.entries().all(|entry| entry.state().main.may_exit());
+        ExitProgress { may_sleep: may_sleep.unwrap_or(true), may_exit, is_done }
+    }
+}
+
+impl Drop for PollLoop {
+    fn drop(&mut self) {
+        // A job on another thread can keep the mailbox a little longer. A forked child must take no lock.
+        if self.owner.is_current() {
+            let Resources { mailbox, host, .. } = &self.channels.resources;
+            mailbox.note_life(false);
+            host.directory().leave(mailbox);
+        }
+    }
+}
+
+impl AsFd for PollLoop {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channels.resources.poller.fd().as_fd()
+    }
+}

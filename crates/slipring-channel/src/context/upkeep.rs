@@ -1,0 +1,182 @@
+//! What a context does by the clock: late acknowledgements, timers, watching its peers, and giving memory back.
+
+use std::time::{Duration, Instant};
+
+use slipring_proto::connection::HEARTBEAT;
+
+use super::channels::Channels;
+use super::clock::Period;
+use super::lanes;
+use super::monitor::{self, Monitor};
+use crate::channel::ChannelState;
+use crate::connection::Paths;
+use crate::event::Throttle;
+use crate::resources::PeerId;
+use crate::sync::lock;
+
+/// How long an acknowledgement waits for a message to ride on.
+const ACK_DELAY: Duration = Duration::from_micros(20);
+/// The same where there are only sockets, on which sending one takes about as long as that.
+const SOCKET_ACK_DELAY: Duration = Duration::from_micros(100);
+/// A ring is put to sleep after one to two of these with no traffic.
+const SWEEP: Duration = Duration::from_millis(10);
+/// How soon the ports are surveyed again after a path has failed, and while one is down.
+const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
+const SURVEY_WHILE_DOWN: Duration = Duration::from_secs(20);
+
+#[derive(Debug)]
+pub(super) struct Upkeep {
+    acks_delayed_since: Option<Instant>,
+    /// How often the context must do the housekeeper's work, if at all.
+    helps_every: Option<Duration>,
+    sweep: Period,
+    tick: Period,
+    survey: Period,
+}
+
+impl Upkeep {
+    pub(super) fn new(now: Instant) -> Self {
+        let period = Period::starting(now);
+        Self {
+            acks_delayed_since: None,
+            helps_every: None,
+            sweep: period,
+            tick: period,
+            survey: period,
+        }
+    }
+
+    /// The work that comes before a turn's input, so that what that brings can still be answered in one packet.
+    pub(super) fn before_input(&mut self, channels: &mut Channels) {
+        let resources = &channels.resources;
+        let (now, polls_lanes) =
+            (resources.now, resources.queues.polled_rings.len() + resources.rdma.channels > 0);
+        self.helps_every = resources.host.help_housekeeper();
+        // A tick comes each second, so the rest is a pause of our own. No peer is to blame for that.
+        let pause = self.tick.elapsed(now).saturating_sub(2 * HEARTBEAT);
+        if !pause.is_zero() {
+            channels.visit_all(|state, resources| {
+                state.connections().for_each(|each| each.forgive_pause(pause, resources))
+            });
+        }
+        let delay = if polls_lanes { ACK_DELAY } else { SOCKET_ACK_DELAY };
+        if !channels.resources.queues.delayed_acks.is_empty()
+            && now >= *self.acks_delayed_since.get_or_insert(now) + delay
+        {
+            self.send_delayed_acks(channels);
+        }
+    }
+
+    pub(super) fn send_delayed_acks(&mut self, channels: &mut Channels) {
+        self.acks_delayed_since = None;
+        channels.send_delayed_acks();
+    }
+
+    pub(super) fn after_input(&mut self, channels: &mut Channels, monitor: &mut Monitor) {
+        let now = channels.resources.now;
+        // Counted first, so that a timer that is set again for the past cannot keep the transmit that would clear it waiting.
+        for _ in 0..channels.resources.queues.timers.len() {
+            let first = channels.resources.queues.timers.first();
+            let Some(&(_, channel)) = first.filter(|timer| timer.0 <= now) else { break };
+            channels.resources.queues.timers.pop_first();
+            monitor::timed("timers", channels, |channels| {
+                _ = channels.visit(channel, ChannelState::handle_timeout)
+            });
+        }
+        channels.resources.rdma.throttles.handle_time(now);
+        if self.sweep.take(now, SWEEP).is_some() {
+            lanes::put_rings_to_sleep(channels, |state, is_companion| {
+                state
+                    .connection(is_companion)
+                    .is_some_and(|connection| connection.take_ring_activity())
+            });
+        }
+        if let Some(elapsed) = self.tick.take(now, HEARTBEAT) {
+            // If this process was itself stopped, that is not the peers' silence.
+            let elapsed = elapsed.min(2 * HEARTBEAT);
+            channels
+                .resources
+                .peers
+                .ids()
+                .into_iter()
+                .for_each(|peer| watch_peer(peer, elapsed, channels));
+            channels.visit_all(|state, _| state.main.check_policy());
+            monitor::timed("giving memory back", channels, |channels| trim(channels, monitor));
+            channels.resources.rdma.throttles.each().for_each(Throttle::tick);
+            self.keep_ports_current(channels);
+            if !monitor.is_stalled() {
+                channels.resources.mailbox.note_life(channels.has_open());
+            }
+            monitor.publish(channels);
+        }
+    }
+
+    fn keep_ports_current(&mut self, channels: &mut Channels) {
+        let rdma = &channels.resources.rdma;
+        let interval = if rdma.ports_in_doubt { SURVEY_IN_DOUBT } else { SURVEY_WHILE_DOWN };
+        let is_wanted = (rdma.ports_in_doubt || rdma.ports.some_are_down())
+            && !rdma.ports.is_empty()
+            && !channels.is_empty();
+        if is_wanted && self.survey.take(channels.resources.now, interval).is_some() {
+            channels.resources.rdma.ports_in_doubt = false;
+            channels.resources.survey(None);
+        }
+    }
+
+    /// When the clock next calls for something.
+    pub(super) fn poll_timeout(&self, channels: &mut Channels, now: Instant) -> Option<Instant> {
+        let (has_channels, resources) = (!channels.is_empty(), &mut channels.resources);
+        let ticks = has_channels
+            || !resources.rdma.rails.adapters.is_empty()
+            || resources.cache_bytes() > 0;
+        let times = [
+            resources.queues.timers.first().map(|timer| timer.0),
+            ticks.then(|| self.tick.end(HEARTBEAT)),
+            (!resources.queues.polled_rings.is_empty()).then(|| self.sweep.end(SWEEP)),
+            resources.rdma.throttles.handle_time(now),
+            self.helps_every.map(|time| now + time),
+        ];
+        times.into_iter().flatten().min()
+    }
+}
+
+fn watch_peer(id: PeerId, elapsed: Duration, channels: &mut Channels) {
+    let Some(peer) = channels.resources.peers.get_mut(id) else { return };
+    let has_fallen_silent = peer.tick(elapsed);
+    let probed = peer.take_probes(channels.resources.config.tuning.keepalive);
+    if let Some(silence) = peer.silent_for() {
+        let mut address = None;
+        for channel in peer.channels() {
+            channels.visit(channel, |state, resources| {
+                address = state.main.identity().peer_addr;
+                if has_fallen_silent {
+                    state.main.note("the peer has fallen silent");
+                }
+                state
+                    .connections()
+                    .for_each(|connection| connection.handle_silence(silence, resources));
+            });
+        }
+        if has_fallen_silent {
+            tracing::warn!(peer = ?address, "a peer has fallen silent; it is paused, or its host is becoming unreachable");
+        }
+    }
+    for channel in probed {
+        channels.visit(channel, |state, resources| {
+            state
+                .connections()
+                .for_each(|connection| _ = connection.with_paths(resources, Paths::probe));
+        });
+    }
+}
+
+fn trim(channels: &mut Channels, monitor: &mut Monitor) {
+    let resources = &mut channels.resources;
+    resources.rdma.reorderers.trim();
+    lock(&resources.pool).trim();
+    resources.peers.trim();
+    for adapter in resources.rdma.rails.trim() {
+        resources.poller.unwatch(&adapter.domain);
+        monitor.count_closed_adapter(adapter.domain.counters().requests);
+    }
+}

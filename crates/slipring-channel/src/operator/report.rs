@@ -1,0 +1,190 @@
+//! What a process says about itself. Any text in it can come from a peer.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::FilterRule;
+use crate::PathStatus;
+
+/// A process.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Report {
+    /// Its id, as the asker's namespace has it.
+    pub pid: u32,
+    /// Its name.
+    pub program: String,
+    /// What looks wrong.
+    pub findings: Vec<Finding>,
+    /// Its contexts. Under tokio there is one for each worker that has had a stream.
+    pub contexts: Vec<ContextReport>,
+    /// The last 32 channels that failed, oldest first.
+    pub failed: Vec<ChannelReport>,
+    /// The filter's rules.
+    pub filter: Vec<FilterRule>,
+    /// For each port that it has opened, the host's counters of congestion, resends and drops there.
+    pub counters: BTreeMap<String, BTreeMap<String, u64>>,
+}
+
+/// A context.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ContextReport {
+    /// For about how many seconds it has not been polled, if it has work and did not answer. Then it lists no
+    /// channels, and its summary is the last that it made.
+    pub stalled_seconds: Option<u32>,
+    /// Its totals.
+    pub summary: Summary,
+    /// Its live settings by name, with those of the process.
+    pub settings: BTreeMap<String, String>,
+    /// Its channels.
+    pub channels: Vec<ChannelReport>,
+}
+
+/// A context's totals.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How many of its channels send on each transport.
+    pub transports: BTreeMap<String, usize>,
+    /// How many are on TCP because RDMA has failed.
+    pub fallen_back: usize,
+    /// Paths that have worked, or should, and now do not.
+    pub paths_down: usize,
+    /// The ports that it has open.
+    pub ports: Vec<String>,
+    /// Queue pairs in use.
+    pub queue_pairs: usize,
+    /// Queue pairs that wait to be used again.
+    pub cached_queue_pairs: usize,
+    /// The size of its memory cache.
+    pub cache_bytes: usize,
+    /// Memory that it has registered with adapters.
+    pub locked_bytes: usize,
+    /// The process's contexts hold more than seven eighths of this one's budget.
+    pub short_of_memory: bool,
+    /// READs and WRITEs under way.
+    pub outstanding: usize,
+    /// The most channels that have waited for the cap on those at one time, in the last few seconds.
+    pub waiting_for_cap: usize,
+    /// How often it has gone unpolled for longer than `poll_gap`.
+    pub poll_gaps: u64,
+    /// The latest of those.
+    pub last_poll_gap: Option<PollGap>,
+}
+
+/// A time for which a context was not polled.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PollGap {
+    /// How long it lasted.
+    pub seconds: f64,
+    /// When it ended.
+    pub seconds_ago: f64,
+}
+
+/// A channel.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ChannelReport {
+    /// No other in its process has this.
+    pub id: u64,
+    /// Our end of the handshake.
+    pub local_addr: Option<SocketAddr>,
+    /// The peer's end.
+    pub peer_addr: Option<SocketAddr>,
+    /// What it sends on, unless it is connecting or waits for a required transport.
+    pub transport: Option<String>,
+    /// How it sends there: `ring`, `send` or `socket`.
+    pub lane: Option<String>,
+    /// Why each better transport is not in use.
+    pub reason: String,
+    /// RDMA should work and does not.
+    pub fallen_back: bool,
+    /// Its paths through adapters.
+    pub paths: Vec<PathStatus>,
+    /// How many of those have worked, or should, and now do not.
+    pub paths_down: usize,
+    /// For how long its peer's process has said nothing, if that is several seconds.
+    pub peer_silent_seconds: Option<u64>,
+    /// How much more the peer's window allows. At zero, the peer's program is not reading.
+    pub window_bytes: u64,
+    /// Bytes that it keeps until they are acknowledged.
+    pub unacknowledged_bytes: u64,
+    /// Bytes that have arrived and not been read.
+    pub unread_bytes: u64,
+    /// Messages given to it.
+    pub sent_messages: u64,
+    /// Bytes of its stream that the peer has, with 8 to 15 for each message.
+    pub sent_bytes: u64,
+    /// Those of the peer's stream that it has.
+    pub received_bytes: u64,
+    /// Bytes that it has sent again.
+    pub resent_bytes: u64,
+    /// How often it has changed transport.
+    pub moves: u64,
+    /// Batches that the filter has struck.
+    pub filtered: u64,
+    /// Why it has ended, if it has.
+    pub error: Option<String>,
+    /// Its last 32 events, oldest first.
+    pub log: Vec<LogEntry>,
+}
+
+/// Something that has happened to a channel.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LogEntry {
+    /// When it last happened.
+    pub seconds_ago: f64,
+    /// How often in a row.
+    pub times: u64,
+    /// What, for people.
+    pub text: String,
+}
+
+/// A kind of fault.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Trouble {
+    /// A context is not being polled.
+    Stalled,
+    /// One was not, a moment ago.
+    PollGap,
+    /// A channel is on TCP because RDMA has failed, or waits for RDMA.
+    Fallback,
+    /// One of a channel's paths is down.
+    PathDown,
+    /// A peer's process has fallen silent.
+    SilentPeer,
+    /// A channel has just failed.
+    ChannelFailed,
+    /// Many channels wait for the cap on outstanding work.
+    Incast,
+    /// The memory budget is nearly spent.
+    Memory,
+    /// The filter is on.
+    Filter,
+    /// One that a later version knows.
+    #[serde(other)]
+    Other,
+}
+
+/// Something that looks wrong.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Its kind.
+    pub trouble: Trouble,
+    /// What it is and what to do, for people.
+    pub text: String,
+}

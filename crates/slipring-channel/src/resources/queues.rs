@@ -1,0 +1,47 @@
+//! What waits for a context's poll loop, and for its user.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::task::Waker;
+use std::time::Instant;
+
+use crate::event::{Channel, Event};
+use crate::lane::RingWatch;
+
+/// A ring in shared memory that the poll loop looks at, so that its peer need not ring the doorbell.
+#[derive(Debug)]
+pub(crate) struct PolledRing {
+    pub(crate) channel: Channel,
+    pub(crate) is_companion: bool,
+    pub(crate) watch: RingWatch,
+}
+
+/// A channel is on each of these lists at most once.
+#[derive(Debug, Default)]
+pub(crate) struct WorkQueues {
+    /// News for the user.
+    pub(crate) events: VecDeque<Event>,
+    /// New channels of our listeners, each with its place in the backlog.
+    pub(crate) accepted: VecDeque<(Channel, Option<Arc<()>>)>,
+    /// The tasks of shared channels that are to be woken once no lock is held.
+    pub(crate) woken: Vec<Waker>,
+    /// Channels with something to send.
+    pub(crate) transmit: Vec<Channel>,
+    pub(crate) polled_rings: Vec<PolledRing>,
+    /// Channels whose acknowledgements wait a moment for a message to ride on.
+    pub(crate) delayed_acks: Vec<Channel>,
+    /// Channels with work that their adapter had no room for.
+    pub(crate) backlogged: Vec<Channel>,
+    /// Channels with stripes that have landed in this turn.
+    pub(crate) reassembly: Vec<Channel>,
+    pub(crate) timers: BTreeSet<(Instant, Channel)>,
+    /// A socket has carried more than heartbeats since the clock was last read.
+    pub(crate) sockets_used: bool,
+    /// Someone will poll again before the context sleeps. A task reads this under its channel's lock.
+    pub(crate) is_polling: Arc<AtomicBool>,
+    /// How many shared channels need the adapters, or their remote memory, to be polled or armed.
+    pub(crate) awaited_channels: usize,
+    /// A shared channel has come to depend on a lane that nobody polls and that would wake nobody.
+    pub(crate) needs_polling: bool,
+}
