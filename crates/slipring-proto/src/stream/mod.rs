@@ -2,6 +2,8 @@
 
 mod inbox;
 mod outbox;
+#[cfg(test)]
+mod tests;
 mod window;
 
 pub(crate) use inbox::SKIPPED;

@@ -31,7 +31,7 @@ pub struct Remote {
 #[derive(Debug, Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Header {
-    /// See [`Credits`](super::Credits).
+    /// See [`Credits`](crate::credits::Credits).
     pub number: U32,
     /// The highest number that the other end may use.
     pub grant: U32,
