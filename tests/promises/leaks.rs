@@ -91,6 +91,9 @@ fn serve_two_peers(net: Net, _: &[String]) {
 /// A client, with the keys to its message and to its ring.
 fn take_keys(address: &str) -> (Mock, [Remote; 2]) {
     let mut mock = Mock::connect(address.parse().unwrap(), Transport::Verbs, 0);
+    // A stream asks for a ring to write to. Refused one, it has its message fetched.
+    mock.expect_place(5);
+    mock.packet([0; 3], &[header(6, 0, 0, 0), words(&[0, 0])].concat());
     let message = mock.expect_place(3);
     mock.packet([0; 3], &[header(5, 0, 0, 0), words(&[0, 0])].concat());
     let ring = mock.expect_place(6);
