@@ -1,4 +1,4 @@
-//! What a stream's write and its read cost, in counts that do not depend on the machine's speed.
+//! What a stream's write, its read and a new connection cost, in counts that do not depend on the machine's speed.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -33,6 +33,8 @@ unsafe impl GlobalAlloc for Counting {
 static ALLOCATOR: Counting = Counting;
 
 const ROUND_TRIPS: u64 = 1000;
+const REPEATS: usize = 50;
+const LONG_BYTES: usize = 1 << 20;
 /// Names the transport, or `socket`, in a process that runs one measurement alone.
 const CARRIER: &str = "SLIPRING_TEST_CARRIER";
 
@@ -53,14 +55,18 @@ async fn round_trips(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
     }
 }
 
-/// Prints the allocations of the measured round trips, which lie between two calls of `getppid`.
-async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
-    // Caches and queues grow to their working size.
-    round_trips(&mut stream).await;
+/// Does `work` twice, so that caches and queues have their working size. The second time lies between two calls of `getppid`, and
+/// it prints the allocations of that.
+async fn measure(mut work: impl AsyncFnMut()) {
+    work().await;
     let (_mark, before) = (rustix::process::getppid(), ALLOCATIONS.load(Relaxed));
-    round_trips(&mut stream).await;
+    work().await;
     let (allocations, _mark) = (ALLOCATIONS.load(Relaxed) - before, rustix::process::getppid());
     println!("measured {allocations}");
+}
+
+async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    measure(async move || round_trips(&mut stream).await).await;
 }
 
 /// Runs `task` as a service does, and not as the future of `block_on`, each waking of which costs a system call.
@@ -87,36 +93,40 @@ fn ping_pong(carrier: &str) {
     run(near, async move { ping(builder.connect(address).await.unwrap()).await });
 }
 
-/// The cost of one hop, with the periodic work of the time that it took.
-#[derive(Debug)]
-struct Cost {
+/// What the measured part of a test did, with the periodic work of the time that it took.
+struct Trace {
     allocations: f64,
-    system_calls: f64,
+    /// Each as strace shows it. The arguments of `recvfrom` are numbers.
+    system_calls: Vec<String>,
+    printed: String,
 }
 
-fn measure(carrier: &str) -> Cost {
-    let trace = tempfile::NamedTempFile::new().unwrap();
-    let mut alone = Command::new("strace");
-    alone
-        .arg("--follow-forks")
-        .arg("--output")
-        .arg(trace.path())
-        .arg(std::env::current_exe().unwrap());
-    let output = alone
-        .args(["--exact", "sleeping_hop", "--nocapture"])
-        .env(CARRIER, carrier)
-        .output()
-        .expect("strace runs");
-    let printed = String::from_utf8_lossy(&output.stdout);
-    let (_, figures) = printed.split_once("measured ").unwrap_or_else(|| panic!("{output:?}"));
-    let allocations: f64 = figures.split_whitespace().next().unwrap().parse().unwrap();
-    let trace = std::fs::read_to_string(trace).unwrap();
-    let is_mark = |line: &&str| line.contains("getppid(");
-    let measured =
-        trace.lines().skip_while(|line| !is_mark(line)).skip(1).take_while(|line| !is_mark(line));
-    let system_calls = measured.filter(|line| !line.contains("resumed>")).count() as f64;
-    let hops = 2.0 * ROUND_TRIPS as f64;
-    Cost { allocations: allocations / hops, system_calls: system_calls / hops }
+impl Trace {
+    /// Runs `test` on `carrier`, in a process of its own.
+    fn of(test: &str, carrier: &str) -> Self {
+        let (folder, mut alone) = (tempfile::tempdir().unwrap(), Command::new("strace"));
+        let file = folder.path().join("trace");
+        alone
+            .args(["--follow-forks", "--status=successful,failed", "--raw=recvfrom", "--output"])
+            .arg(&file);
+        alone.arg(std::env::current_exe().unwrap()).args(["--exact", test, "--nocapture"]);
+        let output = alone.env(CARRIER, carrier).output().expect("strace runs");
+        let printed = String::from_utf8_lossy(&output.stdout).into_owned();
+        let (_, figures) = printed.split_once("measured ").unwrap_or_else(|| panic!("{output:?}"));
+        let allocations = figures.split_whitespace().next().unwrap().parse().unwrap();
+        let (trace, is_mark) =
+            (std::fs::read_to_string(file).unwrap(), |line: &&str| line.contains("getppid("));
+        let measured = trace
+            .lines()
+            .skip_while(|line| !is_mark(line))
+            .skip(1)
+            .take_while(|line| !is_mark(line));
+        Self { allocations, system_calls: measured.map(String::from).collect(), printed }
+    }
+
+    fn count(&self, name: &str) -> usize {
+        self.system_calls.iter().filter(|call| call.contains(&format!(" {name}("))).count()
+    }
 }
 
 #[test]
@@ -124,11 +134,94 @@ fn sleeping_hop() {
     if let Ok(carrier) = std::env::var(CARRIER) {
         return ping_pong(&carrier);
     }
-    let costs = ["socket", "tcp", "shm"].map(measure);
+    let costs = ["socket", "tcp", "shm"].map(|carrier| {
+        let trace = Trace::of("sleeping_hop", carrier);
+        [trace.system_calls.len() as f64, trace.allocations]
+            .map(|count| count / (2 * ROUND_TRIPS) as f64)
+    });
     println!("{costs:?}");
-    let [socket, tcp, shm] = &costs;
+    let [[socket, _], [tcp, tcp_allocations], [shm, shm_allocations]] = costs;
     // Periodic work, such as a heartbeat, adds a fraction. One more for each hop would add a whole.
-    assert!(socket.system_calls > 1.5, "{costs:?}");
-    assert!(tcp.system_calls < 4.5 && shm.system_calls < 5.5, "{costs:?}");
-    assert!(tcp.allocations < 0.5 && shm.allocations < 0.5, "{costs:?}");
+    assert!(socket > 1.5 && tcp < 3.5 && shm < 4.5, "{costs:?}");
+    assert!(tcp_allocations < 0.5 && shm_allocations < 0.5, "{costs:?}");
+}
+
+/// Asks for one long reply after another, into a buffer whose addresses it prints.
+async fn fetch_long_replies(builder: Builder) {
+    let listener = builder.bind("127.0.0.1:0").await.unwrap();
+    let mut client = builder.connect(listener.local_addr().unwrap()).await.unwrap();
+    let (mut server, mut buffer) = (listener.accept().await.unwrap().0, vec![0; LONG_BYTES]);
+    println!("buffer {}", buffer.as_ptr().addr());
+    tokio::spawn(async move {
+        let reply = vec![1; LONG_BYTES];
+        while server.read_u8().await.is_ok() {
+            server.write_all(&reply).await.unwrap();
+        }
+    });
+    measure(async move || {
+        for _ in 0..REPEATS {
+            client.write_u8(0).await.unwrap();
+            client.read_exact(&mut buffer).await.unwrap();
+        }
+    })
+    .await;
+}
+
+#[test]
+fn bulk_on_tcp_goes_from_the_kernel_straight_into_the_readers_buffer() {
+    if std::env::var(CARRIER).is_ok() {
+        return run(runtime(), fetch_long_replies(Builder::new().transport(Transport::Tcp)));
+    }
+    let trace =
+        Trace::of("bulk_on_tcp_goes_from_the_kernel_straight_into_the_readers_buffer", "tcp");
+    let start: usize =
+        trace.printed.split_once("buffer ").unwrap().1.lines().next().unwrap().parse().unwrap();
+    let number = |text: &str| usize::from_str_radix(text.strip_prefix("0x")?, 16).ok();
+    let direct = trace.system_calls.iter().filter_map(|call| {
+        let (arguments, result) = call.split_once(" recvfrom(")?.1.split_once(" = ")?;
+        let address = number(arguments.split(", ").nth(1)?)?;
+        (start..start + LONG_BYTES).contains(&address).then(|| number(result))?
+    });
+    let share = direct.sum::<usize>() as f64 / (REPEATS * LONG_BYTES) as f64;
+    println!("{share}");
+    assert!(share > 0.75, "{share}");
+}
+
+/// Makes connections that carry one round trip each.
+async fn reconnect(builder: Builder) {
+    let listener = builder.bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        loop {
+            tokio::spawn(echo(listener.accept().await.unwrap().0));
+        }
+    });
+    measure(async move || {
+        for _ in 0..REPEATS {
+            let mut stream = builder.connect(address).await.unwrap();
+            stream.write_u64(7).await.unwrap();
+            assert_eq!(stream.read_u64().await.unwrap(), 7);
+        }
+    })
+    .await;
+}
+
+#[test]
+fn repeat_connection_takes_few_packets_and_no_new_shared_memory() {
+    if let Ok(carrier) = std::env::var(CARRIER) {
+        return run(
+            runtime(),
+            reconnect(Builder::new().transport(carrier.parse::<Transport>().unwrap())),
+        );
+    }
+    for carrier in ["tcp", "shm"] {
+        let trace =
+            Trace::of("repeat_connection_takes_few_packets_and_no_new_shared_memory", carrier);
+        let (sends, files) = (trace.count("sendto"), trace.count("memfd_create"));
+        println!("{carrier}: {sends} sends, {files} files");
+        assert!(
+            (2 * REPEATS..12 * REPEATS).contains(&sends) && files < REPEATS / 4,
+            "{carrier}: {sends} sends, {files} files"
+        );
+    }
 }

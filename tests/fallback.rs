@@ -6,7 +6,7 @@ use std::thread;
 
 use slipring_link::{Link, Listener, Options, Result, Transport};
 
-/// Connects through a relay that spoils the server's invitation, so that the two ends seem to be on
+/// Connects through a relay that spoils the client's invitation, so that the two ends seem to be on
 /// different hosts.
 fn connect_as_if_remote(client: &Options) -> Result<Link> {
     let mut server = Listener::bind_with("127.0.0.1:0", &Options::default()).unwrap();
@@ -15,14 +15,15 @@ fn connect_as_if_remote(client: &Options) -> Result<Link> {
     thread::spawn(move || server.accept().map(|link| link.sleep(None)));
     thread::spawn(move || {
         let (near, far) = (relay.accept()?.0, TcpStream::connect(server_address)?);
-        let (mut from_near, mut to_far) = (near.try_clone()?, far.try_clone()?);
-        thread::spawn(move || std::io::copy(&mut from_near, &mut to_far));
+        let (mut from_far, mut to_near) = (far.try_clone()?, near.try_clone()?);
+        thread::spawn(move || std::io::copy(&mut from_far, &mut to_near));
         // The magic and the greeting, then the header and first byte of the invitation.
-        let mut opening = [0; 8 + 67 + 4];
-        (&far).read_exact(&mut opening)?;
-        opening[78] ^= 1;
-        (&near).write_all(&opening)?;
-        std::io::copy(&mut &far, &mut &near)
+        let (mut greeting, mut opening) = ([0; 8 + 67], [0; 4]);
+        (&near).read_exact(&mut greeting).and_then(|()| (&far).write_all(&greeting))?;
+        (&near).read_exact(&mut opening)?;
+        opening[3] ^= 1;
+        (&far).write_all(&opening)?;
+        std::io::copy(&mut &near, &mut &far)
     });
     Link::connect_with(relay_address, client)
 }

@@ -3,6 +3,7 @@
 #[macro_use]
 mod common;
 
+mod busy;
 mod messages;
 mod migration;
 mod policy;

@@ -259,3 +259,39 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
         }
     });
 }
+
+#[test]
+fn long_replies_finish_in_turn_and_a_shorter_one_passes_them() {
+    const LONG: u16 = 3;
+    on_each_runtime(async || {
+        let listener = Builder::new().bind("127.0.0.1:0").await.unwrap();
+        let mut stream = Stream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let router = Router::new().raw("mebibytes", |request| async move {
+            Ok(Response::One(vec![0; usize::from(request.body()[0]) << 20].into()))
+        });
+        let _server = Server::new(router).spawn(listener);
+        let hello = frame(0, 1, false, &[b'S', b'R', b'P', b'C', 2, 0, 2, 0, 0, 0, 0, 0, 0, 1]);
+        let calls = (0..=LONG).map(|id| call(id, b"mebibytes", &[if id < LONG { 4 } else { 1 }]));
+        stream.write_all(&[hello, calls.flatten().collect()].concat()).await.unwrap();
+
+        // Each reply's number, and the bytes that had come of all of them when it was whole.
+        let (mut offers, mut total, mut finished) = (0, 0, Vec::new());
+        while finished.len() <= usize::from(LONG) {
+            let (len, id) =
+                (stream.read_u32_le().await.unwrap(), stream.read_u16_le().await.unwrap());
+            let (kind, more) = (stream.read_u8().await.unwrap(), stream.read_u8().await.unwrap());
+            stream.read_exact(&mut vec![0; len as usize]).await.unwrap();
+            if kind == REPLY {
+                total += len;
+                finished.extend((more == 0).then_some((id, total >> 20)));
+            } else if kind == OFFER {
+                offers += 1;
+                let accepts = (0..=LONG)
+                    .filter(|_| offers > LONG)
+                    .flat_map(|id| frame(id, ACCEPT, false, b""));
+                stream.write_all(&Vec::from_iter(accepts)).await.unwrap();
+            }
+        }
+        assert_eq!((finished[0].0, &finished[1..]), (LONG, &[(0, 5), (1, 9), (2, 13)][..]));
+    });
+}

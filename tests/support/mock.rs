@@ -38,7 +38,8 @@ pub fn meet(
     resumed: [u64; 3],
     resumes: Option<(u128, [u8; 16])>,
 ) -> AdmittedSocket {
-    let introduction = [words(&[77, LIMIT, LIMIT]), SECRET.into(), words(&resumed)].concat();
+    let introduction =
+        [words(&[77, LIMIT, LIMIT]), SECRET.into(), words(&resumed), words(&[u64::MAX])].concat();
     let mut meeting = Meeting::dial(
         vec![address],
         &Options::default().transport(transport),
@@ -70,16 +71,16 @@ pub struct Mock {
 
 impl Mock {
     /// A client on a finished handshake.
-    pub fn on(standby: AdmittedSocket) -> Self {
-        let socket = TcpStream::from(standby.socket.try_clone().unwrap());
+    pub fn on(admitted: AdmittedSocket) -> Self {
+        let socket = TcpStream::from(admitted.socket.try_clone().unwrap());
         socket
             .set_nonblocking(false)
             .and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(60))))
             .unwrap();
-        let shm = standby.pipe.map(|pipe| pipe.into_parts());
+        let shm = admitted.pipe.map(|pipe| pipe.into_parts());
         Self {
             socket,
-            incarnation: standby.peer_incarnation,
+            incarnation: admitted.peer_incarnation,
             welcome: Vec::new(),
             shm,
             rdma: None,

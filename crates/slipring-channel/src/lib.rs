@@ -79,7 +79,7 @@ pub mod runtime {
 
     pub use crate::channel::{ChannelGuard, SharedChannel, Waiter};
     pub use crate::host::{ExitProgress, StandIn, Watchdog, Watched};
-    pub use crate::lane::RingWatch;
+    pub use crate::lane::{Readiness, RingWatch, SocketLoad};
     pub use crate::memory::{Budget, Charge};
     pub use crate::message::{LentMessage, LentSlot};
 }

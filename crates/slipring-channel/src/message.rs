@@ -13,10 +13,12 @@
 use std::ops::{Deref, DerefMut};
 
 use bytes::BufMut;
+use rustix::io::Errno;
 use slipring_fabric::View;
 
 use crate::draft::Draft;
 use crate::error::Error;
+use crate::lane::SocketInput;
 use crate::memory::Block;
 use slipring_proto::wire::RECORD_HEADER;
 
@@ -243,5 +245,21 @@ pub(crate) fn put_view(mut view: View<'_>, buffer: &mut impl BufMut) {
             buffer.advance_mut(len);
         }
         view = later;
+    }
+}
+
+/// Has a socket's reader read up to `len` bytes straight into `buffer`, whose next chunk is that long. Returns how many came.
+pub(crate) fn put_received(
+    input: &mut SocketInput,
+    len: usize,
+    buffer: &mut impl BufMut,
+) -> Result<usize, Errno> {
+    // SAFETY: only `recv` writes through the slice, and nothing uninitialized. The bytes that it returns are the first of the
+    // slice, and so the next of the buffer.
+    unsafe {
+        let received =
+            input.read_as_reader(&mut buffer.chunk_mut().as_uninit_slice_mut()[..len])?.len();
+        buffer.advance_mut(received);
+        Ok(received)
     }
 }

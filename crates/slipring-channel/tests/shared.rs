@@ -8,14 +8,14 @@ mod common;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use common::{World, message};
-use rustix::event::{Timespec, epoll};
-use slipring_channel::runtime::{ChannelGuard, SharedChannel, Waiter};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use slipring_channel::runtime::{ChannelGuard, Readiness, SharedChannel, SocketLoad, Waiter};
 use slipring_channel::sim::Profile;
 use slipring_channel::{Channel, Config, Context, Error, Result, Transport};
 
@@ -38,6 +38,34 @@ impl Wake for Runnable {
     }
 }
 
+/// A runtime's watch on a socket that is with its reader.
+#[derive(Debug)]
+struct Watch {
+    socket: Arc<OwnedFd>,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl Watch {
+    /// Wakes the reader if there is input. Returns whether it has.
+    fn poll(&self) -> bool {
+        let has_input = rustix::event::poll(
+            &mut [PollFd::new(&self.socket, PollFlags::IN)],
+            Some(&Timespec::default()),
+        ) == Ok(1);
+        self.waker.lock().unwrap().take_if(|_| has_input).map(Waker::wake).is_some()
+    }
+}
+
+impl Readiness for Watch {
+    fn wake_for_input(&self, waker: &Waker) {
+        *self.waker.lock().unwrap() = Some(waker.clone());
+    }
+
+    fn try_read(&self, read: &mut dyn FnMut() -> bool) {
+        read();
+    }
+}
+
 /// One end as an async runtime has it, and a peer that uses its context directly.
 struct Rig {
     world: World,
@@ -49,6 +77,8 @@ struct Rig {
     /// The runtime's own epoll set, which watches the context's descriptor by edges.
     reactor: OwnedFd,
     tasks: [Arc<Runnable>; 2],
+    /// Present once the reader has taken the socket.
+    watch: Option<Arc<Watch>>,
     written: u64,
     read: u64,
     /// How often a task has needed the context's lock.
@@ -84,6 +114,7 @@ impl Rig {
             driver: Driver::Polling,
             reactor,
             tasks,
+            watch: None,
             written: 0,
             read: 0,
             follow_ups: 0,
@@ -114,7 +145,22 @@ impl Rig {
             Err(Error::WouldBlock) if spins => drop(channel.watch_ring()),
             Err(Error::WouldBlock) => {
                 task.0.store(false, Relaxed);
-                channel.wait(waiter, &task.into());
+                if waiter == Waiter::Reader && channel.socket_load() != SocketLoad::Light {
+                    channel.take_socket(|socket| {
+                        Some(
+                            self.watch
+                                .insert(Arc::new(Watch { socket, waker: Mutex::default() }))
+                                .clone(),
+                        )
+                    });
+                }
+                let waker = Waker::from(task);
+                channel.wait(waiter, &waker);
+                if let Some(socket) =
+                    channel.socket_readiness().filter(|_| waiter == Waiter::Reader)
+                {
+                    socket.wake_for_input(&waker);
+                }
             }
             result => result.unwrap(),
         }
@@ -176,9 +222,11 @@ impl Rig {
         true
     }
 
-    /// Lets the peer and the network do something. Returns whether they could.
+    /// Lets the peer, the network and the runtime do something. Returns whether they could.
     fn run_others(&mut self) -> bool {
-        self.world.simulation.step() | self.world.programs[self.peer.0].step()
+        self.world.simulation.step()
+            | self.world.programs[self.peer.0].step()
+            | self.watch.as_ref().is_some_and(|watch| watch.poll())
     }
 
     fn peers_end(&self) -> &common::End {
@@ -267,6 +315,7 @@ fn shutdown_on_shm_does_not_wait_for_a_paused_peer() {
 fn reads_and_writes_on_shm_and_tcp_take_no_lock_but_their_channels() {
     for transport in [Transport::Shm, Transport::Tcp] {
         let mut rig = Rig::new(1, transport);
+        // Streams of ours ask for no prompt acknowledgements, which only a context can time.
         let exchange = |rig: &mut Rig| {
             let (bytes, program) = ([7; 100], &mut rig.world.programs[rig.peer.0]);
             program.ends.get_mut(&rig.peer.1).unwrap().paused = true;
@@ -288,6 +337,7 @@ fn reads_and_writes_on_shm_and_tcp_take_no_lock_but_their_channels() {
         let before = rig.follow_ups;
         (0..1000).for_each(|_| exchange(&mut rig));
         assert_eq!(rig.follow_ups, before, "{transport}");
+        assert_eq!(rig.channel.lock().unwrap().reader_has_socket(), transport == Transport::Tcp);
         // On shared memory no byte has passed through memory of ours, so each was copied once on either side.
         assert_eq!(rig.context.usage().cache_bytes == 0, transport == Transport::Shm);
     }

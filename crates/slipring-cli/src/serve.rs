@@ -100,8 +100,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
             Arrival::Link(link) => server.spawn(link.peer_addr(), |server| server.take_link(link)),
             // Even refusing a channel takes a thread.
             Arrival::AdmittedSocket(_) if clients > MAX_CLIENTS + MAX_MEASUREMENTS => {}
-            Arrival::AdmittedSocket(standby) => {
-                server.spawn(standby.peer_addr, move |server| server.take_channel(standby, full));
+            Arrival::AdmittedSocket(admitted) => {
+                server.spawn(admitted.peer_addr, move |server| server.take_channel(admitted, full));
             }
             _ => {}
         }
@@ -136,11 +136,11 @@ impl Server {
     }
 
     /// Reads a channel's first message, and passes it to `ping` or `perf`.
-    fn take_channel(&self, standby: AdmittedSocket, full: bool) -> Result<()> {
+    fn take_channel(&self, admitted: AdmittedSocket, full: bool) -> Result<()> {
         let config = Config::default().options(|_| self.options.clone());
         let mut context = Context::with(&config.tuning(|tuning| tuning.timeout(REQUEST_TIMEOUT)))?;
-        let local_ip = standby.local_addr.ip();
-        if !context.admit_socket(standby)? {
+        let local_ip = admitted.local_addr.ip();
+        if !context.admit_socket(admitted)? {
             return Ok(());
         }
         let channel = context.accept()?;

@@ -1,5 +1,7 @@
 //! Whether spinning pays.
 
+use std::time::Duration;
+
 /// The longest pause is 2⁸ − 1 waits, which makes a spin of 200 µs that never pays cost under 1 µs a wait.
 const MAX_LOSSES: u8 = 9;
 /// So many wins in a row show a peer that answers at once as a rule.
@@ -25,6 +27,12 @@ impl SpinPolicy {
         spins
     }
 
+    /// For how long to spin in this wait, if the settings allow `limit`. One with no limit is never cut.
+    #[inline]
+    pub fn time_for(&mut self, limit: Duration) -> Duration {
+        if limit == Duration::MAX || self.should_spin() { limit } else { Duration::ZERO }
+    }
+
     /// Has the next wait go without a spin, as when other work is known to be ready.
     pub fn skip_next(&mut self) {
         self.skips = self.skips.max(1);
@@ -33,6 +41,16 @@ impl SpinPolicy {
     /// Whether a spin that has run out should go on once more, since all the latest have paid.
     pub fn take_streak(&mut self) -> bool {
         std::mem::take(&mut self.wins_in_a_row) >= STREAK
+    }
+
+    /// Notes a wait that has ended in sleep, and how long it was. One far beyond the `limit` shows only that traffic is sparse,
+    /// so the next goes without a spin, but a burst is spun for as soon as it shows.
+    pub fn record_sleep(&mut self, has_spun: bool, waited: Duration, limit: Duration) {
+        if waited / 2 > limit {
+            self.skip_next();
+        } else if has_spun {
+            self.record(false);
+        }
     }
 
     /// Notes whether a spin found what it waited for.
@@ -64,5 +82,17 @@ mod tests {
         assert_eq!(spins(&mut policy, 1000, |wait| wait % 2 == 0), 1000);
         assert!(spins(&mut policy, 2560, |_| false) < 20);
         assert!(spins(&mut policy, 1000, |_| true) >= 1000 - 255);
+    }
+
+    #[test]
+    fn sparse_traffic_is_never_spun_for_and_a_burst_is_at_its_second_wait() {
+        let (mut policy, limit) = (SpinPolicy::default(), Duration::from_micros(200));
+        let mut sleep = |waited| {
+            let has_spun = policy.should_spin();
+            policy.record_sleep(has_spun, waited, limit);
+            has_spun
+        };
+        assert_eq!((0..1000).filter(|_| sleep(10 * limit)).count(), 1);
+        assert_eq!([(); 2].map(|()| sleep(limit / 10)), [false, true]);
     }
 }

@@ -77,7 +77,7 @@ impl Meeting {
         }
         let Stage::Handshaking(handshake) = &mut self.0 else { return None };
         Some(handshake.poll(now)?.and_then(|arrival| match arrival {
-            Arrival::AdmittedSocket(standby) => Ok(standby),
+            Arrival::AdmittedSocket(admitted) => Ok(admitted),
             _ => Err(Error::Service),
         }))
     }

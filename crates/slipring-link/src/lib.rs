@@ -19,6 +19,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod admitted;
 mod arrival;
 mod connect;
 mod dial;
@@ -34,11 +35,13 @@ mod provider;
 mod random;
 #[cfg(feature = "sim")]
 mod simulated;
-mod standby;
+mod spare;
 mod stream;
 
 #[doc(hidden)]
 pub use adapter::{QueueMaker, Sizes};
+#[doc(hidden)]
+pub use admitted::{AdmittedSocket, Call};
 #[doc(hidden)]
 pub use arrival::{Arrival, Service};
 #[doc(hidden)]
@@ -61,4 +64,4 @@ pub use random::random;
 pub use slipring_fabric::setup::Prepared;
 pub use slipring_verbs::Settings as VerbsSettings;
 #[doc(hidden)]
-pub use standby::{AdmittedSocket, Call};
+pub use spare::{PipeName, SparePipe, WORD_BYTES};

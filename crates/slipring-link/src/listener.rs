@@ -32,6 +32,8 @@ pub struct Listener {
     service: Service,
     plain: bool,
     pending: VecDeque<Handshake>,
+    /// Peers whose handshakes have ended in the same turn as the last one that was taken.
+    arrivals: VecDeque<Arrival>,
     /// Less than [`MAX_PENDING`] while descriptors are short.
     capacity: usize,
 }
@@ -64,6 +66,7 @@ impl Listener {
             service: Service::Links,
             plain: false,
             pending: VecDeque::new(),
+            arrivals: VecDeque::new(),
             capacity: MAX_PENDING,
         })
     }
@@ -106,11 +109,22 @@ impl Listener {
     pub fn next(&mut self, timeout: Duration) -> Result<Option<Arrival>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
-            let arrival = self.poll_once(deadline)?;
+            if self.arrivals.is_empty() {
+                self.poll_once(deadline)?;
+            }
+            let arrival = self.arrivals.pop_front();
             if arrival.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(arrival);
             }
         }
+    }
+
+    /// Does all that needs no waiting, and gives `take` each peer whose handshake has ended.
+    #[doc(hidden)]
+    pub fn take_arrivals(&mut self, take: impl FnMut(Arrival)) -> Result<()> {
+        let result = self.poll_once(Some(Instant::now()));
+        self.arrivals.drain(..).for_each(take);
+        result
     }
 
     /// What to wait for, and until when, before [`next`](Self::next) has more to do.
@@ -122,11 +136,12 @@ impl Listener {
         let room_at = room_at.filter(|&time| self.is_full() && time > Instant::now());
         let interest = if room_at.is_none() { PollFlags::IN } else { PollFlags::empty() };
         fds.push(PollFd::new(&self.socket, interest));
-        (fds, self.pending.iter().map(Handshake::due).chain(room_at).min())
+        let has_arrivals = (!self.arrivals.is_empty()).then(Instant::now);
+        (fds, self.pending.iter().map(Handshake::due).chain(room_at).chain(has_arrivals).min())
     }
 
     /// Sleeps until something happens, and deals with it.
-    fn poll_once(&mut self, deadline: Option<Instant>) -> Result<Option<Arrival>> {
+    fn poll_once(&mut self, deadline: Option<Instant>) -> Result<()> {
         let (mut fds, due) = self.interest();
         wait(&mut fds, due.into_iter().chain(deadline).min())?;
         let has_new_client = fds.last().is_some_and(|fd| !fd.revents().is_empty());
@@ -137,22 +152,23 @@ impl Listener {
                 || handshake.due() <= now
         };
         let ready: Vec<bool> = self.pending.iter().map(is_ready).collect();
-        let mut index = 0;
-        for ready in ready {
-            let Some(result) = ready.then(|| self.pending[index].poll(now)).flatten() else {
-                index += 1;
-                continue;
-            };
-            let peer = self.pending.remove(index).map(|handshake| handshake.peer_addr);
-            match result {
-                Ok(arrival) => return Ok(Some(arrival)),
-                Err(error @ (Error::Foreign | Error::HungUp | Error::TimedOut(_))) => {
-                    tracing::debug!(?peer, %error, "dropped a client");
-                }
-                Err(error) => tracing::warn!(?peer, %error, "refused a client"),
-            }
+        for (handshake, is_ready) in std::mem::take(&mut self.pending).into_iter().zip(ready) {
+            if is_ready { self.advance(handshake, now) } else { self.pending.push_back(handshake) }
         }
-        if has_new_client { self.take_connections(now).map(|()| None) } else { Ok(None) }
+        if has_new_client { self.take_connections(now) } else { Ok(()) }
+    }
+
+    /// Polls a handshake, and keeps it or its peer.
+    fn advance(&mut self, mut handshake: Handshake, now: Instant) {
+        let peer = handshake.peer_addr;
+        match handshake.poll(now) {
+            None => self.pending.push_back(handshake),
+            Some(Ok(arrival)) => self.arrivals.push_back(arrival),
+            Some(Err(error @ (Error::Foreign | Error::HungUp | Error::TimedOut(_)))) => {
+                tracing::debug!(%peer, %error, "dropped a client");
+            }
+            Some(Err(error)) => tracing::warn!(%peer, %error, "refused a client"),
+        }
     }
 
     fn is_full(&self) -> bool {
@@ -174,7 +190,8 @@ impl Listener {
                     let side = Side::over_tcp(Role::Server, &self.options, socket);
                     let side =
                         side.map(|side| Side { service: self.service, plain: self.plain, ..side });
-                    self.pending.extend(side.map(|side| Handshake::new(side, now)));
+                    // Its first words have often come with it.
+                    side.into_iter().for_each(|side| self.advance(Handshake::new(side, now), now));
                     self.capacity = MAX_PENDING;
                 }
                 Err((Some(Errno::AGAIN), _)) => break,

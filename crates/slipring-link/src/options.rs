@@ -168,6 +168,16 @@ impl Options {
         self.policies.make(peer, || if simulated { Ok(None) } else { self.account() })
     }
 
+    /// A number that changes whenever a policy from [`policy_for`](Self::policy_for) may come to deny its peer. There is none for
+    /// a program's own, or while the host's rules cannot be read.
+    #[doc(hidden)]
+    pub fn policy_generation(&self, simulated: bool) -> Option<u64> {
+        if self.policies != Policies::default() || simulated {
+            return None;
+        }
+        Some(self.account().ok()?.map_or(0, |account| account.generation()))
+    }
+
     fn account(&self) -> slipring_fabric::Result<Option<Account>> {
         if self.has_broker() { Account::as_tenant() } else { Account::current() }
     }

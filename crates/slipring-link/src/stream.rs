@@ -2,10 +2,12 @@
 //!
 //! Reading takes no byte beyond the frame, since the socket may go on to carry a queue pair. The
 //! futures here need no runtime: one is pending only while the socket has nothing to read.
+//!
+//! Within a [batch](Stream::batch) all frames leave in one write, and all that have come are seen by one read.
 
 use std::future::poll_fn;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Instant;
 
@@ -22,20 +24,62 @@ pub(crate) const MAGIC: &[u8; 8] = b"SLIPRING";
 const PROCEED: u8 = 1;
 const DECLINE: u8 = 2;
 
+/// What a batch looks at in one go.
+const PEEK_BYTES: usize = 4 * MAX_PAYLOAD_BYTES;
+
+#[derive(Debug, Default)]
+struct Batch {
+    unsent: Vec<u8>,
+    /// A copy of the socket's first bytes, once a read has needed them.
+    peeked: Option<Vec<u8>>,
+    /// How many of those have been read. They leave the socket when the batch ends.
+    taken: usize,
+}
+
 /// A connected stream socket. Clones share it.
 #[derive(Debug, Clone)]
-pub(crate) struct Stream(Arc<OwnedFd>);
+pub(crate) struct Stream {
+    socket: Arc<OwnedFd>,
+    batch: Arc<Mutex<Option<Batch>>>,
+}
 
 impl Stream {
     pub(crate) fn new(socket: impl Into<OwnedFd>) -> Self {
-        Self(Arc::new(socket.into()))
+        Self { socket: Arc::new(socket.into()), batch: Arc::default() }
     }
 
     pub(crate) fn into_shared(self) -> Arc<OwnedFd> {
-        self.0
+        self.socket
+    }
+
+    fn current_batch(&self) -> MutexGuard<'_, Option<Batch>> {
+        self.batch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes one step of a handshake as a batch. If that is pending, the socket may still be readable.
+    pub(crate) fn batch<T>(&self, step: impl FnOnce() -> Poll<Result<T>>) -> Poll<Result<T>> {
+        *self.current_batch() = Some(Batch::default());
+        let result = step();
+        let Batch { unsent, peeked, taken } = self.current_batch().take().unwrap_or_default();
+        let mut peeked = peeked.unwrap_or_default();
+        // Closing a socket with unread bytes resets it, and the peer might never learn why it was refused.
+        if !matches!(result, Poll::Ready(Err(_))) {
+            peeked.truncate(taken);
+        }
+        let consumed =
+            if peeked.is_empty() { Ok(0) } else { self.try_read(&mut peeked, RecvFlags::empty()) };
+        let sent = if unsent.is_empty() { Ok(()) } else { self.write(&unsent) };
+        match (result?, consumed.and(sent)) {
+            (_, Err(error)) => Poll::Ready(Err(error)),
+            (result, Ok(())) => result.map(Ok),
+        }
     }
 
     fn write(&self, bytes: &[u8]) -> Result<()> {
+        if let Some(batch) = &mut *self.current_batch() {
+            batch.unsent.extend(bytes);
+            return Ok(());
+        }
         match send(self, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
             Ok(len) if len == bytes.len() => Ok(()),
             Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Err(Error::HungUp),
@@ -53,10 +97,31 @@ impl Stream {
         }
     }
 
+    /// Like [`try_read`](Self::try_read), from the batch if there is one.
+    fn take(&self, buffer: &mut [u8], flags: RecvFlags) -> Result<usize> {
+        let Some(Batch { peeked, taken, .. }) = &mut *self.current_batch() else {
+            return self.try_read(buffer, flags);
+        };
+        let peeked = match peeked {
+            Some(peeked) => peeked,
+            None => {
+                let mut bytes = [0; PEEK_BYTES];
+                let len = self.try_read(&mut bytes, RecvFlags::PEEK)?;
+                peeked.insert(bytes[..len].to_vec())
+            }
+        };
+        let len = buffer.len().min(peeked.len() - *taken);
+        buffer[..len].copy_from_slice(&peeked[*taken..][..len]);
+        if !flags.contains(RecvFlags::PEEK) {
+            *taken += len;
+        }
+        Ok(len)
+    }
+
     async fn read(&self, mut buffer: &mut [u8]) -> Result<()> {
         poll_fn(|_| {
             while !buffer.is_empty() {
-                match self.try_read(buffer, RecvFlags::empty())? {
+                match self.take(buffer, RecvFlags::empty())? {
                     0 => return Poll::Pending,
                     len => buffer = &mut std::mem::take(&mut buffer)[len..],
                 }
@@ -116,13 +181,13 @@ impl Stream {
     /// Whether the peer has hung up, or its next frame declines.
     pub(crate) fn peer_gave_up(&self) -> bool {
         let mut kind = [0];
-        self.try_read(&mut kind, RecvFlags::PEEK).is_err() || kind == [DECLINE]
+        self.take(&mut kind, RecvFlags::PEEK).is_err() || kind == [DECLINE]
     }
 }
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 

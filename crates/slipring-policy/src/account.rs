@@ -103,6 +103,12 @@ impl Account {
         account
     }
 
+    /// A number that changes whenever the rules do.
+    #[doc(hidden)]
+    pub fn generation(&self) -> u64 {
+        self.0.generation.load(Relaxed)
+    }
+
     /// Whether the rules allow `peer` now.
     #[doc(hidden)]
     pub fn permits(&self, peer: IpAddr) -> bool {

@@ -188,8 +188,8 @@ impl Receiver {
 }
 
 impl Wait for Receiver {
-    fn parts(&self) -> (&Waiter, &Link) {
-        (&self.waiter, &self.endpoint.link)
+    fn parts(&mut self) -> (&mut Waiter, &Link) {
+        (&mut self.waiter, &self.endpoint.link)
     }
 
     #[inline]

@@ -211,8 +211,8 @@ impl Sender {
 }
 
 impl Wait for Sender {
-    fn parts(&self) -> (&Waiter, &Link) {
-        (&self.waiter, &self.endpoint.link)
+    fn parts(&mut self) -> (&mut Waiter, &Link) {
+        (&mut self.waiter, &self.endpoint.link)
     }
 
     #[inline]

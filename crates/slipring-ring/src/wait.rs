@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
-use slipring_fabric::OwningProcess;
+use slipring_fabric::{OwningProcess, SpinPolicy};
 use slipring_link::Link;
 
 use crate::{Config, Error, Result};
@@ -21,6 +21,7 @@ pub(crate) struct Waiter {
     /// The first cause of failure. Once it is set the link is closed.
     pub(crate) fault: Option<Error>,
     spin: Duration,
+    spin_policy: SpinPolicy,
     pub(crate) timeout: Option<Duration>,
     next_inspection: Timespec,
     position_then: u64,
@@ -32,6 +33,7 @@ impl Waiter {
             owner: OwningProcess::current(),
             fault: None,
             spin: config.spin,
+            spin_policy: SpinPolicy::default(),
             timeout: config.timeout,
             next_inspection: Timespec::default(),
             position_then: u64::MAX,
@@ -66,7 +68,7 @@ impl Waiter {
 
 /// An end with something to wait for.
 pub(crate) trait Wait {
-    fn parts(&self) -> (&Waiter, &Link);
+    fn parts(&mut self) -> (&mut Waiter, &Link);
 
     /// Tries once. A thorough try also handles events, and may inspect the link.
     fn attempt(&mut self, thorough: bool) -> Result<bool>;
@@ -87,18 +89,19 @@ pub(crate) trait Wait {
     }
 
     fn spin_then_sleep(&mut self) -> Result<()> {
-        let (spin, timeout) = (self.parts().0.spin, self.parts().0.timeout);
+        let waiter = self.parts().0;
+        let (spin, timeout) = (waiter.spin_policy.time_for(waiter.spin), waiter.timeout);
         let mut started = None;
         let mut spins = if spin.is_zero() { 0 } else { SPINS_PER_CLOCK };
-        loop {
+        'waiting: loop {
             for _ in 0..spins {
                 std::hint::spin_loop();
                 if self.attempt(false)? {
-                    return Ok(());
+                    break 'waiting;
                 }
             }
             if self.attempt(true)? {
-                return Ok(());
+                break;
             }
             let now = Instant::now();
             let started = *started.get_or_insert(now);
@@ -113,5 +116,14 @@ pub(crate) trait Wait {
                 }
             }
         }
+        let waiter = self.parts().0;
+        match started {
+            _ if spins > 0 => waiter.spin_policy.record(true),
+            Some(started) => {
+                waiter.spin_policy.record_sleep(!spin.is_zero(), started.elapsed(), waiter.spin)
+            }
+            None => {}
+        }
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use slab::Slab;
 use slipring_fabric::{
-    Access, Domain, Error, Event, Local, Memory, ProtectionDomainId, Provider, Result,
+    Access, Domain, Error, Event, Local, Memory, ProtectionDomainId, Provider, Result, SpinPolicy,
 };
 use slotmap::Key;
 
@@ -64,13 +64,20 @@ impl<'a, A: Adapters> Relay<'a, A> {
     /// Runs until the connection ends, and returns the reason as an error.
     pub(super) fn run(mut self) -> Result<()> {
         let (mut worked_at, mut checked_at) = (Instant::now(), Instant::now());
+        let (mut policy, mut spin, mut has_slept) = (SpinPolicy::default(), SPIN, false);
         loop {
             let worked = (0..POLLS_PER_CLOCK_READ)
                 .try_fold(false, |worked, _| self.poll_once().map(|now| worked | now))?;
             let now = Instant::now();
             if worked {
-                worked_at = now;
-            } else if now >= worked_at + SPIN {
+                if std::mem::take(&mut has_slept) {
+                    policy.record_sleep(!spin.is_zero(), now - worked_at, SPIN);
+                } else {
+                    policy.record(true);
+                }
+                (worked_at, spin) = (now, policy.time_for(SPIN));
+            } else if now >= worked_at + spin {
+                has_slept = true;
                 self.sleep(now)?;
             } else {
                 // The tenant, or a software adapter, may be waiting for this core.

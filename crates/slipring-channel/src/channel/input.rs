@@ -1,11 +1,11 @@
 //! Handing what comes from sockets, doorbells, adapters and other threads to the part of a channel that it is for.
 
-use rustix::io::Errno;
 use slipring_fabric::Event as Completion;
 use slipring_proto::wire::frame::Frame;
 
 use super::ChannelState;
 use super::companion::Companion;
+use crate::connection::NO_COMPANION;
 use crate::error::{Error, Result};
 use crate::host::NewSocket;
 use crate::lane::{QueueUser, RailEnd, RailId};
@@ -20,12 +20,13 @@ impl ChannelState {
     pub(crate) fn handle_socket(&mut self, buffer: &mut [u8], resources: &mut Resources) -> bool {
         self.perform_actions(resources);
         for _ in 0..MAX_READS {
-            let Some(socket) = self.main.socket_mut() else { return true };
-            let (len, is_new) = match socket.read(buffer) {
+            let landed = self.main.protocol().inbox().landed();
+            let Some(input) = self.main.socket_input() else { return true };
+            let is_from_reader = input.has_frames_for_context();
+            let (len, is_new) = match input.read(buffer) {
                 Ok(read) => read,
                 Err(error) => {
-                    let is_unreachable = ![Errno::PIPE, Errno::CONNRESET].contains(&error);
-                    self.main.protocol_mut().handle_socket_lost(is_unreachable);
+                    self.main.lose_socket(error);
                     return true;
                 }
             };
@@ -34,19 +35,44 @@ impl ChannelState {
             }
             let result = self.handle_frames(&buffer[..len], resources);
             self.connections().for_each(|connection| connection.finish_frames());
+            let data_bytes = self.main.protocol().inbox().landed() - landed;
+            if let Some(input) = self.main.socket_input().filter(|_| data_bytes > 0) {
+                input.note_data(data_bytes, resources.now);
+            }
             if let Err(error) = result {
                 self.main.fail(error);
                 return true;
-            } else if len < buffer.len() {
+            } else if len < buffer.len() && !is_from_reader {
                 return true;
             }
         }
         false
     }
 
+    /// Acts on the frames that its reader has read from the socket and could not act on, if there are any.
+    pub(crate) fn handle_frames_from_reader(
+        &mut self,
+        buffer: &mut [u8],
+        resources: &mut Resources,
+    ) {
+        if self.main.socket_input().is_some_and(|input| input.has_frames_for_context()) {
+            self.handle_socket(buffer, resources);
+        }
+    }
+
+    /// Takes the socket back from a reader that has stopped reading. Returns whether that still has it.
+    pub(crate) fn sweep_socket(&mut self, resources: &mut Resources) -> bool {
+        let mut was_read = false;
+        self.main.pass_socket(|input| was_read = input.sweep());
+        if was_read {
+            resources.peers.note_heard(self.main.identity().peer);
+        }
+        self.main.socket_is_with_reader()
+    }
+
     fn handle_frames(&mut self, mut bytes: &[u8], resources: &mut Resources) -> Result<()> {
-        while let Some(socket) = self.main.socket_mut() {
-            let Some((frame, is_for_companion)) = socket.next_frame(&mut bytes)? else { break };
+        while let Some(input) = self.main.socket_input() {
+            let Some((frame, is_for_companion)) = input.next_frame(&mut bytes)? else { break };
             resources.queues.sockets_used |= frame != Frame::Heartbeat;
             if is_for_companion {
                 self.handle_companions_frame(frame, resources)?;
@@ -69,7 +95,7 @@ impl ChannelState {
         let Some(companion) =
             self.companion.as_mut().filter(|_| self.main.protocol().socket_is_open())
         else {
-            return Err(Error::Protocol("it sent a frame for a companion that there is not"));
+            return Err(NO_COMPANION);
         };
         if !companion.connection.has_socket() {
             return Ok(());

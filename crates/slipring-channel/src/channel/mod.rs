@@ -1,9 +1,10 @@
 //! All that belongs to one channel: its connection, its remote memory, and whoever waits for news of it.
 //!
-//! After anything has been done to a [`ChannelState`] with its context at hand, call [`settle`](ChannelState::settle).
+//! After anything has been done to a [`ChannelState`] with its context at hand, call [`process_output`](ChannelState::process_output).
 
 mod companion;
 mod input;
+mod reading;
 mod remote_io;
 mod shared;
 mod tasks;
@@ -21,9 +22,10 @@ pub use tasks::Waiter;
 use crate::connection::{Connection, Paths};
 use crate::error::{CloseError, Result};
 use crate::event::{Channel, Event};
+use crate::lane::SocketInput;
 use crate::operator::meters;
 use crate::remote::RemoteMemory;
-use crate::resources::Resources;
+use crate::resources::{Census, Counts, Resources};
 
 /// How the user gets to know a new channel.
 #[derive(Debug)]
@@ -41,6 +43,7 @@ struct Queued {
     delayed_acks: bool,
     backlogged: bool,
     awaited: bool,
+    census: bool,
     /// A bit for each kind of event that waits to be taken.
     events: u8,
     timer: Option<Instant>,
@@ -59,6 +62,8 @@ pub(crate) struct ChannelState {
     /// The two connections take turns at going first, since they share one place in line for the adapter.
     companion_goes_first: bool,
     queued: Queued,
+    /// What it has added to its context's census.
+    counted: Option<Counts>,
 }
 
 impl ChannelState {
@@ -72,6 +77,7 @@ impl ChannelState {
             is_released: false,
             companion_goes_first: false,
             queued,
+            counted: None,
         }
     }
 
@@ -172,6 +178,13 @@ impl ChannelState {
         }
     }
 
+    /// Brings the metrics and its context's census up to date.
+    pub(crate) fn count(&mut self, census: &mut Census) {
+        self.queued.census = false;
+        self.connections().for_each(|connection| connection.meter());
+        census.replace(&mut self.counted, self.main.counts());
+    }
+
     /// Notes that the user has taken `event`.
     #[inline]
     pub(crate) fn forget(&mut self, event: Event) {
@@ -262,6 +275,10 @@ impl ChannelState {
     /// Does what its state machines have asked for, tells the user their news, and joins the queues that it should be on.
     #[inline]
     pub(crate) fn process_output(&mut self, resources: &mut Resources) {
+        self.reclaim_socket_if_needed();
+        if !std::mem::replace(&mut self.queued.census, true) {
+            resources.census.outdated.push(self.id());
+        }
         if self.main.needs_attention() || self.main.paths().is_some() || self.companion.is_some() {
             self.run_pending_work(resources);
         }
@@ -417,6 +434,21 @@ impl ChannelState {
         if self.queued.events & bit == 0 || self.tasks.is_some() {
             self.queued.events |= bit;
             resources.queues.events.push_back(event);
+        }
+    }
+
+    /// Whether nothing but its reader depends on what comes from the socket.
+    #[inline]
+    fn reader_may_have_socket(&self) -> bool {
+        self.companion.is_none()
+            && self.tasks.as_ref().is_some_and(|tasks| !tasks.others_than_reader_wait())
+            && self.main.socket_is_only_for_reader()
+    }
+
+    #[inline]
+    fn reclaim_socket_if_needed(&mut self) {
+        if self.main.socket_is_with_reader() && !self.reader_may_have_socket() {
+            self.main.pass_socket(SocketInput::give_to_context);
         }
     }
 

@@ -9,14 +9,14 @@
 //! 1. A task leaves its waker under the same lock under which it found that it must wait.
 //! 2. While a ring is awake its peer rings no doorbell. So a task that comes to depend on an awake ring puts it to sleep,
 //!    unless the context is polling.
-//! 3. A context first says that it has stopped polling, and then locks each channel with an awake ring and puts those to sleep
+//! 3. A context first says that it has stopped polling, and then locks each channel with an awake ring and has those ask to be woken
 //!    that anything depends on. Either the task sees that it has stopped, or it sees the task's waker.
+//! 4. A socket is with its reader only while no other task waits, and that reader then also leaves its waker with its runtime.
 
 use std::io::IoSlice;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
 
-use bytes::BufMut;
 use crossbeam_utils::CachePadded;
 use slipring_fabric::{DeferDrops, OwningProcess};
 use slipring_proto::connection::Events;
@@ -27,12 +27,9 @@ use super::tasks::{Tasks, Waiter};
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::lane::RingWatch;
-use crate::message::{Buffer, LentMessage, LentSlot, SendError, put_view};
+use crate::message::{Buffer, LentSlot, SendError};
 use crate::resources::Resources;
 use crate::sync::lock;
-
-/// Messages that one read takes, so that a flood of tiny ones cannot keep the thread.
-const MAX_MESSAGES: usize = 1024;
 
 /// A handle to a channel that has been [shared](crate::Context::share). Clones are the same channel.
 #[derive(Debug, Clone)]
@@ -61,7 +58,7 @@ impl SharedChannel {
             state: self.state(),
             _defer_drops: DeferDrops::enter(),
             old_waker: None,
-            has_written: false,
+            may_transmit: false,
             has_parked: false,
         })
     }
@@ -83,17 +80,18 @@ impl SharedChannel {
 #[derive(Debug)]
 #[must_use = "what has been written leaves only at `unlock`"]
 pub struct ChannelGuard<'a> {
-    state: MutexGuard<'a, ChannelState>,
+    pub(super) state: MutexGuard<'a, ChannelState>,
     /// These come after `state`, so that no destructor of the user's runs under the lock. Dropping a waker can drop a task.
     _defer_drops: DeferDrops,
     old_waker: Option<Waker>,
-    has_written: bool,
+    /// Something may be waiting to be sent: data, or acknowledgements of what has been read from the socket.
+    pub(super) may_transmit: bool,
     has_parked: bool,
 }
 
 impl ChannelGuard<'_> {
     #[inline]
-    fn tasks(&mut self) -> &mut Tasks {
+    pub(super) fn tasks(&mut self) -> &mut Tasks {
         self.state.tasks.as_mut().expect("a shared channel has tasks")
     }
 
@@ -105,15 +103,19 @@ impl ChannelGuard<'_> {
         let state = &mut *self.state;
         let mut needs_context = self.has_parked && state.main.paths().is_some();
         if state.main.protocol().wants_transmit()
-            && (self.has_written || self.has_parked || state.main.owes_credit())
+            && (self.may_transmit || self.has_parked || state.main.owes_credit())
         {
             if state.main.transmits_alone() {
-                // The context hears of acknowledgements that are owed when it next looks at the ring.
-                state.main.transmit(None);
+                // The context times acknowledgements that may wait only a moment. It finds those for a ring when it next looks there.
+                if state.main.transmit(None) && state.main.socket_is_with_reader() {
+                    state.main.protocol_mut().request_transmit();
+                    needs_context = true;
+                }
             } else {
                 needs_context = true;
             }
         }
+        state.reclaim_socket_if_needed();
         let is_unwatched = state.main.ring_is_awake()
             && state.depends_on_context()
             && state.tasks.as_ref().is_some_and(|tasks| !tasks.context_is_polling());
@@ -156,9 +158,18 @@ impl ChannelGuard<'_> {
         self.state.main.watch_ring().inspect(|_| self.state.main.disarm_doorbell())
     }
 
+    /// Whether the peer can answer only through the socket.
+    #[inline]
+    pub fn has_only_socket(&self) -> bool {
+        self.state.main.protocol().router().fast_lane().is_none()
+    }
+
     /// Tries `attempt`, and again after each look at the ring that brings something.
     #[inline(always)]
-    fn retry<T>(&mut self, mut attempt: impl FnMut(&mut ChannelState) -> Result<T>) -> Result<T> {
+    pub(super) fn retry<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut ChannelState) -> Result<T>,
+    ) -> Result<T> {
         // One look can leave the peer's acknowledgements for the next. More would let a peer keep the thread.
         for _ in 0..2 {
             match attempt(&mut self.state) {
@@ -192,7 +203,7 @@ impl ChannelGuard<'_> {
     /// The connection, with fresh word of how much room its ring has unless the draft has room for `len` bytes.
     #[inline]
     fn writer(&mut self, len: usize) -> &mut Connection {
-        self.has_written = true;
+        self.may_transmit = true;
         if !self.state.main.has_slot_for(len) {
             for _ in 0..2 {
                 if self.state.main.ring_has_news() {
@@ -247,7 +258,7 @@ impl ChannelGuard<'_> {
     #[inline]
     pub fn lend_slot(&mut self, len: usize) -> Result<LentSlot> {
         let slot = self.writer(len).lend_slot(len);
-        self.has_written = slot.is_err();
+        self.may_transmit = slot.is_err();
         slot
     }
 
@@ -257,7 +268,7 @@ impl ChannelGuard<'_> {
     /// If it is another channel's.
     #[inline]
     pub fn return_slot(&mut self, slot: LentSlot, sends: bool) -> Result<()> {
-        self.has_written = true;
+        self.may_transmit = true;
         self.state.main.return_slot(slot, sends)
     }
 
@@ -269,7 +280,7 @@ impl ChannelGuard<'_> {
 
     /// Ends our stream.
     pub fn finish(&mut self) -> Result<()> {
-        self.has_written = true;
+        self.may_transmit = true;
         self.state.main.finish()
     }
 
@@ -288,108 +299,5 @@ impl ChannelGuard<'_> {
                 }
             }
         })
-    }
-}
-
-/// Reading.
-impl ChannelGuard<'_> {
-    /// Lets the peer send messages that are longer than the window, now that someone reads.
-    #[inline]
-    fn next_message(&mut self) -> Result<Option<usize>> {
-        if self.state.main.protocol().defers_long_messages() {
-            self.state.main.protocol_mut().defer_long_messages(false);
-        }
-        self.retry(|state| state.main.next_message())
-    }
-
-    /// Prepares to read whole messages. Returns whether a read of bytes has stopped within one.
-    pub fn start_reading_messages(&mut self) -> Result<bool> {
-        self.state.main.protocol_mut().defer_long_messages(false);
-        Ok(self.tasks().read_offset > 0)
-    }
-
-    /// Copies the bytes of messages until `buffer` is full or there are no more. Returns how many: none at the end of the stream.
-    #[inline]
-    pub fn read(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
-        let (room, mut offset) = (buffer.remaining_mut(), self.tasks().read_offset);
-        // As on a socket, one read takes all that has come, and not only what the context has seen.
-        let known_bytes = self.state.main.protocol().inbox().unread_bytes();
-        if (1..room as u64).contains(&known_bytes) && self.state.main.ring_has_news() {
-            self.state.main.read_ring();
-        }
-        let mut next = self.next_message();
-        for count in 1.. {
-            let len = match next {
-                Ok(Some(len)) => len,
-                // An error stays, and the next read gets it.
-                Err(error) if buffer.remaining_mut() == room => return Err(error),
-                _ => break,
-            };
-            let wanted = len.saturating_sub(offset).min(buffer.remaining_mut());
-            let part = self.state.main.view_message(len).get(offset, wanted);
-            put_view(part.ok_or(Error::Protocol("it shortened a message"))?, buffer);
-            offset += wanted;
-            if offset == len {
-                offset = 0;
-                self.state.main.take_message(len);
-            }
-            self.tasks().read_offset = offset;
-            let has_read = buffer.remaining_mut() < room;
-            if !buffer.has_remaining_mut() || has_read && count >= MAX_MESSAGES {
-                break;
-            }
-            next = if has_read { self.state.main.next_message() } else { self.next_message() };
-        }
-        Ok(room - buffer.remaining_mut())
-    }
-
-    /// Succeeds if a [`read`](Self::read) would not block. Returns whether that would give bytes, and not the end or an error.
-    pub fn check_readable(&mut self) -> Result<bool> {
-        loop {
-            match self.next_message() {
-                Err(Error::WouldBlock) => return Err(Error::WouldBlock),
-                // A reader of bytes passes over empty messages.
-                Ok(Some(0)) => _ = self.state.main.take_message(0),
-                next => return Ok(matches!(next, Ok(Some(_)))),
-            }
-        }
-    }
-
-    /// Like [`read`](Self::read), but leaves the bytes in the channel.
-    pub fn peek(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
-        self.check_readable()?;
-        // A caller that peeks until it sees enough must come to see more.
-        if self.state.main.ring_has_news() {
-            self.state.main.read_ring();
-        }
-        self.state.main.next_message()?;
-        let (room, mut skipped) = (buffer.remaining_mut(), self.tasks().read_offset);
-        for (block, offset, len) in self.state.main.protocol().inbox().unread_messages() {
-            let start = std::mem::take(&mut skipped).min(len);
-            put_view(block.view(offset + start, (len - start).min(buffer.remaining_mut())), buffer);
-            if !buffer.has_remaining_mut() {
-                break;
-            }
-        }
-        Ok(room - buffer.remaining_mut())
-    }
-
-    /// A copy of the next message. `None` means that the peer has finished.
-    #[inline]
-    pub fn recv(&mut self) -> Result<Option<Vec<u8>>> {
-        Ok(self.next_message()?.map(|len| self.state.main.take_message(len).to_vec()))
-    }
-
-    /// Lends the next message, to be read where it lies with no lock held.
-    #[inline]
-    pub fn lend_message(&mut self) -> Result<Option<LentMessage>> {
-        self.next_message()?;
-        self.state.main.lend_message()
-    }
-
-    /// Counts a lent message as read.
-    #[inline]
-    pub fn return_message(&mut self, message: LentMessage) {
-        self.state.main.return_message(message);
     }
 }

@@ -52,6 +52,13 @@ impl Tasks {
         self.wakers.iter().any(Option::is_some)
     }
 
+    /// Whether any waits but the one that reads.
+    #[inline]
+    pub(super) fn others_than_reader_wait(&self) -> bool {
+        let [_reader, others @ ..] = &self.wakers;
+        others.iter().any(Option::is_some)
+    }
+
     pub(super) fn has_pending_wake(&self) -> bool {
         self.has_pending_wake
     }

@@ -18,4 +18,6 @@ pub(crate) struct Identity {
     pub(crate) pairing: u128,
     /// Why the handshake ruled out each better transport.
     pub(crate) reason: String,
+    /// Present if its shared memory can serve another channel afterwards.
+    pub(crate) pipe_name: Option<slipring_link::PipeName>,
 }

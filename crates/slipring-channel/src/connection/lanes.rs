@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use slipring_link::SparePipe;
 use slipring_proto::connection::{self as proto, Role, Route, TcpState};
 use slipring_proto::wire::Acks;
 
@@ -11,7 +12,7 @@ use super::paths::Paths;
 use super::ring::Ring;
 use crate::event::Channel;
 use crate::host::Host;
-use crate::lane::SocketLane;
+use crate::lane::{Nap, SocketLane};
 use crate::resources::Resources;
 
 #[derive(Debug)]
@@ -52,7 +53,7 @@ impl Lanes {
 
     /// Whether the peer writes to a ring, which only our reader empties.
     pub(super) fn peer_writes_to_ring(&self) -> bool {
-        self.ring.is_some() || self.paths.as_ref().is_some_and(|paths| paths.lend_ring())
+        self.ring.is_some() || self.paths.as_ref().is_some_and(|paths| paths.any_lends_ring())
     }
 
     /// Gives back what is not needed while nothing moves. Returns whether that was all.
@@ -69,12 +70,18 @@ impl Lanes {
             resources.poller.unwatch(&socket);
         } else if let Some(wanted) = socket.stop_waiting() {
             // That fails only if the socket's owner has closed it too.
-            let _ = resources.poller.watch_room(&socket, channel, wanted);
+            let _ = resources.poller.watch_socket(&socket, channel, wanted);
         }
     }
 
-    /// Closes them all. The queue pairs must have been destroyed.
-    pub(super) fn close(&mut self, identity: &Identity, role: Role, resources: &mut Resources) {
+    /// Closes them all, after both ends' goodbyes if `clean`. The queue pairs must have been destroyed.
+    pub(super) fn close(
+        &mut self,
+        identity: &Identity,
+        role: Role,
+        clean: bool,
+        resources: &mut Resources,
+    ) {
         self.paths = None;
         self.close_socket(identity.channel, resources);
         let ring = self.ring.take();
@@ -82,13 +89,20 @@ impl Lanes {
             return;
         }
         if let Some(ring) = ring {
-            // Other channels may share the doorbell, so its closing could not tell the peer.
-            ring.lane.close();
-            resources
-                .doorbells
-                .of(identity.channel)
-                .iter()
-                .for_each(|doorbell| _ = doorbell.ring());
+            let (ours, theirs) = ring.lane.close();
+            if !clean {
+                // Other channels may share the doorbell, so its closing could not tell the peer.
+                resources
+                    .doorbells
+                    .of(identity.channel)
+                    .iter()
+                    .for_each(|doorbell| _ = doorbell.ring(Nap::NONE));
+            } else if let Some(name) = identity.pipe_name
+                && let Some(socket) = resources.doorbells.take_own(identity.channel)
+            {
+                let dialed = identity.peer_addr.filter(|_| role.is_client);
+                SparePipe::keep(name, identity.pairing, dialed, (socket, ours, theirs));
+            }
             resources.doorbells.remove(identity.channel);
         }
         resources.peers.leave(identity.peer, identity.channel);
@@ -135,7 +149,7 @@ impl proto::Lanes for LaneStatus<'_> {
 
     #[inline]
     fn queue_pair_waits_for_ring(&self) -> bool {
-        self.lanes.paths.as_ref().is_some_and(|paths| paths.wait_for_ring())
+        self.lanes.paths.as_ref().is_some_and(|paths| paths.any_waits_for_ring())
     }
 
     fn may_be_holding_back(&self) -> bool {

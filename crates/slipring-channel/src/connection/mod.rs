@@ -16,6 +16,7 @@ mod read;
 mod report;
 mod ring;
 mod setup;
+mod socket;
 mod transmit;
 mod write;
 
@@ -30,12 +31,17 @@ pub(crate) use paths::Paths;
 use paths::Scope;
 use policy::PolicyGate;
 use slipring_proto::connection::{Action, Role};
+pub(crate) use socket::Input;
 use write::Writer;
 
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::lane::SocketInput;
 use crate::memory::{Cache, Protocol};
 use crate::resources::{PolledRing, Resources};
+
+pub(crate) const NO_COMPANION: Error =
+    Error::Protocol("it sent a frame for a companion that there is not");
 
 #[derive(Debug)]
 pub(crate) struct Connection {
@@ -156,12 +162,16 @@ impl Connection {
             self.protocol.request_transmit();
             self.protocol.note_room();
         }
+        resources.queues.rings_are_awake |= self.ring_is_awake();
         if let Some(watch) = self.lanes.ring.as_mut().and_then(|ring| ring.take_listing()) {
             resources.queues.polled_rings.push(PolledRing { channel, is_companion, watch });
         }
+        if self.socket_input().is_some_and(SocketInput::take_listing) {
+            resources.queues.readers_sockets.push(channel);
+        }
         if let Some(socket) = &mut self.lanes.socket
             && let Some(wanted) = socket.update_watch()
-            && let Err(error) = resources.poller.watch_room(&*socket, channel, wanted)
+            && let Err(error) = resources.poller.watch_socket(&*socket, channel, wanted)
         {
             self.fail(error);
         }
@@ -211,7 +221,7 @@ impl Connection {
                 self.with_paths(resources, |paths, scope| {
                     paths.close(clean, peer_may_be_sending, scope)
                 });
-                self.lanes.close(&self.identity, self.protocol.role(), resources);
+                self.lanes.close(&self.identity, self.protocol.role(), clean, resources);
                 self.protocol.free_buffers();
                 self.writer.shrink();
                 self.cache.forget_regions();
@@ -222,6 +232,7 @@ impl Connection {
     /// Looks for stuck work, and gives back what a quiet connection does not need.
     fn review(&mut self, is_idle: bool, resources: &mut Resources) {
         self.with_paths(resources, |paths, scope| paths.review(is_idle, scope));
+        self.share_doorbell(resources);
         self.cache.forget_regions();
         self.writer.forget_regions();
         if let Some(ring) = &mut self.lanes.ring {

@@ -6,9 +6,9 @@ use slipring_proto::wire::frame::Frame;
 use super::Connection;
 use super::paths::Scope;
 use crate::error::{Error, Result};
-use crate::lane::{RailId, RingWatch, SocketLane};
+use crate::lane::{Nap, RailId, RingWatch};
 use crate::message::LentMessage;
-use crate::resources::Resources;
+use crate::resources::{Listing, Resources};
 
 /// The user's side.
 impl Connection {
@@ -133,24 +133,31 @@ impl Connection {
         self.lanes.ring.as_mut().is_none_or(|ring| ring.sleep())
     }
 
-    /// Like [`arm_doorbell`](Self::arm_doorbell), for a context that then takes the ring off its list.
-    pub(crate) fn unlist_ring(&mut self) -> bool {
-        self.lanes.ring.as_mut().is_none_or(|ring| ring.unlist())
+    /// Has its ring doze through `nap`, or sleep.
+    pub(crate) fn doze(&mut self, nap: Nap) -> Listing {
+        self.lanes.ring.as_mut().map_or(Listing::Leaves, |ring| ring.doze(nap))
     }
 
-    /// Whether its ring has been used since the last call.
-    pub(crate) fn take_ring_activity(&mut self) -> bool {
-        self.lanes.ring.as_mut().is_some_and(|ring| ring.take_activity())
+    /// Has its ring sleep, unless that has been used since the last call.
+    pub(crate) fn sweep_ring(&mut self) -> Listing {
+        self.lanes.ring.as_mut().map_or(Listing::Leaves, |ring| ring.sweep())
     }
 
     /// Acts on being woken, or on a change of doorbell. Returns whether the peer has given the channel up.
-    pub(crate) fn handle_doorbell(&mut self, ring_was_lost: bool, resources: &Resources) -> bool {
+    pub(crate) fn handle_doorbell(
+        &mut self,
+        ring_was_lost: bool,
+        resources: &mut Resources,
+    ) -> bool {
+        if self.lanes.ring.as_mut().is_some_and(|ring| ring.count_wakeup()) {
+            self.share_doorbell(resources);
+        }
         let Some(ring) = &mut self.lanes.ring else { return false };
         // Read first, so that nothing is missed that the peer wrote before it.
         let peer_has_closed = ring.lane.peer_has_closed();
         ring.set_doorbell(resources.doorbells.of(self.identity.channel));
         if ring_was_lost {
-            ring.wake_peer(&mut self.protocol);
+            ring.wake_peer(Nap::NONE, &mut self.protocol);
         }
         self.disarm_doorbell();
         self.read_ring();
@@ -174,10 +181,6 @@ impl Connection {
 impl Connection {
     pub(crate) fn has_socket(&self) -> bool {
         self.lanes.socket.is_some()
-    }
-
-    pub(crate) fn socket_mut(&mut self) -> Option<&mut SocketLane> {
-        self.lanes.socket.as_mut()
     }
 
     /// Acts on a frame from the socket. Returns whether the channel as a whole should act on it too.

@@ -6,16 +6,8 @@ use slipring_proto::connection::{Holds, LaneKind, Route};
 use super::Connection;
 use crate::error::Error;
 use crate::operator::{ChannelReport, meters};
-use crate::resources::Resources;
+use crate::resources::{Counts, Resources};
 use crate::status::{Lane, Status};
-
-/// A living connection's share of its context's summary.
-#[derive(Debug)]
-pub(crate) struct Counts {
-    pub(crate) transport: Option<Transport>,
-    pub(crate) has_fallen_back: bool,
-    pub(crate) paths_down: usize,
-}
 
 impl Connection {
     fn transport(&self) -> Option<Transport> {
@@ -113,7 +105,7 @@ impl Connection {
             (Some(LaneKind::Socket), _) => (Some(Lane::Socket), "the handshake's socket"),
             (Some(LaneKind::Shm), _) => (Some(Lane::Ring), "sealed memfd"),
             (Some(LaneKind::Verbs), Some(route))
-                if paths.is_some_and(|paths| paths.has_shm_ring()) =>
+                if paths.is_some_and(|paths| paths.has_borrowed_ring()) =>
             {
                 (Some(Lane::Ring), route)
             }

@@ -1,15 +1,33 @@
 //! A connection's lane in shared memory, with the way to wake its peer and the state of being woken by it.
 //!
-//! While a ring is *awake* its peer rings no doorbell, so somebody must poll it. An awake ring is therefore always on its
-//! context's list of polled rings, or about to be put there, and the context puts it to sleep when it has been quiet.
+//! A ring is in one of three states:
+//!
+//! - *Awake.* Its peer rings no doorbell, so somebody must poll it. It is on its context's list of polled rings, or about to be.
+//! - *Dozing.* It has been busy, and its context has stopped polling. It stays on the list, and one ring of the doorbell serves all
+//!   that doze: see [`Nap`].
+//! - *Asleep.* Its peer rings for it alone, so a context never looks at its quiet rings.
 
 use std::os::fd::OwnedFd;
 
 use slipring_fabric::Result;
 use slipring_proto::wire::frame::Frame;
 
-use crate::lane::{Doorbell, FileKind, RingWatch, ShmLane};
+use crate::lane::{Doorbell, FileKind, Nap, RingWatch, ShmLane};
 use crate::memory::{Budget, Protocol};
+use crate::resources::Listing;
+
+/// A quiet ring dozes through this many naps. Together they cost about as much as a ring of the doorbell.
+const QUIET_NAPS: u8 = 8;
+
+/// A channel that has been woken so often is there to stay.
+const LASTING_WAKEUPS: u8 = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum State {
+    Awake,
+    Dozing,
+    Asleep,
+}
 
 #[derive(Debug)]
 pub(super) struct Ring {
@@ -17,10 +35,13 @@ pub(super) struct Ring {
     /// Absent if descriptors were short, or the peer has closed it.
     doorbell: Option<Doorbell>,
     file_kind: FileKind,
-    is_awake: bool,
+    state: State,
     is_listed: bool,
     /// It has been used since its context last swept the list.
     was_active: bool,
+    /// Naps since it was last used.
+    quiet_naps: u8,
+    wakeups: u8,
     /// The peer has offered a larger ring or answered our offer, and that needs the context's doorbells.
     pub(super) must_negotiate: bool,
 }
@@ -32,9 +53,11 @@ impl Ring {
             lane,
             doorbell,
             file_kind,
-            is_awake: false,
+            state: State::Asleep,
             is_listed: false,
             was_active: false,
+            quiet_naps: 0,
+            wakeups: 0,
             must_negotiate: false,
         };
         ring.wake();
@@ -45,9 +68,15 @@ impl Ring {
         self.doorbell = doorbell;
     }
 
+    /// Counts a ring of its doorbell. Returns `true` once, when the channel has proved to last.
+    pub(super) fn count_wakeup(&mut self) -> bool {
+        self.wakeups = self.wakeups.saturating_add(1);
+        self.wakeups == LASTING_WAKEUPS
+    }
+
     /// Wakes a peer that does not poll. A doorbell can be full, or absent, and the socket then does its work.
-    pub(super) fn wake_peer(&self, protocol: &mut Protocol) {
-        if !self.doorbell.as_ref().is_some_and(Doorbell::ring) {
+    pub(super) fn wake_peer(&self, nap: Nap, protocol: &mut Protocol) {
+        if !self.doorbell.as_ref().is_some_and(|doorbell| doorbell.ring(nap)) {
             protocol.send_frame(Frame::Wake);
         }
     }
@@ -67,33 +96,44 @@ impl Ring {
 
     #[inline]
     pub(super) fn is_awake(&self) -> bool {
-        self.is_awake
+        self.state == State::Awake
     }
 
     #[inline]
     pub(super) fn note_activity(&mut self) {
-        self.was_active = true;
+        (self.was_active, self.quiet_naps) = (true, 0);
     }
 
-    /// Tells the peer that it need not ring. Returns whether the ring has yet to be listed.
+    /// Tells the peer that it need not ring. Returns whether the context must learn of that.
     #[inline]
     pub(super) fn wake(&mut self) -> bool {
-        self.was_active = true;
-        if !std::mem::replace(&mut self.is_awake, true) {
+        self.note_activity();
+        let before = std::mem::replace(&mut self.state, State::Awake);
+        if before != State::Awake {
             self.lane.wake();
         }
-        !self.is_listed
+        !self.is_listed || before == State::Dozing
     }
 
-    /// Asks the peer to ring. Returns `false`, and stays awake, if there is news already.
+    /// Asks the peer to ring. Returns `false`, and is awake, if there is news already.
     pub(super) fn sleep(&mut self) -> bool {
-        self.is_awake = !self.lane.arm();
-        !self.is_awake
+        self.state = if self.lane.arm(Nap::NONE) { State::Asleep } else { State::Awake };
+        !self.is_awake()
+    }
+
+    /// Has it doze through `nap`, or leave the list if it has long been quiet.
+    pub(super) fn doze(&mut self, nap: Nap) -> Listing {
+        if self.quiet_naps == QUIET_NAPS {
+            return self.unlist();
+        }
+        self.quiet_naps += 1;
+        self.state = if self.lane.arm(nap) { State::Dozing } else { State::Awake };
+        if self.is_awake() { Listing::HasNews } else { Listing::Dozes }
     }
 
     /// What the list needs, if the ring is awake and not yet there.
     pub(super) fn take_listing(&mut self) -> Option<RingWatch> {
-        (self.is_awake && !std::mem::replace(&mut self.is_listed, true)).then(|| self.watch())
+        (self.is_awake() && !std::mem::replace(&mut self.is_listed, true)).then(|| self.watch())
     }
 
     /// A watch that misses nothing that the lane has not read.
@@ -106,14 +146,13 @@ impl Ring {
         watch
     }
 
-    /// Whether it has been used since the last call.
-    pub(super) fn take_activity(&mut self) -> bool {
-        std::mem::take(&mut self.was_active)
+    /// Has it leave the list, unless it has been used since the last call.
+    pub(super) fn sweep(&mut self) -> Listing {
+        if std::mem::take(&mut self.was_active) { Listing::Stays } else { self.unlist() }
     }
 
-    /// Puts it to sleep, and notes that it leaves the list. Returns `false` if there is news, so that it stays.
-    pub(super) fn unlist(&mut self) -> bool {
+    fn unlist(&mut self) -> Listing {
         self.is_listed = !self.sleep();
-        !self.is_listed
+        if self.is_listed { Listing::HasNews } else { Listing::Leaves }
     }
 }

@@ -87,7 +87,7 @@ impl Connection {
         let taken = match (result, self.protocol.is_resuming()) {
             (Ok(socket), true) => self.take_socket(&socket, resources),
             (Ok(mut socket), false) => self
-                .take_terms(&mut socket.standby, resources)
+                .take_terms(&mut socket.admitted, resources)
                 .and_then(|()| self.take_socket(&socket, resources)),
             (Err(error), true) => {
                 return self
@@ -103,15 +103,27 @@ impl Connection {
 
     /// Notes which of the server's contexts has taken our socket.
     pub(super) fn handle_welcome(&mut self, context: u64, resources: &mut Resources) {
-        if let Some(ring) = &mut self.lanes.ring {
-            resources.doorbells.share(self.identity.channel, context);
-            ring.set_doorbell(resources.doorbells.of(self.identity.channel));
+        if self.lanes.ring.is_some() {
+            resources.doorbells.note_servers_context(self.identity.channel, context);
+            self.protocol.plan_review();
+            if resources.doorbells.are_many() {
+                self.share_doorbell(resources);
+            }
         }
         if let Some(socket) = &self.lanes.socket {
             resources
                 .host
                 .directory()
                 .add_reader((self.identity.pairing, context), socket.writer());
+        }
+    }
+
+    /// Has a client's channel use one doorbell with the others to the same context.
+    pub(super) fn share_doorbell(&mut self, resources: &mut Resources) {
+        let is_open = !self.protocol.lifecycle().has_ended() && !self.protocol.role().is_companion;
+        if let Some(ring) = self.lanes.ring.as_mut().filter(|_| is_open) {
+            resources.doorbells.share(self.identity.channel);
+            ring.set_doorbell(resources.doorbells.of(self.identity.channel));
         }
     }
 
@@ -124,7 +136,7 @@ impl Connection {
         let mut connection = Self::for_channel(channel, false, resources);
         let mut begin = || {
             connection.protocol.handle_introduction(socket.introduction)?;
-            connection.take_terms(&mut socket.standby, resources)?;
+            connection.take_terms(&mut socket.admitted, resources)?;
             connection.welcome(&socket, resources)
         };
         if let Err(error) = begin() {
@@ -135,8 +147,8 @@ impl Connection {
 
     /// Gives up its socket if the client on a new one is its other end. It must then be [welcomed](Self::welcome).
     pub(crate) fn admit_resumer(&mut self, socket: &NewSocket) -> bool {
-        socket.standby.peer_incarnation == self.identity.incarnation
-            && socket.standby.client_knows(&self.protocol.secret())
+        socket.admitted.peer_incarnation == self.identity.incarnation
+            && socket.admitted.client_knows(&self.protocol.secret())
             && self.protocol.handle_resume(socket.introduction.attempt.get())
     }
 
@@ -148,7 +160,7 @@ impl Connection {
     }
 
     fn take_socket(&mut self, socket: &NewSocket, resources: &Resources) -> Result<()> {
-        self.protocol.attach_socket(socket.standby.countersign(&self.protocol.secret()));
+        self.protocol.attach_socket(socket.admitted.countersign(&self.protocol.secret()));
         let lane = self.lanes.socket.insert(SocketLane::new(socket.writer.clone()));
         resources.poller.watch(&*lane, EventSource::Socket(self.identity.channel))
     }
@@ -156,26 +168,30 @@ impl Connection {
     /// Takes what the first handshake settled.
     fn take_terms(
         &mut self,
-        standby: &mut AdmittedSocket,
+        admitted: &mut AdmittedSocket,
         resources: &mut Resources,
     ) -> Result<()> {
         let channel = self.identity.channel;
         self.identity = Identity {
-            peer: resources.peers.join(standby.pairing, channel),
-            peer_addr: Some(standby.peer_addr),
-            local_addr: Some(standby.local_addr),
-            incarnation: standby.peer_incarnation,
-            pairing: standby.pairing,
-            reason: std::mem::take(&mut standby.reason),
+            peer: resources.peers.join(admitted.pairing, channel),
+            peer_addr: Some(admitted.peer_addr),
+            local_addr: Some(admitted.local_addr),
+            incarnation: admitted.peer_incarnation,
+            pairing: admitted.pairing,
+            pipe_name: admitted.pipe_name,
+            reason: std::mem::take(&mut admitted.reason),
             ..self.identity
         };
         self.policy.checkpoint = resources.checkpoint_for(self.identity.peer_addr)?;
         self.policy.check(self.lanes.virtual_time())?;
-        self.apply_terms(Terms { tcp_allowed: standby.tcp, tries_verbs: standby.rdma }, resources);
-        if let Some(pipe) = standby.pipe.take() {
+        self.apply_terms(
+            Terms { tcp_allowed: admitted.tcp, tries_verbs: admitted.rdma },
+            resources,
+        );
+        if let Some(pipe) = admitted.pipe.take() {
             let (doorbell, ours, theirs) = pipe.into_parts();
             let [tag, _]: [[u8; 8]; 2] = zerocopy::transmute!(self.protocol.secret());
-            let added = resources.doorbells.add(channel, (standby.pairing, tag), doorbell);
+            let added = resources.doorbells.add(channel, (admitted.pairing, tag), doorbell);
             self.take_ring(ShmLane::new(ours, theirs), resources);
             added?;
         }

@@ -86,7 +86,7 @@ impl Connection {
         }
         let has_data = plan.data == Some(Route::Socket) && self.protocol.outbox().has_ready();
         let has_acks = has_data || plan.acks == Some(LaneKind::Socket);
-        if has_acks || self.lanes.socket.as_ref().is_some_and(SocketLane::needs_room) {
+        if has_acks || self.lanes.socket.as_ref().is_some_and(SocketLane::has_work) {
             self.send_on_socket(has_data, has_acks);
         }
         if let Some(resources) = resources {
@@ -105,9 +105,9 @@ impl Connection {
         if ring.lane.has_unpublished() || plan.acks == Some(LaneKind::Shm) {
             ring.lane.publish(self.protocol.take_acks());
         }
-        if let Some(peer_sleeps) = ring.lane.take_wakeup() {
-            if peer_sleeps {
-                ring.wake_peer(&mut self.protocol);
+        if ring.lane.take_shown() {
+            if let Some(nap) = ring.lane.take_wake_request() {
+                ring.wake_peer(nap, &mut self.protocol);
             }
             ring.note_activity();
             self.has_pending_work |= self.lanes.disarms_on_send && ring.wake();
@@ -144,7 +144,11 @@ impl Connection {
     pub(super) fn send_frames(&mut self, frames: &[u8], resources: &mut Resources) {
         let Some(socket) = &mut self.lanes.socket else { return };
         resources.queues.sockets_used = true;
-        if socket.send(frames) > MAX_UNSENT_BYTES {
+        // The transmit that is due can take them in the same write as its data.
+        let may_wait = self.protocol.wants_transmit()
+            && self.protocol.socket_is_open()
+            && !self.protocol.lifecycle().has_ended();
+        if (if may_wait { socket.queue(frames) } else { socket.send(frames) }) > MAX_UNSENT_BYTES {
             self.protocol.end(Error::Protocol("it asks for answers and does not read them").into());
         }
     }

@@ -145,6 +145,15 @@ impl Channels {
         self.entries.values_mut().for_each(|entry| act(&mut entry.state_mut()));
     }
 
+    /// Counts the channels that have been acted on since they were last counted. One that only tasks use is acted on by its review.
+    pub(super) fn update_census(&mut self) {
+        for channel in std::mem::take(&mut self.resources.census.outdated) {
+            if let Some(entry) = self.entries.get_mut(channel) {
+                entry.state_mut().count(&mut self.resources.census);
+            }
+        }
+    }
+
     /// Whether the user can still name one.
     pub(super) fn has_open(&self) -> bool {
         self.entries().any(|entry| !entry.state().is_released())
@@ -164,7 +173,9 @@ impl Channels {
 
     #[cold]
     fn remove(&mut self, channel: Channel) {
-        self.entries.remove(channel);
+        if let Some(mut entry) = self.entries.remove(channel) {
+            entry.state_mut().count(&mut self.resources.census);
+        }
         self.has_shrunk = true;
         // A user who only makes calls that wait never takes events.
         let queues = &mut self.resources.queues;

@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::Context;
-use crate::channel::SharedChannel;
+use crate::channel::{ChannelState, SharedChannel};
 use crate::error::Result;
 use crate::event::{Channel, Event};
 use crate::host::{Closing, ExitProgress};
@@ -30,7 +30,7 @@ impl Context {
     pub fn follow_up(&mut self, channel: Channel) -> Result<()> {
         let channels = &mut self.poll_loop_mut()?.channels;
         channels.resources.update_time();
-        channels.visit(channel, |_, _| ());
+        channels.visit_with_buffer(channel, ChannelState::handle_frames_from_reader);
         channels.flush();
         Ok(())
     }
@@ -77,13 +77,21 @@ impl Context {
     /// Whether something has come to need polling since the last [`stand_by`](Self::stand_by).
     #[inline]
     pub fn needs_polling(&self) -> bool {
-        self.poll_loop().channels.resources.queues.needs_polling
+        let resources = &self.poll_loop().channels.resources;
+        resources.queues.needs_polling || resources.doorbells.nap_has_ended()
     }
 
     /// Whether a shared channel needs the adapters, or its remote memory, to be polled or armed.
     #[inline]
     pub fn is_awaited(&self) -> bool {
         self.poll_loop().channels.resources.queues.awaited_channels > 0
+    }
+
+    /// Whether it has lanes that can be polled with no system call.
+    #[inline]
+    pub fn polls_lanes(&self) -> bool {
+        let resources = &self.poll_loop().channels.resources;
+        resources.queues.polled_rings.len() + resources.rdma.channels > 0
     }
 
     /// Whether acknowledgements wait for a message to ride on.

@@ -3,8 +3,9 @@
 
 use super::channels::Channels;
 use crate::channel::ChannelState;
+use crate::connection::Connection;
 use crate::lane::AdapterId;
-use crate::resources::PolledRing;
+use crate::resources::{Listing, PolledRing};
 
 /// Polls the rings and the adapters. Returns whether one had anything.
 #[inline]
@@ -33,30 +34,62 @@ pub(super) fn poll_rings(channels: &mut Channels) -> bool {
     has_news
 }
 
-/// Puts the rings to sleep that `stays_awake` does not spare, and stops polling them. Returns `false` if one has news instead.
-pub(super) fn put_rings_to_sleep(
+/// Has each polled ring ask to be woken, but for those that their own tasks poll. Returns `false` if one has news instead.
+pub(super) fn begin_nap(channels: &mut Channels) -> bool {
+    let nap = channels.resources.doorbells.begin_nap();
+    channels.resources.queues.rings_are_awake = false;
+    review_rings(channels, |state, is_companion| {
+        if !is_companion && state.tasks_poll_ring() {
+            return Listing::Stays;
+        }
+        state.connection(is_companion).map_or(Listing::Leaves, |connection| connection.doze(nap))
+    })
+}
+
+/// Stops polling the rings that have not been used since the last call.
+pub(super) fn sweep_rings(channels: &mut Channels) {
+    review_rings(channels, |state, is_companion| {
+        state.connection(is_companion).map_or(Listing::Leaves, Connection::sweep_ring)
+    });
+}
+
+/// Takes back the sockets whose readers have stopped reading.
+pub(super) fn sweep_sockets(channels: &mut Channels) {
+    let mut listed = std::mem::take(&mut channels.resources.queues.readers_sockets);
+    listed.retain(|&channel| channels.visit(channel, ChannelState::sweep_socket) == Some(true));
+    listed.append(&mut channels.resources.queues.readers_sockets);
+    channels.resources.queues.readers_sockets = listed;
+}
+
+/// Lets `decide` say what becomes of each polled ring. Returns whether none has news.
+fn review_rings(
     channels: &mut Channels,
-    stays_awake: impl Fn(&mut ChannelState, bool) -> bool,
+    decide: impl Fn(&mut ChannelState, bool) -> Listing,
 ) -> bool {
     let (mut all_are_quiet, mut index) = (true, 0);
     while let Some(&PolledRing { channel, is_companion, .. }) =
         channels.resources.queues.polled_rings.get(index)
     {
-        let stays = channels.visit(channel, |state, _| {
-            if state.connection(is_companion).is_none_or(|connection| !connection.has_shm_ring()) {
-                return false;
-            } else if stays_awake(state, is_companion) {
-                return true;
+        let listing = channels
+            .visit(channel, |state, _| decide(state, is_companion))
+            .unwrap_or(Listing::Leaves);
+        let queues = &mut channels.resources.queues;
+        all_are_quiet &= listing != Listing::HasNews;
+        queues.rings_are_awake |= matches!(listing, Listing::Stays | Listing::HasNews);
+        // A visit that ends the last channel empties the list.
+        let Some(ring) = queues.polled_rings.get_mut(index) else { break };
+        let has_changed =
+            matches!(listing, Listing::Dozes | Listing::Leaves) && ring.watch.take_change();
+        if listing == Listing::Leaves {
+            queues.polled_rings.swap_remove(index);
+        } else {
+            // The change may also be newer than its request, and is then read at the next turn.
+            if has_changed {
+                ring.watch.repeat_change();
             }
-            let sleeps =
-                state.connection(is_companion).is_none_or(|connection| connection.unlist_ring());
-            all_are_quiet &= sleeps;
-            !sleeps
-        });
-        let rings = &mut channels.resources.queues.polled_rings;
-        if stays == Some(true) {
             index += 1;
-        } else if index < rings.len() && rings.swap_remove(index).watch.take_change() {
+        }
+        if has_changed {
             // A task has read that, and may have left acknowledgements that the peer waits for.
             channels.visit(channel, |state, _| state.main.protocol_mut().request_transmit());
         }

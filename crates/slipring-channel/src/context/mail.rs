@@ -82,7 +82,7 @@ fn take_adapter(
 
 /// Takes a client: as a new channel, or as an old one's new socket.
 pub(super) fn admit(mut socket: NewSocket, channels: &mut Channels) {
-    if !socket.standby.resumes() {
+    if !socket.admitted.resumes() {
         let origin = Origin::Listener(socket.backlog_place.take());
         channels
             .insert(origin, |channel, resources| Connection::accept(channel, socket, resources));

@@ -142,9 +142,9 @@ impl Context {
     ///
     /// Returns `false` if it was an existing channel's new socket, which has gone to that channel.
     #[doc(hidden)]
-    pub fn admit_socket(&mut self, standby: AdmittedSocket) -> Result<bool> {
+    pub fn admit_socket(&mut self, admitted: AdmittedSocket) -> Result<bool> {
         let channels = &mut self.poll_loop_mut()?.channels;
-        let socket = channels.resources.host.directory().receive(standby);
+        let socket = channels.resources.host.directory().receive(admitted);
         Ok(socket.map(|socket| mail::admit(*socket, channels)).is_some())
     }
 

@@ -125,12 +125,19 @@ impl Monitor {
 
     /// It also brings the metrics up to date.
     fn summarize(&self, channels: &mut Channels) -> Summary {
+        channels.update_census();
         let (usage, resources) = (self.usage(channels), &channels.resources);
+        let transports = resources.census.transports.iter().filter(|(_, count)| *count > 0);
         let adapters = resources.rdma.rails.adapters.values();
         let ports = BTreeSet::from_iter(
             adapters.map(|adapter| resources.rdma.ports.name(adapter.site.port)),
         );
-        let mut summary = Summary {
+        Summary {
+            transports: transports
+                .map(|(transport, count)| (transport.to_string(), *count))
+                .collect(),
+            fallen_back: resources.census.fallen_back,
+            paths_down: resources.census.paths_down,
             ports: ports.into_iter().map(Into::into).collect(),
             queue_pairs: usage.queue_pairs,
             cached_queue_pairs: usage.cached_queue_pairs,
@@ -144,24 +151,7 @@ impl Monitor {
                 seconds: gap.as_secs_f64(),
                 seconds_ago: (resources.now - end).as_secs_f64(),
             }),
-            ..Summary::default()
-        };
-        let mut transports = Vec::<(_, usize)>::new();
-        channels.for_each(|state| {
-            state.connections().for_each(|connection| connection.meter());
-            let Some(counts) = state.main.counts() else { return };
-            summary.fallen_back += usize::from(counts.has_fallen_back);
-            summary.paths_down += counts.paths_down;
-            match transports.iter_mut().find(|(transport, _)| Some(*transport) == counts.transport)
-            {
-                Some((_, count)) => *count += 1,
-                None => transports.extend(counts.transport.map(|transport| (transport, 1))),
-            }
-        });
-        summary.transports.extend(
-            transports.into_iter().map(|(transport, count)| (transport.to_string(), count)),
-        );
-        summary
+        }
     }
 
     /// Leaves a summary for the metrics, and for those who ask while the context is not polled.

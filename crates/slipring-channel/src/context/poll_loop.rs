@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use slipring_fabric::OwningProcess;
+use slipring_fabric::{OwningProcess, SpinPolicy};
 
 use super::channels::Channels;
 use super::clock::Clock;
@@ -39,6 +39,7 @@ pub(super) struct PollLoop {
     pub(super) owner: OwningProcess,
     clock: Clock,
     upkeep: Upkeep,
+    spin_policy: SpinPolicy,
     /// A polled lane has had something since the clock was last read.
     lanes_were_busy: bool,
     /// A descriptor may have been left readable, so that its next input would be no news to an edge-triggered caller.
@@ -58,6 +59,7 @@ impl PollLoop {
             owner: OwningProcess::current(),
             clock: Clock::new(alarm, now),
             upkeep: Upkeep::new(now),
+            spin_policy: SpinPolicy::default(),
             lanes_were_busy: false,
             input_is_left: false,
         })
@@ -125,7 +127,9 @@ impl PollLoop {
         self.input_is_left = ready.len() == MAX_READY;
         let (sockets_were_used, mut was_rung) =
             (std::mem::take(&mut channels.resources.queues.sockets_used), false);
-        for source in ready {
+        for (source, has_hung_up) in ready {
+            // A short read of its last bytes does not find the end behind them.
+            self.input_is_left |= has_hung_up;
             match source {
                 EventSource::Socket(channel) => {
                     self.input_is_left |= channels
@@ -158,9 +162,7 @@ impl PollLoop {
         let queues = &mut self.channels.resources.queues;
         queues.is_polling.store(false, Relaxed);
         queues.needs_polling = false;
-        let are_quiet = lanes::put_rings_to_sleep(&mut self.channels, |state, is_companion| {
-            !is_companion && state.tasks_poll_ring()
-        });
+        let are_quiet = lanes::begin_nap(&mut self.channels);
         self.clock.hurry(false);
         are_quiet && !self.has_work()
     }
@@ -175,6 +177,7 @@ impl PollLoop {
         let resources = &self.channels.resources;
         !resources.queues.transmit.is_empty()
             || resources.doorbells.have_rung()
+            || resources.doorbells.nap_has_ended()
             || !resources.queues.woken.is_empty()
     }
 
@@ -253,46 +256,69 @@ impl PollLoop {
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<T> {
+        match attempt(self) {
+            Err(Error::WouldBlock) => {}
+            result => return result,
+        }
         let deadline =
             timeout.and_then(|timeout| self.channels.resources.host.now().checked_add(timeout));
-        let spin = match self.channels.resources.config.tuning.polling {
+        let limit = match self.channels.resources.config.tuning.polling {
             Polling::Event => Duration::ZERO,
             Polling::Adaptive(spin) => spin,
             Polling::Busy => Duration::MAX,
         };
+        let spin = self.spin_policy.time_for(limit);
+        let mut slept_in_wait_from = None;
         // The clock is read only now and then, so a short wait never pays for it.
         let (mut quiet_since, mut readings) = (None, self.clock.readings());
         let (mut is_armed, mut has_expired) = (false, false);
         loop {
-            match attempt(self) {
-                Err(Error::WouldBlock) if !has_expired => {}
-                Err(Error::WouldBlock) => return Err(Error::TimedOut),
-                result => return result,
-            }
             self.channels.flush();
             if !is_armed && !spin.is_zero() && self.spin_on_rings() {
                 quiet_since = None;
-                continue;
+            } else {
+                // The attempt has seen all that arming brought in, but may itself have had something to say.
+                let resources = &self.channels.resources;
+                let may_sleep = std::mem::take(&mut is_armed)
+                    && !resources.queues.rings_are_awake
+                    && !resources.doorbells.nap_has_ended();
+                if may_sleep {
+                    slept_in_wait_from = slept_in_wait_from.or(quiet_since);
+                }
+                let was_woken_for_work = may_sleep && self.sleep(deadline)?;
+                // A heartbeat or a timer starts no new spin.
+                if self.turn()? || was_woken_for_work {
+                    quiet_since = None;
+                } else if spin.is_zero() || readings != self.clock.readings() {
+                    let now = self.channels.resources.now;
+                    is_armed = now - *quiet_since.get_or_insert(now) >= spin
+                        && !self.clock.is_virtual()
+                        && self.arm()?;
+                    if !is_armed {
+                        self.yield_to_software_adapters();
+                    }
+                }
+                readings = self.clock.readings();
+                has_expired = deadline
+                    .is_some_and(|deadline| self.channels.resources.now >= deadline)
+                    || self.clock.is_virtual();
             }
-            // The attempt has seen all that arming brought in, but may itself have had something to say.
-            let may_sleep = std::mem::take(&mut is_armed)
-                && self.channels.resources.queues.polled_rings.is_empty();
-            let was_woken_for_work = may_sleep && self.sleep(deadline)?;
-            // A heartbeat or a timer starts no new spin.
-            if self.turn()? || was_woken_for_work {
-                quiet_since = None;
-            } else if spin.is_zero() || readings != self.clock.readings() {
-                let now = self.channels.resources.now;
-                is_armed = now - *quiet_since.get_or_insert(now) >= spin
-                    && !self.clock.is_virtual()
-                    && self.arm()?;
-                if !is_armed {
-                    self.yield_to_software_adapters();
+            match attempt(self) {
+                Err(Error::WouldBlock) if !has_expired => {}
+                Err(Error::WouldBlock) => return Err(Error::TimedOut),
+                result => {
+                    match slept_in_wait_from {
+                        Some(start) => self.spin_policy.record_sleep(
+                            !spin.is_zero(),
+                            self.channels.resources.now - start,
+                            limit,
+                        ),
+                        None if spin.is_zero() => {}
+                        None => self.spin_policy.record(true),
+                    }
+                    return result;
                 }
             }
-            readings = self.clock.readings();
-            has_expired = deadline.is_some_and(|deadline| self.channels.resources.now >= deadline)
-                || self.clock.is_virtual();
         }
     }
 

@@ -11,6 +11,7 @@ use super::monitor::{self, Monitor};
 use crate::channel::ChannelState;
 use crate::connection::Paths;
 use crate::event::Throttle;
+use crate::lane::SOCKET_SWEEP;
 use crate::resources::PeerId;
 use crate::sync::lock;
 
@@ -30,8 +31,11 @@ pub(super) struct Upkeep {
     /// How often the context must do the housekeeper's work, if at all.
     helps_every: Option<Duration>,
     sweep: Period,
+    socket_sweep: Period,
     tick: Period,
     survey: Period,
+    /// The rules under which every channel was last checked.
+    policy_generation: Option<u64>,
 }
 
 impl Upkeep {
@@ -41,8 +45,10 @@ impl Upkeep {
             acks_delayed_since: None,
             helps_every: None,
             sweep: period,
+            socket_sweep: period,
             tick: period,
             survey: period,
+            policy_generation: None,
         }
     }
 
@@ -85,11 +91,10 @@ impl Upkeep {
         }
         channels.resources.rdma.throttles.handle_time(now);
         if self.sweep.take(now, SWEEP).is_some() {
-            lanes::put_rings_to_sleep(channels, |state, is_companion| {
-                state
-                    .connection(is_companion)
-                    .is_some_and(|connection| connection.take_ring_activity())
-            });
+            lanes::sweep_rings(channels);
+        }
+        if self.socket_sweep.take(now, SOCKET_SWEEP).is_some() {
+            lanes::sweep_sockets(channels);
         }
         if let Some(elapsed) = self.tick.take(now, HEARTBEAT) {
             // If this process was itself stopped, that is not the peers' silence.
@@ -100,7 +105,7 @@ impl Upkeep {
                 .ids()
                 .into_iter()
                 .for_each(|peer| watch_peer(peer, elapsed, channels));
-            channels.visit_all(|state, _| state.main.check_policy());
+            self.check_policies(channels);
             monitor::timed("giving memory back", channels, |channels| trim(channels, monitor));
             channels.resources.rdma.throttles.each().for_each(Throttle::tick);
             self.keep_ports_current(channels);
@@ -108,6 +113,20 @@ impl Upkeep {
                 channels.resources.mailbox.note_life(channels.has_open());
             }
             monitor.publish(channels);
+        }
+    }
+
+    /// Ends the channels whose peers have come to be denied.
+    fn check_policies(&mut self, channels: &mut Channels) {
+        if channels.is_empty() {
+            return;
+        }
+        let resources = &channels.resources;
+        let generation = resources.config.options.policy_generation(resources.host.is_simulated());
+        if std::mem::replace(&mut self.policy_generation, generation) != generation
+            || generation.is_none()
+        {
+            channels.visit_all(|state, _| state.main.check_policy());
         }
     }
 
@@ -132,7 +151,9 @@ impl Upkeep {
         let times = [
             resources.queues.timers.first().map(|timer| timer.0),
             ticks.then(|| self.tick.end(HEARTBEAT)),
-            (!resources.queues.polled_rings.is_empty()).then(|| self.sweep.end(SWEEP)),
+            resources.queues.rings_are_awake.then(|| self.sweep.end(SWEEP)),
+            (!resources.queues.readers_sockets.is_empty())
+                .then(|| self.socket_sweep.end(SOCKET_SWEEP)),
             resources.rdma.throttles.handle_time(now),
             self.helps_every.map(|time| now + time),
         ];

@@ -32,14 +32,14 @@ pub(crate) struct Directory {
     pub(crate) failures: Failures,
 }
 
-fn new_socket(standby: AdmittedSocket) -> slipring_link::Result<Box<NewSocket>> {
-    let introduction = Introduction::read_from_prefix(&standby.introduction);
+fn new_socket(admitted: AdmittedSocket) -> slipring_link::Result<Box<NewSocket>> {
+    let introduction = Introduction::read_from_prefix(&admitted.introduction);
     let (introduction, _) = introduction.map_err(|_| slipring_link::Error::Malformed)?;
-    widen_receive_buffer(&standby.socket);
+    widen_receive_buffer(&admitted.socket);
     Ok(Box::new(NewSocket {
         introduction,
-        writer: SocketWriter::new(standby.socket.clone()),
-        standby,
+        writer: SocketWriter::new(admitted.socket.clone()),
+        admitted,
         backlog_place: None,
     }))
 }
@@ -65,15 +65,15 @@ impl Directory {
 
     /// Takes a client. One that resumes a channel goes to that channel's context, and a new one is
     /// returned.
-    pub(crate) fn receive(&self, standby: AdmittedSocket) -> Option<Box<NewSocket>> {
-        let socket = new_socket(standby)
+    pub(crate) fn receive(&self, admitted: AdmittedSocket) -> Option<Box<NewSocket>> {
+        let socket = new_socket(admitted)
             .inspect_err(|error| tracing::debug!(%error, "dropped a client"))
             .ok()?;
         self.add_reader(
-            (socket.standby.pairing, socket.introduction.context.get()),
+            (socket.admitted.pairing, socket.introduction.context.get()),
             &socket.writer,
         );
-        if !socket.standby.resumes() {
+        if !socket.admitted.resumes() {
             return Some(socket);
         }
         let mailbox =

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::thread::{Pid, gettid};
-use slipring_link::{Listener, Meeting};
+use slipring_link::{Listener, Meeting, SparePipe};
 
 use super::control_server::Server;
 use super::directory::Directory;
@@ -96,8 +96,14 @@ impl Housekeeper {
     }
 
     pub(super) fn order(&self, order: Order) {
-        lock(&self.shared.orders).push(order);
-        self.wake();
+        let mut orders = lock(&self.shared.orders);
+        orders.push(order);
+        // Whoever left the first rings for all.
+        let is_first = orders.len() == 1;
+        drop(orders);
+        if is_first {
+            self.wake();
+        }
     }
 
     pub(super) fn wake(&self) {
@@ -171,7 +177,6 @@ struct EventLoop {
 impl EventLoop {
     /// Does all that is ready, after waiting for something if it `may_sleep`. Returns whether the process may exit.
     fn turn(&mut self, shared: &Shared, may_sleep: bool) -> bool {
-        shared.bell.collect();
         let orders = std::mem::take(&mut *lock(&shared.orders));
         orders.into_iter().for_each(|order| self.take(order));
         self.start_dials();
@@ -202,6 +207,7 @@ impl EventLoop {
         if now >= self.next_beat {
             self.directory.beat();
             self.directory.publish_metrics();
+            SparePipe::free_unused();
             self.tasks.iter_mut().for_each(Task::beat);
             self.next_beat = now + HEARTBEAT;
         }
@@ -241,7 +247,12 @@ impl EventLoop {
                     );
                     continue;
                 }
-                let meeting = Meeting::dial(addresses.clone(), &dial.options, dial.call.clone());
+                let mut meeting =
+                    Meeting::dial(addresses.clone(), &dial.options, dial.call.clone());
+                if let Some(result) = meeting.poll(now) {
+                    self.directory.dialed(&dial, result);
+                    continue;
+                }
                 self.tasks.push(Task::Dial { meeting, addresses: addresses.clone(), dial });
                 queue.under_way += 1;
             }
@@ -262,6 +273,9 @@ impl EventLoop {
         let left = Timespec::try_from(deadline.saturating_duration_since(now)).unwrap_or_default();
         // It fails only for a signal or for want of memory. Either way the loop comes back.
         let _ = rustix::event::poll(&mut fds, Some(&left));
+        if !fds[0].revents().is_empty() {
+            bell.collect();
+        }
         let now = Instant::now();
         let is_ready = |(span, due): (std::ops::Range<usize>, Option<Instant>)| {
             due.is_some_and(|due| due <= now) || fds[span].iter().any(|fd| !fd.revents().is_empty())

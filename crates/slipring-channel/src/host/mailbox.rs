@@ -31,7 +31,7 @@ pub(crate) struct Dial {
 /// A finished handshake, whose socket already carries heartbeats.
 #[derive(Debug)]
 pub(crate) struct NewSocket {
-    pub(crate) standby: AdmittedSocket,
+    pub(crate) admitted: AdmittedSocket,
     pub(crate) introduction: Introduction,
     pub(crate) writer: Arc<SocketWriter>,
     /// Its place in a listener's backlog.
@@ -101,8 +101,14 @@ impl Mailbox {
     }
 
     pub(crate) fn post(&self, mail: Mail) {
-        lock(&self.mail).push(mail);
-        self.ring();
+        let mut waiting = lock(&self.mail);
+        waiting.push(mail);
+        // Whoever posted the first rings for all.
+        let is_first = waiting.len() == 1;
+        drop(waiting);
+        if is_first {
+            self.ring();
+        }
     }
 
     /// Posts an order, in place of one that it makes needless. So a context that is never polled keeps few.

@@ -147,25 +147,19 @@ impl Task {
     }
 }
 
-/// Passes on a listener's next client, if it has one. Returns `false` if it can take none for now.
+/// Passes on the clients that a listener has ready. Returns `false` if it can take none for now.
 fn listen(listener: &mut Listener, mailbox: &Mailbox, directory: &Directory) -> bool {
     if mailbox.is_crowded() {
         return false;
     }
-    match listener.next(Duration::ZERO) {
-        Ok(Some(Arrival::AdmittedSocket(standby))) => {
-            if let Some(socket) = directory.receive(standby) {
-                mailbox.post_client(socket);
-            }
+    let result = listener.take_arrivals(|arrival| match arrival {
+        Arrival::AdmittedSocket(admitted) => {
+            directory.receive(admitted).into_iter().for_each(|socket| mailbox.post_client(socket))
         }
-        Ok(Some(Arrival::Plain(socket, peer))) => mailbox.post_plain_client(socket, peer),
-        Ok(_) => {}
-        Err(error) => {
-            tracing::debug!(%error, "the listener rests");
-            return false;
-        }
-    }
-    true
+        Arrival::Plain(socket, peer) => mailbox.post_plain_client(socket, peer),
+        _ => {}
+    });
+    result.inspect_err(|error| tracing::debug!(%error, "the listener rests")).is_ok()
 }
 
 impl WatchedLoop {

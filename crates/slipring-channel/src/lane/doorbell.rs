@@ -1,12 +1,14 @@
 //! The Unix sockets beside shared memory. They wake a sleeping peer, carry the files of its rings and show its death.
 //!
-//! Each handshake leaves one. A client that already has one to the same context of the same peer moves the new channel
-//! there, and the server then closes the other. So a channel needs no descriptor but its TCP socket.
+//! Each handshake leaves one. Once a channel has lasted, a client that has another to the same context of the same peer moves the
+//! channel there, and the server then closes the first. So a channel needs no descriptor but its TCP socket. One that ends sooner
+//! leaves its doorbell to the next, with its memory.
 //!
 //! Nothing depends on them alone. Without one, a channel wakes its peer over TCP and keeps the rings that it has.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
@@ -28,10 +30,12 @@ const PACKET_BYTES: usize = 9;
 
 /// Files kept of each kind for a channel. More are closed, so a peer cannot use up our descriptors.
 const MAX_FILES: usize = 2;
-/// Packets read in one go. The rest keep the socket readable.
-const MAX_PACKETS: usize = 64;
-/// More than a socket's buffer holds.
-const ALL_PACKETS: usize = 4096;
+/// Packets that one read takes.
+const PACKETS_PER_READ: usize = 64;
+/// Together these reads take more than a socket's buffer holds.
+const ALL_READS: usize = 4096;
+/// With more than this many in its context, a new channel moves at once.
+const MANY_DOORBELLS: usize = 16;
 /// While descriptors are short, a context keeps this many doorbells.
 const LEAST_DOORBELLS: usize = 2;
 
@@ -43,9 +47,27 @@ pub(crate) enum FileKind {
     RemoteMemory,
 }
 
+/// Numbers the times that a context stops polling. All rings that it then leaves dozing ask to be woken for the same nap, and it
+/// looks at them all before its next. So the first of them that has news rings the doorbell, and the others need not.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Nap(pub(super) u64);
+
+impl Nap {
+    /// For a request that must have a ring of its own, which names its channel.
+    pub(crate) const NONE: Self = Self(0);
+}
+
+/// What the channels that send on one doorbell share.
+#[derive(Debug)]
+struct Bell {
+    socket: Socket,
+    /// The peer's nap for which it was last rung.
+    rung_for: AtomicU64,
+}
+
 #[derive(Debug)]
 struct Entry {
-    socket: Arc<Socket>,
+    bell: Arc<Bell>,
     pairing: u128,
     /// At a client, the server's context, if further channels to that may use it.
     shared_with: Option<u64>,
@@ -62,25 +84,35 @@ struct User {
     files: [VecDeque<OwnedFd>; 3],
     /// The one on which it sent has been closed, perhaps with its last ring unread.
     must_ring_again: bool,
-    /// A client has chosen its doorbell.
-    is_placed: bool,
+    /// The one from its handshake, unless another channel has come to use that.
+    own: Option<DoorbellId>,
+    /// At a client that has yet to choose its doorbell, the server's context.
+    servers_context: Option<u64>,
 }
 
 /// One channel's way to send on a doorbell, which needs no lock. The channel is woken when it should ask for a new one.
 #[derive(Debug)]
 pub(crate) struct Doorbell {
-    socket: Weak<Socket>,
+    bell: Weak<Bell>,
     tag: [u8; 8],
 }
 
 impl Doorbell {
     fn send(&self, kind: u8, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-        self.socket.upgrade().ok_or(Errno::NOTCONN)?.send(&packet(kind, self.tag), file)
+        self.bell.upgrade().ok_or(Errno::NOTCONN)?.socket.send(&packet(kind, self.tag), file)
     }
 
-    /// Wakes the peer. Returns whether it could.
-    pub(crate) fn ring(&self) -> bool {
-        self.send(WAKE, None).is_ok()
+    /// Wakes the peer, unless another channel has ended this `nap`. Returns whether it could.
+    pub(crate) fn ring(&self, nap: Nap) -> bool {
+        let Some(bell) = self.bell.upgrade() else { return false };
+        if nap != Nap::NONE && bell.rung_for.load(Relaxed) == nap.0 {
+            return true;
+        }
+        let has_rung = bell.socket.send(&packet(WAKE, self.tag), None).is_ok();
+        if has_rung && nap != Nap::NONE {
+            bell.rung_for.store(nap.0, Relaxed);
+        }
+        has_rung
     }
 
     /// Gives the peer a file, if there is a `doorbell`.
@@ -106,12 +138,27 @@ pub(crate) struct Doorbells {
     by_tag: BTreeMap<(u128, [u8; 8]), Channel>,
     /// Channels that have been woken, or have lost their doorbell.
     rung: VecDeque<Channel>,
+    nap: Nap,
+    /// A peer may have rung for that, and would not ring for it again.
+    nap_has_ended: bool,
+    /// As the latest doorbell has shown.
+    descriptors_are_short: bool,
 }
 
 impl Doorbells {
     pub(crate) fn new(poller: Poller) -> Self {
-        let (doorbells, by_pairing, users, by_tag, rung) = Default::default();
-        Self { poller, doorbells, by_pairing, users, by_tag, rung }
+        let (doorbells, by_pairing, users, by_tag, rung, nap, nap_has_ended) = Default::default();
+        Self {
+            poller,
+            doorbells,
+            by_pairing,
+            users,
+            by_tag,
+            rung,
+            nap,
+            nap_has_ended,
+            descriptors_are_short: false,
+        }
     }
 
     /// Gives a new channel the socket from its handshake.
@@ -121,13 +168,14 @@ impl Doorbells {
         (pairing, tag): (u128, [u8; 8]),
         socket: Socket,
     ) -> crate::error::Result<()> {
-        if descriptors_are_short(socket.as_fd()) {
+        self.descriptors_are_short = descriptors_are_short(socket.as_fd());
+        if self.descriptors_are_short {
             // Free two descriptors: for this doorbell, and for its channel's TCP socket.
             self.close_least_used();
             self.close_least_used();
         }
         let id = self.doorbells.insert(Entry {
-            socket: Arc::new(socket),
+            bell: Arc::new(Bell { socket, rung_for: AtomicU64::new(0) }),
             pairing,
             shared_with: None,
             users: BTreeSet::new(),
@@ -141,12 +189,13 @@ impl Doorbells {
                 doorbells: Vec::new(),
                 files: Default::default(),
                 must_ring_again: false,
-                is_placed: false,
+                own: Some(id),
+                servers_context: None,
             },
         );
         self.by_tag.insert((pairing, tag), channel);
         self.attach(channel, id);
-        self.poller.watch(&self.doorbells[id].socket, EventSource::Doorbell(id))
+        self.poller.watch(&self.doorbells[id].bell.socket, EventSource::Doorbell(id))
     }
 
     /// Closes the one that serves the fewest channels, so that connections can have its descriptor.
@@ -164,21 +213,37 @@ impl Doorbells {
         }
     }
 
-    /// Moves a client's channel to a doorbell that it has at the server's `context`, or else offers its own to later ones.
-    pub(crate) fn share(&mut self, channel: Channel, context: u64) {
+    /// Notes which context has taken a client's new channel.
+    pub(crate) fn note_servers_context(&mut self, channel: Channel, context: u64) {
         // A channel that has resumed has been through this before.
-        let Some(user) = self.users.get_mut(channel).filter(|user| !user.is_placed) else { return };
-        user.is_placed = true;
+        if let Some(user) = self.users.get_mut(channel).filter(|user| user.own.is_some()) {
+            user.servers_context = Some(context);
+        }
+    }
+
+    /// Whether new channels should not keep their own.
+    pub(crate) fn are_many(&self) -> bool {
+        self.doorbells.len() > MANY_DOORBELLS || self.descriptors_are_short
+    }
+
+    /// Moves a client's channel to a doorbell that it has at the server's context, or else offers its own to others. It does so once.
+    pub(crate) fn share(&mut self, channel: Channel) {
+        let Some(user) = self.users.get_mut(channel) else { return };
+        let Some(context) = user.servers_context.take() else { return };
+        user.own = None;
         let (own, join) = (user.doorbells.first().copied(), packet(JOIN, user.tag));
         let mut others = self.by_pairing.get(&user.pairing).into_iter().flatten().copied();
         let joined = others.find(|&id| {
             let doorbell = &self.doorbells[id];
-            doorbell.shared_with == Some(context) && doorbell.socket.send(&join, None).is_ok()
+            doorbell.shared_with == Some(context) && doorbell.bell.socket.send(&join, None).is_ok()
         });
         match (joined, own) {
             (Some(id), _) => self.attach(channel, id),
-            (None, Some(own)) => self.doorbells[own].shared_with = Some(context),
-            (None, None) => {}
+            // The server must not keep it as a spare.
+            (None, Some(own)) if self.doorbells[own].bell.socket.send(&join, None).is_ok() => {
+                self.doorbells[own].shared_with = Some(context);
+            }
+            (None, _) => {}
         }
     }
 
@@ -197,11 +262,12 @@ impl Doorbells {
         }
     }
 
-    fn close(&mut self, id: DoorbellId) {
-        let Some(Entry { socket, pairing, users, .. }) = self.doorbells.remove(id) else {
-            return;
-        };
-        self.poller.unwatch(&socket);
+    /// Returns its socket.
+    fn close(&mut self, id: DoorbellId) -> Option<Socket> {
+        let Entry { bell, pairing, users, .. } = self.doorbells.remove(id)?;
+        self.poller.unwatch(&bell.socket);
+        // Its last packets go unread.
+        self.nap_has_ended = true;
         let of_peer = self.by_pairing.entry(pairing).or_default();
         of_peer.remove(&id);
         if of_peer.is_empty() {
@@ -213,6 +279,17 @@ impl Doorbells {
             user.doorbells.retain(|&other| other != id);
             self.rung.push_back(channel);
         }
+        Arc::into_inner(bell).map(|bell| bell.socket)
+    }
+
+    /// Takes the doorbell of a channel that both ends have closed, if that is still its own.
+    pub(crate) fn take_own(&mut self, channel: Channel) -> Option<Socket> {
+        let id = self.users.get(channel)?.own.filter(|_| !self.descriptors_are_short)?;
+        // A client that has offered it to other channels has said so before its goodbye.
+        let is_own = self.read(id)
+            && self.users[channel].own.is_some()
+            && self.doorbells.get(id)?.users.len() == 1;
+        is_own.then(|| self.close(id))?
     }
 
     /// Forgets a channel that has ended.
@@ -228,7 +305,7 @@ impl Doorbells {
     pub(crate) fn of(&self, channel: Channel) -> Option<Doorbell> {
         let user = self.users.get(channel)?;
         Some(Doorbell {
-            socket: Arc::downgrade(&self.doorbells[*user.doorbells.last()?].socket),
+            bell: Arc::downgrade(&self.doorbells[*user.doorbells.last()?].bell),
             tag: user.tag,
         })
     }
@@ -249,8 +326,8 @@ impl Doorbells {
         // A client may have moved the channel to any of its doorbells.
         let of_peer = self.by_pairing.get(&user.pairing).into_iter().flatten();
         for id in Vec::from_iter(user.doorbells.iter().chain(of_peer).copied()) {
-            for _ in 0..ALL_PACKETS {
-                if !self.users[channel].files[kind as usize].is_empty() || !self.read_packet(id) {
+            for _ in 0..ALL_READS {
+                if !self.users[channel].files[kind as usize].is_empty() || self.read(id) {
                     break;
                 }
             }
@@ -258,30 +335,33 @@ impl Doorbells {
         self.users[channel].files[kind as usize].pop_front().ok_or_else(missing)
     }
 
-    /// Reads a doorbell that is readable. Returns whether it has been emptied.
+    /// Reads some of a doorbell's packets. Returns whether it has been emptied.
     pub(crate) fn read(&mut self, id: DoorbellId) -> bool {
-        (0..MAX_PACKETS).any(|_| !self.read_packet(id))
-    }
-
-    /// Returns whether there was one.
-    fn read_packet(&mut self, id: DoorbellId) -> bool {
-        let (Some(doorbell), mut bytes) = (self.doorbells.get(id), [0; PACKET_BYTES]) else {
-            return false;
-        };
-        let file = match doorbell.socket.receive(&mut bytes) {
-            Ok(file) => file,
-            Err(Errno::AGAIN | Errno::INTR) => return false,
-            Err(_) => {
+        let mut space = [[0; PACKET_BYTES]; PACKETS_PER_READ];
+        let Some(doorbell) = self.doorbells.get(id) else { return true };
+        let (count, mut file) = match doorbell.bell.socket.receive(space.as_flattened_mut()) {
+            Ok((len, file)) if len % PACKET_BYTES == 0 => (len / PACKET_BYTES, file),
+            Err(Errno::AGAIN | Errno::INTR) => return true,
+            _ => {
                 self.close(id);
-                return false;
+                return true;
             }
         };
-        let [kind, tag @ ..] = bytes;
+        self.nap_has_ended = true;
+        let is_empty = count < PACKETS_PER_READ && file.is_none();
+        for (index, &packet) in space[..count].iter().enumerate() {
+            self.handle_packet(id, packet, file.take_if(|_| index + 1 == count));
+        }
+        is_empty
+    }
+
+    fn handle_packet(&mut self, id: DoorbellId, packet: [u8; PACKET_BYTES], file: Option<OwnedFd>) {
+        let ([kind, tag @ ..], Some(doorbell)) = (packet, self.doorbells.get(id)) else { return };
         // Its channel may have ended.
-        let Some(&channel) = self.by_tag.get(&(doorbell.pairing, tag)) else { return true };
+        let Some(&channel) = self.by_tag.get(&(doorbell.pairing, tag)) else { return };
         match kind {
             WAKE => self.rung.push_back(channel),
-            JOIN if doorbell.users.contains(&channel) => {}
+            JOIN if doorbell.users.contains(&channel) => self.users[channel].own = None,
             JOIN => {
                 self.detach(channel);
                 self.attach(channel, id);
@@ -295,7 +375,18 @@ impl Doorbells {
                 }
             }
         }
-        true
+    }
+
+    /// Begins the next nap. Every dozing ring must then ask anew to be woken.
+    pub(crate) fn begin_nap(&mut self) -> Nap {
+        (self.nap, self.nap_has_ended) = (Nap(self.nap.0 + 1), false);
+        self.nap
+    }
+
+    /// Whether dozing rings could have news, and wake nobody.
+    #[inline]
+    pub(crate) fn nap_has_ended(&self) -> bool {
+        self.nap_has_ended
     }
 
     /// Counts a channel as woken, as its peer has done over TCP.

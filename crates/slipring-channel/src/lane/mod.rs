@@ -18,7 +18,7 @@ mod tcp;
 mod tests;
 
 pub(crate) use adapter::{AdapterId, QueueUser, RailId};
-pub(crate) use doorbell::{Doorbell, Doorbells, FileKind};
+pub(crate) use doorbell::{Doorbell, Doorbells, FileKind, Nap};
 pub(crate) use poller::{EventSource, Poller};
 pub(crate) use ports::{PortRequest, Ports, RailEnd, Survey};
 pub(crate) use rail::{Ending, LanePermit, ONE_SIDED_DEPTHS, Rail};
@@ -27,5 +27,6 @@ pub(crate) use rdma::{Outgoing, RdmaLane, Sink, Source};
 pub use ring_watch::RingWatch;
 pub(crate) use setup_step::{RETRY, SetupStep, TOO_SLOW};
 pub(crate) use shm::{FIRST_BYTES, ShmLane};
-pub(crate) use socket::{FRAME_MESSAGE_BYTES, SocketLane, SocketWriter};
+pub(crate) use socket::{FRAME_MESSAGE_BYTES, SOCKET_SWEEP, SocketInput, SocketLane, SocketWriter};
+pub use socket::{Readiness, SocketLoad};
 pub(crate) use tcp::{tcp_state, widen_receive_buffer};

@@ -52,6 +52,13 @@ impl EventSource {
     }
 }
 
+/// What a socket is watched for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Interest {
+    pub(crate) input: bool,
+    pub(crate) room: bool,
+}
+
 /// Clones are the same set.
 #[derive(Debug, Clone)]
 pub(crate) struct Poller(Arc<OwnedFd>);
@@ -67,18 +74,20 @@ impl Poller {
     }
 
     pub(crate) fn watch(&self, fd: impl AsFd, source: EventSource) -> Result<()> {
-        epoll::add(&self.0, fd, source.encode(), EventFlags::IN)
+        epoll::add(&self.0, fd, source.encode(), EventFlags::IN | EventFlags::RDHUP)
             .map_err(|e| Error::os("watch a descriptor", e))
     }
 
-    /// Changes whether a channel's socket having room is an event too.
-    pub(crate) fn watch_room(
+    /// Changes what makes a channel's socket an event. The peer's hanging up always does.
+    pub(crate) fn watch_socket(
         &self,
         socket: impl AsFd,
         channel: Channel,
-        wanted: bool,
+        interest: Interest,
     ) -> Result<()> {
-        let flags = if wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let mut flags = EventFlags::RDHUP;
+        flags.set(EventFlags::IN, interest.input);
+        flags.set(EventFlags::OUT, interest.room);
         epoll::modify(&self.0, socket, EventSource::Socket(channel).encode(), flags)
             .map_err(|e| Error::os("watch a socket", e))
     }
@@ -87,17 +96,19 @@ impl Poller {
         let _ = epoll::delete(&self.0, fd);
     }
 
-    /// The sources that are ready, as many as fit `space`. It waits up to `timeout` for the first.
+    /// The sources that are ready, as many as fit `space`, each with whether its peer has hung up. It waits up to `timeout` for the first.
     pub(crate) fn wait<'a>(
         &self,
         space: &'a mut [MaybeUninit<epoll::Event>],
         timeout: Option<Timespec>,
-    ) -> Result<impl ExactSizeIterator<Item = EventSource> + use<'a>> {
+    ) -> Result<impl ExactSizeIterator<Item = (EventSource, bool)> + use<'a>> {
         let ready = match epoll::wait(&self.0, space, timeout.as_ref()) {
             Ok((ready, _)) => ready,
             Err(Errno::INTR) => &mut [],
             Err(error) => return Err(Error::os("wait for events", error)),
         };
-        Ok(ready.iter().map(|event| EventSource::decode(event.data)))
+        Ok(ready.iter().map(|event| {
+            (EventSource::decode(event.data), { event.flags }.contains(EventFlags::RDHUP))
+        }))
     }
 }

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use slipring_fabric::{CACHE_LINE, Memory, Placement};
 use slipring_ring_core::{ReceiveCore, Shape, WakeRequests};
 
+use super::doorbell::Nap;
 use super::ring_space::{Release, RingSpace, SLOT_BYTES, slots_for};
 use super::ring_watch::RingWatch;
 use crate::memory::{Block, Budget, Cache};
@@ -32,7 +33,9 @@ const WANTED: usize = 56;
 const WAKE_REQUEST: usize = CACHE_LINE;
 /// Nonzero once this end has given the channel up.
 const CLOSED: usize = CACHE_LINE + 8;
-const FIRST_RING: usize = 2 * CACHE_LINE;
+/// The [`Nap`] that the request belongs to.
+const NAP: usize = CACHE_LINE + 16;
+const FIRST_RING: usize = slipring_link::WORD_BYTES;
 /// The size of the memory with the words and the first ring.
 pub(crate) const FIRST_BYTES: usize = 16 << 10;
 
@@ -82,9 +85,9 @@ pub(crate) struct ShmLane {
     used: bool,
     /// The end of the last part, in any ring, that the peer reads in place.
     held_until: u64,
-    /// Something waits for [`show`](Self::show).
+    /// Something waits for [`publish`](Self::publish).
     unpublished: bool,
-    /// Something waits for [`alert`](Self::alert).
+    /// Something waits for [`take_shown`](Self::take_shown).
     unrung: bool,
     growth: Growth,
     offer: u64,
@@ -292,13 +295,17 @@ impl ShmLane {
         self.unrung = true;
     }
 
-    /// If something has been shown since the last call, returns whether the peer does not poll and must be rung.
+    /// Whether something has been shown since the last call.
     #[inline]
-    pub(crate) fn take_wakeup(&mut self) -> Option<bool> {
-        if !std::mem::take(&mut self.unrung) {
-            return None;
-        }
-        Some(self.wake_requests.answer(self.theirs.observe_after_publishing(WAKE_REQUEST)))
+    pub(crate) fn take_shown(&mut self) -> bool {
+        std::mem::take(&mut self.unrung)
+    }
+
+    /// Is called after showing something. If the peer does not poll and has yet to be woken, it gives the nap of its request.
+    #[inline]
+    pub(crate) fn take_wake_request(&mut self) -> Option<Nap> {
+        let request = self.theirs.observe_after_publishing(WAKE_REQUEST);
+        self.wake_requests.answer(request).then(|| Nap(self.theirs.observe(NAP)))
     }
 
     /// Notices what the peer publishes from now on.
@@ -319,7 +326,8 @@ impl ShmLane {
     }
 
     /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
-    pub(crate) fn arm(&mut self) -> bool {
+    pub(crate) fn arm(&mut self, nap: Nap) -> bool {
+        self.ours.publish(NAP, nap.0);
         let request = self.wake_requests.request();
         let quiet = self.ours.publish_then_observe(WAKE_REQUEST, request, &self.theirs, STAMP)
             == self.seen_stamp;
@@ -334,9 +342,10 @@ impl ShmLane {
         self.ours.publish(WAKE_REQUEST, self.wake_requests.withdraw());
     }
 
-    /// Says that this end has given the channel up. The peer looks for that when it is rung.
-    pub(crate) fn close(self) {
+    /// Says that this end has given the channel up. The peer looks for that when it is rung. Returns our memory and the peer's.
+    pub(crate) fn close(self) -> (Memory, Memory) {
         self.ours.publish(CLOSED, 1);
+        (self.ours, self.theirs)
     }
 
     pub(crate) fn peer_has_closed(&self) -> bool {

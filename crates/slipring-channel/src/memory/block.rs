@@ -172,6 +172,11 @@ impl slipring_proto::memory::Block for Block {
     }
 
     #[inline]
+    fn is_unique(&self) -> bool {
+        self.is_unique()
+    }
+
+    #[inline]
     fn read_u32(&self, offset: usize) -> u32 {
         u32::from_le(self.view(offset, 4).read(0).expect("the view is as long as a word"))
     }

@@ -81,7 +81,7 @@ impl<E: Environment> Round<'_, E> {
     }
 
     fn flush_writes(&mut self, id: u64) -> bool {
-        self.requester.flush_writes(id, self.borrower, self.env)
+        self.requester.flush_writes(id, self.borrower)
     }
 
     fn post(&mut self) {

@@ -1,7 +1,7 @@
 //! One end of a queue pair for remote memory, from its set-up to its destruction. The borrower offers, and the owner
 //! answers.
 //!
-//! Whatever closes one, its user learns of that from [`QueuePair::take_closure`], and must do so before the next event.
+//! Whatever closes one, its user learns of that from [`QueuePair::take_close_cause`], and must do so before the next event.
 
 use std::time::{Duration, Instant};
 
@@ -67,7 +67,7 @@ pub(super) struct QueuePair {
     outstanding: usize,
     stalled_checks: u32,
     /// Why it was closed, until its user has been told.
-    closure: Option<String>,
+    close_cause: Option<String>,
 }
 
 impl QueuePair {
@@ -87,7 +87,7 @@ impl QueuePair {
             scratch: None,
             outstanding: 0,
             stalled_checks: 0,
-            closure: None,
+            close_cause: None,
         }
     }
 
@@ -278,14 +278,14 @@ impl QueuePair {
         if let Some((rail, queue)) = self.queue() {
             env.rails_mut().rail(rail).close_one_sided(queue);
         }
-        (self.stage, self.closure) = (Stage::Closed, Some(cause.into()));
+        (self.stage, self.close_cause) = (Stage::Closed, Some(cause.into()));
         (self.setup_deadline, self.peer_offer, self.scratch) = (None, None, None);
         (self.outstanding, self.stalled_checks) = (0, 0);
     }
 
     /// The cause, if it has been closed since the last call. A borrower then tells the owner, unless its offer has not left.
-    pub(super) fn take_closure(&mut self, messages: &mut SendQueue) -> Option<String> {
-        let cause = self.closure.take()?;
+    pub(super) fn take_close_cause(&mut self, messages: &mut SendQueue) -> Option<String> {
+        let cause = self.close_cause.take()?;
         let is_our_offer = |message| matches!(message, Message::Offer(id, _) if id == self.id);
         if std::mem::take(&mut self.has_offered) && !messages.withdraw(is_our_offer) {
             messages.push(Message::Down(self.id));

@@ -39,7 +39,7 @@ impl End {
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        let Some(cause) = self.pair.take_closure(&mut out.messages) else { return };
+        let Some(cause) = self.pair.take_close_cause(&mut out.messages) else { return };
         self.work.suspend();
         self.is_moving = false;
         borrower.grants.forget_keys(self.pair.id().index);
@@ -190,9 +190,9 @@ impl Requester {
 
     /// Moves one queue pair at a time from the fullest path to the emptiest, such as one that has returned.
     fn rebalance(&mut self) {
-        let has_nothing_to_send =
+        let is_settled =
             |end: &End| if end.pair.is_closed() { end.is_draining } else { !end.is_moving };
-        if !self.ends.iter().all(has_nothing_to_send) {
+        if !self.ends.iter().all(is_settled) {
             return;
         }
         let Some((least, most)) = self.path_loads().min().zip(self.path_loads().max()) else {
@@ -298,18 +298,13 @@ impl Requester {
     ///
     /// An adapter can acknowledge bytes that it has yet to place. A message could pass them, since any message may end
     /// up on TCP. So whatever the owner's processor is to do waits for a flush behind them.
-    pub(super) fn flush_writes(
-        &mut self,
-        id: u64,
-        borrower: &mut Borrower,
-        env: &impl Environment,
-    ) -> bool {
+    pub(super) fn flush_writes(&mut self, id: u64, borrower: &mut Borrower) -> bool {
         let mut is_flushed = true;
         if !self.ends.is_empty()
             && let Some(keys) = borrower.grants.keys(id)
         {
             for (end, &count) in self.ends.iter_mut().zip(&keys.latest_write) {
-                is_flushed &= end.work.flush(count, &mut end.pair, env);
+                is_flushed &= end.work.flush(count, &mut end.pair);
             }
         }
         is_flushed

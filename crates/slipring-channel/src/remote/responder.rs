@@ -45,7 +45,7 @@ impl Responder {
             if let Err(error) = self.do_key_tasks(index, owner, out, env) {
                 self.pairs[index].close(&error.to_string(), env);
             }
-            if let Some(cause) = self.pairs[index].take_closure(&mut out.messages) {
+            if let Some(cause) = self.pairs[index].take_close_cause(&mut out.messages) {
                 owner.handle_destroyed(self.pairs[index].id(), &cause, &mut out.messages);
                 // Its grants' new keys may be for queue pairs that have had their turn.
                 out.retry_at(env.now());
@@ -57,7 +57,7 @@ impl Responder {
     /// Tells `owner` of the queue pairs that have been closed.
     pub(super) fn handle_closures(&mut self, owner: &mut Owner, out: &mut Output) {
         for pair in &mut self.pairs {
-            if let Some(cause) = pair.take_closure(&mut out.messages) {
+            if let Some(cause) = pair.take_close_cause(&mut out.messages) {
                 owner.handle_destroyed(pair.id(), &cause, &mut out.messages);
             }
         }

@@ -124,22 +124,13 @@ impl WorkQueue {
 
     /// Whether the first `count` work requests are known to be in the owner's memory. If not, it adds a flush, unless one
     /// is under way. With no room for one, the next completion leads to another call.
-    pub(super) fn flush(
-        &mut self,
-        count: u64,
-        pair: &mut QueuePair,
-        env: &impl Environment,
-    ) -> bool {
-        if count > self.flushing
-            && let Some((rail, _)) = pair.queue()
-        {
-            let slots = 1 + usize::from(env.rails().capabilities(rail).reads_end_early);
-            if slots <= self.free_slots() {
-                let (work, outstanding) =
-                    (pair.flush(), Outstanding { pieces: 0, copy: None, slots, sample: None });
-                self.add(pair, work, outstanding);
-                self.flushing = self.count();
-            }
+    pub(super) fn flush(&mut self, count: u64, pair: &mut QueuePair) -> bool {
+        if count > self.flushing && pair.queue().is_some() && self.free_slots() > 0 {
+            // It is too short to need a second READ behind it.
+            let (work, outstanding) =
+                (pair.flush(), Outstanding { pieces: 0, copy: None, slots: 1, sample: None });
+            self.add(pair, work, outstanding);
+            self.flushing = self.count();
         }
         count <= self.flushed
     }

@@ -1,5 +1,6 @@
 //! What the channels of one context share. A channel on shared memory or TCP needs none of it to read or write.
 
+mod census;
 mod peers;
 mod queues;
 mod rdma;
@@ -7,8 +8,9 @@ mod rdma;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use census::{Census, Counts};
 pub(crate) use peers::{PeerId, Peers};
-pub(crate) use queues::{PolledRing, WorkQueues};
+pub(crate) use queues::{Listing, PolledRing, WorkQueues};
 pub(crate) use rdma::Rdma;
 use slipring_fabric::{Checkpoint, Result as FabricResult};
 use slipring_link::{Prepared, Sizes};
@@ -44,6 +46,7 @@ pub(crate) struct Resources {
     pub(crate) doorbells: Doorbells,
     pub(crate) peers: Peers,
     pub(crate) queues: WorkQueues,
+    pub(crate) census: Census,
     /// See [`Usage::undelivered`](crate::Usage::undelivered).
     pub(crate) undelivered: u64,
 }
@@ -69,6 +72,7 @@ impl Resources {
             doorbells: Doorbells::new(poller.clone()),
             peers: Peers::default(),
             queues: WorkQueues::default(),
+            census: Census::default(),
             undelivered: 0,
             host,
             mailbox,

@@ -17,6 +17,19 @@ pub(crate) struct PolledRing {
     pub(crate) watch: RingWatch,
 }
 
+/// What becomes of a ring on that list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Listing {
+    /// It stays as it is.
+    Stays,
+    /// It stays, and has asked to be woken.
+    Dozes,
+    /// It stays awake, and must be read.
+    HasNews,
+    /// It has asked to be woken, and is not polled any more.
+    Leaves,
+}
+
 /// A channel is on each of these lists at most once.
 #[derive(Debug, Default)]
 pub(crate) struct WorkQueues {
@@ -29,6 +42,10 @@ pub(crate) struct WorkQueues {
     /// Channels with something to send.
     pub(crate) transmit: Vec<Channel>,
     pub(crate) polled_rings: Vec<PolledRing>,
+    /// One of those may be awake, and so would wake nobody.
+    pub(crate) rings_are_awake: bool,
+    /// Channels whose sockets are with their readers.
+    pub(crate) readers_sockets: Vec<Channel>,
     /// Channels whose acknowledgements wait a moment for a message to ride on.
     pub(crate) delayed_acks: Vec<Channel>,
     /// Channels with work that their adapter had no room for.

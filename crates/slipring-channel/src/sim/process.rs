@@ -173,7 +173,7 @@ impl Simulated {
         match caller {
             Caller::Client(dial) => self.directory.dialed(dial, result),
             Caller::Server(mailbox) => {
-                let socket = result.ok().and_then(|standby| self.directory.receive(standby));
+                let socket = result.ok().and_then(|admitted| self.directory.receive(admitted));
                 socket
                     .zip(mailbox.upgrade())
                     .into_iter()

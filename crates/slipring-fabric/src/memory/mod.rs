@@ -139,6 +139,14 @@ impl Memory {
         Ok(Self::over(memfd::attach(file.as_fd(), len)?, len, false))
     }
 
+    /// Whether no clone or part of it exists. All that those did is then complete.
+    #[doc(hidden)]
+    pub fn is_unique(&self) -> bool {
+        let is_unique = Arc::strong_count(&self.backing) == 1;
+        atomic::fence(atomic::Ordering::Acquire);
+        is_unique
+    }
+
     fn over(mapping: Mapping, len: usize, writable: bool) -> Self {
         Self {
             start: mapping.start(),

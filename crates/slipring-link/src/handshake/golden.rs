@@ -80,29 +80,29 @@ fn channel(
         (side.service, side.simulated_rdma) = (Service::Channels, Some(true));
         side.call = Some(Call { introduction: b"hi".into(), resumes, greeting_timeout: None });
     });
-    let Arrival::AdmittedSocket(standby) = arrival else { panic!("{arrival:?}") };
-    assert_eq!(standby.introduction, b"hi");
-    standby
+    let Arrival::AdmittedSocket(admitted) = arrival else { panic!("{arrival:?}") };
+    assert_eq!(admitted.introduction, b"hi");
+    admitted
 }
 
 #[test]
 fn new_channel_between_two_hosts_with_adapters() {
     let rounds = hex!("02 0000  01 0000  01 0000");
-    let standby = channel(
+    let admitted = channel(
         &[&hex!("01 0300 00 6869"), TOKEN, &rounds].concat(),
         &[ANSWER, &rounds].concat(),
         None,
     );
-    assert!(standby.rdma && standby.tcp && standby.pipe.is_none());
+    assert!(admitted.rdma && admitted.tcp && admitted.pipe.is_none());
 }
 
 #[test]
 fn resumed_channel() {
     let proof = hex!("24bf13f1289b753b93b9a9e09d3348f56e263816a9c0e7c4995e134a44237a11");
     let resumes = (u128::from_le_bytes([0x22; 16]), [b's'; 16]);
-    let standby =
+    let admitted =
         channel(&[&hex!("01 2300 01")[..], &proof, b"hi", TOKEN].concat(), ANSWER, Some(resumes));
-    assert_eq!(standby.proof, Some(proof));
+    assert_eq!(admitted.proof, Some(proof));
 }
 
 #[test]

@@ -25,7 +25,7 @@ const KEY_UNUSABLE: &str = "the server cannot use its key file";
 /// Every version begins its greeting so. Later ones may add bytes.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Hello {
+pub(super) struct Hello {
     oldest_version: U16,
     newest_version: U16,
     flags: U32,
@@ -45,13 +45,14 @@ pub(crate) struct Terms {
 }
 
 impl Negotiation {
-    fn key(&self) -> Option<&Key> {
+    pub(super) fn key(&self) -> Option<&Key> {
         let simulated = self.side.adapter.is_some() || self.side.simulated_rdma.is_some();
         self.side.options.key_for(simulated)
     }
 
-    pub(super) async fn greet(&mut self) -> Result<Terms> {
-        let (stream, versions) = (self.side.stream.clone(), self.side.options.versions.clone());
+    /// Makes our greeting, and at a client sends it.
+    pub(super) fn open_greeting(&mut self) -> Result<Hello> {
+        let versions = self.side.options.versions.clone();
         let service = match self.side.service {
             Service::Links => 0,
             Service::Channels => CHANNELS | NO_LINKS,
@@ -65,15 +66,25 @@ impl Negotiation {
             incarnation: self.side.incarnation,
             nonce: self.random()?,
         };
-        let send_hello = || stream.send_magic().and_then(|()| stream.send(Ok(ours.as_bytes())));
         if self.side.role == Role::Client {
-            send_hello()?;
+            self.send_hello(&ours)?;
         }
+        Ok(ours)
+    }
+
+    fn send_hello(&self, hello: &Hello) -> Result<()> {
+        self.side.stream.send_magic()?;
+        self.side.stream.send(Ok(hello.as_bytes()))
+    }
+
+    pub(super) async fn greet(&mut self, ours: Hello) -> Result<Terms> {
+        let (stream, versions) = (self.side.stream.clone(), self.side.options.versions.clone());
+        let service = ours.flags.get() & (CHANNELS | NO_LINKS);
         stream.expect_magic().await?;
         let received = stream.receive().await?;
         let (theirs, _) = Hello::read_from_prefix(&received).map_err(|_| Error::Malformed)?;
         if self.side.role == Role::Server {
-            send_hello()?;
+            self.send_hello(&ours)?;
         } else if theirs.nonce == ours.nonce {
             // It is an echo server.
             return Err(Error::Foreign);

@@ -2,7 +2,9 @@
 //!
 //! After the [greeting], the transports are tried in a fixed order. Each takes a few rounds, in which
 //! both ends send one frame and read one. If either declines, both move on to the next transport.
+//! An end says all that it can before it waits, so a channel's handshake can be over in one round trip.
 
+mod channel;
 #[cfg(test)]
 mod golden;
 mod greeting;
@@ -10,7 +12,6 @@ mod plain;
 mod rdma;
 mod shm;
 mod side;
-mod standby;
 
 use std::fmt;
 use std::net::{SocketAddr, TcpStream};
@@ -25,6 +26,7 @@ use rustix::event::{PollFd, PollFlags};
 pub(crate) use side::{Role, Side};
 use slipring_fabric::{Domain, QueueId};
 use slipring_soft::Tcp;
+use slipring_soft::shm::ELSEWHERE;
 
 use crate::link::{Connection, Peer};
 use crate::provider::Backend;
@@ -95,7 +97,10 @@ impl Handshake {
         let mut timing = self.clock.timing();
         (timing.now, timing.polls_adapter) = (now, false);
         drop(timing);
-        match self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        match self
+            .stream
+            .batch(|| self.future.as_mut().poll(&mut Context::from_waker(Waker::noop())))
+        {
             Poll::Ready(result) => Some(result),
             Poll::Pending => {
                 let timeout = self.timeout(&self.clock.timing());
@@ -149,6 +154,25 @@ enum AttemptError {
 
 type Attempt<T> = Result<T, AttemptError>;
 
+/// What this end has made for a round, or why it has declined.
+type Said<T> = Result<T, String>;
+
+/// The outcome of a round: what this end has made, and the peer's payload.
+fn judge<T>(ours: Said<T>, theirs: Result<Vec<u8>>) -> Attempt<(T, Vec<u8>)> {
+    match (ours, theirs) {
+        (Ok(made), Ok(theirs)) => Ok((made, theirs)),
+        (Ok(_), Err(Error::Declined(why))) if why == ELSEWHERE => Err(AttemptError::Declined(why)),
+        (Ok(_), Err(Error::Declined(why))) => {
+            Err(AttemptError::Declined(format!("at the peer, {why}")))
+        }
+        (Err(ours), Err(Error::Declined(theirs))) if ours != theirs => {
+            Err(AttemptError::Declined(format!("{ours}, and at the peer, {theirs}")))
+        }
+        (Err(ours), Ok(_) | Err(Error::Declined(_))) => Err(AttemptError::Declined(ours)),
+        (_, Err(error)) => Err(AttemptError::Fatal(error)),
+    }
+}
+
 /// What an attempt gave. If either end declined, it adds the reason to `reasons` and gives `None`.
 fn note_if_declined<T>(
     transport: Transport,
@@ -176,10 +200,15 @@ impl Negotiation {
         if let Some(socket) = self.take_plain_client().await? {
             return Ok(Arrival::Plain(socket, self.side.peer_addr));
         }
-        let terms = self.greet().await?;
+        let hello = self.open_greeting()?;
+        // A proof of a key, or of a channel's secret, needs the server's greeting first.
+        let is_early = self.key().is_none()
+            && self.side.call.as_ref().is_some_and(|call| call.resumes.is_none());
+        let request = is_early.then(|| self.request_channel(None)).transpose()?;
+        let terms = self.greet(hello).await?;
         self.clock.timing().admitted = true;
         if terms.for_channel {
-            return self.negotiate_channel(terms).await.map(Arrival::AdmittedSocket);
+            return self.negotiate_channel(terms, request).await.map(Arrival::AdmittedSocket);
         }
         let mut reasons = Vec::new();
         for transport in [Transport::Shm, Transport::Verbs, Transport::Tcp] {
@@ -240,23 +269,17 @@ impl Negotiation {
         &self,
         ours: slipring_fabric::Result<(T, Vec<u8>)>,
     ) -> impl Future<Output = Attempt<(T, Vec<u8>)>> + Send + use<T> {
-        let stream = self.side.stream.clone();
-        async move {
-            let ours = ours.map_err(|error| error.to_string());
-            let frame = ours.as_ref().map(|(_, payload)| &payload[..]).map_err(String::as_str);
-            stream.send(frame).map_err(AttemptError::Fatal)?;
-            match (ours, stream.receive().await) {
-                (Ok((made, _)), Ok(theirs)) => Ok((made, theirs)),
-                (Ok(_), Err(Error::Declined(why))) => {
-                    Err(AttemptError::Declined(format!("at the peer, {why}")))
-                }
-                (Err(ours), Err(Error::Declined(theirs))) if ours != theirs => {
-                    Err(AttemptError::Declined(format!("{ours}, and at the peer, {theirs}")))
-                }
-                (Err(ours), Ok(_) | Err(Error::Declined(_))) => Err(AttemptError::Declined(ours)),
-                (_, Err(error)) => Err(AttemptError::Fatal(error)),
-            }
-        }
+        let (said, stream) = (self.say(ours), self.side.stream.clone());
+        async move { judge(said.map_err(AttemptError::Fatal)?, stream.receive().await) }
+    }
+
+    /// Sends our frame of a round.
+    fn say<T>(&self, ours: slipring_fabric::Result<(T, Vec<u8>)>) -> Result<Said<T>> {
+        let ours = ours.map_err(|error| error.to_string());
+        self.side
+            .stream
+            .send(ours.as_ref().map(|(_, payload)| &payload[..]).map_err(String::as_str))?;
+        Ok(ours.map(|(made, _)| made))
     }
 
     /// A round with no payload, in which each end only says whether its last step has worked.

@@ -1,35 +1,134 @@
 //! Trying shared memory. The proof is the real thing: each end maps the other's pipe.
+//!
+//! The client invites, and the server dials. Then the client accepts and maps, and the server maps. Two processes that have a
+//! [spare](crate::spare) pipe need only name that.
 
 use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
-use slipring_soft::shm::{Admit, Invitation, Pipe, Rendezvous};
+use slipring_soft::shm::{Admit, HalfPipe, Invitation, Pipe, Rendezvous};
 
-use super::{Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, Role};
+use super::{Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, Role, Said, judge};
 use crate::provider::Backend;
+use crate::spare::{PipeName, SparePipe};
+
+/// A server's answer to the name of a pipe that it does not have spare.
+const NO_SUCH_PIPE: &[u8] = &[1];
+
+/// What an end has made in the first round.
+pub(super) enum Opening {
+    Invited(Rendezvous, PipeName),
+    Dialed(HalfPipe, PipeName),
+    Spare(SparePipe),
+    /// The client must invite after all.
+    NoSuchPipe,
+}
 
 impl Negotiation {
     pub(super) async fn try_shm(&mut self, allowed: Result<()>) -> Attempt<Connection> {
-        let pipe = self.open_pipe(allowed).await?;
+        let opening = self.first_round(allowed).await?;
+        let pipe = self.meet(opening).await?.0;
         self.confirm(pipe.and_then(|pipe| self.open_shm(pipe))).await
     }
 
-    /// Three rounds: the server invites, the client dials, the server accepts. The caller must
-    /// confirm the result.
-    pub(super) async fn open_pipe(&mut self, allowed: Result<()>) -> Attempt<Result<Pipe>> {
-        let admit = if self.side.options.key.is_some() { Admit::AnyUser } else { Admit::SameUser };
-        let half = if self.side.role == Role::Server {
-            let invitation = Invitation(self.random().map_err(AttemptError::Fatal)?);
-            let opened = allowed.and_then(|()| Rendezvous::open(invitation));
-            let (rendezvous, _) = self.round(opened.map(|r| (r, invitation.0.to_vec()))).await?;
-            self.confirm(Ok(())).await?;
-            self.confirm(rendezvous.accept(admit)).await?
-        } else {
-            let ((), invitation) = self.round(allowed.map(|()| ((), Vec::new()))).await?;
-            let invitation = invitation.try_into().map_err(|_| Error::Invalid("bad invitation"));
-            let half = self.confirm(invitation.and_then(|i| Invitation(i).dial(admit))).await?;
-            self.confirm(Ok(half)).await?
-        };
-        Ok(half.finish())
+    fn admitted_users(&self) -> Admit {
+        if self.side.options.key.is_some() { Admit::AnyUser } else { Admit::SameUser }
+    }
+
+    async fn first_round(&mut self, allowed: Result<()>) -> Attempt<Opening> {
+        if self.side.role == Role::Server {
+            let theirs = self.side.stream.receive().await;
+            return self.answer_invitation(allowed, theirs, None);
+        }
+        let said = self.invite(allowed, None).map_err(AttemptError::Fatal)?;
+        Self::take_answer(said, self.side.stream.receive().await)
+    }
+
+    /// Sends a client's frame of the first round.
+    pub(super) fn invite(
+        &mut self,
+        allowed: Result<()>,
+        spare: Option<SparePipe>,
+    ) -> crate::Result<Said<Opening>> {
+        if let Some(spare) = spare {
+            let name = spare.name().0.to_vec();
+            return self.say(Ok((Opening::Spare(spare), name)));
+        } else if let Err(error) = allowed {
+            return self.say(Err(error));
+        }
+        let invitation = Invitation(self.random()?);
+        let opened = Rendezvous::open(invitation);
+        self.say(
+            opened
+                .map(|it| (Opening::Invited(it, PipeName::of(invitation)), invitation.0.to_vec())),
+        )
+    }
+
+    /// Ends a client's first round.
+    pub(super) fn take_answer(
+        said: Said<Opening>,
+        theirs: crate::Result<Vec<u8>>,
+    ) -> Attempt<Opening> {
+        match judge(said, theirs)? {
+            (Opening::Spare(_), answer) if answer == NO_SUCH_PIPE => Ok(Opening::NoSuchPipe),
+            (opening, _) => Ok(opening),
+        }
+    }
+
+    /// A server's first round. A client with a `pairing` may name a spare pipe.
+    pub(super) fn answer_invitation(
+        &self,
+        allowed: Result<()>,
+        theirs: crate::Result<Vec<u8>>,
+        pairing: Option<u128>,
+    ) -> Attempt<Opening> {
+        let payload = theirs.as_deref().unwrap_or_default();
+        let ours = allowed.and_then(|()| match (payload.try_into(), payload.try_into(), pairing) {
+            (Ok(bytes), ..) => {
+                let half = Invitation(bytes).dial(self.admitted_users())?;
+                Ok((Opening::Dialed(half, PipeName::of(Invitation(bytes))), Vec::new()))
+            }
+            (_, Ok(name), Some(pairing)) => {
+                Ok(match SparePipe::take_named(PipeName(name), pairing) {
+                    Some(spare) => (Opening::Spare(spare), Vec::new()),
+                    None => (Opening::NoSuchPipe, NO_SUCH_PIPE.into()),
+                })
+            }
+            // It has declined, and its reason stands alone.
+            _ if theirs.is_err() => Ok((Opening::NoSuchPipe, Vec::new())),
+            _ => Err(Error::Invalid("bad invitation")),
+        });
+        Ok(judge(self.say(ours).map_err(AttemptError::Fatal)?, theirs)?.0)
+    }
+
+    /// The second round, in which the client accepts and maps. The caller must confirm the result, which a server then has too.
+    async fn meet(&mut self, opening: Opening) -> Attempt<(Result<Pipe>, PipeName)> {
+        match opening {
+            Opening::Invited(rendezvous, name) => {
+                let pipe = rendezvous.accept(self.admitted_users()).and_then(HalfPipe::finish);
+                Ok((Ok(self.confirm(pipe).await?), name))
+            }
+            Opening::Dialed(half, name) => Ok((self.confirm(Ok(half)).await?.finish(), name)),
+            Opening::Spare(_) | Opening::NoSuchPipe => {
+                Err(AttemptError::Fatal(crate::Error::Malformed))
+            }
+        }
+    }
+
+    /// The rounds of a channel that follow the first.
+    pub(super) async fn open_pipe(
+        &mut self,
+        mut opening: Opening,
+        pairing: u128,
+    ) -> Attempt<(Pipe, PipeName)> {
+        match opening {
+            Opening::Spare(spare) => {
+                return spare.reopen(pairing).ok_or(AttemptError::Fatal(crate::Error::Malformed));
+            }
+            Opening::NoSuchPipe => opening = self.first_round(Ok(())).await?,
+            _ => {}
+        }
+        let (pipe, name) = self.meet(opening).await?;
+        Ok((self.confirm(pipe).await?, name))
     }
 
     fn open_shm(&self, pipe: Pipe) -> Result<Connection> {

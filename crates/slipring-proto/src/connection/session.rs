@@ -30,6 +30,7 @@ impl<B: Block> Connection<B> {
             max_message_bytes: (self.max_message_bytes() as u64).into(),
             limit: self.take_acks().limit,
             secret,
+            prompt_until: if self.settings.carries_stream { 0 } else { u64::MAX }.into(),
             ..Introduction::default()
         };
         self.socket.introduction
@@ -47,6 +48,7 @@ impl<B: Block> Connection<B> {
     pub fn handle_introduction(&mut self, introduction: Introduction) -> Result<()> {
         self.socket.introduction = introduction;
         self.limit_messages(introduction.max_message_bytes.get());
+        self.receiving.acks.handle_request(introduction.prompt_until.get());
         self.handle_acks(Acks { limit: introduction.limit, ..Acks::default() })
     }
 
@@ -115,7 +117,10 @@ impl<B: Block> Connection<B> {
         if self.settings.carries_stream && !self.role.is_companion {
             let end = self.sending.outbox.end();
             self.receiving.acks.reset_request(end);
-            self.send_frame(Frame::AckUntil(end));
+            let was_in_introduction = self.role.is_client && !resumed && end == 0;
+            if !was_in_introduction {
+                self.send_frame(Frame::AckUntil(end));
+            }
         }
         self.output.push(Action::SocketOpened { resumed });
         if !self.awaits_verbs {

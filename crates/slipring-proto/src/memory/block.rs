@@ -13,6 +13,9 @@ pub trait Block: Clone + Debug {
     /// Whether both are handles to the same bytes.
     fn is(&self, other: &Self) -> bool;
 
+    /// Whether this is the only handle to its bytes.
+    fn is_unique(&self) -> bool;
+
     /// The little-endian word at `offset`.
     fn read_u32(&self, offset: usize) -> u32;
 

@@ -29,6 +29,10 @@ impl<B> Default for Chunk<B> {
 impl<B: Block> Chunk<B> {
     /// A block, and an offset with at least `len` free bytes behind it.
     pub fn room(&mut self, len: usize, pool: &mut impl Pool<B>) -> Result<(&B, usize)> {
+        // Requests and replies then stay in the same few cache lines.
+        if self.block.as_ref().is_some_and(B::is_unique) {
+            self.used = 0;
+        }
         let block = match self.block.take() {
             Some(block) if block.capacity() - self.used >= len => block,
             old => {

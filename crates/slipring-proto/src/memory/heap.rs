@@ -31,6 +31,10 @@ impl Block for HeapBlock {
         Rc::ptr_eq(&self.0, &other.0)
     }
 
+    fn is_unique(&self) -> bool {
+        Rc::strong_count(&self.0) == 1
+    }
+
     fn read_u32(&self, offset: usize) -> u32 {
         u32::from_le_bytes(std::array::from_fn(|index| self.0.borrow()[offset + index]))
     }

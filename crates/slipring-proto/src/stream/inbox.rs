@@ -55,6 +55,19 @@ pub enum Next {
     Garbage,
 }
 
+/// A message of which only the start has landed.
+#[derive(Debug)]
+pub struct Unfinished<'a, B> {
+    /// The block that has room for it.
+    pub block: &'a B,
+    /// Where in the block it starts.
+    pub offset: usize,
+    /// How many of its bytes are here.
+    pub landed: usize,
+    /// How many are still to come.
+    pub missing: usize,
+}
+
 /// The headers and padding of what a reader that has stopped has left unread.
 #[derive(Debug, Default)]
 struct Overhead {
@@ -343,6 +356,22 @@ impl<B: Block> Inbox<B> {
     #[inline(always)]
     pub fn peek(&self) -> Next {
         self.spans.front().map_or(Next::Nothing, |span| self.record_at(span, self.read))
+    }
+
+    /// The next message, if its header has landed and some of its bytes have not.
+    #[inline]
+    pub fn unfinished_message(&self) -> Option<Unfinished<'_, B>> {
+        let landed = self.unread_bytes().checked_sub(RECORD_HEADER as u64)? as usize;
+        let span = self.spans.front().filter(|span| span.end > self.landed)?;
+        let offset = span.offset_of(self.read);
+        let len = span.block.read_u32(offset) as usize;
+        let fits = record_bytes(len) as u64 <= span.end - self.read;
+        (fits && len > landed).then(|| Unfinished {
+            block: &span.block,
+            offset: offset + RECORD_HEADER,
+            landed,
+            missing: len - landed,
+        })
     }
 
     /// The block, offset and length of each message that has landed and not been read.

@@ -7,5 +7,5 @@ mod tests;
 mod window;
 
 pub(crate) use inbox::SKIPPED;
-pub use inbox::{Inbox, Next, Target};
+pub use inbox::{Inbox, Next, Target, Unfinished};
 pub use outbox::{Outbox, Piece};

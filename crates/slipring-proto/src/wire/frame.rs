@@ -35,6 +35,8 @@ pub struct Introduction {
     pub server_channel: U64,
     /// See `server_context`.
     pub attempt: U64,
+    /// What a first [`Frame::AckUntil`] would say.
+    pub prompt_until: U64,
 }
 
 /// A server's first frame other than heartbeats.
@@ -130,7 +132,7 @@ pub enum Frame<'a> {
     Companion(bool),
     /// There is news in shared memory, and the doorbell could not be rung.
     Wake,
-    /// Acknowledge promptly until this position has landed, and beyond it at leisure. Until the first, always be prompt.
+    /// Acknowledge promptly until this position has landed, and beyond it at leisure. Until a server's first, always be prompt.
     AckUntil(u64),
 }
 
@@ -149,7 +151,9 @@ impl<'a> Frame<'a> {
         let mut put = |kind: u8, fields: &[&[u8]]| {
             let len = fields.iter().map(|field| field.len()).sum::<usize>().min(MAX_BODY_BYTES);
             out.extend(Part { len, ..Part::default() }.to_bytes(kind | tag));
-            out.extend(fields.iter().copied().flatten().take(len));
+            let end = out.len() + len;
+            fields.iter().for_each(|field| out.extend_from_slice(field));
+            out.truncate(end);
         };
         match self {
             Self::Data(part, bytes) => {
@@ -211,6 +215,18 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// What is still to come of a data frame that is not the companion's.
+    pub fn pending_data(&self) -> Option<Part> {
+        (self.data.len > 0 && !self.tagged).then_some(self.data)
+    }
+
+    /// Passes over `len` bytes of [`pending_data`](Self::pending_data) that the caller has read itself. Returns their part.
+    pub fn skip_data(&mut self, len: usize) -> Part {
+        let part = Part { len, ..self.data };
+        self.data = self.data.after(len);
+        part
+    }
+
     /// Takes the next frame off `bytes`. What it leaves must come first in the next call.
     pub fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Frame<'a>>> {
         while self.data.len == 0 {

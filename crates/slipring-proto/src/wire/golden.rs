@@ -99,10 +99,11 @@ fn introduction() {
         server_context: 4.into(),
         server_channel: 5.into(),
         attempt: 6.into(),
+        prompt_until: 7.into(),
     };
     let bytes = hex!(
         "0100000000000000 0200000000000000 0300000000000000 eeeeeeeeeeeeeeeeeeeeeeeeeeeeeeee"
-        "0400000000000000 0500000000000000 0600000000000000"
+        "0400000000000000 0500000000000000 0600000000000000 0700000000000000"
     );
     assert_eq!(introduction.as_bytes(), bytes);
 }

@@ -20,5 +20,5 @@ mod rendezvous;
 mod socket;
 
 pub use pipe::{HalfPipe, Pipe};
-pub use rendezvous::{Admit, Invitation, Rendezvous};
+pub use rendezvous::{Admit, ELSEWHERE, Invitation, Rendezvous};
 pub use socket::Socket;

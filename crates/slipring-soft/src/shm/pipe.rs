@@ -42,14 +42,7 @@ impl HalfPipe {
     pub fn finish(self) -> Result<Pipe> {
         let Self { mut socket, ours } = self;
         let theirs = socket.attach(TOTAL_BYTES)?;
-        Ok(Pipe {
-            socket,
-            ours,
-            theirs,
-            sender: SendCore::new(SHAPE),
-            receiver: ReceiveCore::new(SHAPE),
-            wake_requests: WakeRequests::default(),
-        })
+        Ok(Pipe::from_parts(socket, ours, theirs))
     }
 }
 
@@ -69,6 +62,18 @@ impl Pipe {
     /// 16 KiB of zeros.
     pub fn into_parts(self) -> (Socket, Memory, Memory) {
         (self.socket, self.ours, self.theirs)
+    }
+
+    /// The reverse of [`into_parts`](Self::into_parts). Each end must have zeroed its own memory.
+    pub fn from_parts(socket: Socket, ours: Memory, theirs: Memory) -> Self {
+        Self {
+            socket,
+            ours,
+            theirs,
+            sender: SendCore::new(SHAPE),
+            receiver: ReceiveCore::new(SHAPE),
+            wake_requests: WakeRequests::default(),
+        }
     }
 
     /// Stores one of our pointers, and wakes the peer if it has asked for that.

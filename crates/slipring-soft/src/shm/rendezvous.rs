@@ -11,6 +11,9 @@ use slipring_fabric::{Error, Result};
 
 use super::HalfPipe;
 
+/// Why a rendezvous cannot be dialled. It holds for both ends.
+pub const ELSEWHERE: &str = "the peer is on another host or in another network namespace";
+
 /// Callers that can wait to be accepted. Only one of them is invited.
 const BACKLOG: i32 = 16;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -58,10 +61,7 @@ impl Invitation {
         let socket = new_socket()?;
         match self.address().and_then(|address| net::connect(&socket, &address)) {
             Ok(()) => admit.check(&socket)?,
-            Err(Errno::CONNREFUSED) => {
-                let why = "the peer is on another host or in another network namespace";
-                return Err(Error::Unavailable(why.into()));
-            }
+            Err(Errno::CONNREFUSED) => return Err(Error::Unavailable(ELSEWHERE.into())),
             Err(e) => return Err(Error::os("reach the peer's Unix socket", e)),
         }
         net::send(&socket, self.password(), SendFlags::NOSIGNAL)
@@ -71,7 +71,7 @@ impl Invitation {
 }
 
 fn new_socket() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
         .map_err(|e| Error::os("create a Unix socket", e))
 }
 

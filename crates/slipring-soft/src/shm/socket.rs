@@ -14,10 +14,8 @@ use slipring_fabric::{Error, Memory, Placement, Result};
 
 /// Files that are kept. More are closed, so a peer cannot use up our descriptors.
 const MAX_FILES: usize = 4;
-/// Packets read in one go. The rest keep the socket readable.
-const MAX_PACKETS: usize = 64;
-/// Together these hold more packets than the socket's buffer.
-const MAX_DRAINS: usize = 16;
+/// Reads in one go. What they leave keeps the socket readable.
+const MAX_READS: usize = 64;
 
 /// A Unix socket to the process that shares our memory. No method blocks.
 #[derive(Debug)]
@@ -55,11 +53,8 @@ impl Socket {
 
     /// Maps, read-only, the next memory that the peer has shared. It must be `len` long.
     pub fn attach(&mut self, len: usize) -> Result<Memory> {
-        // Doorbells may be queued before it.
-        for _ in 0..MAX_DRAINS {
-            if self.files.is_empty() {
-                self.drain();
-            }
+        if self.files.is_empty() {
+            self.read_until(|socket| !socket.files.is_empty());
         }
         let missing = "the peer's shared memory did not arrive; check the limit on open files";
         Memory::attach(self.files.pop_front().ok_or(Error::Unavailable(missing.into()))?, len)
@@ -67,16 +62,23 @@ impl Socket {
 
     /// Reads what is waiting.
     pub fn drain(&mut self) {
-        for _ in 0..MAX_PACKETS {
-            match self.receive(&mut [0]) {
-                Ok(file) => self.files.extend(file.filter(|_| self.files.len() < MAX_FILES)),
+        self.read_until(|_| false);
+    }
+
+    fn read_until(&mut self, has_enough: fn(&Self) -> bool) {
+        for _ in 0..MAX_READS {
+            if has_enough(self) {
+                return;
+            }
+            match self.receive(&mut [0; 256]) {
+                Ok((_, file)) => self.files.extend(file.filter(|_| self.files.len() < MAX_FILES)),
                 Err(Errno::AGAIN | Errno::INTR) => return,
                 Err(_) => return self.hung_up = true,
             }
         }
     }
 
-    /// Sends one packet, which must not be empty. With [`receive`](Self::receive) it serves another protocol.
+    /// Sends a few bytes, which Linux takes whole or not at all. With [`receive`](Self::receive) it serves another protocol.
     pub fn send(&self, packet: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -87,25 +89,18 @@ impl Socket {
         net::sendmsg(&self.fd, &[IoSlice::new(packet)], &mut control, flags).map(drop)
     }
 
-    /// Reads the start of one packet, and returns the file that came with it. The peer's leaving is an error.
-    pub fn receive(&self, packet: &mut [u8]) -> Result<Option<OwnedFd>, Errno> {
+    /// Reads what has come, and returns its length. A file ends the read, and belongs to the last bytes. The peer's leaving is an error.
+    pub fn receive(&self, buffer: &mut [u8]) -> Result<(usize, Option<OwnedFd>), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-        let mut receive =
-            || net::recvmsg(&self.fd, &mut [IoSliceMut::new(packet)], &mut control, flags);
-        // A peer that left with packets unread is reported once, ahead of its own last packets.
-        let received = match receive() {
-            Err(Errno::CONNRESET) => receive(),
-            received => received,
-        };
-        if received?.bytes == 0 {
-            return Err(Errno::PIPE);
-        }
-        Ok(control.drain().find_map(|message| match message {
+        let len =
+            net::recvmsg(&self.fd, &mut [IoSliceMut::new(buffer)], &mut control, flags)?.bytes;
+        let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
-        }))
+        });
+        if len == 0 { Err(Errno::PIPE) } else { Ok((len, file)) }
     }
 }
 

@@ -11,12 +11,11 @@ use std::time::{Duration, Instant};
 use slipring_channel::runtime::SpinPolicy;
 use tokio::io::unix::AsyncFd;
 
+use super::crowding::Crowding;
 use super::shard::{DriverState, Locked, Shard, ShardTaskGuard};
 
 /// The longest that another task waits for a driver that finds nothing.
 const SLICE: Duration = Duration::from_micros(10);
-/// A yield that takes this long has let another thread run.
-const CROWDED: Duration = Duration::from_micros(5);
 
 /// `input` is the context's descriptor. It ends when the shard stops.
 pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -> io::Result<()> {
@@ -27,46 +26,54 @@ pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -
             continue;
         }
         tokio::select! {
-                   biased;
-                   ready = input.readable() => {
-        ready?.clear_ready();
-        driver.has_input = true;
+            biased;
+            ready = input.readable() => {
+                ready?.clear_ready();
+                driver.has_input = true;
+            }
+            () = shard.driver_is_wanted() => {}
         }
-                   () = shard.driver_is_wanted() => {}
-               }
     }
 }
 
 #[derive(Debug, Default)]
 struct Driver {
     policy: SpinPolicy,
+    crowding: Crowding,
     spinning_since: Option<Instant>,
+    /// When it last woke a task.
+    woke_at: Option<Instant>,
     /// The descriptor has turned readable since its last step.
     has_input: bool,
     /// It has just woken tasks, so others may be ready to run.
     has_woken: bool,
     /// In its last step a lane had news that no task was waiting for.
     saw_unawaited_news: bool,
-    /// Another thread wants this core, and may well be the peer.
-    core_is_contended: bool,
 }
 
 impl Driver {
     /// Polls, and decides what to do next.
     fn step(&mut self, shard: &Shard) -> io::Result<DriverState> {
-        let Some(mut locked) = shard.try_lock() else {
-            std::thread::yield_now();
-            return Ok(DriverState::Polling);
+        let started = Instant::now();
+        let mut locked = match shard.try_lock() {
+            Some(locked) => locked,
+            None if self.crowding.is_crowded(started) => shard.lock(),
+            // Waiting for the lock would end the spin of a task that has it.
+            None => {
+                self.crowding.yield_thread();
+                return Ok(DriverState::Polling);
+            }
         };
-        let (requests, started, limit) = (locked.begin_step()?, Instant::now(), shard.spin_limit());
+        let (requests, limit) = (locked.begin_step()?, shard.spin_limit());
         if std::mem::take(&mut self.has_input) {
             locked.context()?.expect_input();
         }
         let was_spinning = self.spinning_since.is_some();
-        let is_in_time = self.spinning_since.is_some_and(|since| started - since < limit);
+        let is_in_time = self.spinning_since.is_some_and(|since| started - since < limit)
+            && !self.crowding.is_crowded(started);
         let others_are_ready = std::mem::take(&mut self.has_woken) || requests.was_used;
         let mut has_news = locked.poll()?;
-        if is_in_time && !others_are_ready && !self.core_is_contended {
+        if is_in_time && !others_are_ready && !self.crowding.core_is_contended() {
             while !(has_news
                 || locked.has_woken()
                 || shard.is_contended()
@@ -80,15 +87,17 @@ impl Driver {
         let is_unawaited = has_news && !locked.has_woken() && !locked.is_awaited();
         let is_needless =
             std::mem::replace(&mut self.saw_unawaited_news, is_unawaited) && is_unawaited;
+        let may_spin = locked.polls_lanes() || shard.may_spin_for_sockets();
         if locked.has_woken() {
             if was_spinning {
                 self.policy.record(is_in_time);
             }
-            locked.note_woken();
             self.has_woken = true;
-            self.start_spin(limit, started);
-            // The tasks go first, so that their answers can carry the acknowledgements.
-            if locked.has_delayed_acks() {
+            let is_sparse =
+                self.woke_at.replace(started).is_none_or(|time| started - time > 2 * limit);
+            self.start_spin(may_spin && (was_spinning || !is_sparse), limit, started);
+            // The tasks go first, so that their answers can carry the acknowledgements. While several run, more news comes.
+            if locked.note_woken() && locked.polls_lanes() || locked.has_delayed_acks() {
                 return Ok(locked.keep_polling());
             }
         } else if is_in_time && !is_needless {
@@ -102,7 +111,7 @@ impl Driver {
                 self.policy.record(false);
             }
             if requests.wants_spin {
-                self.start_spin(limit, started);
+                self.start_spin(may_spin, limit, started);
             }
         }
         if self.spinning_since.is_some() {
@@ -112,8 +121,9 @@ impl Driver {
         }
     }
 
-    fn start_spin(&mut self, limit: Duration, now: Instant) {
-        self.spinning_since = (!limit.is_zero() && self.policy.should_spin()).then_some(now);
+    fn start_spin(&mut self, could_pay: bool, limit: Duration, now: Instant) {
+        let may_spin = could_pay && !limit.is_zero() && !self.crowding.is_crowded(now);
+        self.spinning_since = (may_spin && self.policy.should_spin()).then_some(now);
     }
 
     /// Goes on with a spin, which counts from `renewed_at` if that is given.
@@ -127,9 +137,7 @@ impl Driver {
         let driver_state = locked.keep_polling();
         drop(locked);
         if !is_busy {
-            let before = Instant::now();
-            std::thread::yield_now();
-            self.core_is_contended = before.elapsed() >= CROWDED;
+            self.crowding.yield_thread();
         }
         driver_state
     }

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use tokio::task::coop;
 
 use super::paused_clock::hold_paused_clock;
+use super::readiness::watch_socket;
 use super::shard::Shard;
 use super::spin::SpinBudget;
 
@@ -164,12 +165,21 @@ impl Endpoint {
                 budget.made_progress();
                 return Poll::Ready(Ok(result?));
             }
+            if waiter == Waiter::Reader && self.shard.lets_reader_have(channel.socket_load()) {
+                channel.take_socket(watch_socket);
+            }
+            if channel.reader_has_socket() {
+                policy = None;
+            }
             if let (Some(policy), None) = (&mut policy, &spin) {
-                spin = SpinBudget::new(&self.shard, policy);
+                spin = SpinBudget::new(&self.shard, channel.has_only_socket(), policy);
             }
             let (Some(spin_policy), Some(time)) = (&mut policy, &mut spin) else {
                 channel.wait(waiter, cx.waker());
+                let socket =
+                    (waiter == Waiter::Reader).then(|| channel.socket_readiness()).flatten();
                 self.unlock(channel);
+                socket.iter().for_each(|socket| socket.wake_for_input(cx.waker()));
                 return Poll::Pending;
             };
             if !self.spin(channel, time, spin_policy)? {

@@ -48,7 +48,8 @@ impl Endpoint {
         let mut result = attempt(shard.context()?, self.id);
         if matches!(result, Err(Error::WouldBlock))
             && (alone || self.shard.caller_is_off_worker())
-            && let Some(mut time) = SpinBudget::new(&self.shard, shard.memory_spin_policy(self.id))
+            && let Some(mut time) =
+                SpinBudget::new(&self.shard, false, shard.memory_spin_policy(self.id))
         {
             let mut policy = std::mem::take(shard.memory_spin_policy(self.id));
             while matches!(result, Err(Error::WouldBlock)) && !shard.has_woken() {

@@ -4,11 +4,13 @@
 //! that reads or writes does so itself, through its [`Endpoint`] and under its channel's own lock. Each shard's [driver] task
 //! polls for the tasks that wait, and sleeps on the context's descriptor. Its [keeper] backs that up.
 
+mod crowding;
 mod driver;
 mod endpoint;
 mod keeper;
 mod memory;
 mod paused_clock;
+mod readiness;
 mod shard;
 mod shard_set;
 mod spin;

@@ -31,7 +31,8 @@ struct Name {
 pub(crate) struct ShardSet {
     name: Name,
     pub(crate) settings: Settings,
-    has_workers: bool,
+    /// None on a current-thread runtime.
+    workers: usize,
     shards: Mutex<Shards>,
 }
 
@@ -67,7 +68,10 @@ impl ShardSet {
         let set = Arc::new(Self {
             name,
             settings: builder.settle()?,
-            has_workers: runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
+            workers: match runtime.runtime_flavor() {
+                RuntimeFlavor::CurrentThread => 0,
+                _ => runtime.metrics().num_workers(),
+            },
             shards: Mutex::new(Shards { places, turn: 0, undelivered: 0 }),
         });
         sets.push(Arc::downgrade(&set));
@@ -97,7 +101,7 @@ impl ShardSet {
     fn start_shard(self: &Arc<Self>) -> io::Result<Arc<Shard>> {
         let context = Context::with(&self.settings.config)?;
         let input = watch_fd(context.shared_fd())?;
-        let shard = Shard::new(context, self.settings.spin, self.has_workers)?;
+        let shard = Shard::new(context, self.settings.spin, self.workers)?;
         let ([driving, keeping], set) =
             ([(); ShardTaskGuard::COUNT].map(|()| ShardTaskGuard(shard.clone())), self.clone());
         let log = |error: io::Error| tracing::trace!(target: "slipring", %error, "a context stops");

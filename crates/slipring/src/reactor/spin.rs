@@ -28,9 +28,14 @@ pub(super) struct SpinBudget<'a> {
 impl<'a> SpinBudget<'a> {
     /// One for this wait, if spinning has been paying and would hold no other task up.
     #[inline]
-    pub(super) fn new(shard: &'a Shard, policy: &mut SpinPolicy) -> Option<Self> {
+    pub(super) fn new(
+        shard: &'a Shard,
+        is_for_socket: bool,
+        policy: &mut SpinPolicy,
+    ) -> Option<Self> {
+        let suits_worker = !shard.is_busy() && (!is_for_socket || shard.may_spin_for_sockets());
         let may_spin =
-            !shard.spin_limit().is_zero() && (!shard.is_busy() || shard.caller_is_off_worker());
+            !shard.spin_limit().is_zero() && (suits_worker || shard.caller_is_off_worker());
         (may_spin && policy.should_spin()).then_some(Self {
             shard,
             ends_at: None,

@@ -7,9 +7,10 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio_util::io::poll_read_buf;
 
 use super::memory::{ConnectionUsage, Reservation};
 use super::offers::Offers;
@@ -54,6 +55,10 @@ pub(super) struct Inbox {
     bytes: BytesMut,
     /// What the frame at the front still lacks, if that is known.
     missing: usize,
+    /// A frame of a long message whose header has been taken. Its length is what has yet to be taken.
+    long_frame: Option<Header>,
+    /// The last frame said that its message goes on.
+    expects_long_frame: bool,
     partial: BTreeMap<u16, Partial>,
     offers: Offers,
     /// All that has come of messages that were accepted.
@@ -77,6 +82,8 @@ impl Inbox {
             accepted_bytes: 0,
             bytes: BytesMut::new(),
             missing: 0,
+            long_frame: None,
+            expects_long_frame: false,
             partial: BTreeMap::new(),
             offers: Offers::default(),
             usage,
@@ -104,9 +111,23 @@ impl Inbox {
 
     /// Reads more. `false` means that the peer has finished.
     pub(super) fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        let reader = Pin::new(&mut self.reader);
+        // A long message is read straight into its own memory.
+        if let Some(frame) =
+            self.long_frame.as_mut().filter(|frame| frame.len > 0 && self.bytes.is_empty())
+            && let Some(Partial { body, is_discarded: false, .. }) = self.partial.get_mut(&frame.id)
+        {
+            let len = ready!(poll_read_buf(reader, cx, &mut body.limit(frame.len)))?;
+            frame.len -= len;
+            return Poll::Ready(Ok(len > 0));
+        }
         self.bytes.reserve(self.missing + READ_BYTES);
-        tokio_util::io::poll_read_buf(Pin::new(&mut self.reader), cx, &mut self.bytes)
-            .map_ok(|len| len > 0)
+        let most = if self.expects_long_frame && self.long_frame.is_none() {
+            HEADER_BYTES
+        } else {
+            usize::MAX
+        };
+        poll_read_buf(reader, cx, &mut (&mut self.bytes).limit(most)).map_ok(|len| len > 0)
     }
 
     /// Notes that other tasks are about to run, so the next read should not keep them waiting.
@@ -189,40 +210,50 @@ impl Inbox {
     /// The next whole message among the bytes that have been read.
     #[inline]
     pub(super) fn next(&mut self) -> io::Result<Option<Message>> {
-        while let Some(&header) = self.bytes.first_chunk() {
-            let Header { len, id, kind, more } =
-                Header::decode(header).ok_or_else(|| wire::broken("a frame is malformed"))?;
-            self.missing = (HEADER_BYTES + len).saturating_sub(self.bytes.len());
-            if self.missing > 0 {
-                break;
+        loop {
+            if self.long_frame.is_some() {
+                match self.gather() {
+                    None if self.long_frame.is_none() => {}
+                    message => return Ok(message),
+                }
             }
-            self.bytes.advance(HEADER_BYTES);
+            let Some(&header) = self.bytes.first_chunk() else { return Ok(None) };
+            let header =
+                Header::decode(header).ok_or_else(|| wire::broken("a frame is malformed"))?;
+            let Header { len, id, kind, more } = header;
             let has_body = matches!(kind, Kind::Call | Kind::Reply | Kind::Item);
+            self.expects_long_frame = more;
             if id >= self.max_calls && (has_body || id > 0) || more && !has_body {
                 return Err(wire::broken("a frame is not for any call"));
             } else if has_body && (kind == Kind::Call) != (self.sender == Sender::Client) {
                 return Err(wire::broken("it sent a frame out of turn"));
-            } else if !(more || has_body && self.partial.contains_key(&id)) {
-                let mut reservation = None;
-                if kind == Kind::Call && wire::window_cost(len) > 0 {
-                    self.usage.add_from_window(&mut reservation, len)?;
-                }
-                let body = self.bytes.split_to(len).freeze();
-                return Ok(Some(Message { id, kind, body, reservation }));
+            } else if more || has_body && self.partial.contains_key(&id) {
+                self.begin_long_frame(header)?;
+                continue;
             }
-            self.gather(id, kind, len)?;
-            if !more
-                && let Some(Partial { body, reservation, is_discarded: false, .. }) =
-                    self.partial.remove(&id)
-            {
-                return Ok(Some(Message { id, kind, body: body.freeze(), reservation }));
+            self.missing = (HEADER_BYTES + len).saturating_sub(self.bytes.len());
+            if self.missing > 0 {
+                return Ok(None);
             }
+            let mut reservation = None;
+            if kind == Kind::Call && wire::window_cost(len) > 0 {
+                self.usage.add_from_window(&mut reservation, len)?;
+            }
+            self.bytes.advance(HEADER_BYTES);
+            return Ok(Some(Message {
+                id,
+                kind,
+                body: self.bytes.split_to(len).freeze(),
+                reservation,
+            }));
         }
-        Ok(None)
     }
 
-    /// Adds the next `len` bytes to a long message.
-    fn gather(&mut self, id: u16, kind: Kind, len: usize) -> io::Result<()> {
+    /// Takes the header of a frame that is part of a long message, and makes room for its bytes.
+    fn begin_long_frame(&mut self, header: Header) -> io::Result<()> {
+        let Header { len, id, kind, .. } = header;
+        self.bytes.advance(HEADER_BYTES);
+        (self.long_frame, self.missing) = (Some(header), 0);
         let partial = match self.partial.entry(id) {
             Entry::Occupied(partial) => partial.into_mut(),
             Entry::Vacant(_) if self.offers.ids().any(|offered| offered == id) => {
@@ -231,7 +262,6 @@ impl Inbox {
             Entry::Vacant(place) => place.insert(Partial::default()),
         };
         if partial.is_discarded {
-            self.bytes.advance(len);
             return Ok(());
         } else if partial.offered_len.is_some() {
             self.accepted_bytes += len as u64;
@@ -245,8 +275,23 @@ impl Inbox {
         } else if kind == Kind::Call && partial.offered_len.is_none() {
             self.usage.add_from_window(&mut partial.reservation, len)?;
         }
-        partial.body.extend_from_slice(&self.bytes[..len]);
-        self.bytes.advance(len);
+        partial.body.reserve(len);
         Ok(())
+    }
+
+    /// Adds what has been read of the long frame to its message. Returns that, if it is now whole.
+    fn gather(&mut self) -> Option<Message> {
+        let frame = self.long_frame.as_mut()?;
+        let len = frame.len.min(self.bytes.len());
+        if let Some(Partial { body, is_discarded: false, .. }) = self.partial.get_mut(&frame.id) {
+            body.extend_from_slice(&self.bytes[..len]);
+        }
+        self.bytes.advance(len);
+        frame.len -= len;
+        let Header { id, kind, .. } =
+            self.long_frame.take_if(|frame| frame.len == 0).filter(|frame| !frame.more)?;
+        let Partial { body, reservation, .. } =
+            self.partial.remove(&id).filter(|partial| !partial.is_discarded)?;
+        Some(Message { id, kind, body: body.freeze(), reservation })
     }
 }

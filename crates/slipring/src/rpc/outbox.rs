@@ -1,11 +1,12 @@
 //! Messages on their way to the peer.
 //!
-//! Short ones are framed at once. Long ones take turns, a frame at a time, and never wait for all the short ones.
+//! Short ones are framed at once. Long ones leave a few frames at a time, and never wait for all the short ones. The oldest and
+//! the shortest of them take turns, so they finish one after another, and none waits behind many longer ones.
 //! One that the peer has to find memory for is offered first, and holds up nothing while it waits.
 //! The connection's task sends them. But whoever adds one sends it when it is alone or completes a batch.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
@@ -15,13 +16,15 @@ use tokio::io::AsyncWrite;
 
 use super::memory::Reservation;
 use super::trace::clock;
-use super::wire::{FRAME_BYTES, Header, Kind, Offer};
+use super::wire::{FRAME_BYTES, HEADER_BYTES, Header, Kind, Offer};
 use crate::OwnedWriteHalf;
 
 /// Frames that leave together. Fewer cost more each, and more leave the peer idle while we fill them.
 const BATCH_FRAMES: usize = 32;
 /// Beyond this, those who can wait add nothing.
 const FULL_BYTES: usize = 256 << 10;
+/// Frames of a long message that one write is offered.
+const FRAMES_PER_TURN: usize = 8;
 const STAMP_BYTES: usize = size_of::<u64>();
 
 /// What has yet to be framed of a message.
@@ -46,6 +49,8 @@ pub(super) struct Outbox {
     parcels: VecDeque<Parcel>,
     /// Bytes written since one of them last had a turn.
     since_turn: usize,
+    /// The next turn is the shortest one's.
+    favours_shortest: bool,
     written_bytes: u64,
     /// Messages that the peer has not yet accepted.
     offered: VecDeque<Parcel>,
@@ -65,6 +70,7 @@ impl Outbox {
             frames: 0,
             parcels: VecDeque::new(),
             since_turn: 0,
+            favours_shortest: false,
             written_bytes: 0,
             offered: VecDeque::new(),
             stamps: Vec::new(),
@@ -203,18 +209,75 @@ impl Outbox {
     /// For the connection's task. Returns whether to call again at once; otherwise the task is woken.
     pub(super) fn flush(&mut self) -> io::Result<bool> {
         self.attended = false;
-        if (self.framed.len() < FRAME_BYTES || self.since_turn >= 2 * FRAME_BYTES)
-            && let Some(Parcel { id, kind, prefix, rest, reservation }) = self.parcels.pop_front()
+        let has_turn = self.framed.len() < FRAME_BYTES || self.since_turn >= 2 * FRAME_BYTES;
+        let Some((index, mut parcel)) = has_turn.then(|| self.next_parcel()).flatten() else {
+            self.write()?;
+            return Ok(self.framed.is_empty() && !self.parcels.is_empty());
+        };
+        self.since_turn = 0;
+        let is_only_body = parcel.prefix.is_empty() && !parcel.rest.is_empty();
+        let has_room = if is_only_body && self.framed.len() < FRAME_BYTES && self.stamps.is_empty()
         {
-            self.since_turn = 0;
-            if let Some(rest) = self.frame(id, kind, &[&prefix], &rest) {
-                self.queue(Parcel { id, kind, prefix: Vec::new(), rest, reservation });
-            } else {
-                DeferDrops::drop_outside(rest);
-            }
+            self.write_in_place(&mut parcel)
+        } else {
+            let prefix = std::mem::take(&mut parcel.prefix);
+            let left = self
+                .frame(parcel.id, parcel.kind, &[&prefix], &parcel.rest)
+                .map_or(0, |rest| rest.len());
+            parcel.rest.advance(parcel.rest.len() - left);
+            self.write().map(|()| self.framed.is_empty())
+        };
+        if parcel.rest.is_empty() {
+            DeferDrops::drop_outside(parcel.rest);
+        } else {
+            self.parcels.insert(index, parcel);
         }
-        self.write()?;
-        Ok(self.framed.is_empty() && !self.parcels.is_empty())
+        Ok(has_room? && !(self.framed.is_empty() && self.parcels.is_empty()))
+    }
+
+    /// Takes the long message whose turn it is, and gives its place in the queue.
+    fn next_parcel(&mut self) -> Option<(usize, Parcel)> {
+        let shortest =
+            (0..self.parcels.len()).min_by_key(|&index| self.parcels[index].rest.len())?;
+        self.favours_shortest = !self.favours_shortest;
+        let index = if self.favours_shortest { shortest } else { 0 };
+        Some((index, self.parcels.remove(index)?))
+    }
+
+    /// Writes what is framed, and behind it frames of `parcel` from where they lie. Returns whether the stream took any.
+    fn write_in_place(&mut self, Parcel { id, kind, rest, .. }: &mut Parcel) -> io::Result<bool> {
+        let headers: [[u8; HEADER_BYTES]; FRAMES_PER_TURN] = std::array::from_fn(|index| {
+            let left = rest.len().saturating_sub(index * FRAME_BYTES);
+            Header { len: left.min(FRAME_BYTES), id: *id, kind: *kind, more: left > FRAME_BYTES }
+                .encode()
+        });
+        let frames =
+            headers.iter().zip(rest.chunks(FRAME_BYTES)).flat_map(|(header, body)| [header, body]);
+        let mut parts = std::iter::once(&self.framed[..]).chain(frames);
+        let slices: [_; 1 + 2 * FRAMES_PER_TURN] =
+            std::array::from_fn(move |_| IoSlice::new(parts.next().unwrap_or_default()));
+        let writer = self.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let Poll::Ready(len) =
+            Pin::new(writer).poll_write_vectored(&mut Context::from_waker(&self.waker), &slices)?
+        else {
+            return Ok(false);
+        };
+        (self.written_bytes, self.frames) = (self.written_bytes + len as u64, 0);
+        let mut written = len.saturating_sub(self.framed.len());
+        self.framed.advance(len - written);
+        for header in &headers {
+            if written == 0 {
+                break;
+            }
+            // A frame that has begun to leave must be finished first.
+            let body_len = rest.len().min(FRAME_BYTES);
+            for part in [&header[..], &rest[..body_len]] {
+                self.framed.extend_from_slice(part.get(written..).unwrap_or_default());
+                written = written.saturating_sub(part.len());
+            }
+            rest.advance(body_len);
+        }
+        Ok(true)
     }
 
     /// Writes what is framed. If that has to wait, it is the connection's task that is woken.

@@ -453,7 +453,7 @@ impl Paths {
         self.paths.iter().find_map(Path::working_lane).map(|lane| &*lane.route)
     }
 
-    pub(super) fn has_shm_ring(&self) -> bool {
+    pub(super) fn has_borrowed_ring(&self) -> bool {
         self.lanes().any(RdmaLane::has_ring)
     }
 

@@ -136,9 +136,9 @@ impl Paths {
                 scheduler.assign(scope.protocol.streams_mut().0, window as u64, now);
             }
         }
-        // A lane that has just brought stripes is alive, and must answer anyway. Otherwise any might be dead,
-        // so all speak but those that soon will.
-        let has_answer = self.stripes.are_received()
+        // If a lane owes word of the stripes that it has brought, our acknowledgements ride on that. Otherwise they go on
+        // every lane, since any may be dead, but for those that are fetching a stripe and will soon report it.
+        let a_lane_owes_word = self.stripes.are_received()
             && self.lanes().any(|lane| lane.untold_bytes() > 0 && lane.may_speak());
         let count = self.paths.len();
         let first =
@@ -148,7 +148,9 @@ impl Paths {
             let Some(lane) = &mut self.paths[index].lane else { continue };
             let protocol = &mut *scope.protocol;
             lane.acks_due |= match lane.untold_bytes() {
-                0 => acks_are_due && !has_answer && lane.is_proven() && !lane.awaits_stripes(),
+                0 => {
+                    acks_are_due && !a_lane_owes_word && lane.is_proven() && !lane.awaits_stripes()
+                }
                 untold => acks_are_due || protocol.acks_are_due() || untold >= ack_bytes,
             };
             let (route, window_bytes) = (protocol.router().route(), protocol.window_bytes());
@@ -366,12 +368,12 @@ impl Paths {
     }
 
     /// Whether a lane's next bytes wait for room in the peer's ring.
-    pub(in crate::connection) fn wait_for_ring(&self) -> bool {
+    pub(in crate::connection) fn any_waits_for_ring(&self) -> bool {
         self.lanes().any(RdmaLane::waits_for_ring)
     }
 
     /// Whether the peer may write to a ring of ours.
-    pub(in crate::connection) fn lend_ring(&self) -> bool {
+    pub(in crate::connection) fn any_lends_ring(&self) -> bool {
         self.lanes().any(RdmaLane::lends_ring)
     }
 

@@ -103,7 +103,7 @@ impl RdmaLane {
                 }
                 None => {}
             }
-            // A count can take the room that a segment needs, and must then go first.
+            // No empty packet is sent. But a count of stripes that has left too little room for a segment goes alone.
             if !control && packet.len == bare && self.arrivals.news().is_none() {
                 if self.notes.is_empty() {
                     break;

@@ -21,10 +21,11 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use memory::MemoryWaiters;
 pub(crate) use memory::Topic;
-use slipring_channel::runtime::{DeferDrops, SharedChannel, Watchdog};
+use slipring_channel::runtime::{DeferDrops, SharedChannel, SocketLoad, Watchdog};
 use slipring_channel::{Channel, Context, Event, Usage};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
+use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 
 use super::timer::Timer;
@@ -94,8 +95,12 @@ pub(super) struct Shard {
     phase: AtomicU8,
     /// The driver has lately woken several tasks at once, so none should keep its thread by spinning.
     is_busy: AtomicBool,
+    /// Tasks hold more than one of its channels.
+    has_several: AtomicBool,
     spin_limit: Duration,
-    runtime_has_workers: bool,
+    runtime: runtime::Id,
+    /// None on a current-thread runtime.
+    workers: usize,
     /// Threads that wait for the lock. Whoever spins with it stops for them.
     contenders: CachePadded<AtomicU32>,
     wakes_driver: Notify,
@@ -110,7 +115,7 @@ impl Shard {
     pub(super) fn new(
         context: Context,
         spin_limit: Duration,
-        runtime_has_workers: bool,
+        workers: usize,
     ) -> io::Result<Arc<Self>> {
         let fd = context.shared_fd();
         let state = State {
@@ -126,8 +131,10 @@ impl Shard {
             state: Mutex::new(state).into(),
             phase: AtomicU8::new(RUNNING),
             is_busy: AtomicBool::new(false),
+            has_several: AtomicBool::new(false),
+            runtime: Handle::current().id(),
             spin_limit,
-            runtime_has_workers,
+            workers,
             contenders: CachePadded::default(),
             wakes_driver: Notify::new(),
             keeper_timer: Timer::new()?,
@@ -159,7 +166,32 @@ impl Shard {
 
     /// Whether the caller is a multi-thread runtime's `block_on`, which has a thread to itself.
     pub(super) fn caller_is_off_worker(&self) -> bool {
-        self.runtime_has_workers && tokio::task::try_id().is_none()
+        self.workers > 0 && tokio::task::try_id().is_none()
+    }
+
+    /// Whether spinning for a socket can pay. Its input wakes any worker that sleeps, which then competes with the spin.
+    pub(super) fn may_spin_for_sockets(&self) -> bool {
+        self.workers <= 1
+    }
+
+    /// Whether the calling task should read a socket with this `load` itself. Short messages on a lone socket come sooner to a
+    /// driver that spins.
+    #[inline]
+    pub(super) fn lets_reader_have(&self, load: SocketLoad) -> bool {
+        let would_spin = || {
+            self.may_spin_for_sockets()
+                && !self.spin_limit.is_zero()
+                && !self.has_several.load(Relaxed)
+        };
+        let is_on_runtime = || {
+            !self.caller_is_off_worker()
+                && Handle::try_current().is_ok_and(|handle| handle.id() == self.runtime)
+        };
+        match load {
+            SocketLoad::Light => false,
+            SocketLoad::Busy => !would_spin() && is_on_runtime(),
+            SocketLoad::Bulk => is_on_runtime(),
+        }
     }
 
     pub(super) fn keeper_timer(&self) -> &Timer {
@@ -349,6 +381,7 @@ impl Locked<'_> {
     pub(super) fn add(&mut self, id: Channel, channel: SharedChannel) {
         self.state.vacant_since = None;
         self.state.members.insert(id, Member { channel, is_accepted: false, memory: None });
+        self.wakeups.shard.has_several.store(self.state.members.len() > 1, Relaxed);
     }
 
     pub(super) fn note_accepted(&mut self, id: Channel) {
@@ -361,6 +394,7 @@ impl Locked<'_> {
         if let Some(member) = self.state.members.remove(id) {
             member.channel.take_wakers(&mut self.wakeups.tasks);
         }
+        self.wakeups.shard.has_several.store(self.state.members.len() > 1, Relaxed);
         self.state.context.release(id);
         let _ = self.state.context.flush();
     }
@@ -397,12 +431,17 @@ impl Locked<'_> {
         self.state.context.has_delayed_acks()
     }
 
-    /// Notes how many tasks the driver has woken at once.
-    pub(super) fn note_woken(&self) {
+    pub(super) fn polls_lanes(&self) -> bool {
+        self.state.context.polls_lanes()
+    }
+
+    /// Notes how many tasks the driver has woken at once. Returns whether they are several.
+    pub(super) fn note_woken(&self) -> bool {
         let (flag, is_busy) = (&self.wakeups.shard.is_busy, self.wakeups.tasks.len() > 2);
         if flag.load(Relaxed) != is_busy {
             flag.store(is_busy, Relaxed);
         }
+        is_busy
     }
 
     /// Notes that the driver will run again soon. The keeper stands in if it cannot.

@@ -23,15 +23,28 @@ pub(super) fn value(item: impl Serialize) -> u8 {
     byte
 }
 
-/// Gives `bytes` to `visitor` one by one, and fails if it leaves any.
+/// Whether `V` is serde's own visitor for a `Vec<u8>`, which would only push each byte.
+#[inline]
+pub(super) fn is_plain_vec_visitor<V>() -> bool {
+    let name = std::any::type_name::<V>();
+    name.starts_with("serde_core::de::impls::") && name.ends_with("::VecVisitor<u8>")
+}
+
+/// Gives `bytes` to `visitor` one by one, and fails if it leaves any. A plain `Vec<u8>` gets them in one copy.
 #[inline]
 pub(super) fn visit_each<'de, V: Visitor<'de>>(
     bytes: &[u8],
     allowance: &mut Allowance,
     visitor: V,
 ) -> Result<V::Value, Error> {
-    let mut items = ByteItems(bytes, allowance);
-    let value = visitor.visit_seq(&mut items)?;
+    let is_plain_vec = is_plain_vec_visitor::<V>();
+    let mut items = ByteItems(if is_plain_vec { &[] } else { bytes }, allowance);
+    let mut value = visitor.visit_seq(&mut items)?;
+    if is_plain_vec {
+        let vec = castaway::cast!(&mut value, &mut Vec<u8>)
+            .map_err(|_| Error::new("it is not a `Vec<u8>`"))?;
+        vec.extend_from_slice(bytes);
+    }
     match items.0.len() {
         0 => Ok(value),
         len => Err(Error::new(format_args!("{len} items are left over"))),

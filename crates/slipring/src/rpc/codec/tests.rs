@@ -230,3 +230,40 @@ fn bytes_can_be_read_as_newtypes() {
     assert_eq!(convert::<Vec<Level>>(vec![1_u8, 200]).unwrap(), [Level(1), Level(200)]);
     assert_eq!(convert::<Vec<u8>>(vec![Level(1), Level(200)]).unwrap(), [1, 200]);
 }
+
+#[test]
+fn only_serdes_own_visitor_for_bytes_gets_them_in_one_copy() {
+    use serde::de::{Deserializer, SeqAccess, Visitor, value};
+
+    /// Fails with whether it was given that visitor.
+    struct Probe;
+    impl<'de> Deserializer<'de> for Probe {
+        type Error = value::Error;
+        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, value::Error> {
+            Err(serde::de::Error::custom(super::byte::is_plain_vec_visitor::<V>()))
+        }
+        serde::forward_to_deserialize_any! {
+            bool u8 u16 u32 u64 i8 i16 i32 i64 f32 f64 char str string bytes byte_buf option unit unit_struct
+            newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+        }
+    }
+    assert_eq!(Vec::<u8>::deserialize(Probe).unwrap_err().to_string(), "true");
+    assert_eq!(Vec::<Vec<u8>>::deserialize(Probe).unwrap_err().to_string(), "false");
+
+    struct VecVisitor<T>(Vec<T>);
+    impl<'de> Visitor<'de> for VecVisitor<u8> {
+        type Value = Vec<u8>;
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("bytes to reverse")
+        }
+        fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Vec<u8>, A::Error> {
+            while let Some(byte) = items.next_element()? {
+                self.0.insert(0, byte);
+            }
+            Ok(self.0)
+        }
+    }
+    let bytes = encode(&vec![1_u8, 2]).unwrap();
+    let reversed = super::Decoder::new(&bytes).deserialize_seq(VecVisitor(Vec::new()));
+    assert_eq!((reversed.unwrap(), decode(&bytes)), (vec![2, 1], Ok(vec![1_u8, 2])));
+}

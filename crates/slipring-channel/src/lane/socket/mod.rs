@@ -1,16 +1,21 @@
 //! The handshake's socket: control frames and heartbeats always, and data when nothing better works.
 
+mod input;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{SendFlags, send};
 
+pub use input::{Readiness, SocketLoad};
+pub(crate) use input::{SOCKET_SWEEP, SocketInput};
+
+use super::poller::Interest;
 use super::tcp::tcp_state;
 use crate::memory::Outbox;
 use slipring_fabric::View;
-use slipring_proto::wire::frame::{COMPANION, DATA, Decoder, Frame};
+use slipring_proto::wire::frame::{COMPANION, DATA, Frame};
 use slipring_proto::wire::{Part, record_bytes};
 
 /// Data is gathered up to this much for one system call.
@@ -107,13 +112,15 @@ impl AsFd for SocketWriter {
 #[derive(Debug)]
 pub(crate) struct SocketLane {
     writer: Arc<SocketWriter>,
-    decoder: Decoder,
+    pub(crate) input: SocketInput,
     /// Where our own bytes end. Only those hold us up, so a channel and its companion take turns.
     end: u64,
+    /// Some of them wait for the next transmit.
+    has_queued: bool,
     /// Some of them wait for room.
     congested: bool,
-    /// It is counted among the socket's waiters.
-    watches_room: bool,
+    /// What the epoll set was last told on this lane's behalf.
+    watched: Interest,
     /// A companion only writes.
     is_borrowed: bool,
 }
@@ -121,12 +128,13 @@ pub(crate) struct SocketLane {
 impl SocketLane {
     pub(crate) fn new(writer: Arc<SocketWriter>) -> Self {
         Self {
+            input: SocketInput::new(writer.fd.clone()),
             writer,
-            decoder: Decoder::default(),
 
             end: 0,
+            has_queued: false,
             congested: false,
-            watches_room: false,
+            watched: Interest { input: true, room: false },
             is_borrowed: false,
         }
     }
@@ -136,30 +144,36 @@ impl SocketLane {
         Self { is_borrowed: true, ..Self::new(self.writer.clone()) }
     }
 
-    /// Whether it waits for room, or has only just stopped.
+    /// Whether it has frames to write, waits for room, or has only just stopped.
     #[inline]
-    pub(crate) fn needs_room(&self) -> bool {
-        self.congested || self.watches_room
+    pub(crate) fn has_work(&self) -> bool {
+        self.has_queued || self.congested || self.watched.room
     }
 
-    /// Notes whether it waits for room. Returns whether the epoll set should, if that has changed.
-    pub(crate) fn update_watch(&mut self) -> Option<bool> {
-        if std::mem::replace(&mut self.watches_room, self.congested) == self.congested {
+    #[inline]
+    fn interest(&self) -> Interest {
+        Interest { input: !self.input.is_with_reader(), room: self.congested }
+    }
+
+    /// What the epoll set should watch the socket for, if that has changed.
+    pub(crate) fn update_watch(&mut self) -> Option<Interest> {
+        if !self.watch_is_outdated() {
             return None;
         }
+        self.watched = self.interest();
         let waiters = &mut self.writer.unsent().waiters;
         waiters[usize::from(self.is_borrowed)] = self.congested;
-        Some(waiters.contains(&true))
+        Some(Interest { room: waiters.contains(&true), ..self.watched })
     }
 
     /// Whether [`update_watch`](Self::update_watch) has something to do.
     #[inline]
     pub(crate) fn watch_is_outdated(&self) -> bool {
-        self.congested != self.watches_room
+        self.interest() != self.watched
     }
 
     /// Like [`update_watch`](Self::update_watch), for a lane that will send no more.
-    pub(crate) fn stop_waiting(&mut self) -> Option<bool> {
+    pub(crate) fn stop_waiting(&mut self) -> Option<Interest> {
         self.congested = false;
         self.update_watch()
     }
@@ -180,13 +194,19 @@ impl SocketLane {
         if self.is_borrowed { COMPANION } else { 0 }
     }
 
-    /// Sends whole control frames. Returns the bytes that now wait.
-    pub(crate) fn send(&mut self, frames: &[u8]) -> usize {
+    /// Adds whole control frames, which leave with the next transmit. Returns the bytes that now wait.
+    pub(crate) fn queue(&mut self, frames: &[u8]) -> usize {
         let mut unsent = self.writer.unsent();
         unsent.bytes.extend(frames);
-        self.end = unsent.end();
-        self.congested = !self.writer.write(&mut unsent, self.end);
+        (self.end, self.has_queued) = (unsent.end(), true);
         unsent.bytes.len()
+    }
+
+    /// Like [`queue`](Self::queue), and sends them.
+    pub(crate) fn send(&mut self, frames: &[u8]) -> usize {
+        self.queue(frames);
+        self.transmit(|| None, None);
+        self.writer.unsent().bytes.len()
     }
 
     /// Sends what waits, then the frame that `first` gives, and then data, until the socket is full.
@@ -196,9 +216,12 @@ impl SocketLane {
         mut data: Option<&mut Outbox>,
     ) {
         let mut unsent = self.writer.unsent();
-        self.congested = !self.writer.write(&mut unsent, self.end);
+        let mut has_queued = std::mem::take(&mut self.has_queued);
         if self.congested {
-            return;
+            (self.congested, has_queued) = (!self.writer.write(&mut unsent, self.end), false);
+            if self.congested {
+                return;
+            }
         }
         let mut start = unsent.end();
         first().into_iter().for_each(|frame| frame.encode(self.tag(), &mut unsent.bytes));
@@ -217,7 +240,7 @@ impl SocketLane {
                 }
                 outbox.advance(len);
             }
-            if unsent.end() == start {
+            if unsent.end() == start && !std::mem::take(&mut has_queued) {
                 return;
             }
             let more = is_full(&unsent);
@@ -227,33 +250,6 @@ impl SocketLane {
                 return;
             }
         }
-    }
-
-    /// Reads into `buffer`, behind the decoder's leftover. Returns the bytes there, and whether any are new. The end of the
-    /// connection is an error.
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> Result<(usize, bool), Errno> {
-        let (front, rest) = buffer.split_at_mut(self.decoder.leftover.len());
-        let len = match recv(&self.writer.fd, rest, RecvFlags::DONTWAIT) {
-            Err(Errno::AGAIN | Errno::INTR) => 0,
-            Ok((0, _)) => return Err(Errno::PIPE),
-            Err(error) => return Err(error),
-            Ok((len, _)) => len,
-        };
-        front.copy_from_slice(&self.decoder.leftover);
-        self.decoder.leftover.clear();
-        Ok((front.len() + len, len > 0))
-    }
-
-    /// Takes the next frame off what has been read, with whether it is a companion's. The start of one is kept for the next read.
-    pub(crate) fn next_frame<'a>(
-        &mut self,
-        bytes: &mut &'a [u8],
-    ) -> slipring_proto::Result<Option<(Frame<'a>, bool)>> {
-        let frame = self.decoder.next(bytes)?;
-        if frame.is_none() {
-            self.decoder.leftover.extend(*bytes);
-        }
-        Ok(frame.map(|frame| (frame, self.decoder.tagged)))
     }
 
     pub(crate) fn shrink(&mut self) {
@@ -271,6 +267,7 @@ impl AsFd for SocketLane {
 mod tests {
     use std::os::unix::net::UnixStream;
 
+    use rustix::net::{RecvFlags, recv};
     use slipring_fabric::Memory;
 
     use super::*;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use slipring_soft::shm::Pipe;
 
 use crate::key::Secret;
+use crate::spare::PipeName;
 
 /// What a client says when it asks for a channel.
 #[derive(Debug, Clone, Default)]
@@ -40,6 +41,8 @@ pub struct AdmittedSocket {
     pub introduction: Vec<u8>,
     /// Shared memory, if that works.
     pub pipe: Option<Pipe>,
+    /// Present if that may be [kept](crate::SparePipe::keep) for another channel.
+    pub pipe_name: Option<PipeName>,
     /// Whether both ends have an adapter, and there is no shared memory.
     pub rdma: bool,
     /// Whether messages may travel on the socket.
