@@ -15,6 +15,7 @@ on_each_transport!(
     remote_memory_starts_on_a_stream_that_is_busy,
     bytes_of_a_closed_stream_outlast_the_connections_after_it,
     each_of_many_streams_is_woken_for_its_own_bytes,
+    peek_waits_after_a_long_message_of_an_odd_length,
 );
 
 /// A pair that has made some round trips beside another, so that its readers on TCP have their sockets.
@@ -46,6 +47,18 @@ async fn reader_that_stops_does_not_hold_up_a_writer_within_its_window(transport
     let mut received = Vec::new();
     server.read_to_end(&mut received).await.unwrap();
     assert!(received == sent);
+}
+
+async fn peek_waits_after_a_long_message_of_an_odd_length(transport: Transport) {
+    let (([mut client, mut server], _others), mut buffer) =
+        (busy_pair(transport).await, vec![0; 50_001]);
+    for next in 0..3 {
+        client.write_all(&bytes(1, buffer.len())).await.unwrap();
+        server.read_exact(&mut buffer).await.unwrap();
+        assert_eq!(drop_after(1, server.peek(&mut [0])).await.map(Result::unwrap), None);
+        client.write_u8(next).await.unwrap();
+        assert_eq!(server.read_u8().await.unwrap(), next);
+    }
 }
 
 async fn remote_memory_starts_on_a_stream_that_is_busy(transport: Transport) {

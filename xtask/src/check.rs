@@ -8,7 +8,7 @@ use crate::shell::{Run, cargo};
 use crate::test::{self, SELECTION};
 
 /// The features of code that no test runs.
-const UNTESTED: &str = "--features slipring-benches/iceoryx2,slipring-fuzz/targets,xtask/bindgen";
+const UNTESTED: &str = "--features slipring-benches/iceoryx2,slipring-fuzz/targets,slipring-service-bench/shmipc,xtask/bindgen";
 
 /// Smaller sets of features. They hold no further code, but each must build alone.
 const SUBSETS: [&str; 3] =

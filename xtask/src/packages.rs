@@ -85,3 +85,15 @@ pub(crate) fn prometheus() -> Result<PathBuf> {
     }
     Ok(programs)
 }
+
+/// Gives `ucx_perftest`: conda-forge's if `micromamba` is there to install it, since Debian's is years older.
+pub(crate) fn ucx_perftest() -> Result<PathBuf> {
+    let folder = root().join("target/ucx");
+    let program = folder.join("bin/ucx_perftest");
+    if !program.exists() && succeeds(&mut command("micromamba --version")) {
+        command("micromamba create --quiet --yes --channel conda-forge ucx --prefix")
+            .arg(folder)
+            .run()?;
+    }
+    Ok(if program.exists() { program } else { "ucx_perftest".into() })
+}

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::Value;
 use slipring::rpc::{Client, Method, Response, Router, Server};
 use slipring::{Builder, Listener, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::block_in_place;
 
-use crate::server::{self, Process, cpu_seconds};
+use crate::server::{self, Process};
 
 const TYPED: Method<Vec<u8>, Vec<u8>> = Method::new("typed");
 const ECHO_BYTES: usize = 1 << 20;
@@ -75,17 +76,13 @@ pub(crate) async fn measure(
     };
     let mut report = Value::Null;
     for time in [time / 2, time] {
-        let (cpu_before, started, mut count) =
-            (server.cpu_seconds()? + cpu_seconds(), Instant::now(), 0);
+        let (before, started, mut count) = (block_in_place(|| server.cost())?, Instant::now(), 0);
         while started.elapsed() < time {
             ensure!(caller.call(&request).await?, "the echo is wrong");
             count += 1;
         }
-        report = json!({
-            "messages": count,
-            "msgs_per_sec": f64::from(count) / started.elapsed().as_secs_f64(),
-            "cpu_seconds": cpu_seconds() + server.cpu_seconds()? - cpu_before,
-        });
+        let time = started.elapsed();
+        report = block_in_place(|| server.cost())?.report(before, count, time);
     }
     Ok(report)
 }

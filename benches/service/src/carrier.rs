@@ -3,20 +3,34 @@
 use std::io;
 
 use slipring::Builder;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 /// Enough for every load's clients to connect at once.
 const BACKLOG: u32 = 4096;
 
 pub(crate) trait Carrier: Clone + Send + Sync + 'static {
-    type Listener: Send + Sync;
+    type Listener: Send;
     type Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static;
+    /// What has been written leaves only at a flush.
+    const NEEDS_FLUSH: bool = false;
 
     /// A listener, and its address.
     fn bind(&self) -> impl Future<Output = io::Result<(Self::Listener, String)>> + Send;
-    fn accept(listener: &Self::Listener) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+    fn accept(
+        listener: &mut Self::Listener,
+    ) -> impl Future<Output = io::Result<Self::Stream>> + Send;
     fn connect(&self, address: &str) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+
+    fn send(
+        stream: &mut Self::Stream,
+        bytes: &[u8],
+    ) -> impl Future<Output = io::Result<()>> + Send {
+        async move {
+            stream.write_all(bytes).await?;
+            if Self::NEEDS_FLUSH { stream.flush().await } else { Ok(()) }
+        }
+    }
 }
 
 /// With Nagle's algorithm off.
@@ -34,7 +48,7 @@ impl Carrier for TokioTcp {
         Ok((socket.listen(BACKLOG)?, address))
     }
 
-    async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    async fn accept(listener: &mut TcpListener) -> io::Result<TcpStream> {
         let (stream, _) = listener.accept().await?;
         stream.set_nodelay(true).map(|()| stream)
     }
@@ -57,7 +71,7 @@ impl Carrier for Unix {
         Ok((UnixListener::bind(format!("\0{name}"))?, name))
     }
 
-    async fn accept(listener: &UnixListener) -> io::Result<UnixStream> {
+    async fn accept(listener: &mut UnixListener) -> io::Result<UnixStream> {
         Ok(listener.accept().await?.0)
     }
 
@@ -80,7 +94,7 @@ impl Carrier for Slipring {
         Ok((listener, address))
     }
 
-    async fn accept(listener: &slipring::Listener) -> io::Result<slipring::Stream> {
+    async fn accept(listener: &mut slipring::Listener) -> io::Result<slipring::Stream> {
         Ok(listener.accept().await?.0)
     }
 

@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::task::JoinSet;
 
 use crate::carrier::Carrier;
 use crate::load::{Load, Request};
-use crate::server::{self, cpu_seconds};
+use crate::server;
 
 /// The phases of a run.
 const WARMING_UP: u8 = 0;
@@ -28,14 +28,14 @@ struct Run<C> {
     phase: AtomicU8,
 }
 
-async fn call(
-    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+async fn call<C: Carrier>(
+    stream: &mut C::Stream,
     request: Request,
     buffer: &mut [u8],
 ) -> Result<()> {
     let (reply, number) =
         (&mut buffer[..request.reply_bytes as usize], request.number.to_le_bytes());
-    stream.write_all(&request.to_bytes()).await?;
+    C::send(stream, &request.to_bytes()).await?;
     stream.read_exact(reply).await?;
     ensure!(reply.starts_with(&number) && reply.ends_with(&number), "the reply is wrong");
     Ok(())
@@ -45,8 +45,12 @@ impl<C: Carrier> Run<C> {
     /// A connection that has carried one request.
     async fn open(self: Arc<Self>) -> Result<C::Stream> {
         let mut stream = self.carrier.connect(&self.address).await?;
-        call(&mut stream, Request { number: 0, reply_bytes: 64, work_micros: 0 }, &mut [0; 64])
-            .await?;
+        call::<C>(
+            &mut stream,
+            Request { number: 0, reply_bytes: 64, work_micros: 0 },
+            &mut [0; 64],
+        )
+        .await?;
         Ok(stream)
     }
 
@@ -73,7 +77,8 @@ impl<C: Carrier> Run<C> {
                 drop(stream);
                 stream = self.carrier.connect(&self.address).await?;
             }
-            call(&mut stream, Request { number, reply_bytes, work_micros }, &mut buffer).await?;
+            call::<C>(&mut stream, Request { number, reply_bytes, work_micros }, &mut buffer)
+                .await?;
             match self.phase.load(Relaxed) {
                 WARMING_UP => {}
                 MEASURING => times.record(started.elapsed().as_nanos() as u64)?,
@@ -115,12 +120,11 @@ pub(crate) async fn measure(
 
     // This is the main thread, which runs no task.
     std::thread::sleep(time / 2);
-    let (cpu_before, started) = (server.cpu_seconds()? + cpu_seconds(), Instant::now());
+    let (before, started) = (server.cost()?, Instant::now());
     run.phase.store(MEASURING, Relaxed);
     std::thread::sleep(time);
     run.phase.store(OVER, Relaxed);
-    let (seconds, cpu_after) =
-        (started.elapsed().as_secs_f64(), cpu_seconds() + server.cpu_seconds()?);
+    let (time, after) = (started.elapsed(), server.cost()?);
 
     let crowds_cpu: f64 = crowd.into_iter().flat_map(|thread| thread.join()).sum();
     let mut times = Histogram::<u32>::new(2)?;
@@ -128,10 +132,8 @@ pub(crate) async fn measure(
         times.add(each?)?;
     }
     ensure!(quiet.try_join_next().is_none(), "a quiet connection ended");
-    Ok(json!({
-        "messages": times.len(),
-        "msgs_per_sec": times.len() as f64 / seconds,
-        "cpu_seconds": cpu_after - cpu_before - crowds_cpu,
-        "rtt_ns": { "mean": times.mean(), "p50": times.value_at_quantile(0.5), "p99": times.value_at_quantile(0.99) },
-    }))
+    let mut report = after.report(before, times.len(), time);
+    report["cpu_seconds"] = json!(report["cpu_seconds"].as_f64().map(|cpu| cpu - crowds_cpu));
+    report["rtt_ns"] = json!({ "mean": times.mean(), "p99": times.value_at_quantile(0.99) });
+    Ok(report)
 }

@@ -1,7 +1,7 @@
 //! A request and reply service as a team would write it: two processes, each on tokio's default runtime, unpinned. Only the
 //! socket's type changes between carriers.
 //!
-//! `service CARRIER LOAD SECONDS` prints JSON as `slipring perf` does. The carriers are `tokio-tcp`, `unix`, `shm`, `tcp` and `verbs`.
+//! `service CARRIER LOAD SECONDS` prints JSON as `slipring perf` does. The carriers are `tokio-tcp`, `unix`, `shmipc`, `shm`, `tcp` and `verbs`.
 //! `service TRANSPORT echo stream|raw|typed SECONDS` does the same for echoes of 1 MiB.
 
 mod calls;
@@ -9,6 +9,8 @@ mod carrier;
 mod client;
 mod load;
 mod server;
+#[cfg(feature = "shmipc")]
+mod shmipc;
 
 use std::time::Duration;
 
@@ -29,6 +31,8 @@ async fn main() -> Result<()> {
     match arguments[..] {
         ["tokio-tcp", ..] => run(TokioTcp, &arguments).await,
         ["unix", ..] => run(Unix, &arguments).await,
+        #[cfg(feature = "shmipc")]
+        ["shmipc", ..] => run(shmipc::Shmipc::default(), &arguments).await,
         [transport, "serve-echoes"] => tokio::spawn(calls::serve(builder(transport)?)).await?,
         [transport, "echo", kind, seconds] => {
             let (server, time) = (

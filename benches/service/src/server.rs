@@ -6,29 +6,30 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 
 use crate::carrier::Carrier;
 use crate::load::Request;
 
-/// Prints the server's address, and then its CPU time for each line of input. The process exits when that ends.
+/// Prints the server's address, and then its [`Cost`] for each line of input. The process exits when that ends.
 pub(crate) fn announce(address: &str) {
     println!("{address}");
     std::thread::spawn(|| {
-        std::io::stdin().lines().for_each(|_| println!("{}", cpu_seconds()));
+        std::io::stdin().lines().for_each(|_| println!("{}", json!(Cost::here().0)));
         std::process::exit(0);
     });
 }
 
 pub(crate) async fn serve<C: Carrier>(carrier: C) -> Result<()> {
-    let (listener, address) = carrier.bind().await?;
+    let (mut listener, address) = carrier.bind().await?;
     announce(&address);
     loop {
-        tokio::spawn(answer(C::accept(&listener).await?));
+        tokio::spawn(answer::<C>(C::accept(&mut listener).await?));
     }
 }
 
-async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<()> {
+async fn answer<C: Carrier>(mut stream: C::Stream) -> std::io::Result<()> {
     let (mut bytes, mut reply) = ([0; Request::BYTES], Vec::new());
     loop {
         stream.read_exact(&mut bytes).await?;
@@ -40,7 +41,7 @@ async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Res
         reply.resize(len.max(reply.len()), 0x5a);
         reply[..8].copy_from_slice(&number.to_le_bytes());
         reply[len - 8..len].copy_from_slice(&number.to_le_bytes());
-        stream.write_all(&reply[..len]).await?;
+        C::send(&mut stream, &reply[..len]).await?;
     }
 }
 
@@ -54,8 +55,41 @@ fn compute(time: Duration) {
     }
 }
 
-pub(crate) fn cpu_seconds() -> f64 {
-    Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default().as_secs_f64()
+/// CPU seconds, work requests and doorbells so far.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cost([f64; 3]);
+
+impl Cost {
+    fn here() -> Self {
+        let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+        // Asking would start Slipring's thread in a peer's run.
+        let uses_adapter = std::env::args().nth(1).is_some_and(|carrier| carrier == "verbs");
+        let contexts = uses_adapter
+            .then(slipring::control::report)
+            .into_iter()
+            .flatten()
+            .flat_map(|report| report.contexts);
+        Self(contexts.fold([cpu.as_secs_f64(), 0.0, 0.0], |[cpu, requests, doorbells], context| {
+            [
+                cpu,
+                requests + context.summary.work_requests as f64,
+                doorbells + context.summary.doorbells as f64,
+            ]
+        }))
+    }
+
+    /// A report of `count` operations in `time`, which began at the cost `before`.
+    pub(crate) fn report(self, before: Self, count: u64, time: Duration) -> Value {
+        let [cpu, requests, doorbells] =
+            std::array::from_fn(|index| self.0[index] - before.0[index]);
+        json!({
+            "messages": count,
+            "msgs_per_sec": count as f64 / time.as_secs_f64(),
+            "cpu_seconds": cpu,
+            "work_requests": (requests > 0.0).then_some(requests),
+            "doorbells": (requests > 0.0).then_some(doorbells),
+        })
+    }
 }
 
 pub(crate) struct Process {
@@ -74,9 +108,13 @@ impl Process {
         Ok(Self { child, output, address })
     }
 
-    pub(crate) fn cpu_seconds(&mut self) -> Result<f64> {
+    /// That of both processes together.
+    pub(crate) fn cost(&mut self) -> Result<Cost> {
+        let ours = Cost::here();
         writeln!(self.child.stdin.as_ref().context("no input")?)?;
-        Ok(self.output.next().context("the server has gone")??.parse()?)
+        let theirs: [f64; 3] =
+            serde_json::from_str(&self.output.next().context("the server has gone")??)?;
+        Ok(Cost(std::array::from_fn(|index| ours.0[index] + theirs[index])))
     }
 }
 

@@ -96,4 +96,6 @@ pub struct Usage {
     pub outstanding: usize,
     /// Work requests that it has ever posted.
     pub work_requests: u64,
+    /// The calls that posted those, each of which rings an adapter's doorbell.
+    pub doorbells: u64,
 }

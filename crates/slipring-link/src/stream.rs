@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Instant;
 
-use rustix::event::{PollFd, Timespec};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
@@ -176,6 +176,12 @@ impl Stream {
         }
         // This text ends up in logs and on terminals.
         Err(Error::Declined(String::from_utf8_lossy(&payload).replace(char::is_control, " ")))
+    }
+
+    /// Whether the peer has hung up, even if some of its bytes are unread.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        rustix::event::poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Timespec::default()))
+            == Ok(1)
     }
 
     /// Whether the peer has hung up, or its next frame declines.

@@ -1,14 +1,25 @@
 //! Streams and RPC beside tokio's TCP and tonic.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::contender::{number, sample, slipring};
+use super::contender::{Sample, number, sample, slipring};
 use super::table::{Table, compare, plot};
 use crate::shell::{Run, build_release};
 
 const SECONDS: f64 = 0.1;
+
+/// Runs tonic. The arguments are a carrier, the calls in flight, seconds, and each end's CPU.
+pub(super) fn grpc(services: &Path, arguments: &str, latency: bool) -> Result<Sample> {
+    sample(
+        &serde_json::from_str(
+            &Command::new(services).arg("grpc").args(arguments.split(' ')).read()?,
+        )?,
+        latency,
+    )
+}
 
 pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
     let programs = &crate::slipring()?.with_file_name("");
@@ -19,11 +30,11 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
         |flags: String| move || slipring(programs, &format!("{flags} --seconds {SECONDS}"));
     let on_two = |flags: &str| unpinned(format!("{flags} --cpus {near},{far}"));
     let on_one = |flags: &str| unpinned(format!("{flags} --cpus {near},{near}"));
-    let grpc = |carrier: &'static str, in_flight: usize, server_cpu: usize| {
+    let tonic = |carrier: &'static str, in_flight: usize, server_cpu: usize| {
         move || {
-            let arguments = format!("grpc {carrier} {in_flight} {SECONDS} {near} {server_cpu}");
-            sample(
-                &serde_json::from_str(&Command::new(services).args(arguments.split(' ')).read()?)?,
+            grpc(
+                services,
+                &format!("{carrier} {in_flight} {SECONDS} {near} {server_cpu}"),
                 in_flight == 1,
             )
         }
@@ -58,18 +69,18 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
     }
     tables.push(
         Table::rate("Calls, 64 B, 64 in flight")
-            .peer("tonic, TCP", grpc("plain", 64, far))
-            .peer("tonic, TCP, on one core", grpc("plain", 64, near))
-            .row("tonic, shm", grpc("shm", 64, far))
+            .peer("tonic, TCP", tonic("plain", 64, far))
+            .peer("tonic, TCP, on one core", tonic("plain", 64, near))
+            .row("tonic, shm", tonic("shm", 64, far))
             .row("RPC, shm", on_two("rpc rate --transport shm"))
             .row("RPC, shm, two workers", unpinned("rpc rate --transport shm --workers 2".into()))
             .row("RPC, tcp", on_two("rpc rate --transport tcp")),
     );
     tables.push(
         Table::latency("Calls, 64 B, one in flight")
-            .peer("tonic, TCP", grpc("plain", 1, far))
-            .peer("tonic, TCP, on one core", grpc("plain", 1, near))
-            .row("tonic, shm", grpc("shm", 1, far))
+            .peer("tonic, TCP", tonic("plain", 1, far))
+            .peer("tonic, TCP, on one core", tonic("plain", 1, near))
+            .row("tonic, shm", tonic("shm", 1, far))
             .row("RPC, shm", on_two("rpc latency --transport shm"))
             .row("RPC, tcp", on_two("rpc latency --transport tcp")),
     );

@@ -15,10 +15,11 @@ use crate::shell::{Run, command};
 pub(super) struct Sample {
     /// Messages a second, or the mean round trip.
     pub(super) figure: f64,
-    pub(super) p999: Option<f64>,
+    pub(super) p99: Option<f64>,
     /// For each message, at both ends together.
     pub(super) cpu: Option<f64>,
     pub(super) requests: Option<f64>,
+    pub(super) doorbells: Option<f64>,
 }
 
 impl From<f64> for Sample {
@@ -46,9 +47,10 @@ pub(super) fn sample(report: &Value, latency: bool) -> Result<Sample> {
     let figure = if latency { &report["rtt_ns"]["mean"] } else { &report["msgs_per_sec"] }.as_f64();
     Ok(Sample {
         figure: figure.context("the report has no figure")?,
-        p999: report["rtt_ns"]["p999"].as_f64(),
+        p99: report["rtt_ns"]["p99"].as_f64(),
         cpu: each("cpu_seconds").map(|seconds| seconds * 1e9),
         requests: each("work_requests"),
+        doorbells: each("doorbells"),
     })
 }
 
@@ -84,6 +86,7 @@ fn client_and_server(server: &str, client: &str) -> Result<Vec<f64>> {
 
 /// `ucx_perftest` over `sm` or `tcp`: `tag_bw`, or with `latency`, `tag_lat`.
 pub(super) fn ucx(
+    perftest: &Path,
     transport: &str,
     latency: bool,
     size: usize,
@@ -93,7 +96,8 @@ pub(super) fn ucx(
         if latency { ("tag_lat", 200_000) } else { ("tag_bw", 1_000_000_000 / (size + 1000)) };
     let (count, device) =
         if transport == "tcp" { (count / 20, "UCX_NET_DEVICES=lo") } else { (count, "") };
-    let program = format!("env UCX_TLS={transport} {device} UCX_LOG_LEVEL=error ucx_perftest");
+    let program =
+        format!("env UCX_TLS={transport} {device} UCX_LOG_LEVEL=error {}", perftest.display());
     let client =
         format!("{program} -c {near} -f -t {test} -s {size} -n {count} -w {} -p", count / 10);
     match client_and_server(&format!("{program} -c {far} -p"), &client)?[..] {

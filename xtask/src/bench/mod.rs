@@ -3,6 +3,7 @@
 mod asynchronous;
 mod contender;
 mod overhead;
+mod service;
 mod table;
 
 use std::path::Path;
@@ -28,6 +29,8 @@ const PAPER: [&str; 4] =
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Part {
+    /// An ordinary service, beside the same on TCP and Unix sockets.
+    Service,
     /// Rings and channels on shared memory and TCP.
     Host,
     /// Streams, RPC and gRPC on shared memory and TCP.
@@ -66,6 +69,9 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let wanted = |part| arguments.only.is_none_or(|only| only == part);
     let cpus = [arguments.cpus[0], arguments.cpus[1]];
+    if wanted(Part::Service) {
+        service::measure(arguments.rounds, cpus)?;
+    }
     if wanted(Part::Async) {
         asynchronous::measure(3 * arguments.rounds, cpus)?;
     }
@@ -134,6 +140,8 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     packages::require(&[packages::PEERS, packages::BINDINGS])?;
     let programs = crate::slipring()?.with_file_name("");
     build_release("channels", "--package slipring-benches")?;
+    build_release("services", "--package slipring-benches")?;
+    service::build()?;
     build_release("ibverbs-peer", "--package slipring-benches --features ibverbs")?;
     let script = format!(
         "{ONE_RAIL} {} measure-verbs {} {rounds}",
@@ -190,7 +198,9 @@ fn scenarios(programs: &Path, names: &[&str]) -> Result<()> {
 }
 
 fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> {
-    let ([near, far], peers) = (cpus, &programs.join("peers"));
+    let ([near, far], peers, perftest) =
+        (cpus, &programs.join("peers"), &packages::ucx_perftest()?);
+    Command::new(perftest.with_file_name("ucx_info")).arg("-v").run()?;
     let on = |transport: &'static str, flags: String| {
         move || {
             slipring(
@@ -205,7 +215,7 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
     };
     let mut tables = vec![
         Table::latency("64 B")
-            .peer("UCX", move || ucx("sm", true, 64, cpus))
+            .peer("UCX", move || ucx(perftest, "sm", true, 64, cpus))
             .peer("libfabric", move || fi_pingpong("shm", cpus))
             .peer("iceoryx2", peer("iceoryx2-echo", 64))
             .peer("One cache line", peer("line", 0))
@@ -214,7 +224,7 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
             .row("Channel", ours("channel latency".into()))
             .row("Channel, always sleeping", ours("channel latency --wait sleep".into())),
         Table::rate("64 B")
-            .peer("UCX", move || ucx("sm", false, 64, cpus))
+            .peer("UCX", move || ucx(perftest, "sm", false, 64, cpus))
             .peer("iceoryx2", peer("iceoryx2", 64))
             .peer("rtrb", peer("rtrb", 64))
             .peer("Bare ring", peer("bare", 64))
@@ -226,7 +236,7 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
     for (title, size) in [("512 B", 512), ("4 KiB", 4 << 10), ("1 MiB", 1 << 20)] {
         let table = Table::rate(title)
             .peer("Bare ring", peer("bare", size))
-            .peer("UCX", move || ucx("sm", false, size, cpus))
+            .peer("UCX", move || ucx(perftest, "sm", false, size, cpus))
             .peer("iceoryx2", peer("iceoryx2", size))
             .row("Ring", ours(format!("ring rate --size {size}")))
             .row("Channel", ours(format!("channel rate --size {size}")));
@@ -235,11 +245,11 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
     tables.extend(ablations(true, ours));
     tables.extend([
         Table::latency("TCP, 64 B")
-            .peer("UCX", move || ucx("tcp", true, 64, cpus))
+            .peer("UCX", move || ucx(perftest, "tcp", true, 64, cpus))
             .peer("libfabric", move || fi_pingpong("tcp", cpus))
             .row("Channel", on("tcp", "channel latency".into())),
         Table::rate("TCP, 64 B")
-            .peer("UCX", move || ucx("tcp", false, 64, cpus))
+            .peer("UCX", move || ucx(perftest, "tcp", false, 64, cpus))
             .row("Channel", on("tcp", "channel rate".into())),
     ]);
     let probe = Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")));
@@ -261,18 +271,35 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
     let ours = |flags: String| ours_for(0.5, flags);
 
     let mut tables = Vec::new();
-    for (title, size) in [("64 B", 64), ("1 MiB", 1 << 20)] {
+    for (title, size) in [("64 B", 64), ("64 KiB", 64 << 10), ("1 MiB", 1 << 20)] {
         let table =
             Table::rate(title).peer("ib_write_bw", move || ib_write_bw(device, gid_index, size));
         let rate = |layer| ours_for(2.0, format!("{layer} rate --size {size}"));
-        tables.push(table.row("Ring", rate("ring")).row("Channel", rate("channel")));
+        tables.push(
+            table
+                .row("Ring", rate("ring"))
+                .row("Channel", rate("channel"))
+                .row("Stream", rate("stream")),
+        );
     }
     let pingpong = Table::latency("64 B")
         .peer("ibv_rc_pingpong", move || ibv_rc_pingpong(device, gid_index))
         .row("Channel, spinning", ours("channel latency --wait spin --count 2000".into()))
-        .row("Channel", ours("channel latency --count 2000".into()));
+        .row("Channel", ours("channel latency --count 2000".into()))
+        .row("Stream", ours("stream latency --count 2000".into()))
+        .row("RPC", ours("rpc latency --count 2000".into()));
     // Its runs differ by a factor of two.
     compare(&mut [pingpong], 3 * rounds, None)?;
+    let grpc = |carrier: &'static str| {
+        move || {
+            asynchronous::grpc(&programs.join("services"), &format!("{carrier} 64 2 0 1"), false)
+        }
+    };
+    let calls = Table::rate("Calls, 64 B, 64 in flight")
+        .peer("tonic, TCP", grpc("plain"))
+        .row("tonic, verbs", grpc("verbs"));
+    tables.push(calls.row("RPC, verbs", ours_for(2.0, "rpc rate".into())));
+    service::measure_verbs(&programs.join("service"), rounds)?;
     let ibverbs =
         move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));
     let mut rates = Table::rate("64 B with the paper's settings, spinning");

@@ -111,12 +111,26 @@ impl<'a> Table<'a> {
             ]);
         }
         let has_tail =
-            self.rows.iter().flat_map(|row| &row.samples).any(|(_, sample)| sample.p999.is_some());
-        head.extend(has_tail.then(|| "p99.9".into()));
+            self.rows.iter().flat_map(|row| &row.samples).any(|(_, sample)| sample.p99.is_some());
+        head.extend(has_tail.then(|| "p99".into()));
         head.push("CPU each".into());
         head.extend((!probed).then(|| "Requests each".into()));
+        let has_doorbells = self
+            .rows
+            .iter()
+            .flat_map(|row| &row.samples)
+            .any(|(_, sample)| sample.doorbells.is_some());
+        head.extend(has_doorbells.then(|| "Doorbells each".into()));
         println!("\n| {} |\n|{}", head.join(" | "), "---|".repeat(head.len()));
 
+        let runs_at = |placement| {
+            self.rows.iter().flat_map(|row| &row.samples).filter(|(at, _)| *at == placement).count()
+        };
+        let usual = if runs_at(Placement::Far) > runs_at(Placement::Near) {
+            Placement::Far
+        } else {
+            Placement::Near
+        };
         let text =
             |value: Option<f64>, show: &dyn Fn(f64) -> String| value.map(show).unwrap_or_default();
         for row in &self.rows {
@@ -129,11 +143,15 @@ impl<'a> Table<'a> {
                     figure(row).zip(figure(&self.rows[0])).map(|(ours, first)| ours / first);
                 cells.push(text(ratio, &|ratio| format!("{ratio:.2}")));
             }
-            let near = |field| row.median(Placement::Near, field);
-            cells.extend(has_tail.then(|| text(near(|sample| sample.p999), &time)));
-            cells.push(text(near(|sample| sample.cpu), &time));
+            // All rows take these from the placement that the table has met most.
+            let median = |field| row.median(usual, field);
+            cells.extend(has_tail.then(|| text(median(|sample| sample.p99), &time)));
+            cells.push(text(median(|sample| sample.cpu), &time));
             cells.extend(
-                (!probed).then(|| text(near(|s| s.requests), &|each| format!("{each:.3}"))),
+                (!probed).then(|| text(median(|s| s.requests), &|each| format!("{each:.3}"))),
+            );
+            cells.extend(
+                has_doorbells.then(|| text(median(|s| s.doorbells), &|each| format!("{each:.3}"))),
             );
             println!("| {} |", cells.join(" | "));
         }

@@ -63,7 +63,7 @@ impl ChannelState {
     /// Takes the socket back from a reader that has stopped reading. Returns whether that still has it.
     pub(crate) fn sweep_socket(&mut self, resources: &mut Resources) -> bool {
         let mut was_read = false;
-        self.main.pass_socket(|input| was_read = input.sweep());
+        self.main.change_socket_reader(|input| was_read = input.sweep());
         if was_read {
             resources.peers.note_heard(self.main.identity().peer);
         }

@@ -448,7 +448,7 @@ impl ChannelState {
     #[inline]
     fn reclaim_socket_if_needed(&mut self) {
         if self.main.socket_is_with_reader() && !self.reader_may_have_socket() {
-            self.main.pass_socket(SocketInput::give_to_context);
+            self.main.change_socket_reader(SocketInput::give_to_context);
         }
     }
 

@@ -4,9 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytes::BufMut;
+use slipring_proto::wire::{RECORD_HEADER, record_bytes};
 
 use super::ChannelGuard;
-use crate::connection::Input;
+use crate::connection::ReadOutcome;
 use crate::error::{Error, Result};
 use crate::lane::{Readiness, SocketLoad};
 use crate::message::{LentMessage, put_view};
@@ -33,7 +34,7 @@ impl ChannelGuard<'_> {
     #[inline]
     fn read_frames(&mut self) -> bool {
         let has_read = self.reader_has_socket()
-            && self.state.main.read_frames(Input::Nothing) != Input::Nothing;
+            && self.state.main.read_frames(ReadOutcome::Nothing) != ReadOutcome::Nothing;
         self.may_transmit |= has_read;
         has_read
     }
@@ -165,7 +166,7 @@ impl ChannelGuard<'_> {
     /// Has the reader read the socket itself from now on, if `watch` can have its runtime watch that. The context takes it
     /// back when something else depends on it, or the reader stops.
     pub fn take_socket(&mut self, watch: impl FnOnce(Arc<OwnedFd>) -> Option<Arc<dyn Readiness>>) {
-        self.state.main.pass_socket(|input| input.give_to_reader(watch));
+        self.state.main.change_socket_reader(|input| input.give_to_reader(watch));
     }
 
     /// Whether the reader has the socket.
@@ -182,7 +183,7 @@ impl ChannelGuard<'_> {
 
     /// Like [`read`](Self::read). It does not wait for a message to be whole.
     fn read_with_socket(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
-        let (room, mut input) = (buffer.remaining_mut(), Input::Nothing);
+        let (room, mut input) = (buffer.remaining_mut(), ReadOutcome::Nothing);
         for reads in 0..=MAX_READS {
             match self.read_landed(buffer) {
                 Ok(1..) | Err(Error::WouldBlock) => {}
@@ -196,24 +197,28 @@ impl ChannelGuard<'_> {
             }
             input = self.state.main.read_bytes(buffer, missing, input);
             match input {
-                Input::Nothing => break,
-                Input::Frames => {}
-                Input::Bytes(len) => self.tasks().read_offset += len,
+                ReadOutcome::Nothing => break,
+                ReadOutcome::Frames => {}
+                ReadOutcome::Bytes(len) => self.tasks().read_offset += len,
             }
             self.may_transmit = true;
         }
         Some(room - buffer.remaining_mut()).filter(|&len| len > 0).ok_or(Error::WouldBlock)
     }
 
-    /// Copies what has landed of a message that is not yet whole. If that is all, it returns how much is missing.
+    /// Copies what has landed of a message that is not yet whole. If that is all, it returns how much more may be read ahead of the inbox.
+    ///
+    /// A message with padding keeps its last byte until that has come, so that one which is still in the inbox always has bytes to read.
     fn read_unfinished_message(&mut self, buffer: &mut impl BufMut) -> usize {
         let offset = self.tasks().read_offset;
         let Some(message) = self.state.main.protocol().inbox().unfinished_message() else {
             return 0;
         };
+        let total = message.landed + message.missing;
+        let readable = total - usize::from(record_bytes(total) > RECORD_HEADER + total);
         let len = (message.landed - offset).min(buffer.remaining_mut());
         put_view(message.block.view(message.offset + offset, len), buffer);
-        let missing = if offset + len == message.landed { message.missing } else { 0 };
+        let missing = if offset + len == message.landed { readable - message.landed } else { 0 };
         self.tasks().read_offset += len;
         missing
     }

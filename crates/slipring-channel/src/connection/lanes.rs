@@ -96,9 +96,9 @@ impl Lanes {
                     .doorbells
                     .of(identity.channel)
                     .iter()
-                    .for_each(|doorbell| _ = doorbell.ring(Nap::NONE));
+                    .for_each(|doorbell| _ = doorbell.ring(Nap::ALWAYS_RING));
             } else if let Some(name) = identity.pipe_name
-                && let Some(socket) = resources.doorbells.take_own(identity.channel)
+                && let Some(socket) = resources.doorbells.take_reusable(identity.channel)
             {
                 let dialed = identity.peer_addr.filter(|_| role.is_client);
                 SparePipe::keep(name, identity.pairing, dialed, (socket, ours, theirs));

@@ -157,7 +157,7 @@ impl Connection {
         let peer_has_closed = ring.lane.peer_has_closed();
         ring.set_doorbell(resources.doorbells.of(self.identity.channel));
         if ring_was_lost {
-            ring.wake_peer(Nap::NONE, &mut self.protocol);
+            ring.wake_peer(Nap::ALWAYS_RING, &mut self.protocol);
         }
         self.disarm_doorbell();
         self.read_ring();

@@ -16,7 +16,7 @@ use crate::lane::{Doorbell, FileKind, Nap, RingWatch, ShmLane};
 use crate::memory::{Budget, Protocol};
 use crate::resources::Listing;
 
-/// A quiet ring dozes through this many naps. Together they cost about as much as a ring of the doorbell.
+/// A quiet ring dozes through this many naps. Arming it so often costs about as much as one packet on the doorbell.
 const QUIET_NAPS: u8 = 8;
 
 /// A channel that has been woken so often is there to stay.
@@ -117,7 +117,7 @@ impl Ring {
 
     /// Asks the peer to ring. Returns `false`, and is awake, if there is news already.
     pub(super) fn sleep(&mut self) -> bool {
-        self.state = if self.lane.arm(Nap::NONE) { State::Asleep } else { State::Awake };
+        self.state = if self.lane.arm(Nap::ALWAYS_RING) { State::Asleep } else { State::Awake };
         !self.is_awake()
     }
 

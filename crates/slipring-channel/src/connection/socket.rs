@@ -20,7 +20,7 @@ const HEADERS_BYTES: usize = 256;
 
 /// What a read of the socket has brought.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Input {
+pub(crate) enum ReadOutcome {
     Nothing,
     /// Frames, which have been acted on.
     Frames,
@@ -51,27 +51,27 @@ impl Connection {
     }
 
     /// Changes who reads the socket.
-    pub(crate) fn pass_socket(&mut self, change: impl FnOnce(&mut SocketInput)) {
+    pub(crate) fn change_socket_reader(&mut self, change: impl FnOnce(&mut SocketInput)) {
         self.socket_input().map(change);
         self.has_pending_work = true;
     }
 
     /// Acts on the error with which the socket has ended.
     pub(crate) fn lose_socket(&mut self, error: Errno) {
-        self.pass_socket(SocketInput::give_to_context);
+        self.change_socket_reader(SocketInput::give_to_context);
         self.protocol.handle_socket_lost(![Errno::PIPE, Errno::CONNRESET].contains(&error));
     }
 
     /// Reads frames. `last` is what the read before has brought.
     #[inline(never)]
-    pub(crate) fn read_frames(&mut self, last: Input) -> Input {
+    pub(crate) fn read_frames(&mut self, last: ReadOutcome) -> ReadOutcome {
         let mut space = [MaybeUninit::uninit(); READ_BYTES];
-        let Some(input) = self.socket_input() else { return Input::Nothing };
+        let Some(input) = self.socket_input() else { return ReadOutcome::Nothing };
         let expects_long_piece =
-            matches!(last, Input::Bytes(_)) && input.decoder.pending_data().is_none();
+            matches!(last, ReadOutcome::Bytes(_)) && input.decoder.pending_data().is_none();
         let len = if expects_long_piece { HEADERS_BYTES } else { READ_BYTES };
         let result = match input.read_as_reader(&mut space[..len]) {
-            Ok([]) => return Input::Nothing,
+            Ok([]) => return ReadOutcome::Nothing,
             Ok(bytes) if input.decoder.leftover.is_empty() => self.handle_readers_frames(bytes),
             Ok(bytes) => {
                 let joined = [&std::mem::take(&mut input.decoder.leftover), bytes].concat();
@@ -82,7 +82,7 @@ impl Connection {
                 Ok(())
             }
         };
-        self.finish_read(result, Input::Frames)
+        self.finish_read(result, ReadOutcome::Frames)
     }
 
     fn handle_readers_frames(&mut self, mut bytes: &[u8]) -> Result<()> {
@@ -101,7 +101,7 @@ impl Connection {
                 }
                 Some((Frame::Data(..), true)) => return Err(super::NO_COMPANION),
                 Some(_) => {
-                    self.pass_socket(|input| input.leave_to_context(from_frame));
+                    self.change_socket_reader(|input| input.leave_to_context(from_frame));
                     break;
                 }
             }
@@ -115,35 +115,35 @@ impl Connection {
         &mut self,
         buffer: &mut impl BufMut,
         missing: usize,
-        last: Input,
-    ) -> Input {
+        last: ReadOutcome,
+    ) -> ReadOutcome {
         let landed = self.protocol.inbox().landed();
-        let Some(input) = self.socket_input() else { return Input::Nothing };
+        let Some(input) = self.socket_input() else { return ReadOutcome::Nothing };
         let next = input.decoder.pending_data().filter(|part| part.position == landed);
         let longest = next.map_or(0, |part| part.len.min(missing).min(buffer.chunk_mut().len()));
         if longest < LONG_BYTES {
             return self.read_frames(last);
         }
         match put_received(input, longest, buffer) {
-            Ok(0) => Input::Nothing,
+            Ok(0) => ReadOutcome::Nothing,
             Ok(len) => {
                 let part = input.decoder.skip_data(len);
                 let placed =
                     self.protocol.streams_mut().1.place(part, false, &mut self.cache, |_| None);
                 let result = placed.map(drop).map_err(Into::into);
-                self.finish_read(result, Input::Bytes(len))
+                self.finish_read(result, ReadOutcome::Bytes(len))
             }
             Err(error) => {
                 self.lose_socket(error);
-                Input::Nothing
+                ReadOutcome::Nothing
             }
         }
     }
 
-    fn finish_read(&mut self, result: Result<()>, input: Input) -> Input {
+    fn finish_read(&mut self, result: Result<()>, input: ReadOutcome) -> ReadOutcome {
         self.finish_frames();
         if let Err(error) = result {
-            self.pass_socket(SocketInput::give_to_context);
+            self.change_socket_reader(SocketInput::give_to_context);
             self.fail(error);
         }
         input

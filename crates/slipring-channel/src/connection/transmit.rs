@@ -105,7 +105,7 @@ impl Connection {
         if ring.lane.has_unpublished() || plan.acks == Some(LaneKind::Shm) {
             ring.lane.publish(self.protocol.take_acks());
         }
-        if ring.lane.take_shown() {
+        if ring.lane.take_published() {
             if let Some(nap) = ring.lane.take_wake_request() {
                 ring.wake_peer(nap, &mut self.protocol);
             }

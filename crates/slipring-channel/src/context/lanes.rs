@@ -56,6 +56,9 @@ pub(super) fn sweep_rings(channels: &mut Channels) {
 /// Takes back the sockets whose readers have stopped reading.
 pub(super) fn sweep_sockets(channels: &mut Channels) {
     let mut listed = std::mem::take(&mut channels.resources.queues.readers_sockets);
+    // A channel whose socket has been replaced can be there twice.
+    listed.sort_unstable();
+    listed.dedup();
     listed.retain(|&channel| channels.visit(channel, ChannelState::sweep_socket) == Some(true));
     listed.append(&mut channels.resources.queues.readers_sockets);
     channels.resources.queues.readers_sockets = listed;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use slipring_fabric::Counters;
 use slipring_proto::connection::HEARTBEAT;
 
 use super::channels::Channels;
@@ -23,8 +24,8 @@ pub(super) struct Monitor {
     last_poll_gap: Option<(Duration, Instant)>,
     /// Since when another thread has been polling for an owner that is blocked.
     stalled_since: Option<Instant>,
-    /// Work requests that adapters posted before they were closed.
-    past_requests: u64,
+    /// What adapters posted before they were closed.
+    past: Counters,
 }
 
 impl Monitor {
@@ -67,8 +68,9 @@ impl Monitor {
         }
     }
 
-    pub(super) fn count_closed_adapter(&mut self, requests: u64) {
-        self.past_requests += requests;
+    pub(super) fn count_closed_adapter(&mut self, counters: Counters) {
+        self.past.requests += counters.requests;
+        self.past.doorbells += counters.doorbells;
     }
 
     pub(super) fn handle_request(&mut self, request: ContextRequest, channels: &mut Channels) {
@@ -111,7 +113,8 @@ impl Monitor {
             polled_channels: resources.queues.polled_rings.len(),
             cache_bytes: resources.cache_bytes() + rails_cache_bytes,
             outstanding: resources.rdma.throttles.outstanding(),
-            work_requests: self.past_requests,
+            work_requests: self.past.requests,
+            doorbells: self.past.doorbells,
             ..Usage::default()
         };
         for adapter in resources.rdma.rails.adapters.values() {
@@ -119,6 +122,7 @@ impl Monitor {
             usage.queue_pairs += in_use;
             usage.cached_queue_pairs += cached;
             usage.work_requests += adapter.domain.counters().requests;
+            usage.doorbells += adapter.domain.counters().doorbells;
         }
         usage
     }
@@ -145,6 +149,8 @@ impl Monitor {
             locked_bytes: usage.locked_bytes,
             short_of_memory: resources.budget.is_nearly_spent(),
             outstanding: usage.outstanding,
+            work_requests: usage.work_requests,
+            doorbells: usage.doorbells,
             waiting_for_cap: resources.rdma.throttles.longest_line(),
             poll_gaps: self.poll_gaps,
             last_poll_gap: self.last_poll_gap.map(|(gap, end)| PollGap {

@@ -177,7 +177,7 @@ impl PollLoop {
         let resources = &self.channels.resources;
         !resources.queues.transmit.is_empty()
             || resources.doorbells.have_rung()
-            || resources.doorbells.nap_has_ended()
+            || resources.doorbells.must_renew_nap()
             || !resources.queues.woken.is_empty()
     }
 
@@ -268,7 +268,7 @@ impl PollLoop {
             Polling::Busy => Duration::MAX,
         };
         let spin = self.spin_policy.time_for(limit);
-        let mut slept_in_wait_from = None;
+        let mut quiet_since_at_first_sleep = None;
         // The clock is read only now and then, so a short wait never pays for it.
         let (mut quiet_since, mut readings) = (None, self.clock.readings());
         let (mut is_armed, mut has_expired) = (false, false);
@@ -281,9 +281,9 @@ impl PollLoop {
                 let resources = &self.channels.resources;
                 let may_sleep = std::mem::take(&mut is_armed)
                     && !resources.queues.rings_are_awake
-                    && !resources.doorbells.nap_has_ended();
+                    && !resources.doorbells.must_renew_nap();
                 if may_sleep {
-                    slept_in_wait_from = slept_in_wait_from.or(quiet_since);
+                    quiet_since_at_first_sleep = quiet_since_at_first_sleep.or(quiet_since);
                 }
                 let was_woken_for_work = may_sleep && self.sleep(deadline)?;
                 // A heartbeat or a timer starts no new spin.
@@ -307,7 +307,7 @@ impl PollLoop {
                 Err(Error::WouldBlock) if !has_expired => {}
                 Err(Error::WouldBlock) => return Err(Error::TimedOut),
                 result => {
-                    match slept_in_wait_from {
+                    match quiet_since_at_first_sleep {
                         Some(start) => self.spin_policy.record_sleep(
                             !spin.is_zero(),
                             self.channels.resources.now - start,

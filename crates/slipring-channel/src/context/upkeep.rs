@@ -198,6 +198,6 @@ fn trim(channels: &mut Channels, monitor: &mut Monitor) {
     resources.peers.trim();
     for adapter in resources.rdma.rails.trim() {
         resources.poller.unwatch(&adapter.domain);
-        monitor.count_closed_adapter(adapter.domain.counters().requests);
+        monitor.count_closed_adapter(adapter.domain.counters());
     }
 }

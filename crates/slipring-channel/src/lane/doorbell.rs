@@ -53,8 +53,8 @@ pub(crate) enum FileKind {
 pub(crate) struct Nap(pub(super) u64);
 
 impl Nap {
-    /// For a request that must have a ring of its own, which names its channel.
-    pub(crate) const NONE: Self = Self(0);
+    /// For a request to which the peer must answer with a packet that names its channel.
+    pub(crate) const ALWAYS_RING: Self = Self(0);
 }
 
 /// What the channels that send on one doorbell share.
@@ -84,8 +84,8 @@ struct User {
     files: [VecDeque<OwnedFd>; 3],
     /// The one on which it sent has been closed, perhaps with its last ring unread.
     must_ring_again: bool,
-    /// The one from its handshake, unless another channel has come to use that.
-    own: Option<DoorbellId>,
+    /// Its handshake's doorbell, while that can still become a spare.
+    reusable: Option<DoorbellId>,
     /// At a client that has yet to choose its doorbell, the server's context.
     servers_context: Option<u64>,
 }
@@ -105,11 +105,11 @@ impl Doorbell {
     /// Wakes the peer, unless another channel has ended this `nap`. Returns whether it could.
     pub(crate) fn ring(&self, nap: Nap) -> bool {
         let Some(bell) = self.bell.upgrade() else { return false };
-        if nap != Nap::NONE && bell.rung_for.load(Relaxed) == nap.0 {
+        if nap != Nap::ALWAYS_RING && bell.rung_for.load(Relaxed) == nap.0 {
             return true;
         }
         let has_rung = bell.socket.send(&packet(WAKE, self.tag), None).is_ok();
-        if has_rung && nap != Nap::NONE {
+        if has_rung && nap != Nap::ALWAYS_RING {
             bell.rung_for.store(nap.0, Relaxed);
         }
         has_rung
@@ -138,16 +138,18 @@ pub(crate) struct Doorbells {
     by_tag: BTreeMap<(u128, [u8; 8]), Channel>,
     /// Channels that have been woken, or have lost their doorbell.
     rung: VecDeque<Channel>,
+    /// Channels whose clients have moved them to the doorbell that is being read.
+    joining: Vec<Channel>,
     nap: Nap,
-    /// A peer may have rung for that, and would not ring for it again.
-    nap_has_ended: bool,
+    /// A doorbell has been read or closed since that began, so peers may not ring for it again.
+    must_renew_nap: bool,
     /// As the latest doorbell has shown.
     descriptors_are_short: bool,
 }
 
 impl Doorbells {
     pub(crate) fn new(poller: Poller) -> Self {
-        let (doorbells, by_pairing, users, by_tag, rung, nap, nap_has_ended) = Default::default();
+        let (doorbells, by_pairing, users, by_tag, rung, nap, must_renew_nap) = Default::default();
         Self {
             poller,
             doorbells,
@@ -156,7 +158,8 @@ impl Doorbells {
             by_tag,
             rung,
             nap,
-            nap_has_ended,
+            must_renew_nap,
+            joining: Vec::new(),
             descriptors_are_short: false,
         }
     }
@@ -189,7 +192,7 @@ impl Doorbells {
                 doorbells: Vec::new(),
                 files: Default::default(),
                 must_ring_again: false,
-                own: Some(id),
+                reusable: Some(id),
                 servers_context: None,
             },
         );
@@ -216,7 +219,7 @@ impl Doorbells {
     /// Notes which context has taken a client's new channel.
     pub(crate) fn note_servers_context(&mut self, channel: Channel, context: u64) {
         // A channel that has resumed has been through this before.
-        if let Some(user) = self.users.get_mut(channel).filter(|user| user.own.is_some()) {
+        if let Some(user) = self.users.get_mut(channel).filter(|user| user.reusable.is_some()) {
             user.servers_context = Some(context);
         }
     }
@@ -230,7 +233,7 @@ impl Doorbells {
     pub(crate) fn share(&mut self, channel: Channel) {
         let Some(user) = self.users.get_mut(channel) else { return };
         let Some(context) = user.servers_context.take() else { return };
-        user.own = None;
+        user.reusable = None;
         let (own, join) = (user.doorbells.first().copied(), packet(JOIN, user.tag));
         let mut others = self.by_pairing.get(&user.pairing).into_iter().flatten().copied();
         let joined = others.find(|&id| {
@@ -238,8 +241,12 @@ impl Doorbells {
             doorbell.shared_with == Some(context) && doorbell.bell.socket.send(&join, None).is_ok()
         });
         match (joined, own) {
-            (Some(id), _) => self.attach(channel, id),
-            // The server must not keep it as a spare.
+            (Some(id), _) => {
+                self.attach(channel, id);
+                // It must learn of its new doorbell, and so must its companion.
+                self.rung.push_back(channel);
+            }
+            // A join on its own doorbell tells the server that others will use it.
             (None, Some(own)) if self.doorbells[own].bell.socket.send(&join, None).is_ok() => {
                 self.doorbells[own].shared_with = Some(context);
             }
@@ -267,7 +274,7 @@ impl Doorbells {
         let Entry { bell, pairing, users, .. } = self.doorbells.remove(id)?;
         self.poller.unwatch(&bell.socket);
         // Its last packets go unread.
-        self.nap_has_ended = true;
+        self.must_renew_nap = true;
         let of_peer = self.by_pairing.entry(pairing).or_default();
         of_peer.remove(&id);
         if of_peer.is_empty() {
@@ -282,12 +289,12 @@ impl Doorbells {
         Arc::into_inner(bell).map(|bell| bell.socket)
     }
 
-    /// Takes the doorbell of a channel that both ends have closed, if that is still its own.
-    pub(crate) fn take_own(&mut self, channel: Channel) -> Option<Socket> {
-        let id = self.users.get(channel)?.own.filter(|_| !self.descriptors_are_short)?;
+    /// Takes the doorbell of a channel that both ends have closed, if that can serve another.
+    pub(crate) fn take_reusable(&mut self, channel: Channel) -> Option<Socket> {
+        let id = self.users.get(channel)?.reusable.filter(|_| !self.descriptors_are_short)?;
         // A client that has offered it to other channels has said so before its goodbye.
         let is_own = self.read(id)
-            && self.users[channel].own.is_some()
+            && self.users[channel].reusable.is_some()
             && self.doorbells.get(id)?.users.len() == 1;
         is_own.then(|| self.close(id))?
     }
@@ -337,6 +344,24 @@ impl Doorbells {
 
     /// Reads some of a doorbell's packets. Returns whether it has been emptied.
     pub(crate) fn read(&mut self, id: DoorbellId) -> bool {
+        let is_empty = self.read_packets(id);
+        for channel in std::mem::take(&mut self.joining) {
+            // The client may have passed files on the one that it leaves.
+            for old in self.users[channel].doorbells.clone() {
+                (0..PACKETS_PER_READ).any(|_| self.read_packets(old));
+            }
+            if self.doorbells.get(id).is_some_and(|doorbell| !doorbell.users.contains(&channel)) {
+                self.detach(channel);
+                self.attach(channel, id);
+                // It must learn of its new doorbell.
+                self.rung.push_back(channel);
+            }
+        }
+        self.joining.clear();
+        is_empty
+    }
+
+    fn read_packets(&mut self, id: DoorbellId) -> bool {
         let mut space = [[0; PACKET_BYTES]; PACKETS_PER_READ];
         let Some(doorbell) = self.doorbells.get(id) else { return true };
         let (count, mut file) = match doorbell.bell.socket.receive(space.as_flattened_mut()) {
@@ -347,8 +372,9 @@ impl Doorbells {
                 return true;
             }
         };
-        self.nap_has_ended = true;
-        let is_empty = count < PACKETS_PER_READ && file.is_none();
+        self.must_renew_nap = true;
+        // A file ends a read even if we had no descriptor for it.
+        let is_empty = count < PACKETS_PER_READ && space[count - 1][0] < FIRST_FILE;
         for (index, &packet) in space[..count].iter().enumerate() {
             self.handle_packet(id, packet, file.take_if(|_| index + 1 == count));
         }
@@ -361,13 +387,8 @@ impl Doorbells {
         let Some(&channel) = self.by_tag.get(&(doorbell.pairing, tag)) else { return };
         match kind {
             WAKE => self.rung.push_back(channel),
-            JOIN if doorbell.users.contains(&channel) => self.users[channel].own = None,
-            JOIN => {
-                self.detach(channel);
-                self.attach(channel, id);
-                // The peer may have rung on the one that has just been closed.
-                self.rung.push_back(channel);
-            }
+            JOIN if doorbell.users.contains(&channel) => self.users[channel].reusable = None,
+            JOIN => self.joining.push(channel),
             _ => {
                 let kept = self.users[channel].files.get_mut(usize::from(kind - FIRST_FILE));
                 if let Some(kept) = kept.filter(|kept| kept.len() < MAX_FILES) {
@@ -379,14 +400,14 @@ impl Doorbells {
 
     /// Begins the next nap. Every dozing ring must then ask anew to be woken.
     pub(crate) fn begin_nap(&mut self) -> Nap {
-        (self.nap, self.nap_has_ended) = (Nap(self.nap.0 + 1), false);
+        (self.nap, self.must_renew_nap) = (Nap(self.nap.0 + 1), false);
         self.nap
     }
 
     /// Whether dozing rings could have news, and wake nobody.
     #[inline]
-    pub(crate) fn nap_has_ended(&self) -> bool {
-        self.nap_has_ended
+    pub(crate) fn must_renew_nap(&self) -> bool {
+        self.must_renew_nap
     }
 
     /// Counts a channel as woken, as its peer has done over TCP.
@@ -413,4 +434,61 @@ fn packet(kind: u8, tag: [u8; 8]) -> [u8; PACKET_BYTES] {
 /// Whether the process has used three quarters of its descriptors. A `new` one has the lowest number that was free.
 fn descriptors_are_short(new: BorrowedFd<'_>) -> bool {
     getrlimit(Resource::Nofile).current.is_some_and(|limit| new.as_raw_fd() as u64 >= limit / 4 * 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use slipring_soft::shm::{Admit, Invitation, Rendezvous};
+
+    use super::*;
+
+    /// Gives a server a channel with the tag `[number; 8]`. Returns that, and the client's socket.
+    fn connect(server: &mut Doorbells, number: u8) -> (Channel, Socket) {
+        let invitation = Invitation(slipring_link::random().unwrap());
+        let (rendezvous, ours) =
+            (Rendezvous::open(invitation).unwrap(), invitation.dial(Admit::SameUser).unwrap());
+        let [theirs, ours] = [rendezvous.accept(Admit::SameUser).unwrap(), ours]
+            .map(|half| half.finish().unwrap().into_parts().0);
+        let channel = slotmap::KeyData::from_ffi(1 << 32 | u64::from(number)).into();
+        server.add(channel, (1, [number; 8]), ours).unwrap();
+        (channel, theirs)
+    }
+
+    fn id_of(server: &Doorbells, channel: Channel) -> DoorbellId {
+        server.users[channel].doorbells[0]
+    }
+
+    #[test]
+    fn files_that_were_passed_before_a_join_are_kept() {
+        let mut server = Doorbells::new(Poller::new().unwrap());
+        let ((first, shared), (second, own)) = (connect(&mut server, 1), connect(&mut server, 2));
+        for kind in [FileKind::Ring, FileKind::CompanionRing] {
+            own.send(&packet(FIRST_FILE + kind as u8, [2; 8]), Some(own.as_fd())).unwrap();
+        }
+        shared.send(&packet(JOIN, [2; 8]), None).unwrap();
+        assert!(server.read(id_of(&server, first)));
+        assert_eq!((id_of(&server, second), server.doorbells.len()), (id_of(&server, first), 1));
+        assert!(
+            [FileKind::Ring, FileKind::CompanionRing]
+                .iter()
+                .all(|&kind| server.take_file(second, kind).is_ok())
+        );
+    }
+
+    #[test]
+    fn doorbell_is_not_taken_for_empty_behind_a_file_that_was_dropped() {
+        let mut server = Doorbells::new(Poller::new().unwrap());
+        let (channel, client) = connect(&mut server, 1);
+        client.send(&packet(FIRST_FILE, [1; 8]), None).unwrap();
+        assert!(!server.read(id_of(&server, channel)));
+    }
+
+    #[test]
+    fn doorbell_that_a_client_has_offered_to_others_is_no_spare() {
+        let mut server = Doorbells::new(Poller::new().unwrap());
+        let ((kept, _client), (offered, client)) =
+            (connect(&mut server, 1), connect(&mut server, 2));
+        client.send(&packet(JOIN, [2; 8]), None).unwrap();
+        assert!(server.take_reusable(kept).is_some() && server.take_reusable(offered).is_none());
+    }
 }

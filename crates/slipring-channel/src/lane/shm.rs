@@ -87,8 +87,8 @@ pub(crate) struct ShmLane {
     held_until: u64,
     /// Something waits for [`publish`](Self::publish).
     unpublished: bool,
-    /// Something waits for [`take_shown`](Self::take_shown).
-    unrung: bool,
+    /// Something waits for [`take_published`](Self::take_published).
+    has_published: bool,
     growth: Growth,
     offer: u64,
 
@@ -134,7 +134,7 @@ impl ShmLane {
             used: false,
             held_until: 0,
             unpublished: false,
-            unrung: false,
+            has_published: false,
             growth: Growth::Possible,
             offer: 0,
             mapped: None,
@@ -292,13 +292,13 @@ impl ShmLane {
     fn raise_stamp(&mut self) {
         self.stamp += 1;
         self.ours.publish(STAMP, self.stamp);
-        self.unrung = true;
+        self.has_published = true;
     }
 
     /// Whether something has been shown since the last call.
     #[inline]
-    pub(crate) fn take_shown(&mut self) -> bool {
-        std::mem::take(&mut self.unrung)
+    pub(crate) fn take_published(&mut self) -> bool {
+        std::mem::take(&mut self.has_published)
     }
 
     /// Is called after showing something. If the peer does not poll and has yet to be woken, it gives the nap of its request.

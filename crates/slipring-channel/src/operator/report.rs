@@ -70,6 +70,10 @@ pub struct Summary {
     pub short_of_memory: bool,
     /// READs and WRITEs under way.
     pub outstanding: usize,
+    /// Work requests that it has ever posted, not counting receives.
+    pub work_requests: u64,
+    /// The calls that posted those.
+    pub doorbells: u64,
     /// The most channels that have waited for the cap on those at one time, in the last few seconds.
     pub waiting_for_cap: usize,
     /// How often it has gone unpolled for longer than `poll_gap`.

@@ -37,6 +37,8 @@ const MAX_CHAIN: usize = 64;
 pub struct Counters {
     /// Work requests posted, not counting receives.
     pub requests: u64,
+    /// The calls that posted those, each of which rings an adapter's doorbell.
+    pub doorbells: u64,
 }
 
 #[derive(Debug)]

@@ -46,6 +46,7 @@ impl<P: Provider> Domain<P> {
         }
         self.sends_in_flight += accepted;
         self.counters.requests += accepted as u64;
+        self.counters.doorbells += u64::from(accepted > 0);
         // Count the caller's requests, not ours. A READ whose confirmation was refused is offered again.
         let accepted = self.entries[..accepted].iter().filter(|(_, ends)| *ends).count();
 

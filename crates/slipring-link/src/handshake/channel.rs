@@ -12,7 +12,7 @@ use slipring_fabric::PerProcess;
 use slipring_verbs::Device;
 
 use super::shm::Opening;
-use super::{Attempt, Negotiation, Role, Said, Terms, judge, note_if_declined};
+use super::{Attempt, Negotiation, OurMove, Role, Terms, judge, note_if_declined};
 use crate::key::Secret;
 use crate::spare::SparePipe;
 use crate::{AdmittedSocket, Error, Result, Transport};
@@ -25,7 +25,7 @@ pub(super) struct Request {
     proof: Option<[u8; 32]>,
     introduction: Vec<u8>,
     /// For shm, verbs and TCP. Absent if it resumes.
-    transports: Option<(Said<Opening>, [Said<()>; 2])>,
+    transports: Option<(OurMove<Opening>, [OurMove<()>; 2])>,
 }
 
 /// What one round trip has settled.
@@ -64,6 +64,10 @@ impl Negotiation {
             if pipe.is_none() && !rdma && !tcp {
                 return Err(Error::NoTransport([reasons, why_not].concat().join("; ")));
             }
+        }
+        // A request can wait in the backlog for longer than its client does.
+        if self.side.role == Role::Server && self.side.stream.has_hung_up() {
+            return Err(Error::HungUp);
         }
         let (pipe, pipe_name) = pipe.unzip();
         Ok(AdmittedSocket {
@@ -164,14 +168,14 @@ impl Negotiation {
     }
 
     /// Says whether verbs and TCP are possible here.
-    fn say_other_transports(&self) -> Result<[Said<()>; 2]> {
+    fn say_other_transports(&self) -> Result<[OurMove<()>; 2]> {
         let say =
             |possible: slipring_fabric::Result<()>| self.say(possible.map(|()| ((), Vec::new())));
         let verbs = say(self.allowed(Transport::Verbs).and_then(|()| self.find_adapter()))?;
         Ok([verbs, say(self.allowed(Transport::Tcp))?])
     }
 
-    async fn hear_other_transports(&mut self, [verbs, tcp]: [Said<()>; 2]) -> [Attempt<()>; 2] {
+    async fn hear_other_transports(&mut self, [verbs, tcp]: [OurMove<()>; 2]) -> [Attempt<()>; 2] {
         let verbs = judge(verbs, self.side.stream.receive().await).map(drop);
         [verbs, judge(tcp, self.side.stream.receive().await).map(drop)]
     }

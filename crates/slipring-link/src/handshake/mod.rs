@@ -155,10 +155,10 @@ enum AttemptError {
 type Attempt<T> = Result<T, AttemptError>;
 
 /// What this end has made for a round, or why it has declined.
-type Said<T> = Result<T, String>;
+type OurMove<T> = Result<T, String>;
 
 /// The outcome of a round: what this end has made, and the peer's payload.
-fn judge<T>(ours: Said<T>, theirs: Result<Vec<u8>>) -> Attempt<(T, Vec<u8>)> {
+fn judge<T>(ours: OurMove<T>, theirs: Result<Vec<u8>>) -> Attempt<(T, Vec<u8>)> {
     match (ours, theirs) {
         (Ok(made), Ok(theirs)) => Ok((made, theirs)),
         (Ok(_), Err(Error::Declined(why))) if why == ELSEWHERE => Err(AttemptError::Declined(why)),
@@ -274,7 +274,7 @@ impl Negotiation {
     }
 
     /// Sends our frame of a round.
-    fn say<T>(&self, ours: slipring_fabric::Result<(T, Vec<u8>)>) -> Result<Said<T>> {
+    fn say<T>(&self, ours: slipring_fabric::Result<(T, Vec<u8>)>) -> Result<OurMove<T>> {
         let ours = ours.map_err(|error| error.to_string());
         self.side
             .stream

@@ -7,7 +7,9 @@ use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
 use slipring_soft::shm::{Admit, HalfPipe, Invitation, Pipe, Rendezvous};
 
-use super::{Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, Role, Said, judge};
+use super::{
+    Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, OurMove, Role, judge,
+};
 use crate::provider::Backend;
 use crate::spare::{PipeName, SparePipe};
 
@@ -48,7 +50,7 @@ impl Negotiation {
         &mut self,
         allowed: Result<()>,
         spare: Option<SparePipe>,
-    ) -> crate::Result<Said<Opening>> {
+    ) -> crate::Result<OurMove<Opening>> {
         if let Some(spare) = spare {
             let name = spare.name().0.to_vec();
             return self.say(Ok((Opening::Spare(spare), name)));
@@ -65,7 +67,7 @@ impl Negotiation {
 
     /// Ends a client's first round.
     pub(super) fn take_answer(
-        said: Said<Opening>,
+        said: OurMove<Opening>,
         theirs: crate::Result<Vec<u8>>,
     ) -> Attempt<Opening> {
         match judge(said, theirs)? {

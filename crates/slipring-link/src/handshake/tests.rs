@@ -4,9 +4,8 @@ use proptest::prelude::*;
 use slipring_soft::sim::{Fault, Network, Profile};
 
 use super::*;
-use crate::Key;
-use crate::Options;
 use crate::simulated::simulate;
+use crate::{Call, Key, Options, Service};
 
 fn sides(network: &Network, client: Options, server: Options) -> [Side; 2] {
     Side::simulated(network, [Profile::roce(), Profile::roce()], [&client, &server]).unwrap()
@@ -116,6 +115,23 @@ fn slow_client_gets_one_deadline_for_the_whole_handshake() {
     }
     assert_eq!(server.due(), start + Duration::from_secs(10));
     assert!(matches!(server.poll(server.due()), Some(Err(Error::TimedOut(_)))));
+}
+
+#[test]
+fn client_that_has_left_behind_its_request_is_not_admitted() {
+    for has_left in [false, true] {
+        let (now, options) = (Instant::now(), Options::default().transport(Transport::Tcp));
+        let [mut client, mut server] = sides(&Network::new(1), options.clone(), options);
+        (client.service, server.service) = (Service::Channels, Service::Channels);
+        client.call = Some(Call::default());
+        let mut client = Handshake::new(client, now);
+        assert!(client.poll(now).is_none());
+        if has_left {
+            rustix::net::shutdown(&client.stream, rustix::net::Shutdown::Write).unwrap();
+        }
+        let result = Handshake::new(server, now).poll(now).expect("it takes one round trip");
+        assert_eq!((result.is_ok(), matches!(result, Err(Error::HungUp))), (!has_left, has_left));
+    }
 }
 
 #[test]

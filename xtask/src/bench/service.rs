@@ -1,0 +1,77 @@
+//! An ordinary service on Slipring, beside the same on tokio's TCP and on Unix sockets.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::contender::{Sample, number, sample};
+use super::table::{Table, compare, plot};
+use crate::shell::{Run, build_release};
+
+/// Each load's name in the program, and its title.
+const LOADS: [(&str, &str); 11] = [
+    ("one", "1 connection"),
+    ("busy-64", "64 busy connections"),
+    ("busy-1000", "1,000 busy connections"),
+    ("quiet", "8 busy among 2,000 quiet"),
+    ("compute", "16 connections, 50 µs handlers"),
+    ("crowded", "8 connections, a crowded host"),
+    ("replies-16k", "32 connections, 16 KiB replies"),
+    ("replies-1m", "32 connections, 1 MiB replies"),
+    ("mixed", "32 connections, mixed replies"),
+    ("sparse", "A request every 2 ms"),
+    ("connect", "Connect, request, close"),
+];
+/// shmipc's streams are not connections, and its default memory does not hold the longest replies.
+const SHMIPC_LOADS: [&str; 5] = ["one", "busy-64", "busy-1000", "replies-16k", "sparse"];
+const SECONDS: f64 = 0.3;
+
+pub(super) fn build() -> Result<std::path::PathBuf> {
+    build_release("service", "--package slipring-service-bench --features shmipc")
+}
+
+fn run<'a>(service: &'a Path, arguments: String) -> impl Fn() -> Result<Sample> + 'a {
+    move || {
+        sample(
+            &serde_json::from_str(&Command::new(service).args(arguments.split(' ')).read()?)?,
+            false,
+        )
+    }
+}
+
+fn echoes<'a>(service: &'a Path, transport: &str, seconds: f64) -> Table<'a> {
+    let echo = |kind| run(service, format!("{transport} echo {kind} {seconds}"));
+    let table = Table::rate(&format!("1 MiB echoes on {transport}")).row("Stream", echo("stream"));
+    table.row("Raw call", echo("raw")).row("Typed call", echo("typed"))
+}
+
+pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
+    let (service, peers) = (&build()?, &build_release("peers", "--package slipring-benches")?);
+    let mut tables = Vec::from_iter(LOADS.map(|(load, title)| {
+        let on = |carrier| run(service, format!("{carrier} {load} {SECONDS}"));
+        let table =
+            Table::rate(title).peer("tokio TCP", on("tokio-tcp")).peer("Unix socket", on("unix"));
+        let table =
+            if SHMIPC_LOADS.contains(&load) { table.peer("shmipc", on("shmipc")) } else { table };
+        table.row("Stream, shm", on("shm")).row("Stream, tcp", on("tcp"))
+    }));
+    tables.extend(["shm", "tcp"].map(|transport| echoes(service, transport, SECONDS)));
+    compare(
+        &mut tables,
+        rounds,
+        Some(Box::new(|| number(peers, &format!("line 0 0.004 {near} {far}")))),
+    )?;
+    plot("service", &tables)
+}
+
+/// The loads that an emulated CPU can carry, on an adapter.
+pub(super) fn measure_verbs(service: &Path, rounds: usize) -> Result<()> {
+    let loads = LOADS.into_iter().filter(|(load, _)| ["one", "busy-64", "connect"].contains(load));
+    let mut tables = Vec::from_iter(loads.map(|(load, title)| {
+        let on = |carrier| run(service, format!("{carrier} {load} 2"));
+        Table::rate(title).peer("tokio TCP", on("tokio-tcp")).row("Stream, verbs", on("verbs"))
+    }));
+    tables.push(echoes(service, "verbs", 2.0));
+    compare(&mut tables, rounds, None)
+}
