@@ -20,7 +20,8 @@ const TIMEOUT: &str = "timeout --foreground --verbose --kill-after 10 400";
 const SLOW: Duration = Duration::from_secs(20);
 
 /// Only the long form runs the tests whose names end so. Each takes much CPU time, and has a sibling that is always run.
-const COSTLY_TESTS: [&str; 6] = [
+const COSTLY_TESTS: [&str; 7] = [
+    "every_message_arrives_once_and_in_order_on_long_schedules",
     "message_larger_than_the_budget_streams_through_it::shm",
     "message_larger_than_the_budget_streams_through_it::tcp",
     "model::completion_and_pull",

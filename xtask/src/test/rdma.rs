@@ -12,6 +12,18 @@ use crate::{far, packages, policy, torture};
 /// slow on an emulated CPU. The short form still runs them on shm and tcp.
 const SLOW_PROGRAMS: [&str; 4] = ["operate", "perf", "processes", "promises"];
 
+/// The same for single tests, each of which takes an emulated CPU ten seconds or more.
+const SLOW_TESTS: [&str; 8] = [
+    "client_reconnects_and_says_whether_a_call_may_have_run",
+    "frozen_peer_is_dropped_and_one_that_does_not_poll_is_kept",
+    "grants_travel_in_calls_both_ways",
+    "http2_saturates_both_directions_at_once",
+    "idle_channels_are_not_polled_and_a_burst_is_spun_for",
+    "rolling_restart_under_load_loses_no_call",
+    "stream_is_polled_only_as_it_is_read",
+    "tasks_share_a_queue_and_a_counter",
+];
+
 const ONE_GUEST: Guests = Guests { count: 1, seconds: 1800 };
 const TWO_GUESTS: Guests = Guests { count: 2, seconds: 600 };
 
@@ -56,11 +68,19 @@ fn one_host_script(programs: &Programs, long: bool) -> Result<String> {
     let loaded = programs.tests().filter(|test| long || !SLOW_PROGRAMS.contains(&&*test.name));
     let loaded = loaded.map(|test| (test, "--ignored"));
     let linked = programs.linked_tests().iter().map(|test| (test, "--include-ignored"));
-    let mut count = 0;
+    let (mut count, left_out) = (
+        0,
+        if long {
+            String::new()
+        } else {
+            SLOW_TESTS.map(|test| format!("--skip {test}")).join(" ")
+        },
+    );
     for (test, flag) in loaded.chain(linked) {
         if !test_names(test, &[flag])?.is_empty() {
             let (name, path) = (&test.name, quote(&test.path));
-            script += &format!("echo; echo {name}\n{path} {flag} || failed+=' {name}'\n");
+            script +=
+                &format!("echo; echo {name}\n{path} {flag} {left_out} || failed+=' {name}'\n");
             count += 1;
         }
     }
