@@ -24,7 +24,7 @@ pub mod tenant;
 #[cfg(all(test, feature = "server"))]
 mod tests;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use slipring_fabric::lock;
 
 #[cfg(feature = "server")]
 #[doc(hidden)]
@@ -34,8 +34,3 @@ pub use server::{Broker, Limits};
 
 /// Where a broker listens, and tenants look for one, unless they are told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/slipring/broker";
-
-/// Ignores poisoning, since no lock here guards an invariant that a panic could leave broken.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

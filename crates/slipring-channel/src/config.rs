@@ -137,7 +137,8 @@ impl Config {
 pub enum Polling {
     /// It sleeps as soon as there is nothing to do.
     Event,
-    /// After any work it polls on for this long, to catch the next burst, and then sleeps.
+    /// After any work it polls on for this long, to catch the next burst, and then sleeps. It sleeps at once while
+    /// its waits are long, or polling finds nothing.
     Adaptive(Duration),
     /// It never sleeps.
     Busy,

@@ -71,14 +71,6 @@ pub enum Error {
 }
 
 impl Error {
-    /// The refusal of a key together with plain TCP.
-    #[doc(hidden)]
-    pub fn plain_tcp_with_key() -> Self {
-        let allowed =
-            "off while a key is set, since a plain peer proves no key; remove one of them";
-        slipring_fabric::Error::setting("plain_tcp", "on", allowed).into()
-    }
-
     pub(crate) fn os(operation: &'static str, cause: impl Into<io::Error>) -> Self {
         slipring_fabric::Error::os(operation, cause).into()
     }

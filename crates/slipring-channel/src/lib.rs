@@ -56,7 +56,6 @@ mod resources;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod status;
-mod sync;
 
 pub use config::{Config, Polling, Tuning};
 pub use context::Context;
@@ -74,12 +73,13 @@ pub use status::{Lane, PathStatus, Status, Usage};
 /// What the crate `slipring` builds its tokio layer of. It can change in any release.
 #[doc(hidden)]
 pub mod runtime {
-    pub use slipring_fabric::{DeferDrops, SpinPolicy};
+    pub use slipring_fabric::{DeferDrops, SpinPolicy, lock};
     pub use slipring_link::Policies;
 
     pub use crate::channel::{ChannelGuard, SharedChannel, Waiter};
     pub use crate::host::{ExitProgress, StandIn, Watchdog, Watched};
     pub use crate::lane::{Readiness, RingWatch, SocketLoad};
+    pub use crate::listener::check_plain_tcp;
     pub use crate::memory::{Budget, Charge};
     pub use crate::message::{LentMessage, LentSlot};
 }

@@ -4,11 +4,11 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
+use slipring_fabric::lock;
 use slipring_link as link;
 
 use crate::host::{Listening, Mail, Mailbox, NewSocket, Os};
-use crate::sync::lock;
-use crate::{Error, Options, Result};
+use crate::{Options, Result};
 
 /// A port whose peers can be spread over several contexts.
 ///
@@ -33,8 +33,14 @@ pub enum Arrival {
 #[derive(Debug)]
 pub struct Caller(pub(crate) Box<NewSocket>);
 
-fn refuse_key(options: &Options) -> Result<()> {
-    if options.has_key() { Err(Error::plain_tcp_with_key()) } else { Ok(()) }
+/// Fails if plain TCP, which proves no key, could get round one of `options`.
+pub fn check_plain_tcp(options: &Options) -> Result<()> {
+    if options.has_key() {
+        let allowed =
+            "off while a key is set, since a plain peer proves no key; remove one of them";
+        return Err(slipring_fabric::Error::setting("plain_tcp", "on", allowed).into());
+    }
+    Ok(())
 }
 
 impl Listener {
@@ -45,14 +51,14 @@ impl Listener {
 
     /// Like [`bind`](Self::bind), but also takes plain TCP clients. No key could guard those, so with one it fails.
     pub fn bind_with_plain_tcp(addresses: &[SocketAddr], options: &Options) -> Result<Self> {
-        refuse_key(options)?;
+        check_plain_tcp(options)?;
         Self::serve(link::Listener::bind_with(addresses, options)?.accepting_plain(true))
     }
 
     /// Takes over a socket that listens already. With `plain_tcp` it is like [`bind_with_plain_tcp`](Self::bind_with_plain_tcp).
     pub fn from_std(socket: TcpListener, options: &Options, plain_tcp: bool) -> Result<Self> {
         if plain_tcp {
-            refuse_key(options)?;
+            check_plain_tcp(options)?;
         }
         Self::serve(link::Listener::from_std(socket, options)?.accepting_plain(plain_tcp))
     }

@@ -32,6 +32,7 @@ pub mod route;
 #[doc(hidden)]
 pub mod setup;
 mod spin;
+mod sync;
 mod work;
 
 #[doc(hidden)]
@@ -54,6 +55,8 @@ pub use provider::Provider;
 pub use provider::{Capabilities, Refused};
 #[doc(hidden)]
 pub use spin::SpinPolicy;
+#[doc(hidden)]
+pub use sync::lock;
 pub use work::{Access, Depths, Op, Remote};
 #[doc(hidden)]
 pub use work::{Event, Local, Work};

@@ -9,10 +9,10 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use slipring_fabric::{Memory, PerProcess};
+use slipring_fabric::{Memory, PerProcess, lock};
 use slipring_soft::shm::{Invitation, Pipe, Socket};
 
 /// The start of a pipe's memory, which a peer reads only while its channel is open.
@@ -47,7 +47,7 @@ pub struct SparePipe {
 /// The oldest come first.
 fn spares() -> MutexGuard<'static, VecDeque<SparePipe>> {
     static SPARES: PerProcess<Mutex<VecDeque<SparePipe>>> = PerProcess::new();
-    SPARES.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(SPARES.get())
 }
 
 impl SparePipe {

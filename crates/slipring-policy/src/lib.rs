@@ -34,7 +34,7 @@ mod store;
 mod tenants;
 pub mod traffic;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use slipring_fabric::lock;
 
 pub use account::Account;
 pub use cgroup::Cgroup;
@@ -46,8 +46,3 @@ pub use slipring_fabric::{Batch, Error, Policy, Verdict};
 pub use store::Store;
 #[doc(hidden)]
 pub use tenants::Tenants;
-
-/// Ignores poisoning, since no lock here guards an invariant that a panic could leave broken.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

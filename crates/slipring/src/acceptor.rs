@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use slipring_channel::runtime::{StandIn, Watchdog, Watched};
+use slipring_channel::runtime::{StandIn, Watchdog, Watched, lock};
 use slipring_channel::{self as channel, Arrival};
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
@@ -22,7 +22,6 @@ use crate::Stream;
 use crate::backlog::{BACKLOG, Backlog, Feeder};
 use crate::reactor::{Endpoint, ShardSet, UNACCEPTED, watch_fd};
 use crate::stream::DrainGuard;
-use crate::sync::lock;
 
 /// A client that is not yet a stream.
 enum Client {

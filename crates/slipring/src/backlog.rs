@@ -5,12 +5,12 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, ready};
 
+use slipring_channel::runtime::lock;
 use tokio::sync::futures::OwnedNotified;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::Stream;
 use crate::reactor::UNACCEPTED;
-use crate::sync::lock;
 
 /// Streams that are ready to be accepted. About as many again can be on their way.
 pub(crate) const BACKLOG: usize = 1024;

@@ -51,7 +51,6 @@ mod reactor;
 pub mod remote;
 pub mod rpc;
 mod stream;
-mod sync;
 #[cfg(feature = "tonic")]
 pub mod tonic;
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use slipring_channel as channel;
+use slipring_channel::runtime::lock;
 use tokio::net::{ToSocketAddrs, lookup_host};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -16,7 +17,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::backlog::{Backlog, Waiting};
 use crate::reactor::ShardSet;
-use crate::sync::lock;
 use crate::{Builder, Stream, acceptor};
 
 /// How often a drain looks whether dropped streams have delivered everything.

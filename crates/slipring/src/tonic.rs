@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response, Uri};
+use slipring_channel::runtime::lock;
 use tokio::sync::Notify;
 use tonic::Status;
 use tonic::body::Body;
@@ -27,7 +28,6 @@ use tonic::transport::server::{Connected, TcpConnectInfo};
 use tonic::transport::{Channel, Endpoint};
 use tower_service::Service;
 
-use crate::sync::lock;
 use crate::{Connector, Stream};
 
 /// The pause before trying an endpoint again starts at the first and doubles up to the second.

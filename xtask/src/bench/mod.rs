@@ -240,7 +240,11 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
             .peer("iceoryx2", peer("iceoryx2", size))
             .row("Ring", ours(format!("ring rate --size {size}")))
             .row("Channel", ours(format!("channel rate --size {size}")));
-        tables.push(table);
+        tables.push(if size == 1 << 20 {
+            table.peer("Bare ring, payload never written", peer("unwritten", size))
+        } else {
+            table
+        });
     }
     tables.extend(ablations(true, ours));
     tables.extend([

@@ -56,6 +56,19 @@ pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
             if SHMIPC_LOADS.contains(&load) { table.peer("shmipc", on("shmipc")) } else { table };
         table.row("Stream, shm", on("shm")).row("Stream, tcp", on("tcp"))
     }));
+    let on_cpus = |cpus: String, carrier: &str| {
+        let arguments =
+            format!("--cpu-list {cpus} {} {carrier} busy-64 {SECONDS}", service.display());
+        run(Path::new("taskset"), arguments)
+    };
+    let mut cores = Table::rate("64 busy connections, by the cores of both processes");
+    for (label, carrier) in
+        [("tokio TCP", "tokio-tcp"), ("Stream, shm", "shm"), ("Stream, tcp", "tcp")]
+    {
+        cores = cores.row(&format!("{label}, one core"), on_cpus(format!("{near}"), carrier));
+        cores = cores.row(&format!("{label}, two"), on_cpus(format!("{near},{far}"), carrier));
+    }
+    tables.push(cores);
     tables.extend(["shm", "tcp"].map(|transport| echoes(service, transport, SECONDS)));
     compare(
         &mut tables,

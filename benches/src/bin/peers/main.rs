@@ -1,7 +1,8 @@
 //! What shared memory can do without Slipring, between two pinned threads.
 //!
 //! `peers NAME SIZE SECONDS CPU CPU` prints one number: nanoseconds for a round trip of `line` or `iceoryx2-echo`, or
-//! messages a second for `bare`, `rtrb` or `iceoryx2`. Every byte is filled and summed.
+//! messages a second for `bare`, `rtrb` or `iceoryx2`. Every byte is filled and summed. `unwritten` is `bare` with a sender that
+//! fills nothing, as that of `ucx_perftest`.
 #![allow(unsafe_code)]
 
 #[cfg(feature = "iceoryx2")]
@@ -77,7 +78,7 @@ impl Bare {
     }
 
     /// `LINES` to a message, `SLOTS` messages, and both counters published every `BATCH`.
-    fn run<const LINES: usize, const SLOTS: u64, const BATCH: u64>(
+    fn run<const LINES: usize, const SLOTS: u64, const BATCH: u64, const FILLS: bool>(
         &self,
         cpus: [usize; 2],
         messages: u64,
@@ -90,7 +91,7 @@ impl Bare {
                     head = self.head.load(Acquire);
                     spin_loop();
                 }
-                for number in first..first + BATCH {
+                for number in (first..first + BATCH).filter(|_| FILLS) {
                     // SAFETY: the slot is in bounds, and the head says that it has been read.
                     unsafe { &mut *self.slot::<LINES, SLOTS>(number) }.fill(Line([number; 8]));
                 }
@@ -169,10 +170,11 @@ fn main() -> Result<()> {
     let figure = match (peer.as_str(), size.parse()?) {
         ("line", _) => 1e9 / per_second(seconds, |trips| line(cpus, trips)),
         ("rtrb", 64) => per_second(seconds, |messages| rtrb(cpus, messages)),
-        ("bare", 64) => bare(256 << 10, Bare::run::<1, 4096, 64>),
-        ("bare", 512) => bare(1 << 20, Bare::run::<8, 2048, 32>),
-        ("bare", 4096) => bare(2 << 20, Bare::run::<64, 512, 4>),
-        ("bare", 1_048_576) => bare(8 << 20, Bare::run::<16384, 8, 1>),
+        ("bare", 64) => bare(256 << 10, Bare::run::<1, 4096, 64, true>),
+        ("bare", 512) => bare(1 << 20, Bare::run::<8, 2048, 32, true>),
+        ("bare", 4096) => bare(2 << 20, Bare::run::<64, 512, 4, true>),
+        ("bare", 1_048_576) => bare(8 << 20, Bare::run::<16384, 8, 1, true>),
+        ("unwritten", 1_048_576) => bare(8 << 20, Bare::run::<16384, 8, 1, false>),
         #[cfg(feature = "iceoryx2")]
         ("iceoryx2", size) => iceoryx::run(cpus, size, false, seconds)?,
         #[cfg(feature = "iceoryx2")]

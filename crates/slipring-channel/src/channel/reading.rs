@@ -7,7 +7,7 @@ use bytes::BufMut;
 use slipring_proto::wire::{RECORD_HEADER, record_bytes};
 
 use super::ChannelGuard;
-use crate::connection::ReadOutcome;
+use crate::connection::{READ_BYTES, ReadOutcome};
 use crate::error::{Error, Result};
 use crate::lane::{Readiness, SocketLoad};
 use crate::message::{LentMessage, put_view};
@@ -33,8 +33,8 @@ impl ChannelGuard<'_> {
     /// Reads the socket if the reader has that. Returns whether it has brought anything.
     #[inline]
     fn read_frames(&mut self) -> bool {
-        let has_read = self.reader_has_socket()
-            && self.state.main.read_frames(ReadOutcome::Nothing) != ReadOutcome::Nothing;
+        let has_read =
+            self.reader_has_socket() && self.state.main.read_frames(false) != ReadOutcome::Nothing;
         self.may_transmit |= has_read;
         has_read
     }
@@ -86,6 +86,7 @@ impl ChannelGuard<'_> {
             offset += wanted;
             if offset == len {
                 offset = 0;
+                self.tasks().last_read_len = len;
                 self.state.main.take_message(len);
             }
             self.tasks().read_offset = offset;
@@ -183,7 +184,7 @@ impl ChannelGuard<'_> {
 
     /// Like [`read`](Self::read). It does not wait for a message to be whole.
     fn read_with_socket(&mut self, buffer: &mut impl BufMut) -> Result<usize> {
-        let (room, mut input) = (buffer.remaining_mut(), ReadOutcome::Nothing);
+        let room = buffer.remaining_mut();
         for reads in 0..=MAX_READS {
             match self.read_landed(buffer) {
                 Ok(1..) | Err(Error::WouldBlock) => {}
@@ -195,8 +196,10 @@ impl ChannelGuard<'_> {
             if !buffer.has_remaining_mut() || reads == MAX_READS {
                 break;
             }
-            input = self.state.main.read_bytes(buffer, missing, input);
-            match input {
+            // For less than one read takes, two copies are cheaper than two system calls.
+            let expects_long_piece =
+                self.tasks().last_read_len.max(missing).min(buffer.remaining_mut()) >= READ_BYTES;
+            match self.state.main.read_bytes(buffer, missing, expects_long_piece) {
                 ReadOutcome::Nothing => break,
                 ReadOutcome::Frames => {}
                 ReadOutcome::Bytes(len) => self.tasks().read_offset += len,

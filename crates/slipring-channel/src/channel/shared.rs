@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
 
 use crossbeam_utils::CachePadded;
-use slipring_fabric::{DeferDrops, OwningProcess};
+use slipring_fabric::{DeferDrops, OwningProcess, lock};
 use slipring_proto::connection::Events;
 use smallvec::SmallVec;
 
@@ -29,7 +29,6 @@ use crate::error::{Error, Result};
 use crate::lane::RingWatch;
 use crate::message::{Buffer, LentSlot, SendError};
 use crate::resources::Resources;
-use crate::sync::lock;
 
 /// A handle to a channel that has been [shared](crate::Context::share). Clones are the same channel.
 #[derive(Debug, Clone)]

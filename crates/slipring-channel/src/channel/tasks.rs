@@ -35,6 +35,8 @@ pub(super) struct Tasks {
     context_is_polling: Arc<AtomicBool>,
     /// How much of the next message has been read as bytes.
     pub(super) read_offset: usize,
+    /// The length of the last message that was read as bytes. The next is often like it.
+    pub(super) last_read_len: usize,
 }
 
 impl Tasks {
@@ -44,6 +46,7 @@ impl Tasks {
             has_pending_wake: false,
             context_is_polling,
             read_offset: 0,
+            last_read_len: 0,
         }
     }
 

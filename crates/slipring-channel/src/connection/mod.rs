@@ -31,7 +31,7 @@ pub(crate) use paths::Paths;
 use paths::Scope;
 use policy::PolicyGate;
 use slipring_proto::connection::{Action, Role};
-pub(crate) use socket::ReadOutcome;
+pub(crate) use socket::{READ_BYTES, ReadOutcome};
 use write::Writer;
 
 use crate::error::{Error, Result};

@@ -12,10 +12,10 @@ use crate::lane::SocketInput;
 use crate::message::put_received;
 
 /// What one read takes into the inbox.
-const READ_BYTES: usize = 32 << 10;
+pub(crate) const READ_BYTES: usize = 32 << 10;
 /// A piece this long is worth a read of its own, which saves copying it.
 const LONG_BYTES: usize = 8 << 10;
-/// After such a piece, more are likely. This is enough for the frames before the next.
+/// Enough for the frames before such a piece.
 const HEADERS_BYTES: usize = 256;
 
 /// What a read of the socket has brought.
@@ -62,14 +62,16 @@ impl Connection {
         self.protocol.handle_socket_lost(![Errno::PIPE, Errno::CONNRESET].contains(&error));
     }
 
-    /// Reads frames. `last` is what the read before has brought.
+    /// Reads frames into the inbox. If it `expects_long_piece`, it reads little more than the header of that.
     #[inline(never)]
-    pub(crate) fn read_frames(&mut self, last: ReadOutcome) -> ReadOutcome {
+    pub(crate) fn read_frames(&mut self, expects_long_piece: bool) -> ReadOutcome {
         let mut space = [MaybeUninit::uninit(); READ_BYTES];
         let Some(input) = self.socket_input() else { return ReadOutcome::Nothing };
-        let expects_long_piece =
-            matches!(last, ReadOutcome::Bytes(_)) && input.decoder.pending_data().is_none();
-        let len = if expects_long_piece { HEADERS_BYTES } else { READ_BYTES };
+        let len = if expects_long_piece && input.decoder.pending_data().is_none() {
+            HEADERS_BYTES
+        } else {
+            READ_BYTES
+        };
         let result = match input.read_as_reader(&mut space[..len]) {
             Ok([]) => return ReadOutcome::Nothing,
             Ok(bytes) if input.decoder.leftover.is_empty() => self.handle_readers_frames(bytes),
@@ -115,14 +117,14 @@ impl Connection {
         &mut self,
         buffer: &mut impl BufMut,
         missing: usize,
-        last: ReadOutcome,
+        expects_long_piece: bool,
     ) -> ReadOutcome {
         let landed = self.protocol.inbox().landed();
         let Some(input) = self.socket_input() else { return ReadOutcome::Nothing };
         let next = input.decoder.pending_data().filter(|part| part.position == landed);
         let longest = next.map_or(0, |part| part.len.min(missing).min(buffer.chunk_mut().len()));
         if longest < LONG_BYTES {
-            return self.read_frames(last);
+            return self.read_frames(expects_long_piece);
         }
         match put_received(input, longest, buffer) {
             Ok(0) => ReadOutcome::Nothing,

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use rustix::time::{
     ClockId, Itimerspec, TimerfdTimerFlags, Timespec, clock_gettime, timerfd_settime,
 };
+use slipring_fabric::lock;
 
 use crate::error::{Error, Result};
 use crate::host::Alarm;
-use crate::sync::lock;
 
 /// Turns between two readings of the precise clock.
 const TURNS_PER_READING: u32 = 32;

@@ -1,5 +1,6 @@
 //! Sending and receiving.
 
+use slipring_fabric::lock;
 use slipring_proto::wire::record_bytes;
 
 use super::Context;
@@ -8,7 +9,6 @@ use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::event::Channel;
 use crate::message::{Buffer, Msg, SendError, Slot};
-use crate::sync::lock;
 
 /// Gives a channel's draft room for `len` bytes.
 fn make_room(poll_loop: &mut PollLoop, channel: Channel, len: usize) -> Result<()> {

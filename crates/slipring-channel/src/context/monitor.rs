@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use slipring_fabric::Counters;
+use slipring_fabric::{Counters, lock};
 use slipring_proto::connection::HEARTBEAT;
 
 use super::channels::Channels;
@@ -12,7 +12,6 @@ use crate::operator::{
     self, ContextReport, ContextRequest, Outcome, PollGap, Selector, Summary, Warnings, meters,
 };
 use crate::status::Usage;
-use crate::sync::lock;
 
 #[derive(Debug, Default)]
 pub(super) struct Monitor {

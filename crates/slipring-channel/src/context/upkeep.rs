@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use slipring_fabric::lock;
 use slipring_proto::connection::HEARTBEAT;
 
 use super::channels::Channels;
@@ -13,7 +14,6 @@ use crate::connection::Paths;
 use crate::event::Throttle;
 use crate::lane::SOCKET_SWEEP;
 use crate::resources::PeerId;
-use crate::sync::lock;
 
 /// How long an acknowledgement waits for a message to ride on.
 const ACK_DELAY: Duration = Duration::from_micros(20);

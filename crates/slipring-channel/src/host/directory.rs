@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
+use slipring_fabric::lock;
 use slipring_link::AdmittedSocket;
 use slipring_proto::wire::frame::Introduction;
 use zerocopy::FromBytes;
@@ -14,7 +15,6 @@ use zerocopy::FromBytes;
 use super::mailbox::{Dial, Mail, Mailbox, NewSocket};
 use crate::lane::{SocketWriter, widen_receive_buffer};
 use crate::operator::{Failures, Overrides};
-use crate::sync::lock;
 
 /// A context with channels that goes unpolled for this many heartbeats is reported.
 const STALL_BEATS: u32 = 10;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::thread::{Pid, gettid};
+use slipring_fabric::lock;
 use slipring_link::{Listener, Meeting, SparePipe};
 
 use super::control_server::Server;
@@ -20,7 +21,6 @@ use super::mailbox::{Dial, Mailbox};
 use super::task::Task;
 use super::watched::{Closing, Watched};
 use crate::error::Result;
-use crate::sync::lock;
 use slipring_proto::connection::HEARTBEAT;
 
 /// Handshakes under way with one address. A listener drops slow ones when it has many more.

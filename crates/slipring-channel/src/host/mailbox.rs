@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
+use slipring_fabric::lock;
 use slipring_link::{AdmittedSocket, AnyProvider, Call, Options, Prepared, QueueMaker};
 
 use crate::error::{Error, Result};
 use crate::event::Channel;
 use crate::lane::{RailEnd, SocketWriter, Survey};
 use crate::operator::{ContextRequest, Published};
-use crate::sync::lock;
 use slipring_proto::wire::frame::{Introduction, PairId};
 
 const MAX_BACKLOG: usize = 1024;

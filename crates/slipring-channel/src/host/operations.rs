@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
+use slipring_fabric::lock;
+
 use super::directory::Directory;
 use super::mailbox::{Mail, Mailbox};
 use crate::error::Result;
@@ -14,7 +16,6 @@ use crate::operator::{
     self, Change, Command, ContextReport, ContextRequest, FilterRule, Outcome, Report,
     STALLED_BEATS, counters, meters,
 };
-use crate::sync::lock;
 
 /// How long a context has to answer.
 const PATIENCE: Duration = Duration::from_secs(1);

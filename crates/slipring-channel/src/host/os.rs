@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
-use slipring_fabric::{OwningProcess, PerProcess};
+use slipring_fabric::{OwningProcess, PerProcess, lock};
 use slipring_link::{AnyProvider, Listener, Options, QueueMaker, Service, Sizes};
 use slipring_proto::connection::TcpState;
 
@@ -25,7 +25,6 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::lane::{SocketWriter, Survey, tcp_state};
 use crate::memory::{Budget, Meters};
-use crate::sync::lock;
 
 /// How often a context does the housekeeper's work, where that has no thread. A handshake takes a few such turns.
 const HELP_EVERY: Duration = Duration::from_millis(2);

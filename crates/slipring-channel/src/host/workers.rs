@@ -6,8 +6,9 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use slipring_fabric::lock;
+
 use super::interface::{Job, Urgency};
-use crate::sync::lock;
 
 const MAX_THREADS: usize = 4;
 /// So that thousands of attempts on a dead rail do not keep new channels from connecting.

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use slipring_fabric::Result;
+use slipring_fabric::{Result, lock};
 use slipring_proto::memory::Budget;
 
 use super::block::{Block, Slab};
 use super::pool::{SharedPool, class_of};
-use crate::sync::lock;
 
 /// Enough for the few sizes that a busy channel uses at once.
 const MAX_RECENT: usize = 16;

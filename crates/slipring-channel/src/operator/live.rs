@@ -4,9 +4,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use slipring_fabric::Error;
-
-use crate::sync::lock;
+use slipring_fabric::{Error, lock};
 
 const TRACE_VARIABLE: &str = "SLIPRING_TRACE_EVERY";
 const WARNING_PAUSE: Duration = Duration::from_secs(10);

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
+use slipring_fabric::lock;
 use slipring_proto::connection::HEARTBEAT;
 
 use super::command::{FilterRule, Outcome, Selector};
@@ -12,7 +13,6 @@ use super::report::{ChannelReport, ContextReport, Summary};
 use super::settings::{self, Change};
 use crate::config::Tuning;
 use crate::error::Result;
-use crate::sync::lock;
 
 const MAX_FAILURES: usize = 32;
 const MAX_RULES: usize = 16;

@@ -25,11 +25,10 @@ pub(crate) use mirror::{BLOCK_BYTES, Mirror};
 pub use pool::Pool;
 pub(crate) use shared::Mirrored;
 pub use shared::Shared;
-use slipring_fabric::Memory;
+use slipring_fabric::{Memory, lock};
 use space::Space;
 
 use crate::Result;
-use crate::sync::lock;
 
 /// What is registered as a whole.
 #[derive(Debug)]

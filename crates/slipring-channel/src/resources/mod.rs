@@ -12,7 +12,7 @@ pub(crate) use census::{Census, Counts};
 pub(crate) use peers::{PeerId, Peers};
 pub(crate) use queues::{Listing, PolledRing, WorkQueues};
 pub(crate) use rdma::Rdma;
-use slipring_fabric::{Checkpoint, Result as FabricResult};
+use slipring_fabric::{Checkpoint, Result as FabricResult, lock};
 use slipring_link::{Prepared, Sizes};
 
 use crate::config::{Config, Tuning};
@@ -22,7 +22,6 @@ use crate::host::{Host, Mail, Mailbox, Urgency};
 use crate::lane::{Doorbells, EventSource, LanePermit, Poller, RailEnd, SetupStep};
 use crate::memory::{Budget, Pool, SharedPool};
 use crate::operator::FilterRule;
-use crate::sync::lock;
 
 /// The depth of a context's first completion queue. Each further one is four times as deep. We ask for one less, or mlx5
 /// would pin twice the memory.

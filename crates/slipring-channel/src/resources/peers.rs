@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::time::{Duration, Instant};
 
+use slipring_fabric::lock;
 use slotmap::{SecondaryMap, SlotMap};
 
 use crate::event::Channel;
 use crate::memory::{Budget, PeerAccess, Pool, SharedPool};
-use crate::sync::lock;
 use slipring_proto::Backoff;
 use slipring_proto::connection::HEARTBEAT;
 

@@ -30,11 +30,11 @@ use std::time::{Duration, Instant};
 pub use process::Process;
 use process::Simulated;
 use relay::Relay;
+use slipring_fabric::lock;
 use slipring_link::Options;
 pub use slipring_soft::sim::{Capabilities, Census, Fault, Kind, Network, Profile, Switch};
 
 use crate::host::Mailbox;
-use crate::sync::lock;
 
 #[derive(Debug, Clone)]
 struct Listener {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use slipring_fabric::lock;
 use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 
 use super::relay::Relay;
@@ -17,7 +18,6 @@ use crate::host::{
 };
 use crate::lane::{SocketWriter, Survey};
 use crate::memory::Meters;
-use crate::sync::lock;
 use crate::{Config, Context, Error, Result};
 use slipring_proto::connection::{HEARTBEAT, TcpState};
 

@@ -4,11 +4,11 @@
 //! The client says all at once: who it is, its token, and what it can do on each transport. The server answers each in turn.
 
 use std::net::SocketAddr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use slipring_fabric::Error::Unavailable;
-use slipring_fabric::PerProcess;
+use slipring_fabric::{PerProcess, lock};
 use slipring_verbs::Device;
 
 use super::shm::Opening;
@@ -196,7 +196,7 @@ impl Negotiation {
 fn host_has_adapter() -> slipring_fabric::Result<bool> {
     type Finding = (Instant, slipring_fabric::Result<bool>);
     static LATEST: PerProcess<Mutex<Option<Finding>>> = PerProcess::new();
-    let mut latest = LATEST.get().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut latest = lock(LATEST.get());
     latest.take_if(|(time, _)| time.elapsed() >= ADAPTERS_STAY);
     let find = || (Instant::now(), Device::names().map(|names| !names.is_empty()));
     latest.get_or_insert_with(find).1.clone()

@@ -120,8 +120,10 @@ fn slow_client_gets_one_deadline_for_the_whole_handshake() {
 #[test]
 fn client_that_has_left_behind_its_request_is_not_admitted() {
     for has_left in [false, true] {
-        let (now, options) = (Instant::now(), Options::default().transport(Transport::Tcp));
-        let [mut client, mut server] = sides(&Network::new(1), options.clone(), options);
+        let now = Instant::now();
+        let [mut client, mut server] =
+            sides(&Network::new(1), Options::default(), Options::default());
+        (client.simulated_rdma, server.simulated_rdma) = (Some(true), Some(true));
         (client.service, server.service) = (Service::Channels, Service::Channels);
         client.call = Some(Call::default());
         let mut client = Handshake::new(client, now);

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
+use slipring_channel::runtime::lock;
 use slipring_channel::{Channel, Context};
 use tokio::runtime::{self, Handle, RuntimeFlavor};
 
@@ -12,7 +13,6 @@ use super::shard::{Shard, ShardTaskGuard};
 use super::timer::watch_fd;
 use super::{driver, keeper};
 use crate::builder::{Builder, Settings};
-use crate::sync::lock;
 
 /// Each context has its own completion queue, and this many fit the usual memlock limit.
 const MAX_SHARDS: usize = 16;

@@ -14,7 +14,7 @@ pub(super) struct Locked<'a, T> {
 
 #[inline]
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> Locked<'_, T> {
-    Locked { guard: crate::sync::lock(mutex), _defer_drops: DeferDrops::enter() }
+    Locked { guard: slipring_channel::runtime::lock(mutex), _defer_drops: DeferDrops::enter() }
 }
 
 impl<T> Deref for Locked<'_, T> {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use slipring_channel::runtime::check_plain_tcp;
 use slipring_channel::{ConnectError, Error};
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 
@@ -37,8 +38,8 @@ impl Stream {
         builder: &Builder,
     ) -> io::Result<Self> {
         let shard_set = ShardSet::current(builder)?;
-        if builder.plain_tcp && shard_set.settings.options.has_key() {
-            return Err(Error::plain_tcp_with_key().into());
+        if builder.plain_tcp {
+            check_plain_tcp(&shard_set.settings.options)?;
         }
         let required = shard_set.settings.options.required_transport();
         let may_be_plain = builder.plain_tcp && matches!(required, None | Some(Transport::Tcp));

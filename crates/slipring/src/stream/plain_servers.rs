@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::sync::lock;
+use slipring_channel::runtime::lock;
 
 /// After this long one connection looks again, since the server may have been upgraded.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(60);

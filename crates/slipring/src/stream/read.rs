@@ -10,14 +10,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use bytes::BufMut;
-use slipring_channel::runtime::{SpinPolicy, Waiter};
+use slipring_channel::runtime::{SpinPolicy, Waiter, lock};
 use tokio::io::{AsyncBufRead, AsyncRead, Interest, ReadBuf, Ready};
 use tokio::net::tcp;
 
 use super::carrier::Carrier;
 use super::info::StreamInfo;
 use super::plain_servers;
-use crate::sync::lock;
 
 /// The size of the buffer behind [`AsyncBufRead`].
 const BUFFER_BYTES: usize = 8 << 10;

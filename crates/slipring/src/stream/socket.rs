@@ -4,12 +4,12 @@ use std::io;
 use std::time::Duration;
 
 use slipring_channel::Error;
+use slipring_channel::runtime::{check_plain_tcp, lock};
 use tokio::net::TcpStream;
 
 use super::Stream;
 use super::carrier::Carrier;
 use crate::reactor::ShardSet;
-use crate::sync::lock;
 use crate::{Builder, Transport};
 
 impl Stream {
@@ -20,9 +20,8 @@ impl Stream {
     pub fn from_std(socket: std::net::TcpStream) -> io::Result<Self> {
         let (shard_set, peer) = (ShardSet::current(&Builder::new())?, socket.peer_addr()?);
         let options = &shard_set.settings.options;
-        if options.has_key() {
-            return Err(Error::plain_tcp_with_key().into());
-        } else if let Some(required) =
+        check_plain_tcp(options)?;
+        if let Some(required) =
             options.required_transport().filter(|&transport| transport != Transport::Tcp)
         {
             let why = format!(

@@ -9,13 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use slipring_channel::runtime::{SpinPolicy, Waiter};
+use slipring_channel::runtime::{SpinPolicy, Waiter, lock};
 use tokio::io::{AsyncWrite, Interest, Ready};
 use tokio::net::tcp;
 
 use super::carrier::Carrier;
 use super::info::StreamInfo;
-use crate::sync::lock;
 
 /// The writing half of a [`Stream`](super::Stream). Dropping it ends that direction.
 pub struct OwnedWriteHalf {

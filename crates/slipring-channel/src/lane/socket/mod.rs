@@ -22,6 +22,8 @@ use slipring_proto::wire::{Part, record_bytes};
 const WRITE_BYTES: usize = 128 << 10;
 /// A piece this long is worth a system call of its own, which saves copying it.
 const LONG_BYTES: usize = 32 << 10;
+/// One this long is not copied either if it is the last, and so needs a system call anyway.
+const LONG_LAST_BYTES: usize = 2 << 10;
 /// The longest message that goes in one frame. Control frames wait behind it.
 pub(crate) const FRAME_MESSAGE_BYTES: usize = 256 << 10;
 
@@ -233,7 +235,9 @@ impl SocketLane {
                 let len = piece.part.len.min(record_bytes(FRAME_MESSAGE_BYTES));
                 unsent.bytes.extend(Part { len, ..piece.part }.to_bytes(DATA | self.tag()));
                 let bytes = piece.block.view(piece.offset, len);
-                if len >= LONG_BYTES {
+                if len >= LONG_BYTES
+                    || len >= LONG_LAST_BYTES && len as u64 == outbox.unsent_bytes()
+                {
                     self.writer.write_long(&mut unsent, bytes);
                 } else {
                     bytes.append_to(&mut unsent.bytes);

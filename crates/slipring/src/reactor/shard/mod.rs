@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use memory::MemoryWaiters;
 pub(crate) use memory::Topic;
-use slipring_channel::runtime::{DeferDrops, SharedChannel, SocketLoad, Watchdog};
+use slipring_channel::runtime::{DeferDrops, SharedChannel, SocketLoad, Watchdog, lock};
 use slipring_channel::{Channel, Context, Event, Usage};
 use slotmap::SecondaryMap;
 use smallvec::SmallVec;
@@ -29,7 +29,6 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 
 use super::timer::Timer;
-use crate::sync::lock;
 
 /// How often the keeper looks in while the driver is not asleep.
 pub(super) const KEEPER_INTERVAL: Duration = Duration::from_millis(1);

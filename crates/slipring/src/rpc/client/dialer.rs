@@ -4,13 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
 use futures_util::future::Shared;
+use slipring_channel::runtime::lock;
 use tokio::sync::oneshot;
 
 use super::connection::Connection;
 use super::open::open;
 use crate::Builder;
 use crate::rpc::{Error, ErrorKind, Result};
-use crate::sync::lock;
 
 /// All who need a connection meanwhile share one attempt.
 type Attempt = Shared<oneshot::Receiver<Result<Arc<Connection>>>>;
