@@ -5,9 +5,10 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::build;
 use super::contender::{Sample, number, sample, slipring};
 use super::table::{Table, compare, plot};
-use crate::shell::{Run, build_release};
+use crate::shell::Run;
 
 const SECONDS: f64 = 0.1;
 
@@ -22,9 +23,9 @@ pub(super) fn grpc(services: &Path, arguments: &str, latency: bool) -> Result<Sa
 }
 
 pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
-    let programs = &crate::slipring()?.with_file_name("");
-    let peers = &build_release("peers", "--package slipring-benches")?;
-    let services = &build_release("services", "--package slipring-benches")?;
+    let programs = &build("slipring")?.with_file_name("");
+    let peers = &build("peers")?;
+    let services = &build("services")?;
 
     let unpinned =
         |flags: String| move || slipring(programs, &format!("{flags} --seconds {SECONDS}"));

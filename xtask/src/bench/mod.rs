@@ -6,7 +6,7 @@ mod overhead;
 mod service;
 mod table;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -66,6 +66,14 @@ pub(crate) struct Arguments {
     cpus: Vec<usize>,
 }
 
+/// Builds one of the programs that are measured. All have the same features, so that the libraries are built once.
+fn build(name: &str) -> Result<PathBuf> {
+    packages::require(&[packages::NUMA, packages::BINDINGS])?;
+    let packages =
+        "--package slipring-cli --package slipring-benches --package slipring-service-bench";
+    build_release(name, &format!("{packages} --features numa,ibverbs,iceoryx2,shmipc"))
+}
+
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let wanted = |part| arguments.only.is_none_or(|only| only == part);
     let cpus = [arguments.cpus[0], arguments.cpus[1]];
@@ -77,9 +85,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     }
     if wanted(Part::Host) {
         packages::require(&[packages::PEERS])?;
-        let programs = crate::slipring()?.with_file_name("");
-        build_release("peers", "--package slipring-benches --features iceoryx2")?;
-        build_release("channels", "--package slipring-benches")?;
+        let programs = build("slipring")?.with_file_name("");
+        build("peers")?;
+        build("channels")?;
         measure_host(&programs, 3 * arguments.rounds, cpus)?;
         scenarios(
             &programs,
@@ -99,9 +107,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         overhead::measure(9 * arguments.rounds, cpus)?;
     }
     if wanted(Part::Scale) {
-        Command::new(build_release("scale", "--package slipring-benches")?)
-            .args(["shm", "tcp"])
-            .run()?;
+        Command::new(build("scale")?).args(["shm", "tcp"]).run()?;
     }
     if wanted(Part::Policy) {
         crate::policy::bench(arguments.rounds)?;
@@ -115,10 +121,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
 fn rails(rounds: usize) -> Result<()> {
     cargo("bench --package slipring-reorder-benches --bench per_packet").run()?;
     cargo("run --release --package slipring-reorder-benches").run()?;
-    scenarios(
-        &build_release("channels", "--package slipring-benches")?.with_file_name(""),
-        &["rails"],
-    )?;
+    scenarios(&build("channels")?.with_file_name(""), &["rails"])?;
     let program = quote(build_release("two-rails", "--package slipring-tests")?);
     println!("{EMULATED}");
     crate::two_rails(&program, &format!("rates {rounds}"), 300 * rounds as u32 + 100)?;
@@ -126,7 +129,7 @@ fn rails(rounds: usize) -> Result<()> {
 }
 
 fn remote(on_device: bool, rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
-    let services = quote(build_release("services", "--package slipring-benches")?);
+    let services = quote(build("services")?);
     command("sh -c").arg(format!("{services} remote-shm {} {near} {far}", 3 * rounds)).run()?;
     let script = format!("{ONE_RAIL} {services} remote-verbs {rounds}");
     if on_device {
@@ -137,12 +140,12 @@ fn remote(on_device: bool, rounds: usize, [near, far]: [usize; 2]) -> Result<()>
 }
 
 pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
-    packages::require(&[packages::PEERS, packages::BINDINGS])?;
-    let programs = crate::slipring()?.with_file_name("");
-    build_release("channels", "--package slipring-benches")?;
-    build_release("services", "--package slipring-benches")?;
-    service::build()?;
-    build_release("ibverbs-peer", "--package slipring-benches --features ibverbs")?;
+    packages::require(&[packages::PEERS])?;
+    let programs = build("slipring")?.with_file_name("");
+    build("channels")?;
+    build("services")?;
+    build("service")?;
+    build("ibverbs-peer")?;
     let script = format!(
         "{ONE_RAIL} {} measure-verbs {} {rounds}",
         quote(std::env::current_exe()?),

@@ -4,13 +4,14 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::build;
 use super::contender::{number, slipring};
 use super::table::{Table, compare};
-use crate::shell::{Run, build_release};
+use crate::shell::Run;
 
 pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
-    let programs = &crate::slipring()?.with_file_name("");
-    let peers = &build_release("peers", "--package slipring-benches")?;
+    let programs = &build("slipring")?.with_file_name("");
+    let peers = &build("peers")?;
     let (empty, limited) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let mut set = Command::new(programs.join("slipring"));
     set.args(["policy", "set", "/", "--rate", "1Tbit"])

@@ -5,9 +5,10 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::build;
 use super::contender::{Sample, number, sample};
 use super::table::{Table, compare, plot};
-use crate::shell::{Run, build_release};
+use crate::shell::Run;
 
 /// Each load's name in the program, and its title.
 const LOADS: [(&str, &str); 11] = [
@@ -27,10 +28,6 @@ const LOADS: [(&str, &str); 11] = [
 const SHMIPC_LOADS: [&str; 5] = ["one", "busy-64", "busy-1000", "replies-16k", "sparse"];
 const SECONDS: f64 = 0.3;
 
-pub(super) fn build() -> Result<std::path::PathBuf> {
-    build_release("service", "--package slipring-service-bench --features shmipc")
-}
-
 fn run<'a>(service: &'a Path, arguments: String) -> impl Fn() -> Result<Sample> + 'a {
     move || {
         sample(
@@ -47,7 +44,7 @@ fn echoes<'a>(service: &'a Path, transport: &str, seconds: f64) -> Table<'a> {
 }
 
 pub(super) fn measure(rounds: usize, [near, far]: [usize; 2]) -> Result<()> {
-    let (service, peers) = (&build()?, &build_release("peers", "--package slipring-benches")?);
+    let (service, peers) = (&build("service")?, &build("peers")?);
     let mut tables = Vec::from_iter(LOADS.map(|(load, title)| {
         let on = |carrier| run(service, format!("{carrier} {load} {SECONDS}"));
         let table =
