@@ -170,7 +170,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             window_bytes: 4 << 20,
-            max_outstanding: 16,
+            max_outstanding: 15,
             polling: Polling::default(),
             timeout: None,
             keepalive: Duration::from_secs(2),
@@ -190,7 +190,7 @@ impl Tuning {
     }
 
     /// Caps the context's READs and WRITEs under way on each port, each of at most 64 KiB. Channels that wait take
-    /// turns. Default 16.
+    /// turns. Default 15, so that they fit a switch's queue of 1 MiB with their headers.
     pub fn max_outstanding(self, max_outstanding: usize) -> Self {
         Self { max_outstanding, ..self }
     }

@@ -57,11 +57,11 @@ fn incast(count: usize, cap: usize) -> Result<(f64, u64)> {
 
 pub(crate) fn run() -> Result<()> {
     println!(
-        "\n| Simulated incast: share of the port's rate, and drops | No cap | Cap of 64 | Cap of 16, the default |\n|---|---|---|---|"
+        "\n| Simulated incast: share of the port's rate, and drops | No cap | Cap of 64 | Cap of 15, the default |\n|---|---|---|---|"
     );
     for count in [8, 32, 128] {
         let cell = |cap| incast(count, cap).map(|(share, drops)| format!("{share:.2}, {drops}"));
-        println!("| {count} senders | {} | {} | {} |", cell(usize::MAX)?, cell(64)?, cell(16)?);
+        println!("| {count} senders | {} | {} | {} |", cell(usize::MAX)?, cell(64)?, cell(15)?);
     }
     Ok(())
 }

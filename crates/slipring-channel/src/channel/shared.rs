@@ -67,6 +67,14 @@ impl SharedChannel {
         matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
     }
 
+    /// Whether no task waits, or has been woken and has yet to run.
+    pub fn has_no_waiter(&self) -> bool {
+        self.state()
+            .tasks
+            .as_ref()
+            .is_some_and(|tasks| !tasks.are_waiting() && !tasks.has_pending_wake())
+    }
+
     /// Takes the wakers of all that wait.
     pub fn take_wakers(&self, woken: &mut impl Extend<Waker>) {
         if let Some(tasks) = &mut self.state().tasks {
@@ -155,6 +163,12 @@ impl ChannelGuard<'_> {
     #[inline]
     pub fn watch_ring(&mut self) -> Option<RingWatch> {
         self.state.main.watch_ring().inspect(|_| self.state.main.disarm_doorbell())
+    }
+
+    /// Whether a task that waited now would have the peer ring the doorbell, since nobody polls its ring.
+    #[inline]
+    pub fn ring_is_unpolled(&mut self) -> bool {
+        self.state.main.ring_is_awake() && !self.tasks().context_is_polling()
     }
 
     /// Whether the peer can answer only through the socket.

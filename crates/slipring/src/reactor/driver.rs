@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use slipring_channel::runtime::SpinPolicy;
 use tokio::io::unix::AsyncFd;
 
-use super::crowding::Crowding;
 use super::shard::{DriverState, Locked, Shard, ShardTaskGuard};
 
 /// The longest that another task waits for a driver that finds nothing.
 const SLICE: Duration = Duration::from_micros(10);
+/// A yield that takes this long has let another thread run.
+const CROWDED: Duration = Duration::from_micros(5);
 
 /// `input` is the context's descriptor. It ends when the shard stops.
 pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -> io::Result<()> {
@@ -39,7 +40,6 @@ pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -
 #[derive(Debug, Default)]
 struct Driver {
     policy: SpinPolicy,
-    crowding: Crowding,
     spinning_since: Option<Instant>,
     /// When it last woke a task.
     woke_at: Option<Instant>,
@@ -49,31 +49,26 @@ struct Driver {
     has_woken: bool,
     /// In its last step a lane had news that no task was waiting for.
     saw_unawaited_news: bool,
+    /// Another thread wants this core, and may well be the peer.
+    core_is_contended: bool,
 }
 
 impl Driver {
     /// Polls, and decides what to do next.
     fn step(&mut self, shard: &Shard) -> io::Result<DriverState> {
-        let started = Instant::now();
-        let mut locked = match shard.try_lock() {
-            Some(locked) => locked,
-            None if self.crowding.is_crowded(started) => shard.lock(),
-            // Waiting for the lock would end the spin of a task that has it.
-            None => {
-                self.crowding.yield_thread();
-                return Ok(DriverState::Polling);
-            }
+        let Some(mut locked) = shard.try_lock() else {
+            std::thread::yield_now();
+            return Ok(DriverState::Polling);
         };
-        let (requests, limit) = (locked.begin_step()?, shard.spin_limit());
+        let (requests, started, limit) = (locked.begin_step()?, Instant::now(), shard.spin_limit());
         if std::mem::take(&mut self.has_input) {
             locked.context()?.expect_input();
         }
         let was_spinning = self.spinning_since.is_some();
-        let is_in_time = self.spinning_since.is_some_and(|since| started - since < limit)
-            && !self.crowding.is_crowded(started);
+        let is_in_time = self.spinning_since.is_some_and(|since| started - since < limit);
         let others_are_ready = std::mem::take(&mut self.has_woken) || requests.was_used;
         let mut has_news = locked.poll()?;
-        if is_in_time && !others_are_ready && !self.crowding.core_is_contended() {
+        if is_in_time && !others_are_ready && !self.core_is_contended {
             while !(has_news
                 || locked.has_woken()
                 || shard.is_contended()
@@ -85,8 +80,9 @@ impl Driver {
 
         // Tasks that take their own news before they would wait for it need nobody to spin for them.
         let is_unawaited = has_news && !locked.has_woken() && !locked.is_awaited();
-        let is_needless =
-            std::mem::replace(&mut self.saw_unawaited_news, is_unawaited) && is_unawaited;
+        let is_needless = std::mem::replace(&mut self.saw_unawaited_news, is_unawaited)
+            && is_unawaited
+            || is_in_time && locked.lone_task_is_running();
         let may_spin = locked.polls_lanes() || shard.may_spin_for_sockets();
         if locked.has_woken() {
             if was_spinning {
@@ -122,7 +118,7 @@ impl Driver {
     }
 
     fn start_spin(&mut self, could_pay: bool, limit: Duration, now: Instant) {
-        let may_spin = could_pay && !limit.is_zero() && !self.crowding.is_crowded(now);
+        let may_spin = could_pay && !limit.is_zero();
         self.spinning_since = (may_spin && self.policy.should_spin()).then_some(now);
     }
 
@@ -137,7 +133,9 @@ impl Driver {
         let driver_state = locked.keep_polling();
         drop(locked);
         if !is_busy {
-            self.crowding.yield_thread();
+            let before = Instant::now();
+            std::thread::yield_now();
+            self.core_is_contended = before.elapsed() >= CROWDED;
         }
         driver_state
     }

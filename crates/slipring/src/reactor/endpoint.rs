@@ -174,6 +174,12 @@ impl Endpoint {
             if let (Some(policy), None) = (&mut policy, &spin) {
                 spin = SpinBudget::new(&self.shard, channel.has_only_socket(), policy);
             }
+            // The driver spins in its place, so that the peer need not ring.
+            if spin.is_none() && policy.take_if(|_| channel.ring_is_unpolled()).is_some() {
+                self.unlock(channel);
+                self.shard.lock_for_task().request_spin();
+                continue;
+            }
             let (Some(spin_policy), Some(time)) = (&mut policy, &mut spin) else {
                 channel.wait(waiter, cx.waker());
                 let socket =

@@ -4,7 +4,6 @@
 //! that reads or writes does so itself, through its [`Endpoint`] and under its channel's own lock. Each shard's [driver] task
 //! polls for the tasks that wait, and sleeps on the context's descriptor. Its [keeper] backs that up.
 
-mod crowding;
 mod driver;
 mod endpoint;
 mod keeper;

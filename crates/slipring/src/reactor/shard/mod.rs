@@ -430,6 +430,14 @@ impl Locked<'_> {
         self.state.context.has_delayed_acks()
     }
 
+    /// Whether its one channel has a task that will look at the ring itself before it waits.
+    pub(super) fn lone_task_is_running(&self) -> bool {
+        let members = &self.state.members;
+        members.len() == 1
+            && !self.is_awaited()
+            && members.values().all(|member| member.channel.has_no_waiter())
+    }
+
     pub(super) fn polls_lanes(&self) -> bool {
         self.state.context.polls_lanes()
     }
