@@ -34,6 +34,7 @@ static ALLOCATOR: Counting = Counting;
 
 const ROUND_TRIPS: u64 = 1000;
 const REPEATS: usize = 50;
+const STREAMS: usize = 40;
 const LONG_BYTES: usize = 1 << 20;
 /// Names the transport, or `socket`, in a process that runs one measurement alone.
 const CARRIER: &str = "SLIPRING_TEST_CARRIER";
@@ -45,6 +46,16 @@ fn runtime() -> Runtime {
 async fn echo(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
     while let Ok(number) = stream.read_u64().await {
         stream.write_u64(number).await.unwrap();
+    }
+}
+
+async fn echo_all(listener: slipring::Listener) {
+    loop {
+        let mut stream = listener.accept().await.unwrap().0;
+        tokio::spawn(async move {
+            let (mut reader, mut writer) = stream.split();
+            tokio::io::copy(&mut reader, &mut writer).await
+        });
     }
 }
 
@@ -109,7 +120,12 @@ impl Trace {
         alone
             .args(["--follow-forks", "--status=successful,failed", "--raw=recvfrom", "--output"])
             .arg(&file);
-        alone.arg(std::env::current_exe().unwrap()).args(["--exact", test, "--nocapture"]);
+        alone.arg(std::env::current_exe().unwrap()).args([
+            "--exact",
+            test,
+            "--include-ignored",
+            "--nocapture",
+        ]);
         let output = alone.env(CARRIER, carrier).output().expect("strace runs");
         let printed = String::from_utf8_lossy(&output.stdout).into_owned();
         let (_, figures) = printed.split_once("measured ").unwrap_or_else(|| panic!("{output:?}"));
@@ -191,11 +207,7 @@ fn bulk_on_tcp_goes_from_the_kernel_straight_into_the_readers_buffer() {
 async fn reconnect(builder: Builder) {
     let listener = builder.bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
-    tokio::spawn(async move {
-        loop {
-            tokio::spawn(echo(listener.accept().await.unwrap().0));
-        }
-    });
+    tokio::spawn(echo_all(listener));
     measure(async move || {
         for _ in 0..REPEATS {
             let mut stream = builder.connect(address).await.unwrap();
@@ -220,8 +232,86 @@ fn repeat_connection_takes_few_packets_and_no_new_shared_memory() {
         let (sends, files) = (trace.count("sendto"), trace.count("memfd_create"));
         println!("{carrier}: {sends} sends, {files} files");
         assert!(
-            (2 * REPEATS..12 * REPEATS).contains(&sends) && files < REPEATS / 4,
+            (2 * REPEATS..11 * REPEATS).contains(&sends) && files < REPEATS / 4,
             "{carrier}: {sends} sends, {files} files"
         );
     }
+}
+
+/// Soft-RoCE maps each queue pair that it makes, and each region that is registered has guard pages.
+#[test]
+#[ignore = "needs Soft-RoCE"]
+fn repeat_connection_on_verbs_makes_no_queue_pair_and_registers_nothing() {
+    if std::env::var(CARRIER).is_ok() {
+        return run(runtime(), reconnect(Builder::new().transport(Transport::Verbs)));
+    }
+    let trace =
+        Trace::of("repeat_connection_on_verbs_makes_no_queue_pair_and_registers_nothing", "verbs");
+    let with = |text| trace.system_calls.iter().filter(|call| call.contains(text)).count();
+    let (mappings, guards, requests) =
+        (with("MAP_SHARED"), with("PROT_NONE"), trace.count("ioctl"));
+    println!("{mappings} mappings, {guards} guard pages, {requests} requests");
+    assert!(
+        requests > REPEATS && mappings + guards < REPEATS / 4,
+        "{mappings}, {guards}, {requests}"
+    );
+}
+
+/// Makes round trips on many streams at once, to a server that has a thread of its own.
+fn many_streams(measure_them: impl AsyncFnOnce(&mut [slipring::Stream])) {
+    let (builder, far) = (Builder::new().transport(Transport::Shm).spin(Duration::ZERO), runtime());
+    let listener = far.block_on(builder.bind("127.0.0.1:0")).unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(|| run(far, echo_all(listener)));
+    runtime().block_on(async move {
+        let mut streams = Vec::new();
+        for _ in 0..STREAMS {
+            streams.push(builder.connect(address).await.unwrap());
+        }
+        measure_them(&mut streams).await;
+    });
+}
+
+async fn ask_all(streams: &mut [slipring::Stream]) {
+    for number in 0..REPEATS as u8 {
+        let ask = |stream| async move {
+            let (stream, mut reply): (&mut slipring::Stream, _) = (stream, [0; 64]);
+            stream.write_all(&[number; 64]).await.unwrap();
+            stream.read_exact(&mut reply).await.unwrap();
+            assert_eq!(reply, [number; 64]);
+        };
+        futures_util::future::join_all(streams.iter_mut().map(ask)).await;
+    }
+}
+
+#[test]
+fn streams_to_one_peer_share_the_packets_that_wake_it() {
+    if std::env::var(CARRIER).is_ok() {
+        return many_streams(async |streams| measure(async || ask_all(streams).await).await);
+    }
+    let trace = Trace::of("streams_to_one_peer_share_the_packets_that_wake_it", "shm");
+    // Each hop would take one. So would each write, if a server were always quick enough to fall asleep again.
+    let (packets, hops) = (trace.count("sendmsg"), 2 * STREAMS * REPEATS);
+    println!("{packets} packets for {hops} hops");
+    assert!(packets > 0 && packets < hops * 3 / 4, "{packets} packets for {hops} hops");
+}
+
+#[test]
+fn stream_of_short_requests_keeps_one_page_of_shared_memory() {
+    if std::env::var(CARRIER).is_ok() {
+        return many_streams(async |streams| {
+            measure(async || ask_all(streams).await).await;
+            let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+            let rings = maps.split("/memfd:slipring (deleted)").skip(1);
+            let resident = |ring: &str| {
+                ring.split("Rss:").nth(1)?.split_whitespace().next()?.parse::<usize>().ok()
+            };
+            println!("resident {}", rings.filter_map(resident).sum::<usize>() << 10);
+        });
+    }
+    let trace = Trace::of("stream_of_short_requests_keeps_one_page_of_shared_memory", "shm");
+    let bytes: usize =
+        trace.printed.split_once("resident ").unwrap().1.lines().next().unwrap().parse().unwrap();
+    // Both ends are in one process, and each maps its own ring and the peer's.
+    assert_eq!(bytes / (4 * STREAMS) / rustix::param::page_size(), 1, "{bytes}");
 }

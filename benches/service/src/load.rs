@@ -52,6 +52,7 @@ impl FromStr for Load {
             "quiet" => Self { quiet_connections: 2000, ..busy(8) },
             "crowded" => Self { crowd: 1, ..busy(8) },
             "sparse" => Self { pause: Duration::from_millis(2), ..busy(1) },
+            "paced" => Self { pause: Duration::from_millis(50), ..busy(1000) },
             "connect" => Self { reconnects: true, ..busy(8) },
             _ => bail!("there is no load {name:?}"),
         })

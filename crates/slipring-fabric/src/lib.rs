@@ -45,7 +45,7 @@ pub use fork::{OwningProcess, PerProcess};
 #[doc(hidden)]
 pub use id::{ProtectionDomainId, QueueId, RegionId};
 #[doc(hidden)]
-pub use memory::{CACHE_LINE, Placement};
+pub use memory::{CACHE_LINE, Placement, prefetch};
 pub use memory::{Memory, View};
 #[doc(hidden)]
 pub use policy::Checkpoint;

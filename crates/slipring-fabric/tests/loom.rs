@@ -87,58 +87,62 @@ fn two_updates_of_one_word_both_count() {
     });
 }
 
-/// The words of a channel's ring that waking uses.
+/// The words through which a context is woken: those of two rings, and of the log of their doorbell.
 #[derive(Default)]
-struct Lane {
-    stamp: AtomicU64,
-    request: AtomicU64,
-    nap: AtomicU64,
+struct Words {
+    stamps: [AtomicU64; 2],
+    requests: [AtomicU64; 2],
+    log_tail: AtomicU64,
+    log_request: AtomicU64,
+    packets: AtomicU64,
 }
 
-/// A context lets two rings doze, and its peer writes to both but rings once for each nap. `next_nap` numbers those.
-fn model_dozing(next_nap: fn(u64) -> u64) {
+/// A context goes to sleep while its peer writes to both rings, which it names in the log in turn.
+fn model_log(looks_at_log_again: bool) {
     loom::model(move || {
-        let shared = Arc::new(([Lane::default(), Lane::default()], AtomicU64::new(0)));
-        let (theirs, (lanes, doorbell)) = (shared.clone(), &*shared);
+        let words = Arc::new(Words::default());
+        words.requests.iter().for_each(|request| publish(request, 1));
+        let theirs = words.clone();
         let sending = thread::spawn(move || {
-            let ((lanes, doorbell), mut rung_for) = (&*theirs, 0);
-            for lane in lanes {
-                publish(&lane.stamp, 1);
-                if WakeRequests::default().answer(observe_after_publishing(&lane.request)) {
-                    let nap = observe(&lane.nap);
-                    if std::mem::replace(&mut rung_for, nap) != nap {
-                        ordering::update(doorbell, |rings| rings + 1);
+            let mut log_requests = WakeRequests::default();
+            for ring in 0..2 {
+                publish(&theirs.stamps[ring], 1);
+                if WakeRequests::default().answer(observe_after_publishing(&theirs.requests[ring]))
+                {
+                    publish(&theirs.log_tail, ring as u64 + 1);
+                    if log_requests.answer(observe_after_publishing(&theirs.log_request)) {
+                        ordering::update(&theirs.packets, |count| count + 1);
                     }
                 }
             }
         });
-        let (mut requests, mut seen, mut nap) = (<[WakeRequests; 2]>::default(), [0; 2], 0);
-        let mut begin_nap = || {
-            nap = next_nap(nap);
-            for ((lane, requests), seen) in lanes.iter().zip(&mut requests).zip(&mut seen) {
-                publish(&lane.nap, nap);
-                publish(&lane.request, requests.request());
-                *seen = observe_after_publishing(&lane.stamp);
+        let (mut requests, mut head) = (WakeRequests::default(), 0);
+        let mut sleep = || loop {
+            head = observe(&words.log_tail);
+            assert!(words.stamps[..head as usize].iter().all(|stamp| observe(stamp) == 1));
+            publish(&words.log_request, requests.request());
+            if !looks_at_log_again || observe_after_publishing(&words.log_tail) == head {
+                break;
             }
         };
-        begin_nap();
-        if ordering::update(doorbell, |_| 0) > 0 {
-            begin_nap();
+        sleep();
+        if ordering::update(&words.packets, |_| 0) > 0 {
+            sleep();
         }
         sending.join().unwrap();
-        assert!(seen == [1; 2] || observe(doorbell) > 0, "the wake-up was lost");
+        assert!(head == 2 || observe(&words.packets) > 0, "the wake-up was lost");
     });
 }
 
 #[test]
-fn one_ring_of_the_doorbell_serves_all_rings_that_doze() {
-    model_dozing(|nap| nap + 1);
+fn one_packet_serves_all_rings_that_are_named_in_the_log() {
+    model_log(true);
 }
 
 #[test]
 #[should_panic(expected = "the wake-up was lost")]
-fn two_naps_with_one_number_would_lose_the_wake_up() {
-    model_dozing(|_| 1);
+fn sleeping_with_no_last_look_at_the_log_would_lose_the_wake_up() {
+    model_log(false);
 }
 
 /// A task starts to wait on an awake ring while its context stops polling. One of them must ask the peer to ring.

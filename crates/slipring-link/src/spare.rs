@@ -41,6 +41,8 @@ pub struct SparePipe {
     socket: Socket,
     ours: Memory,
     theirs: Memory,
+    /// Beyond these, ours is still zeros.
+    written_bytes: usize,
     since: Instant,
 }
 
@@ -57,6 +59,7 @@ impl SparePipe {
         pairing: u128,
         dialed: Option<SocketAddr>,
         (socket, ours, theirs): (Socket, Memory, Memory),
+        written_bytes: usize,
     ) {
         let mut spares = spares();
         let oldest = if spares.len() == MAX_SPARES { spares.pop_front() } else { None };
@@ -67,6 +70,7 @@ impl SparePipe {
             socket,
             ours,
             theirs,
+            written_bytes,
             since: Instant::now(),
         });
         drop((spares, oldest));
@@ -108,7 +112,7 @@ impl SparePipe {
 
     /// Makes it as good as new, once both ends have agreed, unless its peer is another than the one with this `pairing`.
     pub(crate) fn reopen(self, pairing: u128) -> Option<(Pipe, PipeName)> {
-        self.clear(WORD_BYTES..self.ours.len());
+        self.clear(WORD_BYTES..self.written_bytes);
         (pairing == self.pairing)
             .then(|| (Pipe::from_parts(self.socket, self.ours, self.theirs), self.name))
     }

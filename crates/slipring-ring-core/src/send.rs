@@ -109,8 +109,13 @@ impl SendCore {
     /// [`wrap`](Self::wrap) would give.
     #[inline]
     pub fn room_after_wrap(&self, count: u64) -> Option<u64> {
-        let padding = self.rest_of_lap();
-        if padding < count { self.free().checked_sub(padding) } else { None }
+        if self.rest_of_lap() < count { self.room_at_start() } else { None }
+    }
+
+    /// If the rest of the array is free, the room that a [`wrap`](Self::wrap) would give now.
+    #[inline]
+    pub fn room_at_start(&self) -> Option<u64> {
+        self.free().checked_sub(self.rest_of_lap())
     }
 
     /// Commits the rest of the array as padding, which must be free.

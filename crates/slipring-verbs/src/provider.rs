@@ -52,6 +52,8 @@ pub struct Verbs {
     capabilities: Capabilities,
     /// Watches the channel and the device's events.
     epoll: OwnedFd,
+    /// The completion queue has been armed, and its one event has not been taken.
+    is_armed: bool,
     /// Completions that were taken early, to destroy a queue pair with shared receives.
     early: VecDeque<Event>,
     /// The numbers of failed queue pairs that will complete no more shared receives.
@@ -107,6 +109,7 @@ impl Verbs {
             port,
             capabilities,
             epoll,
+            is_armed: false,
             early: VecDeque::new(),
             drained: BTreeSet::new(),
             broken: VecDeque::new(),
@@ -392,9 +395,17 @@ impl Provider for Verbs {
     }
 
     fn arm(&mut self) -> Result<()> {
-        self.inspect()?;
-        while self.channel.next_event()?.is_some() {}
-        self.completions.arm()
+        if self.is_armed && self.channel.next_event()?.is_some() {
+            // If the device has an event too, that keeps the descriptor readable for the next call.
+            self.is_armed = false;
+        } else {
+            self.inspect()?;
+        }
+        if !self.is_armed {
+            self.completions.arm()?;
+            self.is_armed = true;
+        }
+        Ok(())
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

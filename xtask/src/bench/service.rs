@@ -11,7 +11,7 @@ use super::table::{Table, compare, plot};
 use crate::shell::Run;
 
 /// Each load's name in the program, and its title.
-const LOADS: [(&str, &str); 11] = [
+const LOADS: [(&str, &str); 12] = [
     ("one", "1 connection"),
     ("busy-64", "64 busy connections"),
     ("busy-1000", "1,000 busy connections"),
@@ -22,6 +22,7 @@ const LOADS: [(&str, &str); 11] = [
     ("replies-1m", "32 connections, 1 MiB replies"),
     ("mixed", "32 connections, mixed replies"),
     ("sparse", "A request every 2 ms"),
+    ("paced", "1,000 connections, a request each every 50 ms"),
     ("connect", "Connect, request, close"),
 ];
 /// shmipc's streams are not connections, and its default memory does not hold the longest replies.

@@ -156,7 +156,7 @@ impl ChannelState {
             return;
         }
         let peer_has_closed = self.main.handle_doorbell(ring_was_lost, resources);
-        if !peer_has_closed && resources.doorbells.of(self.id()).is_some() {
+        if !peer_has_closed && resources.doorbells.serves(self.id()) {
             return resources.peers.note_heard(self.main.identity().peer);
         }
         // Its last messages, and its goodbye, come before the news that it has gone.

@@ -33,8 +33,8 @@ impl ChannelGuard<'_> {
     /// Reads the socket if the reader has that. Returns whether it has brought anything.
     #[inline]
     fn read_frames(&mut self) -> bool {
-        let has_read =
-            self.reader_has_socket() && self.state.main.read_frames(false) != ReadOutcome::Nothing;
+        let has_read = self.reader_has_socket()
+            && self.state.main.read_frames(&mut &mut [0_u8; 0][..], false) != ReadOutcome::Nothing;
         self.may_transmit |= has_read;
         has_read
     }
@@ -199,8 +199,12 @@ impl ChannelGuard<'_> {
             // For less than one read takes, two copies are cheaper than two system calls.
             let expects_long_piece =
                 self.tasks().last_read_len.max(missing).min(buffer.remaining_mut()) >= READ_BYTES;
+            let room_before = buffer.remaining_mut();
             match self.state.main.read_bytes(buffer, missing, expects_long_piece) {
                 ReadOutcome::Nothing => break,
+                ReadOutcome::Frames if buffer.remaining_mut() < room_before => {
+                    self.tasks().last_read_len = 0
+                }
                 ReadOutcome::Frames => {}
                 ReadOutcome::Bytes(len) => self.tasks().read_offset += len,
             }

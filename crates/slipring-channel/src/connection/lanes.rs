@@ -12,7 +12,7 @@ use super::paths::Paths;
 use super::ring::Ring;
 use crate::event::Channel;
 use crate::host::Host;
-use crate::lane::{Nap, SocketLane};
+use crate::lane::SocketLane;
 use crate::resources::Resources;
 
 #[derive(Debug)]
@@ -89,19 +89,25 @@ impl Lanes {
             return;
         }
         if let Some(ring) = ring {
-            let (ours, theirs) = ring.lane.close();
+            let (ours, written_bytes, theirs) = ring.lane.close();
             if !clean {
                 // Other channels may share the doorbell, so its closing could not tell the peer.
                 resources
                     .doorbells
                     .of(identity.channel)
                     .iter()
-                    .for_each(|doorbell| _ = doorbell.ring(Nap::ALWAYS_RING));
+                    .for_each(|doorbell| _ = doorbell.ring());
             } else if let Some(name) = identity.pipe_name
                 && let Some(socket) = resources.doorbells.take_reusable(identity.channel)
             {
                 let dialed = identity.peer_addr.filter(|_| role.is_client);
-                SparePipe::keep(name, identity.pairing, dialed, (socket, ours, theirs));
+                SparePipe::keep(
+                    name,
+                    identity.pairing,
+                    dialed,
+                    (socket, ours, theirs),
+                    written_bytes,
+                );
             }
             resources.doorbells.remove(identity.channel);
         }

@@ -6,7 +6,7 @@ use slipring_proto::wire::frame::Frame;
 use super::Connection;
 use super::paths::Scope;
 use crate::error::{Error, Result};
-use crate::lane::{Nap, RailId, RingWatch};
+use crate::lane::{RailId, RingWatch};
 use crate::message::LentMessage;
 use crate::resources::{Listing, Resources};
 
@@ -58,6 +58,13 @@ impl Connection {
     #[inline]
     pub(crate) fn ring_has_news(&self) -> bool {
         self.lanes.ring.as_ref().is_some_and(|ring| ring.lane.has_news())
+    }
+
+    /// Like [`ring_has_news`](Self::ring_has_news), for a caller that spins for one message.
+    #[inline]
+    pub(crate) fn look_for_message(&self) -> bool {
+        self.lanes.ring.iter().for_each(|ring| ring.lane.prefetch());
+        self.ring_has_news()
     }
 
     /// Takes what the peer has published, or a good part of it.
@@ -133,9 +140,9 @@ impl Connection {
         self.lanes.ring.as_mut().is_none_or(|ring| ring.sleep())
     }
 
-    /// Has its ring doze through `nap`, or sleep.
-    pub(crate) fn doze(&mut self, nap: Nap) -> Listing {
-        self.lanes.ring.as_mut().map_or(Listing::Leaves, |ring| ring.doze(nap))
+    /// Has its ring sleep, unless that has news.
+    pub(crate) fn unlist_ring(&mut self) -> Listing {
+        self.lanes.ring.as_mut().map_or(Listing::Leaves, |ring| ring.unlist())
     }
 
     /// Has its ring sleep, unless that has been used since the last call.
@@ -157,7 +164,7 @@ impl Connection {
         let peer_has_closed = ring.lane.peer_has_closed();
         ring.set_doorbell(resources.doorbells.of(self.identity.channel));
         if ring_was_lost {
-            ring.wake_peer(Nap::ALWAYS_RING, &mut self.protocol);
+            ring.wake_peer(&mut self.protocol);
         }
         self.disarm_doorbell();
         self.read_ring();
@@ -167,7 +174,7 @@ impl Connection {
     /// Ends a connection on shared memory that has neither a doorbell nor a socket, since nothing would then show whether
     /// its peer lives. Returns whether it was one.
     pub(crate) fn end_if_unreachable(&mut self, resources: &Resources) -> bool {
-        let has_doorbell = resources.doorbells.of(self.identity.channel).is_some();
+        let has_doorbell = resources.doorbells.serves(self.identity.channel);
         let is_unreachable = self.has_shm_ring() && self.lanes.socket.is_none() && !has_doorbell;
         if is_unreachable {
             self.drain_ring();

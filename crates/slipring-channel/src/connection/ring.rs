@@ -1,33 +1,19 @@
 //! A connection's lane in shared memory, with the way to wake its peer and the state of being woken by it.
 //!
-//! A ring is in one of three states:
-//!
-//! - *Awake.* Its peer rings no doorbell, so somebody must poll it. It is on its context's list of polled rings, or about to be.
-//! - *Dozing.* It has been busy, and its context has stopped polling. It stays on the list, and one ring of the doorbell serves all
-//!   that doze: see [`Nap`].
-//! - *Asleep.* Its peer rings for it alone, so a context never looks at its quiet rings.
+//! A ring is *awake* or *asleep*. While it is awake its peer rings no doorbell, so somebody must poll it: it is on its context's
+//! list of polled rings, or about to be. While it is asleep its peer rings, so a context never looks at its quiet rings.
 
 use std::os::fd::OwnedFd;
 
 use slipring_fabric::Result;
 use slipring_proto::wire::frame::Frame;
 
-use crate::lane::{Doorbell, FileKind, Nap, RingWatch, ShmLane};
+use crate::lane::{Doorbell, FileKind, RingWatch, ShmLane};
 use crate::memory::{Budget, Protocol};
 use crate::resources::Listing;
 
-/// A quiet ring dozes through this many naps. Arming it so often costs about as much as one packet on the doorbell.
-const QUIET_NAPS: u8 = 8;
-
 /// A channel that has been woken so often is there to stay.
 const LASTING_WAKEUPS: u8 = 8;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum State {
-    Awake,
-    Dozing,
-    Asleep,
-}
 
 #[derive(Debug)]
 pub(super) struct Ring {
@@ -35,12 +21,11 @@ pub(super) struct Ring {
     /// Absent if descriptors were short, or the peer has closed it.
     doorbell: Option<Doorbell>,
     file_kind: FileKind,
-    state: State,
+    is_awake: bool,
     is_listed: bool,
     /// It has been used since its context last swept the list.
     was_active: bool,
-    /// Naps since it was last used.
-    quiet_naps: u8,
+
     wakeups: u8,
     /// The peer has offered a larger ring or answered our offer, and that needs the context's doorbells.
     pub(super) must_negotiate: bool,
@@ -53,10 +38,10 @@ impl Ring {
             lane,
             doorbell,
             file_kind,
-            state: State::Asleep,
+            is_awake: false,
             is_listed: false,
             was_active: false,
-            quiet_naps: 0,
+
             wakeups: 0,
             must_negotiate: false,
         };
@@ -75,8 +60,8 @@ impl Ring {
     }
 
     /// Wakes a peer that does not poll. A doorbell can be full, or absent, and the socket then does its work.
-    pub(super) fn wake_peer(&self, nap: Nap, protocol: &mut Protocol) {
-        if !self.doorbell.as_ref().is_some_and(|doorbell| doorbell.ring(nap)) {
+    pub(super) fn wake_peer(&self, protocol: &mut Protocol) {
+        if !self.doorbell.as_ref().is_some_and(Doorbell::ring) {
             protocol.send_frame(Frame::Wake);
         }
     }
@@ -96,39 +81,28 @@ impl Ring {
 
     #[inline]
     pub(super) fn is_awake(&self) -> bool {
-        self.state == State::Awake
+        self.is_awake
     }
 
     #[inline]
     pub(super) fn note_activity(&mut self) {
-        (self.was_active, self.quiet_naps) = (true, 0);
+        self.was_active = true;
     }
 
     /// Tells the peer that it need not ring. Returns whether the context must learn of that.
     #[inline]
     pub(super) fn wake(&mut self) -> bool {
         self.note_activity();
-        let before = std::mem::replace(&mut self.state, State::Awake);
-        if before != State::Awake {
+        if !std::mem::replace(&mut self.is_awake, true) {
             self.lane.wake();
         }
-        !self.is_listed || before == State::Dozing
+        !self.is_listed
     }
 
     /// Asks the peer to ring. Returns `false`, and is awake, if there is news already.
     pub(super) fn sleep(&mut self) -> bool {
-        self.state = if self.lane.arm(Nap::ALWAYS_RING) { State::Asleep } else { State::Awake };
-        !self.is_awake()
-    }
-
-    /// Has it doze through `nap`, or leave the list if it has long been quiet.
-    pub(super) fn doze(&mut self, nap: Nap) -> Listing {
-        if self.quiet_naps == QUIET_NAPS {
-            return self.unlist();
-        }
-        self.quiet_naps += 1;
-        self.state = if self.lane.arm(nap) { State::Dozing } else { State::Awake };
-        if self.is_awake() { Listing::HasNews } else { Listing::Dozes }
+        self.is_awake = !self.lane.arm();
+        !self.is_awake
     }
 
     /// What the list needs, if the ring is awake and not yet there.
@@ -151,7 +125,8 @@ impl Ring {
         if std::mem::take(&mut self.was_active) { Listing::Stays } else { self.unlist() }
     }
 
-    fn unlist(&mut self) -> Listing {
+    /// Has it sleep and leave the list, unless it has news.
+    pub(super) fn unlist(&mut self) -> Listing {
         self.is_listed = !self.sleep();
         if self.is_listed { Listing::HasNews } else { Listing::Leaves }
     }

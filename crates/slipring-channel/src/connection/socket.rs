@@ -62,9 +62,14 @@ impl Connection {
         self.protocol.handle_socket_lost(![Errno::PIPE, Errno::CONNRESET].contains(&error));
     }
 
-    /// Reads frames into the inbox. If it `expects_long_piece`, it reads little more than the header of that.
+    /// Reads frames into the inbox, but for messages that are next and fit `buffer`. If it `expects_long_piece`, it reads little
+    /// more than the header of that.
     #[inline(never)]
-    pub(crate) fn read_frames(&mut self, expects_long_piece: bool) -> ReadOutcome {
+    pub(crate) fn read_frames(
+        &mut self,
+        buffer: &mut impl BufMut,
+        expects_long_piece: bool,
+    ) -> ReadOutcome {
         let mut space = [MaybeUninit::uninit(); READ_BYTES];
         let Some(input) = self.socket_input() else { return ReadOutcome::Nothing };
         let len = if expects_long_piece && input.decoder.pending_data().is_none() {
@@ -74,10 +79,12 @@ impl Connection {
         };
         let result = match input.read_as_reader(&mut space[..len]) {
             Ok([]) => return ReadOutcome::Nothing,
-            Ok(bytes) if input.decoder.leftover.is_empty() => self.handle_readers_frames(bytes),
+            Ok(bytes) if input.decoder.leftover.is_empty() => {
+                self.handle_readers_frames(bytes, buffer)
+            }
             Ok(bytes) => {
                 let joined = [&std::mem::take(&mut input.decoder.leftover), bytes].concat();
-                self.handle_readers_frames(&joined)
+                self.handle_readers_frames(&joined, buffer)
             }
             Err(error) => {
                 self.lose_socket(error);
@@ -87,11 +94,17 @@ impl Connection {
         self.finish_read(result, ReadOutcome::Frames)
     }
 
-    fn handle_readers_frames(&mut self, mut bytes: &[u8]) -> Result<()> {
+    fn handle_readers_frames(&mut self, mut bytes: &[u8], buffer: &mut impl BufMut) -> Result<()> {
         while let Some(socket) = &mut self.lanes.socket {
             let (input, from_frame) = (&mut socket.input, bytes);
             match input.next_frame(&mut bytes)? {
                 None => break,
+                Some((Frame::Data(part, bytes), false))
+                    if let Some(message) =
+                        self.protocol.pass_message(part, bytes, buffer.remaining_mut()) =>
+                {
+                    buffer.put_slice(message);
+                }
                 Some((
                     frame @ (Frame::Data(..)
                     | Frame::Acks(_)
@@ -124,7 +137,7 @@ impl Connection {
         let next = input.decoder.pending_data().filter(|part| part.position == landed);
         let longest = next.map_or(0, |part| part.len.min(missing).min(buffer.chunk_mut().len()));
         if longest < LONG_BYTES {
-            return self.read_frames(expects_long_piece);
+            return self.read_frames(buffer, expects_long_piece);
         }
         match put_received(input, longest, buffer) {
             Ok(0) => ReadOutcome::Nothing,

@@ -106,8 +106,8 @@ impl Connection {
             ring.lane.publish(self.protocol.take_acks());
         }
         if ring.lane.take_published() {
-            if let Some(nap) = ring.lane.take_wake_request() {
-                ring.wake_peer(nap, &mut self.protocol);
+            if ring.lane.take_wake_request() {
+                ring.wake_peer(&mut self.protocol);
             }
             ring.note_activity();
             self.has_pending_work |= self.lanes.disarms_on_send && ring.wake();

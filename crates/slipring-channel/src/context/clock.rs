@@ -129,11 +129,16 @@ impl Clock {
 
     /// Has the context's descriptor turn readable at `time`.
     pub(super) fn set_alarm(&mut self, time: Option<Instant>, now: Instant) -> Result<()> {
-        let is_unchanged = std::mem::replace(&mut self.alarm_at, time) == time;
+        // One that rings too early does no harm, and costs less than setting it again and again.
+        let will_do = match (self.alarm_at, time) {
+            (Some(set), Some(time)) => now < set && set <= time,
+            (set, time) => set == time,
+        };
         match &self.alarm {
             Alarm::Virtual(alarm) => *lock(alarm) = time,
-            Alarm::Timer(_) if is_unchanged && time.is_none_or(|time| time > now) => {}
+            Alarm::Timer(_) if will_do => {}
             Alarm::Timer(timer) => {
+                self.alarm_at = time;
                 // Zero stops the timer. Setting it either way clears an earlier expiry.
                 let left = time
                     .map(|time| time.saturating_duration_since(now).max(Duration::from_nanos(1)));

@@ -78,7 +78,7 @@ impl Context {
     #[inline]
     pub fn needs_polling(&self) -> bool {
         let resources = &self.poll_loop().channels.resources;
-        resources.queues.needs_polling || resources.doorbells.must_renew_nap()
+        resources.queues.needs_polling || resources.doorbells.logs_are_awake()
     }
 
     /// Whether a shared channel needs the adapters, or its remote memory, to be polled or armed.

@@ -4,22 +4,31 @@
 use super::channels::Channels;
 use crate::channel::ChannelState;
 use crate::connection::Connection;
-use crate::lane::AdapterId;
+use crate::event::Channel;
+use crate::lane::{AdapterId, NEWS_PER_POLL};
 use crate::resources::{Listing, PolledRing};
 
 /// Polls the rings and the adapters. Returns whether one had anything.
 #[inline]
 pub(super) fn poll(channels: &mut Channels) -> bool {
     poll_rings(channels)
+        | (channels.resources.doorbells.logs_are_awake() && poll_logs(channels))
         | (!channels.resources.rdma.rails.adapters.is_empty() && poll_adapters(channels))
 }
 
 #[inline]
 pub(super) fn poll_rings(channels: &mut Channels) -> bool {
-    let (mut has_news, mut index) = (false, 0);
-    while let Some(ring) = channels.resources.queues.polled_rings.get_mut(index) {
+    let (mut found, mut index) = (0, channels.resources.queues.next_ring);
+    for _ in 0..channels.resources.queues.polled_rings.len() {
+        let rings = &mut channels.resources.queues.polled_rings;
+        if index >= rings.len() {
+            index = 0;
+        }
+        // A visit that ends the last channel empties the list.
+        let Some(ring) = rings.get_mut(index) else { break };
         if ring.watch.take_change() {
             let (channel, is_companion) = (ring.channel, ring.is_companion);
+
             let has_more = channels
                 .visit(channel, |state, resources| state.poll_ring(is_companion, resources));
             if let (Some(true), Some(ring)) =
@@ -27,27 +36,53 @@ pub(super) fn poll_rings(channels: &mut Channels) -> bool {
             {
                 ring.watch.repeat_change();
             }
-            has_news = true;
+            found += 1;
         }
         index += 1;
+        if found == NEWS_PER_POLL {
+            break;
+        }
+    }
+    channels.resources.queues.next_ring = index;
+    found > 0
+}
+
+/// Reads the ring of a channel that the user waits for. All that follows from that is left to the next flush, so that an answer
+/// can leave first. Returns whether it had news.
+#[inline]
+pub(super) fn read_awaited_ring(channels: &mut Channels, channel: Channel) -> bool {
+    let Ok((state, resources)) = channels.owned(channel) else { return false };
+    let has_news = state.main.look_for_message();
+    if has_news {
+        state.poll_ring(false, resources);
+        state.queue_transmit(resources);
     }
     has_news
 }
 
-/// Has each polled ring ask to be woken, but for those that their own tasks poll. Returns `false` if one has news instead.
-pub(super) fn begin_nap(channels: &mut Channels) -> bool {
-    let nap = channels.resources.doorbells.begin_nap();
+fn poll_logs(channels: &mut Channels) -> bool {
+    channels.resources.doorbells.read_logs();
+    let has_news = channels.resources.doorbells.have_rung();
+    channels.answer_doorbells();
+    has_news
+}
+
+/// Has the logs and the polled rings ask to be woken, but for rings that their own tasks poll. Returns `false` if a ring has news instead.
+pub(super) fn put_to_sleep(channels: &mut Channels) -> bool {
     channels.resources.queues.rings_are_awake = false;
-    review_rings(channels, |state, is_companion| {
+    let are_quiet = review_rings(channels, |state, is_companion| {
         if !is_companion && state.tasks_poll_ring() {
             return Listing::Stays;
         }
-        state.connection(is_companion).map_or(Listing::Leaves, |connection| connection.doze(nap))
-    })
+        state.connection(is_companion).map_or(Listing::Leaves, Connection::unlist_ring)
+    });
+    channels.resources.doorbells.put_logs_to_sleep();
+    are_quiet
 }
 
-/// Stops polling the rings that have not been used since the last call.
+/// Stops polling the rings that have not been used since the last call, and the logs.
 pub(super) fn sweep_rings(channels: &mut Channels) {
+    channels.resources.doorbells.put_logs_to_sleep();
     review_rings(channels, |state, is_companion| {
         state.connection(is_companion).map_or(Listing::Leaves, Connection::sweep_ring)
     });
@@ -81,15 +116,10 @@ fn review_rings(
         queues.rings_are_awake |= matches!(listing, Listing::Stays | Listing::HasNews);
         // A visit that ends the last channel empties the list.
         let Some(ring) = queues.polled_rings.get_mut(index) else { break };
-        let has_changed =
-            matches!(listing, Listing::Dozes | Listing::Leaves) && ring.watch.take_change();
+        let has_changed = listing == Listing::Leaves && ring.watch.take_change();
         if listing == Listing::Leaves {
             queues.polled_rings.swap_remove(index);
         } else {
-            // The change may also be newer than its request, and is then read at the next turn.
-            if has_changed {
-                ring.watch.repeat_change();
-            }
             index += 1;
         }
         if has_changed {

@@ -75,7 +75,7 @@ fn find_message(poll_loop: &mut PollLoop, channel: Channel) -> Result<Option<usi
 fn receive(poll_loop: &mut PollLoop, channel: Channel, blocks: bool) -> Result<Option<Msg<'_>>> {
     let next = match next_message(poll_loop, channel) {
         Err(Error::WouldBlock) if blocks => {
-            poll_loop.block(|poll_loop| next_message(poll_loop, channel))?
+            poll_loop.block_on_message(channel, |poll_loop| next_message(poll_loop, channel))?
         }
         result => result?,
     };

@@ -205,7 +205,7 @@ impl Context {
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
         let poll_loop = self.poll_loop_mut()?;
         poll_loop.channels.flush();
-        match poll_loop.block_for(timeout.into(), |poll_loop| {
+        match poll_loop.block_for(timeout.into(), None, |poll_loop| {
             poll_loop.channels.next_event().ok_or(Error::WouldBlock)
         }) {
             Err(Error::TimedOut) => Ok(None),

@@ -19,6 +19,7 @@ use super::{lanes, mail};
 use crate::channel::ChannelState;
 use crate::config::{Config, Polling};
 use crate::error::{Error, Result};
+use crate::event::Channel;
 use crate::host::{Alarm, Closing, ExitProgress, Host};
 use crate::lane::EventSource;
 use crate::resources::Resources;
@@ -162,7 +163,7 @@ impl PollLoop {
         let queues = &mut self.channels.resources.queues;
         queues.is_polling.store(false, Relaxed);
         queues.needs_polling = false;
-        let are_quiet = lanes::begin_nap(&mut self.channels);
+        let are_quiet = lanes::put_to_sleep(&mut self.channels);
         self.clock.hurry(false);
         are_quiet && !self.has_work()
     }
@@ -177,7 +178,7 @@ impl PollLoop {
         let resources = &self.channels.resources;
         !resources.queues.transmit.is_empty()
             || resources.doorbells.have_rung()
-            || resources.doorbells.must_renew_nap()
+            || resources.doorbells.logs_are_awake()
             || !resources.queues.woken.is_empty()
     }
 
@@ -221,8 +222,9 @@ impl PollLoop {
     }
 
     /// Spins on the polled rings alone, which notices a message sooner than whole turns would. Returns whether one had news.
+    /// It is quickest if the only one is that of the `awaited` channel.
     #[inline]
-    fn spin_on_rings(&mut self) -> bool {
+    fn spin_on_rings(&mut self, awaited: Option<Channel>) -> bool {
         let resources = &self.channels.resources;
         let Some(looks) = RING_LOOKS.checked_div(resources.queues.polled_rings.len()) else {
             return false;
@@ -233,8 +235,13 @@ impl PollLoop {
         {
             return false;
         }
+        let lone = awaited.filter(|&channel| matches!(&resources.queues.polled_rings[..], [ring] if ring.channel == channel && !ring.is_companion) );
         for _ in 0..looks {
-            if lanes::poll_rings(&mut self.channels) {
+            let has_news = match lone {
+                Some(channel) => lanes::read_awaited_ring(&mut self.channels, channel),
+                None => lanes::poll_rings(&mut self.channels),
+            };
+            if has_news {
                 self.lanes_were_busy = true;
                 return true;
             }
@@ -247,13 +254,24 @@ impl PollLoop {
     /// Repeats `attempt` until it does not block, for as long as the user's timeout allows.
     #[inline]
     pub(super) fn block<T>(&mut self, attempt: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
-        self.block_for(self.channels.resources.config.tuning.timeout, attempt)
+        self.block_for(self.channels.resources.config.tuning.timeout, None, attempt)
+    }
+
+    /// Like [`block`](Self::block), for an `attempt` that needs only a message of `channel`.
+    #[inline]
+    pub(super) fn block_on_message<T>(
+        &mut self,
+        channel: Channel,
+        attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.block_for(self.channels.resources.config.tuning.timeout, Some(channel), attempt)
     }
 
     #[inline(never)]
     pub(super) fn block_for<T>(
         &mut self,
         timeout: Option<Duration>,
+        awaited: Option<Channel>,
         mut attempt: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<T> {
         match attempt(self) {
@@ -274,14 +292,14 @@ impl PollLoop {
         let (mut is_armed, mut has_expired) = (false, false);
         loop {
             self.channels.flush();
-            if !is_armed && !spin.is_zero() && self.spin_on_rings() {
+            if !is_armed && !spin.is_zero() && self.spin_on_rings(awaited) {
                 quiet_since = None;
             } else {
                 // The attempt has seen all that arming brought in, but may itself have had something to say.
                 let resources = &self.channels.resources;
                 let may_sleep = std::mem::take(&mut is_armed)
                     && !resources.queues.rings_are_awake
-                    && !resources.doorbells.must_renew_nap();
+                    && !resources.doorbells.logs_are_awake();
                 if may_sleep {
                     quiet_since_at_first_sleep = quiet_since_at_first_sleep.or(quiet_since);
                 }

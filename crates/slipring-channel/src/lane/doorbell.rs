@@ -2,29 +2,30 @@
 //!
 //! Each handshake leaves one. Once a channel has lasted, a client that has another to the same context of the same peer moves the
 //! channel there, and the server then closes the first. So a channel needs no descriptor but its TCP socket. One that ends sooner
-//! leaves its doorbell to the next, with its memory.
+//! leaves its doorbell to the next, with its memory. One that several share has a [log](super::wake_log) beside it.
 //!
 //! Nothing depends on them alone. Without one, a channel wakes its peer over TCP and keeps the rings that it has.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use slipring_fabric::{Error, Result};
+use slipring_fabric::{Error, Memory, Placement, Result, lock};
 use slipring_soft::shm::Socket;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::poller::{DoorbellId, EventSource, Poller};
+use super::wake_log::{self, LOG_BYTES, LogReader, LogWriter, Tag};
 use crate::event::Channel;
 use crate::operator::Warnings;
 
-/// The kinds of packet. From the third on they carry a file, of each [`FileKind`] in turn.
+/// The kinds of packet. From the third on they carry a file: one of each [`FileKind`] in turn, and then a log.
 const WAKE: u8 = 0;
 const JOIN: u8 = 1;
 const FIRST_FILE: u8 = 2;
+const LOG: u8 = 5;
 /// A kind, and the tag of a channel.
 const PACKET_BYTES: usize = 9;
 
@@ -47,27 +48,28 @@ pub(crate) enum FileKind {
     RemoteMemory,
 }
 
-/// Numbers the times that a context stops polling. All rings that it then leaves dozing ask to be woken for the same nap, and it
-/// looks at them all before its next. So the first of them that has news rings the doorbell, and the others need not.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Nap(pub(super) u64);
-
-impl Nap {
-    /// For a request to which the peer must answer with a packet that names its channel.
-    pub(crate) const ALWAYS_RING: Self = Self(0);
-}
-
 /// What the channels that send on one doorbell share.
 #[derive(Debug)]
 struct Bell {
     socket: Socket,
-    /// The peer's nap for which it was last rung.
-    rung_for: AtomicU64,
+    log: OnceLock<Mutex<LogWriter>>,
+}
+
+/// How far a doorbell has come in getting a log.
+#[derive(Debug)]
+enum Log {
+    Absent,
+    /// The peer has been passed our memory.
+    Offered(Memory),
+    Open(LogReader),
+    /// A limit has denied it, so packets must do.
+    Denied,
 }
 
 #[derive(Debug)]
 struct Entry {
     bell: Arc<Bell>,
+    log: Log,
     pairing: u128,
     /// At a client, the server's context, if further channels to that may use it.
     shared_with: Option<u64>,
@@ -77,8 +79,7 @@ struct Entry {
 #[derive(Debug)]
 struct User {
     pairing: u128,
-    /// Names the channel at both ends.
-    tag: [u8; 8],
+    tag: Tag,
     /// It sends on the last. A client that has moved also keeps its first, until the server has closed that.
     doorbells: Vec<DoorbellId>,
     files: [VecDeque<OwnedFd>; 3],
@@ -94,7 +95,7 @@ struct User {
 #[derive(Debug)]
 pub(crate) struct Doorbell {
     bell: Weak<Bell>,
-    tag: [u8; 8],
+    tag: Tag,
 }
 
 impl Doorbell {
@@ -102,15 +103,13 @@ impl Doorbell {
         self.bell.upgrade().ok_or(Errno::NOTCONN)?.socket.send(&packet(kind, self.tag), file)
     }
 
-    /// Wakes the peer, unless another channel has ended this `nap`. Returns whether it could.
-    pub(crate) fn ring(&self, nap: Nap) -> bool {
+    /// Tells the peer that the channel has news. Returns whether it could.
+    pub(crate) fn ring(&self) -> bool {
         let Some(bell) = self.bell.upgrade() else { return false };
-        if nap != Nap::ALWAYS_RING && bell.rung_for.load(Relaxed) == nap.0 {
-            return true;
-        }
-        let has_rung = bell.socket.send(&packet(WAKE, self.tag), None).is_ok();
-        if has_rung && nap != Nap::ALWAYS_RING {
-            bell.rung_for.store(nap.0, Relaxed);
+        let has_rung = bell.log.get().is_some_and(|log| lock(log).announce(self.tag))
+            || bell.socket.send(&packet(WAKE, self.tag), None).is_ok();
+        if let Some(log) = bell.log.get().filter(|_| !has_rung) {
+            lock(log).forget_answer();
         }
         has_rung
     }
@@ -135,21 +134,20 @@ pub(crate) struct Doorbells {
     doorbells: SlotMap<DoorbellId, Entry>,
     by_pairing: BTreeMap<u128, BTreeSet<DoorbellId>>,
     users: SecondaryMap<Channel, User>,
-    by_tag: BTreeMap<(u128, [u8; 8]), Channel>,
+    by_tag: BTreeMap<(u128, Tag), Channel>,
     /// Channels that have been woken, or have lost their doorbell.
     rung: VecDeque<Channel>,
     /// Channels whose clients have moved them to the doorbell that is being read.
     joining: Vec<Channel>,
-    nap: Nap,
-    /// A doorbell has been read or closed since that began, so peers may not ring for it again.
-    must_renew_nap: bool,
+    /// Those whose logs must be polled, since their peers send no packets.
+    awake_logs: Vec<DoorbellId>,
     /// As the latest doorbell has shown.
     descriptors_are_short: bool,
 }
 
 impl Doorbells {
     pub(crate) fn new(poller: Poller) -> Self {
-        let (doorbells, by_pairing, users, by_tag, rung, nap, must_renew_nap) = Default::default();
+        let (doorbells, by_pairing, users, by_tag, rung, awake_logs) = Default::default();
         Self {
             poller,
             doorbells,
@@ -157,8 +155,7 @@ impl Doorbells {
             users,
             by_tag,
             rung,
-            nap,
-            must_renew_nap,
+            awake_logs,
             joining: Vec::new(),
             descriptors_are_short: false,
         }
@@ -168,7 +165,7 @@ impl Doorbells {
     pub(crate) fn add(
         &mut self,
         channel: Channel,
-        (pairing, tag): (u128, [u8; 8]),
+        (pairing, tag): (u128, Tag),
         socket: Socket,
     ) -> crate::error::Result<()> {
         self.descriptors_are_short = descriptors_are_short(socket.as_fd());
@@ -178,7 +175,8 @@ impl Doorbells {
             self.close_least_used();
         }
         let id = self.doorbells.insert(Entry {
-            bell: Arc::new(Bell { socket, rung_for: AtomicU64::new(0) }),
+            bell: Arc::new(Bell { socket, log: OnceLock::new() }),
+            log: Log::Absent,
             pairing,
             shared_with: None,
             users: BTreeSet::new(),
@@ -273,8 +271,7 @@ impl Doorbells {
     fn close(&mut self, id: DoorbellId) -> Option<Socket> {
         let Entry { bell, pairing, users, .. } = self.doorbells.remove(id)?;
         self.poller.unwatch(&bell.socket);
-        // Its last packets go unread.
-        self.must_renew_nap = true;
+        self.awake_logs.retain(|&other| other != id);
         let of_peer = self.by_pairing.entry(pairing).or_default();
         of_peer.remove(&id);
         if of_peer.is_empty() {
@@ -317,6 +314,11 @@ impl Doorbells {
         })
     }
 
+    /// Whether a channel has one.
+    pub(crate) fn serves(&self, channel: Channel) -> bool {
+        self.users.get(channel).is_some_and(|user| !user.doorbells.is_empty())
+    }
+
     /// Whether a ring of this channel's may have been lost since the last call.
     pub(crate) fn take_lost_ring(&mut self, channel: Channel) -> bool {
         self.users.get_mut(channel).is_some_and(|user| std::mem::take(&mut user.must_ring_again))
@@ -353,6 +355,7 @@ impl Doorbells {
             if self.doorbells.get(id).is_some_and(|doorbell| !doorbell.users.contains(&channel)) {
                 self.detach(channel);
                 self.attach(channel, id);
+                self.offer_log(id);
                 // It must learn of its new doorbell.
                 self.rung.push_back(channel);
             }
@@ -372,7 +375,7 @@ impl Doorbells {
                 return true;
             }
         };
-        self.must_renew_nap = true;
+        self.wake_log(id);
         // A file ends a read even if we had no descriptor for it.
         let is_empty = count < PACKETS_PER_READ && space[count - 1][0] < FIRST_FILE;
         for (index, &packet) in space[..count].iter().enumerate() {
@@ -383,6 +386,9 @@ impl Doorbells {
 
     fn handle_packet(&mut self, id: DoorbellId, packet: [u8; PACKET_BYTES], file: Option<OwnedFd>) {
         let ([kind, tag @ ..], Some(doorbell)) = (packet, self.doorbells.get(id)) else { return };
+        if kind == LOG {
+            return self.open_log(id, file);
+        }
         // Its channel may have ended.
         let Some(&channel) = self.by_tag.get(&(doorbell.pairing, tag)) else { return };
         match kind {
@@ -398,21 +404,12 @@ impl Doorbells {
         }
     }
 
-    /// Begins the next nap. Every dozing ring must then ask anew to be woken.
-    pub(crate) fn begin_nap(&mut self) -> Nap {
-        (self.nap, self.must_renew_nap) = (Nap(self.nap.0 + 1), false);
-        self.nap
-    }
-
-    /// Whether dozing rings could have news, and wake nobody.
-    #[inline]
-    pub(crate) fn must_renew_nap(&self) -> bool {
-        self.must_renew_nap
-    }
-
-    /// Counts a channel as woken, as its peer has done over TCP.
+    /// Counts a channel as woken, as its peer has done over TCP in place of a packet.
     pub(crate) fn note_rung(&mut self, channel: Channel) {
         self.rung.push_back(channel);
+        for id in self.users.get(channel).map(|user| user.doorbells.clone()).unwrap_or_default() {
+            self.wake_log(id);
+        }
     }
 
     #[inline]
@@ -425,7 +422,71 @@ impl Doorbells {
     }
 }
 
-fn packet(kind: u8, tag: [u8; 8]) -> [u8; PACKET_BYTES] {
+/// The logs.
+impl Doorbells {
+    /// Passes the peer our memory for a log, unless that has been tried.
+    fn offer_log(&mut self, id: DoorbellId) {
+        if let Some(Entry { bell, log: log @ Log::Absent, .. }) = self.doorbells.get_mut(id) {
+            let made = Memory::shared(LOG_BYTES, Placement::default()).ok();
+            let passed = made.filter(|(_, file)| {
+                bell.socket.send(&packet(LOG, Tag::default()), Some(file.as_fd())).is_ok()
+            });
+            *log = passed.map_or(Log::Denied, |(memory, _)| Log::Offered(memory));
+        }
+    }
+
+    /// Takes the peer's memory for a log.
+    fn open_log(&mut self, id: DoorbellId, file: Option<OwnedFd>) {
+        self.offer_log(id);
+        let entry = &mut self.doorbells[id];
+        let Log::Offered(ours) = &entry.log else { return };
+        entry.log = match file.and_then(|file| Memory::attach(file, LOG_BYTES).ok()) {
+            Some(theirs) => {
+                let (writer, reader) = wake_log::open(ours.clone(), theirs);
+                entry.bell.log.get_or_init(|| writer.into());
+                self.awake_logs.push(id);
+                Log::Open(reader)
+            }
+            None => Log::Denied,
+        };
+    }
+
+    fn wake_log(&mut self, id: DoorbellId) {
+        if let Log::Open(reader) = &mut self.doorbells[id].log
+            && !self.awake_logs.contains(&id)
+        {
+            reader.wake();
+            self.awake_logs.push(id);
+        }
+    }
+
+    /// Whether a peer could add to a log, and wake nobody.
+    #[inline]
+    pub(crate) fn logs_are_awake(&self) -> bool {
+        !self.awake_logs.is_empty()
+    }
+
+    /// Counts the channels that are named in the logs as woken.
+    pub(crate) fn read_logs(&mut self) {
+        let spoilt = self.awake_logs.iter().copied().find(|&id| {
+            let Entry { log: Log::Open(reader), pairing, .. } = &mut self.doorbells[id] else {
+                return false;
+            };
+            reader.read(|tag| self.rung.extend(self.by_tag.get(&(*pairing, tag)))).is_err()
+        });
+        spoilt.map(|id| self.close(id));
+    }
+
+    /// Has each log ask for a packet. One that has news stays awake.
+    pub(crate) fn put_logs_to_sleep(&mut self) {
+        self.awake_logs.retain(|&id| match &mut self.doorbells[id].log {
+            Log::Open(reader) => !reader.sleep(),
+            _ => false,
+        });
+    }
+}
+
+fn packet(kind: u8, tag: Tag) -> [u8; PACKET_BYTES] {
     let mut bytes = [kind; PACKET_BYTES];
     bytes[1..].copy_from_slice(&tag);
     bytes

@@ -16,14 +16,16 @@ mod socket;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod wake_log;
 
 pub(crate) use adapter::{AdapterId, QueueUser, RailId};
-pub(crate) use doorbell::{Doorbell, Doorbells, FileKind, Nap};
+pub(crate) use doorbell::{Doorbell, Doorbells, FileKind};
 pub(crate) use poller::{EventSource, Poller};
 pub(crate) use ports::{PortRequest, Ports, RailEnd, Survey};
 pub(crate) use rail::{Ending, LanePermit, ONE_SIDED_DEPTHS, Rail};
 pub(crate) use rails::Rails;
 pub(crate) use rdma::{Outgoing, RdmaLane, Sink, Source};
+pub(crate) use ring_watch::NEWS_PER_POLL;
 pub use ring_watch::RingWatch;
 pub(crate) use setup_step::{RETRY, SetupStep, TOO_SLOW};
 pub(crate) use shm::{FIRST_BYTES, ShmLane};

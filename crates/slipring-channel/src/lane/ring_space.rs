@@ -83,6 +83,16 @@ impl RingSpace {
         Some((offset, (slots - 1) as usize * SLOT_BYTES))
     }
 
+    /// Like [`room`](Self::room), at the start of the ring, if the receiver has all but the last two parts.
+    #[inline]
+    pub(super) fn room_at_start(&self, len: usize) -> Option<(usize, usize)> {
+        let slots = self
+            .core
+            .room_at_start()
+            .filter(|&slots| slots > slots_for(len) && self.parts.len() <= 2)?;
+        Some((self.base, (slots - 1) as usize * SLOT_BYTES))
+    }
+
     /// Takes `len` bytes of the room at `offset`, and any padding before them.
     #[inline]
     pub(super) fn commit(&mut self, offset: usize, len: usize) {

@@ -1,4 +1,9 @@
-use slipring_fabric::Memory;
+use slipring_fabric::{Memory, prefetch};
+
+use super::ring_space::SLOT_BYTES;
+
+/// One poll takes the news of this many rings, so that they are still in the processor's cache when their readers run.
+pub(crate) const NEWS_PER_POLL: usize = 32;
 
 /// Shows whether the peer of a shared-memory lane has published anything. It needs no lock and writes nothing that
 /// another thread reads, so a poller can look at many channels that tasks are using.
@@ -8,11 +13,19 @@ pub struct RingWatch {
     /// Where the word lies that changes with all that the peer publishes.
     offset: usize,
     seen: u64,
+    /// The address at which the next message was to begin when this was made.
+    next_message: usize,
 }
 
 impl RingWatch {
-    pub(super) fn new(memory: Memory, offset: usize) -> Self {
-        Self { seen: memory.observe(offset), memory, offset }
+    pub(super) fn new(memory: Memory, offset: usize, next_message: *const u8) -> Self {
+        Self { seen: memory.observe(offset), memory, offset, next_message: next_message.addr() }
+    }
+
+    /// Fetches a short message beside the word that announces it, and not after that. Call it before each look for one message.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch_message(std::ptr::without_provenance(self.next_message));
     }
 
     /// Whether the peer has published since the last call, or since this was made.
@@ -31,4 +44,11 @@ impl RingWatch {
     pub(crate) fn repeat_change(&mut self) {
         self.seen = self.seen.wrapping_sub(1);
     }
+}
+
+/// Starts to bring in both cache lines of a short message.
+#[inline]
+pub(super) fn prefetch_message(start: *const u8) {
+    prefetch(start);
+    prefetch(start.wrapping_add(SLOT_BYTES));
 }

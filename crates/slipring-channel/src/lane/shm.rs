@@ -3,15 +3,16 @@
 //! Each end writes only its own memory: one line of words, a request to be woken, and a small ring.
 //! Under backlog the sender offers a larger ring, and jumps to it once the receiver has mapped it.
 //! When it is idle it jumps back. The tail counts on across a jump.
+//!
+//! Short requests and replies keep to the small ring's first page, and the others take no memory until they are needed.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use slipring_fabric::{CACHE_LINE, Memory, Placement};
 use slipring_ring_core::{ReceiveCore, Shape, WakeRequests};
 
-use super::doorbell::Nap;
 use super::ring_space::{Release, RingSpace, SLOT_BYTES, slots_for};
-use super::ring_watch::RingWatch;
+use super::ring_watch::{RingWatch, prefetch_message};
 use crate::memory::{Block, Budget, Cache};
 use crate::memory::{Inbox, Outbox};
 use crate::{Error, Result};
@@ -33,11 +34,11 @@ const WANTED: usize = 56;
 const WAKE_REQUEST: usize = CACHE_LINE;
 /// Nonzero once this end has given the channel up.
 const CLOSED: usize = CACHE_LINE + 8;
-/// The [`Nap`] that the request belongs to.
-const NAP: usize = CACHE_LINE + 16;
 const FIRST_RING: usize = slipring_link::WORD_BYTES;
 /// The size of the memory with the words and the first ring.
 pub(crate) const FIRST_BYTES: usize = 16 << 10;
+/// How much of that is in memory at first.
+const FIRST_PAGE: usize = Memory::SPARSE_BYTES;
 
 /// The kinds of header: a part follows it; the rest of this ring is padding; or the tail goes on in the
 /// offered ring, or in the first one.
@@ -78,6 +79,9 @@ pub(crate) struct ShmLane {
     /// The words behind the latest stamp have not been read.
     put_off: bool,
     wake_requests: WakeRequests,
+    /// Only the first page is known to be in memory, of `ours` and of `theirs`.
+    ours_is_sparse: bool,
+    theirs_is_sparse: bool,
 
     ring: Block,
     space: RingSpace,
@@ -131,6 +135,8 @@ impl ShmLane {
             seen_stamp: 0,
             put_off: false,
             wake_requests: WakeRequests::default(),
+            ours_is_sparse: true,
+            theirs_is_sparse: true,
             used: false,
             held_until: 0,
             unpublished: false,
@@ -158,8 +164,44 @@ impl ShmLane {
     #[inline]
     pub(crate) fn room(&mut self, len: usize, acks: Acks) -> Option<(&Block, usize, usize)> {
         self.space.reclaim(acks, 0);
-        let (offset, room) = self.space.room(Part::HEADER + len + SPARE_BYTES)?;
+        let (offset, room) = self.find_room(Part::HEADER + len + SPARE_BYTES)?;
         Some((&self.ring, offset + Part::HEADER, room - Part::HEADER - SPARE_BYTES))
+    }
+
+    /// The offset and length of room for at least `len` bytes. There is none while the host has no memory for it.
+    #[inline]
+    fn find_room(&mut self, len: usize) -> Option<(usize, usize)> {
+        if !self.ours_is_sparse {
+            return self.space.room(len);
+        }
+        let is_far = self.space.tail_offset() + len > FIRST_PAGE * 3 / 4;
+        let at_start = is_far.then(|| self.space.room_at_start(len)).flatten();
+        let (offset, room) = at_start.or_else(|| self.space.room(len))?;
+        // The slot behind a part may get a marker.
+        let in_page = FIRST_PAGE - SLOT_BYTES - offset;
+        if len <= in_page {
+            return Some((offset, room.min(in_page)));
+        }
+        self.fill_ours().ok().map(|()| (offset, room))
+    }
+
+    #[cold]
+    fn fill_ours(&mut self) -> slipring_fabric::Result<()> {
+        if self.ours_is_sparse {
+            self.ours.fill_holes()?;
+            self.ours_is_sparse = false;
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the peer's first ring can be read up to `end`. Reading a hole would end the process if the host had no memory.
+    #[inline]
+    fn reach_theirs(&mut self, end: usize) -> Result<()> {
+        if self.theirs_is_sparse && end > FIRST_PAGE {
+            self.theirs.fill_holes()?;
+            self.theirs_is_sparse = false;
+        }
+        Ok(())
     }
 
     /// Whether the ring, once it has been read, surely has [`room`](Self::room) for `len`.
@@ -206,7 +248,7 @@ impl ShmLane {
             let longest = (self.ring.len() / 4).min(256 << 10);
             let part = Part { len: piece.part.len.min(longest), ..piece.part };
             self.space.reclaim(outbox.acks(), 0);
-            let Some((offset, _)) = self.space.room(Part::HEADER + part.len) else {
+            let Some((offset, _)) = self.find_room(Part::HEADER + part.len) else {
                 return Some(part.rest);
             };
             self.ring.write_view(offset + Part::HEADER, piece.block.view(piece.offset, part.len));
@@ -230,6 +272,8 @@ impl ShmLane {
         let bytes = (8 * self.ring.len()).clamp(LEAST_BYTES, AMPLE_BYTES).max(for_len);
         if matches!(self.growth, Growth::Possible) && bytes > self.ring.len() {
             self.growth = Growth::Refused;
+            // The tail can come back anywhere in the first ring.
+            self.fill_ours()?;
             let spent = || slipring_fabric::Error::Unavailable("the memory budget is spent".into());
             let charge = budget.map(bytes).ok_or_else(spent)?;
             let (memory, file) =
@@ -301,33 +345,40 @@ impl ShmLane {
         std::mem::take(&mut self.has_published)
     }
 
-    /// Is called after showing something. If the peer does not poll and has yet to be woken, it gives the nap of its request.
+    /// Is called after showing something. Returns whether the peer does not poll, and has yet to be woken.
     #[inline]
-    pub(crate) fn take_wake_request(&mut self) -> Option<Nap> {
-        let request = self.theirs.observe_after_publishing(WAKE_REQUEST);
-        self.wake_requests.answer(request).then(|| Nap(self.theirs.observe(NAP)))
+    pub(crate) fn take_wake_request(&mut self) -> bool {
+        self.wake_requests.answer(self.theirs.observe_after_publishing(WAKE_REQUEST))
     }
 
     /// Notices what the peer publishes from now on.
     #[inline]
     pub(crate) fn watch(&self) -> RingWatch {
-        RingWatch::new(self.theirs.clone(), STAMP)
+        RingWatch::new(self.theirs.clone(), STAMP, self.next_header())
+    }
+
+    /// See [`RingWatch::prefetch`].
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        prefetch_message(self.next_header());
+    }
+
+    #[inline]
+    fn next_header(&self) -> *const u8 {
+        self.peer_ring.pointer_to(self.head_offset(), 0)
     }
 
     #[inline]
     pub(crate) fn has_news(&self) -> bool {
         let news = self.theirs.observe(STAMP) != self.seen_stamp;
         if news {
-            // Both lines of a short message then come across at once.
-            self.peer_ring.prefetch(self.head_offset());
-            self.peer_ring.prefetch(self.head_offset() + SLOT_BYTES);
+            self.prefetch();
         }
         news
     }
 
     /// Asks the peer to ring. Returns `false`, and asks nothing, if there is news already.
-    pub(crate) fn arm(&mut self, nap: Nap) -> bool {
-        self.ours.publish(NAP, nap.0);
+    pub(crate) fn arm(&mut self) -> bool {
         let request = self.wake_requests.request();
         let quiet = self.ours.publish_then_observe(WAKE_REQUEST, request, &self.theirs, STAMP)
             == self.seen_stamp;
@@ -342,10 +393,11 @@ impl ShmLane {
         self.ours.publish(WAKE_REQUEST, self.wake_requests.withdraw());
     }
 
-    /// Says that this end has given the channel up. The peer looks for that when it is rung. Returns our memory and the peer's.
-    pub(crate) fn close(self) -> (Memory, Memory) {
+    /// Says that this end has given the channel up. The peer looks for that when it is rung. Returns our memory, how much of
+    /// that it may have written, and the peer's.
+    pub(crate) fn close(self) -> (Memory, usize, Memory) {
         self.ours.publish(CLOSED, 1);
-        (self.ours, self.theirs)
+        (self.ours, if self.ours_is_sparse { FIRST_PAGE } else { FIRST_BYTES }, self.theirs)
     }
 
     pub(crate) fn peer_has_closed(&self) -> bool {
@@ -419,11 +471,13 @@ impl ShmLane {
     #[inline]
     fn read_header(&mut self, inbox: &mut Inbox, pool: &mut Cache) -> Result<()> {
         let (readable, offset) = (self.receiver.find_readable(), self.head_offset());
+        self.reach_theirs(offset + Part::HEADER)?;
         let Some(header) = self.peer_ring.all().read(offset) else { return Err(MALFORMED) };
         let (kind, part) = Part::from_bytes(header);
         let slots = slots_for(Part::HEADER + part.len);
         match (kind, self.receiver.padding()) {
             (PART, _) if slots <= readable => {
+                self.reach_theirs(offset + Part::HEADER + part.len)?;
                 inbox.borrow(part, &self.peer_ring, offset + Part::HEADER, pool)?;
                 self.receiver.release(slots);
             }

@@ -1,9 +1,12 @@
 //! Regions cut into equal blocks, which find their own way back.
+#![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use crossbeam_utils::CachePadded;
 use slipring_fabric::{Memory, View};
 
 use slipring_proto::memory::Charge;
@@ -27,8 +30,8 @@ pub(crate) struct Slab {
     block_bytes: usize,
     /// A bit for each block that nobody holds.
     free: Box<[AtomicU64]>,
-    /// How many clones each block has.
-    holders: Box<[AtomicU32]>,
+    /// How many clones each block has. Connections that have a block each then write no common cache line.
+    holders: Box<[CachePadded<AtomicU32>]>,
     /// A block has been taken since its pool last asked.
     was_used: AtomicBool,
     _charge: Option<Charge>,
@@ -48,7 +51,7 @@ impl Slab {
             peer_access,
             block_bytes,
             free: (0..count).step_by(64).map(bits).collect(),
-            holders: (0..count).map(|_| AtomicU32::new(0)).collect(),
+            holders: (0..count).map(|_| CachePadded::default()).collect(),
             was_used: AtomicBool::new(false),
             _charge: charge,
         })
@@ -72,7 +75,11 @@ impl Slab {
         })?;
         self.was_used.store(true, Relaxed);
         self.holders[index].store(1, Relaxed);
-        Some(Block { slab: self.clone(), index, start: index * self.block_bytes })
+        Some(Block {
+            slab: ManuallyDrop::new(self.clone()),
+            index,
+            start: index * self.block_bytes,
+        })
     }
 }
 
@@ -81,7 +88,8 @@ impl Slab {
 /// Offsets count from the block's start, and one that is out of bounds panics.
 #[derive(Debug)]
 pub(crate) struct Block {
-    slab: Arc<Slab>,
+    /// All clones share one count of the slab, which the last of them gives back.
+    slab: ManuallyDrop<Arc<Slab>>,
     index: usize,
     start: usize,
 }
@@ -153,11 +161,6 @@ impl Block {
     pub(crate) fn all(&self) -> View<'_> {
         self.slab.memory.view(self.start, self.len())
     }
-
-    #[inline]
-    pub(crate) fn prefetch(&self, offset: usize) {
-        self.slab.memory.prefetch(self.start + offset);
-    }
 }
 
 impl slipring_proto::memory::Block for Block {
@@ -193,15 +196,21 @@ impl slipring_proto::memory::Block for Block {
 
 impl Clone for Block {
     fn clone(&self) -> Self {
-        self.slab.holders[self.index].fetch_add(1, Relaxed);
-        Self { slab: self.slab.clone(), ..*self }
+        // As with an `Arc`, forgotten clones must not wrap the count round.
+        if self.slab.holders[self.index].fetch_add(1, Relaxed) > u32::MAX / 2 {
+            std::process::abort();
+        }
+        // SAFETY: the copy is counted among the holders, so the slab's count is not given back while it exists.
+        Self { slab: unsafe { std::ptr::read(&self.slab) }, ..*self }
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         if self.slab.holders[self.index].fetch_sub(1, AcqRel) == 1 {
-            self.slab.free[self.index / 64].fetch_or(1 << (self.index % 64), Release);
+            // SAFETY: this was the last holder of the count that `Slab::take` added, and the field is not used again.
+            let slab = unsafe { ManuallyDrop::take(&mut self.slab) };
+            slab.free[self.index / 64].fetch_or(1 << (self.index % 64), Release);
         }
     }
 }

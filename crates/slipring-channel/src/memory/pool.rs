@@ -163,6 +163,17 @@ mod tests {
     }
 
     #[test]
+    fn region_goes_with_the_last_clone_of_its_last_block() {
+        let first = pool().take(100).unwrap();
+        let (slab, clones) = (Arc::downgrade(first.slab()), [first.clone(), first.clone()]);
+        drop(first);
+        clones[1].write(0, b"still here");
+        assert_eq!(slab.strong_count(), 1, "clones write no count that other blocks share");
+        drop(clones);
+        assert_eq!(slab.strong_count(), 0);
+    }
+
+    #[test]
     fn broker_can_write_only_regions_that_peers_can() {
         for (access, for_peers) in [(PeerAccess::Read, false), (PeerAccess::Write, true)] {
             let mut pool = pool();

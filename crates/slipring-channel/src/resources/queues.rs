@@ -22,8 +22,6 @@ pub(crate) struct PolledRing {
 pub(crate) enum Listing {
     /// It stays as it is.
     Stays,
-    /// It stays, and has asked to be woken.
-    Dozes,
     /// It stays awake, and must be read.
     HasNews,
     /// It has asked to be woken, and is not polled any more.
@@ -42,6 +40,8 @@ pub(crate) struct WorkQueues {
     /// Channels with something to send.
     pub(crate) transmit: Vec<Channel>,
     pub(crate) polled_rings: Vec<PolledRing>,
+    /// The place in that list at which the next poll begins.
+    pub(crate) next_ring: usize,
     /// One of those may be awake, and so would wake nobody.
     pub(crate) rings_are_awake: bool,
     /// Channels whose sockets are with their readers.

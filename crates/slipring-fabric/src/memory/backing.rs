@@ -19,7 +19,7 @@ pub(super) enum Backing {
     Shared {
         /// Before the pages, so that it is dropped first.
         _unshared: Unshared,
-        _pages: Mapping,
+        pages: Mapping,
     },
     Lendable {
         /// Before the pages, so that it is dropped first.

@@ -113,7 +113,7 @@ impl Mapping {
         self.advise(self.mapped_bytes, advice).map_err(|e| Error::os("reserve huge pages", e))
     }
 
-    fn advise(&self, len: usize, advice: Advice) -> Result<(), Errno> {
+    pub(super) fn advise(&self, len: usize, advice: Advice) -> Result<(), Errno> {
         assert!(len <= self.mapped_bytes - self.skipped_bytes);
         // SAFETY: the range is ours, and no advice given in this crate changes its contents.
         unsafe { mm::madvise(self.start().cast(), len, advice) }

@@ -33,12 +33,7 @@ pub(super) fn create_with(
     (flags, seals): (MemfdFlags, SealFlags),
     placement: Placement,
 ) -> Result<(Mapping, OwnedFd)> {
-    check_file_size_limit(len)?;
-    let reserve = |e| Error::os("reserve shared memory", e);
-    let file = fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-        .map_err(|e| Error::os("create shared memory", e))?;
-    fs::ftruncate(&file, len as u64).map_err(reserve)?;
-    let mapping = Mapping::of_file(file.as_fd(), len, READ_WRITE)?;
+    let (mapping, file) = map_new_file(name, len, flags)?;
     mapping.bind(placement)?;
     if placement.wants_huge_pages(len) {
         mapping.prefer_huge_pages(len);
@@ -48,11 +43,37 @@ pub(super) fn create_with(
     } else {
         mapping.populate(len, Advice::LinuxPopulateWrite)?;
     }
-    // On any kernel, a full backing store is an error here and not a SIGBUS later.
-    retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64))
-        .map_err(reserve)?;
+    reserve(&file, len)?;
+    Ok((mapping, seal(file, seals)?))
+}
+
+/// Like [`create`], with only the first page in memory.
+pub(super) fn create_sparse(name: &str, len: usize) -> Result<(Mapping, OwnedFd)> {
+    let (mapping, file) = map_new_file(name, len, MemfdFlags::empty())?;
+    // A kernel that lacks this advice could not fill the rest later but by faults, which can be fatal.
+    if mapping.advise(1, Advice::LinuxPopulateWrite).is_err() {
+        reserve(&file, len)?;
+    }
+    Ok((mapping, seal(file, SEALS)?))
+}
+
+fn map_new_file(name: &str, len: usize, flags: MemfdFlags) -> Result<(Mapping, OwnedFd)> {
+    check_file_size_limit(len)?;
+    let file = fs::memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .map_err(|e| Error::os("create shared memory", e))?;
+    fs::ftruncate(&file, len as u64).map_err(|e| Error::os("reserve shared memory", e))?;
+    Ok((Mapping::of_file(file.as_fd(), len, READ_WRITE)?, file))
+}
+
+/// On any kernel, a full backing store is an error here and not a SIGBUS later.
+fn reserve(file: &OwnedFd, len: usize) -> Result<()> {
+    retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), 0, len as u64))
+        .map_err(|e| Error::os("reserve shared memory", e))
+}
+
+fn seal(file: OwnedFd, seals: SealFlags) -> Result<OwnedFd> {
     fs::fcntl_add_seals(&file, seals).map_err(|e| Error::os("seal shared memory", e))?;
-    Ok((mapping, file))
+    Ok(file)
 }
 
 /// The limit binds a memfd as it does any file, and the kernel answers a breach with a fatal SIGXFSZ.

@@ -25,6 +25,8 @@ use std::sync::atomic::{self, AtomicU64};
 
 use backing::Backing;
 use mapping::Mapping;
+#[doc(hidden)]
+pub use raw::prefetch;
 use rustix::mm::Advice;
 use unshared::{InChild, Unshared};
 pub use view::View;
@@ -73,6 +75,10 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
+    /// How much of sparse memory is there from the start.
+    #[doc(hidden)]
+    pub const SPARSE_BYTES: usize = 4096;
+
     /// Maps `len` private bytes.
     pub fn new(len: usize) -> Result<Self> {
         Self::placed(len, Placement::default())
@@ -105,18 +111,45 @@ impl Memory {
     #[doc(hidden)]
     pub fn shared_as(name: &str, len: usize, placement: Placement) -> Result<(Self, OwnedFd)> {
         check_len(len)?;
-        let (pages, file) = memfd::create(name, len, placement)?;
+        memfd::create(name, len, placement)
+            .map(|(pages, file)| (Self::over_own_file(pages, len), file))
+    }
+
+    /// Like [`shared`](Self::shared), but beyond [`SPARSE_BYTES`](Self::SPARSE_BYTES) it takes no memory, and should not be
+    /// touched, before [`fill_holes`](Self::fill_holes).
+    #[doc(hidden)]
+    pub fn shared_sparse(len: usize) -> Result<(Self, OwnedFd)> {
+        check_len(len)?;
+        memfd::create_sparse("slipring", len)
+            .map(|(pages, file)| (Self::over_own_file(pages, len), file))
+    }
+
+    fn over_own_file(pages: Mapping, len: usize) -> Self {
         let (start, _unshared) =
             (pages.start(), Unshared::new(&pages, pages.usable_bytes(), InChild::Zeroes));
-        Ok((
-            Self {
-                start,
-                len,
-                writable: true,
-                backing: Backing::Shared { _unshared, _pages: pages }.into(),
-            },
-            file,
-        ))
+        Self { start, len, writable: true, backing: Backing::Shared { _unshared, pages }.into() }
+    }
+
+    /// Like [`attach`](Self::attach), for memory from [`shared_sparse`](Self::shared_sparse).
+    #[doc(hidden)]
+    pub fn attach_sparse(file: impl AsFd, len: usize) -> Result<Self> {
+        check_len(len)?;
+        let mapping = memfd::attach(file.as_fd(), len)?;
+        mapping.populate(1, Advice::LinuxPopulateRead)?;
+        Ok(Self::over(mapping, len, false))
+    }
+
+    /// Gets the rest of sparse memory. A host that has none left is an error here, and not a SIGBUS later.
+    #[doc(hidden)]
+    pub fn fill_holes(&self) -> Result<()> {
+        let advice =
+            if self.writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+        match &*self.backing {
+            Backing::Shared { pages, .. } | Backing::Mapped { pages } => {
+                pages.populate(pages.usable_bytes(), advice)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Maps, read-only, the first `len` bytes that another process made with

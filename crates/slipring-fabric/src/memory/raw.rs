@@ -113,7 +113,7 @@ pub(super) fn device_fence() {
 
 /// Starts to bring a cache line in.
 #[inline]
-pub(super) fn prefetch(_address: *const u8) {
+pub fn prefetch(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, whatever the address.
     unsafe {

@@ -28,7 +28,7 @@ pub(super) enum Opening {
 impl Negotiation {
     pub(super) async fn try_shm(&mut self, allowed: Result<()>) -> Attempt<Connection> {
         let opening = self.first_round(allowed).await?;
-        let pipe = self.meet(opening).await?.0;
+        let pipe = self.meet(opening, HalfPipe::finish).await?.0;
         self.confirm(pipe.and_then(|pipe| self.open_shm(pipe))).await
     }
 
@@ -103,13 +103,17 @@ impl Negotiation {
     }
 
     /// The second round, in which the client accepts and maps. The caller must confirm the result, which a server then has too.
-    async fn meet(&mut self, opening: Opening) -> Attempt<(Result<Pipe>, PipeName)> {
+    async fn meet(
+        &mut self,
+        opening: Opening,
+        finish: fn(HalfPipe) -> Result<Pipe>,
+    ) -> Attempt<(Result<Pipe>, PipeName)> {
         match opening {
             Opening::Invited(rendezvous, name) => {
-                let pipe = rendezvous.accept(self.admitted_users()).and_then(HalfPipe::finish);
+                let pipe = rendezvous.accept(self.admitted_users()).and_then(finish);
                 Ok((Ok(self.confirm(pipe).await?), name))
             }
-            Opening::Dialed(half, name) => Ok((self.confirm(Ok(half)).await?.finish(), name)),
+            Opening::Dialed(half, name) => Ok((finish(self.confirm(Ok(half)).await?), name)),
             Opening::Spare(_) | Opening::NoSuchPipe => {
                 Err(AttemptError::Fatal(crate::Error::Malformed))
             }
@@ -129,7 +133,7 @@ impl Negotiation {
             Opening::NoSuchPipe => opening = self.first_round(Ok(())).await?,
             _ => {}
         }
-        let (pipe, name) = self.meet(opening).await?;
+        let (pipe, name) = self.meet(opening, HalfPipe::finish_sparse).await?;
         Ok((self.confirm(pipe).await?, name))
     }
 

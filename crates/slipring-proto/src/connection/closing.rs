@@ -25,7 +25,10 @@ impl<B: Block> Connection<B> {
         block.write(0, &u64::from(END).to_le_bytes());
         self.lifecycle.has_finished = true;
         self.push(&block, 0, RECORD_HEADER, 0);
-        self.request_acks();
+        // See `try_leave`.
+        if !(self.lifecycle.is_closing && self.router.is_on_shm()) {
+            self.request_acks();
+        }
         self.watch_delivery();
         Ok(())
     }
@@ -55,10 +58,18 @@ impl<B: Block> Connection<B> {
         }
     }
 
-    /// Has a closing connection say goodbye, if the peer has everything.
+    /// Has a closing connection say goodbye, if the peer has everything. In shared memory the end of the stream needs no word
+    /// from the peer, which reads its ring before it takes a goodbye.
     pub fn try_leave(&mut self) {
-        let is_delivered = self.sending.outbox.unacknowledged_bytes() == 0;
-        if self.lifecycle.has_ended() || !is_delivered || self.socket.is_expected_back() {
+        if self.lifecycle.has_ended() {
+            return;
+        }
+        let outbox = &self.sending.outbox;
+        let (sent, acknowledged) = outbox.counts();
+        let is_in_ring = self.router.is_on_shm() && outbox.unsent_bytes() == 0;
+        if outbox.unacknowledged_bytes() > 0 && !(is_in_ring && sent == acknowledged) {
+            return self.request_acks();
+        } else if self.socket.is_expected_back() {
             return;
         }
         self.say_goodbye("");

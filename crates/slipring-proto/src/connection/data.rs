@@ -10,7 +10,7 @@ use super::timers::Timer;
 use crate::memory::{Block, Pool};
 use crate::stream::Next;
 use crate::wire::frame::Frame;
-use crate::wire::{Acks, record_bytes};
+use crate::wire::{Acks, Part, record_bytes};
 use crate::{Error, Result};
 
 /// The window while the memory budget is spent.
@@ -272,6 +272,20 @@ impl<B: Block> Connection<B> {
             self.output.wants_transmit = true;
         }
         self.receiving.inbox.take(len)
+    }
+
+    /// Gives a data frame's message straight to a reader with room for `most` bytes, if it [can](crate::stream::Inbox::pass). If not,
+    /// [handle](Self::handle_frame) the frame.
+    #[inline]
+    pub fn pass_message<'a>(
+        &mut self,
+        part: Part,
+        bytes: &'a [u8],
+        most: usize,
+    ) -> Option<&'a [u8]> {
+        let is_reading =
+            self.socket.is_open() && !self.lifecycle.has_ended() && !self.lifecycle.is_closing;
+        self.receiving.inbox.pass(part, bytes, if is_reading { most } else { 0 })
     }
 
     /// Says whether messages that are longer than the window should stay with the peer for now.

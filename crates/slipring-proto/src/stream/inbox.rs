@@ -245,6 +245,25 @@ impl<B: Block> Inbox<B> {
         Ok(())
     }
 
+    /// Counts a part as read, and gives its message, if it is just the next message and that has from one to `most` bytes.
+    /// Otherwise it does nothing. It spares a reader that waits a copy.
+    #[inline]
+    pub fn pass<'a>(&mut self, part: Part, bytes: &'a [u8], most: usize) -> Option<&'a [u8]> {
+        let (header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
+        let len = u64::from_le_bytes(*header) as u32;
+        let is_next =
+            part.position == self.read && self.arrived == self.read && self.spans.is_empty();
+        let is_one_message =
+            len != END && part.rest == part.len && part.len == record_bytes(len as usize);
+        let message =
+            rest.get(..len as usize).filter(|message| (1..=most).contains(&message.len()))?;
+        (is_next && is_one_message && self.excess(part).is_none()).then(|| {
+            self.arrive(part);
+            self.read = part.end();
+            message
+        })
+    }
+
     /// Takes a part that lies at `offset` of a ring. A whole segment is read there, and any other is
     /// copied.
     #[inline]

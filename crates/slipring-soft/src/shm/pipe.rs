@@ -35,13 +35,21 @@ pub struct HalfPipe {
 impl HalfPipe {
     pub(super) fn offer(socket: OwnedFd) -> Result<Self> {
         let socket = Socket::new(socket);
-        Ok(Self { ours: socket.share(TOTAL_BYTES, Placement::default())?, socket })
+        Ok(Self { ours: socket.pass(Memory::shared_sparse(TOTAL_BYTES)?)?, socket })
     }
 
     /// Maps the peer's memory. The peer must already have its own half.
     pub fn finish(self) -> Result<Pipe> {
+        let pipe = self.finish_sparse()?;
+        pipe.ours.fill_holes()?;
+        pipe.theirs.fill_holes().map(|()| pipe)
+    }
+
+    /// Like [`finish`](Self::finish), for a protocol that takes the [parts](Pipe::into_parts) and fills their holes when it needs them.
+    #[doc(hidden)]
+    pub fn finish_sparse(self) -> Result<Pipe> {
         let Self { mut socket, ours } = self;
-        let theirs = socket.attach(TOTAL_BYTES)?;
+        let theirs = Memory::attach_sparse(socket.take_file()?, TOTAL_BYTES)?;
         Ok(Pipe::from_parts(socket, ours, theirs))
     }
 }

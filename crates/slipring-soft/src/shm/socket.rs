@@ -46,18 +46,25 @@ impl Socket {
 
     /// Makes memory that only this side can write, and sends it to the peer.
     pub fn share(&self, len: usize, placement: Placement) -> Result<Memory> {
-        let (memory, file) = Memory::shared(len, placement)?;
+        self.pass(Memory::shared(len, placement)?)
+    }
+
+    pub(super) fn pass(&self, (memory, file): (Memory, OwnedFd)) -> Result<Memory> {
         let sent = self.send(&[0], Some(file.as_fd()));
         sent.map(|()| memory).map_err(|e| Error::os("pass shared memory to the peer", e))
     }
 
     /// Maps, read-only, the next memory that the peer has shared. It must be `len` long.
     pub fn attach(&mut self, len: usize) -> Result<Memory> {
+        Memory::attach(self.take_file()?, len)
+    }
+
+    pub(super) fn take_file(&mut self) -> Result<OwnedFd> {
         if self.files.is_empty() {
             self.read_until(|socket| !socket.files.is_empty());
         }
         let missing = "the peer's shared memory did not arrive; check the limit on open files";
-        Memory::attach(self.files.pop_front().ok_or(Error::Unavailable(missing.into()))?, len)
+        self.files.pop_front().ok_or(Error::Unavailable(missing.into()))
     }
 
     /// Reads what is waiting.

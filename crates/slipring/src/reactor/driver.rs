@@ -16,7 +16,15 @@ use super::shard::{DriverState, Locked, Shard, ShardTaskGuard};
 /// The longest that another task waits for a driver that finds nothing.
 const SLICE: Duration = Duration::from_micros(10);
 /// A yield that takes this long has let another thread run.
-const CROWDED: Duration = Duration::from_micros(5);
+const CONTENDED: Duration = Duration::from_micros(5);
+/// A worker that wakes this many tasks at a time never sleeps, so it yields after each `TURN`. Otherwise the many connections of
+/// another worker would wait for the end of its time slice.
+const MANY_TASKS: usize = 8;
+const TURN: Duration = Duration::from_micros(200);
+/// A yield that takes this long has given a time slice to a thread that takes no turns.
+const LOST: Duration = Duration::from_millis(1);
+/// The turn after such a yield.
+const TURN_IN_CROWD: Duration = Duration::from_millis(50);
 
 /// `input` is the context's descriptor. It ends when the shard stops.
 pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -> io::Result<()> {
@@ -47,15 +55,24 @@ struct Driver {
     has_input: bool,
     /// It has just woken tasks, so others may be ready to run.
     has_woken: bool,
+    /// How many they were.
+    woken_count: usize,
     /// In its last step a lane had news that no task was waiting for.
     saw_unawaited_news: bool,
     /// Another thread wants this core, and may well be the peer.
     core_is_contended: bool,
+    /// When it should next yield, even if it is busy.
+    turn_ends_at: Option<Instant>,
 }
 
 impl Driver {
     /// Polls, and decides what to do next.
     fn step(&mut self, shard: &Shard) -> io::Result<DriverState> {
+        if std::mem::take(&mut self.woken_count) >= MANY_TASKS
+            && self.turn_ends_at < Some(Instant::now())
+        {
+            self.yield_thread();
+        }
         let Some(mut locked) = shard.try_lock() else {
             std::thread::yield_now();
             return Ok(DriverState::Polling);
@@ -80,15 +97,16 @@ impl Driver {
 
         // Tasks that take their own news before they would wait for it need nobody to spin for them.
         let is_unawaited = has_news && !locked.has_woken() && !locked.is_awaited();
-        let is_needless = std::mem::replace(&mut self.saw_unawaited_news, is_unawaited)
-            && is_unawaited
-            || is_in_time && locked.lone_task_is_running();
+        let is_unawaited_again =
+            std::mem::replace(&mut self.saw_unawaited_news, is_unawaited) && is_unawaited;
+        let is_needless = is_unawaited_again || is_in_time && locked.lone_task_is_running();
         let may_spin = locked.polls_lanes() || shard.may_spin_for_sockets();
         if locked.has_woken() {
             if was_spinning {
                 self.policy.record(is_in_time);
             }
             self.has_woken = true;
+            self.woken_count = locked.woken_count();
             let is_sparse =
                 self.woke_at.replace(started).is_none_or(|time| started - time > 2 * limit);
             self.start_spin(may_spin && (was_spinning || !is_sparse), limit, started);
@@ -117,6 +135,15 @@ impl Driver {
         }
     }
 
+    /// Lets another thread have this core, if one wants it.
+    fn yield_thread(&mut self) {
+        let before = Instant::now();
+        std::thread::yield_now();
+        let took = before.elapsed();
+        self.core_is_contended = took >= CONTENDED;
+        self.turn_ends_at = Some(before + took + if took < LOST { TURN } else { TURN_IN_CROWD });
+    }
+
     fn start_spin(&mut self, could_pay: bool, limit: Duration, now: Instant) {
         let may_spin = could_pay && !limit.is_zero();
         self.spinning_since = (may_spin && self.policy.should_spin()).then_some(now);
@@ -133,9 +160,7 @@ impl Driver {
         let driver_state = locked.keep_polling();
         drop(locked);
         if !is_busy {
-            let before = Instant::now();
-            std::thread::yield_now();
-            self.core_is_contended = before.elapsed() >= CROWDED;
+            self.yield_thread();
         }
         driver_state
     }

@@ -216,6 +216,7 @@ impl Endpoint {
         };
         loop {
             for _ in 0..LOOKS_PER_READING {
+                ring.prefetch();
                 if ring.take_change() {
                     return Ok(true);
                 }

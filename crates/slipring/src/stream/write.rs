@@ -146,9 +146,15 @@ impl Drop for OwnedWriteHalf {
         // While the reading half lives, dropping this one only ends a direction.
         let resets =
             Arc::strong_count(&self.info) == 1 && *lock(&self.info.linger) == Some(Duration::ZERO);
-        match &self.carrier {
+        match &mut self.carrier {
+            Carrier::Channel(endpoint) if resets => {
+                endpoint.end(Some("it was dropped with zero linger"))
+            }
+            // The last holder releases the channel, which ends the stream in the same step.
             Carrier::Channel(endpoint) => {
-                endpoint.end(resets.then_some("it was dropped with zero linger"))
+                if Arc::get_mut(endpoint).is_none() {
+                    endpoint.end(None);
+                }
             }
             Carrier::Plain(half) if resets => _ = rustix::net::connect_unspec(half.as_ref()),
             Carrier::Plain(_) => {}

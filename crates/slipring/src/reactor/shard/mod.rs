@@ -442,6 +442,10 @@ impl Locked<'_> {
         self.state.context.polls_lanes()
     }
 
+    pub(super) fn woken_count(&self) -> usize {
+        self.wakeups.tasks.len()
+    }
+
     /// Notes how many tasks the driver has woken at once. Returns whether they are several.
     pub(super) fn note_woken(&self) -> bool {
         let (flag, is_busy) = (&self.wakeups.shard.is_busy, self.wakeups.tasks.len() > 2);
