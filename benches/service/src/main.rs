@@ -2,7 +2,7 @@
 //! socket's type changes between carriers.
 //!
 //! `service CARRIER LOAD SECONDS` prints JSON as `slipring perf` does. The carriers are `tokio-tcp`, `unix`, `shmipc`, `shm`, `tcp` and `verbs`.
-//! `service TRANSPORT echo stream|raw|typed SECONDS` does the same for echoes of 1 MiB.
+//! `service CARRIER echo stream|raw|typed|tonic|axum BYTES IN_FLIGHT SECONDS` does the same for echoes through a framework.
 
 mod calls;
 mod carrier;
@@ -15,6 +15,7 @@ mod shmipc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use calls::Echoes;
 use carrier::{Carrier, Slipring, TokioTcp, Unix};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use server::Process;
@@ -29,23 +30,19 @@ async fn main() -> Result<()> {
     let builder =
         |name: &str| name.parse::<Transport>().map(|transport| Builder::new().transport(transport));
     match arguments[..] {
+        [carrier, "echo", kind, bytes, ref rest @ ..] => {
+            let builder = (carrier != "tokio-tcp").then(|| builder(carrier)).transpose()?;
+            let echoes = Echoes { builder, kind: kind.into(), bytes: bytes.parse()? };
+            let [in_flight, seconds] = *rest else { return tokio::spawn(echoes.serve()).await? };
+            let (server, time) =
+                (Process::start(&arguments[..4])?, Duration::from_secs_f64(seconds.parse()?));
+            println!("{}", tokio::spawn(echoes.measure(server, in_flight.parse()?, time)).await??);
+            Ok(())
+        }
         ["tokio-tcp", ..] => run(TokioTcp, &arguments).await,
         ["unix", ..] => run(Unix, &arguments).await,
         #[cfg(feature = "shmipc")]
         ["shmipc", ..] => run(shmipc::Shmipc::default(), &arguments).await,
-        [transport, "serve-echoes"] => tokio::spawn(calls::serve(builder(transport)?)).await?,
-        [transport, "echo", kind, seconds] => {
-            let (server, time) = (
-                Process::start(transport, "serve-echoes")?,
-                Duration::from_secs_f64(seconds.parse()?),
-            );
-            println!(
-                "{}",
-                tokio::spawn(calls::measure(builder(transport)?, server, kind.into(), time))
-                    .await??
-            );
-            Ok(())
-        }
         [transport, ..] => run(Slipring(builder(transport)?), &arguments).await,
         [] => bail!("expected CARRIER LOAD SECONDS"),
     }
@@ -56,7 +53,7 @@ async fn run(carrier: impl Carrier, arguments: &[&str]) -> Result<()> {
         [_, "serve"] => tokio::spawn(server::serve(carrier)).await?,
         [name, load, seconds] => {
             let (load, time) = (load.parse()?, Duration::from_secs_f64(seconds.parse()?));
-            let server = Process::start(name, "serve")?;
+            let server = Process::start(&[name, "serve"])?;
             println!("{}", client::measure(carrier, server, load, time).await?);
             Ok(())
         }

@@ -99,9 +99,9 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub(crate) fn start(carrier: &str, role: &str) -> Result<Self> {
+    pub(crate) fn start(arguments: &[&str]) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args([carrier, role]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn()?;
         let mut output = BufReader::new(child.stdout.take().context("no output")?).lines();
         let address = output.next().context("the server did not start")??;

@@ -357,6 +357,18 @@ fn channel_whose_best_rail_is_dead_starts_on_the_next() {
 }
 
 #[test]
+fn stream_takes_a_second_rail_once_it_is_busy_or_has_lasted() {
+    let (adapters, config) = ([0, 1].map(rail), Config::default().carrying_streams());
+    for (messages, time) in [(20, SECOND / 10), (0, SECOND)] {
+        let (mut world, ends) = connect([&adapters; 2], [&config; 2]);
+        assert_eq!(working(&world, ends[0]), ["sim0:1"]);
+        world.send(ends[1], messages);
+        world.run_for(time);
+        assert_eq!(working(&world, ends[0]), ["sim0:1", "sim1:1"]);
+    }
+}
+
+#[test]
 fn further_rails_leave_half_the_budget_for_first_ones() {
     let (mut world, config) = (World::new(1), Config::default().memory_budget(512 << 10));
     let [client, server] = [(); 2].map(|()| world.start([0, 1].map(rail), &config));

@@ -87,39 +87,33 @@ fn two_updates_of_one_word_both_count() {
     });
 }
 
-/// The words through which a context is woken: those of two rings, and of the log of their doorbell.
+/// The words of a doorbell's log, and the packets on that doorbell.
 #[derive(Default)]
 struct Words {
-    stamps: [AtomicU64; 2],
-    requests: [AtomicU64; 2],
     log_tail: AtomicU64,
     log_request: AtomicU64,
     packets: AtomicU64,
 }
 
-/// A context goes to sleep while its peer writes to both rings, which it names in the log in turn.
+/// A context goes to sleep while its peer names two rings in the log.
 fn model_log(looks_at_log_again: bool) {
     loom::model(move || {
         let words = Arc::new(Words::default());
-        words.requests.iter().for_each(|request| publish(request, 1));
+
         let theirs = words.clone();
         let sending = thread::spawn(move || {
             let mut log_requests = WakeRequests::default();
-            for ring in 0..2 {
-                publish(&theirs.stamps[ring], 1);
-                if WakeRequests::default().answer(observe_after_publishing(&theirs.requests[ring]))
-                {
-                    publish(&theirs.log_tail, ring as u64 + 1);
-                    if log_requests.answer(observe_after_publishing(&theirs.log_request)) {
-                        ordering::update(&theirs.packets, |count| count + 1);
-                    }
+            for tail in 1..=2 {
+                publish(&theirs.log_tail, tail);
+                if log_requests.answer(observe_after_publishing(&theirs.log_request)) {
+                    ordering::update(&theirs.packets, |count| count + 1);
                 }
             }
         });
         let (mut requests, mut head) = (WakeRequests::default(), 0);
         let mut sleep = || loop {
             head = observe(&words.log_tail);
-            assert!(words.stamps[..head as usize].iter().all(|stamp| observe(stamp) == 1));
+
             publish(&words.log_request, requests.request());
             if !looks_at_log_again || observe_after_publishing(&words.log_tail) == head {
                 break;

@@ -395,12 +395,8 @@ impl Provider for Verbs {
     }
 
     fn arm(&mut self) -> Result<()> {
-        if self.is_armed && self.channel.next_event()?.is_some() {
-            // If the device has an event too, that keeps the descriptor readable for the next call.
-            self.is_armed = false;
-        } else {
-            self.inspect()?;
-        }
+        self.inspect()?;
+        self.is_armed = self.is_armed && self.channel.next_event()?.is_none();
         if !self.is_armed {
             self.completions.arm()?;
             self.is_armed = true;

@@ -13,7 +13,7 @@ use crate::shell::Run;
 const SECONDS: f64 = 0.1;
 
 /// Runs tonic. The arguments are a carrier, the calls in flight, seconds, and each end's CPU.
-pub(super) fn grpc(services: &Path, arguments: &str, latency: bool) -> Result<Sample> {
+fn grpc(services: &Path, arguments: &str, latency: bool) -> Result<Sample> {
     sample(
         &serde_json::from_str(
             &Command::new(services).arg("grpc").args(arguments.split(' ')).read()?,

@@ -145,6 +145,7 @@ pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
     build("channels")?;
     build("services")?;
     build("service")?;
+    service::build_ruapc(&programs)?;
     build("ibverbs-peer")?;
     let script = format!(
         "{ONE_RAIL} {} measure-verbs {} {rounds}",
@@ -297,15 +298,6 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
         .row("RPC", ours("rpc latency --count 2000".into()));
     // Its runs differ by a factor of two.
     compare(&mut [pingpong], 3 * rounds, None)?;
-    let grpc = |carrier: &'static str| {
-        move || {
-            asynchronous::grpc(&programs.join("services"), &format!("{carrier} 64 2 0 1"), false)
-        }
-    };
-    let calls = Table::rate("Calls, 64 B, 64 in flight")
-        .peer("tonic, TCP", grpc("plain"))
-        .row("tonic, verbs", grpc("verbs"));
-    tables.push(calls.row("RPC, verbs", ours_for(2.0, "rpc rate".into())));
     service::measure_verbs(&programs.join("service"), rounds)?;
     let ibverbs =
         move || number(&programs.join("ibverbs-peer"), &format!("{device} {gid_index} 0.5"));

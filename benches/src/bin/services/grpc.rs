@@ -68,7 +68,7 @@ pub(crate) async fn measure(
         "messages": trips.len(),
         "msgs_per_sec": trips.len() as f64 / seconds,
         "cpu_seconds": after[0] + after[1] - before[0] - before[1],
-        "rtt_ns": { "mean": trips.mean(), "p999": trips.value_at_quantile(0.999) },
+        "rtt_ns": { "mean": trips.mean(), "p99": trips.value_at_quantile(0.99) },
     });
     println!("{report}");
     Ok(())

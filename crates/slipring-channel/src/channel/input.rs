@@ -148,14 +148,14 @@ impl ChannelState {
 
     /// Acts on being woken, or on a change of doorbell.
     pub(crate) fn handle_doorbell(&mut self, buffer: &mut [u8], resources: &mut Resources) {
-        let ring_was_lost = resources.doorbells.take_lost_ring(self.id());
+        let wakeup_was_lost = resources.doorbells.take_lost_wakeup(self.id());
         if let Some(companion) = &mut self.companion {
             companion.connection.handle_doorbell(false, resources);
         }
         if !self.main.has_shm_ring() {
             return;
         }
-        let peer_has_closed = self.main.handle_doorbell(ring_was_lost, resources);
+        let peer_has_closed = self.main.handle_doorbell(wakeup_was_lost, resources);
         if !peer_has_closed && resources.doorbells.serves(self.id()) {
             return resources.peers.note_heard(self.main.identity().peer);
         }

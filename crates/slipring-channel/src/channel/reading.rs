@@ -33,8 +33,9 @@ impl ChannelGuard<'_> {
     /// Reads the socket if the reader has that. Returns whether it has brought anything.
     #[inline]
     fn read_frames(&mut self) -> bool {
+        let mut no_buffer: &mut [u8] = &mut [];
         let has_read = self.reader_has_socket()
-            && self.state.main.read_frames(&mut &mut [0_u8; 0][..], false) != ReadOutcome::Nothing;
+            && self.state.main.read_frames(&mut no_buffer, false) != ReadOutcome::Nothing;
         self.may_transmit |= has_read;
         has_read
     }
@@ -202,6 +203,7 @@ impl ChannelGuard<'_> {
             let room_before = buffer.remaining_mut();
             match self.state.main.read_bytes(buffer, missing, expects_long_piece) {
                 ReadOutcome::Nothing => break,
+                // A message that came whole was short, so expect no long piece next.
                 ReadOutcome::Frames if buffer.remaining_mut() < room_before => {
                     self.tasks().last_read_len = 0
                 }

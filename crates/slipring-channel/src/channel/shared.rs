@@ -218,11 +218,7 @@ impl ChannelGuard<'_> {
     fn writer(&mut self, len: usize) -> &mut Connection {
         self.may_transmit = true;
         if !self.state.main.has_slot_for(len) {
-            for _ in 0..2 {
-                if self.state.main.ring_has_news() {
-                    self.state.main.read_ring();
-                }
-            }
+            self.state.main.catch_up_with_ring();
         }
         &mut self.state.main
     }

@@ -262,6 +262,8 @@ impl Connection {
 
     /// Does all that is due.
     pub(crate) fn handle_timeout(&mut self, resources: &mut Resources) {
+        // A poll may not have come to its ring yet, and no timer may fire while its answer waits there.
+        self.catch_up_with_ring();
         let (now, peer_is_silent) = (resources.now, self.peer_silent_for(resources).is_some());
         self.protocol.handle_timeout(
             now,

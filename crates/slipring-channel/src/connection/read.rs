@@ -79,6 +79,16 @@ impl Connection {
         }
     }
 
+    /// Takes the peer's latest acknowledgements, which one read of the ring can leave for the next.
+    #[inline]
+    pub(crate) fn catch_up_with_ring(&mut self) {
+        for _ in 0..2 {
+            if self.ring_has_news() {
+                self.read_ring();
+            }
+        }
+    }
+
     #[inline(never)]
     fn read_ring_control(&mut self) {
         let Some(ring) = &mut self.lanes.ring else { return };
@@ -153,7 +163,7 @@ impl Connection {
     /// Acts on being woken, or on a change of doorbell. Returns whether the peer has given the channel up.
     pub(crate) fn handle_doorbell(
         &mut self,
-        ring_was_lost: bool,
+        wakeup_was_lost: bool,
         resources: &mut Resources,
     ) -> bool {
         if self.lanes.ring.as_mut().is_some_and(|ring| ring.count_wakeup()) {
@@ -163,7 +173,7 @@ impl Connection {
         // Read first, so that nothing is missed that the peer wrote before it.
         let peer_has_closed = ring.lane.peer_has_closed();
         ring.set_doorbell(resources.doorbells.of(self.identity.channel));
-        if ring_was_lost {
+        if wakeup_was_lost {
             ring.wake_peer(&mut self.protocol);
         }
         self.disarm_doorbell();

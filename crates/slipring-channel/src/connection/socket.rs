@@ -62,8 +62,8 @@ impl Connection {
         self.protocol.handle_socket_lost(![Errno::PIPE, Errno::CONNRESET].contains(&error));
     }
 
-    /// Reads frames into the inbox, but for messages that are next and fit `buffer`. If it `expects_long_piece`, it reads little
-    /// more than the header of that.
+    /// Reads frames. A message that is next and fits goes straight into `buffer`, and the rest go to the inbox. If it
+    /// `expects_long_piece`, it reads little more than the header of that.
     #[inline(never)]
     pub(crate) fn read_frames(
         &mut self,
@@ -101,7 +101,7 @@ impl Connection {
                 None => break,
                 Some((Frame::Data(part, bytes), false))
                     if let Some(message) =
-                        self.protocol.pass_message(part, bytes, buffer.remaining_mut()) =>
+                        self.protocol.read_directly(part, bytes, buffer.remaining_mut()) =>
                 {
                     buffer.put_slice(message);
                 }

@@ -130,13 +130,13 @@ impl Clock {
     /// Has the context's descriptor turn readable at `time`.
     pub(super) fn set_alarm(&mut self, time: Option<Instant>, now: Instant) -> Result<()> {
         // One that rings too early does no harm, and costs less than setting it again and again.
-        let will_do = match (self.alarm_at, time) {
+        let is_early_enough = match (self.alarm_at, time) {
             (Some(set), Some(time)) => now < set && set <= time,
             (set, time) => set == time,
         };
         match &self.alarm {
             Alarm::Virtual(alarm) => *lock(alarm) = time,
-            Alarm::Timer(_) if will_do => {}
+            Alarm::Timer(_) if is_early_enough => {}
             Alarm::Timer(timer) => {
                 self.alarm_at = time;
                 // Zero stops the timer. Setting it either way clears an earlier expiry.

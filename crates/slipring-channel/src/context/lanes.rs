@@ -1,4 +1,4 @@
-//! Polling a context's lanes. That costs in proportion to the busy channels, since it looks only at the rings that are awake
+//! Polling a context's lanes. That costs in proportion to the busy channels, since it looks only at the rings and logs that are awake
 //! and at the completion queues.
 
 use super::channels::Channels;
@@ -8,7 +8,7 @@ use crate::event::Channel;
 use crate::lane::{AdapterId, NEWS_PER_POLL};
 use crate::resources::{Listing, PolledRing};
 
-/// Polls the rings and the adapters. Returns whether one had anything.
+/// Polls the rings, the logs and the adapters. Returns whether one had anything.
 #[inline]
 pub(super) fn poll(channels: &mut Channels) -> bool {
     poll_rings(channels)
@@ -67,7 +67,7 @@ fn poll_logs(channels: &mut Channels) -> bool {
     has_news
 }
 
-/// Has the logs and the polled rings ask to be woken, but for rings that their own tasks poll. Returns `false` if a ring has news instead.
+/// Has the logs and the polled rings ask to be woken, except rings that their own tasks poll. Returns `false` if a ring has news instead.
 pub(super) fn put_to_sleep(channels: &mut Channels) -> bool {
     channels.resources.queues.rings_are_awake = false;
     let are_quiet = review_rings(channels, |state, is_companion| {
@@ -80,7 +80,7 @@ pub(super) fn put_to_sleep(channels: &mut Channels) -> bool {
     are_quiet
 }
 
-/// Stops polling the rings that have not been used since the last call, and the logs.
+/// Puts the logs to sleep, and the rings that have not been used since the last call.
 pub(super) fn sweep_rings(channels: &mut Channels) {
     channels.resources.doorbells.put_logs_to_sleep();
     review_rings(channels, |state, is_companion| {

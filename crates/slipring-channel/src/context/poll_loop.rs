@@ -1,6 +1,6 @@
 //! The poll loop: poll until there is nothing, poll on for a while to catch the next burst, then arm and sleep.
 //!
-//! A turn polls the rings that are awake and the completion queues. Everything else announces itself through one epoll set.
+//! A turn polls the rings and logs that are awake and the completion queues. Everything else announces itself through one epoll set.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};

@@ -91,7 +91,7 @@ struct User {
     servers_context: Option<u64>,
 }
 
-/// One channel's way to send on a doorbell, which needs no lock. The channel is woken when it should ask for a new one.
+/// One channel's way to send on a doorbell, which needs no context's lock. The channel is woken when it should ask for a new one.
 #[derive(Debug)]
 pub(crate) struct Doorbell {
     bell: Weak<Bell>,
@@ -319,8 +319,8 @@ impl Doorbells {
         self.users.get(channel).is_some_and(|user| !user.doorbells.is_empty())
     }
 
-    /// Whether a ring of this channel's may have been lost since the last call.
-    pub(crate) fn take_lost_ring(&mut self, channel: Channel) -> bool {
+    /// Whether a wake-up that this channel sent may have been lost since the last call.
+    pub(crate) fn take_lost_wakeup(&mut self, channel: Channel) -> bool {
         self.users.get_mut(channel).is_some_and(|user| std::mem::take(&mut user.must_ring_again))
     }
 

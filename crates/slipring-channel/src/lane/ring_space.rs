@@ -83,7 +83,7 @@ impl RingSpace {
         Some((offset, (slots - 1) as usize * SLOT_BYTES))
     }
 
-    /// Like [`room`](Self::room), at the start of the ring, if the receiver has all but the last two parts.
+    /// Like [`room`](Self::room), at the start of the ring, if at most two parts are unreleased.
     #[inline]
     pub(super) fn room_at_start(&self, len: usize) -> Option<(usize, usize)> {
         let slots = self

@@ -174,8 +174,9 @@ impl ShmLane {
         if !self.ours_is_sparse {
             return self.space.room(len);
         }
-        let is_far = self.space.tail_offset() + len > FIRST_PAGE * 3 / 4;
-        let at_start = is_far.then(|| self.space.room_at_start(len)).flatten();
+        // Wrap early, to stay in the first page.
+        let nears_page_end = self.space.tail_offset() + len > FIRST_PAGE * 3 / 4;
+        let at_start = nears_page_end.then(|| self.space.room_at_start(len)).flatten();
         let (offset, room) = at_start.or_else(|| self.space.room(len))?;
         // The slot behind a part may get a marker.
         let in_page = FIRST_PAGE - SLOT_BYTES - offset;
@@ -206,7 +207,7 @@ impl ShmLane {
 
     /// Whether the ring, once it has been read, surely has [`room`](Self::room) for `len`.
     pub(crate) fn can_hold(&self, len: usize) -> bool {
-        len <= self.ring.len() / 3
+        !self.ours_is_sparse && len <= self.ring.len() / 3
     }
 
     #[inline(always)]

@@ -54,8 +54,8 @@ impl LogWriter {
     /// Adds `tag` if it can. Returns whether the peer will see it with no packet.
     pub(super) fn announce(&mut self, tag: Tag) -> bool {
         let Words { ours, theirs, requests } = &mut self.words;
-        let is_read = theirs.observe(WAKE_REQUEST) != 0;
-        if !is_read
+        let peer_has_mapped = theirs.observe(WAKE_REQUEST) != 0;
+        if !peer_has_mapped
             || self.core.set_head(theirs.observe(HEAD)).is_err()
             || self.core.find_room() == 0
         {

@@ -66,8 +66,9 @@ impl<B: Block> Connection<B> {
         }
         let outbox = &self.sending.outbox;
         let (sent, acknowledged) = outbox.counts();
-        let is_in_ring = self.router.is_on_shm() && outbox.unsent_bytes() == 0;
-        if outbox.unacknowledged_bytes() > 0 && !(is_in_ring && sent == acknowledged) {
+        let only_end_waits_in_ring =
+            sent == acknowledged && self.router.is_on_shm() && outbox.unsent_bytes() == 0;
+        if outbox.unacknowledged_bytes() > 0 && !only_end_waits_in_ring {
             return self.request_acks();
         } else if self.socket.is_expected_back() {
             return;

@@ -274,10 +274,10 @@ impl<B: Block> Connection<B> {
         self.receiving.inbox.take(len)
     }
 
-    /// Gives a data frame's message straight to a reader with room for `most` bytes, if it [can](crate::stream::Inbox::pass). If not,
+    /// Gives a data frame's message straight to a reader with room for `most` bytes, if it [can](crate::stream::Inbox::read_directly). If not,
     /// [handle](Self::handle_frame) the frame.
     #[inline]
-    pub fn pass_message<'a>(
+    pub fn read_directly<'a>(
         &mut self,
         part: Part,
         bytes: &'a [u8],
@@ -285,7 +285,7 @@ impl<B: Block> Connection<B> {
     ) -> Option<&'a [u8]> {
         let is_reading =
             self.socket.is_open() && !self.lifecycle.has_ended() && !self.lifecycle.is_closing;
-        self.receiving.inbox.pass(part, bytes, if is_reading { most } else { 0 })
+        self.receiving.inbox.read_directly(part, bytes, if is_reading { most } else { 0 })
     }
 
     /// Says whether messages that are longer than the window should stay with the peer for now.

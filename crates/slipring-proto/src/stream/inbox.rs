@@ -245,10 +245,15 @@ impl<B: Block> Inbox<B> {
         Ok(())
     }
 
-    /// Counts a part as read, and gives its message, if it is just the next message and that has from one to `most` bytes.
-    /// Otherwise it does nothing. It spares a reader that waits a copy.
+    /// If `part` is exactly the next message, and that has from one to `most` bytes, counts it as read and returns it without
+    /// storing it. Otherwise it does nothing.
     #[inline]
-    pub fn pass<'a>(&mut self, part: Part, bytes: &'a [u8], most: usize) -> Option<&'a [u8]> {
+    pub fn read_directly<'a>(
+        &mut self,
+        part: Part,
+        bytes: &'a [u8],
+        most: usize,
+    ) -> Option<&'a [u8]> {
         let (header, rest) = bytes.split_first_chunk::<RECORD_HEADER>()?;
         let len = u64::from_le_bytes(*header) as u32;
         let is_next =

@@ -25,25 +25,25 @@ fn reading_evicted_bytes_owes_the_sender_their_room() {
 }
 
 #[test]
-fn only_the_next_whole_message_that_fits_passes_the_inbox_by() {
+fn only_the_next_whole_message_that_fits_is_read_directly() {
     let (mut inbox, mut pool) = (Inbox::new(100), HeapPool::default());
     inbox.take_acks(1 << 20);
     let record = |len: u32| [&u64::from(len).to_le_bytes()[..], b"abc\0\0\0\0\0"].concat();
     let (bytes, part) = (record(3), Part { position: 0, rest: 16, len: 16 });
-    assert_eq!(inbox.pass(part, &bytes, 2), None);
+    assert_eq!(inbox.read_directly(part, &bytes, 2), None);
     for other in [Part { position: 16, ..part }, Part { rest: 32, ..part }] {
-        assert_eq!(inbox.pass(other, &bytes, 100), None);
+        assert_eq!(inbox.read_directly(other, &bytes, 100), None);
     }
     for len in [0, 9, u32::MAX] {
-        assert_eq!(inbox.pass(part, &record(len), usize::MAX), None);
+        assert_eq!(inbox.read_directly(part, &record(len), usize::MAX), None);
     }
-    assert_eq!(inbox.pass(part, &bytes, 3), Some(&b"abc"[..]));
+    assert_eq!(inbox.read_directly(part, &bytes, 3), Some(&b"abc"[..]));
     assert_eq!(
-        (inbox.pass(part, &bytes, 3), inbox.unread_bytes(), inbox.owed_bytes()),
+        (inbox.read_directly(part, &bytes, 3), inbox.unread_bytes(), inbox.owed_bytes()),
         (None, 0, 16)
     );
 
     inbox.copy(Part { position: 16, ..part }, &bytes, &mut pool).unwrap();
-    assert_eq!(inbox.pass(Part { position: 32, ..part }, &bytes, 3), None);
+    assert_eq!(inbox.read_directly(Part { position: 32, ..part }, &bytes, 3), None);
     assert_eq!(inbox.peek(), Next::Message(3));
 }

@@ -21,10 +21,9 @@ const CONTENDED: Duration = Duration::from_micros(5);
 /// another worker would wait for the end of its time slice.
 const MANY_TASKS: usize = 8;
 const TURN: Duration = Duration::from_micros(200);
-/// A yield that takes this long has given a time slice to a thread that takes no turns.
-const LOST: Duration = Duration::from_millis(1);
-/// The turn after such a yield.
-const TURN_IN_CROWD: Duration = Duration::from_millis(50);
+/// A yield this slow has gone to a thread that never yields back.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+const TURN_AFTER_SLOW_YIELD: Duration = Duration::from_millis(50);
 
 /// `input` is the context's descriptor. It ends when the shard stops.
 pub(super) async fn run(service: ShardTaskGuard, input: AsyncFd<Arc<OwnedFd>>) -> io::Result<()> {
@@ -141,7 +140,8 @@ impl Driver {
         std::thread::yield_now();
         let took = before.elapsed();
         self.core_is_contended = took >= CONTENDED;
-        self.turn_ends_at = Some(before + took + if took < LOST { TURN } else { TURN_IN_CROWD });
+        self.turn_ends_at =
+            Some(before + took + if took < SLOW_YIELD { TURN } else { TURN_AFTER_SLOW_YIELD });
     }
 
     fn start_spin(&mut self, could_pay: bool, limit: Duration, now: Instant) {

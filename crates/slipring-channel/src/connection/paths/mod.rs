@@ -5,7 +5,7 @@ mod path;
 mod scope;
 mod traffic;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use choice::on_port;
 use path::{Offer, Path, Step};
@@ -23,6 +23,11 @@ use crate::operator::meters;
 use crate::remote::CompanionPath;
 use crate::status::PathStatus;
 
+/// A new stream keeps to its first path until it has lasted this long, or carried this much. Most short ones then make no
+/// queue pair that they never use.
+const SPREAD_AFTER: Duration = Duration::from_secs(1);
+const SPREAD_AFTER_BYTES: u64 = 64 << 10;
+
 /// Present in each connection that could ever have a queue pair.
 #[derive(Debug, Default)]
 pub(crate) struct Paths {
@@ -33,6 +38,8 @@ pub(crate) struct Paths {
     settles_at: Option<Instant>,
     /// When the client next looks for paths to fill.
     chooses_at: Option<Instant>,
+    /// That has been put off, since it is a new stream.
+    waits_to_spread: bool,
     /// When a connection that may not use TCP gives up.
     gives_up_at: Option<Instant>,
     /// It is counted among its context's channels with a queue pair.
@@ -190,8 +197,28 @@ impl Paths {
         let first_works = self.paths[0].working_lane().is_some();
         self.stripes.add_lane(index, first_works);
         self.log(index, "works", scope);
+        let is_new = !scope.protocol.lifecycle().is_connected();
         scope.protocol.handle_path_up(index, first_works);
         self.choose_soon(scope);
+        // Remote memory moves its bytes beside its companion, where they are not counted.
+        self.waits_to_spread = is_new
+            && self.paths.len() == 1
+            && scope.protocol.settings().carries_stream
+            && !scope.protocol.role().is_companion;
+        if self.waits_to_spread {
+            self.chooses_at = self.chooses_at.map(|now| now + SPREAD_AFTER);
+        }
+    }
+
+    /// Has a new stream that is busy look for further paths.
+    #[inline]
+    fn spread_if_busy(&mut self, scope: &mut Scope<'_>) {
+        if self.waits_to_spread
+            && scope.protocol.inbox().landed() + scope.protocol.outbox().end() >= SPREAD_AFTER_BYTES
+        {
+            self.waits_to_spread = false;
+            self.choose_soon(scope);
+        }
     }
 
     /// A count that grows while a path carries data.

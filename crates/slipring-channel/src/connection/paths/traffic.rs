@@ -186,6 +186,7 @@ impl Paths {
             }
         }
         self.begin_round(scope);
+        self.spread_if_busy(scope);
     }
 
     fn begin_round(&mut self, scope: &Scope<'_>) {
