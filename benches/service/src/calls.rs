@@ -103,7 +103,8 @@ impl Echoes {
                 clones(&|| Caller::Grpc(EchoClient::new(channel.clone())))
             }
             "axum" => {
-                let request = axum::http::Request::post(uri).body(Full::from(self.request()))?;
+                let request =
+                    axum::http::Request::post(uri).body(Full::<Bytes>::from(self.request()))?;
                 let (pool, mut tcp) =
                     (legacy::Client::builder(TokioExecutor::new()), HttpConnector::new());
                 tcp.set_nodelay(true);

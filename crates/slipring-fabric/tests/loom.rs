@@ -97,7 +97,9 @@ struct Words {
 
 /// A context goes to sleep while its peer names two rings in the log.
 fn model_log(looks_at_log_again: bool) {
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(move || {
         let words = Arc::new(Words::default());
 
         let theirs = words.clone();

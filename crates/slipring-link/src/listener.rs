@@ -119,11 +119,12 @@ impl Listener {
         }
     }
 
-    /// Does all that needs no waiting, and gives `take` each peer whose handshake has ended.
+    /// Does all that needs no waiting, and gives `take` up to `most` of the peers whose handshakes have ended.
     #[doc(hidden)]
-    pub fn take_arrivals(&mut self, take: impl FnMut(Arrival)) -> Result<()> {
-        let result = self.poll_once(Some(Instant::now()));
-        self.arrivals.drain(..).for_each(take);
+    pub fn take_arrivals(&mut self, most: usize, take: impl FnMut(Arrival)) -> Result<()> {
+        let result =
+            if self.arrivals.len() < most { self.poll_once(Some(Instant::now())) } else { Ok(()) };
+        self.arrivals.drain(..most.min(self.arrivals.len())).for_each(take);
         result
     }
 

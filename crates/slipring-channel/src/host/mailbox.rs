@@ -85,9 +85,9 @@ impl Mailbox {
         }))
     }
 
-    /// Whether its context has as many peers waiting to be accepted as it may.
-    pub(crate) fn is_crowded(&self) -> bool {
-        Arc::strong_count(&self.backlog) > MAX_BACKLOG
+    /// How many more peers may wait to be accepted.
+    pub(crate) fn backlog_room(&self) -> usize {
+        MAX_BACKLOG.saturating_sub(Arc::strong_count(&self.backlog) - 1)
     }
 
     /// Posts a new client.

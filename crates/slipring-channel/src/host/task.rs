@@ -149,10 +149,11 @@ impl Task {
 
 /// Passes on the clients that a listener has ready. Returns `false` if it can take none for now.
 fn listen(listener: &mut Listener, mailbox: &Mailbox, directory: &Directory) -> bool {
-    if mailbox.is_crowded() {
+    let room = mailbox.backlog_room();
+    if room == 0 {
         return false;
     }
-    let result = listener.take_arrivals(|arrival| match arrival {
+    let result = listener.take_arrivals(room, |arrival| match arrival {
         Arrival::AdmittedSocket(admitted) => {
             directory.receive(admitted).into_iter().for_each(|socket| mailbox.post_client(socket))
         }
