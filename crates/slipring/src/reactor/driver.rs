@@ -110,7 +110,7 @@ impl Driver {
                 self.woke_at.replace(started).is_none_or(|time| started - time > 2 * limit);
             self.start_spin(may_spin && (was_spinning || !is_sparse), limit, started);
             // The tasks go first, so that their answers can carry the acknowledgements. While several run, more news comes.
-            if locked.note_woken() && locked.polls_lanes() || locked.has_delayed_acks() {
+            if locked.note_woken(is_sparse) && locked.polls_lanes() || locked.has_delayed_acks() {
                 return Ok(locked.keep_polling());
             }
         } else if is_in_time && !is_needless {

@@ -175,7 +175,8 @@ impl Endpoint {
                 spin = SpinBudget::new(&self.shard, channel.has_only_socket(), policy);
             }
             // The driver spins in its place, so that the peer need not ring.
-            if spin.is_none() && policy.take_if(|_| channel.ring_is_unpolled()).is_some() {
+            let wants_driver = spin.is_none() && !self.shard.is_sparse();
+            if policy.take_if(|_| wants_driver && channel.ring_is_unpolled()).is_some() {
                 self.unlock(channel);
                 self.shard.lock_for_task().request_spin();
                 continue;

@@ -94,6 +94,8 @@ pub(super) struct Shard {
     phase: AtomicU8,
     /// The driver has lately woken several tasks at once, so none should keep its thread by spinning.
     is_busy: AtomicBool,
+    /// The driver's last two wakings of a task were far apart, so spinning for the next would cost more than sleeping.
+    is_sparse: AtomicBool,
     /// Tasks hold more than one of its channels.
     has_several: AtomicBool,
     spin_limit: Duration,
@@ -130,6 +132,7 @@ impl Shard {
             state: Mutex::new(state).into(),
             phase: AtomicU8::new(RUNNING),
             is_busy: AtomicBool::new(false),
+            is_sparse: AtomicBool::new(false),
             has_several: AtomicBool::new(false),
             runtime: Handle::current().id(),
             spin_limit,
@@ -157,6 +160,10 @@ impl Shard {
 
     pub(super) fn is_busy(&self) -> bool {
         self.is_busy.load(Relaxed)
+    }
+
+    pub(super) fn is_sparse(&self) -> bool {
+        self.is_sparse.load(Relaxed)
     }
 
     pub(super) fn spin_limit(&self) -> Duration {
@@ -446,11 +453,13 @@ impl Locked<'_> {
         self.wakeups.tasks.len()
     }
 
-    /// Notes how many tasks the driver has woken at once. Returns whether they are several.
-    pub(super) fn note_woken(&self) -> bool {
-        let (flag, is_busy) = (&self.wakeups.shard.is_busy, self.wakeups.tasks.len() > 2);
-        if flag.load(Relaxed) != is_busy {
-            flag.store(is_busy, Relaxed);
+    /// Notes how many tasks the driver has woken at once, and whether that came long after the last time. Returns whether they are several.
+    pub(super) fn note_woken(&self, is_sparse: bool) -> bool {
+        let (shard, is_busy) = (self.wakeups.shard, self.wakeups.tasks.len() > 2);
+        for (flag, value) in [(&shard.is_busy, is_busy), (&shard.is_sparse, is_sparse)] {
+            if flag.load(Relaxed) != value {
+                flag.store(value, Relaxed);
+            }
         }
         is_busy
     }
