@@ -69,9 +69,10 @@ pub(crate) struct Arguments {
 /// Builds one of the programs that are measured. All have the same features, so that the libraries are built once.
 fn build(name: &str) -> Result<PathBuf> {
     packages::require(&[packages::NUMA, packages::BINDINGS])?;
-    let packages =
-        "--package slipring-cli --package slipring-benches --package slipring-service-bench";
-    build_release(name, &format!("{packages} --features numa,ibverbs,iceoryx2,shmipc"))
+    let packages = ["cli", "preload", "benches", "service-bench", "tests"]
+        .map(|name| format!("--package slipring-{name}"))
+        .join(" ");
+    build_release(name, &format!("--lib {packages} --features numa,ibverbs,iceoryx2,shmipc"))
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
@@ -110,10 +111,11 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         Command::new(build("scale")?).args(["shm", "tcp"]).run()?;
     }
     if wanted(Part::Policy) {
-        crate::policy::bench(arguments.rounds)?;
+        build("slipring")?;
+        crate::policy::bench(&build("cord")?, arguments.rounds)?;
     }
     if wanted(Part::Far) {
-        crate::far::bench()?;
+        crate::far::bench(&build("slipring")?)?;
     }
     Ok(())
 }
@@ -122,7 +124,7 @@ fn rails(rounds: usize) -> Result<()> {
     cargo("bench --package slipring-reorder-benches --bench per_packet").run()?;
     cargo("run --release --package slipring-reorder-benches").run()?;
     scenarios(&build("channels")?.with_file_name(""), &["rails"])?;
-    let program = quote(build_release("two-rails", "--package slipring-tests")?);
+    let program = quote(build("two-rails")?);
     println!("{EMULATED}");
     crate::two_rails(&program, &format!("rates {rounds}"), 300 * rounds as u32 + 100)?;
     crate::two_rails(&program, "flaps 20", 1200)

@@ -2,6 +2,8 @@
 
 pub(crate) mod paging;
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use crate::packages;
@@ -15,8 +17,8 @@ pub(crate) fn test(programs: &Programs) -> Result<()> {
     programs.run_in(GUEST, &script(include_str!("test.sh"))?)
 }
 
-pub(crate) fn bench() -> Result<()> {
-    GUEST.run_with(&crate::slipring()?, &script(include_str!("bench.sh"))?)
+pub(crate) fn bench(slipring: &Path) -> Result<()> {
+    GUEST.run_with(slipring, &script(include_str!("bench.sh"))?)
 }
 
 fn script(body: &str) -> Result<String> {

@@ -1,12 +1,13 @@
 //! The tests and benchmarks of policy that need cgroups, other users and an adapter, and so a guest.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::packages;
-use crate::shell::{Run, build_release, command, quote, root};
+use crate::shell::{Run, command, quote, root};
 use crate::vm::Guests;
 
 const COMMON: &str = include_str!("common.sh");
@@ -19,16 +20,14 @@ pub(crate) fn test_script() -> Result<String> {
     Ok(format!("POSTER={}\n{COMMON}{}", quote(poster), include_str!("test.sh")))
 }
 
-pub(crate) fn bench(rounds: usize) -> Result<()> {
+/// The `slipring` command and its library must lie beside `cord`.
+pub(crate) fn bench(cord: &Path, rounds: usize) -> Result<()> {
     packages::require(&[packages::PERFTEST])?;
-    let (programs, cord) = (
-        crate::slipring()?.with_file_name(""),
-        build_release("cord", "--package slipring-benches")?,
-    );
+    let programs = cord.with_file_name("");
     let plot = |name| root().join(format!("docs/plots/policy-{name}.svg"));
-    Command::new(&cord).arg("cost").run()?;
-    Command::new(&cord).arg("relay").run()?;
-    Command::new(&cord).arg("gather").arg(plot("gather")).run()?;
+    Command::new(cord).arg("cost").run()?;
+    Command::new(cord).arg("relay").run()?;
+    Command::new(cord).arg("gather").arg(plot("gather")).run()?;
 
     let in_guest = |script: &str| {
         let script = format!("PATH={}:$PATH ROUNDS={rounds}\n{COMMON}{script}", quote(&programs));
@@ -36,7 +35,7 @@ pub(crate) fn bench(rounds: usize) -> Result<()> {
     };
     let log = in_guest(include_str!("groups.sh"))?;
     let mut judge =
-        Command::new(&cord).arg("groups").arg(plot("groups")).stdin(Stdio::piped()).spawn()?;
+        Command::new(cord).arg("groups").arg(plot("groups")).stdin(Stdio::piped()).spawn()?;
     judge.stdin.take().context("no pipe")?.write_all(log.as_bytes())?;
     ensure!(judge.wait()?.success(), "the experiment's log makes no sense");
     in_guest(include_str!("throughput.sh")).map(drop)
