@@ -181,6 +181,16 @@ impl Companion {
         has_some && protocol.lifecycle().is_connected() && !self.memory.has_ended()
     }
 
+    /// Whether it may have actions, news or a new timer.
+    #[inline]
+    pub(super) fn needs_attention(&self) -> bool {
+        let connection = &self.connection;
+        connection.needs_attention()
+            || connection.protocol().has_events()
+            || connection.paths().is_some()
+            || self.runs_at.is_some()
+    }
+
     pub(super) fn poll_timeout(&mut self, now: Instant) -> Option<Instant> {
         [self.connection.poll_timeout(now), self.runs_at].into_iter().flatten().min()
     }

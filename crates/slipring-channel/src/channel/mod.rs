@@ -279,7 +279,10 @@ impl ChannelState {
         if !std::mem::replace(&mut self.queued.census, true) {
             resources.census.outdated.push(self.id());
         }
-        if self.main.needs_attention() || self.main.paths().is_some() || self.companion.is_some() {
+        if self.main.needs_attention()
+            || self.main.paths().is_some()
+            || self.companion.as_deref().is_some_and(Companion::needs_attention)
+        {
             self.run_pending_work(resources);
         }
         let events = self.main.protocol_mut().take_events();

@@ -99,6 +99,17 @@ impl Channels {
         if state.is_released() { Err(Error::NoChannel) } else { Ok(look(&state)) }
     }
 
+    /// Acts on a channel that the user may name, in a way that needs no following up.
+    #[inline]
+    pub(super) fn take_from<T>(
+        &mut self,
+        channel: Channel,
+        take: impl FnOnce(&mut ChannelState) -> Result<T>,
+    ) -> Result<T> {
+        let mut state = self.entries.get_mut(channel).ok_or(Error::NoChannel)?.state_mut();
+        if state.is_released() { Err(Error::NoChannel) } else { take(&mut state) }
+    }
+
     /// Acts for the user on a channel that the user may name.
     #[inline]
     pub(super) fn call<T>(

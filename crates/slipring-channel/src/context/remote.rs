@@ -10,7 +10,6 @@ use crate::remote::{
     Admission, Failed, Grant, News, Outcome, Posting, Refusal, RemoteMemory, Request, Rights,
     Shared, Stats, Ticket,
 };
-use crate::resources::Resources;
 
 /// Gives a channel's remote memory work, which starts at the next flush. It is made if need be.
 fn give_work<T>(
@@ -24,16 +23,15 @@ fn give_work<T>(
     })
 }
 
-/// Acts on a channel's remote memory, which must exist.
-fn with_existing<T>(
+/// Takes a result from a channel's remote memory, which must exist.
+fn take_result<T>(
     poll_loop: &mut PollLoop,
     channel: Channel,
-    gives_work: bool,
-    act: impl FnOnce(&mut RemoteMemory, &mut Resources) -> Result<T>,
+    take: impl FnOnce(&mut RemoteMemory) -> Result<T>,
 ) -> Result<T> {
-    poll_loop.channels.call(channel, |state, resources| {
-        act(state.remote_memory_mut(gives_work).ok_or(Refusal::Stale)?, resources)
-    })
+    poll_loop
+        .channels
+        .take_from(channel, |state| take(state.remote_memory_mut(false).ok_or(Refusal::Stale)?))
 }
 
 fn revoke(
@@ -43,13 +41,13 @@ fn revoke(
     patience: Duration,
 ) -> Result<()> {
     poll_loop.channels.resources.update_time();
-    with_existing(poll_loop, channel, true, |memory, resources| {
-        memory.revoke(grant, patience, resources)
+    poll_loop.channels.call(channel, |state, resources| {
+        state.remote_memory_mut(true).ok_or(Refusal::Stale)?.revoke(grant, patience, resources)
     })
 }
 
 fn notified(poll_loop: &mut PollLoop, channel: Channel, grant: Grant) -> Result<u64> {
-    with_existing(poll_loop, channel, false, |memory, _| memory.next_notice(grant))
+    take_result(poll_loop, channel, |memory| memory.next_notice(grant))
 }
 
 fn complete(
@@ -57,7 +55,7 @@ fn complete(
     channel: Channel,
     ticket: Ticket,
 ) -> Result<Result<Outcome, Failed>> {
-    with_existing(poll_loop, channel, false, |memory, _| memory.complete(ticket))
+    take_result(poll_loop, channel, |memory| memory.complete(ticket))
 }
 
 /// [Remote memory](crate::remote). While a channel is still connecting, these give [`Error::WouldBlock`].
@@ -78,7 +76,7 @@ impl Context {
         let poll_loop = self.poll_loop_mut()?;
         match revoke(poll_loop, channel, grant, patience) {
             Err(Error::WouldBlock) => poll_loop.block(|poll_loop| {
-                with_existing(poll_loop, channel, false, |memory, _| memory.check_revoked(grant))
+                take_result(poll_loop, channel, |memory| memory.check_revoked(grant))
             }),
             result => result,
         }
@@ -160,13 +158,7 @@ impl Context {
     /// The oldest news of a channel that [keeps it](Self::report_news).
     #[doc(hidden)]
     pub fn next_news(&mut self, channel: Channel) -> Option<News> {
-        with_existing(
-            self.poll_loop_mut().ok()?,
-            channel,
-            false,
-            |memory, _| Ok(memory.next_news()),
-        )
-        .ok()?
+        take_result(self.poll_loop_mut().ok()?, channel, |memory| Ok(memory.next_news())).ok()?
     }
 
     /// Changes how our requests on a channel are posted.

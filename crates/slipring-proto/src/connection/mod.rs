@@ -221,6 +221,12 @@ impl<B: Block> Connection<B> {
         self.output.has_actions() || self.timers.has_changed()
     }
 
+    /// Whether [`take_events`](Self::take_events) would give any.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.output.events.is_empty()
+    }
+
     /// The news for the user since the last call.
     #[inline]
     pub fn take_events(&mut self) -> Events {
