@@ -32,7 +32,8 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-const ROUND_TRIPS: u64 = 1000;
+const ROUND_TRIPS: u64 = 50;
+const BATCHES: usize = 10;
 const REPEATS: usize = 50;
 const STREAMS: usize = 40;
 const LONG_BYTES: usize = 1 << 20;
@@ -66,18 +67,24 @@ async fn round_trips(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
     }
 }
 
-/// Does `work` twice, so that caches and queues have their working size. The second time lies between two calls of `getppid`, and
-/// it prints the allocations of that.
-async fn measure(mut work: impl AsyncFnMut()) {
+/// Does `work` once, so that caches and queues have their working size, and then `times` more. Each of those lies between two calls
+/// of `getppid`, and it prints their allocations.
+async fn measure_often(times: usize, mut work: impl AsyncFnMut()) {
     work().await;
-    let (_mark, before) = (rustix::process::getppid(), ALLOCATIONS.load(Relaxed));
-    work().await;
-    let (allocations, _mark) = (ALLOCATIONS.load(Relaxed) - before, rustix::process::getppid());
-    println!("measured {allocations}");
+    for _ in 0..times {
+        let (_mark, before) = (rustix::process::getppid(), ALLOCATIONS.load(Relaxed));
+        work().await;
+        let (allocations, _mark) = (ALLOCATIONS.load(Relaxed) - before, rustix::process::getppid());
+        println!("measured {allocations}");
+    }
+}
+
+async fn measure(work: impl AsyncFnMut()) {
+    measure_often(1, work).await;
 }
 
 async fn ping(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
-    measure(async move || round_trips(&mut stream).await).await;
+    measure_often(BATCHES, async move || round_trips(&mut stream).await).await;
 }
 
 /// Runs `task` as a service does, and not as the future of `block_on`, each waking of which costs a system call.
@@ -115,6 +122,11 @@ struct Trace {
 impl Trace {
     /// Runs `test` on `carrier`, in a process of its own.
     fn of(test: &str, carrier: &str) -> Self {
+        Self::each_of(test, carrier).remove(0)
+    }
+
+    /// The same for a test that measures several times.
+    fn each_of(test: &str, carrier: &str) -> Vec<Self> {
         let (folder, mut alone) = (tempfile::tempdir().unwrap(), Command::new("strace"));
         let file = folder.path().join("trace");
         alone
@@ -128,16 +140,17 @@ impl Trace {
         ]);
         let output = alone.env(CARRIER, carrier).output().expect("strace runs");
         let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-        let (_, figures) = printed.split_once("measured ").unwrap_or_else(|| panic!("{output:?}"));
-        let allocations = figures.split_whitespace().next().unwrap().parse().unwrap();
-        let (trace, is_mark) =
-            (std::fs::read_to_string(file).unwrap(), |line: &&str| line.contains("getppid("));
-        let measured = trace
-            .lines()
-            .skip_while(|line| !is_mark(line))
-            .skip(1)
-            .take_while(|line| !is_mark(line));
-        Self { allocations, system_calls: measured.map(String::from).collect(), printed }
+        assert!(printed.contains("measured "), "{output:?}");
+        let trace = std::fs::read_to_string(file).unwrap();
+        let lines = Vec::from_iter(trace.lines().map(String::from));
+        let measured = lines.split(|line| line.contains("getppid(")).skip(1).step_by(2);
+        let traces =
+            measured.zip(printed.split("measured ").skip(1)).map(|(calls, figures)| Self {
+                allocations: figures.split_whitespace().next().unwrap().parse().unwrap(),
+                system_calls: calls.to_vec(),
+                printed: printed.clone(),
+            });
+        traces.collect()
     }
 
     fn count(&self, name: &str) -> usize {
@@ -151,13 +164,15 @@ fn sleeping_hop() {
         return ping_pong(&carrier);
     }
     let costs = ["socket", "tcp", "shm"].map(|carrier| {
-        let trace = Trace::of("sleeping_hop", carrier);
-        [trace.system_calls.len() as f64, trace.allocations]
+        // A cost of each hop is in every batch, but periodic work is only in some.
+        let batches = Trace::each_of("sleeping_hop", carrier);
+        let least = |count: fn(&Trace) -> f64| batches.iter().map(count).fold(f64::MAX, f64::min);
+        [least(|batch| batch.system_calls.len() as f64), least(|batch| batch.allocations)]
             .map(|count| count / (2 * ROUND_TRIPS) as f64)
     });
     println!("{costs:?}");
     let [[socket, _], [tcp, tcp_allocations], [shm, shm_allocations]] = costs;
-    // Periodic work, such as a heartbeat, adds a fraction. One more for each hop would add a whole.
+    // One more for each hop would add a whole.
     assert!(socket > 1.5 && tcp < 3.5 && shm < 4.5, "{costs:?}");
     assert!(tcp_allocations < 0.5 && shm_allocations < 0.5, "{costs:?}");
 }
