@@ -9,6 +9,8 @@ use slipring_channel::remote::{
     Grant, Pool, Posting, Refusal, Region, Request, Rights, Shared, Stats,
 };
 use slipring_channel::sim::Profile;
+use slipring_fabric::Provider;
+use slipring_verbs::{Port, Settings, Verbs};
 
 use crate::on_each_bed;
 use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern, refusal};
@@ -60,14 +62,21 @@ fn write_pages(rig: &mut Rig, grant: Grant, offsets: impl Iterator<Item = u64>) 
 }
 
 fn neighbours_merge_and_others_chain(bed: Bed) {
+    // Where WRITEs can pass each other, or complete before they land, a READ ends each chain.
+    let flushes = matches!(bed, Bed::Real(_)) && {
+        let provider =
+            Verbs::new(Port::open(&Settings::from_env().unwrap(), None).unwrap(), 8).unwrap();
+        !(provider.capabilities().ordered_placement && provider.capabilities().acknowledged)
+    };
     let mut rig = Rig::new(bed);
     let (memory, grant) = rig.lend(64 << 10, READ_WRITE);
     let pages = || [0, 1, 2, 3, 11, 10, 9, 8].into_iter().map(|page| page * 4096);
-    for (merging, chaining, expected) in
+    for (merging, chaining, (requests, doorbells)) in
         [(false, false, (8, 8)), (false, true, (8, 1)), (true, false, (2, 2)), (true, true, (2, 1))]
     {
         memory.write(0, &[0; 64 << 10]);
         set(&mut rig, Posting::default().merging(merging).chaining(chaining));
+        let expected = (requests + if flushes { doorbells } else { 0 }, doorbells);
         assert_eq!(write_pages(&mut rig, grant, pages()), expected);
         assert!(
             pages()

@@ -31,7 +31,8 @@ pub fn links(transport: Transport) -> (Link, Link) {
         println!("seed {seed}");
         let profiles =
             [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
-        let profiles = [(); 2].map(|()| profiles[seed as usize % 4].clone());
+        let profiles = [&profiles[..], &Profile::families()].concat();
+        let profiles = [(); 2].map(|()| profiles[seed as usize % profiles.len()].clone());
         return Link::simulated(&Network::new(seed), profiles, &options).unwrap();
     }
     let mut listener = Listener::bind_with("127.0.0.1:0", &options).unwrap();

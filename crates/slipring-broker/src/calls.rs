@@ -82,7 +82,7 @@ pub(crate) struct Port {
 }
 
 impl From<PortSummary> for Port {
-    fn from(PortSummary { name, subnets, roce, numa_node, .. }: PortSummary) -> Self {
+    fn from(PortSummary { name, subnets, has_ip_gids: roce, numa_node, .. }: PortSummary) -> Self {
         let subnets = subnets.into_iter().map(|subnet| (subnet.ip, subnet.prefix)).collect();
         Self { name, subnets, roce, numa_node }
     }
@@ -92,7 +92,8 @@ impl From<Port> for PortSummary {
     fn from(port: Port) -> Self {
         let mut summary = Self::default();
         summary.subnets.extend(port.subnets.into_iter().map(|(ip, prefix)| Subnet { ip, prefix }));
-        (summary.name, summary.roce, summary.numa_node) = (port.name, port.roce, port.numa_node);
+        (summary.name, summary.has_ip_gids, summary.numa_node) =
+            (port.name, port.roce, port.numa_node);
         summary
     }
 }
@@ -129,6 +130,7 @@ macro_rules! wire_capabilities {
 
 wire_capabilities!(
     ordered_placement: bool, acknowledged: bool, immediate_data: bool, atomics: bool,
-    read_needs_remote_write: bool, needs_cpu: bool, remote_reads: bool, inline_bytes: usize,
+    read_needs_remote_write: bool, needs_cpu: bool, remote_reads: bool, shared_receives: bool,
+    inline_bytes: usize,
     max_message_bytes: usize, max_region_bytes: usize, completion_depth: usize, numa_node: Option<u32>
 );

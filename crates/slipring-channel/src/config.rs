@@ -66,7 +66,7 @@ impl Config {
     }
 
     /// Has queue pairs draw on a shared receive queue, which halves the registered memory of a quiet
-    /// channel. Default off.
+    /// channel, where the device has such queues. Default off.
     pub fn shared_receives(self, shared_receives: bool) -> Self {
         Self { shared_receives, ..self }
     }

@@ -86,7 +86,7 @@ impl Run {
         }
         let profiles =
             [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
-        let mut profile = random.choice(profiles).unwrap();
+        let mut profile = random.choice([&profiles[..], &Profile::families()].concat()).unwrap();
         profile.capabilities.reads_end_early = profile.capabilities.acknowledged && random.bool();
         // As under a broker.
         profile.capabilities.remote_reads =

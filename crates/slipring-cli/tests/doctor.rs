@@ -124,6 +124,15 @@ fn adapter_is_described_and_tried_and_wrong_choices_are_named() {
     let report = under("");
     assert_eq!(report["problems"], 0, "{report:#}");
     assert!(working_transports(&report).contains(&"verbs"));
+    let checks = report["facts"]["self_test"].as_array().unwrap();
+    for operation in ["send", "ring", "read", "write", "revocation"] {
+        assert!(
+            checks
+                .iter()
+                .any(|check| check["operation"] == operation && check["outcome"] == "passed"),
+            "{checks:#?}"
+        );
+    }
     let name = report["facts"]["devices"][0]["name"].as_str().unwrap();
     assert_problem(&under(&format!("SLIPRING_DEVICE={name}x")), "does not exist", name);
     assert_problem(&under("SLIPRING_GID=250"), "250", "SLIPRING_GID");
@@ -135,6 +144,7 @@ fn low_memlock_is_named_and_fails_the_transfer() {
     let report = under("ulimit -l 16; setpriv --bounding-set -ipc_lock");
     assert_problem(&report, "16 KiB", "ulimit -l");
     assert_problem(&report, "verbs on", "ulimit -l");
+    assert_problem(&report, "failed SEND", "ulimit -l");
 }
 
 #[test]

@@ -71,6 +71,20 @@ impl Error {
         Self::Os { operation, cause: Arc::new(cause.into()) }
     }
 
+    /// Whether a driver has said that it cannot do this at all.
+    #[doc(hidden)]
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self, Self::Os { cause, .. } if cause.raw_os_error() == Some(libc::EOPNOTSUPP))
+    }
+
+    /// Why a device such as EFA is passed over.
+    #[doc(hidden)]
+    pub fn no_reliable_connections() -> Self {
+        Self::Unavailable(
+            "the device has no reliable connections (RC), which Slipring needs".into(),
+        )
+    }
+
     /// A bad setting. `allowed` completes the words "must be ...".
     #[doc(hidden)]
     pub fn setting(name: &'static str, value: impl Display, allowed: impl Display) -> Self {

@@ -27,6 +27,7 @@ mod memory;
 pub mod numa;
 mod policy;
 mod provider;
+mod queue_cache;
 #[doc(hidden)]
 pub mod route;
 #[doc(hidden)]
@@ -53,6 +54,8 @@ pub use policy::{Batch, Policy, Verdict};
 #[doc(hidden)]
 pub use provider::Provider;
 pub use provider::{Capabilities, Refused};
+#[doc(hidden)]
+pub use queue_cache::QueueCache;
 #[doc(hidden)]
 pub use spin::SpinPolicy;
 #[doc(hidden)]

@@ -27,6 +27,8 @@ pub struct Capabilities {
     pub memory_windows: bool,
     /// A window's key reaches all of its region. Soft-RoCE does not check the bounds.
     pub windows_overreach: bool,
+    /// A queue pair with no receives of its own draws on [shared ones](Provider::post_shared_receive).
+    pub shared_receives: bool,
     /// A peer's work proceeds only while this side polls, and all of it wakes [`Provider::fd`].
     pub polled_target: bool,
     /// The local destination of a READ needs [`Access::REMOTE_WRITE`], as on iWARP.
@@ -64,6 +66,7 @@ impl Capabilities {
             atomics: false,
             memory_windows: false,
             windows_overreach: false,
+            shared_receives: false,
             polled_target: false,
             read_needs_remote_write: false,
             reads_end_early: false,
@@ -186,6 +189,11 @@ pub trait Provider: Send {
 
     /// Looks for trouble that only a system call can reveal. [`poll`](Self::poll) reports it.
     fn inspect(&mut self) -> Result<()>;
+
+    /// Whether inspecting has found, since the last call, that its port has come up, gone down or changed its address.
+    fn take_port_change(&mut self) -> bool {
+        false
+    }
 
     /// Inspects, clears [`fd`](Self::fd), and asks that the next event make it readable.
     ///

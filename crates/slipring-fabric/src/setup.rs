@@ -7,6 +7,9 @@
 //!
 //! The first three steps can block, so they work on any thread while another polls the provider. A queue pair that is
 //! dropped before the last step is destroyed.
+//!
+//! Each end prefers a partition of which it is a full member. The end that answers takes one that reaches the offer if it has
+//! any, and the end that began then takes one that reaches the answer, or fails.
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -21,6 +24,8 @@ pub struct Offer {
     pub address: Address,
     /// This end wants to connect through rdma_cm.
     pub rdma_cm: bool,
+    /// The key of its InfiniBand partition, or zero if it does not say.
+    pub partition_key: u16,
     /// In an answer that wants rdma_cm, where to call.
     pub invitation: Vec<u8>,
 }
@@ -31,21 +36,28 @@ impl Offer {
 
     /// Its form on the wire.
     pub fn to_bytes(&self) -> Vec<u8> {
-        [&self.address.to_bytes()[..], &[self.rdma_cm.into()], &self.invitation].concat()
+        let (address, key) = (self.address.to_bytes(), self.partition_key.to_le_bytes());
+        [&address[..], &[self.rdma_cm.into()], &key, &self.invitation].concat()
     }
 
     /// Reads what a peer has sent.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (address, rest) = bytes.split_at_checked(32).ok_or(Self::MALFORMED)?;
-        let (&rdma_cm, invitation) = rest.split_first().ok_or(Self::MALFORMED)?;
+        let (&[rdma_cm, key @ ..], invitation) =
+            rest.split_first_chunk::<3>().ok_or(Self::MALFORMED)?;
         let address = Address::from_bytes(address)?;
-        Ok(Self { address, rdma_cm: rdma_cm != 0, invitation: invitation.to_vec() })
+        Ok(Self {
+            address,
+            rdma_cm: rdma_cm != 0,
+            partition_key: u16::from_le_bytes(key),
+            invitation: invitation.to_vec(),
+        })
     }
 }
 
 impl From<Address> for Offer {
     fn from(address: Address) -> Self {
-        Self { address, rdma_cm: false, invitation: Vec::new() }
+        Self { address, rdma_cm: false, partition_key: 0, invitation: Vec::new() }
     }
 }
 
@@ -146,8 +158,9 @@ mod tests {
     use super::*;
     use crate::route::{Gid, GidKind, Path};
 
-    const GOLDEN: [u8; 35] =
-        hex!("03020100 06050400 00000000000000000000ffff0a000001 0807 0010 02 01 10 00  01 6869");
+    const GOLDEN: [u8; 37] = hex!(
+        "03020100 06050400 00000000000000000000ffff0a000001 0807 0010 02 01 10 00  01 1280 6869"
+    );
 
     #[test]
     fn golden_offer() {
@@ -161,7 +174,8 @@ mod tests {
             mtu_bytes: 4096,
             read_depth: 16,
         };
-        let offer = Offer { address, rdma_cm: true, invitation: b"hi".into() };
+        let offer =
+            Offer { address, rdma_cm: true, partition_key: 0x8012, invitation: b"hi".into() };
         assert_eq!(offer.to_bytes(), GOLDEN);
         assert_eq!(Offer::from_bytes(&GOLDEN).unwrap(), offer);
     }

@@ -7,7 +7,7 @@ use slipring_broker::tenant;
 use slipring_fabric::route::PortSummary;
 use slipring_fabric::setup::{MakeQueue, Offer, Prepared};
 use slipring_fabric::{Depths, ProtectionDomainId, Provider, QueueId, Result};
-use slipring_verbs::{Port, Verbs};
+use slipring_verbs::{Device, Port, Verbs};
 
 use crate::provider::Backend;
 use crate::{AnyProvider, Options};
@@ -17,7 +17,7 @@ use crate::{AnyProvider, Options};
 pub struct Sizes {
     /// Entries in its completion queue, unless the device allows fewer.
     pub completions: usize,
-    /// Whether its protection domains have shared receive queues. That of the first is half that deep.
+    /// Whether its protection domains have shared receive queues, if the device allows. That of the first is half that deep.
     pub shared_receives: bool,
     /// Queue pairs kept for use again, over all its protection domains.
     pub cached_queues: usize,
@@ -31,6 +31,11 @@ impl QueueMaker {
     /// Describes each port that `options` allow. It fails if none can be used.
     pub fn survey(options: &Options) -> Result<Vec<PortSummary>> {
         options.survey()
+    }
+
+    /// The names of the host's own devices. There are none if `options` use a broker's.
+    pub fn device_names(options: &Options) -> Vec<String> {
+        if options.broker.is_some() { Vec::new() } else { Device::names().unwrap_or_default() }
     }
 
     /// The GID that an offer comes from.

@@ -167,6 +167,10 @@ impl Provider for AnyProvider {
         forward!(&mut self.0, inspect())
     }
 
+    fn take_port_change(&mut self) -> bool {
+        forward!(&mut self.0, take_port_change())
+    }
+
     fn arm(&mut self) -> Result<()> {
         forward!(&mut self.0, arm())
     }

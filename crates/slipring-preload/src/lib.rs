@@ -13,11 +13,17 @@ mod extended;
 mod hook;
 mod sender;
 
+use std::collections::BTreeSet;
 use std::ffi::{CStr, c_int, c_void};
 use std::net::Ipv6Addr;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
+use slipring_fabric::lock;
 use slipring_verbs::ffi::{IBV_QP_AV, ibv_context, ibv_device, ibv_qp, ibv_qp_attr, ibv_qp_ex};
+
+/// The addresses of the live queue pairs that the program has extended. We never call `ibv_qp_to_qp_ex` on any other: it would
+/// read a flag past the end of the structure that siw, irdma and others allocate.
+static EXTENDED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
 /// Finds a function of libibverbs by its handle, since a plugin may have loaded it outside the global scope.
 fn find(name: &CStr, version: &CStr) -> usize {
@@ -94,6 +100,7 @@ pub unsafe extern "C" fn ibv_qp_to_qp_ex(queue: *mut ibv_qp) -> *mut ibv_qp_ex {
         let extended = real!(c"ibv_qp_to_qp_ex", c"IBVERBS_1.6", Extend, queue);
         if !extended.is_null() {
             extended::install(extended);
+            lock(&EXTENDED).insert(queue.addr());
         }
         extended
     }
@@ -133,7 +140,27 @@ pub unsafe extern "C" fn ibv_modify_qp(
         }
         let status = real!(c"ibv_modify_qp", c"IBVERBS_1.1", Modify, queue, attributes, mask);
         // mlx5 writes its own `wr_complete` back as the state changes. Where it has, nobody may be posting.
-        ibv_qp_to_qp_ex(queue);
+        if lock(&EXTENDED).contains(&queue.addr()) {
+            // An extended queue pair begins with the plain one, so both have one address.
+            extended::install(queue.cast());
+        }
         status
     }
+}
+
+/// Destroys a queue pair.
+///
+/// # Safety
+/// As in libibverbs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(queue: *mut ibv_qp) -> c_int {
+    type Destroy = unsafe extern "C" fn(*mut ibv_qp) -> c_int;
+    // First, since another thread's new queue pair can have the address as soon as this one is gone.
+    let was_extended = lock(&EXTENDED).remove(&queue.addr());
+    // SAFETY: the caller's promise.
+    let status = unsafe { real!(c"ibv_destroy_qp", c"IBVERBS_1.1", Destroy, queue) };
+    if status != 0 && was_extended {
+        lock(&EXTENDED).insert(queue.addr());
+    }
+    status
 }

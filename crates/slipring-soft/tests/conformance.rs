@@ -54,7 +54,8 @@ fn network() -> Network {
 
 fn adapters(mut profile: Profile) -> [Adapter; 2] {
     let network = network();
-    profile.capabilities.completion_depth = 256;
+    // The tests of protection domains need shared receives.
+    (profile.capabilities.completion_depth, profile.has_shared_receives) = (256, true);
     [(); 2].map(|()| network.adapter(profile.clone()).with_shared_receives(128))
 }
 
@@ -85,4 +86,9 @@ simulated! {
     sim_roce: Profile::roce();
     sim_iwarp: Profile::iwarp();
     sim_unordered: Profile::roce().unordered();
+    sim_mlx5_infiniband: Profile::mlx5_infiniband();
+    sim_mlx5_roce: Profile::mlx5_roce();
+    sim_irdma: Profile::irdma();
+    sim_irdma_iwarp: Profile::irdma_iwarp();
+    sim_bnxt_re: Profile::bnxt_re();
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::cm_id::Id;
 use crate::queue_pair::RETRIES;
-use crate::{Error, GidKind, QueuePair, Result, UnconnectedQueuePair, sys};
+use crate::{Error, QueuePair, Result, UnconnectedQueuePair, sys};
 
 /// The most private data that every transport carries with a request or its answer.
 pub const MAX_DATA_BYTES: usize = 56;
@@ -109,10 +109,9 @@ impl Connecting {
     /// Starts to connect `queue` to the listener at `peer`, with `data` in the request.
     pub fn start(queue: UnconnectedQueuePair, peer: SocketAddr, data: &[u8]) -> Result<Self> {
         let connecting = Self::new(Id::new()?, queue, data)?;
-        let gid = connecting.queue.port.gid().entry;
-        let from = SocketAddr::new(gid.gid.ip(), 0);
-        let usable = gid.kind != GidKind::InfiniBand && from.is_ipv4() == peer.is_ipv4();
-        connecting.id.resolve_address(usable.then_some(from), peer)?;
+        let from =
+            connecting.queue.port.gid().entry.ip().filter(|ip| ip.is_ipv4() == peer.is_ipv4());
+        connecting.id.resolve_address(from.map(|ip| SocketAddr::new(ip, 0)), peer)?;
         Ok(connecting)
     }
 

@@ -107,12 +107,15 @@ impl Id {
         })
     }
 
-    pub(crate) fn resolve_route(&self, mut traffic_class: u8) -> Result<()> {
+    /// With no `traffic_class` the host's default holds, which even a class of zero would replace.
+    pub(crate) fn resolve_route(&self, traffic_class: Option<u8>) -> Result<()> {
         let (level, name) = (sys::RDMA_OPTION_ID as c_int, sys::RDMA_OPTION_ID_TOS as c_int);
-        // SAFETY: the identifier is live, and this option is one byte.
-        self.call("set the traffic class", |cm, id| unsafe {
-            (cm.rdma_set_option)(id, level, name, (&raw mut traffic_class).cast(), 1)
-        })?;
+        if let Some(mut class) = traffic_class {
+            // SAFETY: the identifier is live, and this option is one byte.
+            self.call("set the traffic class", |cm, id| unsafe {
+                (cm.rdma_set_option)(id, level, name, (&raw mut class).cast(), 1)
+            })?;
+        }
         // SAFETY: the identifier is live.
         self.call("resolve a route", |cm, id| unsafe { (cm.rdma_resolve_route)(id, RESOLVE_MS) })
     }

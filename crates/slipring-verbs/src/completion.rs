@@ -91,10 +91,11 @@ impl CompletionQueue {
     ) -> Result<Self> {
         Error::check_range("completion depth", depth, 1..=device.limits().completion_depth)?;
         let raw_channel = channel.map_or(Ok(null_mut()), CompletionChannel::raw)?;
+        let vector = channel.map_or(0, |_| device.next_completion_vector());
         // SAFETY: the context and its channel are live, and C only hands the tag back.
         let raw = unsafe {
             let create = device.verbs().ibv_create_cq;
-            create(device.raw()?, depth as i32, without_provenance_mut(tag), raw_channel, 0)
+            create(device.raw()?, depth as i32, without_provenance_mut(tag), raw_channel, vector)
         };
         let handle = Handle::new(raw, "create a completion queue")
             .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;

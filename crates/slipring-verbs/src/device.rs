@@ -5,9 +5,16 @@ use std::ffi::CStr;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::sys::{self, Handle};
 use crate::{Error, Result};
+
+#[cfg(test)]
+thread_local! {
+    /// The functions that a device gets when this thread opens it, in place of the library's.
+    pub(crate) static IMITATED: std::cell::Cell<Option<&'static sys::Verbs>> = const { std::cell::Cell::new(None) };
+}
 
 /// What a device can hold and do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,7 +34,7 @@ pub struct Limits {
     pub read_depth: u8,
     /// Whether atomics work.
     pub atomics: bool,
-    /// Whether type 2 memory windows work.
+    /// Whether it claims type 2 memory windows. Its library may still refuse them.
     pub memory_windows: bool,
     /// Whether it speaks iWARP, and so connects only through [`cm`](crate::cm).
     pub iwarp: bool,
@@ -112,6 +119,8 @@ impl Device {
     /// Opens the adapter called `name`. If there is none, the error lists those that exist.
     pub fn open(name: &str) -> Result<Self> {
         let verbs = sys::verbs()?;
+        #[cfg(test)]
+        let verbs = IMITATED.get().unwrap_or(verbs);
         let opened = with_devices(|devices| {
             let (device, _) = devices.into_iter().find(|(_, known)| known == name)?;
             // SAFETY: the device is live during this call, and the context then keeps it so.
@@ -161,6 +170,15 @@ impl Device {
     pub(crate) fn ops(&self) -> &sys::ibv_context_ops {
         // SAFETY: the context is open while `self` lives, and its table is fixed at opening.
         unsafe { &(*self.context.handle.fields()).ops }
+    }
+
+    /// The interrupt vector for a new completion queue. They are taken in turn, from a start that differs among processes, so
+    /// that one core does not wake every sleeper.
+    pub(crate) fn next_completion_vector(&self) -> i32 {
+        static TAKEN: AtomicU32 = AtomicU32::new(0);
+        // SAFETY: the context is open while `self` lives, and the count is fixed at opening.
+        let count = unsafe { (*self.context.handle.fields()).num_comp_vectors }.max(1) as u32;
+        (TAKEN.fetch_add(1, Relaxed).wrapping_add(std::process::id()) % count) as i32
     }
 
     pub(crate) fn is_shared(&self) -> bool {

@@ -26,7 +26,7 @@ pub enum AsyncEvent {
     PortUp(u8),
     /// This port went down.
     PortDown(u8),
-    /// This port's GID table or LID changed. Open the [`Port`](crate::Port) again.
+    /// This port's GID table, LID or partitions changed. Open the [`Port`](crate::Port) again.
     AddressChanged(u8),
     /// The device failed or was removed.
     DeviceFailed,
@@ -70,7 +70,9 @@ unsafe fn translate(raw: &sys::ibv_async_event) -> AsyncEvent {
         sys::IBV_EVENT_SRQ_LIMIT_REACHED => AsyncEvent::SharedReceiveQueueLow,
         sys::IBV_EVENT_PORT_ACTIVE => AsyncEvent::PortUp(port),
         sys::IBV_EVENT_PORT_ERR => AsyncEvent::PortDown(port),
-        sys::IBV_EVENT_GID_CHANGE | sys::IBV_EVENT_LID_CHANGE => AsyncEvent::AddressChanged(port),
+        sys::IBV_EVENT_GID_CHANGE | sys::IBV_EVENT_LID_CHANGE | sys::IBV_EVENT_PKEY_CHANGE => {
+            AsyncEvent::AddressChanged(port)
+        }
         sys::IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFailed,
         other => AsyncEvent::Other(other),
     }

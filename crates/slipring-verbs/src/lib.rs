@@ -50,6 +50,7 @@ pub mod cm;
 mod cm_id;
 mod completion;
 mod device;
+
 mod event;
 mod in_flight;
 mod maker;
@@ -59,10 +60,13 @@ mod provider;
 mod queue_pair;
 mod raw_window;
 mod receive;
+#[cfg(test)]
+mod refusal_tests;
 mod settings;
 mod setup;
 mod survey;
 mod sys;
+mod trial;
 mod window;
 
 pub use channel::CompletionChannel;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use slipring_fabric::ProtectionDomainId;
+use slipring_fabric::{ProtectionDomainId, QueueCache};
 
 use crate::completion::RawQueue;
 use crate::receive::RawSharedQueue;
@@ -26,12 +26,13 @@ struct Parents {
 #[derive(Debug)]
 struct State {
     port: Port,
+    /// How often the port has changed, and how many of those changes `port` shows.
+    port_changes: u64,
+    port_changes_read: u64,
     domains: BTreeMap<ProtectionDomainId, Parents>,
     /// Zero means that there are no shared receive queues.
     shared_receive_depth: usize,
-    /// The oldest is first.
-    cache: Vec<(ProtectionDomainId, QueuePair)>,
-    cache_capacity: usize,
+    cache: QueueCache<QueuePair>,
 }
 
 impl State {
@@ -62,8 +63,9 @@ impl QueueMaker {
             port: port.clone(),
             domains: BTreeMap::new(),
             shared_receive_depth: 0,
-            cache: Vec::new(),
-            cache_capacity: 0,
+            port_changes: 0,
+            port_changes_read: 0,
+            cache: QueueCache::new(0),
         };
         let maker = Self {
             state: Arc::new(Mutex::new(state)),
@@ -81,40 +83,58 @@ impl QueueMaker {
     /// Takes a queue pair of its protection domain from the cache, or makes one. Either way it starts at a new,
     /// random packet number.
     pub fn prepare(&self, depths: Depths) -> Result<UnconnectedQueuePair> {
+        let port = self.port()?;
         let mut state = self.state();
-        let (port, domain) = (state.port.clone(), state.parents(self.id)?.domain.clone());
+        let domain = state.parents(self.id)?.domain.clone();
         let shares_receives = depths.receive == 0 && state.shared_receive_depth > 0;
-        // The oldest first: packets meant for its last connection have had longest to die out.
-        let index =
-            state.cache.iter().position(|(id, queue)| *id == self.id && queue.depths() == depths);
-        let cached = index.map(|index| state.cache.remove(index));
+        let cached = state.cache.take(self.id, depths);
         drop(state);
 
-        let queue = match cached {
-            Some((_, queue)) => queue,
-            None => {
-                let shared = shares_receives.then(|| self.shared_receives(self.id)).transpose()?;
-                QueuePair::create(&domain, &port, &self.completions, depths, shared.as_ref())?
-            }
+        let refusal = match cached.map(|queue| UnconnectedQueuePair::initialize(queue, &port)) {
+            Some(Ok(queue)) => return Ok(queue),
+            other => other.and_then(Result::err),
         };
-        UnconnectedQueuePair::initialize(queue, &port)
+        let shared = shares_receives.then(|| self.shared_receives(self.id)).transpose()?;
+        let queue = QueuePair::create(&domain, &port, &self.completions, depths, shared.as_ref())?;
+        let queue = UnconnectedQueuePair::initialize(queue, &port)?;
+        if let Some(error) = refusal {
+            tracing::debug!(%error, %port, "a new queue pair works where a cached one did not, so the cache is off");
+            let useless = self.state().cache.turn_off();
+            drop(useless);
+        }
+        Ok(queue)
     }
 
-    /// Reads the port's state and GID table again, for the queue pairs that follow.
-    pub(crate) fn reopen_port(&self) -> Result<()> {
-        let port = self.state().port.clone();
+    /// Has the port read again before the next queue pair is made.
+    pub(crate) fn note_port_change(&self) {
+        self.state().port_changes += 1;
+    }
+
+    /// The port, read again if it has changed.
+    pub(crate) fn port(&self) -> Result<Port> {
+        let state = self.state();
+        let (port, changes) = (state.port.clone(), state.port_changes);
+        if changes == state.port_changes_read {
+            return Ok(port);
+        }
+        drop(state);
         let port = port.reopen()?;
-        self.state().port = port;
-        Ok(())
+        let mut state = self.state();
+        // Another thread may have read a later change meanwhile.
+        if changes > state.port_changes_read {
+            (state.port, state.port_changes_read) = (port.clone(), changes);
+        }
+        Ok(port)
     }
 
     /// How many queue pairs the cache holds, of all the provider's protection domains.
     pub(crate) fn cache_len(&self) -> usize {
-        self.state().cache.len()
+        self.state().cache.count()
     }
 
     pub(crate) fn set_cache_capacity(&self, count: usize) {
-        self.state().cache_capacity = count;
+        let old = std::mem::replace(&mut self.state().cache, QueueCache::new(count));
+        drop(old);
     }
 
     pub(crate) fn set_shared_receive_depth(&self, depth: usize) {
@@ -135,7 +155,7 @@ impl QueueMaker {
     pub(crate) fn remove_domain(&self, id: ProtectionDomainId) {
         let mut state = self.state();
         let parents = state.domains.remove(&id);
-        let cached = Vec::from_iter(state.cache.extract_if(.., |(owner, _)| *owner == id));
+        let cached = state.cache.take_all_of(id);
         drop(state);
         drop((cached, parents));
     }
@@ -174,20 +194,13 @@ impl QueueMaker {
         Ok(unclaimed.expect("the provider keeps the handle that it has claimed"))
     }
 
-    /// Caches a queue pair. In a full cache it takes the place of the oldest of another protection domain.
+    /// Caches a queue pair if there is room.
     pub(crate) fn recycle(&self, id: ProtectionDomainId, mut queue: QueuePair) {
-        let mut state = self.state();
-        let full = state.cache.len() >= state.cache_capacity;
-        let foreign = state.cache.iter().position(|(owner, _)| *owner != id).filter(|_| full);
         // One that rdma_cm has connected is not cached, since rdma_cm decides when its number may be used again.
-        if queue.connection.is_some() || full && foreign.is_none() {
-            return;
-        }
-        let evicted = foreign.map(|index| state.cache.remove(index));
-        drop(state);
-        drop(evicted);
-        if queue.reset().is_ok() {
-            self.state().cache.push((id, queue));
+        let is_wanted = queue.connection.is_none() && self.state().cache.wants(id);
+        if is_wanted && queue.reset().is_ok() {
+            let evicted = self.state().cache.put(id, queue.depths(), queue);
+            drop(evicted);
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Ports, their GID tables, and the choice among them.
+//! A port, with its GIDs and partitions.
 #![allow(unsafe_code)]
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 
-use slipring_fabric::route::{GidHints, choose_gid};
+use slipring_fabric::route::{GidHints, Partition, PartitionChoice, Partitions, choose_gid};
 
 use crate::{Device, Error, Gid, GidChoice, GidEntry, GidKind, Result, Settings, sys};
 
@@ -24,6 +24,7 @@ pub struct PortStatus {
     pub max_message_bytes: usize,
     pub(crate) needs_global_route: bool,
     gid_capacity: usize,
+    partition_capacity: u16,
 }
 
 impl Device {
@@ -43,10 +44,12 @@ impl Device {
             max_message_bytes: attr.max_msg_sz as usize,
             needs_global_route: u32::from(attr.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             gid_capacity: usize::try_from(attr.gid_tbl_len).unwrap_or(0),
+            partition_capacity: attr.pkey_tbl_len,
         })
     }
 
-    /// The filled rows of the GID table of port `number`.
+    /// The filled rows of the GID table of port `number`. iWARP goes by IP addresses, so there each address of the
+    /// port's interface has a row.
     pub fn gid_table(&self, number: u8) -> Result<Vec<GidEntry>> {
         // The call returns every port's rows, and fails unless all fit.
         let ports = 1..=self.limits().port_count;
@@ -60,7 +63,26 @@ impl Device {
         };
         sys::check(count.min(0) as i32, "read the GID table")?;
         let rows = rows.iter().take(count as usize).filter(|row| row.port_num == number.into());
-        Ok(rows.filter_map(gid_entry).collect())
+        let is_iwarp = self.limits().iwarp;
+        let entries = rows.filter_map(|row| Some((gid_entry(row)?, row.ndev_ifindex)));
+        let entries = entries.flat_map(|(entry, interface)| match interface {
+            1.. if is_iwarp => addresses_of(interface, entry),
+            _ => vec![entry],
+        });
+        Ok(entries.collect())
+    }
+
+    /// The keys in the partition table of port `number`, which has `capacity` rows.
+    pub(crate) fn partition_keys(&self, number: u8, capacity: u16) -> Result<Vec<u16>> {
+        let key_at = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the context is open, and `key` is writable.
+            let status = unsafe {
+                (self.verbs().ibv_query_pkey)(self.raw()?, number, index.into(), &mut key)
+            };
+            sys::check(status, "read the partition table").map(|()| u16::from_be(key))
+        };
+        (0..capacity).map(key_at).collect()
     }
 }
 
@@ -86,15 +108,23 @@ fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
     Some(GidEntry { index: row.gid_index.try_into().ok()?, gid, kind, local })
 }
 
-/// Says why none of `ports` can be used.
-pub(crate) fn explain(settings: &Settings, ports: &[(String, Result<Port>)]) -> Error {
-    let lone = settings.device.is_some() && ports.len() == 1;
-    let problems = ports.iter().filter_map(|(name, port)| {
-        let error = port.as_ref().err()?;
-        Some(if lone { error.to_string() } else { format!("{name}: {error}") })
+/// A copy of `entry` for each routable address of the network interface with this index, and of the VLANs on it. If there is none,
+/// it is `entry` itself.
+fn addresses_of(interface: u32, entry: GidEntry) -> Vec<GidEntry> {
+    let parent_of = |name: &str| {
+        std::fs::read_to_string(format!("/sys/class/net/{name}/iflink")).ok()?.trim().parse().ok()
+    };
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let own = all.filter(|address| {
+        !address.is_link_local()
+            && [address.index, parent_of(&address.name)].contains(&Some(interface))
     });
-    let text = Vec::from_iter(problems).join("; ");
-    Error::Unavailable(if text.is_empty() { "this host has no RDMA device".into() } else { text })
+    let rows = Vec::from_iter(own.map(|address| GidEntry {
+        gid: address.ip().into(),
+        local: true,
+        ..entry
+    }));
+    if rows.is_empty() { vec![entry] } else { rows }
 }
 
 /// An active port with a chosen GID: the local end of a route.
@@ -104,6 +134,7 @@ pub struct Port {
     number: u8,
     status: PortStatus,
     gid: GidChoice,
+    pub(crate) partitions: Partitions,
     /// The address that it was asked to have.
     wanted_ip: Option<IpAddr>,
     pub(crate) settings: Settings,
@@ -115,62 +146,42 @@ impl Port {
         self.wanted_ip
     }
 
-    /// Opens the port that `settings` name, or else the best one.
-    ///
-    /// `reaches_peer` is a local address known to reach the peer, such as that of a TCP connection
-    /// to it. The best port has that address; failing that, it is the first that is active.
-    pub fn open(settings: &Settings, reaches_peer: Option<IpAddr>) -> Result<Self> {
-        let mut ports = Vec::new();
-        for (name, port) in Self::each(settings, reaches_peer)? {
-            match port {
-                Ok(port) if port.has_address(reaches_peer) => return Ok(port),
-                port => ports.push((name, port)),
-            }
-        }
-        let usable = ports.iter().find_map(|(_, port)| port.as_ref().ok());
-        usable.cloned().ok_or_else(|| explain(settings, &ports))
-    }
-
-    /// Tries each port that `settings` allow, and gives it with its name.
-    pub(crate) fn each(
+    pub(crate) fn on(
+        device: &Device,
+        number: u8,
         settings: &Settings,
-        reaches_peer: Option<IpAddr>,
-    ) -> Result<impl Iterator<Item = (String, Result<Self>)>> {
-        settings.check()?;
-        let mut wanted = settings.ports()?;
-        if wanted.is_empty() {
-            wanted.extend(Device::names()?.into_iter().map(|name| (name, None)));
-        }
-        Ok(wanted.into_iter().flat_map(move |(name, number)| {
-            let device = Device::open(&name);
-            let count = device.as_ref().map_or(1, |device| device.limits().port_count);
-            number.map_or(1..=count, |number| number..=number).map(move |number| {
-                let device = device.as_ref().map_err(Error::clone);
-                let port =
-                    device.and_then(|device| Self::on(device, number, settings, reaches_peer));
-                (format!("{name}:{number}"), port)
-            })
-        }))
-    }
-
-    fn on(device: &Device, number: u8, settings: &Settings, ip: Option<IpAddr>) -> Result<Self> {
+        ip: Option<IpAddr>,
+    ) -> Result<Self> {
         let status = device.port_status(number)?;
         if !status.active {
             return Err(Error::Unavailable(format!("port {number} is down")));
         }
-        let hints = GidHints { index: settings.gid_index_of(device.name()), reaches_peer: ip };
+        // All rows of an iWARP port have the index 0, so that chooses none of them.
+        let index = settings
+            .gid_index_of(device.name())
+            .filter(|&index| index > 0 || !device.limits().iwarp);
+        let hints = GidHints { index, reaches_peer: ip };
         let gid = choose_gid(&device.gid_table(number)?, hints)?;
+        // Ethernet has only the default partition, though some drivers give it a table of 65,535 rows.
+        let partitions = match status.ethernet || status.partition_capacity == 0 {
+            true => Partitions::new(&[Partition::DEFAULT_KEY], PartitionChoice::Any)?,
+            false => Partitions::new(
+                &device.partition_keys(number, status.partition_capacity)?,
+                settings.partition,
+            )?,
+        };
         Ok(Self {
             device: device.clone(),
             number,
             status,
             gid,
+            partitions,
             wanted_ip: ip,
             settings: settings.clone(),
         })
     }
 
-    /// The same port as it is now. Its GID table and MTU can change when its link flaps.
+    /// The same port as it is now. Its GIDs, LID, partitions and MTU can change.
     pub(crate) fn reopen(&self) -> Result<Self> {
         Self::on(&self.device, self.number, &self.settings, self.wanted_ip)
     }
@@ -181,10 +192,6 @@ impl Port {
             return Ok(self);
         }
         Ok(Self { device: Device::open(self.device.name())?, ..self })
-    }
-
-    fn has_address(&self, ip: Option<IpAddr>) -> bool {
-        ip.is_none_or(|ip| ip.to_canonical() == self.gid.entry.gid.ip())
     }
 
     /// The device that it belongs to.
@@ -205,6 +212,12 @@ impl Port {
     /// The chosen GID, and why.
     pub fn gid(&self) -> &GidChoice {
         &self.gid
+    }
+
+    /// Whether it is only a limited member of its InfiniBand partitions, and so cannot reach itself.
+    #[doc(hidden)]
+    pub fn is_limited_member(&self) -> bool {
+        !Partition::can_talk([self.partitions.best().key; 2])
     }
 
     /// Whether its queue pairs should connect through [`cm`](crate::cm).

@@ -16,7 +16,7 @@ use crate::window::WindowCache;
 use crate::{
     Access, AsyncEvent, CompletionChannel, CompletionQueue, Error, Failure, Memory, MemoryRegion,
     Outcome, Port, ProtectionDomain, QueueMaker, QueuePair, Refused, Remote, Request, Result,
-    SharedReceiveQueue, Slice,
+    SharedReceiveQueue, Slice, trial,
 };
 
 const SOFT_ROCE: u32 = 0xff_ffff;
@@ -59,6 +59,7 @@ pub struct Verbs {
     /// The numbers of failed queue pairs that will complete no more shared receives.
     drained: BTreeSet<u32>,
     broken: VecDeque<Event>,
+    port_has_changed: bool,
     device_failed: bool,
 }
 
@@ -78,6 +79,7 @@ impl Verbs {
         };
         let epoll = watch().map_err(|e| Error::os("watch the device", e))?;
 
+        let domain = ProtectionDomain::new(device)?;
         let mut capabilities = Capabilities::new(completion_depth);
         let is_software = [SOFT_ROCE, SOFT_IWARP].contains(&limits.vendor_id);
         // Firmware or an administrator can relax a real adapter's order, and no query shows that.
@@ -85,7 +87,7 @@ impl Verbs {
         capabilities.acknowledged = !limits.iwarp;
         capabilities.immediate_data = !limits.iwarp;
         capabilities.atomics = limits.atomics;
-        capabilities.memory_windows = limits.memory_windows;
+        capabilities.memory_windows = trial::has_memory_windows(&domain);
         capabilities.windows_overreach = limits.vendor_id == SOFT_ROCE;
         capabilities.read_needs_remote_write = limits.iwarp;
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
@@ -94,7 +96,7 @@ impl Verbs {
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();
         let completions = CompletionQueue::with_channel(&channel, completion_depth, 0)?;
-        let domain = ProtectionDomain::new(device)?;
+
         Ok(Self {
             queues: SlotMap::with_key(),
             by_number: BTreeMap::new(),
@@ -113,27 +115,35 @@ impl Verbs {
             early: VecDeque::new(),
             drained: BTreeSet::new(),
             broken: VecDeque::new(),
+            port_has_changed: false,
             device_failed: false,
         })
     }
 
     /// Like [`new`](Self::new), but with fewer completions if the device needs that, and with `shared_receives` a
-    /// shared receive queue of half as many.
+    /// shared receive queue of half as many, if the device has those.
     pub fn within_limits(port: Port, completions: usize, shared_receives: bool) -> Result<Self> {
         let limits = port.device().limits();
-        let depth = completions.min(limits.completion_depth);
-        if !shared_receives {
-            return Self::new(port, depth);
+        let (depth, most_shared) =
+            (completions.min(limits.completion_depth), limits.shared_receive_depth);
+        // Shared receives fill half of the completion queue.
+        let most = if shared_receives && most_shared > 0 { 2 * most_shared } else { usize::MAX };
+        let depth = depth.min(most);
+        let provider = Self::new(port, depth)?;
+        if !shared_receives
+            || !trial::has_shared_receives(&provider.domains[&ProtectionDomainId::FIRST].domain)
+        {
+            return Ok(provider);
         }
-        let depth = depth.min(2 * limits.shared_receive_depth.max(1));
-        Self::new(port, depth)?.with_shared_receives(depth / 2)
+        provider.with_shared_receives(depth / 2)
     }
 
     /// Gives each protection domain a shared receive queue, for queue pairs that have no receives of their own. It is
     /// made when it is first needed. See [`ProtectionDomainId::shared_receive_depth`].
-    pub fn with_shared_receives(self, depth: usize) -> Result<Self> {
+    pub fn with_shared_receives(mut self, depth: usize) -> Result<Self> {
         SharedReceiveQueue::check_depth(self.port.device(), depth)?;
         self.maker.set_shared_receive_depth(depth);
+        self.capabilities.shared_receives = true;
         Ok(self)
     }
 
@@ -387,11 +397,23 @@ impl Provider for Verbs {
                 | AsyncEvent::DeviceFailed => {
                     self.device_failed = true;
                 }
-                // A port that flaps briefly is survived; one that stays down fails work in flight.
+                // Queue pairs survive a port that flaps briefly. One that stays down fails their work.
+                AsyncEvent::PortUp(number)
+                | AsyncEvent::PortDown(number)
+                | AsyncEvent::AddressChanged(number)
+                    if number == self.port.number() =>
+                {
+                    self.maker.note_port_change();
+                    self.port_has_changed = true;
+                }
                 _ => {}
             }
         }
         Ok(())
+    }
+
+    fn take_port_change(&mut self) -> bool {
+        std::mem::take(&mut self.port_has_changed)
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::sys::{self, Handle};
-use crate::{MemoryRegion, ProtectionDomain};
+use crate::{Error, MemoryRegion, ProtectionDomain, Result};
 
 #[derive(Debug)]
 pub(crate) struct RawWindow {
@@ -12,6 +12,20 @@ pub(crate) struct RawWindow {
     pub(crate) domain: ProtectionDomain,
     /// Kept after an invalidation too, since that can fail.
     pub(crate) region: Option<MemoryRegion>,
+}
+
+impl RawWindow {
+    pub(crate) fn new(domain: &ProtectionDomain) -> Result<Self> {
+        let device = domain.device();
+        let Some(allocate) = device.ops().alloc_mw.filter(|_| device.limits().memory_windows)
+        else {
+            return Err(Error::Unavailable(format!("{} has no memory windows", device.name())));
+        };
+        // SAFETY: the domain is live.
+        let window = unsafe { allocate(domain.raw()?, sys::IBV_MW_TYPE_2) };
+        let handle = Handle::new(window, "allocate a memory window")?;
+        Ok(Self { handle, domain: domain.clone(), region: None })
+    }
 }
 
 impl Drop for RawWindow {

@@ -1,5 +1,7 @@
 use std::str::FromStr;
 
+use slipring_fabric::route::PartitionChoice;
+
 use crate::{Error, Result};
 
 /// Which adapter to use, and how its packets travel.
@@ -9,9 +11,9 @@ pub struct Settings {
     pub(crate) device: Option<String>,
     /// GID indexes, each for one device or for any.
     gid_indexes: Vec<(Option<String>, u8)>,
-    pub(crate) traffic_class: u8,
+    pub(crate) traffic_class: Option<u8>,
     pub(crate) service_level: u8,
-    pub(crate) pkey_index: u8,
+    pub(crate) partition: PartitionChoice,
     pub(crate) retry_timeout: u8,
     pub(crate) max_mtu_bytes: u16,
     pub(crate) ordered_placement: Option<bool>,
@@ -23,9 +25,9 @@ impl Default for Settings {
         Self {
             device: None,
             gid_indexes: Vec::new(),
-            traffic_class: 0,
+            traffic_class: None,
             service_level: 0,
-            pkey_index: 0,
+            partition: PartitionChoice::Any,
             retry_timeout: 16,
             max_mtu_bytes: 4096,
             ordered_placement: None,
@@ -52,17 +54,28 @@ impl Settings {
                 None => settings.gid_index(parse("SLIPRING_GID", item, allowed)?),
             };
         }
-        for (name, field, range) in [
-            ("SLIPRING_TRAFFIC_CLASS", &mut settings.traffic_class, 0..=255),
-            ("SLIPRING_SERVICE_LEVEL", &mut settings.service_level, 0..=15),
-            ("SLIPRING_PKEY_INDEX", &mut settings.pkey_index, 0..=255),
-            ("SLIPRING_RETRY_TIMEOUT", &mut settings.retry_timeout, 1..=31),
-        ] {
-            if let Some(text) = get(name) {
-                *field = parse(name, &text, &format!("from {} to {}", range.start(), range.end()))?;
-                Error::check_range(name, *field, range)?;
+        let number = |name, range: std::ops::RangeInclusive<u8>| {
+            let Some(text) = get(name) else { return Ok(None) };
+            let value = parse(name, &text, &format!("from {} to {}", range.start(), range.end()))?;
+            Error::check_range(name, value, range).map(|()| Some(value))
+        };
+        settings.traffic_class = number("SLIPRING_TRAFFIC_CLASS", 0..=255)?;
+        settings.service_level =
+            number("SLIPRING_SERVICE_LEVEL", 0..=15)?.unwrap_or(settings.service_level);
+        settings.retry_timeout =
+            number("SLIPRING_RETRY_TIMEOUT", 1..=31)?.unwrap_or(settings.retry_timeout);
+        settings = match (get("SLIPRING_PKEY"), number("SLIPRING_PKEY_INDEX", 0..=255)?) {
+            (Some(_), Some(index)) => {
+                return Err(Error::setting(
+                    "SLIPRING_PKEY_INDEX",
+                    index,
+                    "unset if SLIPRING_PKEY is set",
+                ));
             }
-        }
+            (Some(key), None) => settings.pkey(parse_key(&key)?),
+            (None, Some(index)) => settings.pkey_index(index),
+            (None, None) => settings,
+        };
         if let Some(text) = get("SLIPRING_MAX_MTU") {
             settings.max_mtu_bytes = parse("SLIPRING_MAX_MTU", &text, MTUS)?;
             check_mtu("SLIPRING_MAX_MTU", settings.max_mtu_bytes)?;
@@ -92,9 +105,9 @@ impl Settings {
     }
 
     /// Marks packets with this traffic class, which is four times the DSCP. It must match the
-    /// network's lossless class. Default 0. `SLIPRING_TRAFFIC_CLASS`.
+    /// network's lossless class. The default is 0, or with rdma_cm the host's. `SLIPRING_TRAFFIC_CLASS`.
     pub fn traffic_class(self, traffic_class: u8) -> Self {
-        Self { traffic_class, ..self }
+        Self { traffic_class: Some(traffic_class), ..self }
     }
 
     /// Uses this service level, 0 to 15. Default 0. `SLIPRING_SERVICE_LEVEL`.
@@ -102,14 +115,20 @@ impl Settings {
         Self { service_level, ..self }
     }
 
-    /// Uses the InfiniBand partition at this place in the port's table. rdma_cm picks its own. Default 0.
-    /// `SLIPRING_PKEY_INDEX`.
+    /// Uses the InfiniBand partition with this key. The default is either end's first with a full membership, if the
+    /// other end is in it too. rdma_cm picks its own.
+    /// `SLIPRING_PKEY=0x8012`.
+    pub fn pkey(self, key: u16) -> Self {
+        Self { partition: PartitionChoice::Key(key), ..self }
+    }
+
+    /// Like [`pkey`](Self::pkey), by the place in the port's table. `SLIPRING_PKEY_INDEX`.
     pub fn pkey_index(self, pkey_index: u8) -> Self {
-        Self { pkey_index, ..self }
+        Self { partition: PartitionChoice::Index(pkey_index.into()), ..self }
     }
 
     /// Resends after 4.096 µs × 2^`exponent`, and gives up after seven tries. From 1 to 31.
-    /// Default 16, which is 268 ms a try. `SLIPRING_RETRY_TIMEOUT`.
+    /// Default 16, which is 268 ms a try. irdma ignores it. `SLIPRING_RETRY_TIMEOUT`.
     pub fn retry_timeout(self, exponent: u8) -> Self {
         Self { retry_timeout: exponent, ..self }
     }
@@ -181,6 +200,13 @@ fn check_mtu(name: &'static str, bytes: u16) -> Result<()> {
     if known { Ok(()) } else { Err(Error::setting(name, bytes, MTUS)) }
 }
 
+/// Bare digits are refused, since tools print keys in hexadecimal and some take them in decimal.
+fn parse_key(text: &str) -> Result<u16> {
+    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    let key = digits.and_then(|digits| u16::from_str_radix(digits, 16).ok());
+    key.ok_or_else(|| Error::setting("SLIPRING_PKEY", format_args!("{text:?}"), "like 0x8012"))
+}
+
 fn parse<T: FromStr>(name: &'static str, text: &str, allowed: &str) -> Result<T> {
     text.trim().parse().map_err(|_| Error::setting(name, format_args!("{text:?}"), allowed))
 }
@@ -209,6 +235,15 @@ mod tests {
         for list in ["mlx5_0,", "mlx5_0:x", ":1"] {
             assert!(ports(list).unwrap_err().to_string().contains(list));
         }
+    }
+
+    #[test]
+    fn partition_is_named_by_key_or_by_index_but_not_both() {
+        assert_eq!(with("SLIPRING_PKEY", " 0x80aB ").unwrap(), Settings::default().pkey(0x80ab));
+        assert_eq!(with("SLIPRING_PKEY_INDEX", "2").unwrap(), Settings::default().pkey_index(2));
+        assert!(with("SLIPRING_PKEY", "8012").unwrap_err().to_string().contains("like 0x8012"));
+        let both = Settings::from_variables(|name| name.contains("PKEY").then(|| "1".into()));
+        assert!(both.unwrap_err().to_string().contains("unset if SLIPRING_PKEY is set"));
     }
 
     #[test]

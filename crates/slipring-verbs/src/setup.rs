@@ -1,4 +1,4 @@
-//! Connects a provider's queue pairs: by their addresses, or through rdma_cm if either end wants that.
+//! Connects a provider's queue pairs: by their addresses, or through rdma_cm if either end wants that or an InfiniBand router lies between.
 //!
 //! With rdma_cm, the end that answers listens, and its offer carries a password and the address to call.
 
@@ -7,26 +7,42 @@ use std::net::SocketAddr;
 use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
 
 use crate::cm::{Connecting, Listener, Progress};
-use crate::{Depths, Error, GidKind, QueueMaker, Result, UnconnectedQueuePair};
+use crate::{Depths, Error, QueueMaker, Result, UnconnectedQueuePair};
 
 const PASSWORD_BYTES: usize = 16;
 
 impl MakeQueue for QueueMaker {
     fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
-        let queue = self.prepare(depths)?;
+        let mut queue = self.prepare(depths)?;
         let (mut offer, route) = (Offer::from(queue.address()), queue.port().to_string());
-        offer.rdma_cm =
-            queue.port().wants_rdma_cm() || answering.is_some_and(|theirs| theirs.rdma_cm);
-        if !offer.rdma_cm || answering.is_none() {
-            return Ok(Prepared::new(queue, offer, route));
+        offer.rdma_cm = queue.port().wants_rdma_cm();
+        let Some(theirs) = answering else {
+            offer.partition_key = queue.port().partitions.best().key;
+            return Ok(Prepared::new(Offered(queue), offer, route));
+        };
+        let partitions = &queue.port().partitions;
+        queue.partition = partitions.reaching(theirs.partition_key).unwrap_or(partitions.best());
+        offer.partition_key = queue.partition.key;
+        offer.rdma_cm |= theirs.rdma_cm;
+        let is_routed =
+            !offer.rdma_cm && offer.address.is_across_infiniband_router(&theirs.address);
+        offer.rdma_cm |= is_routed;
+        if !offer.rdma_cm {
+            return Ok(Prepared::new(Answered(queue), offer, route));
         }
-        let listening = Listening::new(queue)?;
+        let listening = Listening::new(queue).map_err(|error| match is_routed {
+            true => Error::Unavailable(format!(
+                "an InfiniBand router lies between, so connect to an IPoIB address: {error}"
+            )),
+            false => error,
+        })?;
         offer.invitation = listening.invitation();
         Ok(Prepared::new(listening, offer, route))
     }
 
     fn refresh(&self) -> Result<()> {
-        self.reopen_port()
+        self.note_port_change();
+        self.port().map(drop)
     }
 
     fn cached(&self) -> usize {
@@ -34,15 +50,31 @@ impl MakeQueue for QueueMaker {
     }
 }
 
-impl Join for UnconnectedQueuePair {
+/// The queue pair of the end that began.
+#[derive(Debug)]
+struct Offered(UnconnectedQueuePair);
+
+/// The queue pair of the end that has answered, unless it waits for rdma_cm.
+#[derive(Debug)]
+struct Answered(UnconnectedQueuePair);
+
+impl Join for Answered {
     fn join(self: Box<Self>, theirs: &Offer) -> Result<Stage> {
+        Ok(Stage::Connected(Box::new(self.0.connect(&theirs.address)?)))
+    }
+}
+
+impl Join for Offered {
+    fn join(self: Box<Self>, theirs: &Offer) -> Result<Stage> {
+        let Self(mut queue) = *self;
         if !theirs.rdma_cm {
-            return Ok(Stage::Connected(Box::new(self.connect(&theirs.address)?)));
+            queue.partition = queue.port().partitions.reaching(theirs.partition_key)?;
+            return Ok(Stage::Connected(Box::new(queue.connect(&theirs.address)?)));
         }
         let (password, text) =
             theirs.invitation.split_at_checked(PASSWORD_BYTES).ok_or(Offer::MALFORMED)?;
         let address = std::str::from_utf8(text).ok().and_then(|text| text.parse().ok());
-        let connecting = Connecting::start(*self, address.ok_or(Offer::MALFORMED)?, password)?;
+        let connecting = Connecting::start(queue, address.ok_or(Offer::MALFORMED)?, password)?;
         Ok(Stage::Pending(Box::new(connecting)))
     }
 }
@@ -57,12 +89,8 @@ struct Listening {
 
 impl Listening {
     fn new(queue: UnconnectedQueuePair) -> Result<Self> {
-        let address = queue.address();
-        // Only on RoCE does the GID give the adapter's IP address.
-        let ip = match address.kind {
-            GidKind::InfiniBand => queue.port().wanted_ip(),
-            _ => Some(address.gid.ip()),
-        };
+        // An InfiniBand GID gives no IP address, so there the handshake must have come through this port.
+        let ip = queue.port().gid().entry.ip().or(queue.port().wanted_ip());
         let ip = ip.ok_or(Error::Invalid("rdma_cm needs a port that was opened for an address"))?;
         let listener = Listener::bind(SocketAddr::new(ip.to_canonical(), 0))?;
         let mut password = [0; PASSWORD_BYTES];

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::memory::access_flags;
 use crate::raw_window::{RawWindow, SharedWindow, lock};
-use crate::sys::{self, Handle};
+use crate::sys;
 use crate::{Access, Error, QueuePair, Remote, Result, Slice};
 
 /// A revocable key to part of a region, for the peer of one queue pair.
@@ -23,17 +23,10 @@ pub struct MemoryWindow {
 impl MemoryWindow {
     /// Makes an unbound window for `queue`. It ends when that does.
     pub fn new(queue: &mut QueuePair) -> Result<Self> {
-        let (domain, device) = (queue.domain().clone(), queue.domain().device());
-        let Some(allocate) = device.ops().alloc_mw.filter(|_| device.limits().memory_windows)
-        else {
-            return Err(Error::Unavailable(format!("{} has no memory windows", device.name())));
-        };
-        // SAFETY: the domain is live.
-        let window = unsafe { allocate(domain.raw()?, sys::IBV_MW_TYPE_2) };
-        let handle = Handle::new(window, "allocate a memory window")?;
+        let window = RawWindow::new(queue.domain())?;
         // SAFETY: the window was just made.
-        let key = unsafe { (*window).rkey };
-        let raw = Arc::new(Mutex::new(Some(RawWindow { handle, domain, region: None })));
+        let key = unsafe { (*window.handle.fields()).rkey };
+        let raw = Arc::new(Mutex::new(Some(window)));
         queue.windows.add(&raw);
         Ok(Self { raw, queue_serial: queue.serial(), key, bound: false })
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use bindgen::{Builder, CodegenConfig, EnumVariation};
 
 const VERBS: &str = "ibv_(get_device_list|free_device_list|get_device_name|open_device|\
-    close_device|query_device|query_port|is_fork_initialized|fork_init|alloc_pd|dealloc_pd|\
+    close_device|query_device|query_port|query_pkey|is_fork_initialized|fork_init|alloc_pd|dealloc_pd|\
     reg_mr_iova2|reg_dmabuf_mr|dereg_mr|create_comp_channel|destroy_comp_channel|create_cq|destroy_cq|\
     get_cq_event|ack_cq_events|create_srq|modify_srq|destroy_srq|create_qp|modify_qp|query_qp|\
     destroy_qp|get_async_event|ack_async_event)|_ibv_query_gid_table";

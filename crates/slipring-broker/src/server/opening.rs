@@ -90,7 +90,7 @@ impl<A: Adapters> Session<A> {
 
         let ((events, log), (doorbell, their_doorbell), (setup_socket, their_setup_socket)) =
             (Log::create(completions)?, Socket::pair()?, Socket::pair()?);
-        let shared_depth = if request.shared_receives { completions } else { 0 };
+        let shared_depth = if capabilities.shared_receives { completions } else { 0 };
         let pending_queues = Mutex::new(PendingQueues::new(maker, shared_depth));
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name(format!("maker-{}", self.pid));

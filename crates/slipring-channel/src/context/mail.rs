@@ -12,6 +12,7 @@ use crate::connection::{Connection, Paths};
 use crate::error::Error;
 use crate::host::{Mail, NewSocket};
 use crate::lane::{EventSource, RailEnd, SocketLane, Survey};
+use crate::resources::Resources;
 
 pub(super) fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor) {
     channels.resources.queues.sockets_used = true;
@@ -38,16 +39,22 @@ pub(super) fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor)
         }
         Mail::Control(request) => monitor.handle_request(request, channels),
         Mail::Surveyed(result) => take_survey(result, channels),
+        Mail::DeviceNames(names) => {
+            if !names.iter().all(|name| channels.resources.rdma.ports.knows_device(name)) {
+                channels.resources.survey(None);
+            }
+        }
         Mail::Opened(end, result) => take_adapter(end, result, channels),
     }
 }
 
 fn take_survey(result: slipring_fabric::Result<Survey>, channels: &mut Channels) {
-    let rdma = &mut channels.resources.rdma;
+    let Resources { rdma, now, random, .. } = &mut channels.resources;
     let waiters = rdma.survey_waiters.take().unwrap_or_default();
     let has_changed =
         result.map(|survey| rdma.ports.update(survey)).map_err(|error| error.to_string());
     let failure = has_changed.as_ref().err().map(String::as_str);
+    rdma.note_survey(failure, *now, random);
     for channel in waiters {
         channels.visit(channel, |state, resources| state.handle_rail(None, failure, resources));
     }
@@ -68,7 +75,7 @@ fn take_adapter(
     let resources = &mut channels.resources;
     let added = result.map_err(Error::from).and_then(|opened| {
         let rails = &mut resources.rdma.rails;
-        let id = rails.add_adapter(opened, end, resources.config.shared_receives);
+        let id = rails.add_adapter(opened, end);
         let watched = resources.poller.watch(&rails.adapters[id].domain, EventSource::Adapter(id));
         watched.inspect_err(|_| _ = rails.adapters.remove(id))
     });

@@ -21,9 +21,10 @@ const ACK_DELAY: Duration = Duration::from_micros(20);
 const SOCKET_ACK_DELAY: Duration = Duration::from_micros(100);
 /// A ring is put to sleep after one to two of these with no traffic.
 const SWEEP: Duration = Duration::from_millis(10);
-/// How soon the ports are surveyed again after a path has failed, and while one is down.
+/// How soon the ports are surveyed again after a path has failed.
 const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
-const SURVEY_WHILE_DOWN: Duration = Duration::from_secs(20);
+/// How often it otherwise looks for a port that has come up, or a new device.
+const LOOK_FOR_PORTS: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct Upkeep {
@@ -131,14 +132,25 @@ impl Upkeep {
     }
 
     fn keep_ports_current(&mut self, channels: &mut Channels) {
+        let rdma = &mut channels.resources.rdma;
+        for adapter in rdma.rails.adapters.values_mut() {
+            rdma.ports_in_doubt |= adapter.domain.take_port_change();
+        }
         let rdma = &channels.resources.rdma;
-        let interval = if rdma.ports_in_doubt { SURVEY_IN_DOUBT } else { SURVEY_WHILE_DOWN };
-        let is_wanted = (rdma.ports_in_doubt || rdma.ports.some_are_down())
-            && !rdma.ports.is_empty()
-            && !channels.is_empty();
-        if is_wanted && self.survey.take(channels.resources.now, interval).is_some() {
-            channels.resources.rdma.ports_in_doubt = false;
-            channels.resources.survey(None);
+        let interval = if rdma.ports_in_doubt { SURVEY_IN_DOUBT } else { LOOK_FOR_PORTS };
+        if rdma.ports.is_empty()
+            || channels.is_empty()
+            || self.survey.take(channels.resources.now, interval).is_none()
+        {
+            return;
+        }
+        let resources = &mut channels.resources;
+        if std::mem::take(&mut resources.rdma.ports_in_doubt)
+            || resources.rdma.ports.some_are_down()
+        {
+            resources.survey(None);
+        } else if !resources.rdma.ports.spread.named {
+            resources.look_for_devices();
         }
     }
 

@@ -99,6 +99,9 @@ pub(crate) trait Host: Debug + Send + Sync {
     /// The ports that `options` allow, as seen from `cpu`. It can block.
     fn survey(&self, options: &Options, cpu: usize) -> slipring_fabric::Result<Survey>;
 
+    /// The names of the devices that a survey would look at, found without opening any. It can block.
+    fn device_names(&self, options: &Options) -> Vec<String>;
+
     /// Opens the port with this name, on this address if it has that. It can block.
     fn open_adapter(
         &self,

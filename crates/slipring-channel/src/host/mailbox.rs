@@ -46,6 +46,7 @@ pub(crate) enum Mail {
     Dialed(Channel, slipring_link::Result<Box<NewSocket>>),
     Control(ContextRequest),
     Surveyed(slipring_fabric::Result<Survey>),
+    DeviceNames(Vec<String>),
     Opened(RailEnd, slipring_fabric::Result<(AnyProvider, QueueMaker)>),
     /// This queue pair has been made, or connected.
     Prepared {

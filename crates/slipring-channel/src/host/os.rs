@@ -216,6 +216,10 @@ impl Host for Os {
         Ok((QueueMaker::survey(options)?, slipring_fabric::numa::distances(cpu)))
     }
 
+    fn device_names(&self, options: &Options) -> Vec<String> {
+        QueueMaker::device_names(options)
+    }
+
     fn open_adapter(
         &self,
         options: &Options,

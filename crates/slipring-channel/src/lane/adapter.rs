@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use slipring_fabric::{Domain, Error, Event, Local, ProtectionDomainId, QueueId, Result};
+use slipring_fabric::{Domain, Error, Event, Local, ProtectionDomainId, Provider, QueueId, Result};
 use slipring_link::{AnyProvider, QueueMaker};
 use slotmap::{KeyData, SecondaryMap, SlotMap};
 
@@ -58,12 +58,8 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    pub(super) fn new(
-        provider: AnyProvider,
-        maker: QueueMaker,
-        site: RailEnd,
-        shares_receives: bool,
-    ) -> Self {
+    pub(super) fn new(provider: AnyProvider, maker: QueueMaker, site: RailEnd) -> Self {
+        let shares_receives = provider.capabilities().shared_receives;
         Self {
             domain: Domain::new(provider),
             site,

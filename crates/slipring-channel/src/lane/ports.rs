@@ -61,6 +61,10 @@ impl Ports {
         !self.down.is_empty()
     }
 
+    pub(crate) fn knows_device(&self, name: &str) -> bool {
+        self.list.iter().any(|port| device(port) == Some(name))
+    }
+
     /// Whether they all belong to one adapter.
     pub(crate) fn share_a_device(&self) -> bool {
         self.list.windows(2).all(|pair| device(&pair[0]) == device(&pair[1]))
@@ -100,8 +104,8 @@ impl Ports {
     /// near unless it was named.
     fn rank(&self, index: usize, local_ip: IpAddr) -> (bool, bool, bool, u32) {
         let port = &self.list[index];
-        let bare =
-            port.roce && port.subnets.iter().all(|subnet| Gid::from(subnet.ip).is_link_local());
+        let bare = port.has_ip_gids
+            && port.subnets.iter().all(|subnet| Gid::from(subnet.ip).is_link_local());
         let distance = port
             .numa_node
             .filter(|_| !self.spread.named)
@@ -114,13 +118,16 @@ impl Ports {
         )
     }
 
-    /// On RoCE the address is the port's own. Elsewhere it is the handshake's, where rdma_cm listens.
+    /// On RoCE and iWARP the address is the port's own. On InfiniBand it is the handshake's, where rdma_cm listens.
     fn site(&self, index: usize, wanted: Option<IpAddr>, local_ip: IpAddr) -> RailEnd {
         let port = &self.list[index];
         let own = wanted
             .or(has(port, local_ip).then_some(local_ip))
             .or(port.subnets.first().map(|best| best.ip));
-        RailEnd { port: index, ip: own.filter(|_| port.roce).unwrap_or(local_ip).to_canonical() }
+        RailEnd {
+            port: index,
+            ip: own.filter(|_| port.has_ip_gids).unwrap_or(local_ip).to_canonical(),
+        }
     }
 
     /// A client's ports, the best first.
@@ -141,7 +148,7 @@ impl Ports {
             let beside = neighbours.min_by_key(|subnet| subnet.ip != local_ip.to_canonical());
             let (down, unproven, bare, distance) = self.rank(index, local_ip);
             // How likely it is to reach the client. On its RoCE subnet every port does, so a free one is best.
-            let (crowd, kinship, unlike) = match (port.roce, beside) {
+            let (crowd, kinship, unlike) = match (port.has_ip_gids, beside) {
                 (true, Some(_)) => (users(index), None, false),
                 (true, None) => (
                     0,
@@ -191,7 +198,7 @@ mod tests {
     fn ports(options: Options, list: &[(&str, u32)]) -> Ports {
         let found = list.iter().enumerate().map(|(index, (addresses, node))| {
             let mut port = PortSummary::default();
-            (port.name, port.roce, port.numa_node) = (index.to_string(), true, Some(*node));
+            (port.name, port.has_ip_gids, port.numa_node) = (index.to_string(), true, Some(*node));
             port.subnets = addresses
                 .split_whitespace()
                 .map(|text| Subnet { ip: ip(text), prefix: 24 })
@@ -284,7 +291,7 @@ mod tests {
     fn infiniband_port_is_paired_with_the_one_in_the_same_place() {
         let mut ports =
             ports(Options::default(), &[("fe80::1", 1), ("fe80::2", 2), ("fe80::3", 0)]);
-        ports.list.iter_mut().for_each(|port| port.roce = false);
+        ports.list.iter_mut().for_each(|port| port.has_ip_gids = false);
         let hints = Hints { insists: false, ordinal: 1 };
         assert_eq!(
             ports.answer(&PortRequest { hints, ..request("fe80::9", &[]) }).unwrap().port,

@@ -30,9 +30,8 @@ impl Rails {
         &mut self,
         (provider, maker): (AnyProvider, QueueMaker),
         site: RailEnd,
-        shares_receives: bool,
     ) -> AdapterId {
-        self.adapters.insert(Adapter::new(provider, maker, site, shares_receives))
+        self.adapters.insert(Adapter::new(provider, maker, site))
     }
 
     /// A permit at `site` on a rail of the peer with this pairing. There is none unless an adapter there has room.

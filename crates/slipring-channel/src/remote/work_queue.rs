@@ -26,9 +26,11 @@ pub(super) struct SlotCosts {
 }
 
 impl SlotCosts {
-    /// WRITEs need a flush on a device with no acknowledgements, and where what comes by another rail could pass them.
+    /// WRITEs need a flush on a device with no acknowledgements, and where a later WRITE or what comes by another rail could
+    /// pass them.
     pub(super) fn new(caps: &Capabilities, is_striped: bool) -> Self {
-        let flushes_writes = !caps.acknowledged || is_striped && !caps.needs_cpu;
+        let flushes_writes =
+            !caps.acknowledged || !caps.ordered_placement || is_striped && !caps.needs_cpu;
         Self { reads_end_early: caps.reads_end_early, flushes_writes }
     }
 

@@ -117,6 +117,12 @@ impl Resources {
         self.rdma.survey_waiters.get_or_insert_default().extend(waiter);
     }
 
+    /// Has the host's devices listed, which costs much less than a survey. One follows if there is a new device.
+    pub(crate) fn look_for_devices(&self) {
+        let options = self.config.options.clone();
+        self.run_elsewhere(move |host| Mail::DeviceNames(host.device_names(&options)));
+    }
+
     /// A permit for a lane on a rail to `channel`'s peer. If no adapter has room, one is opened, and `channel` is called
     /// back.
     pub(crate) fn permit(&mut self, channel: Channel, end: RailEnd) -> Result<Option<LanePermit>> {

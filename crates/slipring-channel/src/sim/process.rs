@@ -45,7 +45,8 @@ struct State {
 pub(super) struct Simulated {
     this: Weak<Self>,
     world: Arc<World>,
-    profiles: Vec<Profile>,
+    /// Each adapter that it has had. One that has been removed keeps its place.
+    profiles: Mutex<Vec<Option<Profile>>>,
     incarnation: u128,
     directory: Directory,
     meters: Meters,
@@ -63,7 +64,7 @@ impl Process {
         Self(Arc::new_cyclic(|this| Simulated {
             this: this.clone(),
             world,
-            profiles,
+            profiles: Mutex::new(profiles.into_iter().map(Some).collect()),
             incarnation,
             directory,
             meters,
@@ -78,7 +79,18 @@ impl Process {
 
     /// Arranges a fault on each of its adapters.
     pub fn inject(&self, fault: Fault) {
-        (0..self.0.profiles.len()).for_each(|adapter| self.inject_on(adapter, fault));
+        self.0.ports().into_iter().for_each(|(adapter, _)| self.inject_on(adapter, fault));
+    }
+
+    /// Plugs another adapter in.
+    pub fn add_adapter(&self, profile: Profile) {
+        lock(&self.0.profiles).push(Some(profile));
+    }
+
+    /// Takes an adapter away, counted from zero. Whoever has it open sees it fail.
+    pub fn remove_adapter(&self, adapter: usize) {
+        self.inject_on(adapter, Fault::DeviceFatal);
+        lock(&self.0.profiles).get_mut(adapter).map(Option::take);
     }
 
     /// Arranges a fault on one, counted from zero.
@@ -190,18 +202,29 @@ impl Simulated {
         caller: Caller,
     ) {
         let call = if let Caller::Client(dial) = &caller { Some(dial.call.clone()) } else { None };
-        let identity = (self.incarnation, !self.profiles.is_empty());
+        let identity = (self.incarnation, !self.ports().is_empty());
         let meeting =
             Meeting::simulated((socket, address), options, call, identity, self.world.now());
         lock(&self.state).meetings.push((meeting, caller));
     }
 
-    fn port(&self, name: &str) -> slipring_fabric::Result<(usize, &Profile)> {
-        let found =
-            self.profiles.iter().enumerate().find(|(port, _)| name == format!("sim{port}:1"));
-        found.ok_or_else(|| {
-            slipring_fabric::Error::Unavailable(format!("this host has no port {name}"))
-        })
+    /// The adapters that it has now, each with its number.
+    fn ports(&self) -> Vec<(usize, Profile)> {
+        let profiles = lock(&self.profiles).clone().into_iter().enumerate();
+        profiles.filter_map(|(port, profile)| Some((port, profile?))).collect()
+    }
+
+    /// The port with this name, if it can be used.
+    fn port(&self, name: &str) -> slipring_fabric::Result<(usize, Profile)> {
+        match self.ports().into_iter().find(|(port, _)| name == format!("sim{port}:1")) {
+            Some((_, profile)) if !profile.has_reliable_connections => {
+                Err(slipring_fabric::Error::no_reliable_connections())
+            }
+            Some(found) => Ok(found),
+            None => {
+                Err(slipring_fabric::Error::Unavailable(format!("this host has no port {name}")))
+            }
+        }
     }
 
     /// The live listener that a call to `address` reaches.
@@ -309,20 +332,30 @@ impl Host for Simulated {
     fn survey(&self, options: &Options, _: usize) -> slipring_fabric::Result<Survey> {
         let named = options.verbs_settings().ports()?;
         let names = match &named[..] {
-            [] => Vec::from_iter((0..self.profiles.len()).map(|port| format!("sim{port}:1"))),
+            [] => Vec::from_iter(self.ports().iter().map(|(port, _)| format!("sim{port}:1"))),
             named => named
                 .iter()
                 .map(|(name, number)| format!("{name}:{}", number.unwrap_or(1)))
                 .collect(),
         };
+        if names.iter().all(|name| self.port(name).is_err()) {
+            let name = names.first().map_or("sim0:1", String::as_str);
+            self.port(name)
+                .map_err(|error| slipring_fabric::Error::Unavailable(format!("{name}: {error}")))?;
+        }
         let ports = names.into_iter().map(|name| {
             let mut summary =
                 self.port(&name).map(|(_, profile)| profile.summary()).unwrap_or_default();
             summary.name = name;
             summary
         });
-        let nodes = self.profiles.iter().filter_map(|profile| profile.capabilities.numa_node);
+        let nodes =
+            self.ports().into_iter().filter_map(|(_, profile)| profile.capabilities.numa_node);
         Ok((ports.collect(), nodes.map(|node| (node, node.saturating_add(10))).collect()))
+    }
+
+    fn device_names(&self, _: &Options) -> Vec<String> {
+        self.ports().iter().map(|(port, _)| format!("sim{port}")).collect()
     }
 
     fn open_adapter(
@@ -335,7 +368,11 @@ impl Host for Simulated {
         let shared =
             if sizes.shared_receives { profile.capabilities.completion_depth / 2 } else { 0 };
         let (adapter, mut state) = (
-            self.world.network.adapter(profile.clone()).with_shared_receives(shared),
+            self.world
+                .network
+                .adapter(profile)
+                .with_shared_receives(shared)
+                .with_queue_cache(sizes.cached_queues),
             lock(&self.state),
         );
         state.adapters.push((port, adapter.index()));

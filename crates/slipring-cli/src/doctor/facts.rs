@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 /// The variables that the library reads.
-pub(super) const VARIABLES: [&str; 17] = [
+pub(super) const VARIABLES: [&str; 18] = [
     "SLIPRING_BROKER",
     "SLIPRING_CONTROL",
     "SLIPRING_DEVICE",
@@ -13,6 +13,7 @@ pub(super) const VARIABLES: [&str; 17] = [
     "SLIPRING_KEY_FILE",
     "SLIPRING_MAX_MTU",
     "SLIPRING_ORDERED_PLACEMENT",
+    "SLIPRING_PKEY",
     "SLIPRING_PKEY_INDEX",
     "SLIPRING_POLICY",
     "SLIPRING_QUEUE_PAIRS",
@@ -27,6 +28,8 @@ pub(super) const VARIABLES: [&str; 17] = [
 
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Facts {
+    /// Slipring's version, the kernel's and the processor's kind.
+    pub(super) versions: String,
     pub(super) settings: Settings,
     pub(super) policy: Policy,
     /// Why libibverbs lists nothing.
@@ -36,6 +39,7 @@ pub(super) struct Facts {
     pub(super) devices: Vec<Device>,
     pub(super) memory: Memory,
     pub(super) transfers: Vec<Transfer>,
+    pub(super) self_test: Vec<Check>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -80,6 +84,7 @@ impl Settings {
 pub(super) struct Device {
     pub(super) name: String,
     pub(super) driver: Option<String>,
+    pub(super) firmware: Option<String>,
     /// libibverbs knows it.
     pub(super) listed: bool,
     /// Its file under `/dev/infiniband`, if the kernel offers one.
@@ -116,6 +121,8 @@ pub(super) struct Port {
     pub(super) error: Option<String>,
     /// Our access to the file of rdma_cm, if it connects that way.
     pub(super) rdma_cm: Option<Access>,
+    /// It is a full member of no InfiniBand partition.
+    pub(super) limited_member: bool,
 }
 
 impl Port {
@@ -123,9 +130,19 @@ impl Port {
         self.gid.as_ref().is_some_and(|gid| gid.roce_version.is_some())
     }
 
-    /// Off RoCE, rdma_cm listens at the handshake's address, which for a loopback is no adapter's.
+    /// On InfiniBand, rdma_cm listens at the handshake's address, which for a loopback is no adapter's. And a limited
+    /// member cannot reach itself.
     pub(super) fn can_loop_back(&self) -> bool {
-        self.gid.is_some() && (self.rdma_cm.is_none() || self.is_roce())
+        !self.limited_member
+            && self
+                .gid
+                .as_ref()
+                .is_some_and(|gid| self.rdma_cm.is_none() || self.is_roce() || gid.local)
+    }
+
+    /// Whether its device is of a kind that Slipring cannot use.
+    pub(super) fn is_unsuitable(&self) -> bool {
+        self.error == Some(slipring_fabric::Error::no_reliable_connections().to_string())
     }
 }
 
@@ -158,4 +175,58 @@ pub(super) struct Transfer {
     pub(super) port: Option<String>,
     pub(super) checked_bytes: usize,
     pub(super) error: Option<String>,
+}
+
+/// One of the ways in which Slipring uses an adapter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Operation {
+    Send,
+    Ring,
+    Read,
+    Write,
+    Atomic,
+    Window,
+    Revocation,
+}
+
+impl Operation {
+    pub(super) const ALL: [Self; 7] = [
+        Self::Send,
+        Self::Ring,
+        Self::Read,
+        Self::Write,
+        Self::Atomic,
+        Self::Window,
+        Self::Revocation,
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Send => "SEND",
+            Self::Ring => "ring",
+            Self::Read => "READ",
+            Self::Write => "WRITE",
+            Self::Atomic => "atomics",
+            Self::Window => "windows",
+            Self::Revocation => "revocation",
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Outcome {
+    Passed,
+    /// The adapter or its broker does not have it, and Slipring does without.
+    NotOffered,
+    Failed(String),
+}
+
+/// One operation of the self-test, on one port.
+#[derive(Debug, Serialize)]
+pub(super) struct Check {
+    pub(super) port: String,
+    pub(super) operation: Operation,
+    pub(super) outcome: Outcome,
 }

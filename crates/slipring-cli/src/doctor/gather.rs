@@ -10,7 +10,7 @@ use slipring_link::{Options, Transport};
 use slipring_verbs::{self as verbs, GidKind};
 
 use super::facts::{Access, Device, Facts, Gid, Memory, Policy, Port, Settings, VARIABLES};
-use super::loopback;
+use super::{loopback, self_test};
 use crate::sysfs::{DEVICES, list, read};
 
 pub(super) fn facts() -> Facts {
@@ -32,14 +32,22 @@ pub(super) fn facts() -> Facts {
 
     let mut transfers =
         Vec::from([Transport::Shm, Transport::Tcp].map(|t| loopback::transfer(&options, t, None)));
+    let mut self_test = Vec::new();
     for device in &devices {
         let usable = device.ports.iter().filter(|port| port.can_loop_back());
         for port in usable.filter(|port| settings.allows(&device.name, Some(port.number))) {
             let name = format!("{}:{}", device.name, port.number);
+            self_test.extend(self_test::run(&options, &name));
             transfers.push(loopback::transfer(&options, Transport::Verbs, Some(name)));
         }
     }
+    let kernel = read("/proc/sys/kernel/osrelease").unwrap_or_default();
     Facts {
+        versions: format!(
+            "slipring {}, Linux {kernel}, {}",
+            env!("CARGO_PKG_VERSION"),
+            std::env::consts::ARCH
+        ),
         settings,
         policy,
         library_error,
@@ -47,6 +55,7 @@ pub(super) fn facts() -> Facts {
         devices,
         memory: memory(),
         transfers,
+        self_test,
     }
 }
 
@@ -104,6 +113,7 @@ fn device(name: &str, listed: bool, settings: &verbs::Settings) -> Device {
     let mut device = Device {
         name: name.into(),
         driver: driver.and_then(|path| Some(path.file_name()?.to_string_lossy().into())),
+        firmware: read(format!("{DEVICES}/{name}/fw_ver")).filter(|version| !version.is_empty()),
         listed,
         access: file.as_deref().map_or(Access::Missing, access),
         file,
@@ -138,6 +148,7 @@ fn port(device: &verbs::Device, number: u8, settings: &verbs::Settings) -> Port 
     match verbs::Port::open(&settings.clone().device(format!("{}:{number}", device.name())), None) {
         Ok(open) => {
             let verbs::GidChoice { entry, reason, .. } = *open.gid();
+            port.limited_member = open.is_limited_member();
             port.rdma_cm = open.wants_rdma_cm().then(|| access("/dev/infiniband/rdma_cm"));
             port.gid = Some(Gid {
                 index: entry.index,

@@ -6,6 +6,7 @@ mod facts;
 mod gather;
 mod judge;
 mod loopback;
+mod self_test;
 #[cfg(test)]
 mod tests;
 

@@ -1,6 +1,6 @@
 //! Judgements on made-up hosts.
 
-use super::facts::{Access, Device, Facts, Gid, Memory, Port, Transfer};
+use super::facts::{Access, Check, Device, Facts, Gid, Memory, Operation, Outcome, Port, Transfer};
 use super::judge::{Level, findings};
 
 fn good_port(number: u8) -> Port {
@@ -137,4 +137,24 @@ fn failed_transfer_is_a_problem() {
     let (port, error) = (Some("mlx5_0:1".into()), Some("no answer".into()));
     let transfer = Transfer { transport: "verbs".into(), port, checked_bytes: 0, error };
     gives(Level::Problem, "verbs on mlx5_0:1: no answer", |facts| facts.transfers.push(transfer));
+}
+
+#[test]
+fn failed_operation_is_a_problem_with_its_own_remedy() {
+    let fail = |operation, cause: &str| {
+        let check =
+            Check { port: "mlx5_0:1".into(), operation, outcome: Outcome::Failed(cause.into()) };
+        move |facts: &mut Facts| facts.self_test.push(check)
+    };
+    gives(Level::Problem, "mlx5_0:1 failed READ: no answer", fail(Operation::Read, "no answer"));
+    gives(Level::Problem, "lend no memory", fail(Operation::Window, "a revoked key still worked"));
+}
+
+#[test]
+fn device_without_reliable_connections_is_a_note() {
+    gives(Level::Note, "no reliable connections", |facts| {
+        let port = &mut facts.devices[0].ports[0];
+        (port.gid, port.error) =
+            (None, Some(slipring_fabric::Error::no_reliable_connections().to_string()));
+    });
 }

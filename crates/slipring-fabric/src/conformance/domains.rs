@@ -60,7 +60,7 @@ pub fn key_works_only_in_its_own_domain<P: Provider>(providers: [P; 2]) {
         }
         for op in ops {
             join(&mut pair, queue_in, DEPTHS);
-            assert_eq!(pair.run(Work::new(op, local.local(0, 8))), Err(Failure::RemoteAccess));
+            pair.assert_refused(Work::new(op, local.local(0, 8)), Failure::RemoteAccess);
             assert_eq!((contents(&target), contents(&local)), (pattern(8), vec![0; 8]), "{op:?}");
         }
         join(&mut pair, region_in, DEPTHS);
@@ -104,7 +104,7 @@ pub fn shared_receives_serve_only_their_own_domain<P: Provider>(providers: [P; 2
         pair.poll_until(|pair| !received(&pair.far.events).is_empty());
         assert_eq!(received(&pair.far.events), [index as u64]);
         assert_eq!(contents(&inboxes[index]), pattern(8));
-        assert_eq!(pair.run(send), Err(Failure::ReceiverNotReady));
+        pair.assert_refused(send, Failure::ReceiverNotReady);
     }
 }
 
@@ -116,7 +116,7 @@ pub fn recycled_queue_pair_stays_in_its_domain<P: Provider>(providers: [P; 2]) {
     join(&mut pair, old, DEPTHS);
     pair.far.domain.recycle(pair.far.queue);
     join(&mut pair, new, DEPTHS);
-    assert_eq!(pair.run(write), Err(Failure::RemoteAccess));
+    pair.assert_refused(write, Failure::RemoteAccess);
     join(&mut pair, old, DEPTHS);
     assert_eq!(pair.run(write), Ok(()));
 }

@@ -104,10 +104,24 @@ impl<P: Provider> Pair<P> {
         }
     }
 
+    /// Requires that `failure` is `cause`. iWARP just ends the connection, and what its end then reports is up to the driver.
+    #[track_caller]
+    pub fn assert_cause(&self, failure: Failure, cause: Failure) {
+        let is_untold = !self.near.domain.capabilities().acknowledged;
+        assert!(failure == cause || is_untold, "{failure:?} is not {cause:?}");
+    }
+
+    /// Runs one request from `near`, and requires that it is refused for `cause`.
+    #[track_caller]
+    pub fn assert_refused(&mut self, work: Work, cause: Failure) {
+        let failure = self.run(work).expect_err("it was allowed");
+        self.assert_cause(failure, cause);
+    }
+
     /// Runs one request from `near` until it has arrived or failed.
     pub fn run(&mut self, work: Work) -> Result<(), Failure> {
         self.near.events.clear();
-        if self.near.domain.capabilities().acknowledged {
+        if self.near.domain.capabilities().acknowledged || work.op.fetches() {
             self.near.post(&[work.signaled(1)]);
         } else {
             self.near.post(&[work, Work::new(Op::Read(Remote::default()), None).signaled(1)]);

@@ -9,50 +9,45 @@ const EVERY_RIGHT: Access =
     Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
 
 /// Aims `op` at a region with `access`, and requires that it fails and that no byte moves.
-fn refusal<P: Provider>(
+fn require_refusal<P: Provider>(
     mut pair: Pair<P>,
     access: Access,
     len: usize,
     op: impl Fn(Remote) -> Op,
-) -> Failure {
+) {
     let local = pair.near.region(&[0; 2 * LEN], Access::REMOTE_WRITE);
     let target = pair.far.region(&pattern(LEN), access);
     let op = op(target.remote());
-    let failure = pair.run(Work::new(op, local.local(0, len))).expect_err("it was allowed");
+    pair.assert_refused(Work::new(op, local.local(0, len)), Failure::RemoteAccess);
     assert_eq!(contents(&target), pattern(LEN), "{op:?} changed the target");
     assert_eq!(contents(&local), [0; 2 * LEN], "{op:?} revealed the target");
-    failure
 }
 
 pub fn unknown_key_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
     for op in [Op::Write, Op::Read] {
         let forged = |at: Remote| op(Remote { key: at.key ^ 0x40_0001, ..at });
-        assert_eq!(refusal(connect(), EVERY_RIGHT, 8, forged), Failure::RemoteAccess);
+        require_refusal(connect(), EVERY_RIGHT, 8, forged);
     }
 }
 
 pub fn range_outside_the_region_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
     for op in [Op::Write, Op::Read] {
         for (offset, len) in [(LEN - 7, 8), (LEN, 1), (0, LEN + 1), (usize::MAX, 8), (1 << 32, 8)] {
-            let failure = refusal(connect(), EVERY_RIGHT, len, |at| op(at.at(offset)));
-            assert_eq!(failure, Failure::RemoteAccess);
+            require_refusal(connect(), EVERY_RIGHT, len, |at| op(at.at(offset)));
         }
         let wrapping = |at| op(Remote { address: u64::MAX - (1 << 40), ..at });
-        assert_eq!(refusal(connect(), EVERY_RIGHT, 8, wrapping), Failure::RemoteAccess);
+        require_refusal(connect(), EVERY_RIGHT, 8, wrapping);
     }
 }
 
 pub fn missing_right_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
     let without = |right| EVERY_RIGHT.difference(right);
-    let mut failures = vec![
-        refusal(connect(), without(Access::REMOTE_WRITE), 8, Op::Write),
-        refusal(connect(), without(Access::REMOTE_READ), 8, Op::Read),
-    ];
+    require_refusal(connect(), without(Access::REMOTE_WRITE), 8, Op::Write);
+    require_refusal(connect(), without(Access::REMOTE_READ), 8, Op::Read);
     let pair = connect();
     if pair.near.domain.capabilities().atomics {
-        failures.push(refusal(pair, without(Access::REMOTE_ATOMIC), 8, |at| Op::FetchAdd(at, 1)));
+        require_refusal(pair, without(Access::REMOTE_ATOMIC), 8, |at| Op::FetchAdd(at, 1));
     }
-    assert!(failures.iter().all(|&failure| failure == Failure::RemoteAccess), "{failures:?}");
 }
 
 pub fn revoked_key_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
@@ -61,7 +56,7 @@ pub fn revoked_key_is_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
     let target = pair.far.region(&[0; 8], Access::REMOTE_WRITE);
     pair.far.domain.deregister(&target).unwrap();
     let late = Work::new(Op::Write(target.remote()), source.local(0, 8));
-    assert_eq!(pair.run(late), Err(Failure::RemoteAccess));
+    pair.assert_refused(late, Failure::RemoteAccess);
     assert_eq!(contents(&target), [0; 8]);
 }
 
@@ -88,7 +83,7 @@ pub fn send_longer_than_its_receive_fails<P: Provider>(connect: &impl Fn() -> Pa
 }
 
 pub fn send_without_a_receive_fails<P: Provider>(connect: &impl Fn() -> Pair<P>) {
-    assert_eq!(connect().run(Work::new(Op::Send, None)), Err(Failure::ReceiverNotReady));
+    connect().assert_refused(Work::new(Op::Send, None), Failure::ReceiverNotReady);
 }
 
 pub fn bad_local_range_posts_nothing<P: Provider>(connect: &impl Fn() -> Pair<P>) {

@@ -50,10 +50,11 @@ pub fn failure_flushes_unsignaled_work_and_is_remembered<P: Provider>(
         failed.collect()
     };
     pair.poll_until(|pair| failures(pair).len() == 3);
-    let expected = [(1, Failure::RemoteAccess), (2, Failure::Flushed), (3, Failure::Flushed)];
-    assert_eq!(failures(&pair), expected);
+    let first = failures(&pair)[0].1;
+    pair.assert_cause(first, Failure::RemoteAccess);
+    assert_eq!(failures(&pair), [(1, first), (2, Failure::Flushed), (3, Failure::Flushed)]);
     let again = pair.near.domain.post(pair.near.queue, &[probe()]);
-    assert!(matches!(again, Err(Error::Broken(Failure::RemoteAccess))), "{again:?}");
+    assert!(matches!(again, Err(Error::Broken(cause)) if cause == first), "{again:?}");
     pair.near.domain.deregister(&source).unwrap();
 }
 

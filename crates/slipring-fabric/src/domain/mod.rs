@@ -70,6 +70,8 @@ pub struct Domain<P> {
     provider_exposed: bool,
     owner: OwningProcess,
     regions: Regions,
+    /// The provider has refused strictly ordered memory, as some mlx5 firmware does.
+    relaxes_order: bool,
     queues: SecondaryMap<QueueId, Queue>,
     /// The token and region of each, or `None` if its protection domain has been removed.
     shared_receives: Slab<Option<(u64, RegionId)>>,
@@ -96,6 +98,7 @@ impl<P: Provider> Domain<P> {
             provider_exposed: false,
             owner: OwningProcess::current(),
             regions: Regions::default(),
+            relaxes_order: false,
             queues: SecondaryMap::new(),
             shared_receives: Slab::new(),
             dropped_receives: Vec::new(),
@@ -168,7 +171,27 @@ impl<P: Provider> Domain<P> {
             return Err(Error::Invalid("this provider does not let peers READ"));
         }
         access.set(Access::LOCAL_WRITE, access.writes());
-        let (id, remote) = self.provider.register(protection_domain, &memory, access)?;
+        // Nothing relies on the order of WRITEs unless the provider has promised it.
+        let may_relax = !self.capabilities().ordered_placement && !self.relaxes_order;
+        let mut register = |relaxes_order| {
+            let order = if relaxes_order { Access::RELAXED_ORDER } else { Access::empty() };
+            self.provider.register(protection_domain, &memory, access | order)
+        };
+        let (id, remote) = match register(self.relaxes_order) {
+            Err(error) if error.is_unsupported() && may_relax => {
+                register(true).inspect(|_| self.relaxes_order = true)?
+            }
+            Err(error)
+                if error.is_unsupported()
+                    && !self.relaxes_order
+                    && memory.as_dma_buf().is_none() =>
+            {
+                let hint =
+                    "if the adapter allows only relaxed ordering, unset SLIPRING_ORDERED_PLACEMENT";
+                return Err(Error::Unavailable(format!("{error}; {hint}")));
+            }
+            result => result?,
+        };
         self.regions.insert(id, protection_domain, memory.len(), access);
         Ok(Region { id, protection_domain, memory, remote })
     }
@@ -357,6 +380,11 @@ impl<P: Provider> Domain<P> {
     pub fn inspect(&mut self) -> Result<()> {
         self.owner.check()?;
         self.provider.inspect()
+    }
+
+    /// See [`Provider::take_port_change`].
+    pub fn take_port_change(&mut self) -> bool {
+        self.provider.take_port_change()
     }
 
     /// See [`Provider::arm`].

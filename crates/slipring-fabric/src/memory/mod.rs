@@ -266,6 +266,8 @@ impl Memory {
     #[inline]
     #[doc(hidden)]
     pub fn publish_then_observe(&self, offset: usize, value: u64, other: &Self, at: usize) -> u64 {
+        // An adapter may READ the word, and its peer then overwrite what this thread has read or written before.
+        raw::device_fence();
         self.publish(offset, value);
         other.observe_after_publishing(at)
     }

@@ -101,7 +101,8 @@ pub(super) fn after_device_write() {
     }
 }
 
-/// Keeps later loads behind earlier stores, as a device sees them. On x86 `SeqCst` does that.
+/// Keeps all later accesses behind earlier ones, as a device sees them. x86 lets only a load pass a store, and
+/// `ordering::observe_after_publishing` prevents that.
 #[inline]
 pub(super) fn device_fence() {
     #[cfg(target_arch = "aarch64")]

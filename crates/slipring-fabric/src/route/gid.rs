@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use crate::{Error, Result};
 
-/// The address of a port. On RoCE it is an IP address.
+/// The address of a port. On RoCE and iWARP it is an IP address.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Gid(pub [u8; 16]);
 
@@ -62,6 +62,18 @@ pub struct GidEntry {
     pub local: bool,
 }
 
+impl GidEntry {
+    /// The IP address at which the port is reached, on RoCE and iWARP.
+    pub fn ip(&self) -> Option<IpAddr> {
+        (self.kind != GidKind::InfiniBand || self.is_iwarp()).then(|| self.gid.ip())
+    }
+
+    /// iWARP reports InfiniBand's kind, but a real InfiniBand GID is never the address of a network interface.
+    fn is_iwarp(&self) -> bool {
+        self.kind == GidKind::InfiniBand && self.local
+    }
+}
+
 /// What the caller knows about the right GID.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct GidHints {
@@ -111,6 +123,7 @@ pub fn choose_gid(table: &[GidEntry], hints: GidHints) -> Result<GidChoice> {
         Error::Unavailable("the port has no GID; give its network interface an address".into())
     })?;
     let reason = match entry.kind {
+        GidKind::InfiniBand if entry.is_iwarp() => "iWARP, an address of the port's interface",
         GidKind::InfiniBand => "the port's own identifier",
         GidKind::RoceV1 => "RoCE v1, since the port has no v2 address",
         GidKind::RoceV2 if reaches_peer(&entry) => "RoCE v2, the address that reaches the peer",

@@ -42,6 +42,16 @@ struct Encoded {
 const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
 
 impl Address {
+    /// Whether a router lies between two InfiniBand ports. The peer's LID then means nothing here, and only rdma_cm can ask for
+    /// the router's.
+    pub fn is_across_infiniband_router(&self, peer: &Self) -> bool {
+        // Bytes 4 and 5 of a routable GID hold a floating LID, which can differ within a subnet.
+        let subnet = |Gid(bytes): Gid| [bytes[0], bytes[1], bytes[2], bytes[3], bytes[6], bytes[7]];
+        self.kind == GidKind::InfiniBand
+            && peer.kind == self.kind
+            && subnet(self.gid) != subnet(peer.gid)
+    }
+
     /// The address as it travels.
     pub fn to_bytes(&self) -> [u8; 32] {
         zerocopy::transmute!(Encoded {
@@ -104,6 +114,12 @@ impl Path {
                 local.kind, local.gid, peer.kind, peer.gid
             )));
         }
+        if local.is_across_infiniband_router(peer) {
+            return Err(Error::Unavailable(format!(
+                "{:?} and {:?} are on different InfiniBand subnets, which only rdma_cm can connect",
+                local.gid, peer.gid
+            )));
+        }
         let global = local.kind != GidKind::InfiniBand
             || local.gid.0[..8] != peer.gid.0[..8]
             || local.needs_global_route
@@ -158,7 +174,9 @@ mod tests {
         let here = address("fe80::1", GidKind::InfiniBand);
         let hops = |peer| Path::between(&here, &peer).unwrap().hop_limit;
         assert_eq!(hops(address("fe80::2", GidKind::InfiniBand)), None);
-        assert_eq!(hops(address("fec0::2", GidKind::InfiniBand)), Some(255));
+        assert_eq!(hops(address("fe80:0:7::2", GidKind::InfiniBand)), Some(255));
+        let routed = Path::between(&here, &address("fec0::2", GidKind::InfiniBand));
+        assert!(routed.unwrap_err().to_string().contains("only rdma_cm"));
         assert_eq!(hops(Address { needs_global_route: true, ..here }), Some(255));
     }
 

@@ -34,8 +34,8 @@ pub struct PortSummary {
     pub name: String,
     /// Its GIDs, the best first. There are none while it cannot be used.
     pub subnets: Vec<Subnet>,
-    /// Whether it is on RoCE, where GIDs are IP addresses.
-    pub roce: bool,
+    /// Whether its GIDs are IP addresses, as on RoCE and iWARP.
+    pub has_ip_gids: bool,
     /// The NUMA node of its adapter.
     pub numa_node: Option<u32>,
 }

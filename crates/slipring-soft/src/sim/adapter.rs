@@ -7,11 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::{EventfdFlags, eventfd};
-use slipring_fabric::route::{Address, GidEntry, GidHints, GidKind, Path, choose_gid};
+use rustix::io::Errno;
+use slipring_fabric::route::{
+    Address, GidEntry, GidHints, GidKind, PartitionChoice, Partitions, Path, choose_gid,
+};
 use slipring_fabric::setup::{self, Join, MakeQueue, Offer, Prepared};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
-    Provider, QueueId, Refused, RegionId, Remote, Result, Work,
+    Provider, QueueCache, QueueId, Refused, RegionId, Remote, Result, Work,
 };
 
 use super::device::{Device, FOREIGN_BUFFER, LOCAL_PROTECTION, Queue, Request, Stage};
@@ -70,10 +73,20 @@ impl Adapter {
     }
 
     /// Gives each protection domain a shared receive queue, for queue pairs that have no receives of their own. See
-    /// [`ProtectionDomainId::shared_receive_depth`].
+    /// [`ProtectionDomainId::shared_receive_depth`]. It does nothing if the profile has none.
     #[must_use]
-    pub fn with_shared_receives(self, depth: usize) -> Self {
-        self.network.world().devices[self.index].shared_depth = depth;
+    pub fn with_shared_receives(mut self, depth: usize) -> Self {
+        if self.profile.has_shared_receives {
+            self.network.world().devices[self.index].shared_depth = depth;
+            self.profile.capabilities.shared_receives = depth > 0;
+        }
+        self
+    }
+
+    /// Keeps up to `count` [recycled](Provider::recycle) queue pairs for later connections.
+    #[must_use]
+    pub fn with_queue_cache(self, count: usize) -> Self {
+        self.network.world().devices[self.index].cache = QueueCache::new(count);
         self
     }
 
@@ -111,11 +124,19 @@ impl QueueMaker {
     pub fn prepare(&self, depths: Depths, hints: GidHints) -> Result<(QueueId, Address)> {
         Error::check_range("send depth", depths.send, 1..=1 << 15)?;
         Error::check_range("receive depth", depths.receive, 0..=1 << 15)?;
-        let gid = choose_gid(&self.gid_table(), hints)?.entry;
+        if !self.profile.has_reliable_connections {
+            return Err(Error::os("create a reliable connected queue pair", Errno::OPNOTSUPP));
+        }
+        let (gid, partition_key) =
+            (choose_gid(&self.gid_table(), hints)?.entry, self.partitions()?.best().key);
         let mut world = self.network.world();
         world.devices[self.index].check_protection_domain(self.protection_domain)?;
         let first_packet = self.profile.first_packet.unwrap_or(world.random.u32(..1 << 24));
-        let Device { queues, failed, .. } = &mut world.devices[self.index];
+        let Device { queues, failed, cache, .. } = &mut world.devices[self.index];
+        if cache.take(self.protection_domain, depths).is_some() && !self.profile.resets_queue_pairs
+        {
+            cache.turn_off();
+        }
         if *failed {
             return Err(Failure::Device.into());
         } else if queues.len() >= self.profile.max_queues {
@@ -138,6 +159,7 @@ impl QueueMaker {
         let queue = Queue {
             protection_domain: self.protection_domain,
             address,
+            partition_key,
             depths,
             path: None,
             may_send: false,
@@ -151,6 +173,21 @@ impl QueueMaker {
             failed: false,
         };
         Ok((queues.insert(queue), address))
+    }
+
+    fn partitions(&self) -> Result<Partitions> {
+        Partitions::new(&self.profile.partition_keys, PartitionChoice::Any)
+    }
+
+    /// Moves a prepared queue pair to a partition that reaches the peer, and returns our key there.
+    fn follow_partition(&self, queue: QueueId, theirs: &Offer) -> Result<u16> {
+        let key = self.partitions()?.reaching(theirs.partition_key)?.key;
+        self.network.world().devices[self.index]
+            .queues
+            .get_mut(queue)
+            .ok_or(NO_QUEUE)?
+            .partition_key = key;
+        Ok(key)
     }
 
     /// Connects a prepared queue pair. `initiator` says whether this side asked for the connection.
@@ -173,7 +210,16 @@ impl MakeQueue for QueueMaker {
             address,
             initiator: answering.is_none(),
         };
-        Ok(Prepared::new(queue, address.into(), format!("simulated adapter {}", self.index)))
+        let followed = answering.and_then(|theirs| self.follow_partition(id, theirs).ok());
+        let offer = Offer {
+            partition_key: followed.unwrap_or(self.partitions()?.best().key),
+            ..address.into()
+        };
+        Ok(Prepared::new(queue, offer, format!("simulated adapter {}", self.index)))
+    }
+
+    fn cached(&self) -> usize {
+        self.network.world().devices[self.index].cache.count()
     }
 }
 
@@ -189,7 +235,11 @@ struct PendingQueue {
 impl Join for PendingQueue {
     fn join(self: Box<Self>, theirs: &Offer) -> Result<setup::Stage> {
         let path = Path::between(&self.address, &theirs.address)?;
-        self.maker.connect(self.id.unwrap_or_default(), path, self.initiator)?;
+        let id = self.id.unwrap_or_default();
+        if self.initiator {
+            self.maker.follow_partition(id, theirs)?;
+        }
+        self.maker.connect(id, path, self.initiator)?;
         Ok(setup::Stage::Connected(self))
     }
 }
@@ -298,6 +348,7 @@ impl Provider for Adapter {
         }
         let device = &mut world.devices[self.index];
         device.protection_domains.remove(&id);
+        device.cache.take_all_of(id);
         device.keys.remove_all_in(id);
     }
 
@@ -331,7 +382,10 @@ impl Provider for Adapter {
             return Err(Error::MemoryLock { need, limit });
         }
         if !memory.is_writable() && !world.pins_read_only_memory {
-            return Err(Error::os("register memory", rustix::io::Errno::FAULT));
+            return Err(Error::os("register memory", Errno::FAULT));
+        }
+        if self.profile.needs_relaxed_order && !access.contains(Access::RELAXED_ORDER) {
+            return Err(Error::os("register memory", Errno::OPNOTSUPP));
         }
         if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
             return Err(Error::Invalid("a dma-buf cannot have memory windows"));
@@ -407,6 +461,16 @@ impl Provider for Adapter {
 
     fn destroy(&mut self, id: QueueId) {
         self.network.world().destroy((self.index, id));
+    }
+
+    fn recycle(&mut self, id: QueueId) {
+        let mut world = self.network.world();
+        let Device { queues, cache, profile, .. } = &mut world.devices[self.index];
+        // On iWARP rdma_cm has connected it, and decides when its number may be used again.
+        if let Some(queue) = queues.get(id).filter(|_| profile.kind != Kind::Iwarp) {
+            cache.put(queue.protection_domain, queue.depths, ());
+        }
+        world.destroy((self.index, id));
     }
 
     fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {

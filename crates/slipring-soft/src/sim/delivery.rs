@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use slipring_fabric::route::Path;
+use slipring_fabric::route::{Partition, Path};
 use slipring_fabric::{Access, Event, Failure, Local, Memory, Op, Work};
 
 use super::device::{FOREIGN_BUFFER, LOCAL_PROTECTION, Stage};
@@ -21,7 +21,8 @@ impl World {
         let peer = self.find(&path.peer)?;
         let (near, far) = (&self.devices[place.0], &self.devices[peer.0]);
         let (failed, back) = (far.queues[peer.1].failed, far.queues[peer.1].path?);
-        let apart = near.profile.subnet != far.profile.subnet;
+        let keys = [near.queues[place.1].partition_key, far.queues[peer.1].partition_key];
+        let apart = near.profile.subnet != far.profile.subnet || !Partition::can_talk(keys);
         if failed || apart || !near.link_up || !far.link_up || back.peer != address {
             return None;
         }

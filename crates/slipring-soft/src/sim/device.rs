@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use slipring_fabric::route::{Address, Path};
 use slipring_fabric::{
-    Access, Depths, Event, Failure, Local, Memory, ProtectionDomainId, QueueId, Remote, Result,
-    Work,
+    Access, Depths, Event, Failure, Local, Memory, ProtectionDomainId, QueueCache, QueueId, Remote,
+    Result, Work,
 };
 use slotmap::SlotMap;
 
@@ -51,6 +51,7 @@ pub(super) struct Request {
 pub(super) struct Queue {
     pub(super) protection_domain: ProtectionDomainId,
     pub(super) address: Address,
+    pub(super) partition_key: u16,
     pub(super) depths: Depths,
     pub(super) path: Option<Path>,
     /// Whether it may send. On iWARP the accepting side must hear from its peer first.
@@ -71,6 +72,8 @@ pub(super) struct Device {
     pub(super) profile: Profile,
     pub(super) queues: SlotMap<QueueId, Queue>,
     pub(super) keys: Keys,
+    /// A queue pair that has been reset has no state.
+    pub(super) cache: QueueCache<()>,
     /// Each protection domain, with its shared receives.
     pub(super) protection_domains: BTreeMap<ProtectionDomainId, VecDeque<(Local, u64)>>,
     pub(super) shared_depth: usize,
@@ -102,6 +105,7 @@ impl Device {
             profile,
             queues: SlotMap::with_key(),
             keys: Keys::default(),
+            cache: QueueCache::new(0),
             protection_domains: [(ProtectionDomainId::FIRST, VecDeque::new())].into(),
             shared_depth: 0,
             not_ready: 0,

@@ -18,6 +18,7 @@
 //! - Work completes between a poll and arming, and descriptors wake for nothing.
 //! - On iWARP there are no immediates, atomics or windows, a WRITE completes before it lands, a READ needs a
 //!   remotely writable destination, and the connecting side must send first.
+//! - A [profile](Profile::families) of a real adapter also refuses what that one's driver does.
 //!
 //! The same seed and the same calls give the same run.
 //!
@@ -45,6 +46,7 @@
 mod adapter;
 mod delivery;
 mod device;
+mod families;
 mod profile;
 mod switch;
 mod world;

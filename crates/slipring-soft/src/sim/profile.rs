@@ -2,7 +2,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use slipring_fabric::Capabilities;
-use slipring_fabric::route::{PortSummary, Subnet};
+use slipring_fabric::route::{Partition, PortSummary, Subnet};
 
 use super::Switch;
 
@@ -18,7 +18,8 @@ pub enum Kind {
     Iwarp,
 }
 
-/// What a simulated adapter is like. The presets are stingier than any real one.
+/// What a simulated adapter is like. [`roce`](Self::roce), [`infiniband`](Self::infiniband) and [`iwarp`](Self::iwarp) are stingier
+/// than any real one.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Profile {
@@ -43,6 +44,16 @@ pub struct Profile {
     /// How long a WRITE that it has acknowledged may take to reach memory. A completion here, or a READ of at least
     /// one byte, puts it there at once.
     pub write_lag: Duration,
+    /// Its port's partition table. Two queue pairs talk only in one partition, of which one is a full member.
+    pub partition_keys: Vec<u16>,
+    /// Without them it can carry nothing.
+    pub has_reliable_connections: bool,
+    /// Whether it can have shared receive queues.
+    pub has_shared_receives: bool,
+    /// Whether a queue pair works again after a reset. If not, the reset still seems to succeed.
+    pub resets_queue_pairs: bool,
+    /// It refuses to register memory unless WRITEs to that may pass each other.
+    pub needs_relaxed_order: bool,
 }
 
 impl Profile {
@@ -67,6 +78,11 @@ impl Profile {
             subnet: 0,
             switch: None,
             write_lag: Duration::ZERO,
+            partition_keys: vec![Partition::DEFAULT_KEY],
+            has_reliable_connections: true,
+            has_shared_receives: true,
+            resets_queue_pairs: true,
+            needs_relaxed_order: false,
         }
     }
 
@@ -99,9 +115,9 @@ impl Profile {
     #[doc(hidden)]
     pub fn summary(&self) -> PortSummary {
         let mut summary = PortSummary::default();
-        summary.roce = self.kind == Kind::Roce;
+        summary.has_ip_gids = self.kind == Kind::Roce;
         summary.subnets =
-            vec![Subnet { ip: self.address(0), prefix: if summary.roce { 16 } else { 64 } }];
+            vec![Subnet { ip: self.address(0), prefix: if summary.has_ip_gids { 16 } else { 64 } }];
         summary.numa_node = self.capabilities.numa_node;
         summary
     }

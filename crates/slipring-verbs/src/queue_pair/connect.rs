@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use slipring_fabric::route::Path;
+use slipring_fabric::route::{Partition, Path};
 
 use super::QueuePair;
 use crate::{
@@ -31,6 +31,8 @@ pub struct UnconnectedQueuePair {
     pub(crate) queue: QueuePair,
     pub(crate) port: Port,
     address: Address,
+    /// The partition that it will be connected in. Until then it is in the port's first.
+    pub(crate) partition: Partition,
 }
 
 impl UnconnectedQueuePair {
@@ -66,7 +68,7 @@ impl UnconnectedQueuePair {
         let attr = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_INIT,
             port_num: port.number(),
-            pkey_index: port.settings.pkey_index.into(),
+            pkey_index: port.partitions.first().index,
             qp_access_flags: sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ | atomics,
             ..Default::default()
         };
@@ -89,7 +91,7 @@ impl UnconnectedQueuePair {
             mtu_bytes: port.status().mtu_bytes.min(port.settings.max_mtu_bytes),
             read_depth: limits.read_depth,
         };
-        Ok(Self { queue, port: port.clone(), address })
+        Ok(Self { queue, port: port.clone(), address, partition: port.partitions.first() })
     }
 
     /// What the peer must be told.
@@ -128,7 +130,7 @@ impl UnconnectedQueuePair {
             flow_label: next_flow_label(),
             sgid_index: self.port.gid().entry.index,
             hop_limit: path.hop_limit.unwrap_or(0),
-            traffic_class: settings.traffic_class,
+            traffic_class: settings.traffic_class.unwrap_or(0),
         };
         let mut attr = sys::ibv_qp_attr {
             qp_state: sys::IBV_QPS_RTR,
@@ -142,6 +144,7 @@ impl UnconnectedQueuePair {
             },
             path_mtu: path.mtu_bytes.ilog2() - 7,
             dest_qp_num: peer.queue_number,
+            pkey_index: self.partition.index,
             rq_psn: peer.first_packet,
             sq_psn: self.address.first_packet,
             ..Default::default()
@@ -154,6 +157,8 @@ impl UnconnectedQueuePair {
             | sys::IBV_QP_RQ_PSN
             | sys::IBV_QP_MAX_DEST_RD_ATOMIC
             | sys::IBV_QP_MIN_RNR_TIMER;
+        let changes_partition = self.partition != self.port.partitions.first();
+        let receiving = receiving | if changes_partition { sys::IBV_QP_PKEY_INDEX } else { 0 };
         self.queue.modify(attr, receiving, "find a route to the peer's GID")?;
 
         attr.qp_state = sys::IBV_QPS_RTS;

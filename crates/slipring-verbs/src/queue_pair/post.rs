@@ -135,8 +135,9 @@ impl QueuePair {
             && (1..=self.inline_bytes).contains(&len)
             && request.local.is_some_and(in_reach);
         let mut raw = sys::ibv_send_wr {
-            // Some adapters read a length of zero as 2 GiB.
-            num_sge: (len > 0).into(),
+            // Some adapters read a length of zero as 2 GiB. But siw's READ always uses one entry, and without ours it would be
+            // that of an earlier request.
+            num_sge: (len > 0 || op.fetches() && self.domain.device().limits().iwarp).into(),
             send_flags: flag(request.signaled, sys::IBV_SEND_SIGNALED)
                 | flag(request.fenced, sys::IBV_SEND_FENCE)
                 | flag(inline, sys::IBV_SEND_INLINE),

@@ -1567,6 +1567,12 @@ function_table! {
         flags: u32,
         entry_size: usize,
     ) -> isize;
+    pub fn ibv_query_pkey(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: ::core::ffi::c_int,
+        pkey: *mut __be16,
+    ) -> ::core::ffi::c_int;
     pub fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     pub fn ibv_dealloc_pd(pd: *mut ibv_pd) -> ::core::ffi::c_int;
     pub fn ibv_reg_mr_iova2(

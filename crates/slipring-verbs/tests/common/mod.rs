@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use slipring_verbs::cm::{Connecting, Listener, Progress};
-use slipring_verbs::{GidKind, Port, QueuePair, Settings, UnconnectedQueuePair};
+use slipring_verbs::{Port, QueuePair, Settings, UnconnectedQueuePair};
 
 pub(crate) fn port() -> Port {
     Port::open(&Settings::from_env().unwrap(), None).unwrap()
@@ -22,18 +22,22 @@ pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Connects by address, except on iWARP, which cannot.
 pub(crate) fn connect([a, b]: [UnconnectedQueuePair; 2]) -> [QueuePair; 2] {
+    if a.port().device().limits().iwarp {
+        return connect_through_cm([a, b]);
+    }
     let (address_a, address_b) = (a.address(), b.address());
     [a.connect(&address_b).unwrap(), b.connect(&address_a).unwrap()]
 }
 
-/// Listens on the port's own address. On InfiniBand and iWARP, SLIPRING_TEST_IP must give it.
+/// Listens on the port's own address. On InfiniBand, SLIPRING_TEST_IP must give it.
 pub(crate) fn listen() -> Listener {
-    let gid = port().gid().entry;
-    let ip = match gid.kind {
-        GidKind::InfiniBand => std::env::var("SLIPRING_TEST_IP").unwrap().parse().unwrap(),
-        _ => gid.gid.ip(),
-    };
+    let ip = port()
+        .gid()
+        .entry
+        .ip()
+        .unwrap_or_else(|| std::env::var("SLIPRING_TEST_IP").unwrap().parse().unwrap());
     Listener::bind(SocketAddr::new(ip, 0)).unwrap()
 }
 

@@ -174,7 +174,7 @@ impl Endpoint {
             if let (Some(policy), None) = (&mut policy, &spin) {
                 spin = SpinBudget::new(&self.shard, channel.has_only_socket(), policy);
             }
-            // The driver spins in its place, so that the peer need not ring.
+            // The driver spins in its place, so that the peer need not ring, unless traffic is sparse.
             let wants_driver = spin.is_none() && !self.shard.is_sparse();
             if policy.take_if(|_| wants_driver && channel.ring_is_unpolled()).is_some() {
                 self.unlock(channel);

@@ -201,6 +201,9 @@ impl Path {
     pub(super) fn seek_rail(&mut self, other_ports: Vec<usize>, scope: &mut Scope<'_>) -> Step {
         if matches!(self.stage, Stage::AwaitingPorts) {
             if scope.resources.rdma.ports.is_empty() {
+                if let Some(cause) = scope.resources.rdma.recent_survey_failure(scope.now()) {
+                    return Err(cause.into());
+                }
                 scope.resources.survey(Some(scope.identity.channel));
                 return Ok(());
             }

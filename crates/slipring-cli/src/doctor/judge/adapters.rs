@@ -75,7 +75,8 @@ impl Findings {
         }
         let node =
             device.numa_node.map_or("no NUMA node".into(), |node| format!("NUMA node {node}"));
-        let parts = [device.driver.clone(), device.file.clone(), Some(node.clone())];
+        let firmware = device.firmware.as_ref().map(|version| format!("firmware {version}"));
+        let parts = [device.driver.clone(), firmware, device.file.clone(), Some(node.clone())];
         self.ok(name, Vec::from_iter(parts.into_iter().flatten()).join(", "));
         if device.far_from_cpus {
             let text = format!("this process may run on no CPU of {node}");
@@ -93,7 +94,17 @@ impl Findings {
                 let named = facts.settings.named.contains(&(name.clone(), Some(port.number)))
                     || !facts.settings.named.is_empty()
                         && device.ports.iter().all(|port| port.gid.is_none());
-                self.port(&subject, port, problem_if(named || !has_usable_port(facts)));
+                match &port.error {
+                    Some(error) if port.is_unsuitable() => {
+                        self.add(
+                            problem_if(named),
+                            &subject,
+                            error,
+                            "use another adapter, or let connections use TCP",
+                        );
+                    }
+                    _ => self.port(&subject, port, problem_if(named || !has_usable_port(facts))),
+                }
             } else {
                 self.ok(&subject, "not used, since SLIPRING_DEVICE leaves it out");
             }
@@ -110,14 +121,16 @@ impl Findings {
             return self.add(if_down, subject, "the port is down", remedy);
         }
         let Some(gid) = &port.gid else {
-            let remedy =
-                "correct or unset SLIPRING_GID, and check that the port's interface has an address";
-            return self.add(
-                Level::Problem,
-                subject,
-                port.error.as_deref().unwrap_or_default(),
-                remedy,
-            );
+            let error = port.error.as_deref().unwrap_or_default();
+            let remedy = match error.contains("pkey") || error.contains("partition") {
+                true => {
+                    "correct or unset SLIPRING_PKEY and SLIPRING_PKEY_INDEX, and check the subnet manager's partitions"
+                }
+                false => {
+                    "correct or unset SLIPRING_GID, and check that the port's interface has an address"
+                }
+            };
+            return self.add(Level::Problem, subject, error, remedy);
         };
         let link =
             if port.ethernet { format!("Ethernet on {interface}") } else { "InfiniBand".into() };
@@ -162,7 +175,12 @@ impl Findings {
             );
         }
         if !port.can_loop_back() {
-            let text = "it connects through rdma_cm, which a loopback cannot test";
+            let text = match port.limited_member {
+                true => {
+                    "it is only a limited member of its partitions, so it reaches full members and not itself"
+                }
+                false => "it connects through rdma_cm, which a loopback cannot test",
+            };
             self.add(
                 Level::Note,
                 subject,

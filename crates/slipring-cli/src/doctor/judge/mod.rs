@@ -2,6 +2,7 @@
 
 mod adapters;
 mod policy;
+mod self_test;
 mod settings;
 
 use serde::Serialize;
@@ -35,6 +36,7 @@ struct Findings(Vec<Finding>);
 
 pub(super) fn findings(facts: &Facts) -> Vec<Finding> {
     let mut found = Findings(Vec::new());
+    found.ok("versions", &facts.versions);
     found.settings(&facts.settings);
     found.policy(&facts.policy);
     found.named_devices(facts);
@@ -48,6 +50,7 @@ pub(super) fn findings(facts: &Facts) -> Vec<Finding> {
     found.memlock(facts.memory.memlock_bytes, !facts.devices.is_empty());
     found.huge_pages(&facts.memory);
     facts.transfers.iter().for_each(|transfer| found.transfer(transfer));
+    found.self_test(&facts.self_test);
     found.0
 }
 

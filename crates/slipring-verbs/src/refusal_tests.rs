@@ -1,0 +1,150 @@
+//! Tests against other adapters' refusals. Each replaces calls of the device under test by those of another driver.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::null_mut;
+
+use slipring_fabric::conformance::{DEPTHS, Pair, connect, contents};
+use slipring_fabric::setup::MakeQueue;
+use slipring_fabric::{Access, Op, ProtectionDomainId, Provider, Work};
+
+use crate::device::IMITATED;
+use crate::{Port, Result, Settings, Verbs, sys};
+
+thread_local! {
+    /// The numbers of the queue pairs that have been reset.
+    static SPOILT: RefCell<BTreeSet<u32>> = const { RefCell::new(BTreeSet::new()) };
+}
+
+fn real() -> &'static sys::Verbs {
+    sys::verbs().unwrap()
+}
+
+fn imitate(change: impl FnOnce(&mut sys::Verbs)) -> Result<Port> {
+    let mut table = sys::Verbs::resolve("libibverbs.so.1").unwrap();
+    change(&mut table);
+    IMITATED.set(Some(Box::leak(Box::new(table))));
+    port()
+}
+
+fn port() -> Result<Port> {
+    Port::open(&Settings::from_env()?.ordered_placement(false), None)
+}
+
+fn unsupported<T>() -> *mut T {
+    // SAFETY: each thread has an `errno` of its own.
+    unsafe { *libc::__errno_location() = libc::EOPNOTSUPP };
+    null_mut()
+}
+
+extern "C" fn refuse<P, A, T>(_: *mut P, _: A) -> *mut T {
+    unsupported()
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn device_without_reliable_connections_is_passed_over_with_a_reason() {
+    let error = imitate(|table| table.ibv_create_qp = refuse).unwrap_err().to_string();
+    assert!(error.contains("no reliable connections"), "{error}");
+    let error = Port::survey(&Settings::default()).unwrap_err().to_string();
+    assert!(error.contains("no reliable connections"), "{error}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn claimed_windows_and_shared_receives_are_tried() {
+    unsafe extern "C" fn open(device: *mut sys::ibv_device) -> *mut sys::ibv_context {
+        // SAFETY: the caller's promise is passed on, and nobody else has the new context yet.
+        unsafe {
+            let context = (real().ibv_open_device)(device);
+            (*context).ops.alloc_mw = Some(refuse);
+            context
+        }
+    }
+    let port = imitate(|table| (table.ibv_open_device, table.ibv_create_srq) = (open, refuse));
+    let provider = Verbs::within_limits(port.unwrap(), 256, true).unwrap();
+    let capabilities = provider.capabilities();
+    assert!(!capabilities.memory_windows && !capabilities.shared_receives, "{capabilities:?}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn queue_pair_that_cannot_be_used_again_is_replaced_at_once() {
+    unsafe extern "C" fn modify(
+        queue: *mut sys::ibv_qp,
+        attr: *mut sys::ibv_qp_attr,
+        mask: c_int,
+    ) -> c_int {
+        // SAFETY: the caller's promise, by which both are live.
+        let (number, state) = unsafe { ((*queue).qp_num, (*attr).qp_state) };
+        if state == sys::IBV_QPS_RESET {
+            SPOILT.with_borrow_mut(|spoilt| spoilt.insert(number));
+        } else if SPOILT.with_borrow_mut(|spoilt| spoilt.remove(&number)) {
+            return libc::EINVAL;
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { (real().ibv_modify_qp)(queue, attr, mask) }
+    }
+    let port = imitate(|table| table.ibv_modify_qp = modify).unwrap();
+    let mut provider = Verbs::new(port, 256).unwrap().with_queue_cache(4);
+    let makers = [(); 2].map(|()| provider.queue_maker(ProtectionDomainId::FIRST).unwrap());
+    let cached_after_each = [(); 2].map(|()| {
+        for queue in connect(&makers, DEPTHS).unwrap() {
+            let queue = provider.add_queue(queue).unwrap();
+            provider.recycle(queue);
+        }
+        provider.maker().cached()
+    });
+    // Those that rdma_cm has connected are never kept.
+    assert_eq!(cached_after_each, [if provider.port().wants_rdma_cm() { 0 } else { 2 }, 0]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn memory_is_relaxed_where_nothing_else_is_allowed() {
+    unsafe extern "C" fn register(
+        domain: *mut sys::ibv_pd,
+        start: *mut c_void,
+        len: usize,
+        address: u64,
+        access: c_uint,
+    ) -> *mut sys::ibv_mr {
+        if access & sys::IBV_ACCESS_RELAXED_ORDERING == 0 {
+            return unsupported();
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { (real().ibv_reg_mr_iova2)(domain, start, len, address, access) }
+    }
+    let ports = [imitate(|table| table.ibv_reg_mr_iova2 = register), port()];
+    let mut pair =
+        Pair::connect(ports.map(|port| Verbs::new(port.unwrap(), 256).unwrap())).unwrap();
+    let source = pair.near.region(b"hello", Access::empty());
+    let target = pair.far.region(&[0; 5], Access::REMOTE_WRITE);
+    pair.run(Work::new(Op::Write(target.remote()), source.local(0, 5))).unwrap();
+    assert_eq!(contents(&target), b"hello");
+}
+
+/// On Ethernet nothing else reads it.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn partition_table_is_read_in_the_right_byte_order() {
+    unsafe extern "C" fn query(
+        _: *mut sys::ibv_context,
+        _: u8,
+        index: c_int,
+        key: *mut u16,
+    ) -> c_int {
+        // SAFETY: the caller's promise, by which the key is writable.
+        unsafe { *key = [0x7fff_u16, 0x8012][index as usize].to_be() };
+        0
+    }
+    let port = port().unwrap();
+    IMITATED.set(Some(Box::leak(Box::new(sys::Verbs {
+        ibv_query_pkey: query,
+        ..sys::Verbs::resolve("libibverbs.so.1").unwrap()
+    }))));
+    let device = crate::Device::open(port.device().name()).unwrap();
+    assert_eq!(device.partition_keys(port.number(), 2).unwrap(), [0x7fff, 0x8012]);
+}
