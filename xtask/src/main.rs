@@ -99,7 +99,7 @@ enum VmTask {
     Bench,
     /// Run a command, or one quoted bash script, with `slipring` on the path.
     ///
-    /// Guest N, which is in $GUEST, has rxe0 on 192.0.2.N and rxe1 on 198.51.100.N.
+    /// Guest N, which is in $GUEST, has rxe0 on 192.0.2.N and rxe1 on 198.51.100.N. A script's `use_soft_iwarp` replaces them by siw0 and siw1.
     Run {
         #[command(flatten)]
         guests: Guests,

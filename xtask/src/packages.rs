@@ -13,6 +13,8 @@ pub(crate) const NUMA: &str = "pkg-config libhwloc-dev libudev-dev";
 /// To boot guests with Soft-RoCE.
 pub(crate) const GUESTS: &str =
     "qemu-system-x86 busybox-static cpio kmod xz-utils zstd iproute2 ibverbs-providers librdmacm1";
+/// To build a module for the guests' kernel.
+pub(crate) const MODULES: &str = "gcc make libelf1";
 /// To build rdma-sys, the ibverbs crate and our own declarations.
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
     cmake make python3 libudev-dev libnl-3-dev libnl-route-3-dev";

@@ -3,6 +3,7 @@
 mod host;
 mod programs;
 mod rdma;
+mod soft_iwarp;
 pub(crate) mod tokio_suite;
 
 use std::thread;

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::programs::{Programs, test_names};
+use super::soft_iwarp;
 use crate::shell::{Run, command, quote};
 use crate::stages::Stages;
 use crate::vm::Guests;
@@ -39,6 +40,8 @@ pub(super) fn in_guests(stages: &Stages, programs: &Programs, long: bool) -> Res
             script += &format!("(\n{})\n", policy::test_script()?);
             script += include_str!("huge_pages.sh");
         }
+        script += &format!("{} readdress\n", programs.quoted("failover")?);
+        script += &soft_iwarp::script(programs, long, &skip_slow_tests())?;
         programs.run_in(ONE_GUEST, &script)
     })?;
     stages.run("a failing link between two guests", || {
@@ -59,6 +62,10 @@ pub(super) fn in_guests(stages: &Stages, programs: &Programs, long: bool) -> Res
     Ok(())
 }
 
+fn skip_slow_tests() -> String {
+    SLOW_TESTS.map(|test| format!("--skip {test}")).join(" ")
+}
+
 /// A script that runs the ignored tests. The long form adds the examples and a round of the soak.
 fn one_host_script(programs: &Programs, long: bool) -> Result<String> {
     let mut script = String::new();
@@ -69,14 +76,7 @@ fn one_host_script(programs: &Programs, long: bool) -> Result<String> {
     let loaded = programs.tests().filter(|test| long || !SLOW_PROGRAMS.contains(&&*test.name));
     let loaded = loaded.map(|test| (test, "--ignored"));
     let linked = programs.linked_tests().iter().map(|test| (test, "--include-ignored"));
-    let (mut count, left_out) = (
-        0,
-        if long {
-            String::new()
-        } else {
-            SLOW_TESTS.map(|test| format!("--skip {test}")).join(" ")
-        },
-    );
+    let (mut count, left_out) = (0, if long { String::new() } else { skip_slow_tests() });
     for (test, flag) in loaded.chain(linked) {
         if !test_names(test, &[flag])?.is_empty() {
             let (name, path) = (&test.name, quote(&test.path));

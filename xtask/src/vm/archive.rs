@@ -14,7 +14,7 @@ const TESTED: &str = "linux-image-6.12-amd64";
 const DEFAULTS: [&str; 2] = ["linux-image-amd64", "linux-image-generic"];
 
 /// Package lists: the system's, or those that a file of settings leads to.
-struct Lists(Option<PathBuf>);
+pub(super) struct Lists(Option<PathBuf>);
 
 impl Lists {
     /// Debian 12 has [`TESTED`] only in its security suite, which a minimal system does not list. This fetches that
@@ -44,23 +44,37 @@ impl Lists {
         apt
     }
 
-    /// The packages that hold the image and modules which `package` stands for.
-    fn parts_of(&self, package: &str) -> Vec<String> {
+    /// Those of the packages that `package` needs whose names begin with one of `kinds`.
+    pub(super) fn dependencies(&self, package: &str, kinds: &[&str]) -> Vec<String> {
         let output =
             self.apt("apt-cache depends --important").arg(package).stderr(Stdio::null()).output();
         let text = output.map(|output| output.stdout).unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
-        let mut parts = Vec::new();
-        for name in text.lines().filter_map(|line| line.split("Depends: ").nth(1)) {
-            let kinds = ["linux-image-", "linux-modules-", "linux-binary-"];
-            if kinds.iter().any(|kind| name.starts_with(kind)) {
-                parts.push(name.to_owned());
-                if !name.starts_with("linux-modules-") {
-                    parts.extend(self.parts_of(name));
-                }
-            }
+        let names = text.lines().filter_map(|line| line.split("Depends: ").nth(1));
+        names
+            .filter(|name| kinds.iter().any(|kind| name.starts_with(kind)))
+            .map(String::from)
+            .collect()
+    }
+
+    /// The packages that hold the image and modules which `package` stands for.
+    fn parts_of(&self, package: &str) -> Vec<String> {
+        let mut parts =
+            self.dependencies(package, &["linux-image-", "linux-modules-", "linux-binary-"]);
+        for name in parts.clone().iter().filter(|name| !name.starts_with("linux-modules-")) {
+            parts.extend(self.parts_of(name));
         }
         parts
+    }
+
+    /// Downloads packages, and unpacks them into `tree`.
+    pub(super) fn unpack(&self, packages: &[String], tree: &Path) -> Result<()> {
+        let folder = tree.with_extension("packages");
+        fs::create_dir(&folder)?;
+        self.apt("apt-get download -qq").args(packages).current_dir(&folder).run()?;
+        fs::read_dir(folder)?.try_for_each(|package| {
+            command("dpkg-deb --extract").arg(package?.path()).arg(tree).run()
+        })
     }
 
     fn offer(self, package: &str) -> Option<(Self, Vec<String>)> {
@@ -69,16 +83,12 @@ impl Lists {
     }
 }
 
-/// Downloads a kernel's packages under `scratch`, and returns their paths.
-pub(super) fn download_kernel(scratch: &Path) -> Result<Vec<PathBuf>> {
+/// Finds the lists that offer a kernel, and the names of its packages.
+pub(super) fn find_kernel(scratch: &Path) -> Result<(Lists, Vec<String>)> {
     packages::refresh()?;
-    let (lists, parts) = Lists(None)
+    Lists(None)
         .offer(TESTED)
         .or_else(|| Lists::of_security_suite(&scratch.join("lists"))?.offer(TESTED))
         .or_else(|| DEFAULTS.into_iter().find_map(|package| Lists(None).offer(package)))
-        .with_context(|| format!("apt offers neither {TESTED} nor one of {DEFAULTS:?}"))?;
-    let folder = scratch.join("packages");
-    fs::create_dir(&folder)?;
-    lists.apt("apt-get download -qq").args(parts).current_dir(&folder).run()?;
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+        .with_context(|| format!("apt offers neither {TESTED} nor one of {DEFAULTS:?}"))
 }

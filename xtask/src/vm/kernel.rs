@@ -1,24 +1,27 @@
-//! A distribution's kernel with Soft-RoCE, unpacked into a cache and never installed.
+//! A distribution's kernel with Soft-RoCE and Soft-iWARP, unpacked into a cache and never installed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::archive;
+use super::{archive, soft_iwarp};
 use crate::shell::{Run, command};
 
-const MODULES: [&str; 11] = [
+const MODULES: [&str; 14] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
     "virtio_net",
     "dummy",
     "sch_netem",
-    // Soft-RoCE asks for this by algorithm, not as a dependency.
+    // The software devices ask for these by algorithm, not as dependencies.
     "crc32_generic",
+    "crc32c_generic",
+    "libcrc32c",
     "rdma_rxe",
     "rdma_ucm",
+    "siw",
     "fuse",
     "nbd",
 ];
@@ -48,9 +51,8 @@ impl Kernel {
 
 fn unpack(scratch: &Path, ready: &Path) -> Result<()> {
     let tree = scratch.join("tree");
-    for package in archive::download_kernel(scratch)? {
-        command("dpkg-deb --extract").arg(package).arg(&tree).run()?;
-    }
+    let (lists, packages) = archive::find_kernel(scratch)?;
+    lists.unpack(&packages, &tree)?;
     if !tree.join("lib").exists() {
         std::os::unix::fs::symlink("usr/lib", tree.join("lib"))?;
     }
@@ -72,8 +74,15 @@ fn unpack(scratch: &Path, ready: &Path) -> Result<()> {
             files.push(file);
         }
     }
-    for (order, file) in files.into_iter().enumerate() {
-        let tool = if file.ends_with(".zst") { "zstd -dcq" } else { "xz -dcf" };
+    let has_soft_iwarp = files.iter().any(|file| file.contains("/siw.ko"));
+    let built =
+        (!has_soft_iwarp).then(|| soft_iwarp::build(&lists, &release, scratch)).transpose()?;
+    for (order, file) in files.into_iter().map(PathBuf::from).chain(built).enumerate() {
+        let tool = if file.extension().is_some_and(|kind| kind == "zst") {
+            "zstd -dcq"
+        } else {
+            "xz -dcf"
+        };
         let plain = fs::File::create(ready.join(format!("modules/{order:03}.ko")))?;
         command(tool).arg(file).stdout(plain).read()?;
     }

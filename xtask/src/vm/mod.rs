@@ -4,6 +4,7 @@
 
 mod archive;
 mod kernel;
+mod soft_iwarp;
 
 use std::fs;
 use std::io::{BufRead, BufReader};

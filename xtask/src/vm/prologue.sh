@@ -16,3 +16,11 @@ add_rail() {
 }
 add_rail 0 192.0.2
 add_rail 1 198.51.100
+
+# Replaces them by Soft-iWARP devices, siw0 and siw1. Nothing may have the old ones open.
+use_soft_iwarp() {
+    for rail in 0 1; do
+        rdma link delete "rxe$rail"
+        rdma link add "siw$rail" type siw netdev "eth$rail"
+    done
+}
