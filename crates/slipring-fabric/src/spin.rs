@@ -16,6 +16,8 @@ pub struct SpinPolicy {
     losses: u8,
     skips: u8,
     wins_in_a_row: u8,
+    /// The limit under which those were counted.
+    limit: Duration,
 }
 
 impl SpinPolicy {
@@ -30,6 +32,10 @@ impl SpinPolicy {
     /// For how long to spin in this wait, if the settings allow `limit`. One with no limit is never cut.
     #[inline]
     pub fn time_for(&mut self, limit: Duration) -> Duration {
+        // Spins that were lost under another limit say nothing about this one.
+        if limit != self.limit {
+            *self = Self { limit, ..Self::default() };
+        }
         if limit == Duration::MAX || self.should_spin() { limit } else { Duration::ZERO }
     }
 
@@ -82,6 +88,16 @@ mod tests {
         assert_eq!(spins(&mut policy, 1000, |wait| wait % 2 == 0), 1000);
         assert!(spins(&mut policy, 2560, |_| false) < 20);
         assert!(spins(&mut policy, 1000, |_| true) >= 1000 - 255);
+    }
+
+    #[test]
+    fn new_limit_is_tried_at_once_however_the_old_one_fared() {
+        let (mut policy, [short, long]) =
+            (SpinPolicy::default(), [1, 1000].map(Duration::from_millis));
+        assert_eq!(policy.time_for(short), short);
+        (0..MAX_LOSSES).for_each(|_| policy.record(false));
+        assert_eq!(policy.time_for(short), Duration::ZERO);
+        assert_eq!(policy.time_for(long), long);
     }
 
     #[test]
