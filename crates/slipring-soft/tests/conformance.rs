@@ -54,8 +54,7 @@ fn network() -> Network {
 
 fn adapters(mut profile: Profile) -> [Adapter; 2] {
     let network = network();
-    // The tests of protection domains need shared receives.
-    (profile.capabilities.completion_depth, profile.has_shared_receives) = (256, true);
+    profile.capabilities.completion_depth = 256;
     [(); 2].map(|()| network.adapter(profile.clone()).with_shared_receives(128))
 }
 

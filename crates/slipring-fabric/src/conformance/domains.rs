@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::{DEPTHS, End, Pair, connect, contents, pattern};
 use crate::setup::MakeQueue;
 use crate::{
-    Access, Depths, Domain, Error, Event, Failure, Op, ProtectionDomainId, Provider, QueueId, Work,
+    Access, Depths, Domain, Error, Event, Failure, Op, ProtectionDomainId, Provider, QueueId,
+    Region, Work,
 };
 
 const SHARING: Depths = Depths { receive: 0, ..DEPTHS };
@@ -37,6 +38,29 @@ fn join<P: Provider>(pair: &mut Pair<P>, id: ProtectionDomainId, depths: Depths)
         end.domain.adopt(end.queue, depths);
         end.drain();
         end.events.clear();
+    }
+}
+
+fn shares_receives<P: Provider>(pair: &Pair<P>) -> bool {
+    pair.far.domain.capabilities().shared_receives
+}
+
+/// Joins the pair in the protection domain `id`, and posts `inbox` `count` times: as shared receives if the provider has those.
+fn join_with_receives<P: Provider>(
+    pair: &mut Pair<P>,
+    (id, inbox): (ProtectionDomainId, &Region),
+    count: usize,
+    token: u64,
+) {
+    let (buffer, is_shared) = (inbox.local(0, 8), shares_receives(pair));
+    join(pair, id, if is_shared { SHARING } else { Depths { receive: count, ..DEPTHS } });
+    let End { domain, queue, .. } = &mut pair.far;
+    for _ in 0..count {
+        if is_shared {
+            domain.post_shared_receive_in(id, buffer, token).unwrap();
+        } else {
+            domain.post_receive(*queue, buffer, token).unwrap();
+        }
     }
 }
 
@@ -87,23 +111,27 @@ pub fn buffer_of_another_domain_posts_nothing<P: Provider>(providers: [P; 2]) {
     assert_eq!(pair.run(Work::new(Op::Write(Default::default()), None)), Ok(()));
 }
 
-pub fn shared_receives_serve_only_their_own_domain<P: Provider>(providers: [P; 2]) {
+pub fn shared_receives_serve_only_their_own_domain_or_are_refused<P: Provider>(providers: [P; 2]) {
     let (mut pair, ids) = open(providers);
+    let is_offered = shares_receives(&pair);
     let source = pair.near.region(&pattern(8), Access::empty());
     let inboxes = [0, 1].map(|index| {
         let inbox = pair.far.region_in(ids[index], &[0; 8], Access::LOCAL_WRITE);
         let buffer = inbox.local(0, 8);
-        pair.far.domain.post_shared_receive_in(ids[index], buffer, index as u64).unwrap();
+        let posted = pair.far.domain.post_shared_receive_in(ids[index], buffer, index as u64);
+        assert_eq!(posted.is_ok(), is_offered, "{posted:?}");
         inbox
     });
     let send = Work::new(Op::Send, source.local(0, 8));
     for index in [1, 0] {
         join(&mut pair, ids[index], SHARING);
         assert_eq!(contents(&inboxes[index]), [0; 8]);
-        assert_eq!(pair.run(send), Ok(()));
-        pair.poll_until(|pair| !received(&pair.far.events).is_empty());
-        assert_eq!(received(&pair.far.events), [index as u64]);
-        assert_eq!(contents(&inboxes[index]), pattern(8));
+        if is_offered {
+            assert_eq!(pair.run(send), Ok(()));
+            pair.poll_until(|pair| !received(&pair.far.events).is_empty());
+            assert_eq!(received(&pair.far.events), [index as u64]);
+            assert_eq!(contents(&inboxes[index]), pattern(8));
+        }
         pair.assert_refused(send, Failure::ReceiverNotReady);
     }
 }
@@ -125,27 +153,28 @@ pub fn recycled_queue_pair_stays_in_its_domain<P: Provider>(providers: [P; 2]) {
 pub fn removal_frees_all_that_a_domain_had_and_spares_the_others<P: Provider>(providers: [P; 2]) {
     let (mut pair, [kept, _]) = open(providers);
     let inbox = pair.far.region_in(kept, &[0; 8], Access::LOCAL_WRITE);
+    let is_shared = shares_receives(&pair);
     for round in 0..4 {
         let id = pair.far.domain.add_protection_domain().unwrap();
         let region = pair.far.region_in(id, &[0; 8], EVERY_RIGHT);
-        for _ in 0..100 {
-            pair.far.domain.post_shared_receive_in(id, region.local(0, 8), 99).unwrap();
-        }
-        join(&mut pair, id, SHARING);
+        join_with_receives(&mut pair, (id, &region), 100, 99);
         // The far end leaves this message's event unpolled.
         pair.near.post(&[Work::new(Op::Send, None).signaled(1)]);
         pair.near.poll_until_event();
 
         let End { domain, queue, .. } = &mut pair.far;
         domain.remove_protection_domain(id);
-        domain.post_shared_receive_in(kept, inbox.local(0, 8), round).unwrap();
+        // This receive may take the place of the one whose event is unpolled.
+        if is_shared {
+            domain.post_shared_receive_in(kept, inbox.local(0, 8), round).unwrap();
+        }
         assert!(matches!(domain.post(*queue, &[]), Err(Error::Invalid(_))));
         assert!(domain.deregister(&region).is_err());
         assert!(domain.register_in(id, region.memory().clone(), Access::empty()).is_err());
         pair.far.drain();
         assert_eq!(pair.far.events, []);
 
-        join(&mut pair, kept, SHARING);
+        join_with_receives(&mut pair, (kept, &inbox), usize::from(!is_shared), round);
         assert_eq!(pair.run(Work::new(Op::Send, None)), Ok(()));
         pair.poll_until(|pair| !pair.far.events.is_empty());
         assert_eq!(received(&pair.far.events), [round]);
@@ -156,7 +185,9 @@ pub fn maker_and_queue_pair_that_outlive_their_domain_are_refused<P: Provider>(p
     let (mut pair, [id, _]) = open(providers);
     let source = pair.near.region(&[1; 8], Access::empty());
     let target = pair.far.region_in(id, &[0; 8], EVERY_RIGHT);
-    pair.far.domain.post_shared_receive_in(id, target.local(0, 8), 0).unwrap();
+    if shares_receives(&pair) {
+        pair.far.domain.post_shared_receive_in(id, target.local(0, 8), 0).unwrap();
+    }
     let makers = makers(&pair, id);
     let [near, far] = connect(&makers, SHARING).unwrap();
     pair.near.queue = pair.near.domain.provider_mut().add_queue(near).unwrap();

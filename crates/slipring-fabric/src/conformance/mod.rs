@@ -3,7 +3,7 @@
 //! Give [`conformance_tests!`](crate::conformance_tests) a function that returns a connected
 //! [`Pair`]. If the provider can add protection domains, also give
 //! [`protection_domain_tests!`](crate::protection_domain_tests) a function that returns two providers that reach each
-//! other, each with shared receives and 256 completions. The tests panic on failure.
+//! other, each with 256 completions, and with shared receives if it has those. The tests panic on failure.
 
 pub mod domains;
 mod pair;
@@ -20,7 +20,7 @@ macro_rules! protection_domain_tests {
         $crate::protection_domain_tests!(@each [$(#[$attribute])*] $open,
             key_works_only_in_its_own_domain,
             buffer_of_another_domain_posts_nothing,
-            shared_receives_serve_only_their_own_domain,
+            shared_receives_serve_only_their_own_domain_or_are_refused,
             recycled_queue_pair_stays_in_its_domain,
             removal_frees_all_that_a_domain_had_and_spares_the_others,
             maker_and_queue_pair_that_outlive_their_domain_are_refused

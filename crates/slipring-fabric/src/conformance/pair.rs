@@ -104,11 +104,12 @@ impl<P: Provider> Pair<P> {
         }
     }
 
-    /// Requires that `failure` is `cause`. iWARP just ends the connection, and what its end then reports is up to the driver.
+    /// Requires that `failure` is `cause`. Only Soft-iWARP is excused: it ends the connection, and passes on no cause.
     #[track_caller]
     pub fn assert_cause(&self, failure: Failure, cause: Failure) {
-        let is_untold = !self.near.domain.capabilities().acknowledged;
-        assert!(failure == cause || is_untold, "{failure:?} is not {cause:?}");
+        let capabilities = self.near.domain.capabilities();
+        let is_soft_iwarp = capabilities.needs_cpu && !capabilities.acknowledged;
+        assert!(failure == cause || is_soft_iwarp, "{failure:?} is not {cause:?}");
     }
 
     /// Runs one request from `near`, and requires that it is refused for `cause`.
