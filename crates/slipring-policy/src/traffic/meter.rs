@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use slipring_fabric::{Memory, OwningProcess, PerProcess, Placement};
+use slipring_fabric::{CACHE_LINE, Memory, OwningProcess, PerProcess, Placement};
 
 use super::{NAME, ROWS, Row, TENANT, THREAD, VERSION};
 
@@ -55,6 +55,13 @@ fn add(table: &Memory, at: usize, bytes: u64, posts: u64) {
     table.update(at + POSTS, |sum| sum.wrapping_add(posts));
 }
 
+/// Where the rows behind the header start, in the order in which they are claimed. Each thread writes its own row for
+/// every batch, so two rows share a cache line only once every line is in use.
+fn row_offsets() -> impl Iterator<Item = usize> {
+    let in_each_line = |first| (first..ROWS * ROW).step_by(CACHE_LINE);
+    (0..CACHE_LINE).step_by(ROW).flat_map(in_each_line).skip(1)
+}
+
 /// A row that is in use, or the header if none was free.
 #[derive(Debug)]
 pub(crate) struct ClaimedRow {
@@ -67,7 +74,7 @@ impl ClaimedRow {
     fn take(kind: u64, id: u32, name: &[u8]) -> Option<Self> {
         let table = table()?;
         let claim = |at: &usize| table.update(*at, |old| if old == 0 { kind } else { old }) == 0;
-        let at = (1..ROWS).map(|row| row * ROW).find(claim);
+        let at = row_offsets().find(claim);
         if let Some(at) = at {
             table.publish(at + ID, id.into());
             table.write(at + offset_of!(Row, name), &name[..name.len().min(16)]);
@@ -144,5 +151,18 @@ fn count_slowly(bytes: u64, posts: u64) {
     });
     if let Some(table) = table() {
         add(table, at.unwrap_or(0), bytes, posts);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_share_a_cache_line_only_when_each_line_has_one() {
+        let (mut offsets, lines) = (Vec::from_iter(row_offsets()), ROWS * ROW / CACHE_LINE);
+        assert!(offsets[..lines - 1].iter().map(|at| at / CACHE_LINE).eq(1..lines));
+        offsets.sort_unstable();
+        assert!(offsets.into_iter().eq((1..ROWS).map(|row| row * ROW)));
     }
 }
