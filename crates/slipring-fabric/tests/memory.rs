@@ -134,7 +134,7 @@ fn untouched_pages_prefer_a_node_unless_another_allocator_owns_them() {
 
 #[test]
 fn guarded_memory_lies_between_pages_that_cannot_be_touched() {
-    for len in [4096, 3 << 20] {
+    for len in [rustix::param::page_size(), 3 << 20] {
         let memory = Memory::guarded(len).unwrap();
         memory.write(len - 1, &[1]);
         let (start, maps) =

@@ -206,7 +206,8 @@ fn only_the_secret_reclaims_extents_and_that_fences_the_old_connection() {
             assert_eq!(new.call(FREE, &((other, 0), kept)).await.unwrap_err().code(), Some(code));
         }
         let grants = new.call(RESUME, &((secret, 1), vec![kept])).await.unwrap();
-        assert_eq!(new.call(AVAILABLE, &()).await.unwrap(), (1 << 20) - 4096);
+        let page_bytes = rustix::param::page_size() as u64;
+        assert_eq!(new.call(AVAILABLE, &()).await.unwrap(), (1 << 20) - page_bytes);
 
         old_peer.write(old_grant, 0, b"late".to_vec()).await.unwrap_err();
         assert_eq!(old.call(FREE, &((secret, 0), kept)).await.unwrap_err().code(), Some(2));

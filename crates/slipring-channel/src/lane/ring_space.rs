@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use slipring_proto::wire::Acks;
 use slipring_ring_core::{SendCore, Shape};
 
-/// Each part starts on a cache line.
+/// Each part starts on a 64-byte cache line. Only the sender writes the ring, so longer lines need no padding.
 pub(super) const SLOT_BYTES: usize = 64;
 
 /// The slots that `len` bytes take.

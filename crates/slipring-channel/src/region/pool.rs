@@ -50,7 +50,8 @@ impl Pool {
         Self(Store::new(memory, origin == Origin::Mappable, Some(space)))
     }
 
-    /// `len` zeros that start a cache line, or `None` if no gap is that long.
+    /// `len` zeros at a multiple of 64 bytes, or `None` if no gap is that long. Where cache lines have 128 bytes,
+    /// neighbours can share one unless all lengths are multiples of that.
     ///
     /// Bytes that have been used before are cleared here. To spare that, keep a region and use it again.
     pub fn take(&self, len: usize) -> Option<Region> {

@@ -94,12 +94,15 @@ pub(super) fn attach(file: BorrowedFd<'_>, len: usize) -> Result<Mapping> {
     if u64::try_from(stat.st_size).is_ok_and(|size| size < len as u64) {
         return Err(Error::Invalid("the peer's shared memory is shorter than it claimed"));
     }
-    // A mapping of huge pages can only be undone in whole ones.
+    // With transparent huge pages the block size of such a file is one of those, which is 512 MiB where pages have
+    // 64 KiB. A mapping of that length would reach past the file's end, and could not be populated.
+    if fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
+        return Mapping::of_file(file, len, ProtFlags::READ);
+    }
+    // A mapping of reserved huge pages can only be undone in whole ones.
     let mapped_bytes = len.next_multiple_of(usize::try_from(stat.st_blksize).unwrap_or(1).max(1));
     let mapping = Mapping::of_file(file, mapped_bytes, ProtFlags::READ)?;
     // The file's count of blocks does not show where its holes are, so they are filled now. The seals allow no new ones.
-    if !fs::fstatfs(file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
-        mapping.populate_huge(Advice::LinuxPopulateRead)?;
-    }
+    mapping.populate_huge(Advice::LinuxPopulateRead)?;
     Ok(mapping)
 }

@@ -75,7 +75,7 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// How much of sparse memory is there from the start.
+    /// How much of sparse memory is there from the start. No system has smaller pages, so both ends can count on it.
     #[doc(hidden)]
     pub const SPARSE_BYTES: usize = 4096;
 

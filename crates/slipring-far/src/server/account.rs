@@ -133,7 +133,8 @@ impl Account {
             let why = format!("an extent is whole pages, up to {MAX_EXTENT_BYTES} bytes");
             return Err(Error::new(INVALID, why));
         }
-        let share = capacity.take(len)?;
+        // Our own pages may be larger than the protocol's, and an extent takes whole ones.
+        let share = capacity.take(len.next_multiple_of(rustix::param::page_size() as u64))?;
         // A mappable pool would keep second copies, beyond the capacity.
         let reserved = tokio::task::spawn_blocking(move || Pool::new(len as usize));
         let pool = reserved.await.map_err(io::Error::from)?.map_err(io::Error::from)?;
