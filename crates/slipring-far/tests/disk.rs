@@ -248,7 +248,7 @@ fn fuzz_requests_are_each_answered_and_a_damaged_session_ends() {
     const SESSION: &[u8] = b"\0\0\0\x03IHAVEOPT\0\0\0\x03\0\0\0\0IHAVEOPT\0\0\0\x07\0\0\0\x01x\
         \x25\x60\x95\x13\0\0\0\x01a cookie\0\0\0\0\0\0\0\0\0\0\0\x04data\
         \x25\x60\x95\x13\0\0\0\0a cookie\0\0\0\0\0\0\0\0\0\0\0\x04";
-    let (runtime, address) = server(LEN);
+    let (runtime, address) = server(1 << 20);
     let disk = runtime.block_on(Disk::connect(&[address], LEN)).unwrap();
     let offset = prop_oneof![0..2 * LEN, any::<u64>(), u64::MAX - LEN..];
     let damage = prop::collection::vec((0..SESSION.len(), any::<u8>()), 0..3);
