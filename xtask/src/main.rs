@@ -33,6 +33,8 @@ enum Task {
     Test(test::Arguments),
     /// Run tokio's own tests of its TCP types on ours, with each transport.
     TokioSuite,
+    /// Build for aarch64, and run the tests that need no device under qemu-user, with 4 KiB and 64 KiB pages.
+    Aarch64(test::aarch64::Arguments),
     /// Check formatting, lints and documentation, with each feature.
     Check,
     /// Name each import cycle among a crate's modules.
@@ -152,6 +154,7 @@ fn main() -> ExitCode {
         Task::Demo => demo(),
         Task::Test(arguments) => test::run(&arguments),
         Task::TokioSuite => test::tokio_suite::run(),
+        Task::Aarch64(arguments) => test::aarch64::run(&arguments),
         Task::Check => check::run(),
         Task::Cycles { crates } => cycles::run(&crates),
         Task::Mutate => mutate::run(),

@@ -18,6 +18,8 @@ pub(crate) const MODULES: &str = "gcc make libelf1";
 /// To build rdma-sys, the ibverbs crate and our own declarations.
 pub(crate) const BINDINGS: &str = "pkg-config libibverbs-dev librdmacm-dev libclang-14-dev \
     cmake make python3 libudev-dev libnl-3-dev libnl-route-3-dev";
+/// To build for aarch64, and run the result.
+pub(crate) const AARCH64: &str = "gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user";
 /// To count system calls.
 pub(crate) const STRACE: &str = "strace";
 /// To use far memory in a guest.

@@ -30,16 +30,19 @@ const COSTLY_TESTS: [&str; 7] = [
     "nine_hundred_connections_fit_1024_descriptors::tcp",
 ];
 
-struct Job {
-    name: String,
+pub(super) struct Job {
+    pub(super) name: String,
     command: Command,
 }
 
+impl Job {
+    pub(super) fn is_costly(&self) -> bool {
+        COSTLY_TESTS.iter().any(|end| self.name.ends_with(end))
+    }
+}
+
 pub(super) fn run(programs: &Programs, long: bool) -> Result<()> {
-    let is_costly = |job: &Job| COSTLY_TESTS.iter().any(|end| job.name.ends_with(end));
-    let (costly, mut others): (Vec<_>, Vec<_>) = jobs(programs)?.into_iter().partition(is_costly);
-    // The slowest sleepers should not be the last to start.
-    others.sort_by_key(|job| !job.name.starts_with("promises "));
+    let (costly, others): (Vec<_>, Vec<_>) = jobs(programs)?.into_iter().partition(Job::is_costly);
     let cpus = thread::available_parallelism()?.get();
     run_jobs(others, JOBS_PER_CPU * cpus)?;
     if long {
@@ -52,7 +55,9 @@ pub(super) fn run(programs: &Programs, long: bool) -> Result<()> {
     Ok(())
 }
 
-fn run_jobs(jobs: Vec<Job>, workers: usize) -> Result<()> {
+pub(super) fn run_jobs(mut jobs: Vec<Job>, workers: usize) -> Result<()> {
+    // The slowest sleepers should not be the last to start.
+    jobs.sort_by_key(|job| !job.name.starts_with("promises "));
     let count = jobs.len();
     let (queue, failed) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
     let next_job = || queue.lock().expect("a worker panicked").next();
@@ -83,7 +88,7 @@ fn run_jobs(jobs: Vec<Job>, workers: usize) -> Result<()> {
     Ok(())
 }
 
-fn jobs(programs: &Programs) -> Result<Vec<Job>> {
+pub(super) fn jobs(programs: &Programs) -> Result<Vec<Job>> {
     let mut jobs = Vec::new();
     for transport in ["shm", "tcp"] {
         let mut soak = command(TIMEOUT);

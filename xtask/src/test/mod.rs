@@ -1,5 +1,6 @@
 //! `cargo xtask test`: the tests on the host, in one guest, and between two.
 
+pub(crate) mod aarch64;
 mod host;
 mod programs;
 mod rdma;

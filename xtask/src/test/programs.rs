@@ -19,7 +19,12 @@ pub(crate) struct Programs {
 impl Programs {
     pub(crate) fn build() -> Result<Self> {
         require_packages()?;
-        let built = build(&format!("build --locked --lib --tests --examples {SELECTION}"))?;
+        Self::build_selection(SELECTION)
+    }
+
+    /// Builds other packages or features, or for another target.
+    pub(super) fn build_selection(selection: &str) -> Result<Self> {
+        let built = build(&format!("build --locked --lib --tests --examples {selection}"))?;
         Ok(Self { built, linked_tests: Vec::new() })
     }
 
