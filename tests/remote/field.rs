@@ -273,7 +273,10 @@ fn end_of_the_channel_fails_requests_and_returns_all_memory(bed: Bed) {
     rig.owner
         .call(|context, channel| context.abort(channel, "enough").and_then(|()| context.flush()))
         .unwrap();
-    assert!(memory.is_unique());
+    // On an adapter another thread destroys the queue pairs first.
+    (rig.owner.paused, rig.borrower.paused) = (false, true);
+    rig.run_until(|_| memory.is_unique());
+    (rig.owner.paused, rig.borrower.paused) = (true, false);
 
     let failed = rig.wait(kept).unwrap_err();
     assert!(matches!(failed.error(), Error::Aborted(_) | Error::PeerGone), "{failed}");

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use slipring_channel::Transport;
 use slipring_channel::remote::{
-    Grant, Pool, Posting, Refusal, Region, Request, Rights, Shared, Stats,
+    Grant, Pool, Posting, Refusal, Region, Request, Rights, Shared, Span, Stats,
 };
 use slipring_channel::sim::Profile;
 use slipring_fabric::Provider;
@@ -41,6 +41,7 @@ macro_rules! on_adapters {
 
 on_adapters!(
     neighbours_merge_and_others_chain,
+    scattered_pages_are_gathered_in_place_and_scattered_words_copied,
     long_buffer_is_registered_and_short_one_copied,
     grants_come_and_go_without_registering_more,
     owner_need_not_poll
@@ -87,6 +88,44 @@ fn neighbours_merge_and_others_chain(bed: Bed) {
     let before = rig.borrower.stats().doorbells;
     rig.start(Request::write(grant, 0, vec![1]));
     assert_eq!(rig.borrower.stats().doorbells, before + 1, "a lone request waits for nothing");
+}
+
+fn scattered_pages_are_gathered_in_place_and_scattered_words_copied(bed: Bed) {
+    let mut rig = Rig::new(bed);
+    let (memory, grant) = rig.lend(64 << 10, READ_WRITE);
+    let ours = Pool::new(1 << 20).unwrap().take(1 << 20).unwrap().share();
+    // The first use of a pool waits for its registration, and that of a size for a buffer to copy through.
+    for (len, is_warm) in [(4096, false), (16, false), (4096, true), (16, true)] {
+        let spans = Vec::from_iter((0..12).map(|index| Span {
+            remote: (index * len) as u64,
+            local: (100 - 7 * index) * 4096,
+            len,
+        }));
+        let expected = pattern(len as u64 + u64::from(is_warm), 12 * len);
+        spans
+            .iter()
+            .for_each(|span| ours.write(span.local, &expected[span.remote as usize..][..len]));
+        let before = rig.borrower.stats();
+        rig.run(Request::write_spans(grant, spans.clone(), ours.clone())).unwrap();
+        let after = rig.borrower.stats();
+
+        ours.write(0, &vec![0; 1 << 20]);
+        rig.run(Request::read_spans(grant, spans.clone(), ours.clone())).unwrap();
+        assert!(memory.view().get(0, 12 * len).unwrap().to_vec() == expected);
+        assert!(
+            spans
+                .iter()
+                .flat_map(|span| ours.view().get(span.local, len).unwrap().to_vec())
+                .eq(expected)
+        );
+        if is_warm {
+            assert_eq!(
+                after.copied_bytes - before.copied_bytes,
+                if len == 16 { 12 * 16 } else { 0 }
+            );
+            assert!(after.work_requests - before.work_requests <= 4, "{before:?} {after:?}");
+        }
+    }
 }
 
 fn window_and_policy_bound_what_is_in_flight(bed: Bed) {

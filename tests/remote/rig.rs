@@ -315,6 +315,11 @@ impl Drop for Rig {
     fn drop(&mut self) {
         if let Some(simulation) = self.simulation.as_ref().filter(|_| !std::thread::panicking()) {
             assert_eq!(simulation.network().violations(), [""; 0]);
+            assert_eq!(
+                simulation.blocked_time(),
+                Duration::ZERO,
+                "a polling thread made a slow call"
+            );
         }
     }
 }

@@ -131,6 +131,6 @@ macro_rules! wire_capabilities {
 wire_capabilities!(
     ordered_placement: bool, acknowledged: bool, immediate_data: bool, atomics: bool,
     read_needs_remote_write: bool, needs_cpu: bool, remote_reads: bool, shared_receives: bool,
-    inline_bytes: usize,
+    inline_bytes: usize, bytes_per_second: u64,
     max_message_bytes: usize, max_region_bytes: usize, completion_depth: usize, numa_node: Option<u32>
 );

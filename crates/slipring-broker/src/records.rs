@@ -88,7 +88,7 @@ impl Request {
             _ => return None,
         };
         let (signaled, fenced) = (self.flags & SIGNALED != 0, self.flags & FENCED != 0);
-        Some(Work { op, local: None, token: self.token, signaled, fenced })
+        Some(Work { op, local: None, more_ranges: 0, token: self.token, signaled, fenced })
     }
 }
 

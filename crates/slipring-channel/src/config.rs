@@ -99,6 +99,7 @@ impl Config {
         Settings {
             connect_timeout: self.options.time_limit(),
             window_bytes,
+            window_follows_rails: self.tuning.window_follows_rails,
             outage_timeout: peer_timeout.unwrap_or(OUTAGE),
             pause_timeout: peer_timeout,
             resume_timeout,
@@ -156,6 +157,8 @@ impl Default for Polling {
 #[must_use]
 pub struct Tuning {
     pub(crate) window_bytes: usize,
+    /// Nobody has set `window_bytes`, so it is only the least.
+    pub(crate) window_follows_rails: bool,
     pub(crate) max_outstanding: usize,
     pub(crate) polling: Polling,
     pub(crate) timeout: Option<Duration>,
@@ -170,6 +173,7 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             window_bytes: 4 << 20,
+            window_follows_rails: true,
             max_outstanding: 15,
             polling: Polling::default(),
             timeout: None,
@@ -184,13 +188,20 @@ impl Default for Tuning {
 
 impl Tuning {
     /// Lets a peer run this far ahead of our reading, and us this far ahead of its acknowledgements. From 4 KiB to
-    /// 256 MiB. It opens from 256 KiB as it is used, and as the memory budget allows. Default 4 MiB.
+    /// 256 MiB. It opens from 256 KiB as it is used, and as the memory budget allows. By default it is 4 MiB, or up to 64 MiB
+    /// where the rate and the round trip of its rails need that.
     pub fn window_bytes(self, window_bytes: usize) -> Self {
+        Self { window_bytes, window_follows_rails: false, ..self }
+    }
+
+    /// Changes the default window, which long rails still widen.
+    #[doc(hidden)]
+    pub fn least_window_bytes(self, window_bytes: usize) -> Self {
         Self { window_bytes, ..self }
     }
 
-    /// Caps the context's READs and WRITEs under way on each port, each of at most 64 KiB. Channels that wait take
-    /// turns. Default 15, so that they fit a switch's queue of 1 MiB with their headers.
+    /// Caps the context's READs and WRITEs under way on each port, in units of 64 KiB, beyond those that a long
+    /// rail holds on the wire. Channels that wait take turns. Default 15, so that they fit a switch's queue of 1 MiB with their headers.
     pub fn max_outstanding(self, max_outstanding: usize) -> Self {
         Self { max_outstanding, ..self }
     }

@@ -2,8 +2,8 @@
 
 mod common;
 
-use common::{Place, SECOND, World, rail};
-use slipring_channel::sim::Profile;
+use common::{End, Place, SECOND, World, rail};
+use slipring_channel::sim::{CallTimes, Profile};
 use slipring_channel::{Config, Transport};
 
 fn connect(config: &Config, hosts: [Vec<Profile>; 2]) -> (World, [Place; 2]) {
@@ -98,4 +98,34 @@ fn running_channel_takes_up_a_new_adapter_and_outlives_a_removed_one() {
     assert_eq!(working_ports(&world, ends[0]), ["sim1:1"]);
     assert_eq!(world.status(ends[0]).transport, Some(Transport::Sim));
     world.assert_lawful();
+}
+
+#[test]
+fn slow_calls_of_a_storm_of_channels_are_all_made_by_workers() {
+    for (mut profile, shared) in
+        [(Profile::mlx5_roce(), false), (Profile::mlx5_roce(), true), (Profile::irdma(), false)]
+    {
+        profile.call_times = CallTimes::HARDWARE;
+        let (mut world, config) = (World::new(1), Config::default().shared_receives(shared));
+        let [client, server] = [(); 2].map(|()| world.start([profile.clone()], &config));
+        world.set_longest(200_000);
+        (0..40).for_each(|_| _ = world.dial(client, World::address(server)));
+        let count = |world: &World, has: fn(&End) -> bool| {
+            world.places().into_iter().filter(|&end| has(world.end(end))).count()
+        };
+        world.run_until(SECOND, |world| count(world, |end| end.connected) == 80);
+        for end in world.places() {
+            assert_eq!(world.status(end).transport, Some(Transport::Sim));
+            world.send(end, 10);
+        }
+        world.run_until(SECOND, |world| count(world, |end| end.received == 10) == 80);
+        world
+            .places()
+            .into_iter()
+            .for_each(|(program, channel)| world.programs[program].call().release(channel));
+        world.programs.iter_mut().for_each(|program| program.ends.clear());
+        world.run_until(30 * SECOND, |world| world.simulation.network().locked_memory() == 0);
+        assert!(world.simulation.network().call_time() > SECOND / 5);
+        world.assert_lawful();
+    }
 }

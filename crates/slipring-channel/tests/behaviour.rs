@@ -66,8 +66,10 @@ fn channel_that_finds_no_memory_to_lock_says_so_and_uses_tcp() {
 fn shared_receives_halve_the_memory_of_quiet_channels() {
     let locked = [false, true].map(|shared| {
         let mut world = World::new(1);
-        let config = Config::default().shared_receives(shared);
-        let [client, server] = [(); 2].map(|()| world.start(Some(Profile::roce()), &config));
+        let (config, mut profile) = (Config::default().shared_receives(shared), Profile::roce());
+        // One adapter then seats them all.
+        profile.capabilities.completion_depth = 2048;
+        let [client, server] = [(); 2].map(|()| world.start(Some(profile.clone()), &config));
         let channels: Vec<_> = (0..32).map(|_| world.connect(client, server)).collect();
         let quiet = world.programs[server].context.usage().locked_bytes;
         world.programs[server].stalled = true;

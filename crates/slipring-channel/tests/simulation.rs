@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use common::{MILLISECOND, Place, SECOND, World};
 use slipring_channel::policy::{Batch, Policy, Verdict};
-use slipring_channel::sim::{Fault, Profile, Switch};
+use slipring_channel::sim::{CallTimes, Fault, Profile, Switch};
 use slipring_channel::{Config, Error, Transport, Usage};
 
 /// How much happens in one schedule.
@@ -97,6 +97,11 @@ impl Run {
         let budget = random.choice([768 << 10, 2 << 20, 1 << 30]).unwrap();
         let cap = random.choice([1, 4, 64]).unwrap();
         let (most_adapters, subnets) = (random.choice([1, 2, 3, 3]).unwrap(), random.u8(1..=3));
+        if random.u8(..4) == 0 {
+            profile.call_times = CallTimes::HARDWARE;
+        }
+        // On the faster one, a delay makes a rail long.
+        let rate = random.choice([1e9, 50e9]).unwrap();
         let carries_streams = seed.is_multiple_of(3);
         for _ in 0..length.processes {
             let random = &mut world.random;
@@ -104,7 +109,7 @@ impl Run {
                 (0..random.u8(1..=most_adapters).max(most_adapters - 1)).map(|index| {
                     let (mut profile, mut switch) = (profile.clone(), Switch::default());
                     (switch.bytes_per_second, switch.delay) =
-                        (1e9, Duration::from_micros(random.u64(..100)));
+                        (rate, Duration::from_micros(random.u64(..100)));
                     (profile.subnet, profile.switch) =
                         (index % subnets, (random.u8(..4) == 0).then_some(switch));
                     profile
@@ -297,8 +302,10 @@ impl Run {
                 [channels, queue_pairs, cache_bytes, locked_bytes, outstanding] == [0; 5]
             })
         });
-        let network = self.world.simulation.network();
-        assert_eq!((network.census().queue_pairs, network.locked_memory()), (0, 0));
+        self.world.run_until(SECOND, |world| {
+            let network = world.simulation.network();
+            (network.census().queue_pairs, network.locked_memory()) == (0, 0)
+        });
         self.world.assert_lawful();
     }
 }

@@ -32,6 +32,8 @@ mod queue_cache;
 pub mod route;
 #[doc(hidden)]
 pub mod setup;
+#[doc(hidden)]
+pub mod slow;
 mod spin;
 mod sync;
 mod work;
@@ -39,7 +41,7 @@ mod work;
 #[doc(hidden)]
 pub use deferred::DeferDrops;
 #[doc(hidden)]
-pub use domain::{Counters, Domain, Region};
+pub use domain::{Counters, Domain, NewProtectionDomain, NewRegion, Region};
 pub use error::{Error, Failure, Result};
 #[doc(hidden)]
 pub use fork::{OwningProcess, PerProcess};

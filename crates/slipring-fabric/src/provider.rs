@@ -1,8 +1,10 @@
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::setup::{MakeQueue, Prepared};
+use crate::slow::{Made, Registrar, Teardown};
 use crate::{
     Access, Error, Event, Local, Memory, Placement, ProtectionDomainId, QueueId, RegionId, Remote,
     Result, Work,
@@ -45,6 +47,12 @@ pub struct Capabilities {
     pub relayed: bool,
     /// Sources up to this long are copied into the request, which saves the adapter a fetch.
     pub inline_bytes: usize,
+    /// How many ranges of a region one WRITE can gather.
+    pub gather_ranges: usize,
+    /// How many one READ can scatter to.
+    pub scatter_ranges: usize,
+    /// The rate of its port, or zero if that is not known.
+    pub bytes_per_second: u64,
     /// The longest request.
     pub max_message_bytes: usize,
     /// The largest region.
@@ -74,6 +82,9 @@ impl Capabilities {
             remote_reads: true,
             relayed: false,
             inline_bytes: 0,
+            gather_ranges: 1,
+            scatter_ranges: 1,
+            bytes_per_second: 0,
             max_message_bytes: 1 << 30,
             max_region_bytes: usize::MAX,
             completion_depth,
@@ -143,6 +154,46 @@ pub trait Provider: Send {
     /// Revokes a region. Once this succeeds, no peer can reach the memory.
     fn deregister(&mut self, region: RegionId) -> Result<()>;
 
+    /// What does the [slow](crate::slow) part of adding protection domains and regions, if another thread can.
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    /// Adds a protection domain that its registrar has made.
+    fn add_made_protection_domain(&mut self, _made: Made) -> Result<ProtectionDomainId> {
+        Err(NO_ADAPTER)
+    }
+
+    /// Adds a region that its registrar has made in the protection domain `id`.
+    fn add_made_region(
+        &mut self,
+        _id: ProtectionDomainId,
+        _made: Made,
+    ) -> Result<(RegionId, Remote)> {
+        Err(NO_ADAPTER)
+    }
+
+    /// Like [`remove_protection_domain`](Self::remove_protection_domain), but leaves the slow part to the caller.
+    fn detach_protection_domain(&mut self, id: ProtectionDomainId) -> Teardown {
+        self.remove_protection_domain(id);
+        Teardown::DONE
+    }
+
+    /// Like [`deregister`](Self::deregister), but leaves the slow part to the caller.
+    fn detach_region(&mut self, region: RegionId) -> Result<Teardown> {
+        self.deregister(region).map(|()| Teardown::DONE)
+    }
+
+    /// Like [`destroy`](Self::destroy), or with `recycles` like [`recycle`](Self::recycle), but leaves the slow part to the caller.
+    fn detach_queue(&mut self, queue: QueueId, recycles: bool) -> Teardown {
+        if recycles {
+            self.recycle(queue)
+        } else {
+            self.destroy(queue)
+        }
+        Teardown::DONE
+    }
+
     /// Posts a signaled request that opens `range` to the peer of `queue` alone. Its region needs
     /// [`Access::BIND`]. The returned place works from the request's completion, until it is unbound or the
     /// queue pair ends.
@@ -163,6 +214,16 @@ pub trait Provider: Send {
 
     /// Posts `works` in order, behind one doorbell.
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused>;
+
+    /// Like [`post`](Self::post), for requests with [`Work::more_ranges`]. Each takes that many from the front of `ranges`.
+    fn post_gathered(
+        &mut self,
+        _queue: QueueId,
+        _works: &[Work],
+        _ranges: &[Range<usize>],
+    ) -> Result<(), Refused> {
+        Err(Refused { accepted: 0, error: Error::Invalid("this provider cannot gather") })
+    }
 
     /// Posts a buffer for one SEND or immediate from the peer.
     fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()>;

@@ -123,6 +123,8 @@ pub struct Work {
     pub op: Op,
     /// The source or destination. `None` moves no bytes.
     pub local: Option<Local>,
+    /// In a READ or WRITE, so many further ranges of the same region follow those bytes. They are posted beside it.
+    pub more_ranges: u8,
     /// Comes back in the request's [`Event`].
     pub token: u64,
     /// Whether success is reported. Failure always is.
@@ -134,7 +136,7 @@ pub struct Work {
 impl Work {
     /// A request whose success is not reported.
     pub fn new(op: Op, local: impl Into<Option<Local>>) -> Self {
-        Self { op, local: local.into(), token: 0, signaled: false, fenced: false }
+        Self { op, local: local.into(), more_ranges: 0, token: 0, signaled: false, fenced: false }
     }
 
     /// Asks for [`Event::Completed`] with this token.
@@ -143,7 +145,7 @@ impl Work {
         Self { token, signaled: true, ..self }
     }
 
-    /// The bytes that it moves.
+    /// The bytes that it moves, without those of further ranges.
     pub fn byte_count(&self) -> usize {
         self.local.map_or(0, |local| local.len)
     }

@@ -22,6 +22,8 @@ pub(crate) const RECEIVE_DEPTH: usize = 128;
 pub struct Spread {
     /// The most ports that it uses at once.
     pub rails: usize,
+    /// How many of those it takes however little it carries.
+    pub light_rails: usize,
     /// Its queue pairs on each.
     pub queue_pairs: usize,
     /// The user has named the devices.
@@ -209,7 +211,7 @@ impl Options {
     }
 
     /// Lets a channel use up to this many ports at once, from 1 to 8. The smaller of its ends' limits holds.
-    /// The default is 2, or as many as [`VerbsSettings::device`] names if that is more. `SLIPRING_RAILS`.
+    /// By default it uses all, but only two until it is busy, or as many as [`VerbsSettings::device`] names. `SLIPRING_RAILS`.
     pub fn rails(self, rails: usize) -> Self {
         Self { rails: Some(rails), ..self }
     }
@@ -224,8 +226,10 @@ impl Options {
     #[doc(hidden)]
     pub fn spread(&self) -> Spread {
         let named = self.verbs.ports().map_or(0, |ports| ports.len());
-        let rails = self.rails.unwrap_or(named.clamp(2, *WIDTHS.end()));
-        Spread { rails, queue_pairs: self.queue_pairs, named: named > 0 }
+        let rails = self.rails.unwrap_or(*WIDTHS.end());
+        // A second rail is for failover. Further ones only add speed, and cost every channel a queue pair each.
+        let light_rails = self.rails.unwrap_or(named.clamp(2, *WIDTHS.end()));
+        Spread { rails, light_rails, queue_pairs: self.queue_pairs, named: named > 0 }
     }
 
     pub(crate) fn depths(&self) -> Depths {

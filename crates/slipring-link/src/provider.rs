@@ -1,6 +1,7 @@
 //! The closed set of providers that a handshake chooses from.
 
 use std::fmt;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use slipring_broker::tenant::Brokered;
 use slipring_fabric::setup::{MakeQueue, Prepared};
+use slipring_fabric::slow::{Made, Registrar, Teardown};
 use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Placement, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
@@ -131,6 +133,34 @@ impl Provider for AnyProvider {
         forward!(&mut self.0, deregister(region))
     }
 
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        forward!(&self.0, registrar())
+    }
+
+    fn add_made_protection_domain(&mut self, made: Made) -> Result<ProtectionDomainId> {
+        forward!(&mut self.0, add_made_protection_domain(made))
+    }
+
+    fn add_made_region(
+        &mut self,
+        id: ProtectionDomainId,
+        made: Made,
+    ) -> Result<(RegionId, Remote)> {
+        forward!(&mut self.0, add_made_region(id, made))
+    }
+
+    fn detach_protection_domain(&mut self, id: ProtectionDomainId) -> Teardown {
+        forward!(&mut self.0, detach_protection_domain(id))
+    }
+
+    fn detach_region(&mut self, region: RegionId) -> Result<Teardown> {
+        forward!(&mut self.0, detach_region(region))
+    }
+
+    fn detach_queue(&mut self, queue: QueueId, recycles: bool) -> Teardown {
+        forward!(&mut self.0, detach_queue(queue, recycles))
+    }
+
     fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
         forward!(&mut self.0, bind(queue, range, access, token))
     }
@@ -141,6 +171,15 @@ impl Provider for AnyProvider {
 
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
         forward!(&mut self.0, post(queue, works))
+    }
+
+    fn post_gathered(
+        &mut self,
+        queue: QueueId,
+        works: &[Work],
+        ranges: &[Range<usize>],
+    ) -> Result<(), Refused> {
+        forward!(&mut self.0, post_gathered(queue, works, ranges))
     }
 
     fn post_receive(&mut self, queue: QueueId, buffer: Local, token: u64) -> Result<()> {

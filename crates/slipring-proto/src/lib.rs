@@ -34,4 +34,4 @@ pub mod wire;
 pub use backoff::Backoff;
 pub use credits::Credits;
 pub use error::{Error, Result};
-pub use throttle::{Throttle, Throttles};
+pub use throttle::{Share, Throttle, Throttles};

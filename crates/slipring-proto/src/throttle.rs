@@ -1,19 +1,34 @@
 //! The cap on a context's outstanding work. Channels that wait get one request each, in turn.
+//!
+//! The cap is on what can pile up in a switch. A long path holds more than that on the wire itself, so each of its requests counts
+//! for less: alone on its port, it may have the cap and all that its wire holds.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use crate::wire::FRAGMENT_BYTES;
+
 /// No switch holds a request this long. If none ends meanwhile, they are all on dead links, and must
 /// not keep the other channels waiting until those links time out.
 const STUCK_AFTER: Duration = Duration::from_millis(20);
+
+/// What a request of one fragment counts for on a short path.
+const WHOLE: u64 = 1 << 16;
+/// No adapter has so many requests under way, so a higher limit is the same as this one.
+const MAX_LIMIT: u64 = 1 << 32;
+
+/// What one request counts against the cap, until it is [released](Throttle::release).
+#[derive(Debug, Clone, Copy)]
+pub struct Share(u64);
 
 /// The cap on one port. `K` names a channel.
 #[derive(Debug, Default)]
 pub struct Throttle<K> {
     limit: usize,
     outstanding: usize,
-    /// How many of those do not count.
-    excused: usize,
+    /// The sum of their shares, and how much of that does not count.
+    load: u64,
+    excused: u64,
     /// Since when channels have waited with no request ending.
     stuck_since: Option<Instant>,
     line: VecDeque<K>,
@@ -26,28 +41,34 @@ pub struct Throttle<K> {
 
 impl<K: Copy + Ord> Throttle<K> {
     fn has_room(&self) -> bool {
-        self.outstanding - self.excused < self.limit
+        self.load - self.excused < MAX_LIMIT.min(self.limit as u64) * WHOLE
     }
 
-    /// Lets `channel` start one request, or puts it in line.
-    pub fn admit(&mut self, channel: K) -> bool {
+    /// Lets `channel` start one request of `len` bytes on a path whose wire holds `wire_bytes`, or puts it in line.
+    pub fn admit(&mut self, channel: K, len: usize, wire_bytes: usize) -> Option<Share> {
         let in_turn =
             self.served.take_if(|served| *served == channel).is_some() || self.line.is_empty();
         if in_turn && self.has_room() {
+            let (limit, fragments) =
+                (MAX_LIMIT.min(self.limit as u64), (len / FRAGMENT_BYTES).max(1) as u64);
+            let share =
+                fragments * (WHOLE * limit).div_ceil(limit + (wire_bytes / FRAGMENT_BYTES) as u64);
             self.outstanding += 1;
-            return true;
+            self.load += share;
+            return Some(Share(share));
         }
         if self.in_line.insert(channel) {
             self.line.push_back(channel);
             self.longest[0] = self.longest[0].max(self.line.len());
         }
-        false
+        None
     }
 
     /// Counts a request as ended.
-    pub fn release(&mut self) {
+    pub fn release(&mut self, Share(share): Share) {
         self.outstanding -= 1;
-        (self.excused, self.stuck_since) = (self.excused.min(self.outstanding), None);
+        self.load -= share;
+        (self.excused, self.stuck_since) = (self.excused.min(self.load), None);
     }
 
     #[inline]
@@ -65,7 +86,7 @@ impl<K: Copy + Ord> Throttle<K> {
     pub fn handle_time(&mut self, now: Instant) -> Option<Instant> {
         self.stuck_since = self.stuck_since.or(Some(now)).filter(|_| self.has_waiters());
         if self.stuck_since.take_if(|since| now >= *since + STUCK_AFTER).is_some() {
-            self.excused = self.outstanding;
+            self.excused = self.load;
             return Some(now);
         }
         self.stuck_since.map(|since| since + STUCK_AFTER)
@@ -132,5 +153,22 @@ impl<K: Copy + Ord + Default> Throttles<K> {
     /// See [`Throttle::handle_time`].
     pub fn handle_time(&mut self, now: Instant) -> Option<Instant> {
         self.each().filter_map(|throttle| throttle.handle_time(now)).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many requests start at once, if they are for paths whose wires hold these numbers of fragments, in turn.
+    fn admitted(wires: &[usize]) -> usize {
+        let mut throttle = Throttle { limit: 15, ..Throttle::default() };
+        let admit = |wire: &usize| throttle.admit(0, FRAGMENT_BYTES, wire * FRAGMENT_BYTES);
+        wires.iter().cycle().map_while(admit).count()
+    }
+
+    #[test]
+    fn long_path_has_the_cap_beyond_its_wire_and_shares_that_with_a_short_one() {
+        assert_eq!([admitted(&[0]), admitted(&[75]), admitted(&[75, 0])], [15, 90, 26]);
     }
 }

@@ -32,6 +32,10 @@ pub struct Limits {
     pub region_bytes: usize,
     /// READs and atomics outstanding on one queue pair.
     pub read_depth: u8,
+    /// The ranges that one WRITE or SEND can gather.
+    pub gather_ranges: usize,
+    /// The ranges that one READ can scatter to.
+    pub scatter_ranges: usize,
     /// Whether atomics work.
     pub atomics: bool,
     /// Whether it claims type 2 memory windows. Its library may still refuse them.
@@ -207,6 +211,8 @@ fn query(context: &Context) -> Result<Limits> {
         shared_receive_depth: count(attr.max_srq_wr),
         region_bytes: usize::try_from(attr.max_mr_size).unwrap_or(usize::MAX),
         read_depth: attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom).clamp(0, 128) as u8,
+        gather_ranges: count(attr.max_sge).max(1),
+        scatter_ranges: count(attr.max_sge_rd.min(attr.max_sge)).max(1),
         atomics: attr.atomic_cap != sys::IBV_ATOMIC_NONE,
         memory_windows: attr.device_cap_flags & windows != 0,
         iwarp: transport == sys::IBV_TRANSPORT_IWARP,

@@ -62,6 +62,7 @@ mod raw_window;
 mod receive;
 #[cfg(test)]
 mod refusal_tests;
+mod registrar;
 mod settings;
 mod setup;
 mod survey;

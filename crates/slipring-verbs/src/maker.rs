@@ -152,12 +152,14 @@ impl QueueMaker {
         self.state().domains.insert(id, parents);
     }
 
-    pub(crate) fn remove_domain(&self, id: ProtectionDomainId) {
+    pub(crate) fn domain(&self, id: ProtectionDomainId) -> Result<ProtectionDomain> {
+        Ok(self.state().parents(id)?.domain.clone())
+    }
+
+    /// Forgets a protection domain. Dropping the result destroys its cached queue pairs and its shared receive queue.
+    pub(crate) fn remove_domain(&self, id: ProtectionDomainId) -> impl Send + use<> {
         let mut state = self.state();
-        let parents = state.domains.remove(&id);
-        let cached = state.cache.take_all_of(id);
-        drop(state);
-        drop((cached, parents));
+        (state.cache.take_all_of(id), state.domains.remove(&id))
     }
 
     fn shared_receives(&self, id: ProtectionDomainId) -> Result<Arc<RawSharedQueue>> {

@@ -20,6 +20,8 @@ pub struct PortStatus {
     pub lid: u16,
     /// Its active MTU.
     pub mtu_bytes: u16,
+    /// The rate of its link, or zero if it does not say.
+    pub bytes_per_second: u64,
     /// Its longest request.
     pub max_message_bytes: usize,
     pub(crate) needs_global_route: bool,
@@ -41,6 +43,7 @@ impl Device {
             ethernet: u32::from(attr.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
             lid: attr.lid,
             mtu_bytes: mtu_bytes(attr.active_mtu),
+            bytes_per_second: link_rate(attr.active_width, attr.active_speed),
             max_message_bytes: attr.max_msg_sz as usize,
             needs_global_route: u32::from(attr.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
             gid_capacity: usize::try_from(attr.gid_tbl_len).unwrap_or(0),
@@ -84,6 +87,29 @@ impl Device {
         };
         (0..capacity).map(key_at).collect()
     }
+}
+
+/// The bytes a second of a link with these InfiniBand codes, which Ethernet ports imitate.
+fn link_rate(width: u8, speed: u8) -> u64 {
+    let lanes = match width {
+        1 => 1,
+        2 => 4,
+        4 => 8,
+        8 => 12,
+        16 => 2,
+        _ => 0,
+    };
+    let megabits = match speed {
+        1 => 2_500,
+        2 => 5_000,
+        4 | 8 => 10_000,
+        16 => 14_000,
+        32 => 25_000,
+        64 => 50_000,
+        128 => 100_000,
+        _ => 0,
+    };
+    lanes * megabits * 125_000
 }
 
 pub(crate) fn mtu_bytes(code: sys::ibv_mtu) -> u16 {

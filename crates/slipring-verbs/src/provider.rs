@@ -1,17 +1,20 @@
 //! The provider contract on a real adapter.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, epoll};
 use slipring_fabric::setup::{MakeQueue, Prepared};
+use slipring_fabric::slow::{self, Made, Registrar as _, Teardown};
 use slipring_fabric::{
-    Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work, numa,
+    Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work,
 };
 use slotmap::{SecondaryMap, SlotMap};
 
+use crate::registrar::Registrar;
 use crate::window::WindowCache;
 use crate::{
     Access, AsyncEvent, CompletionChannel, CompletionQueue, Error, Failure, Memory, MemoryRegion,
@@ -49,6 +52,7 @@ pub struct Verbs {
     domains: BTreeMap<ProtectionDomainId, Protection>,
     port: Port,
     maker: QueueMaker,
+    registrar: Arc<Registrar>,
     capabilities: Capabilities,
     /// Watches the channel and the device's events.
     epoll: OwnedFd,
@@ -58,6 +62,8 @@ pub struct Verbs {
     early: VecDeque<Event>,
     /// The numbers of failed queue pairs that will complete no more shared receives.
     drained: BTreeSet<u32>,
+    /// For each detached one that still may, what its teardown waits to see dropped.
+    draining: BTreeMap<u32, mpsc::Sender<()>>,
     broken: VecDeque<Event>,
     port_has_changed: bool,
     device_failed: bool,
@@ -93,9 +99,16 @@ impl Verbs {
         capabilities.reads_end_early = limits.vendor_id == SOFT_ROCE;
         capabilities.needs_cpu = is_software;
         capabilities.max_message_bytes = port.status().max_message_bytes;
+        capabilities.bytes_per_second = port.status().bytes_per_second;
         capabilities.max_region_bytes = limits.region_bytes;
         capabilities.numa_node = device.numa_node();
         let completions = CompletionQueue::with_channel(&channel, completion_depth, 0)?;
+        let maker = QueueMaker::new(&domain, &port, &completions);
+        let registrar = Registrar {
+            device: device.clone(),
+            numa_node: capabilities.numa_node,
+            maker: maker.clone(),
+        };
 
         Ok(Self {
             queues: SlotMap::with_key(),
@@ -103,7 +116,8 @@ impl Verbs {
             queue_domains: SecondaryMap::new(),
             windows: SecondaryMap::new(),
             regions: BTreeMap::new(),
-            maker: QueueMaker::new(&domain, &port, &completions),
+            maker,
+            registrar: Arc::new(registrar),
             completions,
             channel,
             domains: [(ProtectionDomainId::FIRST, Protection { domain, shared_receives: None })]
@@ -114,6 +128,7 @@ impl Verbs {
             is_armed: false,
             early: VecDeque::new(),
             drained: BTreeSet::new(),
+            draining: BTreeMap::new(),
             broken: VecDeque::new(),
             port_has_changed: false,
             device_failed: false,
@@ -124,11 +139,10 @@ impl Verbs {
     /// shared receive queue of half as many, if the device has those.
     pub fn within_limits(port: Port, completions: usize, shared_receives: bool) -> Result<Self> {
         let limits = port.device().limits();
-        let (depth, most_shared) =
-            (completions.min(limits.completion_depth), limits.shared_receive_depth);
-        // Shared receives fill half of the completion queue.
-        let most = if shared_receives && most_shared > 0 { 2 * most_shared } else { usize::MAX };
-        let depth = depth.min(most);
+        let mut depth = completions.min(limits.completion_depth);
+        if shared_receives && limits.shared_receive_depth > 0 {
+            depth = depth.min(2 * limits.shared_receive_depth);
+        }
         let provider = Self::new(port, depth)?;
         if !shared_receives
             || !trial::has_shared_receives(&provider.domains[&ProtectionDomainId::FIRST].domain)
@@ -174,7 +188,9 @@ impl Verbs {
         let owner = self.domains.iter().find(|(_, known)| known.domain.is(queue.domain()));
         let (&protection_domain, _) = owner.ok_or(ProtectionDomainId::UNKNOWN)?;
         self.capabilities.inline_bytes = queue.inline_bytes();
+        (self.capabilities.gather_ranges, self.capabilities.scatter_ranges) = queue.max_ranges();
         queue.watch(&mut self.completions);
+        self.draining.remove(&queue.number());
         let (number, id) = (queue.number(), self.queues.insert(queue));
         self.by_number.insert(number, id);
         self.queue_domains.insert(id, protection_domain);
@@ -200,7 +216,6 @@ impl Verbs {
 
     fn remove(&mut self, id: QueueId) -> Option<QueuePair> {
         let queue = self.queues.get_mut(id)?;
-        self.windows.remove(id);
         // Destruction may purge its completions, and the shared receives in them would be lost.
         let number = queue.number();
         if queue.has_shared_receives() && queue.fail().is_ok() {
@@ -209,10 +224,16 @@ impl Verbs {
                 self.early.push_back(event);
             }
         }
-        self.by_number.remove(&number);
-        self.drained.remove(&number);
+        self.forget(id).map(|(queue, _)| queue)
+    }
+
+    /// Takes a queue pair and its windows out of the tables.
+    fn forget(&mut self, id: QueueId) -> Option<(QueuePair, Option<WindowCache>)> {
+        let queue = self.queues.remove(id)?;
+        self.by_number.remove(&queue.number());
+        self.drained.remove(&queue.number());
         self.queue_domains.remove(id);
-        self.queues.remove(id)
+        Some((queue, self.windows.remove(id)))
     }
 
     fn await_last_receive(&mut self, number: u32) {
@@ -241,29 +262,42 @@ impl Provider for Verbs {
         &self.capabilities
     }
 
+    fn registrar(&self) -> Option<Arc<dyn slow::Registrar>> {
+        Some(self.registrar.clone())
+    }
+
     fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
-        let (id, domain) =
-            (ProtectionDomainId::fresh(), ProtectionDomain::new(self.port.device())?);
+        self.add_made_protection_domain(self.registrar.make_protection_domain()?)
+    }
+
+    fn add_made_protection_domain(&mut self, made: Made) -> Result<ProtectionDomainId> {
+        let (id, domain) = (ProtectionDomainId::fresh(), made.unwrap::<ProtectionDomain>()?);
+        self.port.device().check_same(domain.device())?;
         self.maker.add_domain(id, &domain);
         self.domains.insert(id, Protection { domain, shared_receives: None });
         Ok(id)
     }
 
     fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        let _ = self.detach_protection_domain(id).step();
+    }
+
+    fn detach_protection_domain(&mut self, id: ProtectionDomainId) -> Teardown {
         if id == ProtectionDomainId::FIRST {
-            return;
+            return Teardown::DONE;
         }
         let members = self.queue_domains.iter().filter(|(_, owner)| **owner == id);
         for queue in Vec::from_iter(members.map(|(queue, _)| queue)) {
             self.remove(queue);
         }
-        self.maker.remove_domain(id);
-        self.domains.remove(&id);
-        // A queue pair that was never added keeps the shared receives, and they their regions. Its peer must not
-        // reach those either.
-        for (_, (_, region)) in self.regions.extract_if(.., |_, (owner, _)| *owner == id) {
-            region.revoke();
-        }
+        let parents = (self.maker.remove_domain(id), self.domains.remove(&id));
+        let regions = Vec::from_iter(self.regions.extract_if(.., |_, (owner, _)| *owner == id));
+        Teardown::of(move || {
+            drop(parents);
+            // A queue pair that was never added keeps the shared receives, and they their regions. Its peer must not
+            // reach those either.
+            regions.into_iter().for_each(|(_, (_, region))| region.revoke());
+        })
     }
 
     fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
@@ -284,21 +318,26 @@ impl Provider for Verbs {
         memory: &Memory,
         access: Access,
     ) -> Result<(RegionId, Remote)> {
-        let protection = self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;
-        // Registering brings the pages in. Their place matters only for speed, and a container may forbid the choice.
-        if numa::ENABLED
-            && let Some(node) = self.capabilities.numa_node
-            && let Err(error) = memory.prefer_node(node)
-        {
-            tracing::debug!(%error, node, "memory is not placed near the adapter");
-        }
-        let region = protection.domain.register(memory.clone(), access)?;
+        self.add_made_region(owner, self.registrar.make_region(owner, memory, access)?)
+    }
+
+    fn add_made_region(
+        &mut self,
+        owner: ProtectionDomainId,
+        made: Made,
+    ) -> Result<(RegionId, Remote)> {
+        let region = made.unwrap::<MemoryRegion>()?;
+        self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;
         let (id, remote) = (RegionId::fresh(), region.remote());
         self.regions.insert(id, (owner, region));
         Ok((id, remote))
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
+        self.detach_region(region)?.step()
+    }
+
+    fn detach_region(&mut self, region: RegionId) -> Result<Teardown> {
         let (owner, held) = self.regions.get(&region).ok_or(NO_REGION)?;
         if let Some(Protection { shared_receives: Some(shared), .. }) = self.domains.get_mut(owner)
         {
@@ -313,7 +352,8 @@ impl Provider for Verbs {
         if held.is_shared() {
             return Err(Error::RegionBusy);
         }
-        self.regions.remove(&region).ok_or(NO_REGION)?.1.deregister().map(drop)
+        let (_, held) = self.regions.remove(&region).ok_or(NO_REGION)?;
+        Ok(Teardown::new(|| held.deregister().map(|_| Teardown::DONE)))
     }
 
     fn bind(&mut self, id: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
@@ -330,14 +370,29 @@ impl Provider for Verbs {
     }
 
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
+        self.post_gathered(queue, works, &[])
+    }
+
+    fn post_gathered(
+        &mut self,
+        queue: QueueId,
+        works: &[Work],
+        mut ranges: &[Range<usize>],
+    ) -> Result<(), Refused> {
         let refuse = |error| Refused { accepted: 0, error };
         let (queue, regions) = (self.queues.get_mut(queue).ok_or(refuse(NO_QUEUE))?, &self.regions);
         if works.iter().filter_map(|work| work.local).any(|l| !regions.contains_key(&l.region)) {
             return Err(refuse(NO_REGION));
+        } else if works.iter().map(|work| usize::from(work.more_ranges)).sum::<usize>()
+            != ranges.len()
+        {
+            return Err(refuse(Error::Invalid("the further ranges are not those of the requests")));
         }
-        queue.post(works.iter().map(|&Work { op, local, token, signaled, fenced }| {
+        queue.post(works.iter().map(|&Work { op, local, more_ranges, token, signaled, fenced }| {
+            let more;
+            (more, ranges) = ranges.split_at(more_ranges.into());
             let local = local.and_then(|local| slice(regions, local));
-            Request { op, local, token, signaled, fenced }
+            Request { op, local, more, token, signaled, fenced }
         }))
     }
 
@@ -371,6 +426,34 @@ impl Provider for Verbs {
         }
     }
 
+    fn detach_queue(&mut self, id: QueueId, recycles: bool) -> Teardown {
+        let (owner, maker) = (self.protection_domain_of(id), self.maker.clone());
+        let is_drained =
+            self.queues.get(id).is_some_and(|queue| self.drained.contains(&queue.number()));
+        let Some((mut queue, windows)) = self.forget(id) else { return Teardown::DONE };
+        let last_step = move |queue| {
+            Teardown::of(move || {
+                drop(windows);
+                if recycles { maker.recycle(owner, queue) } else { drop(queue) }
+            })
+        };
+        if !queue.has_shared_receives() {
+            return last_step(queue);
+        }
+        // Destruction may purge its completions, and the shared receives in them would be lost. So it is stopped first, and
+        // those are polled between the two steps. iWARP has no event for the last receive.
+        let (sender, last_receive) = mpsc::channel::<()>();
+        if !is_drained && !self.port.device().limits().iwarp {
+            self.draining.insert(queue.number(), sender);
+        }
+        Teardown::new(move || {
+            if queue.fail().is_ok() {
+                let _ = last_receive.recv_timeout(LAST_RECEIVE_TIME);
+            }
+            Ok(last_step(queue))
+        })
+    }
+
     fn poll(&mut self) -> Result<Option<Event>> {
         if let Some(event) = self.early.pop_front() {
             return Ok(Some(event));
@@ -392,6 +475,7 @@ impl Provider for Verbs {
                 AsyncEvent::LastReceiveReached(number) if self.by_number.contains_key(&number) => {
                     self.drained.insert(number);
                 }
+                AsyncEvent::LastReceiveReached(number) => _ = self.draining.remove(&number),
                 AsyncEvent::CompletionQueueFailed
                 | AsyncEvent::SharedReceiveQueueFailed
                 | AsyncEvent::DeviceFailed => {

@@ -211,7 +211,7 @@ impl Builder {
             .options(|_| options)
             .tuning(|tuning| {
                 tuning
-                    .window_bytes(WINDOW_BYTES)
+                    .least_window_bytes(WINDOW_BYTES)
                     .peer_timeout(self.peer_timeout)
                     .linger(self.linger)
             });

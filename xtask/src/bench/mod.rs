@@ -92,7 +92,15 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         measure_host(&programs, 3 * arguments.rounds, cpus)?;
         scenarios(
             &programs,
-            &["idle shm", "idle tcp", "overload shm", "overload tcp", "polling shm", "incast"],
+            &[
+                "idle shm",
+                "idle tcp",
+                "overload shm",
+                "overload tcp",
+                "polling shm",
+                "incast",
+                "storm",
+            ],
         )?;
     }
     if wanted(Part::Verbs) {

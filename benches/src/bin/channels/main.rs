@@ -1,13 +1,14 @@
 //! Measurements of channels that take more than one connection or one kind of load. Each prints Markdown.
 //!
 //! `channels idle|overload|polling|setup shm|tcp|verbs` runs against a second process, and
-//! `channels incast|rails` on the simulator.
+//! `channels incast|rails|storm` on the simulator.
 
 mod idle;
 mod incast;
 mod loads;
 mod rails;
 mod server;
+mod storm;
 
 use anyhow::{Result, bail};
 
@@ -22,13 +23,14 @@ fn main() -> Result<()> {
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["incast"] => incast::run(),
         ["rails"] => rails::run(),
+        ["storm"] => storm::run(),
         ["idle", transport] => idle::run(transport.parse()?),
         ["overload", transport] => loads::overload(transport.parse()?),
         ["polling", transport] => loads::polling(transport.parse()?),
         ["setup", transport] => loads::setup(transport.parse()?),
         ["serve", cached] => server::serve(cached.parse()?),
         _ => bail!(
-            "expected incast, rails, or one of idle, overload, polling and setup with a transport"
+            "expected incast, rails, storm, or one of idle, overload, polling and setup with a transport"
         ),
     }
 }

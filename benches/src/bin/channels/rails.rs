@@ -1,83 +1,175 @@
-//! One channel on two simulated rails that differ in rate or delay.
+//! How much of its simulated rails one stream, one channel of long messages or one writer of remote memory fills, under defaults.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use slipring_channel::remote::{Grant, Region, Request, Rights, Shared, Ticket};
 use slipring_channel::sim::{Profile, Simulation, Switch};
-use slipring_channel::{Config, Event};
+use slipring_channel::{Channel, Config, Context, Error, Event};
 
 use crate::incast::step;
 
-const MESSAGE_BYTES: usize = 256 << 10;
-/// 100 Gb/s.
-const RATE: f64 = 12.5e9;
 const STEP: Duration = Duration::from_nanos(250);
-const WARM_UP: Duration = Duration::from_millis(3);
-const MEASURED: Duration = Duration::from_millis(10);
+const WARM_UP: Duration = Duration::from_millis(4);
+const MEASURED: Duration = Duration::from_millis(4);
+/// One remote write, of which two are under way so that the next has begun when one ends.
+const WRITE_BYTES: usize = 32 << 20;
 
-/// Each rail is its share of the rate, and its delay one way in nanoseconds. Returns the share of their sum that
-/// was used.
-fn carry(rails: &[(f64, u64)], config: &Config) -> Result<f64> {
-    let profiles = rails.iter().zip(0..).map(|(&(share, delay), subnet)| {
-        let (mut profile, mut switch) = (Profile::roce(), Switch::default());
-        (switch.bytes_per_second, switch.delay) = (share * RATE, Duration::from_nanos(delay));
-        // No loss, as with priority flow control.
-        switch.queue_bytes = usize::MAX;
-        (profile.subnet, profile.switch) = (subnet, Some(switch));
-        profile
-    });
-    let simulation = Simulation::new(1);
-    let context = || simulation.process(profiles.clone()).context(config);
-    let (mut receiver, mut sender) = (context()?, context()?);
-    let channel = sender.connect(receiver.listen("10.0.0.1:7000")?)?;
-    let (mut sent, mut received, mut first, mut last) =
-        (0_usize, 0_usize, None, (Duration::ZERO, 0));
-    let mut message = vec![0; MESSAGE_BYTES];
-    while simulation.network().now() < WARM_UP + MEASURED {
-        while sender.try_send(channel, &message).is_ok() {
-            sent += 1;
-            message.fill(sent as u8);
-        }
-        for event in step(&simulation, [&mut receiver, &mut sender], STEP)? {
-            while let (Event::Readable(_), Ok(Some(next))) =
-                (event, receiver.try_recv(event.channel()))
+/// A rail's rate in Gb/s, and its round trip in µs.
+type Rail = (f64, f64);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    Stream,
+    Messages,
+    RemoteWrite,
+}
+
+struct Pair {
+    simulation: Simulation,
+    sender: (Context, Channel),
+    receiver: (Context, Channel),
+}
+
+impl Pair {
+    fn connect(rails: &[Rail], config: &Config) -> Result<Self> {
+        let profiles = rails.iter().zip(0..).map(|(&(gigabits, round_trip), subnet)| {
+            let (mut profile, mut switch) = (Profile::mlx5_roce(), Switch::default());
+            (switch.bytes_per_second, switch.delay) =
+                (gigabits * 125e6, Duration::from_secs_f64(round_trip / 2e6));
+            // No loss, as with priority flow control.
+            switch.queue_bytes = usize::MAX;
+            (profile.subnet, profile.switch) = (subnet, Some(switch));
+            profile
+        });
+        let simulation = Simulation::new(1);
+        let context = || simulation.process(profiles.clone()).context(config);
+        let (mut receiver, mut sender, mut accepted) = (context()?, context()?, None);
+        let channel = sender.connect(receiver.listen("10.0.0.1:7000")?)?;
+        loop {
+            let events = step(&simulation, [&mut receiver, &mut sender], STEP)?;
+            accepted = accepted.or(events
+                .iter()
+                .find(|event| matches!(event, Event::Accepted(_)))
+                .map(|event| event.channel()));
+            if let Some(accepted) = accepted
+                .filter(|_| sender.status(channel).is_ok_and(|status| status.transport.is_some()))
             {
-                ensure!(
-                    next.to_vec() == [received as u8; MESSAGE_BYTES],
-                    "message {received} is wrong"
-                );
-                received += 1;
-                last = (simulation.network().now(), received);
+                return Ok(Self {
+                    simulation,
+                    sender: (sender, channel),
+                    receiver: (receiver, accepted),
+                });
             }
         }
-        first = first.or(Some(last).filter(|last| last.0 >= WARM_UP));
     }
-    let first = first.unwrap_or_default();
-    let rate = ((last.1 - first.1) * MESSAGE_BYTES) as f64 / (last.0 - first.0).as_secs_f64();
-    Ok(rate / RATE / rails.iter().map(|rail| rail.0).sum::<f64>())
+
+    /// Has `work` keep the load going and count the bytes that have arrived. Returns the bytes a second between two arrivals.
+    fn measure(&mut self, mut work: impl FnMut(&mut Self) -> Result<usize>) -> Result<f64> {
+        let (mut first, mut last) = (None, (Duration::ZERO, 0));
+        while first.is_none_or(|(time, _)| last.0 < time + MEASURED) {
+            step(&self.simulation, [&mut self.receiver.0, &mut self.sender.0], STEP)?;
+            let (arrived, now) = (work(self)?, self.simulation.network().now());
+            ensure!(now < 10 * (WARM_UP + MEASURED), "the load has stalled");
+            if arrived > last.1 {
+                last = (now, arrived);
+                first = first.or(Some(last).filter(|_| now >= WARM_UP));
+            }
+        }
+        let first = first.unwrap_or_default();
+        Ok((last.1 - first.1) as f64 / (last.0 - first.0).as_secs_f64())
+    }
+
+    fn send(&mut self, message_bytes: usize) -> Result<f64> {
+        let (mut sent, mut received) = (0_usize, 0_usize);
+        let (mut message, mut expected) = (vec![0; message_bytes], vec![0; message_bytes]);
+        self.measure(|Self { sender, receiver, .. }| {
+            while sender.0.try_send(sender.1, &message).is_ok() {
+                sent += 1;
+                message.fill(sent as u8);
+            }
+            while let Ok(Some(next)) = receiver.0.try_recv(receiver.1) {
+                ensure!(next.to_vec() == expected, "message {received} is wrong");
+                received += 1;
+                expected.fill(received as u8);
+            }
+            Ok(received * message_bytes)
+        })
+    }
+
+    fn write(&mut self) -> Result<f64> {
+        let (target, source) =
+            (Region::new(2 * WRITE_BYTES)?.share(), Region::new(WRITE_BYTES)?.share());
+        source.write(0, &Vec::from_iter((0..WRITE_BYTES).map(|index| (index % 251) as u8)));
+        let grant = self.receiver.0.grant(self.receiver.1, &target, Rights::WRITE)?;
+        let (mut tickets, mut count) = (VecDeque::new(), 0);
+        let rate = self.measure(|Self { sender, .. }| {
+            count += keep_writing(sender, (grant, &source), &mut tickets, count)?;
+            Ok(count * WRITE_BYTES)
+        })?;
+        ensure!(target.view().to_vec() == source.view().to_vec().repeat(2), "a write is wrong");
+        Ok(rate)
+    }
+}
+
+/// Keeps one write under way to each half of a grant, after `count` have ended. Returns how many more have.
+fn keep_writing(
+    (context, channel): &mut (Context, Channel),
+    (grant, source): (Grant, &Shared),
+    tickets: &mut VecDeque<Ticket>,
+    count: usize,
+) -> Result<usize> {
+    while tickets.len() < 2 {
+        let offset = (count + tickets.len()) % 2 * WRITE_BYTES;
+        tickets.push_back(
+            context.submit(*channel, Request::write(grant, offset as u64, source.clone()))?,
+        );
+    }
+    match context.try_complete(*channel, tickets[0]) {
+        Err(failed) if matches!(failed.error(), Error::WouldBlock) => Ok(0),
+        result => {
+            result?;
+            tickets.pop_front();
+            Ok(1)
+        }
+    }
+}
+
+/// The share of the sum of the rails' rates that a load uses.
+fn share(rails: &[Rail], load: Load) -> Result<f64> {
+    let config =
+        if load == Load::Stream { Config::default().carrying_streams() } else { Config::default() };
+    let mut pair = Pair::connect(rails, &config)?;
+    let rate = match load {
+        Load::Stream => pair.send(64 << 10)?,
+        Load::Messages => pair.send(256 << 10)?,
+        Load::RemoteWrite => pair.write()?,
+    };
+    ensure!(pair.simulation.network().violations().is_empty(), "a rule of verbs was broken");
+    Ok(rate / 125e6 / rails.iter().map(|rail| rail.0).sum::<f64>())
 }
 
 pub(crate) fn run() -> Result<()> {
-    let wide = Config::default()
-        .options(|options| options.queue_pairs(4))
-        .tuning(|tuning| tuning.window_bytes(16 << 20).max_outstanding(64));
     println!(
-        "\n| Simulated rails of 100 Gb/s: share of their sum | Defaults | 4 queue pairs a rail, 64 outstanding, 16 MiB window |"
+        "\n| Simulated rails and their round trips: share of their sum | A stream | Messages of 256 KiB | Remote writes |"
     );
-    println!("|---|---|---|");
+    println!("|---|---|---|---|");
     for (name, rails) in [
-        ("One rail", &[(1.0, 1000)][..]),
-        ("Two, each 1 µs one way", &[(1.0, 1000), (1.0, 1000)]),
-        ("Two, the second with a quarter of the rate", &[(1.0, 1000), (0.25, 1000)]),
-        ("Two, 0.32 µs and 10.24 µs", &[(1.0, 320), (1.0, 10_240)]),
-        ("Two, 1 µs and 32 µs", &[(1.0, 1000), (1.0, 32_000)]),
-        ("Two, 2 µs and 64 µs", &[(1.0, 2000), (1.0, 64_000)]),
+        ("400 Gb/s, 2 µs", &[(400.0, 2.0)][..]),
+        ("400 Gb/s, 10 µs", &[(400.0, 10.0)]),
+        ("400 Gb/s, 30 µs", &[(400.0, 30.0)]),
+        ("400 Gb/s, 100 µs", &[(400.0, 100.0)]),
+        ("Two of 400 Gb/s, 2 µs each", &[(400.0, 2.0); 2]),
+        ("Two of 400 Gb/s, 2 and 64 µs", &[(400.0, 2.0), (400.0, 64.0)]),
+        ("Two of 400 Gb/s, 100 and 3.1 µs", &[(400.0, 100.0), (400.0, 3.125)]),
+        ("Two of 100 Gb/s, 4 and 128 µs", &[(100.0, 4.0), (100.0, 128.0)]),
+        ("100 and 25 Gb/s, 2 µs each", &[(100.0, 2.0), (25.0, 2.0)]),
+        ("Eight of 400 Gb/s, 10 µs each", &[(400.0, 10.0); 8]),
     ] {
-        println!(
-            "| {name} | {:.2} | {:.2} |",
-            carry(rails, &Config::default())?,
-            carry(rails, &wide)?
-        );
+        let [stream, messages, writes] =
+            [Load::Stream, Load::Messages, Load::RemoteWrite].map(|load| share(rails, load));
+        println!("| {name} | {:.2} | {:.2} | {:.2} |", stream?, messages?, writes?);
     }
     Ok(())
 }

@@ -54,7 +54,7 @@ fn records() {
     let (queue, token) = (queue_id(0x1_0000_0002), 3);
     let at = Remote { key: 4, address: 5 };
     let request = |op| {
-        let work = Work { op, local: None, token, signaled: true, fenced: true };
+        let work = Work { op, local: None, more_ranges: 0, token, signaled: true, fenced: true };
         Request::for_work(queue, &work, Some((6, 7, 8)))
     };
     let swap = Op::CompareSwap { at, expect: 9, swap: 10 };

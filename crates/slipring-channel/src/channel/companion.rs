@@ -141,6 +141,7 @@ impl Companion {
     pub(super) fn run(&mut self, main: &Connection, resources: &mut Resources) -> Result<()> {
         self.should_run = false;
         if self.memory.has_ended() {
+            self.memory.wind_down(resources);
             return Ok(());
         }
         self.memory.set_closing(main.protocol().lifecycle().is_closing());

@@ -215,7 +215,7 @@ impl ChannelState {
         }
     }
 
-    /// Goes on with what waited for the survey of the ports, or with `end` for an adapter. `failure` is why there is none.
+    /// Goes on with what waited for another thread. `failure` is why there is no survey of the ports, or with `end` no rail there.
     pub(crate) fn handle_rail(
         &mut self,
         end: Option<RailEnd>,

@@ -94,7 +94,18 @@ impl ChannelState {
     /// Whether nothing is left of it.
     #[inline]
     pub(crate) fn is_removable(&self) -> bool {
-        self.is_released && self.main.protocol().lifecycle().is_closed()
+        self.is_released && self.is_over()
+    }
+
+    /// Whether it has closed, and no adapter can touch the memory that it has lent or used.
+    #[inline]
+    fn is_over(&self) -> bool {
+        self.main.protocol().lifecycle().is_closed() && !self.memory_is_ending()
+    }
+
+    #[inline]
+    fn memory_is_ending(&self) -> bool {
+        self.remote_memory().is_some_and(RemoteMemory::is_ending)
     }
 
     /// Its own connection, or else its companion if it has one.
@@ -156,6 +167,9 @@ impl ChannelState {
     pub(crate) fn close(&mut self) -> Option<Result<(), CloseError>> {
         self.main.close();
         self.close_companion();
+        if self.memory_is_ending() {
+            return None;
+        }
         let (protocol, error) = (self.main.protocol(), self.main.check_alive().err()?);
         let (sent, acknowledged) = protocol.outbox().counts();
         let is_delivered = protocol.lifecycle().is_connected() && sent == acknowledged;
@@ -285,7 +299,12 @@ impl ChannelState {
         {
             self.run_pending_work(resources);
         }
-        let events = self.main.protocol_mut().take_events();
+        // A user who hears of the end may count on having all lent memory back.
+        let events = if self.memory_is_ending() {
+            Events::empty()
+        } else {
+            self.main.protocol_mut().take_events()
+        };
         if !events.is_empty() {
             self.report(events, resources);
         }
@@ -467,9 +486,8 @@ impl ChannelState {
     /// Tells the context whether this channel needs it to poll, or to arm its adapters.
     fn note_dependence(&mut self, resources: &mut Resources) {
         let (depends, queues) = (self.depends_on_context(), &mut resources.queues);
-        let has_ended = self.main.protocol().lifecycle().is_closed();
         let is_awaited =
-            !has_ended && (self.companion.is_some() || depends && self.main.paths().is_some());
+            !self.is_over() && (self.companion.is_some() || depends && self.main.paths().is_some());
         let was_awaited = std::mem::replace(&mut self.queued.awaited, is_awaited);
         queues.awaited_channels =
             queues.awaited_channels + usize::from(is_awaited) - usize::from(was_awaited);

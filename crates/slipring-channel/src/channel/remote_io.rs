@@ -54,6 +54,10 @@ impl Companion<Resources> for CompanionIo<'_> {
         self.connection.paths().is_some_and(Paths::is_striped)
     }
 
+    fn wire_bytes(&self) -> usize {
+        self.connection.protocol().wire_bytes()
+    }
+
     fn has_shared_memory(&self) -> bool {
         self.connection.has_shm_ring()
     }

@@ -32,7 +32,7 @@ impl Connection {
             // On a socket, an acknowledgement costs about as much as a message of `ACK_BYTES`.
             _ => ACK_BYTES.max(self.protocol.inbox().told().window() / 4),
         };
-        by_lane.min(self.protocol.settings().window_bytes as u64 / 4)
+        by_lane.min(self.protocol.full_window_bytes() as u64 / 4)
     }
 
     /// Whether so much has been read that the peer may be waiting to hear of it.

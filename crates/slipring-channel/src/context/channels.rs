@@ -231,6 +231,7 @@ impl Channels {
         if !resources.queues.transmit.is_empty()
             || resources.doorbells.have_rung()
             || resources.rdma.throttles.has_waiters()
+            || resources.rdma.rails.has_new_calls()
         {
             self.transmit_all();
         }
@@ -245,8 +246,11 @@ impl Channels {
             } else if let Some(channel) = self.resources.queues.transmit.pop() {
                 self.visit(channel, ChannelState::take_turn);
             } else {
-                return;
+                break;
             }
+        }
+        if self.resources.rdma.rails.has_new_calls() {
+            self.resources.start_slow_calls();
         }
     }
 

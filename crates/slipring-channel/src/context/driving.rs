@@ -135,6 +135,15 @@ impl Context {
         Ok(poll_loop.wind_down())
     }
 
+    /// Has other threads close the adapters that no channel uses, so that dropping it does not wait for them.
+    pub fn close_unused_adapters(&mut self) {
+        if let Ok(poll_loop) = self.poll_loop_mut() {
+            let resources = &mut poll_loop.channels.resources;
+            resources.rdma.rails.remove_unused(|adapter| resources.poller.unwatch(&adapter.domain));
+            resources.start_slow_calls();
+        }
+    }
+
     /// Says whether another thread is polling it for an owner that is blocked, so that operators still learn of that.
     #[inline]
     pub fn note_stalled(&mut self, is_stalled: bool) {

@@ -137,6 +137,22 @@ pub(super) fn poll_adapters(channels: &mut Channels) -> bool {
         has_news |= empty_completion_queue(channels, id);
     }
     // The queues are empty, so nothing is gained by gathering longer.
+    reassemble(channels);
+    for _ in 0..channels.resources.queues.backlogged.len() {
+        let channel = channels.resources.queues.backlogged.remove(0);
+        channels.visit(channel, ChannelState::retry_backlog);
+    }
+    has_news
+}
+
+/// Handles all the completions that one adapter has.
+pub(super) fn poll_adapter(channels: &mut Channels, id: AdapterId) {
+    empty_completion_queue(channels, id);
+    reassemble(channels);
+}
+
+#[inline]
+fn reassemble(channels: &mut Channels) {
     if !channels.resources.queues.reassembly.is_empty() {
         channels.resources.rdma.reorderers.flush();
         while let Some(channel) = channels.resources.queues.reassembly.pop() {
@@ -145,11 +161,6 @@ pub(super) fn poll_adapters(channels: &mut Channels) -> bool {
             });
         }
     }
-    for _ in 0..channels.resources.queues.backlogged.len() {
-        let channel = channels.resources.queues.backlogged.remove(0);
-        channels.visit(channel, ChannelState::retry_backlog);
-    }
-    has_news
 }
 
 /// This ends, since peers get no new credits until the next flush.

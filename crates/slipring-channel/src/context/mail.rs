@@ -6,15 +6,27 @@ use slipring_proto::wire::frame::Frame;
 use slotmap::KeyData;
 
 use super::channels::Channels;
+use super::lanes;
 use super::monitor::Monitor;
 use crate::channel::Origin;
 use crate::connection::{Connection, Paths};
 use crate::error::Error;
 use crate::host::{Mail, NewSocket};
-use crate::lane::{EventSource, RailEnd, SocketLane, Survey};
+use crate::lane::{CallId, Callbacks, EventSource, RailEnd, SocketLane, Survey};
 use crate::resources::Resources;
 
-pub(super) fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor) {
+/// So much mail is handled in one turn. Thousands of connections at once then keep no other task waiting for long.
+const MAIL_PER_TURN: usize = 4;
+
+/// Handles the oldest of the mail that has been collected.
+pub(super) fn handle_some(channels: &mut Channels, monitor: &mut Monitor) {
+    for _ in 0..MAIL_PER_TURN {
+        let Some(mail) = channels.resources.queues.mail.pop_front() else { return };
+        handle(mail, channels, monitor);
+    }
+}
+
+fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor) {
     channels.resources.queues.sockets_used = true;
     match mail {
         Mail::Arrived(socket) => admit(*socket, channels),
@@ -45,7 +57,23 @@ pub(super) fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor)
             }
         }
         Mail::Opened(end, result) => take_adapter(end, result, channels),
+        Mail::CallEnded(id) => finish_call(id, channels),
+        Mail::Callback(channel, end, failure) => {
+            channels.visit(channel, |state, resources| {
+                state.handle_rail(end, failure.as_deref(), resources)
+            });
+        }
     }
+}
+
+fn finish_call(id: CallId, channels: &mut Channels) {
+    if let Some(adapter) = channels.resources.rdma.rails.adapter_of_call(id) {
+        lanes::poll_adapter(channels, adapter);
+    }
+    let resources = &mut channels.resources;
+    let Callbacks { channels, failure } = resources.rdma.rails.finish_call(id, &resources.budget);
+    let (end, cause) = failure.map(|(end, error)| (end, error.to_string())).unzip();
+    resources.call_back(channels, end, cause.as_deref());
 }
 
 fn take_survey(result: slipring_fabric::Result<Survey>, channels: &mut Channels) {
@@ -55,9 +83,7 @@ fn take_survey(result: slipring_fabric::Result<Survey>, channels: &mut Channels)
         result.map(|survey| rdma.ports.update(survey)).map_err(|error| error.to_string());
     let failure = has_changed.as_ref().err().map(String::as_str);
     rdma.note_survey(failure, *now, random);
-    for channel in waiters {
-        channels.visit(channel, |state, resources| state.handle_rail(None, failure, resources));
-    }
+    channels.resources.call_back(waiters, None, failure);
     if has_changed == Ok(true) {
         channels.visit_all(|state, resources| {
             state
@@ -75,16 +101,13 @@ fn take_adapter(
     let resources = &mut channels.resources;
     let added = result.map_err(Error::from).and_then(|opened| {
         let rails = &mut resources.rdma.rails;
-        let id = rails.add_adapter(opened, end);
+        let id = rails.add_adapter(opened, end, &resources.budget);
         let watched = resources.poller.watch(&rails.adapters[id].domain, EventSource::Adapter(id));
         watched.inspect_err(|_| _ = rails.adapters.remove(id))
     });
     let failure = added.err().map(|error| error.to_string());
-    for channel in resources.rdma.adapter_waiters.take().unwrap_or_default() {
-        channels.visit(channel, |state, resources| {
-            state.handle_rail(Some(end), failure.as_deref(), resources)
-        });
-    }
+    let waiters = resources.rdma.adapter_waiters.take().unwrap_or_default();
+    resources.call_back(waiters, Some(end), failure.as_deref());
 }
 
 /// Takes a client: as a new channel, or as an old one's new socket.

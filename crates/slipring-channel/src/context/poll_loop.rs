@@ -79,6 +79,12 @@ impl PollLoop {
         if self.clock.should_ask() || self.channels.resources.queues.sockets_used {
             has_news |= self.ask_epoll(Some(Timespec::default()))?;
         }
+        if !self.channels.resources.queues.mail.is_empty() {
+            monitor::timed("connecting", &mut self.channels, |channels| {
+                mail::handle_some(channels, &mut self.monitor)
+            });
+            has_news = true;
+        }
         if reads_clock {
             self.upkeep.after_input(&mut self.channels, &mut self.monitor);
         }
@@ -143,11 +149,10 @@ impl PollLoop {
                     channels.answer_doorbells();
                 }
                 EventSource::Adapter(id) => lanes::inspect_adapter(channels, id),
-                EventSource::Mailbox => monitor::timed("connecting", channels, |channels| {
-                    for each in channels.resources.mailbox.collect() {
-                        mail::handle(each, channels, &mut self.monitor);
-                    }
-                }),
+                EventSource::Mailbox => {
+                    let Resources { mailbox, queues, .. } = &mut channels.resources;
+                    queues.mail.extend(mailbox.collect());
+                }
                 EventSource::Alarm => {}
             }
         }
@@ -180,6 +185,8 @@ impl PollLoop {
             || resources.doorbells.have_rung()
             || resources.doorbells.logs_are_awake()
             || !resources.queues.woken.is_empty()
+            || !resources.queues.mail.is_empty()
+            || resources.rdma.rails.has_new_calls()
     }
 
     /// Asks every lane to make the descriptor readable. Returns `false` if there is work already.

@@ -208,8 +208,8 @@ fn trim(channels: &mut Channels, monitor: &mut Monitor) {
     resources.rdma.reorderers.trim();
     lock(&resources.pool).trim();
     resources.peers.trim();
-    for adapter in resources.rdma.rails.trim() {
+    resources.rdma.rails.trim(|adapter| {
         resources.poller.unwatch(&adapter.domain);
         monitor.count_closed_adapter(adapter.domain.counters());
-    }
+    });
 }

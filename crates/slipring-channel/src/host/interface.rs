@@ -10,7 +10,7 @@ use slipring_link::{AnyProvider, Options, QueueMaker, Sizes};
 use slipring_proto::connection::TcpState;
 
 use super::directory::Directory;
-use super::mailbox::{Dial, Mailbox};
+use super::mailbox::{Dial, Mail, Mailbox};
 use super::watched::Closing;
 use crate::error::Result;
 use crate::lane::{SocketWriter, Survey};
@@ -95,6 +95,11 @@ pub(crate) trait Host: Debug + Send + Sync {
     fn dial(self: Arc<Self>, dial: Dial);
 
     fn run(&self, urgency: Urgency, job: Job);
+
+    /// Posts the result of a job. In a simulation it arrives once the job's slow calls have had their time.
+    fn post_result(&self, mailbox: &Arc<Mailbox>, mail: Mail) {
+        mailbox.post(mail);
+    }
 
     /// The ports that `options` allow, as seen from `cpu`. It can block.
     fn survey(&self, options: &Options, cpu: usize) -> slipring_fabric::Result<Survey>;

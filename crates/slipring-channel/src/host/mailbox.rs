@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 use slipring_fabric::lock;
-use slipring_link::{AdmittedSocket, AnyProvider, Call, Options, Prepared, QueueMaker};
+use slipring_link::{AdmittedSocket, AnyProvider, Call, Options, QueueMaker};
 
 use crate::error::{Error, Result};
 use crate::event::Channel;
-use crate::lane::{RailEnd, SocketWriter, Survey};
+use crate::lane::{CallId, NewQueuePair, RailEnd, SocketWriter, Survey};
 use crate::operator::{ContextRequest, Published};
 use slipring_proto::wire::frame::{Introduction, PairId};
 
@@ -53,10 +53,14 @@ pub(crate) enum Mail {
         channel: Channel,
         is_companion: bool,
         id: PairId,
-        result: slipring_fabric::Result<Box<Prepared>>,
+        result: slipring_fabric::Result<NewQueuePair>,
     },
     /// The same for a queue pair of the channel's remote memory, which chose the number.
-    PreparedForMemory(Channel, u64, slipring_fabric::Result<Box<Prepared>>),
+    PreparedForMemory(Channel, u64, slipring_fabric::Result<NewQueuePair>),
+    /// A worker has run this slow call of an adapter.
+    CallEnded(CallId),
+    /// From the context itself: what the channel waited for is there, or else why not.
+    Callback(Channel, Option<RailEnd>, Option<Arc<str>>),
 }
 
 #[derive(Debug)]

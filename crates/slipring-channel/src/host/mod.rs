@@ -23,3 +23,5 @@ pub(crate) use os::Os;
 pub use watchdog::Watchdog;
 pub(crate) use watched::Closing;
 pub use watched::{ExitProgress, StandIn, Watched};
+#[cfg(feature = "sim")]
+pub(crate) use workers::WORKERS;

@@ -1,4 +1,4 @@
-//! Threads for calls that can block: resolving names, and making queue pairs. They exist only while
+//! Threads for calls that can block: resolving names, and the slow calls of adapters. They exist only while
 //! there is such work, and keep it from both the poll loop and the heartbeats.
 
 use std::collections::VecDeque;
@@ -10,7 +10,8 @@ use slipring_fabric::lock;
 
 use super::interface::{Job, Urgency};
 
-const MAX_THREADS: usize = 4;
+/// The most threads that there are.
+pub(crate) const WORKERS: usize = 4;
 /// So that thousands of attempts on a dead rail do not keep new channels from connecting.
 const MAX_ON_SPARE_JOBS: usize = 2;
 const EXIT_AFTER: Duration = Duration::from_secs(1);
@@ -42,7 +43,7 @@ impl Workers {
     pub(super) fn run(&self, urgency: Urgency, job: Job) {
         let mut state = lock(&self.0.0);
         state.jobs[urgency as usize].push_back(job);
-        if state.ready() > state.waiting && state.threads < MAX_THREADS {
+        if state.ready() > state.waiting && state.threads < WORKERS {
             let workers = self.clone();
             match std::thread::Builder::new()
                 .name("slipring-worker".into())

@@ -1,19 +1,24 @@
 //! An open adapter. It has one completion queue, and seats only as many lanes as that could hold if all failed at once.
+//!
+//! A seat has room for all of a lane's receives, but only for the least depth of sends. On a fast port, part of the completion queue is
+//! left over as *headroom*, which any lane may use for more.
 
 use std::sync::Arc;
 
-use slipring_fabric::{Domain, Error, Event, Local, ProtectionDomainId, Provider, QueueId, Result};
+use slipring_fabric::{
+    Depths, Domain, Error, Event, Local, ProtectionDomainId, Provider, QueueId, Result,
+};
 use slipring_link::{AnyProvider, QueueMaker};
 use slotmap::{KeyData, SecondaryMap, SlotMap};
 
+use super::sizing::{self, LEAST_DEPTHS};
 use crate::Channel;
 use crate::lane::RailEnd;
-use crate::memory::Block;
+use crate::memory::{Block, Budget, Need};
 use slipring_proto::wire::packet::PACKET_BYTES;
 
-/// One less than a power of two, which is what Soft-RoCE and mlx5 round up to.
-pub(super) const SEND_DEPTH: usize = 15;
-pub(super) const RECEIVE_DEPTH: usize = 7;
+/// A budget that leaves less registered memory than this for speed is better spent on rings than on deep queues.
+const BUDGET_FOR_DEPTH: usize = 16 << 20;
 /// Marks the token of a shared receive.
 pub(super) const SHARED: u64 = 1 << 63;
 
@@ -46,6 +51,9 @@ pub(crate) struct Adapter {
     pub(crate) domain: Domain<AnyProvider>,
     pub(crate) site: RailEnd,
     pub(crate) failed: bool,
+    /// Those that fill its port.
+    pub(super) depths: Depths,
+    headroom: usize,
     pub(super) users: SecondaryMap<QueueId, QueueUser>,
     /// Absent unless queue pairs share their receives. After the domain, so that none is freed before its queue.
     pub(super) receives: Option<SlotMap<ReceiveId, SharedReceive>>,
@@ -58,12 +66,27 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    pub(super) fn new(provider: AnyProvider, maker: QueueMaker, site: RailEnd) -> Self {
-        let shares_receives = provider.capabilities().shared_receives;
+    pub(super) fn new(
+        provider: AnyProvider,
+        maker: QueueMaker,
+        site: RailEnd,
+        budget: &Budget,
+    ) -> Self {
+        let caps = provider.capabilities();
+        let is_affordable = budget.locked_limit(Need::Spare) >= BUDGET_FOR_DEPTH;
+        let depths = sizing::depths_for(if is_affordable { caps.bytes_per_second } else { 0 });
+        let headroom = if depths == LEAST_DEPTHS {
+            0
+        } else {
+            (2 * depths.send).min(caps.completion_depth / 4)
+        };
+        let shares_receives = caps.shared_receives;
         Self {
             domain: Domain::new(provider),
             site,
             failed: false,
+            depths,
+            headroom,
             users: SecondaryMap::new(),
             receives: shares_receives.then(SlotMap::with_key),
             emptied: 0,
@@ -78,8 +101,15 @@ impl Adapter {
     }
 
     pub(super) fn has_room_at(&self, site: RailEnd) -> bool {
-        let permits = self.domain.capabilities().completion_depth / (SEND_DEPTH + RECEIVE_DEPTH);
-        site == self.site && !self.failed && self.permits_held() < permits.max(1)
+        let seated = self.domain.capabilities().completion_depth - self.headroom;
+        let seats = seated / (LEAST_DEPTHS.send + self.depths.receive);
+        site == self.site && !self.failed && self.permits_held() < seats.max(1)
+    }
+
+    /// How many more requests could be posted with no seat.
+    #[inline]
+    pub(super) fn free_headroom(&self) -> usize {
+        self.headroom.saturating_sub(self.domain.requests_in_flight())
     }
 
     pub(crate) fn user_of(&self, queue: QueueId) -> Option<QueueUser> {

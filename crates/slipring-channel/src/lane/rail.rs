@@ -3,36 +3,51 @@
 //! A key works only on the queue pairs of its own protection domain. Nothing is registered there for a peer to reach
 //! but memory that has only ever held that peer's bytes. So whatever a peer does with its keys, it reaches no other's.
 
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slipring_fabric::{
-    Access, Depths, Domain, Failure, Local, Memory, ProtectionDomainId, QueueId, Region, Remote,
+    Access, Depths, Domain, Failure, Local, Memory, NewRegion, ProtectionDomainId, QueueId, Remote,
     Result,
 };
-use slipring_link::{AnyProvider, Prepared, QueueMaker};
+use slipring_link::{AnyProvider, QueueMaker};
 use slotmap::Key;
 
-use super::adapter::{
-    Adapter, AdapterId, QueueUser, RECEIVE_DEPTH, RailId, SEND_DEPTH, SHARED, SharedReceive,
-};
-use super::registry::Registry;
+use super::adapter::{Adapter, AdapterId, QueueUser, RailId, SHARED, SharedReceive};
+use super::registry::{Caller, Registration, Registry};
+use super::setup_step::NewQueuePair;
+use super::sizing::{LEAST_DEPTHS, SEND_ENTRY_BYTES, Wire};
+use super::slow_calls::{Call, ClosingQueue, Receipt, RegionKey, Removal, SlowCalls};
 use crate::Channel;
-use crate::memory::{Block, Budget, Need};
+use crate::memory::{Block, Budget, Charge, Need, PeerAccess};
 use crate::region::Store;
 use slipring_proto::wire::packet::PACKET_BYTES;
 
-/// A queue pair for remote memory fills a permit too. With no receive of its own it would draw on the shared ones.
-pub(crate) const ONE_SIDED_DEPTHS: Depths =
-    Depths { send: SEND_DEPTH + RECEIVE_DEPTH - 1, receive: 1 };
+/// A queue pair for remote memory fills a seat too. With no receive of its own it would draw on the shared ones.
+pub(crate) const ONE_SIDED_SEAT: Depths =
+    Depths { send: LEAST_DEPTHS.send + LEAST_DEPTHS.receive - 1, receive: 1 };
 /// So many lanes can draw on one shared receive queue, and leave room for receives that are unpolled or lost.
 const SEATS_ON_SHARED_RECEIVES: usize =
-    ProtectionDomainId::MAX_SHARED_RECEIVES / (2 * RECEIVE_DEPTH);
+    ProtectionDomainId::MAX_SHARED_RECEIVES / (2 * LEAST_DEPTHS.receive);
 
 /// A place for a lane, or for one that is being made. Its rail and its adapter stay while any is held.
 #[derive(Debug, Clone)]
 pub(crate) struct LanePermit {
     pub(crate) rail: RailId,
+    /// Those of its queue pair, if that is a lane. It has no receives if it takes shared ones.
+    pub(crate) depths: Depths,
     _counts: [Arc<()>; 2],
+    /// For what its send queue pins beyond the least.
+    _charge: Option<Arc<Charge>>,
+}
+
+impl LanePermit {
+    /// The depths of its queue pair, if that is for remote memory.
+    pub(crate) fn one_sided_depths(&self) -> Depths {
+        Depths { send: self.depths.send.max(ONE_SIDED_SEAT.send), ..ONE_SIDED_SEAT }
+    }
 }
 
 /// How a queue pair ends.
@@ -76,11 +91,18 @@ pub(super) struct RailState {
     shared: SharedReceives,
     scratch: Option<Block>,
     registry: Registry,
+    /// The channels that wait for a registration.
+    waiters: BTreeSet<Channel>,
+    pub(super) wire: Wire,
 }
 
 impl RailState {
-    pub(super) fn new(id: AdapterId, adapter: &mut Adapter, budget: &Budget) -> Result<Self> {
-        let protection_domain = adapter.domain.add_protection_domain()?;
+    pub(super) fn new(
+        id: AdapterId,
+        adapter: &mut Adapter,
+        protection_domain: ProtectionDomainId,
+        budget: &Budget,
+    ) -> Result<Self> {
         let maker = adapter.domain.provider().maker_in(protection_domain);
         Ok(Self {
             adapter: id,
@@ -92,6 +114,11 @@ impl RailState {
             shared: SharedReceives::default(),
             scratch: None,
             registry: Registry::new(protection_domain, budget),
+            waiters: BTreeSet::new(),
+            wire: Wire {
+                bytes_per_second: adapter.domain.capabilities().bytes_per_second,
+                ..Wire::default()
+            },
         })
     }
 
@@ -109,23 +136,29 @@ impl RailState {
             || self.permits_held() < SEATS_ON_SHARED_RECEIVES && self.shared.lost <= depth / 8
     }
 
-    pub(super) fn permit(&self, id: RailId, adapters_count: Arc<()>) -> LanePermit {
-        LanePermit { rail: id, _counts: [self.permits.clone(), adapters_count] }
+    /// A permit, for a queue pair that fills the port if the budget allows.
+    pub(super) fn permit(&self, id: RailId, adapter: &Adapter, budget: &Budget) -> LanePermit {
+        let further_bytes = (adapter.depths.send - LEAST_DEPTHS.send) * SEND_ENTRY_BYTES;
+        let charge = (further_bytes > 0).then(|| budget.lock(further_bytes, Need::Spare)).flatten();
+        let mut depths = if charge.is_some() { adapter.depths } else { LEAST_DEPTHS };
+        if adapter.receives.is_some() {
+            depths.receive = 0;
+        }
+        LanePermit {
+            rail: id,
+            depths,
+            _counts: [self.permits.clone(), adapter.permits.clone()],
+            _charge: charge.map(Arc::new),
+        }
     }
 
-    /// Gives back unused memory. Returns for how many calls it has had no permit.
-    pub(super) fn trim(&mut self, adapter: &mut Adapter) -> u32 {
-        self.scratch.take_if(|block| block.is_unique());
-        self.registry.trim(&mut adapter.domain);
-        self.idle_ticks = if self.permits_held() == 0 { self.idle_ticks + 1 } else { 0 };
-        self.idle_ticks
-    }
-
-    pub(super) fn remove_from(&self, adapter: &mut Adapter) {
-        adapter.domain.remove_protection_domain(self.protection_domain);
+    /// Begins to remove it. No permit may be held.
+    pub(super) fn remove(self, adapter: &mut Adapter, calls: &mut SlowCalls) {
+        let teardown = adapter.domain.begin_remove_protection_domain(self.protection_domain);
         if let Some(receives) = &mut adapter.receives {
             receives.retain(|_, receive| receive.protection_domain != self.protection_domain);
         }
+        calls.begin(self.adapter, Call::Remove(Removal::new(teardown, self)));
     }
 
     /// The size of its cache, and of all that it has registered.
@@ -140,12 +173,18 @@ pub(crate) struct Rail<'a> {
     id: RailId,
     adapter: &'a mut Adapter,
     state: &'a mut RailState,
+    calls: &'a mut SlowCalls,
 }
 
 impl<'a> Rail<'a> {
     #[inline]
-    pub(super) fn new(id: RailId, adapter: &'a mut Adapter, state: &'a mut RailState) -> Self {
-        Self { id, adapter, state }
+    pub(super) fn new(
+        id: RailId,
+        adapter: &'a mut Adapter,
+        state: &'a mut RailState,
+        calls: &'a mut SlowCalls,
+    ) -> Self {
+        Self { id, adapter, state, calls }
     }
 
     #[inline]
@@ -172,121 +211,287 @@ impl<'a> Rail<'a> {
         self.state.maker.clone()
     }
 
-    pub(crate) fn depths(&self) -> Depths {
-        Depths {
-            send: SEND_DEPTH,
-            receive: if self.has_shared_receives() { 0 } else { RECEIVE_DEPTH },
+    #[inline]
+    pub(crate) fn wire(&self) -> Wire {
+        self.state.wire
+    }
+
+    pub(super) fn note_round_trip(&mut self, time: Duration) {
+        self.state.wire.note_round_trip(time);
+    }
+
+    /// How many more requests its adapter has room for, beyond those that fit their queue pairs' seats.
+    #[inline]
+    pub(super) fn free_headroom(&self) -> usize {
+        self.adapter.free_headroom()
+    }
+
+    /// Gives back unused memory. Returns for how many calls it has had no permit.
+    pub(super) fn trim(&mut self) -> u32 {
+        self.state.scratch.take_if(|block| block.is_unique());
+        let (registry, mut caller) = self.registry();
+        registry.trim(&mut caller);
+        let state = &mut *self.state;
+        state.idle_ticks = if state.permits_held() == 0 { state.idle_ticks + 1 } else { 0 };
+        state.idle_ticks
+    }
+}
+
+/// Registered memory. A `channel` that finds a registration pending is called back when that has changed.
+impl Rail<'_> {
+    #[inline]
+    fn registry(&mut self) -> (&mut Registry, Caller<'_>) {
+        let caller = Caller {
+            rail: self.id,
+            adapter: self.state.adapter,
+            domain: &mut self.adapter.domain,
+            calls: self.calls,
+        };
+        (&mut self.state.registry, caller)
+    }
+
+    #[inline]
+    fn call_back_if_pending<T>(
+        &mut self,
+        registration: Registration<T>,
+        channel: Channel,
+    ) -> Registration<T> {
+        if let Registration::Pending = registration {
+            self.state.waiters.insert(channel);
         }
+        registration
     }
 
-    /// A buffer for one packet, without which a lane cannot exist.
-    pub(super) fn packet_buffer(&mut self, need: Need) -> Result<Block> {
-        let registry = &mut self.state.registry;
-        registry
-            .take(&mut self.adapter.domain, PACKET_BYTES, need)?
-            .ok_or_else(|| registry.spent(need))
+    /// Takes the result of a registration from another thread. Returns the channels to call back.
+    pub(super) fn finish_register(&mut self, key: RegionKey, new: NewRegion) -> BTreeSet<Channel> {
+        let (registry, mut caller) = self.registry();
+        registry.finish(&mut caller, key, new);
+        std::mem::take(&mut self.state.waiters)
     }
 
-    /// A block whose bytes mean nothing, for READs that matter only by their order.
-    pub(crate) fn scratch(&mut self) -> Result<Block> {
-        let block =
-            self.state.scratch.take().map_or_else(|| self.packet_buffer(Need::Essential), Ok)?;
-        Ok(self.state.scratch.insert(block).clone())
+    /// Buffers for so many packets, without which a lane cannot exist. There are none while they are being registered.
+    pub(super) fn packet_buffers(
+        &mut self,
+        count: usize,
+        need: Need,
+        channel: Channel,
+    ) -> Result<Option<Vec<Block>>> {
+        let (registry, mut caller) = self.registry();
+        let take =
+            |_| registry.take(&mut caller, PACKET_BYTES, need)?.ok_or_else(|| registry.spent(need));
+        let buffers = (0..count).map(take).collect::<Result<Vec<_>>>()?;
+        for buffer in &buffers {
+            match self.reach(buffer, channel) {
+                Registration::Done(()) => {}
+                Registration::Pending => return Ok(None),
+                Registration::Refused(error) => return Err(error),
+            }
+        }
+        Ok(Some(buffers))
     }
 
-    /// A block that the adapter and the peer can write, if the budget allows.
-    pub(crate) fn spare(&mut self, len: usize) -> Option<Block> {
+    /// A block whose bytes mean nothing, for READs that matter only by their order. There is none while it is being registered.
+    pub(crate) fn scratch(&mut self, channel: Channel) -> Result<Option<Block>> {
+        if self.state.scratch.is_none() {
+            self.state.scratch = self
+                .packet_buffers(1, Need::Essential, channel)?
+                .and_then(|mut buffers| buffers.pop());
+        }
+        Ok(self.state.scratch.clone())
+    }
+
+    /// A block that the adapter and the peer can write once it is [reached](Self::reach), if the budget allows.
+    #[inline]
+    pub(super) fn allocate(&mut self, len: usize, need: Need) -> Option<Block> {
         let fits = len <= self.capabilities().max_region_bytes / 2;
-        fits.then(|| self.state.registry.take(&mut self.adapter.domain, len, Need::Speed).ok()?)?
+        let (registry, mut caller) = self.registry();
+        fits.then(|| registry.take(&mut caller, len, need).ok()?)?
+    }
+
+    /// The same, for a block that is needed now.
+    #[inline]
+    pub(crate) fn spare(&mut self, len: usize, channel: Channel) -> Registration<Block> {
+        let Some(block) = self.allocate(len, Need::Speed) else {
+            return Registration::Refused(slipring_fabric::Error::Invalid(
+                "the budget has no registered memory left to copy through",
+            ));
+        };
+        self.reach(&block, channel).map(|()| block)
     }
 
     /// Lets the adapter and the peer read a block of the peer's cache, if the budget allows.
-    pub(super) fn expose(&mut self, block: &Block) -> bool {
-        self.state.registry.expose(&mut self.adapter.domain, block)
+    #[inline]
+    pub(super) fn expose(&mut self, block: &Block, channel: Channel) -> Registration {
+        let (registry, mut caller) = self.registry();
+        let registration = registry.block(&mut caller, block, PeerAccess::Read, Need::Speed);
+        self.call_back_if_pending(registration, channel)
     }
 
-    /// Whether the adapter can READ into `block`.
-    pub(super) fn reach(&mut self, block: &Block) -> bool {
-        self.state.registry.reach(&mut self.adapter.domain, block)
+    /// Lets the adapter write a block of its own cache, or of another rail's if the budget allows.
+    #[inline]
+    pub(super) fn reach(&mut self, block: &Block, channel: Channel) -> Registration {
+        let (registry, mut caller) = self.registry();
+        let registration = registry.block(&mut caller, block, PeerAccess::Write, Need::Spare);
+        self.call_back_if_pending(registration, channel)
     }
 
-    /// Names bytes of a block that is its own, or exposed.
+    /// Names bytes of a block that has been reached or exposed.
+    #[inline]
     pub(crate) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
         self.state.registry.name(block, offset, len)
     }
 
-    /// Names bytes of the user's, whose store is registered at its first use. The error says why it cannot be.
+    /// Names bytes of the user's, whose store is registered at its first use.
     pub(crate) fn name_in_store(
         &mut self,
         store: &Arc<Store>,
         offset: usize,
         len: usize,
-    ) -> Result<Local, &str> {
-        self.state
-            .registry
-            .store(&mut self.adapter.domain, store)
-            .map(|region| region.local(offset, len))
+        channel: Channel,
+    ) -> Registration<Local> {
+        let (registry, mut caller) = self.registry();
+        let registration =
+            registry.store(&mut caller, store).map(|region| region.local(offset, len));
+        self.call_back_if_pending(registration, channel)
     }
 
-    /// Registers memory that the user has lent to the peer.
-    pub(crate) fn register(&mut self, memory: Memory, access: Access) -> Result<Region> {
-        self.adapter.domain.register_in(self.state.protection_domain, memory, access)
+    /// Registers by itself the `memory` of the grant with this `id`, until that is [withdrawn](Self::withdraw_grant).
+    pub(crate) fn register_grant(
+        &mut self,
+        (channel, id): (Channel, u64),
+        memory: Memory,
+        access: Access,
+    ) -> Registration<Remote> {
+        let (registry, mut caller) = self.registry();
+        let registration = registry
+            .grant(&mut caller, RegionKey::Grant(channel, id), memory, access)
+            .map(|region| region.remote());
+        self.call_back_if_pending(registration, channel)
     }
 
-    fn add(&mut self, prepared: Prepared, depths: Depths, user: QueueUser) -> Result<QueueId> {
+    /// Deregisters a grant. Unless the receipt is signed at once, the channel is called back then.
+    pub(crate) fn withdraw_grant(&mut self, (channel, id): (Channel, u64)) -> Receipt {
+        let (receipt, (registry, mut caller)) = (Receipt::default(), self.registry());
+        registry.withdraw(&mut caller, RegionKey::Grant(channel, id), (channel, receipt.clone()));
+        receipt
+    }
+}
+
+/// Queue pairs, and their shared receives.
+impl Rail<'_> {
+    fn add(&mut self, new: NewQueuePair, depths: Depths, user: QueueUser) -> Result<QueueId> {
         if self.adapter.failed {
             return Err(Failure::Device.into());
         }
-        let queue = self.domain().provider_mut().add(prepared)?;
+        let queue = self.domain().provider_mut().add(new.into_prepared())?;
         self.domain().adopt(queue, depths);
         self.adapter.users.insert(queue, user);
         Ok(queue)
     }
 
     /// Takes a connected queue pair for a lane of `channel`.
-    pub(super) fn add_lane(&mut self, prepared: Prepared, channel: Channel) -> Result<QueueId> {
-        self.add(prepared, self.depths(), QueueUser { channel, rail: self.id, is_one_sided: false })
+    pub(super) fn add_lane(
+        &mut self,
+        new: NewQueuePair,
+        permit: &LanePermit,
+        channel: Channel,
+    ) -> Result<QueueId> {
+        self.add(new, permit.depths, QueueUser { channel, rail: self.id, is_one_sided: false })
     }
 
     /// Takes a connected queue pair for `channel`'s remote memory.
     pub(crate) fn add_one_sided(
         &mut self,
-        prepared: Prepared,
+        new: NewQueuePair,
+        permit: &LanePermit,
         channel: Channel,
     ) -> Result<QueueId> {
         self.add(
-            prepared,
-            ONE_SIDED_DEPTHS,
+            new,
+            permit.one_sided_depths(),
             QueueUser { channel, rail: self.id, is_one_sided: true },
         )
     }
 
-    pub(crate) fn close_one_sided(&mut self, queue: QueueId) {
-        self.domain().close(queue);
+    /// Begins to end a queue pair, and keeps `held` until that is over.
+    fn begin_close(
+        &mut self,
+        queue: QueueId,
+        recycles: bool,
+        held: impl Debug + Send + 'static,
+    ) -> Removal {
         self.adapter.users.remove(queue);
+        let mut removal = Removal::new(self.domain().begin_close(queue, recycles), held);
+        removal.queue = Some(ClosingQueue { rail: self.id, queue, receives: 0, replacement: None });
+        removal
     }
 
+    /// Destroys a queue pair of `channel`'s remote memory, and keeps `held` for that long. The channel is called back when the
+    /// receipt is signed.
+    pub(crate) fn close_one_sided(
+        &mut self,
+        queue: QueueId,
+        channel: Channel,
+        held: impl Debug + Send + 'static,
+    ) -> Receipt {
+        let (mut removal, receipt) = (self.begin_close(queue, false, held), Receipt::default());
+        removal.waiter = Some((channel, receipt.clone()));
+        self.calls.begin(self.state.adapter, Call::Remove(removal));
+        receipt
+    }
+
+    /// Ends the queue pair of a `lane`, and keeps that for as long. It was promised so many `receives`, and has a `spare` buffer.
+    pub(super) fn close(
+        &mut self,
+        queue: QueueId,
+        ending: Ending,
+        (receives, spare): (usize, Block),
+        lane: impl Debug + Send + 'static,
+    ) {
+        let mut removal = self.begin_close(queue, ending.clean, lane);
+        if self.has_shared_receives() {
+            removal.queue = Some(ClosingQueue {
+                rail: self.id,
+                queue,
+                receives,
+                replacement: (!ending.quiet).then_some(spare),
+            });
+        }
+        self.calls.begin(self.state.adapter, Call::Remove(removal));
+    }
+
+    /// Notes that another thread has ended a queue pair.
+    pub(super) fn finish_close(
+        &mut self,
+        ClosingQueue { queue, receives, replacement, .. }: ClosingQueue,
+    ) {
+        self.domain().finish_close(queue);
+        self.release_receives(receives);
+        let shared = &mut self.state.shared;
+        shared.forget_polled(self.adapter);
+        shared.unpolled += receives;
+        if let Some(buffer) = replacement {
+            shared.lost += 1;
+            // If this fails, so will the next lane that needs a receive.
+            let _ = self.post_shared_receive(buffer);
+        }
+    }
+
+    #[inline]
     pub(super) fn has_shared_receives(&self) -> bool {
         self.adapter.receives.is_some()
     }
 
-    /// Sets `count` shared receives aside for one lane, and posts more if need be.
-    pub(super) fn reserve_receives(&mut self, count: usize) -> Result<()> {
-        if self.has_shared_receives() {
-            self.state.shared.forget_polled(self.adapter);
-            let SharedReceives { posted, promised, unpolled, lost, .. } = self.state.shared;
-            for _ in posted..promised + unpolled + lost + count {
-                self.post_shared_receive()?;
-            }
-            self.state.shared.promised += count;
-        }
-        Ok(())
+    /// How many more shared receives must be posted before `count` can be promised.
+    pub(super) fn missing_receives(&mut self, count: usize) -> usize {
+        self.state.shared.forget_polled(self.adapter);
+        let SharedReceives { posted, promised, unpolled, lost, .. } = self.state.shared;
+        (promised + unpolled + lost + count).saturating_sub(posted)
     }
 
-    fn post_shared_receive(&mut self) -> Result<()> {
-        let (block, protection_domain) =
-            (self.packet_buffer(Need::Essential)?, self.state.protection_domain);
-        let local = self.name(&block, 0, PACKET_BYTES).0;
+    pub(super) fn post_shared_receive(&mut self, block: Block) -> Result<()> {
+        let (local, protection_domain) =
+            (self.name(&block, 0, PACKET_BYTES).0, self.state.protection_domain);
         let receives = self.adapter.receives.get_or_insert_default();
         let id = receives.insert(SharedReceive { protection_domain, block, local });
         let posted = self.adapter.domain.post_shared_receive_in(
@@ -299,25 +504,17 @@ impl<'a> Rail<'a> {
         Ok(())
     }
 
+    /// Sets aside for one lane `count` shared receives, of which none is [missing](Self::missing_receives).
+    pub(super) fn promise_receives(&mut self, count: usize) {
+        if self.has_shared_receives() {
+            self.state.shared.promised += count;
+        }
+    }
+
     /// Takes back a promise whose receives are posted again, or were never used.
     pub(super) fn release_receives(&mut self, count: usize) {
         if self.has_shared_receives() {
             self.state.shared.promised -= count;
         }
-    }
-
-    /// Ends a queue pair that was promised `count` receives.
-    pub(super) fn close(&mut self, queue: QueueId, count: usize, ending: Ending) {
-        if ending.clean {
-            self.domain().recycle(queue)
-        } else {
-            self.domain().close(queue)
-        }
-        self.adapter.users.remove(queue);
-        self.release_receives(count);
-        let shared = &mut self.state.shared;
-        shared.forget_polled(self.adapter);
-        shared.unpolled += count;
-        shared.lost += usize::from(!ending.quiet);
     }
 }

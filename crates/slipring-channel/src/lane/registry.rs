@@ -4,22 +4,80 @@
 //! that this one READs into. Regions of the cache for messages to that peer are registered when a lane first sends from
 //! them, and it can only read them. The context's common cache is never registered. The user's stores are registered
 //! with no right for the peer, and outside the budget.
+//!
+//! Another thread does the registering. So each use of memory first asks for its [`Registration`].
 
+use std::any::Any;
 use std::collections::BTreeMap;
+use std::ops::RangeBounds;
 use std::sync::{Arc, Weak};
 
-use slipring_fabric::{Access, Domain, Error, Local, ProtectionDomainId, Region, Remote, Result};
+use slipring_fabric::{
+    Access, Domain, Error, Local, Memory, NewRegion, ProtectionDomainId, Region, Remote, Result,
+};
 use slipring_link::AnyProvider;
 
+use super::adapter::{AdapterId, RailId};
+use super::slow_calls::{Call, Receipt, RegionKey, Removal, SlowCalls};
+use crate::Channel;
 use crate::memory::{Block, Budget, Charge, Need, PeerAccess, Pool, Slab};
 use crate::region::Store;
 
+/// Whether an adapter can use some memory.
+#[derive(Debug)]
+pub(crate) enum Registration<T = ()> {
+    Done(T),
+    /// Another thread is registering it.
+    Pending,
+    Refused(Error),
+}
+
+impl<T> Registration<T> {
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Registration<U> {
+        match self {
+            Self::Done(value) => Registration::Done(change(value)),
+            Self::Pending => Registration::Pending,
+            Self::Refused(error) => Registration::Refused(error),
+        }
+    }
+}
+
+const NOT_FOR_THIS_PEER: Error = Error::Invalid("the memory may hold another peer's bytes");
+const NOT_AFFORDABLE: Error =
+    Error::Invalid("the budget or the adapter has no room for the memory");
+
+/// The rail that a registry belongs to, as it makes its calls there.
+#[derive(Debug)]
+pub(super) struct Caller<'a> {
+    pub(super) rail: RailId,
+    pub(super) adapter: AdapterId,
+    pub(super) domain: &'a mut Domain<AnyProvider>,
+    pub(super) calls: &'a mut SlowCalls,
+}
+
 #[derive(Debug)]
 struct Entry {
-    /// It also keeps the slab's address, which is the entry's key, from being used again.
-    slab: Weak<Slab>,
-    region: Region,
-    _charge: Charge,
+    /// What the memory belongs to, unless it is a grant. It also keeps a slab's address from being used again.
+    holder: Option<Weak<dyn Any + Send + Sync>>,
+    /// A refusal of memory that is still in use is remembered until the next trim.
+    state: Registration<Region>,
+    charge: Option<Charge>,
+    /// A grant was revoked before its registration was done, and this channel waits for it to be undone.
+    unwanted: Option<(Channel, Receipt)>,
+}
+
+impl Entry {
+    fn new(holder: Option<Weak<dyn Any + Send + Sync>>, charge: Option<Charge>) -> Self {
+        Self { holder, state: Registration::Pending, charge, unwanted: None }
+    }
+
+    fn state(&self) -> Registration<&Region> {
+        match &self.state {
+            Registration::Done(region) => Registration::Done(region),
+            Registration::Pending => Registration::Pending,
+            Registration::Refused(error) => Registration::Refused(error.clone()),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -27,15 +85,15 @@ pub(super) struct Registry {
     protection_domain: ProtectionDomainId,
     pool: Pool,
     budget: Budget,
-    entries: BTreeMap<usize, Entry>,
-    /// A refusal is remembered until the next trim.
-    stores: BTreeMap<u64, (Weak<Store>, Result<Region, String>)>,
-    /// The adapter has refused memory since the last trim, so only what is essential is tried.
-    refused: bool,
+    entries: BTreeMap<RegionKey, Entry>,
+    /// The adapter has refused a region of a cache since the last trim, so only what is essential is tried, a block at a time.
+    has_refused: bool,
+    /// It has refused even that, for this reason.
+    refusal: Option<Error>,
 }
 
-fn key(slab: &Arc<Slab>) -> usize {
-    Arc::as_ptr(slab).addr()
+fn key(slab: &Arc<Slab>) -> RegionKey {
+    RegionKey::Slab(Arc::as_ptr(slab).addr())
 }
 
 impl Registry {
@@ -45,53 +103,89 @@ impl Registry {
             pool: Pool::for_one_peer(budget.clone(), PeerAccess::Write),
             budget: budget.clone(),
             entries: BTreeMap::new(),
-            stores: BTreeMap::new(),
-            refused: false,
+            has_refused: false,
+            refusal: None,
         }
     }
 
     fn charge(&self, bytes: usize, need: Need) -> Option<Charge> {
         let pinned = bytes.next_multiple_of(rustix::param::page_size());
-        self.budget.lock(pinned, need).filter(|_| need == Need::Essential || !self.refused)
+        self.budget.lock(pinned, need).filter(|_| need == Need::Essential || !self.has_refused)
     }
 
-    fn register(
+    fn begin(
         &mut self,
-        domain: &mut Domain<AnyProvider>,
-        slab: &Arc<Slab>,
-        charge: Charge,
-    ) -> Result<()> {
-        let mut access = Access::empty();
-        access.set(Access::REMOTE_READ, domain.capabilities().remote_reads);
-        access.set(Access::REMOTE_WRITE, slab.peer_access == PeerAccess::Write);
-        let region = domain
-            .register_in(self.protection_domain, slab.memory.clone(), access)
-            .inspect_err(|_| self.refused = true)?;
-        self.entries
-            .insert(key(slab), Entry { slab: Arc::downgrade(slab), region, _charge: charge });
-        Ok(())
+        caller: &mut Caller<'_>,
+        key: RegionKey,
+        mut entry: Entry,
+        memory: Memory,
+        access: Access,
+    ) {
+        match caller.domain.begin_register(self.protection_domain, memory, access) {
+            Ok(new) => caller.calls.begin(caller.adapter, Call::Register(caller.rail, key, new)),
+            Err(error) => (entry.state, entry.charge) = (Registration::Refused(error), None),
+        }
+        self.entries.insert(key, entry);
     }
 
-    /// A block of its own cache. `None` means that the budget is spent.
+    fn begin_slab(&mut self, caller: &mut Caller<'_>, slab: &Arc<Slab>, charge: Charge) {
+        let mut access = Access::empty();
+        access.set(Access::REMOTE_READ, caller.domain.capabilities().remote_reads);
+        access.set(Access::REMOTE_WRITE, slab.peer_access == PeerAccess::Write);
+        let entry = Entry::new(Some(Arc::<Slab>::downgrade(slab)), Some(charge));
+        self.begin(caller, key(slab), entry, slab.memory.clone(), access);
+    }
+
+    /// Takes the result of a registration from another thread.
+    pub(super) fn finish(&mut self, caller: &mut Caller<'_>, key: RegionKey, new: NewRegion) {
+        let entry = self.entries.get_mut(&key).expect("an entry stays while it is pending");
+        match caller.domain.finish_register(new) {
+            Ok(region) => entry.state = Registration::Done(region),
+            Err(error) => {
+                if let Some(slab) = entry
+                    .holder
+                    .as_ref()
+                    .and_then(|holder| holder.upgrade()?.downcast::<Slab>().ok())
+                {
+                    self.has_refused = true;
+                    if self.pool.discard(&slab) && slab.memory.len() <= rustix::param::page_size() {
+                        self.refusal = Some(error.clone());
+                    }
+                }
+                (entry.state, entry.charge) = (Registration::Refused(error), None);
+            }
+        }
+        if let Some(waiter) = entry.unwanted.take() {
+            self.withdraw(caller, key, waiter);
+        }
+    }
+
+    /// A block of its own cache, which may not be registered yet. `None` means that the budget is spent.
     pub(super) fn take(
         &mut self,
-        domain: &mut Domain<AnyProvider>,
+        caller: &mut Caller<'_>,
         len: usize,
         need: Need,
     ) -> Result<Option<Block>> {
         if let Some(block) = self.pool.take_cached(len) {
             return Ok(Some(block));
+        } else if let Some(error) = &self.refusal {
+            return Err(error.clone());
         }
-        let mut failure = None;
-        for bytes in [self.pool.next_region_bytes(len), Pool::least_region_bytes(len)] {
+        let (least, longest) =
+            (Pool::least_region_bytes(len), caller.domain.capabilities().max_region_bytes);
+        let usual = Some(self.pool.next_region_bytes(len))
+            .filter(|&bytes| bytes <= longest && !self.has_refused);
+        for bytes in usual.into_iter().chain([least]) {
             let Some(charge) = self.charge(bytes, need) else { continue };
             let slab = self.pool.map(len, bytes)?;
-            match self.register(domain, &slab, charge) {
-                Ok(()) => return Ok(Some(self.pool.add(len, slab))),
-                Err(error) => failure = Some(error),
+            self.begin_slab(caller, &slab, charge);
+            if let Registration::Refused(error) = &self.entries[&key(&slab)].state {
+                return Err(error.clone());
             }
+            return Ok(Some(self.pool.add(len, slab)));
         }
-        failure.map_or(Ok(None), Err)
+        Ok(None)
     }
 
     pub(super) fn spent(&self, need: Need) -> Error {
@@ -102,73 +196,128 @@ impl Registry {
         ))
     }
 
-    /// Registers a block of the peer's cache, if it is not yet and the budget allows. Any other is refused.
-    pub(super) fn expose(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
+    /// Registers a block's region, if it is not yet and the budget allows. That must be one that gives the peer `access`.
+    #[inline]
+    pub(super) fn block(
+        &mut self,
+        caller: &mut Caller<'_>,
+        block: &Block,
+        access: PeerAccess,
+        need: Need,
+    ) -> Registration {
         let slab = block.slab();
-        slab.peer_access == PeerAccess::Read
-            && (self.entries.contains_key(&key(slab)) || self.admit(domain, slab, Need::Speed))
+        if slab.peer_access != access {
+            return Registration::Refused(NOT_FOR_THIS_PEER);
+        } else if let Some(entry) = self.entries.get(&key(slab)) {
+            return entry.state().map(drop);
+        }
+        let fits = slab.memory.len() <= caller.domain.capabilities().max_region_bytes;
+        let Some(charge) = fits.then(|| self.charge(slab.memory.len(), need)).flatten() else {
+            return Registration::Refused(NOT_AFFORDABLE);
+        };
+        self.begin_slab(caller, slab, charge);
+        self.entries[&key(slab)].state().map(drop)
     }
 
-    /// Whether the adapter can write a block. One of another rail's cache is registered here too, if the budget allows.
-    pub(super) fn reach(&mut self, domain: &mut Domain<AnyProvider>, block: &Block) -> bool {
-        let slab = block.slab();
-        slab.peer_access == PeerAccess::Write
-            && (self.entries.contains_key(&key(slab)) || self.admit(domain, slab, Need::Spare))
-    }
-
-    fn admit(&mut self, domain: &mut Domain<AnyProvider>, slab: &Arc<Slab>, need: Need) -> bool {
-        let fits = slab.memory.len() <= domain.capabilities().max_region_bytes;
-        let charge = fits.then(|| self.charge(slab.memory.len(), need)).flatten();
-        charge.is_some_and(|charge| self.register(domain, slab, charge).is_ok())
-    }
-
+    /// Registers a store of the user's, if it is not yet.
     pub(super) fn store(
         &mut self,
-        domain: &mut Domain<AnyProvider>,
+        caller: &mut Caller<'_>,
         store: &Arc<Store>,
-    ) -> Result<&Region, &str> {
-        if !self.stores.contains_key(&store.id) {
+    ) -> Registration<&Region> {
+        let key = RegionKey::Store(store.id);
+        if !self.entries.contains_key(&key) {
             // Buffers that are used once must not pile up, pinned, until the next trim.
-            self.forget_dropped_stores(domain);
-            let windows = domain.capabilities().memory_windows && !store.is_on_device();
+            self.deregister_unused(caller, RegionKey::Store(0)..=RegionKey::Store(u64::MAX));
+            let windows = caller.domain.capabilities().memory_windows && !store.is_on_device();
             let access = Access::LOCAL_WRITE | if windows { Access::BIND } else { Access::empty() };
-            let region = domain
-                .register_in(self.protection_domain, store.memory.clone(), access)
-                .map_err(|error| error.to_string());
-            self.stores.insert(store.id, (Arc::downgrade(store), region));
+            let entry = Entry::new(Some(Arc::<Store>::downgrade(store)), None);
+            self.begin(caller, key, entry, store.memory.clone(), access);
         }
-        self.stores[&store.id].1.as_ref().map_err(String::as_str)
+        self.entries[&key].state()
     }
 
-    fn forget_dropped_stores(&mut self, domain: &mut Domain<AnyProvider>) {
-        self.stores.retain(|_, (store, region)| {
-            store.strong_count() > 0
-                || region.as_ref().is_ok_and(|region| domain.deregister(region).is_err())
-        });
+    /// Registers a grant by itself, if it is not yet. It stays so until it is [withdrawn](Self::withdraw).
+    pub(super) fn grant(
+        &mut self,
+        caller: &mut Caller<'_>,
+        key: RegionKey,
+        memory: Memory,
+        access: Access,
+    ) -> Registration<&Region> {
+        if !self.entries.contains_key(&key) {
+            self.begin(caller, key, Entry::new(None, None), memory, access);
+        }
+        self.entries[&key].state()
+    }
+
+    /// Deregisters a grant. The receipt is signed once no peer can reach it.
+    pub(super) fn withdraw(
+        &mut self,
+        caller: &mut Caller<'_>,
+        key: RegionKey,
+        waiter: (Channel, Receipt),
+    ) {
+        if let Some(entry @ Entry { state: Registration::Pending, .. }) = self.entries.get_mut(&key)
+        {
+            return entry.unwanted = Some(waiter);
+        }
+        let Some(Entry { state: Registration::Done(region), .. }) = self.entries.remove(&key)
+        else {
+            return waiter.1.sign(Ok(()));
+        };
+        match caller.domain.begin_deregister(&region) {
+            Ok(teardown) => {
+                let mut removal = Removal::new(teardown, ());
+                removal.waiter = Some(waiter);
+                caller.calls.begin(caller.adapter, Call::Remove(removal));
+            }
+            Err(error) => waiter.1.sign(Err(error)),
+        }
+    }
+
+    /// Deregisters the slabs and stores among `keys` that nobody holds any more.
+    fn deregister_unused(&mut self, caller: &mut Caller<'_>, keys: impl RangeBounds<RegionKey>) {
+        let remove = |_: &RegionKey, entry: &mut Entry| match &entry.state {
+            _ if entry.holder.as_ref().is_none_or(|holder| holder.strong_count() > 0) => false,
+            Registration::Done(region) => {
+                let Ok(teardown) = caller.domain.begin_deregister(region) else { return false };
+                caller.calls.begin(
+                    caller.adapter,
+                    Call::Remove(Removal::new(teardown, entry.charge.take())),
+                );
+                true
+            }
+            Registration::Pending => false,
+            Registration::Refused(_) => true,
+        };
+        self.entries.extract_if(keys, remove).for_each(drop);
     }
 
     /// Bytes of a registered block, as this adapter and as its peers name them.
+    #[inline]
     pub(super) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
-        let (region, offset) =
-            (&self.entries[&key(block.slab())].region, block.locate(offset, len));
+        let Registration::Done(region) = &self.entries[&key(block.slab())].state else {
+            panic!("a block is named before it is registered")
+        };
+        let offset = block.locate(offset, len);
         (region.local(offset, len), region.remote().at(offset))
     }
 
     /// Shrinks its cache, and deregisters the regions that either cache has let go.
-    pub(super) fn trim(&mut self, domain: &mut Domain<AnyProvider>) {
+    pub(super) fn trim(&mut self, caller: &mut Caller<'_>) {
         self.pool.trim();
-        self.entries.retain(|_, entry| {
-            entry.slab.strong_count() > 0 || domain.deregister(&entry.region).is_err()
-        });
-        self.forget_dropped_stores(domain);
-        self.stores.retain(|_, (_, region)| region.is_ok());
-        self.refused = false;
+        self.deregister_unused(caller, ..);
+        self.entries.retain(|_, entry| !matches!(entry.state, Registration::Refused(_)));
+        (self.has_refused, self.refusal) = (false, None);
     }
 
-    /// The size of its cache, and of all that is registered.
+    /// The size of its cache, and of all that is registered other than grants.
     pub(super) fn bytes(&self) -> (usize, usize) {
-        let stores = self.stores.values().filter_map(|(_, region)| region.as_ref().ok());
-        let regions = self.entries.values().map(|entry| &entry.region).chain(stores);
-        (self.pool.bytes(), regions.map(|region| region.memory().len()).sum())
+        let registered = self.entries.values().map(|entry| match &entry.state {
+            Registration::Done(region) if entry.holder.is_some() => region.memory().len(),
+            _ => 0,
+        });
+        (self.pool.bytes(), registered.sum())
     }
 }

@@ -109,6 +109,12 @@ impl Pool {
         block.expect("a new slab has a free block")
     }
 
+    /// Gives out no more blocks of a region. Returns whether it was one of its own.
+    pub(crate) fn discard(&mut self, slab: &Arc<Slab>) -> bool {
+        let Some(class) = self.classes.get_mut(&slab.block_bytes()) else { return false };
+        class.slabs.extract_if(.., |own| Arc::ptr_eq(own, slab)).count() > 0
+    }
+
     /// Unmaps the regions that nobody holds, or has taken from since the last call.
     pub(crate) fn trim(&mut self) {
         self.unaffordable.retain(|slab| slab.strong_count() > 0);

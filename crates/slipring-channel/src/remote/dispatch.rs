@@ -1,7 +1,9 @@
 //! Starting the pieces that wait, each on the best path that it has: an adapter, a mirror, or a message.
 
-use slipring_fabric::{Op, Remote, Work};
-use slipring_proto::remote::{Action, Batch, Key, PIECE_BYTES, Piece, Refusal, Run};
+use std::sync::Arc;
+
+use slipring_fabric::{Capabilities, Op, Remote, Work};
+use slipring_proto::remote::{Action, Batch, Key, PIECE_BYTES, Piece, Refusal, Run, RunLimits};
 use slipring_proto::wire::FRAGMENT_BYTES;
 
 use super::io::Environment;
@@ -12,19 +14,22 @@ use super::posting::Posting;
 use super::request::{Borrower, Local};
 use super::requester::{Choice, Requester};
 use super::work_queue::{SlotCosts, Staged};
-use crate::View;
-use crate::lane::RailId;
+use crate::lane::{RailId, Registration};
+use crate::region::Store;
+use crate::{Channel, View};
 
 /// What one round may copy out of mirrors, so that the context's other channels do not wait long.
 const COPY_BUDGET_BYTES: u64 = 8 << 20;
 
 /// What one round of the [`Borrower`] works with.
 pub(super) struct Round<'a, E> {
+    pub(super) channel: Channel,
     pub(super) borrower: &'a mut Borrower,
     pub(super) requester: &'a mut Requester,
     pub(super) imports: &'a Imports,
     pub(super) policy: &'a mut PolicyCheck,
     pub(super) posting: Posting,
+    pub(super) window_bytes: usize,
     pub(super) out: &'a mut Output,
     pub(super) env: &'a mut E,
 }
@@ -71,7 +76,7 @@ impl<E: Environment> Round<'_, E> {
     }
 
     fn admits(&mut self, piece: &Piece) -> bool {
-        self.borrower.window.has_room(piece.len, self.posting.window_bytes)
+        self.borrower.window.has_room(piece.len, self.window_bytes)
             && self.policy.admits(piece.len, self.env)
     }
 
@@ -81,7 +86,7 @@ impl<E: Environment> Round<'_, E> {
     }
 
     fn flush_writes(&mut self, id: u64) -> bool {
-        self.requester.flush_writes(id, self.borrower)
+        self.requester.flush_writes(id, self.borrower, self.env)
     }
 
     fn post(&mut self) {
@@ -110,11 +115,12 @@ impl<E: Environment> Round<'_, E> {
     /// Starts a batch of the pieces of grant `id`, on the queue pair at `index`. Returns whether any has started.
     fn start_batch(&mut self, id: u64, index: usize, key: Key, batch: &mut Batch) -> bool {
         let Some(rail) = self.requester.rail(index) else { return false };
-        let (caps, is_striped) = (self.env.rails().capabilities(rail), self.requester.is_striped());
-        let costs = SlotCosts::new(caps, is_striped);
+        let (caps, is_striped) =
+            (self.env.rails().capabilities(rail).clone(), self.requester.is_striped());
+        let costs = SlotCosts::new(&caps, is_striped);
         let longest = PIECE_BYTES.min(caps.max_message_bytes);
         let merge_bytes = if self.posting.merging { longest } else { 0 };
-        let (free_slots, mut slots_per_run) = (self.requester.free_slots(index), 1);
+        let (free_slots, mut slots_per_run) = (self.requester.free_slots(index, self.env), 1);
         batch.clear();
         while batch.bytes() < PIECE_BYTES
             && let Some(piece) = self.borrower.next_piece(id, longest)
@@ -122,7 +128,15 @@ impl<E: Environment> Round<'_, E> {
             && self.admits(&piece)
         {
             slots_per_run = slots_per_run.max(costs.of(piece.action));
-            if !batch.add(piece, merge_bytes, free_slots / slots_per_run) {
+            let most_ranges =
+                if piece.action == Action::Read { caps.scatter_ranges } else { caps.gather_ranges };
+            let ranges =
+                if self.store_to_use_in_place(&piece, &caps).is_some() { most_ranges } else { 1 };
+            if !batch.add(
+                piece,
+                RunLimits { bytes: merge_bytes, ranges },
+                free_slots / slots_per_run,
+            ) {
                 break;
             }
             self.start(&piece);
@@ -132,17 +146,20 @@ impl<E: Environment> Round<'_, E> {
         let mut made_progress = false;
         for (run, pieces) in batch.runs() {
             // Without chaining, posting an earlier run may have broken the queue pair.
-            if self.requester.rail(index).is_some()
-                && let Some(staged) = self.stage(run, pieces.clone(), key, rail)
-            {
+            let staged =
+                self.requester.rail(index).map(|rail| self.stage(run, pieces.clone(), key, rail));
+            let is_pending = matches!(staged, Some(Registration::Pending));
+            if let Some(Registration::Done(staged)) = staged {
                 made_progress = true;
                 self.requester.push(index, staged, pieces, (costs, now), self.borrower);
                 if !self.posting.chaining {
                     self.post();
                 }
-            } else if !run.whole.on_device && (self.requester.has_work() || !self.flush_writes(id))
+            } else if is_pending
+                || !run.whole.on_device && (self.requester.has_work() || !self.flush_writes(id))
             {
-                // A completion is sure to come, and may free registered memory.
+                // A callback or a completion is sure to come, and may bring registered memory.
+                self.policy.refund(run.whole.len);
                 pieces.for_each(|piece| self.borrower.repeat(piece));
             } else {
                 made_progress = true;
@@ -159,7 +176,7 @@ impl<E: Environment> Round<'_, E> {
         pieces: impl Iterator<Item = Piece>,
         key: Key,
         rail: RailId,
-    ) -> Option<Staged> {
+    ) -> Registration<Staged> {
         let Piece { action, remote, len, on_device, .. } = run.whole;
         let at = Remote { key: key.rkey, address: key.address.wrapping_add(remote) };
         let op = match action {
@@ -168,23 +185,39 @@ impl<E: Environment> Round<'_, E> {
             Action::CompareSwap(expect, swap) => Op::CompareSwap { at, expect, swap },
             Action::Read | Action::Notify(_) => Op::Read(at),
         };
-        if let Some(local) = self.name_in_place(&run, rail) {
-            for piece in pieces.filter(|_| action == Action::Read) {
-                if let Some(Local::Shared(shared)) = self.borrower.buffer(&piece) {
-                    shared.expose_to_adapter();
-                }
-            }
-            self.out.stats.registered_bytes += len as u64;
-            return Some(Staged { run, work: Work::new(op, local), copy: None });
-        } else if on_device {
-            return None;
-        }
+        let store = self
+            .store_to_use_in_place(&run.whole, self.env.rails().capabilities(rail))
+            .filter(|_| run.in_place)
+            .cloned();
         let mut rail = self.env.rails_mut().rail(rail);
-        let Some(copy) = rail.spare(len.next_power_of_two()) else {
-            if !self.requester.has_work() {
-                self.out.explain("the budget has no registered memory left to copy through");
+        match store.map(|store| rail.name_in_store(&store, run.whole.local, len, self.channel)) {
+            Some(Registration::Done(local)) => {
+                for piece in pieces.filter(|_| action == Action::Read) {
+                    if let Some(Local::Shared(shared)) = self.borrower.buffer(&piece) {
+                        shared.expose_to_adapter();
+                    }
+                }
+                self.out.stats.registered_bytes += len as u64;
+                return Registration::Done(Staged { run, work: Work::new(op, local), copy: None });
             }
-            return None;
+            Some(Registration::Pending) => return Registration::Pending,
+            Some(Registration::Refused(error)) => self.out.explain(&error.to_string()),
+            None => {}
+        }
+        if on_device {
+            return Registration::Refused(slipring_fabric::Error::Invalid(
+                "a dma-buf cannot be copied",
+            ));
+        }
+        let copy = match rail.spare(len.next_power_of_two(), self.channel) {
+            Registration::Done(copy) => copy,
+            Registration::Pending => return Registration::Pending,
+            Registration::Refused(error) => {
+                if !self.requester.has_work() {
+                    self.out.explain(&error.to_string());
+                }
+                return Registration::Refused(error);
+            }
         };
         for piece in pieces.filter(|_| action == Action::Write) {
             if let Some(buffer) = self.borrower.buffer(&piece) {
@@ -192,24 +225,22 @@ impl<E: Environment> Round<'_, E> {
             }
         }
         self.out.stats.copied_bytes += len as u64;
-        Some(Staged { run, work: Work::new(op, rail.name(&copy, 0, len).0), copy: Some(copy) })
+        Registration::Done(Staged {
+            run,
+            work: Work::new(op, rail.name(&copy, 0, len).0),
+            copy: Some(copy),
+        })
     }
 
-    /// Names a run's bytes where they lie, if they are worth registering and can be.
-    fn name_in_place(&mut self, run: &Run, rail: RailId) -> Option<slipring_fabric::Local> {
-        let store = self.borrower.buffer(&run.whole).as_ref()?.place().0;
-        let mut rail = self.env.rails_mut().rail(rail);
+    /// The store of a piece, if that is worth registering with such an adapter.
+    fn store_to_use_in_place(&self, piece: &Piece, adapter: &Capabilities) -> Option<&Arc<Store>> {
+        let store = self.borrower.buffer(piece).as_ref()?.place().0;
         let is_worthwhile = store.is_pool()
             || store.is_on_device()
             || store.memory.len() >= self.posting.register_bytes;
         // On such a device, a READ would give the peer a key that writes the whole store.
-        let exposes_store =
-            run.whole.action == Action::Read && rail.capabilities().read_needs_remote_write;
-        if !run.contiguous || !is_worthwhile || exposes_store {
-            return None;
-        }
-        let named = rail.name_in_store(store, run.whole.local, run.whole.len);
-        named.inspect_err(|reason| self.out.explain(reason)).ok()
+        let exposes_store = piece.action == Action::Read && adapter.read_needs_remote_write;
+        (is_worthwhile && !exposes_store).then_some(store)
     }
 }
 

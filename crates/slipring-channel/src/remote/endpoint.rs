@@ -51,6 +51,8 @@ pub(crate) struct RemoteMemory {
     /// The channel waits only for what has already been said, so nothing new is taken on.
     is_closing: bool,
     ended_by: Option<Error>,
+    /// It has ended, and an adapter can still touch some of its memory.
+    is_ending: bool,
     stall_check_at: Option<Instant>,
 }
 
@@ -77,7 +79,7 @@ impl RemoteMemory {
     ) -> Result<()> {
         self.owner.revoke(grant, env.now().checked_add(patience), &mut self.out.messages)?;
         self.exports.close(grant.id());
-        self.responder.close_overdue(&mut self.owner, &mut self.out, env);
+        self.responder.close_overdue(&self.owner, env);
         self.responder.release(&mut self.owner, env);
         self.check_revoked(grant)
     }
@@ -186,6 +188,7 @@ impl RemoteMemory {
             batch: Batch::default(),
             is_closing: false,
             ended_by: None,
+            is_ending: false,
             stall_check_at: None,
         }
     }
@@ -200,6 +203,11 @@ impl RemoteMemory {
 
     pub(crate) fn has_ended(&self) -> bool {
         self.ended_by.is_some()
+    }
+
+    /// Whether it has ended, and still waits for other threads. It must then be kept, and [wound down](Self::wind_down).
+    pub(crate) fn is_ending(&self) -> bool {
+        self.is_ending
     }
 
     /// Whether there is news that the user has not been told of.
@@ -221,10 +229,22 @@ impl RemoteMemory {
         let Self { out, owner, responder, borrower, requester, imports, policy, .. } = self;
         responder.run(owner, out, env);
         let adapter = if self.is_closing { AdapterUse::Unwanted } else { companion.adapter_use() };
-        requester.run((adapter, self.posting.queue_pairs), borrower, out, env);
+        requester.run((adapter, &self.posting), borrower, out, env);
         if !self.is_closing {
-            let posting = self.posting;
-            Round { borrower, requester, imports, policy, posting, out, env }.run(&mut self.batch);
+            let (channel, posting) = (self.channel, self.posting);
+            let window_bytes = posting.window_for(companion.wire_bytes());
+            Round {
+                channel,
+                borrower,
+                requester,
+                imports,
+                policy,
+                posting,
+                window_bytes,
+                out,
+                env,
+            }
+            .run(&mut self.batch);
             if let Some(time) = policy.end_round()? {
                 out.retry_at(time);
             }
@@ -253,7 +273,8 @@ impl RemoteMemory {
         }
         let times = [
             self.stall_check_at,
-            self.owner.poll_timeout(),
+            // A deadline that has passed waits for its queue pairs to be destroyed.
+            self.owner.poll_timeout().filter(|&time| time > now || !self.responder.is_closing()),
             self.queue_pairs().filter_map(|pair| pair.setup_deadline()).min(),
             self.requester.poll_timeout(),
             self.out.take_retry(),
@@ -307,7 +328,7 @@ impl RemoteMemory {
             Message::MapAnswer { mapped } => exports.handle_answer(mapped),
             Message::Offer(id, path) => {
                 let path = (path, requester.site(path));
-                responder.handle_offer((id, payload.to_vec()), path, owner, out, env);
+                responder.handle_offer((id, payload.to_vec()), path, env)?;
             }
             Message::Down(id) => {
                 if let Some(pair) = responder.pairs().iter_mut().find(|pair| pair.is_current(id)) {
@@ -487,6 +508,9 @@ impl RemoteMemory {
     }
 
     fn handle_closures(&mut self, env: &mut impl Environment) {
+        if self.has_ended() {
+            return;
+        }
         self.requester.handle_closures(&mut self.borrower, &mut self.out, env);
         self.responder.handle_closures(&mut self.owner, &mut self.out);
     }
@@ -496,14 +520,22 @@ impl RemoteMemory {
         if self.ended_by.is_none() {
             self.ended_by = Some(cause);
             (self.exports, self.imports) = Default::default();
-            // No memory is let go before every queue pair is destroyed.
+            self.is_ending = true;
             self.queue_pairs().for_each(|pair| pair.close("", env));
+            self.wind_down(env);
+        }
+    }
+
+    /// Takes its end further. No memory is let go before every queue pair is destroyed.
+    pub(crate) fn wind_down(&mut self, env: &mut impl Environment) {
+        self.queue_pairs().for_each(|pair| pair.poll(env));
+        if self.is_ending && self.queue_pairs().all(|pair| pair.is_closed()) {
             self.owner.end();
             self.responder.release(&mut self.owner, env);
             self.borrower.end();
-            self.responder = Responder::new(self.channel);
             self.requester = Requester::new(self.channel);
             self.out.messages = SendQueue::default();
+            self.is_ending = self.responder.is_releasing();
         }
     }
 

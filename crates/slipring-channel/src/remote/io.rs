@@ -44,6 +44,9 @@ pub(crate) trait Companion<E> {
     /// Whether its messages can take any of several paths.
     fn is_striped(&self) -> bool;
 
+    /// What its rails carry in the longest of their round trips.
+    fn wire_bytes(&self) -> usize;
+
     fn has_shared_memory(&self) -> bool;
 
     fn adapter_use(&self) -> AdapterUse;
@@ -83,7 +86,7 @@ pub(crate) trait Environment {
     /// Whether all of the host's ports belong to one adapter.
     fn has_one_adapter(&self) -> bool;
 
-    /// A place for a queue pair at `site`. After `None` an adapter is opened, and remote memory then runs again.
+    /// A place for a queue pair at `site`. After `None` a rail is made, and remote memory then runs again.
     fn permit(&mut self, channel: Channel, site: RailEnd) -> Result<Option<LanePermit>>;
 
     /// Runs `step` on another thread. Its result comes to `RemoteMemory::handle_prepared`, with `setup_id`.

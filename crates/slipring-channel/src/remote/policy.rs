@@ -44,6 +44,11 @@ impl PolicyCheck {
         self.allowed_bytes = self.allowed_bytes.saturating_sub(len);
     }
 
+    /// Takes back what was spent on a piece that could not start after all.
+    pub(super) fn refund(&mut self, len: usize) {
+        self.allowed_bytes += len;
+    }
+
     /// Ends a round. Gives the time for the next, if a piece has been held back.
     pub(super) fn end_round(&mut self) -> Result<Option<Instant>> {
         match std::mem::replace(&mut self.verdict, Verdict::Allow) {

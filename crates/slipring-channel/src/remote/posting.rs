@@ -11,9 +11,9 @@ use crate::Result;
 pub struct Posting {
     pub(super) merging: bool,
     pub(super) chaining: bool,
-    pub(super) window_bytes: usize,
+    window_bytes: Option<usize>,
     pub(super) register_bytes: usize,
-    pub(super) queue_pairs: usize,
+    queue_pairs: Option<usize>,
 }
 
 impl Default for Posting {
@@ -21,9 +21,9 @@ impl Default for Posting {
         Self {
             merging: true,
             chaining: true,
-            window_bytes: 7 << 20,
+            window_bytes: None,
             register_bytes: 928 << 10,
-            queue_pairs: 4,
+            queue_pairs: None,
         }
     }
 }
@@ -39,9 +39,10 @@ impl Posting {
         Self { chaining, ..self }
     }
 
-    /// Holds requests back while this many bytes are in flight, unless an [`Admission`](super::Admission) decides. Default 7 MiB.
+    /// Holds requests back while this many bytes are in flight, unless an [`Admission`](super::Admission) decides. By default that is 7 MiB, or three times
+    /// what the rails carry in a round trip.
     pub fn window_bytes(self, window_bytes: usize) -> Self {
-        Self { window_bytes, ..self }
+        Self { window_bytes: Some(window_bytes), ..self }
     }
 
     /// Registers memory that is not a pool's if it is at least this long, and otherwise copies it. Default 928 KiB.
@@ -49,13 +50,23 @@ impl Posting {
         Self { register_bytes, ..self }
     }
 
-    /// Spreads requests over this many queue pairs, from 1 to 8. Default 4.
+    /// Spreads requests over this many queue pairs, from 1 to 8. By default they are 4, or one for each rail.
     pub fn queue_pairs(self, queue_pairs: usize) -> Self {
-        Self { queue_pairs, ..self }
+        Self { queue_pairs: Some(queue_pairs), ..self }
+    }
+
+    /// The limit on bytes in flight, on rails that carry `wire_bytes` in a round trip.
+    pub(super) fn window_for(&self, wire_bytes: usize) -> usize {
+        self.window_bytes.unwrap_or((3 * wire_bytes).max(7 << 20))
+    }
+
+    /// How many queue pairs to use on so many `paths`.
+    pub(super) fn queue_pairs_for(&self, paths: usize) -> usize {
+        self.queue_pairs.unwrap_or(paths.clamp(4, MAX_QUEUE_PAIRS))
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        Ok(Error::check_range("queue_pairs", self.queue_pairs, 1..=MAX_QUEUE_PAIRS)?)
+        Ok(Error::check_range("queue_pairs", self.queue_pairs_for(1), 1..=MAX_QUEUE_PAIRS)?)
     }
 }
 

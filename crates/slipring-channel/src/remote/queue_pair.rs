@@ -1,24 +1,24 @@
 //! One end of a queue pair for remote memory, from its set-up to its destruction. The borrower offers, and the owner
 //! answers.
 //!
-//! Whatever closes one, its user learns of that from [`QueuePair::take_close_cause`], and must do so before the next event.
+//! Another thread destroys one that is connected, and it counts as closed only after that. Whatever closes one, its user learns
+//! of that from [`QueuePair::take_close_cause`], and must do so before the next event.
 
 use std::time::{Duration, Instant};
 
 use slipring_fabric::{Failure, Local, Op, QueueId, Remote, Work};
-use slipring_link::Prepared;
 use slipring_proto::remote::{FLUSH_BYTES, Key, Message, QueuePairId, SendQueue};
 
 use super::io::Environment;
 use crate::Channel;
-use crate::lane::{LanePermit, ONE_SIDED_DEPTHS, RailEnd, RailId, SetupStep, TOO_SLOW};
+use crate::lane::{LanePermit, NewQueuePair, RailEnd, RailId, Receipt, SetupStep, TOO_SLOW};
 use crate::memory::Block;
 
 /// How often queue pairs that have work are checked for progress.
 pub(super) const STALL_CHECK: Duration = Duration::from_secs(1);
 
 /// The result of a step of the set-up.
-pub(super) type SetupResult = slipring_fabric::Result<Box<Prepared>>;
+pub(super) type SetupResult = slipring_fabric::Result<NewQueuePair>;
 
 /// Whose end of a queue pair it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,8 +40,10 @@ enum Stage {
     AwaitingRail,
     /// Another thread runs a step of the set-up.
     AwaitingStep(LanePermit),
-    AwaitingAnswer(LanePermit, Box<Prepared>),
+    AwaitingAnswer(LanePermit, NewQueuePair),
     Connected(LanePermit, QueueId),
+    /// Another thread destroys it, for this cause. Requests can still pass through it.
+    Closing(Receipt, String),
 }
 
 #[derive(Debug)]
@@ -108,9 +110,22 @@ impl QueuePair {
         matches!(self.stage, Stage::Closed)
     }
 
-    /// Whether `id` names this generation of it, and that has not been closed.
+    /// Whether it is being set up, or is connected.
+    pub(super) fn is_open(&self) -> bool {
+        !matches!(self.stage, Stage::Closed | Stage::Closing(..))
+    }
+
+    /// Whether `id` names this generation of it, and that is open.
     pub(super) fn is_current(&self, id: QueuePairId) -> bool {
-        self.id == id && !self.is_closed()
+        self.id == id && self.is_open()
+    }
+
+    /// The depth of its send queue, if it is connected.
+    pub(super) fn send_depth(&self) -> usize {
+        match &self.stage {
+            Stage::Connected(permit, _) => permit.one_sided_depths().send,
+            _ => 0,
+        }
     }
 
     /// Where to post, if it is connected.
@@ -155,8 +170,14 @@ impl QueuePair {
         self.setup_deadline = Some(env.read_clock() + env.setup_timeout());
     }
 
-    /// Takes the set-up further, if it can.
-    pub(super) fn poll_setup(&mut self, env: &mut impl Environment) {
+    /// Takes the set-up or the destruction further, if it can.
+    pub(super) fn poll(&mut self, env: &mut impl Environment) {
+        if let Stage::Closing(receipt, cause) = &mut self.stage
+            && receipt.result().is_some()
+        {
+            let cause = std::mem::take(cause);
+            return self.note_closed(cause);
+        }
         if self.setup_deadline.is_some_and(|deadline| deadline <= env.now()) {
             return self.close(TOO_SLOW, env);
         }
@@ -164,19 +185,28 @@ impl QueuePair {
             return;
         }
         let Some(site) = self.site else { return self.close("the channel has no such path", env) };
-        match env.permit(self.channel, site) {
-            Ok(None) => {}
-            Ok(Some(permit)) => {
-                let step = SetupStep::Prepare {
-                    maker: env.rails_mut().rail(permit.rail).maker(),
-                    depths: ONE_SIDED_DEPTHS,
-                    answering: self.peer_offer.clone(),
-                    refresh: self.id.generation > 1,
-                };
-                self.start_step(permit, step, env);
-            }
-            Err(error) => self.close(&error.to_string(), env),
+        if let Err(error) = self.prepare(site, env) {
+            self.close(&error.to_string(), env);
         }
+    }
+
+    /// Has the queue pair made, unless it must wait for its rail or for registered memory.
+    fn prepare(&mut self, site: RailEnd, env: &mut impl Environment) -> crate::Result<()> {
+        let Some(permit) = env.permit(self.channel, site)? else { return Ok(()) };
+        let mut rail = env.rails_mut().rail(permit.rail);
+        let Some(scratch) = rail.scratch(self.channel)? else { return Ok(()) };
+        // The peer reads these, and the block has held other things.
+        scratch.write(0, &[0; FLUSH_BYTES]);
+        let local = rail.name(&scratch, 0, FLUSH_BYTES).0;
+        self.scratch = Some((scratch, local));
+        let step = SetupStep::Prepare {
+            maker: rail.maker(),
+            depths: permit.one_sided_depths(),
+            answering: self.peer_offer.clone(),
+            refresh: self.id.generation > 1,
+        };
+        self.start_step(permit, step, env);
+        Ok(())
     }
 
     fn start_step(&mut self, permit: LanePermit, step: SetupStep, env: &mut impl Environment) {
@@ -200,20 +230,18 @@ impl QueuePair {
         };
         let (prepared, mut rail) = (result?, env.rails_mut().rail(permit.rail));
         if prepared.is_connected() {
-            self.stage = Stage::Connected(permit, rail.add_one_sided(*prepared, self.channel)?);
+            let queue = rail.add_one_sided(prepared, &permit, self.channel)?;
+            self.stage = Stage::Connected(permit, queue);
             self.setup_deadline = None;
             return Ok(Some(rail.port()));
         }
-        let scratch = rail.scratch()?;
-        // The peer reads these, and the block has held other things.
-        scratch.write(0, &[0; FLUSH_BYTES]);
-        let (local, Remote { key: rkey, address }) = rail.name(&scratch, 0, FLUSH_BYTES);
-        self.scratch = Some((scratch, local));
+        let (scratch, _) = self.scratch.as_ref().expect("it is taken before the first step");
+        let Remote { key: rkey, address } = rail.name(scratch, 0, FLUSH_BYTES).1;
         if let Some(peer_offer) = self.peer_offer.take() {
             let key = Key { address, rkey, atomics: false };
             let key = rail.capabilities().remote_reads.then_some(key);
             messages.push_with_text(Message::Answer(self.id, key), prepared.offer());
-            self.start_step(permit, SetupStep::Join(prepared, peer_offer), env);
+            self.start_step(permit, SetupStep::join(prepared, peer_offer), env);
         } else {
             messages.push_with_text(Message::Offer(self.id, self.path), prepared.offer());
             self.has_offered = true;
@@ -232,7 +260,7 @@ impl QueuePair {
             Stage::AwaitingAnswer(permit, prepared) => {
                 self.flush_source =
                     flush_key.map(|key| Remote { key: key.rkey, address: key.address });
-                self.start_step(permit, SetupStep::Join(prepared, peer_offer), env);
+                self.start_step(permit, SetupStep::join(prepared, peer_offer), env);
             }
             other => self.stage = other,
         }
@@ -273,23 +301,35 @@ impl QueuePair {
         }
     }
 
-    /// Destroys it, so that nothing can pass through it in either direction. An empty `cause` means that nothing is wrong.
+    /// Has it destroyed, after which nothing can pass through it in either direction. An empty `cause` means that nothing is wrong.
     pub(super) fn close(&mut self, cause: &str, env: &mut impl Environment) {
-        if let Some((rail, queue)) = self.queue() {
-            env.rails_mut().rail(rail).close_one_sided(queue);
+        match std::mem::replace(&mut self.stage, Stage::Closed) {
+            Stage::Connected(permit, queue) => {
+                let mut rail = env.rails_mut().rail(permit.rail);
+                let receipt =
+                    rail.close_one_sided(queue, self.channel, (permit, self.scratch.take()));
+                self.stage = Stage::Closing(receipt, cause.into());
+            }
+            Stage::Closed => {}
+            closing @ Stage::Closing(..) => self.stage = closing,
+            _ => self.note_closed(cause.into()),
         }
-        (self.stage, self.close_cause) = (Stage::Closed, Some(cause.into()));
+    }
+
+    fn note_closed(&mut self, cause: String) {
+        (self.stage, self.close_cause) = (Stage::Closed, Some(cause));
         (self.setup_deadline, self.peer_offer, self.scratch) = (None, None, None);
         (self.outstanding, self.stalled_checks) = (0, 0);
     }
 
-    /// The cause, if it has been closed since the last call. A borrower then tells the owner, unless its offer has not left.
-    pub(super) fn take_close_cause(&mut self, messages: &mut SendQueue) -> Option<String> {
-        let cause = self.close_cause.take()?;
+    /// The cause, if it has been closed since the last call.
+    pub(super) fn take_close_cause(&mut self) -> Option<String> {
+        self.close_cause.take()
+    }
+
+    /// Takes back a borrower's offer, now that it is closed. Returns whether that had left, so that the owner must be told.
+    pub(super) fn withdraw_offer(&mut self, messages: &mut SendQueue) -> bool {
         let is_our_offer = |message| matches!(message, Message::Offer(id, _) if id == self.id);
-        if std::mem::take(&mut self.has_offered) && !messages.withdraw(is_our_offer) {
-            messages.push(Message::Down(self.id));
-        }
-        Some(cause)
+        std::mem::take(&mut self.has_offered) && !messages.withdraw(is_our_offer)
     }
 }

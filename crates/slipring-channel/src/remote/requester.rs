@@ -1,17 +1,18 @@
 //! The borrower's queue pairs: opening them, spreading work over them, and replacing them.
 //!
 //! When one breaks, its pieces are suspended until the owner says that its end is gone too, since until then they
-//! may still land. Each uses the ports of one of the companion's paths, so that rails are found, paired and probed only
+//! may still land, and it is not opened again before that. Each uses the ports of one of the companion's paths, so that rails are found, paired and probed only
 //! there. After a failure none is opened until its path has answered again.
 
 use std::time::Instant;
 
 use slipring_fabric::{Checkpoint, QueueId};
 use slipring_proto::Backoff;
-use slipring_proto::remote::{Action, GrantKeys, Key, Piece, QueuePairId, Rights};
+use slipring_proto::remote::{Action, GrantKeys, Key, Message, Piece, QueuePairId, Rights};
 
 use super::io::{AdapterUse, CompanionPath, Environment};
 use super::output::Output;
+use super::posting::Posting;
 use super::queue_pair::{QueuePair, Role};
 use super::request::Borrower;
 use super::work_queue::{SlotCosts, Staged, WorkQueue};
@@ -28,6 +29,18 @@ struct End {
     is_moving: bool,
     backoff: Backoff,
     reopen_at: Option<Instant>,
+    owners_end: OwnersEnd,
+}
+
+/// What is known of the other end of a queue pair, once either end has begun to close it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum OwnersEnd {
+    /// Neither has, or both ends are gone.
+    Settled,
+    /// It is gone, and ours is not yet.
+    Gone,
+    /// Ours is gone, and the owner has been asked to follow.
+    Awaited,
 }
 
 impl End {
@@ -39,8 +52,14 @@ impl End {
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        let Some(cause) = self.pair.take_close_cause(&mut out.messages) else { return };
+        let Some(cause) = self.pair.take_close_cause() else { return };
         self.work.suspend();
+        if self.pair.withdraw_offer(&mut out.messages) && self.owners_end != OwnersEnd::Gone {
+            out.messages.push(Message::Down(self.pair.id()));
+            self.owners_end = OwnersEnd::Awaited;
+        } else {
+            self.settle(borrower);
+        }
         self.is_moving = false;
         borrower.grants.forget_keys(self.pair.id().index);
         if !cause.is_empty() {
@@ -48,6 +67,12 @@ impl End {
             *doubts_paths = true;
             out.explain(&cause);
         }
+    }
+
+    /// Notes that both ends are gone.
+    fn settle(&mut self, borrower: &mut Borrower) {
+        self.owners_end = OwnersEnd::Settled;
+        self.work.resume(borrower);
     }
 
     fn takes_work(&self) -> bool {
@@ -85,6 +110,8 @@ pub(super) struct Requester {
     channel: Channel,
     ends: Vec<End>,
     paths: Vec<CompanionPath>,
+    /// The most of those that have been sound at once.
+    most_sound: usize,
     is_striped: bool,
     /// A queue pair has failed, so the companion must show again which paths work.
     doubts_paths: bool,
@@ -96,6 +123,7 @@ impl Requester {
             channel,
             ends: Vec::new(),
             paths: Vec::new(),
+            most_sound: 0,
             is_striped: false,
             doubts_paths: false,
         }
@@ -109,6 +137,7 @@ impl Requester {
     ) {
         self.paths.clear();
         self.paths.extend(paths);
+        self.most_sound = self.most_sound.max(self.paths.iter().filter(|path| path.sound).count());
         self.is_striped = is_striped;
     }
 
@@ -125,15 +154,19 @@ impl Requester {
         std::mem::take(&mut self.doubts_paths)
     }
 
-    /// Opens as many queue pairs as are `wanted`, and closes the others.
+    /// Opens as many queue pairs as are wanted, and closes the others.
     pub(super) fn run(
         &mut self,
-        (adapter, wanted): (AdapterUse, usize),
+        (adapter, posting): (AdapterUse, &Posting),
         borrower: &mut Borrower,
         out: &mut Output,
         env: &mut impl Environment,
     ) {
-        let wanted = if adapter == AdapterUse::Unwanted { 0 } else { wanted };
+        let wanted = if adapter == AdapterUse::Unwanted {
+            0
+        } else {
+            posting.queue_pairs_for(self.most_sound)
+        };
         let may_open = adapter == AdapterUse::Working && !borrower.grants.is_empty();
         while may_open && self.ends.len() < wanted {
             self.ends.push(End {
@@ -143,6 +176,7 @@ impl Requester {
                 is_moving: false,
                 backoff: RETRY,
                 reopen_at: None,
+                owners_end: OwnersEnd::Settled,
             });
         }
         if may_open && self.paths.len() > 1 {
@@ -152,8 +186,9 @@ impl Requester {
             let end = &mut self.ends[index];
             end.is_draining = index >= wanted || end.is_moving;
             end.reopen_at.take_if(|time| *time <= env.now());
-            let is_ready =
-                end.pair.is_closed() && end.reopen_at.is_none() && !end.work.has_pieces();
+            let is_ready = end.pair.is_closed()
+                && end.reopen_at.is_none()
+                && end.owners_end == OwnersEnd::Settled;
             if may_open
                 && is_ready
                 && !end.is_draining
@@ -163,10 +198,13 @@ impl Requester {
                 pair.open(pair.id().generation + 1, (path, self.paths[path].site), None, env);
             }
             let end = &mut self.ends[index];
-            end.pair.poll_setup(env);
-            if end.is_draining && !end.pair.is_closed() && !end.pair.has_work() {
+            let was_closed = end.pair.is_closed();
+            end.pair.poll(env);
+            if end.is_draining && !end.pair.has_work() {
                 end.pair.close("", env);
-                // If it is moving, the next run opens it again.
+            }
+            if end.pair.is_closed() && !was_closed {
+                // The next run may open it again.
                 out.retry_at(env.now());
             }
             end.handle_closure(borrower, &mut self.doubts_paths, out, env);
@@ -230,13 +268,13 @@ impl Requester {
             return Choice::NoAdapter;
         };
         let now = self.is_striped.then(|| env.read_clock());
-        let cost = |work: &WorkQueue| match now {
-            None => (work.free_slots() < 2, work.estimator().queued()),
+        let cost = |End { work, pair, .. }: &End| match now {
+            None => (work.free_slots(pair, env) < 2, work.estimator().queued()),
             Some(now) => (false, (1e9 * work.estimator().finish(piece.len, backlog, now)) as u64),
         };
         let usable = self.ends.iter().zip(keys).filter(|(end, _)| end.takes_work());
         let keyed = usable.filter_map(|(end, key)| Some((end, (*key)?)));
-        match keyed.min_by_key(|(end, _)| cost(&end.work)) {
+        match keyed.min_by_key(|(end, _)| cost(end)) {
             Some((end, _)) if self.is_striped && end.work.estimator().is_beyond_its_reading() => {
                 Choice::Wait
             }
@@ -269,8 +307,8 @@ impl Requester {
         self.is_striped
     }
 
-    pub(super) fn free_slots(&self, index: usize) -> usize {
-        self.ends[index].work.free_slots()
+    pub(super) fn free_slots(&self, index: usize, env: &impl Environment) -> usize {
+        self.ends[index].work.free_slots(&self.ends[index].pair, env)
     }
 
     /// Gives a work request to the queue pair at `index`, for its next [`post`](Self::post).
@@ -298,13 +336,18 @@ impl Requester {
     ///
     /// An adapter can acknowledge bytes that it has yet to place. A message could pass them, since any message may end
     /// up on TCP. So whatever the owner's processor is to do waits for a flush behind them.
-    pub(super) fn flush_writes(&mut self, id: u64, borrower: &mut Borrower) -> bool {
+    pub(super) fn flush_writes(
+        &mut self,
+        id: u64,
+        borrower: &mut Borrower,
+        env: &impl Environment,
+    ) -> bool {
         let mut is_flushed = true;
         if !self.ends.is_empty()
             && let Some(keys) = borrower.grants.keys(id)
         {
             for (end, &count) in self.ends.iter_mut().zip(&keys.latest_write) {
-                is_flushed &= end.work.flush(count, &mut end.pair);
+                is_flushed &= end.work.flush(count, &mut end.pair, env);
             }
         }
         is_flushed
@@ -355,13 +398,15 @@ impl Requester {
         let Some(end) = self.ends.get_mut(id.index).filter(|end| end.pair.id() == id) else {
             return;
         };
-        if !end.pair.is_closed() {
-            let cause =
-                if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") };
-            end.pair.close(&cause, env);
-            end.handle_closure(borrower, &mut self.doubts_paths, out, env);
+        if end.pair.is_closed() {
+            return end.settle(borrower);
         }
-        end.work.resume(borrower);
+        end.owners_end = OwnersEnd::Gone;
+        end.pair.close(
+            &if reason.is_empty() { String::new() } else { format!("at the peer, {reason}") },
+            env,
+        );
+        end.handle_closure(borrower, &mut self.doubts_paths, out, env);
     }
 
     /// The work requests up to the one with `token` have succeeded, if `queue` is one of ours.

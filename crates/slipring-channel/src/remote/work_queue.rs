@@ -4,6 +4,7 @@
 //! are in memory, so where that matters a *flush* follows: a short READ, which cannot pass the WRITE.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Instant;
 
 use slipring_fabric::{Capabilities, Checkpoint, Op, Work};
@@ -14,7 +15,7 @@ use super::io::Environment;
 use super::output::{FULL_QUEUE_PAUSE, Output};
 use super::queue_pair::QueuePair;
 use super::request::Borrower;
-use crate::lane::ONE_SIDED_DEPTHS;
+use crate::lane::ONE_SIDED_SEAT;
 use crate::memory::Block;
 
 /// Which work requests need a second slot of the send queue, for a READ behind them.
@@ -73,6 +74,8 @@ pub(super) struct WorkQueue {
     used_slots: usize,
     /// What the provider has not yet taken, and whether the last of it has yet to ask for a completion.
     unposted: Vec<Work>,
+    /// The further ranges of those that have some.
+    unposted_ranges: Vec<Range<usize>>,
     needs_signal: bool,
     /// That completion must come from a flush, if the last is a WRITE.
     needs_flush: bool,
@@ -90,12 +93,15 @@ impl WorkQueue {
         self.completed + self.outstanding.len() as u64
     }
 
-    pub(super) fn has_pieces(&self) -> bool {
-        !self.pieces.is_empty()
-    }
-
-    pub(super) fn free_slots(&self) -> usize {
-        ONE_SIDED_DEPTHS.send - self.used_slots
+    /// The room in the send queue of `pair`. Beyond its seat, that depends on the adapter's other work.
+    pub(super) fn free_slots(&self, pair: &QueuePair, env: &impl Environment) -> usize {
+        let Some((rail, _)) = pair.queue() else { return 0 };
+        // Each request that is not yet posted may take two.
+        let headroom = env.rails().free_headroom(rail).saturating_sub(2 * self.unposted.len());
+        ONE_SIDED_SEAT
+            .send
+            .saturating_sub(self.used_slots)
+            .max(headroom.min(pair.send_depth() - self.used_slots))
     }
 
     pub(super) fn estimator(&self) -> &RateEstimator {
@@ -105,14 +111,18 @@ impl WorkQueue {
     pub(super) fn push(
         &mut self,
         pair: &mut QueuePair,
-        Staged { run, work, copy }: Staged,
+        Staged { run, mut work, copy }: Staged,
         pieces: impl Iterator<Item = Piece>,
         costs: SlotCosts,
         now: Instant,
     ) {
         let (slots, sample) = (costs.of(run.whole.action), self.estimator.load(run.whole.len, now));
-        self.add(pair, work, Outstanding { pieces: run.pieces, copy, slots, sample: Some(sample) });
+        let first = self.pieces.len();
         self.pieces.extend(pieces);
+        if copy.is_none() {
+            gather(&mut work, self.pieces.range(first..), &mut self.unposted_ranges);
+        }
+        self.add(pair, work, Outstanding { pieces: run.pieces, copy, slots, sample: Some(sample) });
         self.needs_flush = costs.flushes_writes;
     }
 
@@ -126,8 +136,13 @@ impl WorkQueue {
 
     /// Whether the first `count` work requests are known to be in the owner's memory. If not, it adds a flush, unless one
     /// is under way. With no room for one, the next completion leads to another call.
-    pub(super) fn flush(&mut self, count: u64, pair: &mut QueuePair) -> bool {
-        if count > self.flushing && pair.queue().is_some() && self.free_slots() > 0 {
+    pub(super) fn flush(
+        &mut self,
+        count: u64,
+        pair: &mut QueuePair,
+        env: &impl Environment,
+    ) -> bool {
+        if count > self.flushing && self.free_slots(pair, env) > 0 {
             // It is too short to need a second READ behind it.
             let (work, outstanding) =
                 (pair.flush(), Outstanding { pieces: 0, copy: None, slots: 1, sample: None });
@@ -159,7 +174,13 @@ impl WorkQueue {
         let mut rail = env.rails_mut().rail(rail);
         let domain = rail.domain();
         let before = domain.counters().requests;
-        let posted = domain.post(queue, &self.unposted)?;
+        let posted = domain.post_gathered(queue, &self.unposted, &self.unposted_ranges)?;
+        self.unposted_ranges.drain(
+            ..self.unposted[..posted]
+                .iter()
+                .map(|work| usize::from(work.more_ranges))
+                .sum::<usize>(),
+        );
         out.stats.work_requests += domain.counters().requests - before;
         out.stats.doorbells += u64::from(posted > 0);
         if let Some(last) = self.unposted.drain(..posted).next_back().filter(|last| last.signaled) {
@@ -216,18 +237,44 @@ impl WorkQueue {
     /// Drops the work of a queue pair whose end here is destroyed. Its pieces stay in flight, since they may still land.
     pub(super) fn suspend(&mut self) {
         let (pieces, count) = (std::mem::take(&mut self.pieces), self.count());
-        // The owner destroys its end before it takes our next message, which puts the WRITEs in memory.
-        *self =
-            Self { pieces, completed: count, flushing: count, flushed: count, ..Self::default() };
+        *self = Self {
+            pieces,
+            completed: count,
+            flushing: count,
+            flushed: self.flushed,
+            ..Self::default()
+        };
     }
 
     /// Repeats the suspended reads and writes, now that the owner's end is destroyed too. An atomic is never repeated.
     pub(super) fn resume(&mut self, borrower: &mut Borrower) {
+        // Destroying that end has put the WRITEs in memory.
+        self.flushed = self.completed;
         while let Some(piece) = self.pieces.pop_back() {
             if piece.action.is_atomic() {
                 borrower.finish(&piece, Err(Refusal::OutcomeUnknown));
             } else {
                 borrower.repeat(piece);
+            }
+        }
+    }
+}
+
+/// Has a request name `pieces` where they lie in their store. It is given as if they lay together, from the first on.
+fn gather<'a>(
+    work: &mut Work,
+    pieces: impl Iterator<Item = &'a Piece>,
+    more: &mut Vec<Range<usize>>,
+) {
+    let Some(first) = &mut work.local else { return };
+    first.len = 0;
+    for piece in pieces {
+        match more.last_mut().filter(|_| work.more_ranges > 0) {
+            None if first.offset + first.len == piece.local => first.len += piece.len,
+            Some(last) if last.end == piece.local => last.end += piece.len,
+            _ => {
+                more.push(piece.local..piece.local + piece.len);
+                work.more_ranges += 1;
             }
         }
     }

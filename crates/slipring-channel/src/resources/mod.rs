@@ -12,14 +12,16 @@ pub(crate) use census::{Census, Counts};
 pub(crate) use peers::{PeerId, Peers};
 pub(crate) use queues::{Listing, PolledRing, WorkQueues};
 pub(crate) use rdma::Rdma;
-use slipring_fabric::{Checkpoint, Result as FabricResult, lock};
+use slipring_fabric::{Checkpoint, OwningProcess, Result as FabricResult, lock};
 use slipring_link::{Prepared, Sizes};
 
 use crate::config::{Config, Tuning};
 use crate::error::{Error, Result};
 use crate::event::Channel;
 use crate::host::{Host, Mail, Mailbox, Urgency};
-use crate::lane::{Doorbells, EventSource, LanePermit, Poller, RailEnd, SetupStep};
+use crate::lane::{
+    Doorbells, EventSource, LanePermit, NewQueuePair, Poller, RailEnd, Seat, SetupStep,
+};
 use crate::memory::{Budget, Pool, SharedPool};
 use crate::operator::FilterRule;
 
@@ -123,12 +125,14 @@ impl Resources {
         self.run_elsewhere(move |host| Mail::DeviceNames(host.device_names(&options)));
     }
 
-    /// A permit for a lane on a rail to `channel`'s peer. If no adapter has room, one is opened, and `channel` is called
-    /// back.
+    /// A permit for a lane on a rail to `channel`'s peer. If there is none, an adapter is opened or a rail is made, and `channel` is
+    /// called back.
     pub(crate) fn permit(&mut self, channel: Channel, end: RailEnd) -> Result<Option<LanePermit>> {
         let pairing = self.peers.pairing_of(channel).ok_or(Error::NoChannel)?;
-        if let Some(permit) = self.rdma.rails.permit(pairing, end, &self.budget)? {
-            return Ok(Some(permit));
+        match self.rdma.rails.seat((channel, pairing), end, &self.budget) {
+            Seat::Given(permit) => return Ok(Some(permit)),
+            Seat::AwaitsRail => return Ok(None),
+            Seat::NeedsAdapter => {}
         }
         if self.rdma.adapter_waiters.is_none() {
             let adapters = self.rdma.rails.adapters.values();
@@ -155,13 +159,18 @@ impl Resources {
         step: SetupStep,
         deadline: Instant,
         urgency: Urgency,
-        mail: impl Fn(FabricResult<Box<Prepared>>) -> Mail + Send + 'static,
+        mail: impl Fn(FabricResult<NewQueuePair>) -> Mail + Send + 'static,
     ) {
         let (host, mailbox, mut pending) = (self.host.clone(), self.mailbox.clone(), Some(step));
         let job = move || {
             let Some(step) = pending.take() else { return true };
             match step.run(host.now() < deadline) {
-                std::ops::ControlFlow::Break(result) => mailbox.post(mail(result)),
+                std::ops::ControlFlow::Break(result) => {
+                    host.post_result(
+                        &mailbox,
+                        mail(result.map(|prepared| disposable(prepared, &host))),
+                    );
+                }
                 std::ops::ControlFlow::Continue(again) => pending = Some(again),
             }
             pending.is_none()
@@ -169,13 +178,53 @@ impl Resources {
         self.host.run(urgency, Box::new(job));
     }
 
+    /// Gives the adapters' new slow calls to other threads.
+    #[cold]
+    pub(crate) fn start_slow_calls(&mut self) {
+        for (id, call) in self.rdma.rails.take_new_calls() {
+            self.run_elsewhere(move |_| {
+                call.run();
+                Mail::CallEnded(id)
+            });
+        }
+    }
+
+    /// Has the poll loop tell `channels` that their wait for the ports, or with `end` for a rail, is over. `failure` is why there is none.
+    pub(crate) fn call_back(
+        &mut self,
+        channels: impl IntoIterator<Item = Channel>,
+        end: Option<RailEnd>,
+        failure: Option<&str>,
+    ) {
+        let failure = failure.map(Arc::<str>::from);
+        self.queues.mail.extend(
+            channels.into_iter().map(|channel| Mail::Callback(channel, end, failure.clone())),
+        );
+    }
+
     /// Has another thread do something that can block, and post its result.
     fn run_elsewhere(&self, job: impl Fn(&dyn Host) -> Mail + Send + 'static) {
         let (host, mailbox) = (self.host.clone(), self.mailbox.clone());
         let job = move || {
-            mailbox.post(job(&*host));
+            host.post_result(&mailbox, job(&*host));
             true
         };
         self.host.run(Urgency::Needed, Box::new(job));
     }
+}
+
+/// Wraps a queue pair, so that whoever drops it does not wait for its destruction.
+fn disposable(prepared: Prepared, host: &Arc<dyn Host>) -> NewQueuePair {
+    let (host, owner) = (host.clone(), OwningProcess::current());
+    NewQueuePair::new(prepared, move |prepared| {
+        let mut prepared = Some(prepared);
+        let destroy = move || {
+            drop(prepared.take());
+            true
+        };
+        // A forked child has no workers.
+        if owner.is_current() {
+            host.run(Urgency::Spare, Box::new(destroy));
+        }
+    })
 }

@@ -7,6 +7,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use crate::event::{Channel, Event};
+use crate::host::Mail;
 use crate::lane::RingWatch;
 
 /// A ring in shared memory that the poll loop looks at, so that its peer need not ring the doorbell.
@@ -37,6 +38,8 @@ pub(crate) struct WorkQueues {
     pub(crate) accepted: VecDeque<(Channel, Option<Arc<()>>)>,
     /// The tasks of shared channels that are to be woken once no lock is held.
     pub(crate) woken: Vec<Waker>,
+    /// What has been taken from the mailbox, and is handled a little at each turn.
+    pub(crate) mail: VecDeque<Mail>,
     /// Channels with something to send.
     pub(crate) transmit: Vec<Channel>,
     pub(crate) polled_rings: Vec<PolledRing>,

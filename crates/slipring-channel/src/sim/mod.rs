@@ -32,7 +32,9 @@ use process::Simulated;
 use relay::Relay;
 use slipring_fabric::lock;
 use slipring_link::Options;
-pub use slipring_soft::sim::{Capabilities, Census, Fault, Kind, Network, Profile, Switch};
+pub use slipring_soft::sim::{
+    CallTimes, Capabilities, Census, Fault, Kind, Network, Profile, Switch,
+};
 
 use crate::host::Mailbox;
 
@@ -50,6 +52,8 @@ struct World {
     listeners: Mutex<BTreeMap<SocketAddr, Listener>>,
     balancers: Mutex<BTreeMap<SocketAddr, Vec<SocketAddr>>>,
     relays: Mutex<Vec<Relay<Simulated>>>,
+    /// The part of the network's [`call_time`](Network::call_time) that workers have spent.
+    workers_call_time: Mutex<Duration>,
 }
 
 impl World {
@@ -75,8 +79,8 @@ impl Simulation {
         let network = Network::new(seed);
         network.set_manual(true);
         network.set_switch(Switch::default());
-        let (listeners, balancers, relays) = Default::default();
-        let world = World { network, listeners, balancers, relays };
+        let (listeners, balancers, relays, workers_call_time) = Default::default();
+        let world = World { network, listeners, balancers, relays, workers_call_time };
         Self { world: Arc::new(world), processes: Mutex::default() }
     }
 
@@ -121,6 +125,11 @@ impl Simulation {
             carried.is_some()
         });
         moved
+    }
+
+    /// How long the adapters' [slow calls](CallTimes) have kept threads waiting that are not Slipring's workers.
+    pub fn blocked_time(&self) -> Duration {
+        self.world.network.call_time() - *lock(&self.world.workers_call_time)
     }
 
     /// Lets virtual time pass.

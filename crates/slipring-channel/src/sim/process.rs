@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_fabric::lock;
@@ -14,12 +14,19 @@ use slipring_link::{AnyProvider, Meeting, Options, QueueMaker, Sizes};
 use super::relay::Relay;
 use super::{Fault, Listener, Profile, World};
 use crate::host::{
-    Alarm, AlarmTime, Closing, Dial, Directory, Host, Job, Listening, Mailbox, Urgency,
+    Alarm, AlarmTime, Closing, Dial, Directory, Host, Job, Listening, Mail, Mailbox, Urgency,
+    WORKERS,
 };
 use crate::lane::{SocketWriter, Survey};
 use crate::memory::Meters;
 use crate::{Config, Context, Error, Result};
 use slipring_proto::connection::{HEARTBEAT, TcpState};
+
+/// A job that has run, and keeps its worker for as long as its slow calls take.
+struct BusyWorker {
+    until: Instant,
+    results: Vec<(Arc<Mailbox>, Mail)>,
+}
 
 /// Who gets the result of a handshake.
 enum Caller {
@@ -30,6 +37,9 @@ enum Caller {
 #[derive(Default)]
 struct State {
     jobs: Vec<Job>,
+    busy_workers: Vec<BusyWorker>,
+    /// What the job that is running has posted.
+    results: Vec<(Arc<Mailbox>, Mail)>,
     meetings: Vec<(Meeting, Caller)>,
     orphans: Vec<Box<dyn Closing>>,
     alarms: Vec<(Arc<AlarmTime>, Weak<Mailbox>)>,
@@ -149,7 +159,9 @@ impl Simulated {
             state.next_beat = Some(now + HEARTBEAT);
             self.directory.beat();
         }
-        let mut moved = beats || !state.jobs.is_empty();
+        let done = Vec::from_iter(state.busy_workers.extract_if(.., |worker| worker.until <= now));
+        let mut free_workers = WORKERS - state.busy_workers.len();
+        let mut moved = beats || !done.is_empty() || !state.jobs.is_empty() && free_workers > 0;
         state.alarms.retain(|(alarm, mailbox)| {
             let rings = lock(alarm).take_if(|time| *time <= now).is_some();
             moved |= rings;
@@ -164,7 +176,12 @@ impl Simulated {
         let (mut jobs, mut orphans) =
             (std::mem::take(&mut state.jobs), std::mem::take(&mut state.orphans));
         drop(state);
-        jobs.retain_mut(|job| self.world.below(3) > 0 || !job());
+        done.into_iter()
+            .flat_map(|worker| worker.results)
+            .for_each(|(mailbox, mail)| mailbox.post(mail));
+        jobs.retain_mut(|job| {
+            free_workers == 0 || self.world.below(3) > 0 || !self.run_job(job, &mut free_workers)
+        });
         orphans.retain_mut(|context| {
             moved |= is_ready(PollFd::new(&context, PollFlags::IN));
             let leaving = context.wind_down();
@@ -175,6 +192,24 @@ impl Simulated {
         state.jobs.append(&mut jobs);
         state.orphans.append(&mut orphans);
         moved
+    }
+
+    /// Returns whether it has finished.
+    fn run_job(&self, job: &mut Job, free_workers: &mut usize) -> bool {
+        let before = self.world.network.call_time();
+        let has_finished = job();
+        let took = self.world.network.call_time() - before;
+        *lock(&self.world.workers_call_time) += took;
+        let results = std::mem::take(&mut lock(&self.state).results);
+        if took == Duration::ZERO {
+            results.into_iter().for_each(|(mailbox, mail)| mailbox.post(mail));
+        } else {
+            *free_workers -= 1;
+            lock(&self.state)
+                .busy_workers
+                .push(BusyWorker { until: self.world.now() + took, results });
+        }
+        has_finished
     }
 
     fn conclude(
@@ -327,6 +362,10 @@ impl Host for Simulated {
         if !state.dead {
             state.jobs.push(job);
         }
+    }
+
+    fn post_result(&self, mailbox: &Arc<Mailbox>, mail: Mail) {
+        lock(&self.state).results.push((mailbox.clone(), mail));
     }
 
     fn survey(&self, options: &Options, _: usize) -> slipring_fabric::Result<Survey> {

@@ -304,5 +304,10 @@ impl World {
     pub(crate) fn assert_lawful(&self) {
         assert_eq!(self.simulation.network().violations(), [""; 0]);
         assert_eq!(self.simulation.network().census().not_ready, 0, "a SEND found no receive");
+        assert_eq!(
+            self.simulation.blocked_time(),
+            Duration::ZERO,
+            "a polling thread made a slow call"
+        );
     }
 }

@@ -44,6 +44,7 @@ macro_rules! conformance_tests {
     ($(#[$attribute:meta])* $connect:path) => {
         $crate::conformance_tests!(@each [$(#[$attribute])*] $connect,
             transfers::writes_and_reads_move_every_byte_both_ways,
+            transfers::ranges_are_gathered_and_scattered_or_refused,
             transfers::sends_fill_receives_in_order,
             transfers::immediate_data_arrives_or_is_refused,
             transfers::atomics_return_the_old_value_or_are_refused,

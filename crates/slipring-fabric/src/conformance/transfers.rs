@@ -25,6 +25,51 @@ pub fn writes_and_reads_move_every_byte_both_ways<P: Provider>(connect: &impl Fn
     }
 }
 
+pub fn ranges_are_gathered_and_scattered_or_refused<P: Provider>(connect: &impl Fn() -> Pair<P>) {
+    let mut pair = connect();
+    let (caps, bytes) = (pair.near.domain.capabilities().clone(), pattern(9000));
+    let source = pair.near.region(&bytes, Access::empty());
+    let target = pair.far.region(&[0; 3030], READ_WRITE);
+    let copy = pair.near.region(&[0; 9000], Access::REMOTE_WRITE);
+    let (ranges, gathered) =
+        ([100..3100, 8980..9000], [&bytes[5000..5010], &bytes[100..3100], &bytes[8980..]].concat());
+    let mut run = |op, first, ranges: &[_]| {
+        let work = Work { more_ranges: ranges.len() as u8, ..Work::new(op, first).signaled(1) };
+        pair.near.domain.post_gathered(pair.near.queue, &[work], ranges)?;
+        pair.poll_until(|pair| !pair.near.events.is_empty());
+        let event = pair.near.events.drain(..).next_back();
+        assert!(matches!(event, Some(Event::Completed { token: 1, .. })), "{event:?}");
+        Ok::<_, Error>(())
+    };
+    assert!(run(Op::Write(target.remote()), source.local(0, 1), &[0..1, 8999..9001]).is_err());
+    assert!(
+        run(Op::Write(target.remote()), source.local(0, 1), &vec![0..1; caps.gather_ranges])
+            .is_err()
+    );
+
+    assert_eq!(
+        run(Op::Write(target.remote()), source.local(5000, 10), &ranges).is_ok(),
+        caps.gather_ranges >= 3
+    );
+    // A plain READ behind it shows that it has landed.
+    run(Op::Read(target.remote()), copy.local(4000, 1), &[]).unwrap();
+    assert!(
+        contents(&target) == if caps.gather_ranges >= 3 { gathered.clone() } else { vec![0; 3030] }
+    );
+
+    target.memory().write(0, &gathered);
+    copy.memory().write(4000, &[0]);
+    assert_eq!(
+        run(Op::Read(target.remote()), copy.local(5000, 10), &ranges).is_ok(),
+        caps.scatter_ranges >= 3
+    );
+    let mut scattered = vec![0; 9000];
+    for range in ranges.into_iter().chain(Some(5000..5010)).filter(|_| caps.scatter_ranges >= 3) {
+        scattered[range.clone()].copy_from_slice(&bytes[range]);
+    }
+    assert!(contents(&copy) == scattered);
+}
+
 pub fn sends_fill_receives_in_order<P: Provider>(connect: &impl Fn() -> Pair<P>) {
     let mut pair = connect();
     let source = pair.near.region(&pattern(5000), Access::empty());

@@ -4,19 +4,25 @@ mod in_flight;
 mod posting;
 mod protection;
 mod regions;
+mod registration;
 mod windows;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use in_flight::{Entry, InFlight};
+pub use protection::NewProtectionDomain;
 pub use regions::Region;
 use regions::Regions;
+pub use registration::NewRegion;
 use slab::Slab;
 use slotmap::{Key, SecondaryMap};
 
+use crate::slow::Teardown;
 use crate::{
     Access, Batch, Capabilities, Checkpoint, Depths, Error, Event, Local, Memory, OwningProcess,
     Placement, Policy, ProtectionDomainId, Provider, QueueId, RegionId, Result, Verdict, Work,
@@ -71,8 +77,10 @@ pub struct Domain<P> {
     owner: OwningProcess,
     regions: Regions,
     /// The provider has refused strictly ordered memory, as some mlx5 firmware does.
-    relaxes_order: bool,
+    relaxes_order: Arc<AtomicBool>,
     queues: SecondaryMap<QueueId, Queue>,
+    /// Those that another thread is destroying. They keep their regions and their room in the completion queue.
+    closing: BTreeMap<QueueId, Queue>,
     /// The token and region of each, or `None` if its protection domain has been removed.
     shared_receives: Slab<Option<(u64, RegionId)>>,
     /// The keys of those removed ones. Each stays taken for as long as its event could come.
@@ -98,7 +106,8 @@ impl<P: Provider> Domain<P> {
             provider_exposed: false,
             owner: OwningProcess::current(),
             regions: Regions::default(),
-            relaxes_order: false,
+            relaxes_order: Arc::default(),
+            closing: BTreeMap::new(),
             queues: SecondaryMap::new(),
             shared_receives: Slab::new(),
             dropped_receives: Vec::new(),
@@ -134,6 +143,16 @@ impl<P: Provider> Domain<P> {
         self.counters
     }
 
+    /// How many requests of all its queue pairs have not completed.
+    pub fn requests_in_flight(&self) -> usize {
+        self.sends_in_flight
+    }
+
+    /// The time on the provider's clock.
+    pub fn now(&self) -> Instant {
+        now(&self.provider)
+    }
+
     /// Makes `policy` the judge of all later traffic.
     pub fn set_policy(&mut self, policy: impl Policy + 'static) {
         self.replace_policy(Some(Box::new(policy)));
@@ -147,62 +166,6 @@ impl<P: Provider> Domain<P> {
     /// When to offer again the traffic that the policy last held back.
     pub fn held_until(&self) -> Option<Instant> {
         self.held_until
-    }
-
-    /// Registers `memory` in the first protection domain. It stays so until [`deregister`](Self::deregister) or drop.
-    pub fn register(&mut self, memory: Memory, access: Access) -> Result<Region> {
-        self.register_in(ProtectionDomainId::FIRST, memory, access)
-    }
-
-    /// Like [`register`](Self::register), in any protection domain.
-    pub fn register_in(
-        &mut self,
-        protection_domain: ProtectionDomainId,
-        memory: Memory,
-        mut access: Access,
-    ) -> Result<Region> {
-        self.owner.check()?;
-        let limit = self.capabilities().max_region_bytes;
-        Error::check_range("a region's length", memory.len(), 1..=limit)?;
-        if access.writes() && !memory.is_writable() {
-            return Err(Error::Invalid("read-only memory cannot be registered for writing"));
-        }
-        if access.contains(Access::REMOTE_READ) && !self.capabilities().remote_reads {
-            return Err(Error::Invalid("this provider does not let peers READ"));
-        }
-        access.set(Access::LOCAL_WRITE, access.writes());
-        // Nothing relies on the order of WRITEs unless the provider has promised it.
-        let may_relax = !self.capabilities().ordered_placement && !self.relaxes_order;
-        let mut register = |relaxes_order| {
-            let order = if relaxes_order { Access::RELAXED_ORDER } else { Access::empty() };
-            self.provider.register(protection_domain, &memory, access | order)
-        };
-        let (id, remote) = match register(self.relaxes_order) {
-            Err(error) if error.is_unsupported() && may_relax => {
-                register(true).inspect(|_| self.relaxes_order = true)?
-            }
-            Err(error)
-                if error.is_unsupported()
-                    && !self.relaxes_order
-                    && memory.as_dma_buf().is_none() =>
-            {
-                let hint =
-                    "if the adapter allows only relaxed ordering, unset SLIPRING_ORDERED_PLACEMENT";
-                return Err(Error::Unavailable(format!("{error}; {hint}")));
-            }
-            result => result?,
-        };
-        self.regions.insert(id, protection_domain, memory.len(), access);
-        Ok(Region { id, protection_domain, memory, remote })
-    }
-
-    /// Revokes `region`, unless local work in flight still uses it.
-    pub fn deregister(&mut self, region: &Region) -> Result<()> {
-        self.owner.check()?;
-        self.regions.check_idle(region.id)?;
-        self.provider.deregister(region.id)?;
-        self.regions.remove(region.id);
-        Ok(())
     }
 
     /// Takes charge of a new queue pair that the provider made with `depths`.
@@ -241,13 +204,34 @@ impl<P: Provider> Domain<P> {
     }
 
     fn end(&mut self, queue: QueueId, how: fn(&mut P, QueueId)) {
-        if !self.owner.is_current() {
-            return;
+        if self.stop_using(queue) {
+            how(&mut self.provider, queue);
+            self.finish_close(queue);
         }
-        let Some(Queue { sends, receives, windows, .. }) = self.queues.remove(queue) else {
+    }
+
+    /// Like [`close`](Self::close), or with `recycles` like [`recycle`](Self::recycle), but leaves the slow part to the caller. Its
+    /// buffers are free only after that, and the caller then calls [`finish_close`](Self::finish_close).
+    pub fn begin_close(&mut self, queue: QueueId, recycles: bool) -> Teardown {
+        let recycles = recycles && self.usable(queue).is_ok();
+        if self.stop_using(queue) {
+            self.provider.detach_queue(queue, recycles)
+        } else {
+            Teardown::DONE
+        }
+    }
+
+    /// Returns whether the queue pair is this process's, and was open.
+    fn stop_using(&mut self, queue: QueueId) -> bool {
+        let state = self.owner.is_current().then(|| self.queues.remove(queue)).flatten();
+        state.map(|state| self.closing.insert(queue, state)).is_some()
+    }
+
+    /// Notes that the teardown from [`begin_close`](Self::begin_close) is done.
+    pub fn finish_close(&mut self, queue: QueueId) {
+        let Some(Queue { sends, receives, windows, .. }) = self.closing.remove(&queue) else {
             return;
         };
-        how(&mut self.provider, queue);
         windows.into_values().for_each(|region| self.regions.release(Some(region)));
         self.sends_in_flight -= sends.len();
         self.receives_in_flight -= receives.len();

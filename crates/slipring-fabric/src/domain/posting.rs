@@ -1,5 +1,7 @@
 //! Turning the caller's requests into one chain for the provider.
 
+use std::ops::Range;
+
 use slotmap::Key;
 
 use super::in_flight::Entry;
@@ -13,7 +15,18 @@ impl<P: Provider> Domain<P> {
     /// Posts as many of `works` as there is room for, in order, and returns how many that was.
     ///
     /// Offer the rest again after polling. If one is malformed, none is posted.
+    #[inline]
     pub fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<usize> {
+        self.post_gathered(queue, works, &[])
+    }
+
+    /// Like [`post`](Self::post), for requests with [`Work::more_ranges`]. Each takes that many from the front of `ranges`.
+    pub fn post_gathered(
+        &mut self,
+        queue: QueueId,
+        works: &[Work],
+        ranges: &[Range<usize>],
+    ) -> Result<usize> {
         let state = self.usable(queue)?;
         let room = state.sends.room().min(self.completion_room()).min(MAX_CHAIN);
         let mut slots = 0;
@@ -22,16 +35,23 @@ impl<P: Provider> Domain<P> {
             slots <= room
         };
         let works = &works[..works.iter().take_while(fits).count()];
+        let (caps, mut bytes, mut range_count) = (self.provider.capabilities(), 0, 0);
         for work in works {
-            self.regions.check_work(state.protection_domain, work, self.provider.capabilities())?;
+            let more = ranges[range_count..].get(..work.more_ranges.into());
+            let more = more.ok_or(Error::Invalid("a request's further ranges are missing"))?;
+            bytes += self.regions.check_work(state.protection_domain, work, more, caps)?;
+            range_count += more.len();
         }
-        let bytes = works.iter().map(Work::byte_count).sum();
         if works.is_empty() || !self.ask_policy(Batch::new(works.len(), bytes))? {
             return Ok(0);
         }
 
         self.build_chain(queue, works);
-        let (accepted, error) = match self.provider.post(queue, &self.chain) {
+        let posted = match range_count {
+            0 => self.provider.post(queue, &self.chain),
+            _ => self.provider.post_gathered(queue, &self.chain, &ranges[..range_count]),
+        };
+        let (accepted, error) = match posted {
             Ok(()) => (self.chain.len(), None),
             Err(Refused { accepted, error }) => (accepted, Some(error)),
         };
@@ -62,8 +82,11 @@ impl<P: Provider> Domain<P> {
     /// Whether `work` is a READ that the adapter could report as a success with bytes missing. The queue pair then
     /// fails at once, so the success of a second READ behind it shows that the first was whole.
     fn needs_confirming_read(&self, work: &Work) -> bool {
-        let long_read = matches!(work.op, Op::Read(_)) && work.byte_count() > MIN_MTU;
-        long_read && work.signaled && self.capabilities().reads_end_early
+        let is_long = work.byte_count() > MIN_MTU || work.more_ranges > 0;
+        matches!(work.op, Op::Read(_))
+            && is_long
+            && work.signaled
+            && self.capabilities().reads_end_early
     }
 
     /// Copies `works` with our own tokens, and signals often enough to get slots back.
@@ -76,8 +99,11 @@ impl<P: Provider> Domain<P> {
         for work in works {
             // The confirmation reads the first byte again. A zero-length request would break Soft-RoCE's resending.
             let first_byte = work.local.map(|local| Local { len: 1, ..local });
-            let confirmation =
-                self.needs_confirming_read(work).then_some(Work { local: first_byte, ..*work });
+            let confirmation = self.needs_confirming_read(work).then_some(Work {
+                local: first_byte,
+                more_ranges: 0,
+                ..*work
+            });
             let work = Work { signaled: work.signaled && confirmation.is_none(), ..*work };
             for (work, ends) in
                 [(work, confirmation.is_none())].into_iter().chain(confirmation.zip(Some(true)))

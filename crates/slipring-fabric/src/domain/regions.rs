@@ -1,6 +1,7 @@
 //! Registered memory, and whether work may use it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::{
     Access, Capabilities, Error, Local, Memory, Op, ProtectionDomainId, RegionId, Remote, Result,
@@ -129,12 +130,14 @@ impl Regions {
         Error::check_range("a request's length", local.len, 0..=caps.max_message_bytes)
     }
 
+    /// Checks a request with its further ranges, and returns how many bytes it moves.
     pub(super) fn check_work(
         &self,
         protection_domain: ProtectionDomainId,
         work: &Work,
+        more: &[Range<usize>],
         caps: &Capabilities,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         if work.op.immediate().is_some() && !caps.immediate_data {
             return Err(Error::Invalid("this provider has no immediate data"));
         }
@@ -149,6 +152,23 @@ impl Regions {
             op if op.fetches() => Access::LOCAL_WRITE,
             _ => Access::empty(),
         };
-        work.local.map_or(Ok(()), |local| self.check(protection_domain, local, need, caps))
+        let most_ranges = match (work.op, work.local) {
+            (Op::Write(_), Some(_)) => caps.gather_ranges,
+            (Op::Read(_), Some(_)) => caps.scatter_ranges,
+            _ => 1,
+        };
+        Error::check_range("a request's ranges", 1 + more.len(), 1..=most_ranges)?;
+        let Some(first) = work.local else { return Ok(0) };
+        self.check_range(protection_domain, first, need)?;
+        let mut len = first.len;
+        for range in more {
+            self.check_range(
+                protection_domain,
+                Local { offset: range.start, len: range.len(), ..first },
+                need,
+            )?;
+            len += range.len();
+        }
+        Error::check_range("a request's length", len, 0..=caps.max_message_bytes).map(|()| len)
     }
 }

@@ -10,11 +10,16 @@ use super::timers::Timer;
 use crate::memory::{Block, Pool};
 use crate::stream::Next;
 use crate::wire::frame::Frame;
-use crate::wire::{Acks, Part, record_bytes};
+use crate::wire::{Acks, FRAGMENT_BYTES, Part, STRIPE_WINDOW, record_bytes};
 use crate::{Error, Result};
 
 /// The window while the memory budget is spent.
 const LEAN_WINDOW_BYTES: usize = 64 << 10;
+/// Bytes that are announced and then READ take two round trips, and their acknowledgement waits behind later READs. In
+/// simulation a window of three wires fills 0.7 of a rail with them, and one of five fills all.
+const WIRES_IN_WINDOW: usize = 5;
+/// As much as stripes have numbers for.
+const WIDEST_FOLLOWING_BYTES: usize = STRIPE_WINDOW as usize * FRAGMENT_BYTES;
 /// How often a long message of the peer's is offered to a budget that is spent.
 const RETRY_BUDGET: Duration = Duration::from_millis(20);
 
@@ -38,8 +43,26 @@ impl<B: Block> Connection<B> {
     /// How far a peer may run ahead of our reading, and we ahead of its acknowledgements.
     #[inline]
     pub fn window_bytes(&self) -> usize {
-        let window = self.settings.window_bytes;
+        let window = self.full_window_bytes();
         if self.budget.is_spent() { window.min(LEAN_WINDOW_BYTES) } else { window }
+    }
+
+    /// The same while the budget is not spent.
+    #[inline]
+    pub fn full_window_bytes(&self) -> usize {
+        let needed =
+            if self.settings.window_follows_rails { WIRES_IN_WINDOW * self.wire_bytes } else { 0 };
+        self.settings.window_bytes.max(needed.min(WIDEST_FOLLOWING_BYTES))
+    }
+
+    /// What its rails carry in the longest of their round trips.
+    pub fn wire_bytes(&self) -> usize {
+        self.wire_bytes
+    }
+
+    /// Learns a new value of [`wire_bytes`](Self::wire_bytes).
+    pub fn set_wire_bytes(&mut self, bytes: usize) {
+        self.wire_bytes = bytes;
     }
 
     /// Whether a message of `len` bytes may join the stream now. [`Events::WRITABLE`] follows an [`Error::WouldBlock`].
@@ -63,7 +86,7 @@ impl<B: Block> Connection<B> {
         let outbox = &self.sending.outbox;
         let unread = outbox.end() - outbox.acks().released.get();
         // The peer acknowledges by its own window, which may be the larger.
-        let window = outbox.acks().window().max(self.settings.window_bytes as u64);
+        let window = outbox.acks().window().max(self.full_window_bytes() as u64);
         outbox.unacknowledged_bytes() > 0 || unread >= window / 2
     }
 
@@ -193,11 +216,9 @@ impl<B: Block> Connection<B> {
     /// Acts on what a lane has put in the inbox.
     #[inline]
     pub fn handle_arrivals(&mut self) {
-        let receiving = &mut self.receiving;
-        if std::mem::replace(&mut receiving.noted, receiving.inbox.landed())
-            < receiving.inbox.landed()
-        {
-            receiving.inbox.grow_window(self.settings.window_bytes, &self.budget);
+        let landed = self.receiving.inbox.landed();
+        if std::mem::replace(&mut self.receiving.noted, landed) < landed {
+            self.receiving.inbox.grow_window(self.full_window_bytes(), &self.budget);
             self.note_traffic();
             self.note_readable();
         }

@@ -94,6 +94,8 @@ struct Receiving<B> {
 pub struct Connection<B> {
     role: Role,
     settings: Settings,
+    /// What its rails carry in the longest of their round trips.
+    wire_bytes: usize,
     budget: Budget,
     random: fastrand::Rng,
     sending: Sending<B>,
@@ -121,6 +123,7 @@ impl<B: Block> Connection<B> {
         Self {
             role,
             settings,
+            wire_bytes: 0,
             budget,
             random: fastrand::Rng::with_seed(seed),
             sending: Sending {

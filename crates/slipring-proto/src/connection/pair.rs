@@ -22,6 +22,7 @@ const COUNTERSIGN: [u8; 32] = [7; 32];
 pub const SETTINGS: Settings = Settings {
     connect_timeout: Duration::from_secs(10),
     window_bytes: 128 << 10,
+    window_follows_rails: false,
     outage_timeout: Duration::from_secs(10),
     pause_timeout: None,
     resume_timeout: Duration::from_secs(3),

@@ -7,6 +7,8 @@ pub struct Settings {
     pub connect_timeout: Duration,
     /// How far the peer may run ahead of our reading, and we ahead of its acknowledgements.
     pub window_bytes: usize,
+    /// The window is wider than that wherever its rails need it to be.
+    pub window_follows_rails: bool,
     /// How long the peer's host may be unreachable.
     pub outage_timeout: Duration,
     /// How long the peer's process may be silent while its host answers. With none, there is no limit.

@@ -7,7 +7,10 @@ use std::collections::VecDeque;
 
 use super::request::{Action, Piece};
 
-/// Pieces that are not adjacent in our memory too merge by a copy, if none is longer than this.
+/// Pieces that lie apart in one store of ours are gathered by the adapter, if they are this long on average. It fetches each by
+/// itself, so shorter ones are cheaper to copy.
+const GATHER_BYTES: usize = 2 << 10;
+/// Other pieces that are not adjacent in our memory merge by a copy, if none is longer than this.
 const COPY_BYTES: usize = 16 << 10;
 /// And they come to at most this.
 const COPIED_RUN_BYTES: usize = 128 << 10;
@@ -102,6 +105,15 @@ impl MergeQueue {
     }
 }
 
+/// What one work request can be.
+#[derive(Debug, Clone, Copy)]
+pub struct RunLimits {
+    /// The length up to which pieces merge.
+    pub bytes: usize,
+    /// The ranges of our memory that it can name.
+    pub ranges: usize,
+}
+
 /// Pieces that are adjacent in the peer's memory, for one work request.
 #[derive(Debug, Clone, Copy)]
 pub struct Run {
@@ -109,8 +121,10 @@ pub struct Run {
     pub whole: Piece,
     /// How many there are.
     pub pieces: usize,
-    /// They are adjacent in our memory too.
-    pub contiguous: bool,
+    /// An adapter can use them where they lie, as one range of our memory or as a few.
+    pub in_place: bool,
+    /// How many ranges that is, and where the last one ends, if they are all in one store.
+    ranges: Option<(usize, usize)>,
     copyable: bool,
 }
 
@@ -119,27 +133,38 @@ impl Run {
         Self {
             whole: piece,
             pieces: 1,
-            contiguous: true,
+            in_place: true,
+            ranges: Some((1, piece.local + piece.len)),
             copyable: piece.len <= COPY_BYTES && !piece.on_device,
         }
     }
 
     /// This and `other` as one, if they can be.
-    fn join(self, other: Self, longest: usize) -> Option<Self> {
+    fn join(self, other: Self, limits: RunLimits) -> Option<Self> {
         let (low, high) =
             if self.whole.remote < other.whole.remote { (self, other) } else { (other, self) };
         let (a, b, len) = (low.whole, high.whole, low.whole.len + high.whole.len);
         let adjacent = a.action == b.action
             && a.action.is_transfer()
             && Access::of(&a).end == b.remote
-            && len <= longest;
-        let contiguous =
-            low.contiguous && high.contiguous && a.store == b.store && a.local + a.len == b.local;
+            && len <= limits.bytes;
+        let ranges = low.ranges.zip(high.ranges).filter(|_| a.store == b.store);
+        let ranges = ranges.map(|((below, low_end), (above, end))| {
+            (below + above - usize::from(low_end == b.local), end)
+        });
         let copyable = low.copyable && high.copyable;
-        (adjacent && (contiguous || copyable && len <= COPIED_RUN_BYTES)).then_some(Self {
+        let (in_place, fits) = match ranges {
+            Some((1, _)) => (true, true),
+            Some((count, _)) if limits.ranges > 1 && len / count >= GATHER_BYTES => {
+                (true, count <= limits.ranges)
+            }
+            _ => (false, copyable && len <= COPIED_RUN_BYTES),
+        };
+        (adjacent && fits).then_some(Self {
             whole: Piece { len, ..a },
             pieces: low.pieces + high.pieces,
-            contiguous,
+            in_place,
+            ranges,
             copyable,
         })
     }
@@ -167,22 +192,21 @@ impl Batch {
         self.bytes
     }
 
-    /// Adds `piece` to a run that stays within `merge_bytes`, or else as one of at most `room` runs. Returns whether it could.
-    pub fn add(&mut self, piece: Piece, merge_bytes: usize, room: usize) -> bool {
+    /// Adds `piece` to a run that stays within `limits`, or else as one of at most `room` runs. Returns whether it could.
+    pub fn add(&mut self, piece: Piece, limits: RunLimits, room: usize) -> bool {
         let mut runs = self.runs.iter().enumerate().rev();
-        let index = match runs
-            .find_map(|(index, run)| Some((index, run.join(Run::new(piece), merge_bytes)?)))
-        {
-            Some((index, joined)) => {
-                self.runs[index] = joined;
-                index
-            }
-            None if self.runs.len() < room => {
-                self.runs.push(Run::new(piece));
-                self.runs.len() - 1
-            }
-            None => return false,
-        };
+        let index =
+            match runs.find_map(|(index, run)| Some((index, run.join(Run::new(piece), limits)?))) {
+                Some((index, joined)) => {
+                    self.runs[index] = joined;
+                    index
+                }
+                None if self.runs.len() < room => {
+                    self.runs.push(Run::new(piece));
+                    self.runs.len() - 1
+                }
+                None => return false,
+            };
         self.pieces.push((index, piece));
         self.bytes += piece.len;
         true
@@ -233,7 +257,7 @@ mod tests {
 
     #[test]
     fn neighbours_merge_from_both_sides_and_long_ones_only_in_place() {
-        let mut batch = Batch::default();
+        let (mut batch, limits) = (Batch::default(), RunLimits { bytes: 1 << 20, ranges: 1 });
         for (action, remote, local, len) in [
             (Action::Write, 10, 500, 10),
             (Action::Read, 20, 510, 10),
@@ -242,12 +266,12 @@ mod tests {
             (Action::Write, 120_000, 20_000, 20_000),
             (Action::Write, 140_000, 0, 20_000),
         ] {
-            assert!(batch.add(piece(action, remote, local, len), 1 << 20, 4));
+            assert!(batch.add(piece(action, remote, local, len), limits, 4));
         }
-        assert!(!batch.add(piece(Action::Write, 50, 0, 1), 1 << 20, 4));
+        assert!(!batch.add(piece(Action::Write, 50, 0, 1), limits, 4));
         let runs = batch
             .runs()
-            .map(|(run, pieces)| (run.whole.remote, run.whole.len, run.contiguous, pieces.count()));
+            .map(|(run, pieces)| (run.whole.remote, run.whole.len, run.in_place, pieces.count()));
         let expected = [
             (0, 20, false, 2),
             (20, 10, true, 1),
@@ -255,5 +279,22 @@ mod tests {
             (140_000, 20_000, true, 1),
         ];
         assert_eq!(Vec::from_iter(runs), expected);
+    }
+
+    #[test]
+    fn scattered_pages_are_gathered_a_few_at_a_time_and_scattered_words_are_copied() {
+        let runs_of = |len: usize| {
+            let (mut batch, limits) = (Batch::default(), RunLimits { bytes: 1 << 20, ranges: 4 });
+            for index in 0..6 {
+                assert!(batch.add(
+                    piece(Action::Write, (index * len) as u64, 2 * index * len, len),
+                    limits,
+                    9
+                ));
+            }
+            Vec::from_iter(batch.runs().map(|(run, _)| (run.pieces, run.in_place)))
+        };
+        assert_eq!(runs_of(4096), [(4, true), (2, true)]);
+        assert_eq!(runs_of(8), [(6, false)]);
     }
 }

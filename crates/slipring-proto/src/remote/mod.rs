@@ -32,7 +32,7 @@ mod wire;
 
 pub use borrower::{Admission, Borrower, Failure, Finished, GrantKeys, Grants, Requests, Window};
 pub use grant::{Grant, Rights};
-pub use merge::{Batch, Run};
+pub use merge::{Batch, Run, RunLimits};
 pub use news::{News, NewsQueue};
 pub use owner::{KeyOutcome, KeyTask, Owner};
 pub use refusal::Refusal;

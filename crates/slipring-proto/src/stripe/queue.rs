@@ -32,6 +32,8 @@ pub struct LaneQueue<B> {
     begun: Option<usize>,
     /// How many of them, from the oldest, have been given up for lost.
     written_off: usize,
+    /// The ordinal of the latest stripe that it has been given a second time, or after another lane had it.
+    latest_repeat: u64,
     /// Stripes that the peer has taken.
     taken: u64,
     /// How fast the lane drains.
@@ -50,6 +52,7 @@ impl<B: Block> LaneQueue<B> {
             sent: 0,
             begun: None,
             written_off: 0,
+            latest_repeat: 0,
             taken: 0,
             estimator: RateEstimator::default(),
             stalled: false,
@@ -78,6 +81,17 @@ impl<B: Block> LaneQueue<B> {
             source,
             sample: self.estimator.load(label.part.len, now),
         });
+    }
+
+    /// Like [`push`](Self::push), for a stripe that has been lost.
+    pub(super) fn push_repeat(&mut self, label: Label, source: Option<(B, usize)>, now: Instant) {
+        self.push(label, source, now);
+        self.latest_repeat = self.taken + self.stripes.len() as u64;
+    }
+
+    /// Whether all that it has yet to send lies later in the stream than all that it has sent, so that nothing sent waits for it.
+    pub fn is_in_order(&self) -> bool {
+        self.latest_repeat < self.ordinal()
     }
 
     /// What to send next: the label unless it has gone, and the bytes unless there are none.

@@ -125,13 +125,20 @@ impl<B: Block> Scheduler<B> {
             else {
                 return self.board.lose(number);
             };
-            queue.push(label, source, now);
+            queue.push_repeat(label, source, now);
             self.resent_bytes += label.part.len as u64;
         }
     }
 
-    /// Assigns what has never been sent, while the lanes hold less than `most_bytes`.
-    pub fn assign(&mut self, outbox: &mut Outbox<B>, most_bytes: u64, now: Instant) {
+    /// Assigns what has never been sent, while the lanes hold less than `most_bytes`. A long segment is cut into stripes of up to
+    /// so many `fragments`.
+    pub fn assign(
+        &mut self,
+        outbox: &mut Outbox<B>,
+        most_bytes: u64,
+        fragments: usize,
+        now: Instant,
+    ) {
         let held_up = self
             .queues()
             .filter(|(_, queue)| queue.has_unsent())
@@ -140,7 +147,7 @@ impl<B: Block> Scheduler<B> {
             && let Some(Part { position, len: ready, .. }) = outbox.peek().map(|piece| piece.part)
         {
             let (len, may_grow) = (
-                ready.div_ceil(ready.div_ceil(WHOLE_BYTES)),
+                ready.div_ceil(ready.div_ceil(fragments * WHOLE_BYTES)),
                 outbox.unsent_bytes() < SHORT_BYTES as u64,
             );
             let index =

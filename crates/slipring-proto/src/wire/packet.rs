@@ -50,11 +50,11 @@ pub enum Item<'a> {
     Fetch(Part, Remote),
     /// The first item of all: the token that came on the channel's socket.
     Proof([u8; 16]),
-    /// Asks the receiver to lend a ring.
-    WantRing,
-    /// A length of zero refuses.
+    /// Asks the receiver to lend a ring of this length. If it has lent one already, this one is to follow that.
+    WantRing(usize),
+    /// It may be shorter than was asked for. A length of zero refuses.
     Ring(usize, Remote),
-    /// Nothing more will be written to the ring.
+    /// Nothing more will be written to the older of the rings that are lent.
     RingDone,
     /// The parts that follow are this stripe.
     Stripe(Label),
@@ -85,7 +85,7 @@ impl<'a> Item<'a> {
             2 => Ok(Self::InRing(part, remote.address.try_into().map_err(|_| MALFORMED)?)),
             3 => Ok(Self::Fetch(part, remote)),
             4 => Ok(Self::Proof(*body)),
-            5 => Ok(Self::WantRing),
+            5 => Ok(Self::WantRing(part.len)),
             6 => Ok(Self::Ring(part.len, remote)),
             7 => Ok(Self::RingDone),
             8 => {
@@ -135,7 +135,7 @@ impl<B: Block> Packet<B> {
             Item::InRing(part, offset) => (2, part, offset as u128),
             Item::Fetch(part, at) => (3, part, place(at)),
             Item::Proof(token) => (4, none, u128::from_le_bytes(token)),
-            Item::WantRing => (5, none, 0),
+            Item::WantRing(len) => (5, Part { len, ..none }, 0),
             Item::Ring(len, at) => (6, Part { len, ..none }, place(at)),
             Item::RingDone => (7, none, 0),
             Item::Stripe(Label { number, start, part }) => {

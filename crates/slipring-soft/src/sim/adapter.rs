@@ -1,7 +1,8 @@
 //! The provider contract on a simulated adapter.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,14 +13,16 @@ use slipring_fabric::route::{
     Address, GidEntry, GidHints, GidKind, PartitionChoice, Partitions, Path, choose_gid,
 };
 use slipring_fabric::setup::{self, Join, MakeQueue, Offer, Prepared};
+use slipring_fabric::slow::{self, Made, Registrar as _, Teardown};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
     Provider, QueueCache, QueueId, Refused, RegionId, Remote, Result, Work,
 };
 
 use super::device::{Device, FOREIGN_BUFFER, LOCAL_PROTECTION, Queue, Request, Stage};
+use super::registrar::Registrar;
 use super::switch::Transit;
-use super::world::pinned_bytes;
+use super::world::{World, pinned_bytes};
 use super::{Fault, Kind, Network, Profile};
 
 const NO_QUEUE: Error = Error::Invalid("the queue pair is closed");
@@ -43,7 +46,10 @@ pub struct QueueMaker {
 }
 
 impl Adapter {
-    pub(super) fn new(network: &Network, profile: Profile) -> Self {
+    pub(super) fn new(network: &Network, mut profile: Profile) -> Self {
+        if let Some(switch) = profile.switch.or(network.world().switch) {
+            profile.capabilities.bytes_per_second = switch.bytes_per_second as u64;
+        }
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let bell = Arc::new(bell.expect("no descriptor for a simulated adapter"));
         let devices = &mut network.world().devices;
@@ -90,6 +96,19 @@ impl Adapter {
         self
     }
 
+    fn own_registrar(&self) -> Registrar {
+        Registrar { network: self.network.clone(), index: self.index }
+    }
+
+    /// A teardown that changes the world only when it is run.
+    fn teardown(
+        &self,
+        step: impl FnOnce(&mut World, usize) -> Result<()> + Send + 'static,
+    ) -> Teardown {
+        let (network, index) = (self.network.clone(), self.index);
+        Teardown::new(move || step(&mut network.world(), index).map(|()| Teardown::DONE))
+    }
+
     /// Makes a queue pair here and one on `other`, and connects them.
     pub fn connect_to(&mut self, other: &mut Self, depths: Depths) -> Result<(QueueId, QueueId)> {
         let (near, far) = (self.maker(), other.maker());
@@ -132,18 +151,23 @@ impl QueueMaker {
         let mut world = self.network.world();
         world.devices[self.index].check_protection_domain(self.protection_domain)?;
         let first_packet = self.profile.first_packet.unwrap_or(world.random.u32(..1 << 24));
-        let Device { queues, failed, cache, .. } = &mut world.devices[self.index];
-        if cache.take(self.protection_domain, depths).is_some() && !self.profile.resets_queue_pairs
-        {
+        let cache = &mut world.devices[self.index].cache;
+        let is_cached = cache.take(self.protection_domain, depths).is_some();
+        if is_cached && !self.profile.resets_queue_pairs {
             cache.turn_off();
         }
+        if !(is_cached && self.profile.resets_queue_pairs) {
+            world.spend(self.index, |times| times.create_queue);
+        }
+        let Device { queues, failed, .. } = &mut world.devices[self.index];
         if *failed {
             return Err(Failure::Device.into());
         } else if queues.len() >= self.profile.max_queues {
             return Err(Error::Unavailable("the adapter has no queue pair left".into()));
         }
+        let taken = BTreeSet::from_iter(queues.values().map(|queue| queue.address.queue_number));
         let mut queue_number = 1;
-        while queues.values().any(|queue| queue.address.queue_number == queue_number) {
+        while taken.contains(&queue_number) {
             queue_number += 1;
         }
         let address = Address {
@@ -193,6 +217,7 @@ impl QueueMaker {
     /// Connects a prepared queue pair. `initiator` says whether this side asked for the connection.
     pub fn connect(&self, queue: QueueId, path: Path, initiator: bool) -> Result<()> {
         let mut world = self.network.world();
+        world.spend(self.index, |times| times.connect_queue);
         let queue = world.devices[self.index].queues.get_mut(queue).ok_or(NO_QUEUE)?;
         queue.path = Some(path);
         queue.expected_packet = path.peer.first_packet;
@@ -253,8 +278,22 @@ impl Drop for PendingQueue {
 }
 
 impl Device {
-    fn post(&mut self, id: QueueId, work: &Work) -> Result<()> {
-        let (caps, len) = (&self.profile.capabilities, work.byte_count());
+    fn post(&mut self, id: QueueId, work: &Work, more: &[Range<usize>]) -> Result<()> {
+        let caps = &self.profile.capabilities;
+        let len = work.byte_count() + more.iter().map(Range::len).sum::<usize>();
+        let mut ranges = Vec::new();
+        if let Some(first) = work.local.filter(|_| !more.is_empty()) {
+            let most = if work.op.fetches() { caps.scatter_ranges } else { caps.gather_ranges };
+            Error::check_range("a request's ranges", 1 + more.len(), 1..=most)?;
+            ranges.push(first.offset..first.offset + first.len);
+            for range in more {
+                self.keys.check(
+                    Some(Local { offset: range.start, len: range.len(), ..first }),
+                    work.op.fetches(),
+                )?;
+                ranges.push(range.clone());
+            }
+        }
         let queue = self.queues.get_mut(id).ok_or(NO_QUEUE)?;
         self.keys.check(work.local, work.op.fetches())?;
         let lands_badly = |local| self.keys.memory(local, Access::REMOTE_WRITE).is_none();
@@ -276,17 +315,20 @@ impl Device {
         } else if queue.occupied == queue.depths.send {
             return Err(Error::Full);
         }
-        let source = work.local.filter(|_| !work.op.fetches()).and_then(|l| self.keys.view(l));
-        let bytes = source.map(|source| source.to_vec()).unwrap_or_default();
-        queue.occupied += 1;
-        queue.requests.push_back(Request {
-            work: *work,
-            bytes,
+        let mut request = Request {
+            work: Work { local: work.local.map(|local| Local { len, ..local }), ..*work },
+            ranges,
+            bytes: Vec::new(),
             stage: Stage::Waiting,
             completed: false,
             transit: Transit::default(),
             window: None,
-        });
+        };
+        if !work.op.fetches() {
+            request.bytes = request.source(&self.keys).unwrap_or_default();
+        }
+        queue.occupied += 1;
+        queue.requests.push_back(request);
         if queue.failed {
             self.flush(id);
         } else if let Some(local) = work.local {
@@ -313,7 +355,7 @@ impl Device {
         window: (u32, Option<Access>),
         token: u64,
     ) -> Result<()> {
-        self.post(id, &Work::new(Op::Write(Remote::default()), None).signaled(token))?;
+        self.post(id, &Work::new(Op::Write(Remote::default()), None).signaled(token), &[])?;
         if let Some(request) = self.queues[id].requests.back_mut() {
             (request.stage, request.window) = (Stage::Landed, Some(window));
         }
@@ -326,30 +368,41 @@ impl Provider for Adapter {
         &self.profile.capabilities
     }
 
+    fn registrar(&self) -> Option<Arc<dyn slow::Registrar>> {
+        Some(Arc::new(self.own_registrar()))
+    }
+
     fn add_protection_domain(&mut self) -> Result<ProtectionDomainId> {
-        let (device, id) =
-            (&mut self.network.world().devices[self.index], ProtectionDomainId::fresh());
-        if device.failed {
-            return Err(Failure::Device.into());
-        }
-        device.protection_domains.insert(id, VecDeque::new());
+        self.add_made_protection_domain(self.own_registrar().make_protection_domain()?)
+    }
+
+    fn add_made_protection_domain(&mut self, _: Made) -> Result<ProtectionDomainId> {
+        let id = ProtectionDomainId::fresh();
+        self.network.world().devices[self.index].protection_domains.insert(id, VecDeque::new());
         Ok(id)
     }
 
     fn remove_protection_domain(&mut self, id: ProtectionDomainId) {
+        let _ = self.detach_protection_domain(id).step();
+    }
+
+    fn detach_protection_domain(&mut self, id: ProtectionDomainId) -> Teardown {
         if id == ProtectionDomainId::FIRST {
-            return;
+            return Teardown::DONE;
         }
-        let mut world = self.network.world();
-        let queues = world.devices[self.index].queues.iter();
-        let members = queues.filter(|(_, queue)| queue.protection_domain == id);
-        for queue in Vec::from_iter(members.map(|(queue, _)| queue)) {
-            world.destroy((self.index, queue));
-        }
-        let device = &mut world.devices[self.index];
-        device.protection_domains.remove(&id);
-        device.cache.take_all_of(id);
-        device.keys.remove_all_in(id);
+        self.teardown(move |world, index| {
+            let queues = world.devices[index].queues.iter();
+            let members = queues.filter(|(_, queue)| queue.protection_domain == id);
+            for queue in Vec::from_iter(members.map(|(queue, _)| queue)) {
+                world.destroy((index, queue));
+            }
+            world.spend(index, |times| times.object);
+            let device = &mut world.devices[index];
+            device.protection_domains.remove(&id);
+            device.cache.take_all_of(id);
+            device.keys.remove_all_in(id);
+            Ok(())
+        })
     }
 
     fn protection_domain_of(&self, queue: QueueId) -> ProtectionDomainId {
@@ -373,24 +426,22 @@ impl Provider for Adapter {
         memory: &Memory,
         access: Access,
     ) -> Result<(RegionId, Remote)> {
-        let limit = self.profile.capabilities.max_region_bytes;
-        Error::check_range("a region's length", memory.len(), 1..=limit)?;
-        let mut world = self.network.world();
+        self.add_made_region(id, self.own_registrar().make_region(id, memory, access)?)
+    }
+
+    fn add_made_region(
+        &mut self,
+        id: ProtectionDomainId,
+        made: Made,
+    ) -> Result<(RegionId, Remote)> {
+        let ((memory, access), mut world) =
+            (made.unwrap::<(Memory, Access)>()?, self.network.world());
         world.devices[self.index].check_protection_domain(id)?;
-        let (need, limit) = (pinned_bytes(memory), world.lock_limit);
+        let (need, limit) = (pinned_bytes(&memory), world.lock_limit);
         if world.locked_memory() + need > limit {
             return Err(Error::MemoryLock { need, limit });
         }
-        if !memory.is_writable() && !world.pins_read_only_memory {
-            return Err(Error::os("register memory", Errno::FAULT));
-        }
-        if self.profile.needs_relaxed_order && !access.contains(Access::RELAXED_ORDER) {
-            return Err(Error::os("register memory", Errno::OPNOTSUPP));
-        }
-        if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
-            return Err(Error::Invalid("a dma-buf cannot have memory windows"));
-        }
-        world.devices[self.index].keys.insert(id, &memory.as_device_sees_it()?, access, 1)
+        world.devices[self.index].keys.insert(id, &memory, access, 1)
     }
 
     fn bind(&mut self, queue: QueueId, range: Local, access: Access, token: u64) -> Result<Remote> {
@@ -418,6 +469,10 @@ impl Provider for Adapter {
     }
 
     fn deregister(&mut self, region: RegionId) -> Result<()> {
+        self.detach_region(region)?.step()
+    }
+
+    fn detach_region(&mut self, region: RegionId) -> Result<Teardown> {
         let device = &mut self.network.world().devices[self.index];
         let in_use = device.queues.values().any(|queue| {
             let requests =
@@ -427,16 +482,32 @@ impl Provider for Adapter {
         if in_use || device.keys.has_window_on(region) {
             device.violations.push("a region was deregistered while posted work used it");
         }
-        device.catch_up();
-        device.keys.remove(region)
+        Ok(self.teardown(move |world, index| {
+            world.spend(index, |times| times.object);
+            world.devices[index].catch_up();
+            world.devices[index].keys.remove(region)
+        }))
     }
 
     fn post(&mut self, queue: QueueId, works: &[Work]) -> Result<(), Refused> {
+        self.post_gathered(queue, works, &[])
+    }
+
+    fn post_gathered(
+        &mut self,
+        queue: QueueId,
+        works: &[Work],
+        mut ranges: &[Range<usize>],
+    ) -> Result<(), Refused> {
         let mut world = self.network.world();
         let device = &mut world.devices[self.index];
         let posted = works.iter().enumerate().try_for_each(|(accepted, work)| {
             let full = device.take_fault(Fault::FullAfter(accepted));
-            let posted = if full { Err(Error::Full) } else { device.post(queue, work) };
+            let posted = match ranges.split_off(..usize::from(work.more_ranges)) {
+                _ if full => Err(Error::Full),
+                Some(more) => device.post(queue, work, more),
+                None => Err(Error::Invalid("a request's further ranges are missing")),
+            };
             posted.map_err(|error| Refused { accepted, error })
         });
         world.serve_sleepers();
@@ -460,17 +531,24 @@ impl Provider for Adapter {
     }
 
     fn destroy(&mut self, id: QueueId) {
-        self.network.world().destroy((self.index, id));
+        let _ = self.detach_queue(id, false).step();
     }
 
     fn recycle(&mut self, id: QueueId) {
-        let mut world = self.network.world();
-        let Device { queues, cache, profile, .. } = &mut world.devices[self.index];
-        // On iWARP rdma_cm has connected it, and decides when its number may be used again.
-        if let Some(queue) = queues.get(id).filter(|_| profile.kind != Kind::Iwarp) {
-            cache.put(queue.protection_domain, queue.depths, ());
-        }
-        world.destroy((self.index, id));
+        let _ = self.detach_queue(id, true).step();
+    }
+
+    fn detach_queue(&mut self, id: QueueId, recycles: bool) -> Teardown {
+        self.teardown(move |world, index| {
+            let Device { queues, cache, profile, .. } = &mut world.devices[index];
+            // On iWARP rdma_cm has connected it, and decides when its number may be used again.
+            if let Some(queue) = queues.get(id).filter(|_| recycles && profile.kind != Kind::Iwarp)
+            {
+                cache.put(queue.protection_domain, queue.depths, ());
+            }
+            world.destroy((index, id));
+            Ok(())
+        })
     }
 
     fn post_shared_receive(&mut self, buffer: Local, token: u64) -> Result<()> {

@@ -197,7 +197,7 @@ impl World {
             }
             let copied = request.completed || local.len <= near.profile.capabilities.inline_bytes;
             let Range { start, end } = piece.unwrap_or_default();
-            let (here, there, len) = (local.offset + start, at.offset + start, end - start);
+            let (here, there) = (local.offset + start, at.offset + start);
             let update = |update: &dyn Fn(u64) -> u64| {
                 let old = theirs.update(at.offset, update);
                 ours.ok_or(Failure::Device).map(|ours| ours.write(here, &old.to_ne_bytes()))
@@ -208,13 +208,23 @@ impl World {
                     update(&|old| if old == expect { swap } else { old })?;
                 }
                 Op::Read(_) => {
-                    ours.ok_or(Failure::Device)?.write_view(here, theirs.view(there, len))
+                    for (here, part) in request.places(start..end) {
+                        ours.ok_or(Failure::Device)?
+                            .write_view(here, theirs.view(at.offset + part.start, part.len()));
+                    }
                 }
                 _ if lags => {
                     lagging = Some((theirs.clone(), there, request.bytes[start..end].to_vec()))
                 }
                 _ if copied => theirs.write(there, &request.bytes[start..end]),
-                _ => theirs.write_view(there, ours.ok_or(Failure::Device)?.view(here, len)),
+                _ => {
+                    for (here, part) in request.places(start..end) {
+                        theirs.write_view(
+                            at.offset + part.start,
+                            ours.ok_or(Failure::Device)?.view(here, part.len()),
+                        );
+                    }
+                }
             }
         }
         let far = &mut self.devices[peer.0];
@@ -255,6 +265,7 @@ impl World {
 
     pub(super) fn destroy(&mut self, (index, id): Place) {
         let Some(queue) = self.devices[index].queues.remove(id) else { return };
+        self.spend(index, |times| times.end_queue);
         self.devices[index].catch_up();
         self.devices[index].keys.free_windows(id);
         // The contract keeps the completions of shared receives.

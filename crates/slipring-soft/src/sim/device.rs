@@ -36,7 +36,10 @@ pub(super) enum Stage {
 
 #[derive(Debug)]
 pub(super) struct Request {
+    /// With several ranges, its length is that of all.
     pub(super) work: Work,
+    /// Where its bytes lie in their region, if that is not one range.
+    pub(super) ranges: Vec<Range<usize>>,
     /// The source as it was when posted.
     pub(super) bytes: Vec<u8>,
     pub(super) stage: Stage,
@@ -45,6 +48,36 @@ pub(super) struct Request {
     pub(super) transit: Transit,
     /// It only opens the window with this key, or with `None` closes it.
     pub(super) window: Option<(u32, Option<Access>)>,
+}
+
+impl Request {
+    /// The bytes of its source as they are now.
+    pub(super) fn source(&self, keys: &Keys) -> Option<Vec<u8>> {
+        let local = self.work.local?;
+        let parts = self.places(0..local.len).map(|(offset, part)| {
+            Some(keys.view(Local { offset, len: part.len(), ..local })?.to_vec())
+        });
+        Some(parts.collect::<Option<Vec<_>>>()?.concat())
+    }
+
+    /// Cuts some of its bytes into those that lie together, each with its offset in the region.
+    pub(super) fn places(
+        &self,
+        bytes: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let whole = self.work.local.filter(|_| self.ranges.is_empty());
+        let ranges = whole
+            .map(|local| local.offset..local.offset + local.len)
+            .into_iter()
+            .chain(self.ranges.iter().cloned());
+        let mut start = 0;
+        ranges.filter_map(move |range| {
+            let part = bytes.start.max(start)..bytes.end.min(start + range.len());
+            let offset = range.start + (part.start - start);
+            start += range.len();
+            (!part.is_empty()).then_some((offset, part))
+        })
+    }
 }
 
 #[derive(Debug)]
@@ -201,10 +234,9 @@ impl Device {
         let request = &mut queue.requests[index];
         request.completed = true;
         request.window.into_iter().for_each(|(key, access)| self.keys.set_window(key, access));
-        let Work { op, local, token, signaled, .. } = request.work;
+        let Work { op, token, signaled, .. } = request.work;
         let copied = op.fetches() || request.bytes.len() <= self.profile.capabilities.inline_bytes;
-        let source = local.and_then(|local| self.keys.view(local)).filter(|_| !copied);
-        if source.is_some_and(|source| source.to_vec() != request.bytes) {
+        if !copied && request.source(&self.keys).is_some_and(|source| source != request.bytes) {
             self.violations.push("a source changed before its request completed");
         }
         queue.uncovered += 1;

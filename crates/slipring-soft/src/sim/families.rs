@@ -61,6 +61,7 @@ impl Profile {
     fn hardware(inline_bytes: usize, read_depth: u8) -> Self {
         let mut profile = Self { mtu_bytes: 4096, read_depth, ..Self::roce().unordered() };
         profile.capabilities.inline_bytes = inline_bytes;
+        (profile.capabilities.gather_ranges, profile.capabilities.scatter_ranges) = (8, 8);
         profile.capabilities.max_message_bytes = 1 << 30;
         profile
     }

@@ -44,10 +44,12 @@
 //! ```
 
 mod adapter;
+mod call_times;
 mod delivery;
 mod device;
 mod families;
 mod profile;
+mod registrar;
 mod switch;
 mod world;
 
@@ -56,6 +58,7 @@ use std::time::{Duration, Instant};
 
 #[doc(hidden)]
 pub use adapter::{Adapter, QueueMaker};
+pub use call_times::CallTimes;
 pub use profile::{Fault, Kind, Profile};
 pub use slipring_fabric::Capabilities;
 pub use switch::Switch;
@@ -148,6 +151,11 @@ impl Network {
     /// Lets virtual time pass.
     pub fn advance(&self, time: Duration) {
         self.world().now += time;
+    }
+
+    /// How long all [slow calls](CallTimes) together have kept their callers waiting.
+    pub fn call_time(&self) -> Duration {
+        self.world().call_time
     }
 
     /// Limits what all adapters together may register, as the memlock limit does.

@@ -4,7 +4,7 @@ use std::time::Duration;
 use slipring_fabric::Capabilities;
 use slipring_fabric::route::{Partition, PortSummary, Subnet};
 
-use super::Switch;
+use super::{CallTimes, Switch};
 
 /// A family of adapters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,6 +54,8 @@ pub struct Profile {
     pub resets_queue_pairs: bool,
     /// It refuses to register memory unless WRITEs to that may pass each other.
     pub needs_relaxed_order: bool,
+    /// How long its slow calls take.
+    pub call_times: CallTimes,
 }
 
 impl Profile {
@@ -66,6 +68,7 @@ impl Profile {
         capabilities.atomics = true;
         capabilities.memory_windows = true;
         capabilities.inline_bytes = 64;
+        (capabilities.gather_ranges, capabilities.scatter_ranges) = (4, 4);
         capabilities.max_message_bytes = 256 << 10;
         Self {
             kind: Kind::Roce,
@@ -83,6 +86,7 @@ impl Profile {
             has_shared_receives: true,
             resets_queue_pairs: true,
             needs_relaxed_order: false,
+            call_times: CallTimes::default(),
         }
     }
 

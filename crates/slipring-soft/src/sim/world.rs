@@ -5,8 +5,8 @@ use std::time::Duration;
 use slipring_fabric::route::Address;
 use slipring_fabric::{Access, Memory, Op, QueueId, Remote};
 
-use super::Switch;
 use super::device::{Device, Queue, Request, Stage};
+use super::{CallTimes, Switch};
 
 /// A queue pair, by its device's index and its name there.
 pub(super) type Place = (usize, QueueId);
@@ -46,6 +46,7 @@ pub(super) struct World {
     pub(super) pins_read_only_memory: bool,
     pub(super) switch: Option<Switch>,
     pub(super) drops: u64,
+    pub(super) call_time: Duration,
     pub(super) devices: Vec<Device>,
     pub(super) stale: Vec<StalePacket>,
 }
@@ -60,6 +61,7 @@ impl World {
             pins_read_only_memory: true,
             switch: None,
             drops: 0,
+            call_time: Duration::ZERO,
             devices: Vec::new(),
             stale: Vec::new(),
         }
@@ -68,6 +70,11 @@ impl World {
     pub(super) fn locked_memory(&self) -> u64 {
         let memories = self.devices.iter().flat_map(|device| device.keys.memories());
         memories.map(pinned_bytes).sum()
+    }
+
+    /// Counts the time of a slow call on the adapter at `index`.
+    pub(super) fn spend(&mut self, index: usize, time: impl FnOnce(&CallTimes) -> Duration) {
+        self.call_time += time(&self.devices[index].profile.call_times);
     }
 
     pub(super) fn queue(&mut self, (device, id): Place) -> &mut Queue {

@@ -23,6 +23,9 @@ use crate::{CompletionQueue, Depths, Error, Port, ProtectionDomain, Result, Slic
 /// Inline data to ask for, in turn. More makes every send queue entry larger on real adapters.
 const INLINE_BYTES: [u32; 3] = [128, 64, 0];
 
+/// The ranges that a request may have. So many take as much room in a send queue entry as its inline data.
+const MAX_RANGES: usize = 8;
+
 /// The terms on which a queue pair is connected, as the device reports them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,6 +58,7 @@ pub struct QueuePair {
     receives: InFlight,
     chain: post::Chain,
     inline_bytes: usize,
+    max_ranges: usize,
     max_message_bytes: usize,
 }
 
@@ -83,11 +87,11 @@ impl QueuePair {
             qp_type: sys::IBV_QPT_RC,
             ..Default::default()
         };
-        let mut create = |max_inline_data| {
+        let mut create = |max_inline_data, ranges: usize| {
             init.cap = sys::ibv_qp_cap {
                 max_send_wr: depths.send as u32,
                 max_recv_wr: depths.receive.max(1) as u32,
-                max_send_sge: 1,
+                max_send_sge: ranges as u32,
                 max_recv_sge: 1,
                 max_inline_data,
             };
@@ -97,7 +101,9 @@ impl QueuePair {
         };
         // No attribute gives the inline limit; asking for too much fails.
         let [most, less, none] = INLINE_BYTES;
-        let handle = create(most).or_else(|_| create(less)).or_else(|_| create(none));
+        let ranges = MAX_RANGES.min(device.limits().gather_ranges);
+        let handle =
+            create(most, ranges).or_else(|_| create(less, ranges)).or_else(|_| create(none, 1));
         let handle = handle.map_err(|error| explain_memlock(error, depths.send * ENTRY_BYTES))?;
 
         Ok(Self {
@@ -110,6 +116,7 @@ impl QueuePair {
             receives: InFlight::new(Kind::Receive, depths.receive),
             chain: post::Chain::new(depths.send),
             inline_bytes: init.cap.max_inline_data as usize,
+            max_ranges: ranges.min(init.cap.max_send_sge as usize).max(1),
             max_message_bytes: port.status().max_message_bytes,
         })
     }
@@ -147,6 +154,11 @@ impl QueuePair {
     /// Sources up to this long are sent inline, which saves the adapter a fetch.
     pub fn inline_bytes(&self) -> usize {
         self.inline_bytes
+    }
+
+    /// How many ranges a WRITE can have, and how many a READ.
+    pub(crate) fn max_ranges(&self) -> (usize, usize) {
+        (self.max_ranges, self.max_ranges.min(self.domain.device().limits().scatter_ranges))
     }
 
     /// Posts a buffer for one SEND or immediate. Fails with [`Error::Full`] if there is no room.

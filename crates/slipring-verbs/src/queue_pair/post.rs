@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt;
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use super::QueuePair;
@@ -17,6 +18,8 @@ pub struct Request<'a> {
     pub op: Op,
     /// The source or destination. `None` moves no bytes.
     pub local: Option<Slice<'a>>,
+    /// Further ranges of that slice's region, which follow its bytes.
+    pub(crate) more: &'a [Range<usize>],
     /// Comes back in the completion.
     pub token: u64,
     /// Whether success is reported. Failure always is.
@@ -28,7 +31,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// A request whose success is not reported.
     pub fn new(op: Op, local: impl Into<Option<Slice<'a>>>) -> Self {
-        Self { op, local: local.into(), token: 0, signaled: false, fenced: false }
+        Self { op, local: local.into(), more: &[], token: 0, signaled: false, fenced: false }
     }
 
     /// Asks for a completion with this token.
@@ -47,6 +50,8 @@ impl<'a> Request<'a> {
 /// Room to build a list of requests without allocating. It is empty between posts.
 pub(super) struct Chain {
     links: Vec<(sys::ibv_send_wr, sys::ibv_sge)>,
+    /// In order, all the entries of those links that have several.
+    entries: Vec<sys::ibv_sge>,
     /// Requests posted since the last signaled one.
     unsignaled: usize,
     /// The last request posted was a READ.
@@ -60,7 +65,12 @@ unsafe impl Sync for Chain {}
 
 impl Chain {
     pub(super) fn new(depth: usize) -> Self {
-        Self { links: Vec::with_capacity(depth), unsignaled: 0, after_read: false }
+        Self {
+            links: Vec::with_capacity(depth),
+            entries: Vec::new(),
+            unsignaled: 0,
+            after_read: false,
+        }
     }
 }
 
@@ -93,11 +103,14 @@ impl QueuePair {
             if unsignaled >= self.sends.depth() {
                 return Err(Error::Invalid("the send queue would hold no signaled request"));
             }
-            let link = self.translate(&request)?;
+            let mut link = self.translate(&request)?;
+            if !request.more.is_empty() {
+                self.gather(&mut link, &request)?;
+            }
             self.link(link, request.local.map(|slice| slice.region), request.token)
         });
         let accepted = self.chain.links.len();
-        // SAFETY: `translate` checked every range, and the links hold no other pointer.
+        // SAFETY: `translate` and `gather` checked every range, and the links hold no other pointer.
         unsafe { self.ring_doorbell() }?;
         linked.map_err(|error| Refused { accepted, error })
     }
@@ -168,6 +181,38 @@ impl QueuePair {
         Ok((raw, sge))
     }
 
+    /// Adds a request's further ranges to its link. After an error no later request may be linked.
+    fn gather(
+        &mut self,
+        (raw, first): &mut (sys::ibv_send_wr, sys::ibv_sge),
+        request: &Request<'_>,
+    ) -> Result<()> {
+        let (Some(slice), (most_written, most_read)) = (request.local, self.max_ranges()) else {
+            return Err(Error::Invalid("further ranges need a first"));
+        };
+        let (most, need) = match request.op {
+            Op::Write(_) => (most_written, Access::empty()),
+            Op::Read(_) => (most_read, Access::LOCAL_WRITE),
+            _ => (1, Access::empty()),
+        };
+        Error::check_range("a request's ranges", 1 + request.more.len(), 1..=most)?;
+        // Some adapters read a length of zero as 2 GiB.
+        if slice.len == 0 || request.more.iter().any(Range::is_empty) {
+            return Err(Error::Invalid("a gathered range is empty"));
+        }
+        let mut len = slice.len;
+        self.chain.entries.push(*first);
+        for range in request.more {
+            self.chain
+                .entries
+                .push(slice.region.slice(range.start, range.len()).to_sge(&self.domain, need)?);
+            len += range.len();
+        }
+        raw.num_sge = 1 + request.more.len() as c_int;
+        raw.send_flags &= !sys::IBV_SEND_INLINE;
+        Error::check_range("a request's length", len, 0..=self.max_message_bytes)
+    }
+
     fn link(
         &mut self,
         mut link: (sys::ibv_send_wr, sys::ibv_sge),
@@ -185,6 +230,7 @@ impl QueuePair {
             self.sends.cancel_last();
         }
         self.chain.links.clear();
+        self.chain.entries.clear();
     }
 
     /// Hands the chain to the device, and keeps the slots of what it accepts.
@@ -197,12 +243,19 @@ impl QueuePair {
         let outcome = match post.and_then(|post| Ok((post, self.handle.get()?))) {
             Err(error) => Err(Refused { accepted: 0, error }),
             Ok(_) if count == 0 => Ok(()),
-            // SAFETY: each pointer is to one of the `count` links, which stay put during the call.
+            // SAFETY: each pointer is to one of the `count` links, or to the `num_sge` entries that `gather` pushed for it, in
+            // the same order. All stay put during the call.
             // `self.sends` holds their regions (rule 2), and the caller vouches for the rest.
             Ok((post, queue)) => unsafe {
                 let request = |index: usize| &raw mut (*links.add(index)).0;
+                let mut entries = self.chain.entries.as_mut_ptr();
                 for index in 0..count {
-                    (*request(index)).sg_list = &raw mut (*links.add(index)).1;
+                    if let gathered @ 2.. = (*request(index)).num_sge as usize {
+                        (*request(index)).sg_list = entries;
+                        entries = entries.add(gathered);
+                    } else {
+                        (*request(index)).sg_list = &raw mut (*links.add(index)).1;
+                    }
                     (*request(index)).next =
                         if index + 1 < count { request(index + 1) } else { null_mut() };
                 }

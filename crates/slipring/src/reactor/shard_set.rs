@@ -120,6 +120,7 @@ impl ShardSet {
         }
         let usage = shard.lock().usage();
         if usage.channels == 0 {
+            shard.lock().context_at_any_time().close_unused_adapters();
             *undelivered += usage.undelivered;
             places
                 .iter_mut()

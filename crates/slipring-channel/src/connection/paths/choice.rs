@@ -36,8 +36,8 @@ fn next_try(paths: &[Path], port: usize, scope: &Scope<'_>) -> Option<Instant> {
     own.max(peer.and_then(|peer| peer.next_try_of(port)))
 }
 
-/// Chooses, and adds the paths that the chosen ports lack.
-pub(super) fn choose(paths: &mut Vec<Path>, scope: &mut Scope<'_>) -> Choice {
+/// Chooses up to so many `rails`, and adds the paths that the chosen ports lack.
+pub(super) fn choose(paths: &mut Vec<Path>, rails: usize, scope: &mut Scope<'_>) -> Choice {
     let (now, spread, mut choice) =
         (scope.now(), scope.resources.rdma.ports.spread, Choice::default());
     let Some(first) = paths.first() else { return choice };
@@ -56,7 +56,7 @@ pub(super) fn choose(paths: &mut Vec<Path>, scope: &mut Scope<'_>) -> Choice {
     ends.sort_by_key(|end| {
         (!is_in_use(paths, end.port), on_port(paths, end.port).map(Path::failures).min())
     });
-    let (mut free_rails, mut chosen_ports) = (spread.rails, Vec::new());
+    let (mut free_rails, mut chosen_ports) = (rails, Vec::new());
     for &end in &ends {
         if !is_in_use(paths, end.port)
             && (free_rails == 0 || next_try(paths, end.port, scope) > Some(now))

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use choice::on_port;
 use path::{Offer, Path, Step};
 pub(crate) use scope::Scope;
-use slipring_link::{Prepared, Transport};
+use slipring_link::Transport;
 use slipring_proto::connection::Route;
 use slipring_proto::wire::frame::{self, Frame, PairId};
 pub(super) use traffic::Outgoing;
 use traffic::Stripes;
 
 use crate::error::Error;
-use crate::lane::{Ending, Ports, RailEnd, RailId, RdmaLane, TOO_SLOW};
+use crate::lane::{Ending, NewQueuePair, Ports, RailEnd, RailId, RdmaLane, TOO_SLOW, Wire};
 use crate::memory::Protocol;
 use crate::operator::meters;
 use crate::remote::CompanionPath;
@@ -27,6 +27,14 @@ use crate::status::PathStatus;
 /// queue pair that they never use.
 const SPREAD_AFTER: Duration = Duration::from_secs(1);
 const SPREAD_AFTER_BYTES: u64 = 64 << 10;
+/// A connection that carries this much between two reviews takes all the rails that it may.
+const HEAVY_BYTES: u64 = 64 << 20;
+
+/// The bytes of both its directions so far.
+#[inline]
+fn carried_bytes(protocol: &Protocol) -> u64 {
+    protocol.inbox().landed() + protocol.outbox().end()
+}
 
 /// Present in each connection that could ever have a queue pair.
 #[derive(Debug, Default)]
@@ -40,6 +48,12 @@ pub(crate) struct Paths {
     chooses_at: Option<Instant>,
     /// That has been put off, since it is a new stream.
     waits_to_spread: bool,
+    /// It has had enough traffic to take all the rails that it may.
+    is_heavy: bool,
+    /// What it had carried at the last review.
+    reviewed_bytes: u64,
+    /// How many fragments a stripe needs, for its READ to fill the rail that holds most.
+    stripe_fragments: usize,
     /// When a connection that may not use TCP gives up.
     gives_up_at: Option<Instant>,
     /// It is counted among its context's channels with a queue pair.
@@ -98,20 +112,24 @@ impl Paths {
         }
     }
 
-    /// Goes on with the attempts that waited for a survey or an adapter. `failure` is why there is none: with no end the
-    /// survey, and otherwise the adapter at that end.
+    /// Goes on with what waited for a survey, a rail or registered memory. `failure` is why there is none: with no end the
+    /// survey, and otherwise the rail at that end.
     pub(crate) fn handle_rail(
         &mut self,
         failure: Option<(Option<RailEnd>, &str)>,
         scope: &mut Scope<'_>,
     ) {
         for index in 0..self.paths.len() {
-            let Some(awaited) = self.paths[index].awaited() else { continue };
-            let step = match failure {
-                Some((failed, cause)) if failed == awaited => Err(cause.into()),
+            let step = match (self.paths[index].awaited(), failure) {
+                (None, _) => self.paths[index].open_lane(scope),
+                (Some(awaited), Some((failed, cause))) if failed == awaited => Err(cause.into()),
                 _ => self.seek_rail(index, scope),
             };
             self.check(index, step, scope);
+        }
+        self.update_count(scope);
+        if self.is_counted {
+            scope.protocol.request_transmit();
         }
     }
 
@@ -119,7 +137,7 @@ impl Paths {
     pub(crate) fn handle_prepared(
         &mut self,
         id: PairId,
-        result: slipring_fabric::Result<Box<Prepared>>,
+        result: slipring_fabric::Result<NewQueuePair>,
         scope: &mut Scope<'_>,
     ) {
         let first_port = self.paths.first().and_then(Path::port);
@@ -196,6 +214,7 @@ impl Paths {
         }
         let first_works = self.paths[0].working_lane().is_some();
         self.stripes.add_lane(index, first_works);
+        self.measure_wire(scope);
         self.log(index, "works", scope);
         let is_new = !scope.protocol.lifecycle().is_connected();
         scope.protocol.handle_path_up(index, first_works);
@@ -210,15 +229,33 @@ impl Paths {
         }
     }
 
-    /// Has a new stream that is busy look for further paths.
+    /// Has a connection that has become busy look for further paths.
     #[inline]
     fn spread_if_busy(&mut self, scope: &mut Scope<'_>) {
-        if self.waits_to_spread
-            && scope.protocol.inbox().landed() + scope.protocol.outbox().end() >= SPREAD_AFTER_BYTES
-        {
+        let carried = carried_bytes(scope.protocol);
+        let turns_heavy = !self.is_heavy && carried >= self.reviewed_bytes + HEAVY_BYTES;
+        if turns_heavy || self.waits_to_spread && carried >= SPREAD_AFTER_BYTES {
+            self.is_heavy |= turns_heavy;
             self.waits_to_spread = false;
             self.choose_soon(scope);
         }
+    }
+
+    /// Sizes the window and the stripes for the rails that work, and their latest round trips.
+    fn measure_wire(&mut self, scope: &mut Scope<'_>) {
+        let rails =
+            || self.paths.iter().filter_map(Path::working_lane).map(|lane| lane.permit.rail);
+        let (mut all, mut fragments) = (Wire::default(), 1);
+        for (index, rail) in rails().enumerate() {
+            let wire = scope.resources.rdma.rails.wire(rail);
+            if rails().take(index).all(|earlier| earlier != rail) {
+                all.bytes_per_second += wire.bytes_per_second;
+            }
+            all.round_trip = all.round_trip.max(wire.round_trip);
+            fragments = fragments.max(wire.read_fragments());
+        }
+        self.stripe_fragments = fragments;
+        scope.protocol.set_wire_bytes(all.bytes());
     }
 
     /// A count that grows while a path carries data.
@@ -326,9 +363,10 @@ impl Paths {
         let Some(lane) = path.lane.take() else { return };
         let rdma = &mut scope.resources.rdma;
         let rail = &mut rdma.rails.rail(lane.permit.rail);
-        let throttle = rdma.throttles.of(rail.port());
-        lane.close(rail, throttle, ending);
+        lane.leave(rdma.throttles.of(rail.port()));
+        lane.close(rail, ending);
         self.stripes.remove_lane(index);
+        self.measure_wire(scope);
         let (_, inbox) = scope.protocol.streams_mut();
         if index == 0 {
             inbox.rewind()
@@ -429,7 +467,14 @@ impl Paths {
             && self.chooses_at.take_if(is_due).is_some()
             && !scope.has_ended()
         {
-            let choice = choice::choose(&mut self.paths, scope);
+            // Remote memory moves its bytes beside its companion, where they are not counted.
+            let spread = scope.resources.rdma.ports.spread;
+            let takes_all = self.is_heavy || scope.protocol.role().is_companion;
+            let choice = choice::choose(
+                &mut self.paths,
+                if takes_all { spread.rails } else { spread.light_rails },
+                scope,
+            );
             self.chooses_at = choice.next;
             choice.attempts.into_iter().for_each(|(index, end)| self.begin_next(index, end, scope));
         }
@@ -446,6 +491,7 @@ impl Paths {
                 self.check(index, step, scope);
             }
         }
+        self.reviewed_bytes = carried_bytes(scope.protocol);
         self.stripes.review(is_idle, scope.protocol.inbox().landed());
         if is_idle {
             self.lanes_mut().for_each(RdmaLane::shrink);

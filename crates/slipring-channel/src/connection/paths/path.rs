@@ -15,13 +15,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use slipring_fabric::Capabilities;
-use slipring_link::{Prepared, QueueMaker};
+use slipring_link::QueueMaker;
 use slipring_proto::Backoff;
 use slipring_proto::wire::frame::{Frame, Hints, PairId};
 
 use super::scope::Scope;
 use crate::host::{Mail, Urgency};
-use crate::lane::{LanePermit, PortRequest, RETRY, RailEnd, RdmaLane, SetupStep};
+use crate::lane::{LanePermit, NewQueuePair, PortRequest, RETRY, RailEnd, RdmaLane, SetupStep};
 use crate::memory::Need;
 
 /// A lane has really worked if it has carried data and lasted this long.
@@ -44,17 +44,24 @@ enum Stage {
     Resting(Instant),
     /// The host's ports are not yet known.
     AwaitingPorts,
-    /// The adapter is being opened.
+    /// The adapter is being opened, or the rail made.
     AwaitingRail,
     /// Another thread has the queue pair.
     InSetup(LanePermit),
     /// The client waits for the server's offer.
-    Offered(LanePermit, Box<Prepared>),
+    Offered(LanePermit, NewQueuePair),
+    /// The queue pair is connected, and its buffers are being registered.
+    AwaitingMemory(LanePermit, NewQueuePair),
     Proving,
     Up {
         since: Instant,
         bytes_moved_then: u64,
     },
+}
+
+/// How much a connection needs the memory of another lane.
+fn need(scope: &Scope<'_>) -> Need {
+    if scope.has_fast_lane() { Need::Spare } else { Need::Essential }
 }
 
 /// Both ends know a path by its index.
@@ -219,10 +226,14 @@ impl Path {
             .permit(scope.identity.channel, end)
             .map_err(|error| error.to_string())?
         {
-            let rail = scope.resources.rdma.rails.rail(permit.rail);
+            let need = need(scope);
+            let rail = &mut scope.resources.rdma.rails.rail(permit.rail);
+            // This has its buffers registered while the queue pair is made.
+            RdmaLane::buffers(scope.identity.channel, need, rail)
+                .map_err(|error| error.to_string())?;
             let step = SetupStep::Prepare {
                 maker: rail.maker(),
-                depths: rail.depths(),
+                depths: permit.depths,
                 answering: self.offer.as_ref().map(|offer| offer.address.clone()),
                 refresh: self.first_cause.is_some(),
             };
@@ -269,7 +280,7 @@ impl Path {
     /// Takes its queue pair back from another thread. The channel's first path is on `first_port`.
     pub(super) fn handle_prepared(
         &mut self,
-        prepared: Box<Prepared>,
+        prepared: NewQueuePair,
         first_port: Option<usize>,
         scope: &mut Scope<'_>,
     ) -> Step {
@@ -278,7 +289,8 @@ impl Path {
         if scope.resources.rdma.rails.rail(permit.rail).has_failed() {
             return Err("the local device failed".into());
         } else if prepared.is_connected() {
-            return self.open_lane(permit, *prepared, scope);
+            self.stage = Stage::AwaitingMemory(permit, prepared);
+            return self.open_lane(scope);
         }
         let insists = !scope.has_fast_lane() || self.is_expected || self.port() == first_port;
         let hints = Hints { insists, ordinal: self.port().unwrap_or(0) as u8 };
@@ -289,7 +301,7 @@ impl Path {
             offer: prepared.offer(),
         });
         match self.offer.as_ref().map(|offer| offer.address.clone()) {
-            Some(theirs) => self.start_setup(permit, SetupStep::Join(prepared, theirs), scope),
+            Some(theirs) => self.start_setup(permit, SetupStep::join(prepared, theirs), scope),
             None => self.stage = Stage::Offered(permit, prepared),
         }
         Ok(())
@@ -301,19 +313,30 @@ impl Path {
             && let Stage::Offered(permit, prepared) =
                 std::mem::replace(&mut self.stage, Stage::Proving)
         {
-            self.start_setup(permit, SetupStep::Join(prepared, answer.address.clone()), scope);
+            self.start_setup(permit, SetupStep::join(prepared, answer.address.clone()), scope);
             self.offer = Some(answer);
         }
     }
 
-    /// Makes a lane of a connected queue pair, which then proves itself.
-    fn open_lane(&mut self, permit: LanePermit, prepared: Prepared, scope: &mut Scope<'_>) -> Step {
-        let need = if scope.has_fast_lane() { Need::Spare } else { Need::Essential };
-        let proofs = [self.offer.take().unwrap_or_default().token, self.token];
+    /// Makes a lane of its connected queue pair, if it has one and the buffers for that. The lane then proves itself.
+    pub(super) fn open_lane(&mut self, scope: &mut Scope<'_>) -> Step {
+        let Stage::AwaitingMemory(permit, _) = &self.stage else { return Ok(()) };
+        let (channel, need) = (scope.identity.channel, need(scope));
         let rail = &mut scope.resources.rdma.rails.rail(permit.rail);
-        let lane = RdmaLane::new(scope.identity.channel, (permit, need), rail, prepared, proofs);
+        let Some(buffers) =
+            RdmaLane::buffers(channel, need, rail).map_err(|error| error.to_string())?
+        else {
+            return Ok(());
+        };
+        let Stage::AwaitingMemory(permit, prepared) =
+            std::mem::replace(&mut self.stage, Stage::Proving)
+        else {
+            unreachable!("that has just been checked")
+        };
+        let proofs = [self.offer.take().unwrap_or_default().token, self.token];
+        let lane = RdmaLane::new(channel, (permit, buffers), rail, prepared, proofs);
         self.lane = Some(Box::new(lane.map_err(|error| error.to_string())?));
-        (self.stage, self.capabilities) = (Stage::Proving, Some(rail.capabilities().clone()));
+        self.capabilities = Some(rail.capabilities().clone());
         if !scope.protocol.role().is_client {
             scope.protocol.send_frame(Frame::Ready(self.id));
         } else if self.peer_is_ready {

@@ -129,17 +129,23 @@ impl Paths {
             .as_mut()
             .filter(|_| scope.protocol.router().route() == Route::Striped)
         {
-            let (now, window) =
-                (scope.resources.host.now(), scope.protocol.settings().window_bytes);
+            let (now, window) = (scope.resources.host.now(), scope.protocol.full_window_bytes());
             scheduler.reassign_lost(scope.protocol.outbox(), now);
             if sends {
-                scheduler.assign(scope.protocol.streams_mut().0, window as u64, now);
+                scheduler.assign(
+                    scope.protocol.streams_mut().0,
+                    window as u64,
+                    self.stripe_fragments,
+                    now,
+                );
             }
         }
         // If a lane owes word of the stripes that it has brought, our acknowledgements ride on that. Otherwise they go on
         // every lane, since any may be dead, but for those that are fetching a stripe and will soon report it.
         let a_lane_owes_word = self.stripes.are_received()
-            && self.lanes().any(|lane| lane.untold_bytes() > 0 && lane.may_speak());
+            && self
+                .lanes()
+                .any(|lane| lane.untold_bytes() > 0 && lane.may_speak(&scope.resources.rdma.rails));
         let count = self.paths.len();
         let first =
             if self.stripes.first_in_turn + 1 < count { self.stripes.first_in_turn + 1 } else { 0 };
@@ -269,17 +275,19 @@ impl Paths {
         let (rdma, (_, inbox)) = (&mut scope.resources.rdma, scope.protocol.streams_mut());
         let rail = &mut rdma.rails.rail(rail_id);
         // A mere packet from the peer does not show that ours arrive. A completion does, and so does a count of stripes.
+        let mut has_measured = false;
         let (acks, taken, ours_arrive) = match completion {
             Completion::Completed { token, .. } => {
                 let is_unstriped = index == 0 && !self.stripes.are_received();
-                lane.complete(token, is_unstriped.then_some(inbox), rdma.throttles.of(rail.port()));
+                let throttle = rdma.throttles.of(rail.port());
+                has_measured = lane.complete(token, is_unstriped.then_some(inbox), rail, throttle);
                 self.has_changed |= std::mem::take(&mut lane.doubted);
                 (None, None, true)
             }
             Completion::Received { .. } if has_ended => return Ok(()),
-            Completion::Received { token, len, .. } => {
+            Completion::Received { len, .. } => {
                 let packet = &mut buffer[..len.min(PACKET_BYTES)];
-                lane.collect(token, packet, rail)?;
+                lane.collect(packet, rail)?;
                 let sink = Sink {
                     inbox,
                     reassembler: &mut self.stripes.reassembler,
@@ -294,6 +302,9 @@ impl Paths {
             }
         };
         let has_proved_itself = !was_proven && lane.is_proven();
+        if has_measured {
+            self.measure_wire(scope);
+        }
         if let Some(acks) = acks {
             scope.protocol.handle_acks(acks)?;
             self.free_acknowledged(scope.protocol.outbox().acks().landed.get());
@@ -312,7 +323,7 @@ impl Paths {
         Ok(())
     }
 
-    /// Frees the copies that the peer has finished reading.
+    /// Frees the parts that the peer has finished reading.
     #[inline]
     pub(in crate::connection) fn free_acknowledged(&mut self, landed: u64) {
         if let Some(lane) = self.paths.first_mut().and_then(|path| path.lane.as_mut()) {

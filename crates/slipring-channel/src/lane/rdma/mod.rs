@@ -4,6 +4,7 @@
 //! - A large one is announced, and the receiver READs it in fragments.
 //! - Under backlog the receiver lends a ring. The sender WRITEs segments there, and the packet behind
 //!   them is the tail. So the lane needs no order among WRITEs, and nobody polls an idle ring.
+//! - On a long rail the sender asks for a larger ring, once the wire itself fills the one that it has.
 //! - A stream is pushed: its chunks ask for the ring at once, and wait for room there instead of being announced.
 //!
 //! A stripe is a label, and then its bytes in any of those ways.
@@ -23,25 +24,23 @@ use std::time::{Duration, Instant};
 pub(crate) use receive::Sink;
 pub(crate) use send::{Outgoing, Source};
 use slipring_fabric::{Capabilities, Failure, Local, Op, QueueId, Remote, Work};
-use slipring_link::Prepared;
 
-use super::adapter::{RECEIVE_DEPTH, SEND_DEPTH};
 use super::ring_space::RingSpace;
-use super::{Ending, LanePermit, Rail, RailId};
+use super::sizing::{LEAST_DEPTHS, Stopwatch};
+use super::{Ending, LanePermit, NewQueuePair, Rail, RailId, Rails};
 use crate::event::Throttle;
 use crate::memory::Inbox;
 use crate::memory::{Block, Need};
 use crate::{Channel, Result};
-use slipring_proto::Credits;
 use slipring_proto::stripe::Arrivals;
 use slipring_proto::wire::FRAGMENT_BYTES;
 use slipring_proto::wire::packet::{self, Item, PACKET_BYTES, WHOLE_BYTES};
+use slipring_proto::{Credits, Share};
 
 /// Parts that may be announced and not yet acknowledged.
 const MAX_ANNOUNCED: usize = 256;
 /// Send slots that READs and WRITEs leave for packets.
 const PACKET_SLOTS: usize = 3;
-const RING_BYTES: usize = 512 << 10;
 
 /// A request in the send queue, with the memory that it uses.
 #[derive(Debug)]
@@ -51,16 +50,22 @@ enum Flight {
         _buffer: Block,
     },
     Write {
+        len: usize,
+        share: Share,
         _source: Block,
     },
-    /// Of this many bytes, into its fetch's block or into one that is then copied there.
-    Read(usize, Option<Block>),
+    /// Into its fetch's block, or into a `copy` that is then copied there.
+    Read {
+        len: usize,
+        share: Share,
+        copy: Option<Block>,
+    },
 }
 
 impl Flight {
     fn end(&self, throttle: &mut Throttle) {
-        if matches!(self, Self::Write { .. } | Self::Read(..)) {
-            throttle.release();
+        if let Self::Write { share, .. } | Self::Read { share, .. } = self {
+            throttle.release(*share);
         }
     }
 }
@@ -93,7 +98,42 @@ enum Ring {
     Wanted,
     /// Until the lane has been idle.
     Refused,
-    Lent(Remote, Box<RingSpace>),
+    Lent(Box<BorrowedRing>),
+}
+
+#[derive(Debug)]
+struct BorrowedRing {
+    at: Remote,
+    len: usize,
+    space: RingSpace,
+    growth: Growth,
+}
+
+/// What has come of asking for a larger ring.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Growth {
+    NotAsked,
+    Asked,
+    Refused,
+}
+
+/// The rings that the peer may write to, or soon will.
+#[derive(Debug, Default)]
+struct OwnRings {
+    current: Option<Block>,
+    /// A larger one, which the peer writes to once it has finished with that.
+    next: Option<Block>,
+    /// One that the peer has asked for, until it is registered.
+    unregistered: Option<Block>,
+}
+
+/// A part that the peer is to READ.
+#[derive(Debug)]
+struct Announced {
+    until: Until,
+    /// It is held here, since a READ can come for as long as the queue pair exists.
+    _source: Block,
+    is_copy: bool,
 }
 
 #[derive(Debug)]
@@ -103,8 +143,8 @@ pub(crate) struct RdmaLane {
     channel: Channel,
     queue: QueueId,
     credits: Credits,
-    /// None, with a shared receive queue.
-    receives: Vec<Block>,
+    /// In the order of their posting. There are none with a shared receive queue.
+    receives: VecDeque<Block>,
     reserve: Block,
 
     /// What the peer's first packet must show, until it has.
@@ -123,16 +163,16 @@ pub(crate) struct RdmaLane {
     data_flights: u64,
     /// A value of `retired`, and when it was first seen with work in flight.
     waiting_since: Option<(u64, Instant)>,
+    stopwatch: Stopwatch,
 
-    /// Each announced part, and its copy if it needed one.
-    announced: VecDeque<(Until, Option<Block>)>,
+    announced: VecDeque<Announced>,
     ring: Ring,
     /// The last transmit left bytes waiting for room in that ring.
     ring_is_full: bool,
     fetches: VecDeque<Fetch>,
     /// How many have ended.
     fetched: u64,
-    own_ring: Option<Block>,
+    own_rings: OwnRings,
     arrivals: Arrivals,
     /// How many of our stripes the peer has taken.
     taken: u64,
@@ -143,57 +183,86 @@ pub(crate) struct RdmaLane {
 }
 
 impl RdmaLane {
-    /// Takes a connected queue pair, and posts its receives. `proofs` are ours and the peer's.
+    /// The buffers for a new lane. There are none while they are being registered, and `channel` is then called back.
+    pub(crate) fn buffers(
+        channel: Channel,
+        need: Need,
+        rail: &mut Rail<'_>,
+    ) -> Result<Option<Vec<Block>>> {
+        let receives = if rail.has_shared_receives() {
+            rail.missing_receives(Credits::LEAST as usize)
+        } else {
+            LEAST_DEPTHS.receive
+        };
+        Ok(rail.packet_buffers(receives + 1, need, channel)?)
+    }
+
+    /// Takes a connected queue pair and the [buffers](Self::buffers) that have just been given, and posts its receives. `proofs` are
+    /// ours and the peer's.
     pub(crate) fn new(
         channel: Channel,
-        (permit, need): (LanePermit, Need),
+        (permit, mut buffers): (LanePermit, Vec<Block>),
         rail: &mut Rail<'_>,
-        prepared: Prepared,
+        queue_pair: NewQueuePair,
         proofs: [[u8; 16]; 2],
     ) -> Result<Self> {
-        let (route, depths, reserve) =
-            (prepared.route().to_owned(), rail.depths(), rail.packet_buffer(need)?);
-        let receives =
-            (0..depths.receive).map(|_| rail.packet_buffer(need)).collect::<Result<Vec<_>, _>>()?;
-        let mut credits = Credits::default();
-        rail.reserve_receives(Credits::LEAST as usize)?;
-        let queue = rail
-            .add_lane(prepared, channel)
-            .inspect_err(|_| rail.release_receives(Credits::LEAST as usize))?;
-        for (buffer, token) in receives.iter().zip(0..) {
-            let local = rail.name(buffer, 0, PACKET_BYTES).0;
-            rail.domain()
-                .post_receive(queue, local, token)
-                .inspect_err(|_| rail.close(queue, Credits::LEAST as usize, Ending::default()))?;
-        }
-        credits.back((depths.receive as u32).saturating_sub(Credits::LEAST));
-        Ok(Self {
+        let (route, reserve) =
+            (queue_pair.route().to_owned(), buffers.pop().expect("one buffer is the reserve"));
+        let mut lane = Self {
+            queue: rail.add_lane(queue_pair, &permit, channel)?,
             permit,
             route,
             channel,
-            queue,
-            credits,
-            receives,
+            credits: Credits::default(),
+            receives: VecDeque::new(),
             reserve,
             withheld_proof: Some(proofs[0]),
             expected_proof: Some(proofs[1]),
             notes: Vec::new(),
-            flights: VecDeque::with_capacity(SEND_DEPTH),
-            unposted: Vec::with_capacity(SEND_DEPTH),
+            flights: VecDeque::with_capacity(LEAST_DEPTHS.send),
+            unposted: Vec::with_capacity(LEAST_DEPTHS.send),
             retired: 0,
             data_flights: 0,
             waiting_since: None,
+            stopwatch: Stopwatch::default(),
             announced: VecDeque::new(),
             ring: Ring::Absent(0),
             ring_is_full: false,
             fetches: VecDeque::new(),
             fetched: 0,
-            own_ring: None,
+            own_rings: OwnRings::default(),
             arrivals: Arrivals::default(),
             taken: 0,
             acks_due: false,
             doubted: false,
-        })
+        };
+        rail.promise_receives(Credits::LEAST as usize);
+        match lane.post_first_receives(buffers, rail) {
+            Ok(()) => Ok(lane),
+            Err(error) => {
+                lane.close(rail, Ending::default());
+                Err(error.into())
+            }
+        }
+    }
+
+    fn post_first_receives(
+        &mut self,
+        buffers: Vec<Block>,
+        rail: &mut Rail<'_>,
+    ) -> slipring_fabric::Result<()> {
+        if rail.has_shared_receives() {
+            return buffers.into_iter().try_for_each(|buffer| rail.post_shared_receive(buffer));
+        }
+        self.credits.back(buffers.len() as u32 - Credits::LEAST);
+        buffers.into_iter().try_for_each(|buffer| self.post_receive(buffer, rail))
+    }
+
+    fn post_receive(&mut self, buffer: Block, rail: &mut Rail<'_>) -> slipring_fabric::Result<()> {
+        let local = rail.name(&buffer, 0, PACKET_BYTES).0;
+        rail.domain().post_receive(self.queue, local, 0)?;
+        self.receives.push_back(buffer);
+        Ok(())
     }
 
     /// Lets packets go, now that the peer has posted its receives.
@@ -217,8 +286,16 @@ impl RdmaLane {
     }
 
     /// Whether a packet with no data could go now.
-    pub(crate) fn may_speak(&self) -> bool {
-        self.credits.may_send_control() && self.flights.len() < SEND_DEPTH
+    pub(crate) fn may_speak(&self, rails: &Rails) -> bool {
+        self.credits.may_send_control() && self.has_slots(1, rails.free_headroom(self.permit.rail))
+    }
+
+    /// Whether its send queue has room for `count` more requests, while its adapter has so much `headroom`.
+    #[inline]
+    fn has_slots(&self, count: usize, headroom: usize) -> bool {
+        let used = self.flights.len() + count;
+        used <= LEAST_DEPTHS.send
+            || used <= self.permit.depths.send && self.unposted.len() + count <= headroom
     }
 
     /// Whether it is fetching a stripe.
@@ -241,7 +318,7 @@ impl RdmaLane {
 
     /// Whether the peer may write to a ring of ours.
     pub(crate) fn lends_ring(&self) -> bool {
-        self.own_ring.is_some()
+        self.own_rings.current.is_some()
     }
 
     /// Whether the stream's next bytes wait for room in the peer's ring, which a reader that has stopped never makes.
@@ -277,40 +354,43 @@ impl RdmaLane {
         self.flights.push_back(flight);
     }
 
-    /// Whether a READ or WRITE may start. If so, it is counted.
-    fn admit(&self, throttle: &mut Throttle) -> bool {
-        self.has_bulk_slot() && throttle.admit(self.channel)
-    }
-
-    fn has_bulk_slot(&self) -> bool {
-        self.flights.len() < SEND_DEPTH - PACKET_SLOTS
+    fn has_bulk_slot(&self, rail: &Rail<'_>) -> bool {
+        self.has_slots(1 + PACKET_SLOTS, rail.free_headroom())
     }
 
     fn post(&mut self, rail: &mut Rail<'_>) -> Result<()> {
         let Some(last) = self.unposted.last_mut() else { return Ok(()) };
         last.signaled = true;
+        if self.permit.depths.send > LEAST_DEPTHS.send
+            && let Some(first) = self.unposted.iter().find(|work| work.signaled)
+        {
+            self.stopwatch.start(first.token, || rail.domain().now());
+        }
         let posted = rail.domain().post(self.queue, &self.unposted)?;
         self.unposted.drain(..posted);
         Ok(())
     }
 
     /// Handles the completion of the request with `token`, and so of all before it. There is an `inbox`
-    /// unless the peer sends stripes.
+    /// unless the peer sends stripes. Returns whether it has measured its rail's round trip.
     pub(crate) fn complete(
         &mut self,
         token: u64,
         mut inbox: Option<&mut Inbox>,
+        rail: &mut Rail<'_>,
         throttle: &mut Throttle,
-    ) {
+    ) -> bool {
         while self.retired <= token
             && let Some(flight) = self.flights.pop_front()
         {
             self.retired += 1;
             flight.end(throttle);
-            if let Flight::Read(len, copy) = flight {
+            if let Flight::Read { len, copy, .. } = flight {
                 self.finish_read(len, copy, inbox.as_deref_mut());
             }
         }
+        let time = self.stopwatch.stop(token, || rail.domain().now());
+        time.map(|time| rail.note_round_trip(time)).is_some()
     }
 
     /// Has the peer's adapter answer a zero-length WRITE, unless other work will show that it is there.
@@ -335,8 +415,9 @@ impl RdmaLane {
 
     /// Goes back to send and receive alone.
     pub(crate) fn shrink(&mut self) {
-        match self.ring {
+        match &self.ring {
             Ring::Wanted => return,
+            Ring::Lent(ring) if ring.growth == Growth::Asked => return,
             Ring::Lent(..) => self.notes.push(Item::RingDone),
             _ => {}
         }
@@ -346,25 +427,40 @@ impl RdmaLane {
         self.arrivals.shrink();
     }
 
-    /// Ends the queue pair, and only then frees its memory.
-    pub(crate) fn close(self, rail: &mut Rail<'_>, throttle: &mut Throttle, ending: Ending) {
-        rail.close(self.queue, self.credits.backing() as usize, ending);
+    /// Stops counting its work against the cap.
+    pub(crate) fn leave(&self, throttle: &mut Throttle) {
         self.flights.iter().for_each(|flight| flight.end(throttle));
     }
 
-    /// How many receives the peer should have credits for.
+    /// Has another thread end the queue pair. Its memory is freed only after that.
+    pub(crate) fn close(self, rail: &mut Rail<'_>, ending: Ending) {
+        rail.close(
+            self.queue,
+            ending,
+            (self.credits.backing() as usize, self.reserve.clone()),
+            self,
+        );
+    }
+
+    /// How many receives the peer should have credits for. Bulk on a long rail takes more packets, in both directions.
     fn credit_target(&self, rail: &Rail<'_>) -> u32 {
-        if rail.has_shared_receives() && self.own_ring.is_none() {
-            Credits::LEAST
-        } else {
-            RECEIVE_DEPTH as u32
+        let has_bulk = || {
+            self.lends_ring()
+                || self.has_ring()
+                || !self.fetches.is_empty()
+                || !self.announced.is_empty()
+        };
+        match rail.has_shared_receives() {
+            true if !self.lends_ring() => Credits::LEAST,
+            false if rail.wire().is_long() && has_bulk() => self.permit.depths.receive as u32,
+            _ => LEAST_DEPTHS.receive as u32,
         }
     }
 }
 
-/// How much of `len` bytes the next READ or WRITE moves.
-fn transfer_bytes(len: usize, adapter: &Capabilities) -> usize {
-    let bytes = if len <= WHOLE_BYTES { len } else { FRAGMENT_BYTES };
+/// How much of `len` bytes the next READ or WRITE moves, if that may take so many `fragments`.
+fn transfer_bytes(len: usize, fragments: usize, adapter: &Capabilities) -> usize {
+    let bytes = if len <= fragments * WHOLE_BYTES { len } else { fragments * FRAGMENT_BYTES };
     bytes.min(adapter.max_message_bytes)
 }
 

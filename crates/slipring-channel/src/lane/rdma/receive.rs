@@ -5,18 +5,22 @@ use slipring_proto as proto;
 use slipring_ring_core::Shape;
 
 use super::{
-    Fetch, Flight, MAX_ANNOUNCED, RING_BYTES, RdmaLane, Ring, Until, from_wire, to_wire,
+    BorrowedRing, Fetch, Flight, Growth, MAX_ANNOUNCED, RdmaLane, Ring, Until, from_wire, to_wire,
     transfer_bytes,
 };
 use crate::event::Throttle;
-use crate::lane::Rail;
 use crate::lane::ring_space::{RingSpace, SLOT_BYTES};
-use crate::memory::{Block, Cache};
+use crate::lane::sizing::{FIRST_RING_BYTES, MAX_RING_BYTES};
+use crate::lane::{Rail, Registration};
+use crate::memory::{Block, Cache, Need};
 use crate::memory::{Inbox, Reassembler};
 use crate::{Error, Result};
 use slipring_proto::stream::Target;
 use slipring_proto::wire::packet::{self, Item, PACKET_BYTES};
 use slipring_proto::wire::{Acks, Label, Part};
+
+const NO_RING: Item<'static> = Item::Ring(0, packet::Remote { address: 0, key: 0 });
+const UNWANTED_RING: Error = Error::Protocol("it lent a ring that was not asked for");
 
 /// Where a channel's incoming bytes go.
 #[derive(Debug)]
@@ -80,17 +84,14 @@ impl Sink<'_> {
 }
 
 impl RdmaLane {
-    /// Copies the packet in our own receive `token` to `packet`, and posts that receive again.
-    pub(crate) fn collect(
-        &mut self,
-        token: u64,
-        packet: &mut [u8],
-        rail: &mut Rail<'_>,
-    ) -> Result<()> {
-        let Some(buffer) = self.receives.get(token as usize) else { return Ok(()) };
+    /// Copies the packet in our oldest receive to `packet`, and posts that again unless it has more than it needs.
+    pub(crate) fn collect(&mut self, packet: &mut [u8], rail: &mut Rail<'_>) -> Result<()> {
+        let Some(buffer) = self.receives.pop_front() else { return Ok(()) };
         buffer.view(0, packet.len()).copy_to(packet);
-        let local = rail.name(buffer, 0, PACKET_BYTES).0;
-        Ok(rail.domain().post_receive(self.queue, local, token)?)
+        if self.receives.len() < self.credit_target(rail) as usize {
+            self.post_receive(buffer, rail)?;
+        }
+        Ok(())
     }
 
     /// Acts on a packet. Returns its acknowledgements, and its count of our stripes if it has one.
@@ -126,7 +127,8 @@ impl RdmaLane {
                 }
                 Item::InRing(part, offset) => {
                     let ring = self
-                        .own_ring
+                        .own_rings
+                        .current
                         .as_ref()
                         .ok_or(Error::Protocol("it wrote to a ring that it was not lent"))?;
                     sink.borrow((part, self.arrivals.label(part)?), ring, offset)?;
@@ -143,46 +145,104 @@ impl RdmaLane {
                     (self.taken, taken) = (count, Some(count));
                 }
                 Item::Proof(_) => {}
-                Item::WantRing => self.lend_ring(rail)?,
-                Item::Ring(len, at) if matches!(self.ring, Ring::Wanted) => {
-                    let usable = len >= PACKET_BYTES;
-                    self.ring = if usable {
-                        let shape = Shape::new((len / SLOT_BYTES) as u64);
-                        Ring::Lent(from_wire(at), Box::new(RingSpace::new(0, shape)))
-                    } else {
-                        Ring::Refused
-                    };
-                }
-                Item::Ring(..) => {
-                    return Err(Error::Protocol("it lent a ring that was not asked for"));
-                }
-                Item::RingDone => self.own_ring = None,
+                Item::WantRing(len) => self.lend_ring(len, rail)?,
+                Item::Ring(len, at) => self.borrow_ring(len, from_wire(at))?,
+                Item::RingDone => self.own_rings.current = self.own_rings.next.take(),
             }
         }
 
         // What was just taken back always covers the least, so only a surplus can be refused.
-        for _ in self.credits.backing()..self.credit_target(rail) {
-            match rail.reserve_receives(1) {
-                Ok(()) => self.credits.back(1),
-                Err(error) if self.credits.backing() < super::Credits::LEAST => {
-                    return Err(error.into());
-                }
-                Err(_) => break,
-            }
+        while self.credits.backing() < self.credit_target(rail) && self.back_credit(rail) {
+            self.credits.back(1);
+        }
+        if self.credits.backing() < proto::Credits::LEAST {
+            return Err(slipring_fabric::Error::Unavailable(
+                "the shared receive queue has run dry".into(),
+            )
+            .into());
         }
         Ok((header.acks, taken))
     }
 
-    fn lend_ring(&mut self, rail: &mut Rail<'_>) -> Result<()> {
-        if self.own_ring.is_some() || self.notes.iter().any(|note| matches!(note, Item::Ring(..))) {
+    /// Sees to it that a receive is posted for one more credit. Returns whether there is.
+    fn back_credit(&mut self, rail: &mut Rail<'_>) -> bool {
+        if !rail.has_shared_receives() {
+            return self.receives.len() > self.credits.backing() as usize
+                || self
+                    .spare(rail, PACKET_BYTES)
+                    .is_some_and(|buffer| self.post_receive(buffer, rail).is_ok());
+        }
+        while rail.missing_receives(1) > 0 {
+            if self
+                .spare(rail, PACKET_BYTES)
+                .is_none_or(|buffer| rail.post_shared_receive(buffer).is_err())
+            {
+                return false;
+            }
+        }
+        rail.promise_receives(1);
+        true
+    }
+
+    /// Takes the peer's answer to our wish for a ring.
+    fn borrow_ring(&mut self, len: usize, at: Remote) -> Result<()> {
+        match &mut self.ring {
+            Ring::Wanted if len < PACKET_BYTES => self.ring = Ring::Refused,
+            Ring::Lent(ring) if ring.growth == Growth::Asked && len <= ring.len => {
+                ring.growth = Growth::Refused
+            }
+            Ring::Lent(ring) if ring.growth != Growth::Asked => return Err(UNWANTED_RING),
+            Ring::Absent(_) | Ring::Refused => return Err(UNWANTED_RING),
+            Ring::Wanted | Ring::Lent(_) => {
+                if self.has_ring() {
+                    self.notes.push(Item::RingDone);
+                }
+                let space = RingSpace::new(0, Shape::new((len / SLOT_BYTES) as u64));
+                self.ring =
+                    Ring::Lent(Box::new(BorrowedRing { at, len, space, growth: Growth::NotAsked }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Begins to answer the peer's wish for a ring of `len` bytes.
+    fn lend_ring(&mut self, len: usize, rail: &mut Rail<'_>) -> Result<()> {
+        let rings = &mut self.own_rings;
+        if rings.next.is_some()
+            || rings.unregistered.is_some()
+            || self.notes.iter().any(|note| matches!(note, Item::Ring(..)))
+        {
             return Err(Error::Protocol("it asked for a second ring"));
         }
-        self.own_ring = rail.spare(RING_BYTES);
-        self.notes.push(match &self.own_ring {
-            Some(ring) => Item::Ring(RING_BYTES, to_wire(rail.name(ring, 0, RING_BYTES).1)),
-            None => Item::Ring(0, packet::Remote::default()),
-        });
+        // The peer has measured the same rail, but perhaps with less luck.
+        let len = len
+            .next_power_of_two()
+            .clamp(FIRST_RING_BYTES, 2 * rail.wire().ring_bytes())
+            .min(MAX_RING_BYTES);
+        rings.unregistered = match &rings.current {
+            None => rail.allocate(FIRST_RING_BYTES, Need::Speed),
+            Some(ring) if len > ring.len() => rail.allocate(len, Need::Spare),
+            Some(_) => None,
+        };
+        if rings.unregistered.is_none() {
+            self.notes.push(NO_RING);
+        }
         Ok(())
+    }
+
+    /// Lends the ring that the peer has asked for, once that is registered.
+    pub(super) fn offer_ring(&mut self, rail: &mut Rail<'_>) {
+        let rings = &mut self.own_rings;
+        let Some(ring) = rings.unregistered.take() else { return };
+        match rail.reach(&ring, self.channel) {
+            Registration::Done(()) => {
+                self.notes.push(Item::Ring(ring.len(), to_wire(rail.name(&ring, 0, ring.len()).1)));
+                *if rings.current.is_some() { &mut rings.next } else { &mut rings.current } =
+                    Some(ring);
+            }
+            Registration::Pending => rings.unregistered = Some(ring),
+            Registration::Refused(_) => self.notes.push(NO_RING),
+        }
     }
 
     /// How many fetches it has ever had.
@@ -201,7 +261,9 @@ impl RdmaLane {
             return Err(Error::Protocol("it announced too much at once"));
         }
         let label = self.arrivals.label(part)?;
-        if let Some(target) = sink.place((part, label), true, |len| rail.spare(len))? {
+        if let Some(target) =
+            sink.place((part, label), true, |len| rail.allocate(len, Need::Speed))?
+        {
             let (Part { position, len, .. }, offset) = (target.part, target.offset);
             let (from, block) = (from.at(part.len - len), target.block.clone());
             self.fetches.push_back(Fetch { position, from, block, offset, len, started: 0 });
@@ -211,25 +273,33 @@ impl RdmaLane {
     }
 
     pub(super) fn start_reads(&mut self, rail: &mut Rail<'_>, throttle: &mut Throttle) {
-        while self.has_bulk_slot()
+        while self.has_bulk_slot(rail)
             && let Some(index) = self.fetches.iter().position(|fetch| fetch.started < fetch.len)
         {
             let fetch = &self.fetches[index];
-            let mut len = transfer_bytes(fetch.len - fetch.started, rail.capabilities());
-            let (local, copy) = if rail.reach(&fetch.block) {
-                (rail.name(&fetch.block, fetch.offset + fetch.started, len).0, None)
-            } else {
-                let Some(copy) = self.buffer(rail, len) else { return };
-                len = len.min(copy.len());
-                (rail.name(&copy, 0, len).0, Some(copy))
+            let mut len = transfer_bytes(
+                fetch.len - fetch.started,
+                rail.wire().read_fragments(),
+                rail.capabilities(),
+            );
+            let (local, copy) = match rail.reach(&fetch.block, self.channel) {
+                Registration::Done(()) => {
+                    (rail.name(&fetch.block, fetch.offset + fetch.started, len).0, None)
+                }
+                Registration::Pending => return,
+                Registration::Refused(_) => {
+                    let Some(copy) = self.buffer(rail, len) else { return };
+                    len = len.min(copy.len());
+                    (rail.name(&copy, 0, len).0, Some(copy))
+                }
             };
-            if !self.admit(throttle) {
+            let Some(share) = throttle.admit(self.channel, len, rail.wire().bytes()) else {
                 return;
-            }
+            };
             self.launch(
                 Op::Read(fetch.from.at(fetch.started)),
                 Some(local),
-                Flight::Read(len, copy),
+                Flight::Read { len, share, copy },
             );
             self.fetches[index].started += len;
         }

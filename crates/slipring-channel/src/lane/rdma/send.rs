@@ -2,11 +2,14 @@
 
 use slipring_fabric::Op;
 
-use super::{Flight, MAX_ANNOUNCED, RdmaLane, Ring, Until, to_wire, transfer_bytes};
+use super::{
+    Announced, Flight, Growth, MAX_ANNOUNCED, RdmaLane, Ring, Until, to_wire, transfer_bytes,
+};
 use crate::Result;
 use crate::event::Throttle;
-use crate::lane::Rail;
 use crate::lane::ring_space::Release;
+use crate::lane::sizing::FIRST_RING_BYTES;
+use crate::lane::{Rail, Registration};
 use crate::memory::Block;
 use crate::memory::{Inbox, LaneQueue, Outbox};
 use slipring_proto::stream::Piece;
@@ -54,8 +57,9 @@ enum Traffic {
     Stream,
     /// It is announced.
     Messages,
-    /// The lane's stripe with this ordinal. It is announced too, since what fills the ring may be waiting for it.
-    Stripe(u64),
+    /// The lane's stripe with this `ordinal`. It is announced too, since what fills the ring may be waiting for it or for a slower
+    /// rail. But a stream's stripe `waits` if nothing can be waiting for it, and READs as short as that would not fill its rail.
+    Stripe { ordinal: u64, waits: bool },
 }
 
 impl RdmaLane {
@@ -69,11 +73,12 @@ impl RdmaLane {
         if self.withheld_proof.is_some() {
             return Ok(());
         }
+        self.offer_ring(rail);
         self.start_reads(rail, throttle);
         self.ring_is_full = false;
         let traffic = if load.is_stream { Traffic::Stream } else { Traffic::Messages };
-        if let Ring::Lent(_, space) = &mut self.ring {
-            space.reclaim(load.acks, self.taken);
+        if let Ring::Lent(ring) = &mut self.ring {
+            ring.space.reclaim(load.acks, self.taken);
         }
         loop {
             let mut source = load.source.as_mut().filter(|source| source.has_unsent());
@@ -82,12 +87,14 @@ impl RdmaLane {
                 source = None;
             }
             let control = self.acks_due || self.credits.must_return() || !self.notes.is_empty();
-            let buffer = ((control || source.is_some()) && self.may_speak())
+            let may_speak =
+                self.credits.may_send_control() && self.has_slots(1, rail.free_headroom());
+            let buffer = ((control || source.is_some()) && may_speak)
                 .then(|| self.buffer(rail, PACKET_BYTES));
             let Some(mut packet) = buffer.flatten().map(Packet::new) else { break };
 
             for note in self.notes.drain(..) {
-                if note == Item::RingDone {
+                if note == Item::RingDone && !matches!(self.ring, Ring::Lent(_)) {
                     self.credits.relinquish();
                 }
                 packet.push(note);
@@ -99,7 +106,7 @@ impl RdmaLane {
                     self.fill(&mut packet, (outbox, traffic), rail, throttle)
                 }
                 Some(Source::Stripes(queue)) => {
-                    self.fill_with_stripes(&mut packet, queue, rail, throttle)
+                    self.fill_with_stripes(&mut packet, (queue, load.is_stream), rail, throttle)
                 }
                 None => {}
             }
@@ -127,9 +134,17 @@ impl RdmaLane {
     pub(super) fn buffer(&self, rail: &mut Rail<'_>, len: usize) -> Option<Block> {
         let reserve = || self.reserve.is_unique().then(|| self.reserve.clone());
         if len <= PACKET_BYTES {
-            reserve().or_else(|| rail.spare(len))
+            reserve().or_else(|| self.spare(rail, len))
         } else {
-            rail.spare(FRAGMENT_BYTES).or_else(reserve)
+            self.spare(rail, FRAGMENT_BYTES).or_else(reserve)
+        }
+    }
+
+    /// Memory of `len` bytes that is registered now.
+    pub(super) fn spare(&self, rail: &mut Rail<'_>, len: usize) -> Option<Block> {
+        match rail.spare(len, self.channel) {
+            Registration::Done(block) => Some(block),
+            Registration::Pending | Registration::Refused(_) => None,
         }
     }
 
@@ -143,7 +158,21 @@ impl RdmaLane {
     fn ask_for_ring(&mut self) {
         if matches!(self.ring, Ring::Absent(_)) {
             self.ring = Ring::Wanted;
-            self.notes.push(Item::WantRing);
+            self.notes.push(Item::WantRing(FIRST_RING_BYTES));
+        }
+    }
+
+    /// Asks for a larger ring in place of one that is full, if the wire fills it and not a slow reader.
+    fn ask_for_larger_ring(&mut self, rail: &Rail<'_>) {
+        let (Ring::Lent(ring), wanted) = (&mut self.ring, rail.wire().ring_bytes()) else { return };
+        let written =
+            |flight: &Flight| if let Flight::Write { len, .. } = flight { *len } else { 0 };
+        if ring.growth == Growth::NotAsked
+            && ring.len < wanted
+            && self.flights.iter().map(written).sum::<usize>() >= ring.len / 4
+        {
+            ring.growth = Growth::Asked;
+            self.notes.push(Item::WantRing(wanted));
         }
     }
 
@@ -154,7 +183,9 @@ impl RdmaLane {
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
+        let mut burst = rail.wire().burst_bytes();
         while packet.room() >= ITEM_BYTES
+            && burst > 0
             && let Some(piece) = outbox.peek()
         {
             let sent = if piece.part.len <= EAGER_BYTES {
@@ -165,19 +196,23 @@ impl RdmaLane {
             };
             let Some(len) = sent else { break };
             outbox.advance(len);
+            burst = burst.saturating_sub(len);
         }
     }
 
     fn fill_with_stripes(
         &mut self,
         packet: &mut Packet<Block>,
-        queue: &mut LaneQueue,
+        (queue, is_stream): (&mut LaneQueue, bool),
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
+        let mut burst = rail.wire().burst_bytes();
         while packet.room() >= 2 * ITEM_BYTES
+            && burst > 0
             && let Some((label, piece)) = queue.peek()
         {
+            let waits = is_stream && queue.is_in_order() && rail.wire().read_fragments() > 1;
             let before = packet.len;
             label.into_iter().for_each(|label| packet.push(Item::Stripe(label)));
             let sent = match piece {
@@ -185,13 +220,14 @@ impl RdmaLane {
                 Some(piece) if piece.part.len <= EAGER_BYTES => Some(inline(packet, &piece)),
                 Some(piece) => self.send_large(
                     packet,
-                    (&piece, Traffic::Stripe(queue.ordinal())),
+                    (&piece, Traffic::Stripe { ordinal: queue.ordinal(), waits }),
                     rail,
                     throttle,
                 ),
             };
             let Some(len) = sent else { return packet.len = before };
             queue.advance(len);
+            burst = burst.saturating_sub(len);
         }
     }
 
@@ -204,28 +240,35 @@ impl RdmaLane {
         throttle: &mut Throttle,
     ) -> Option<usize> {
         let Piece { block, offset, mut part, mut whole } = *piece;
-        let ordinal = if let Traffic::Stripe(ordinal) = traffic { Some(ordinal) } else { None };
-        let (exposed, adapter) = (rail.expose(block), rail.capabilities());
-        let (longest, readable) = (transfer_bytes(part.len, adapter), adapter.remote_reads);
+        let ordinal =
+            if let Traffic::Stripe { ordinal, .. } = traffic { Some(ordinal) } else { None };
+        let exposed = match rail.expose(block, self.channel) {
+            Registration::Done(()) => true,
+            Registration::Pending => return None,
+            Registration::Refused(_) => false,
+        };
+        let adapter = rail.capabilities();
+        let (longest, readable) = (transfer_bytes(part.len, 1, adapter), adapter.remote_reads);
         if !readable && part.len > longest {
             (part.len, whole) = (longest, false);
         }
         // Part of a segment would be copied out of the ring, where a READ puts it in place.
         if exposed && part.len <= longest && (whole || ordinal.is_none() || !readable) {
-            let pushed = traffic == Traffic::Stream;
+            let pushed = matches!(traffic, Traffic::Stream | Traffic::Stripe { waits: true, .. });
             if pushed {
                 self.ask_for_ring()
             } else {
                 self.note_backlog()
             }
-            let may_start = self.has_bulk_slot();
+            let may_start = self.has_bulk_slot(rail);
             match &mut self.ring {
                 Ring::Wanted if pushed => return None,
-                Ring::Lent(ring, space) => {
+                Ring::Lent(ring) => {
+                    let space = &mut ring.space;
                     if let Some((at, _)) = space.room(part.len) {
-                        if !may_start || !throttle.admit(self.channel) {
-                            return None;
-                        }
+                        let share = may_start.then(|| {
+                            throttle.admit(self.channel, part.len, rail.wire().bytes())
+                        })??;
                         let (position, stripes) = (part.end(), ordinal.unwrap_or(0));
                         space.commit(at, part.len);
                         space.keep_until(Release { position, in_place: whole, stripes });
@@ -233,11 +276,17 @@ impl RdmaLane {
                         space.flush();
                         packet.push(Item::InRing(part, at));
                         let (op, source) =
-                            (Op::Write(ring.at(at)), rail.name(block, offset, part.len).0);
-                        self.launch(op, Some(source), Flight::Write { _source: block.clone() });
+                            (Op::Write(ring.at.at(at)), rail.name(block, offset, part.len).0);
+                        self.launch(
+                            op,
+                            Some(source),
+                            Flight::Write { len: part.len, share, _source: block.clone() },
+                        );
                         return Some(part.len);
                     }
-                    if pushed && space.can_hold(part.len) {
+                    let will_have_room = space.can_hold(part.len);
+                    self.ask_for_larger_ring(rail);
+                    if pushed && will_have_room {
                         self.ring_is_full = true;
                         return None;
                     }
@@ -249,26 +298,27 @@ impl RdmaLane {
         if !readable {
             return Some(inline(packet, piece));
         }
-        let copies = || self.announced.iter().filter(|(_, copy)| copy.is_some()).count();
+        let copies = || self.announced.iter().filter(|announced| announced.is_copy).count();
         if self.announced.len() == MAX_ANNOUNCED || !exposed && copies() == MAX_COPIES {
             return None;
         }
-        let (from, copy) = if exposed {
+        let (from, source) = if exposed {
             part.len = part.len.min(Part::MAX_BYTES);
-            (rail.name(block, offset, part.len).1, None)
-        } else if let Some(copy) = rail.spare(FRAGMENT_BYTES) {
+            (rail.name(block, offset, part.len).1, block.clone())
+        } else if let Some(copy) = self.spare(rail, FRAGMENT_BYTES) {
             part.len = part.len.min(FRAGMENT_BYTES);
             copy.write_view(0, block.view(offset, part.len));
-            (rail.name(&copy, 0, part.len).1, Some(copy))
+            (rail.name(&copy, 0, part.len).1, copy)
         } else {
             return (copies() == 0).then(|| inline(packet, piece));
         };
-        self.announced.push_back((ordinal.map_or(Until::Landed(part.end()), Until::Taken), copy));
+        let until = ordinal.map_or(Until::Landed(part.end()), Until::Taken);
+        self.announced.push_back(Announced { until, _source: source, is_copy: !exposed });
         packet.push(Item::Fetch(part, to_wire(from)));
         Some(part.len)
     }
 
-    /// Frees the copies that the peer has finished reading.
+    /// Frees the parts that the peer has finished reading.
     #[inline]
     pub(crate) fn acknowledge(&mut self, landed: u64) {
         self.free_announced(Until::Landed(landed));
@@ -276,7 +326,7 @@ impl RdmaLane {
 
     #[inline]
     pub(super) fn free_announced(&mut self, now: Until) {
-        while self.announced.pop_front_if(|(until, _)| *until <= now).is_some() {}
+        while self.announced.pop_front_if(|announced| announced.until <= now).is_some() {}
     }
 }
 

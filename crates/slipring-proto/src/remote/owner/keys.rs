@@ -104,9 +104,10 @@ impl Keys {
         self.states[index] == State::Wanted
     }
 
-    /// A queue pair on which the peer has been given a key.
-    pub(super) fn held_by_peer(&self) -> Option<usize> {
-        self.states.iter().position(|state| matches!(state, State::Window(_) | State::Registered))
+    /// The queue pairs on which the peer has been given a key.
+    pub(super) fn held_by_peer(&self) -> impl Iterator<Item = usize> {
+        (0..MAX_QUEUE_PAIRS)
+            .filter(|&index| matches!(self.states[index], State::Window(_) | State::Registered))
     }
 
     /// Sees to it that a short grant has a key on one queue pair and a long one on all, or else tells the peer why not.

@@ -46,7 +46,7 @@ struct Entry<M> {
 
 /// The grants of one end of a channel. `M` is the caller's handle to the memory of one.
 ///
-/// After giving it any event, the caller destroys the [overdue](Self::overdue_queue_pair) queue pairs, does the
+/// After giving it any event, the caller destroys the [overdue](Self::overdue_queue_pairs) queue pairs, does the
 /// [key tasks](Self::poll_key_task), takes the [released](Self::poll_released) memory, and notes the
 /// [timeout](Self::poll_timeout).
 #[derive(Debug)]
@@ -61,6 +61,8 @@ pub struct Owner<M> {
     closing: BTreeMap<u64, u64>,
     deadlines: BTreeSet<(Instant, u64)>,
     released: VecDeque<(Grant, M)>,
+    /// The ids of those, and of those that the caller is still deregistering.
+    releasing: BTreeSet<u64>,
     news: NewsQueue,
 }
 
@@ -78,6 +80,7 @@ impl<M> Owner<M> {
             closing: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             released: VecDeque::new(),
+            releasing: BTreeSet::new(),
             news: NewsQueue::default(),
         }
     }
@@ -137,10 +140,9 @@ impl<M> Owner<M> {
         Ok(())
     }
 
-    /// Whether the caller has yet to get a grant's memory back.
+    /// Whether the peer may still reach a grant's memory.
     pub fn holds(&self, grant: Grant) -> bool {
-        self.grants.contains_key(&grant.id)
-            || self.released.iter().any(|(released, _)| released.id == grant.id)
+        self.grants.contains_key(&grant.id) || self.releasing.contains(&grant.id)
     }
 
     /// The value of a grant's oldest notice, or `None` if one may still come.
@@ -253,10 +255,10 @@ impl<M> Owner<M> {
         self.advance(id, false);
     }
 
-    /// The index of a queue pair that must be destroyed, since the peer has a key there and has missed its deadline.
-    pub fn overdue_queue_pair(&self, now: Instant) -> Option<usize> {
-        let (_, id) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now)?;
-        self.grants[id].keys.held_by_peer()
+    /// The indices of the queue pairs that must be destroyed, since the peer has a key there and has missed its deadline.
+    pub fn overdue_queue_pairs(&self, now: Instant) -> impl Iterator<Item = usize> {
+        let overdue = self.deadlines.first().filter(|(deadline, _)| *deadline <= now);
+        overdue.into_iter().flat_map(|(_, id)| self.grants[id].keys.held_by_peer())
     }
 
     /// When a queue pair may next become overdue.
@@ -265,11 +267,15 @@ impl<M> Owner<M> {
     }
 
     /// Gives back the memory of a revoked grant. The caller must deregister what it has
-    /// [registered](KeyOutcome::Registered) for the grant, and the peer then has no way to reach it.
+    /// [registered](KeyOutcome::Registered) for the grant, and then [say so](Self::handle_released).
     pub fn poll_released(&mut self) -> Option<(Grant, M)> {
-        let (grant, memory) = self.released.pop_front()?;
+        self.released.pop_front()
+    }
+
+    /// The peer has no way to reach a released grant any more.
+    pub fn handle_released(&mut self, grant: Grant) {
+        self.releasing.remove(&grant.id);
         self.news.push(News::Revoked(grant));
-        Some((grant, memory))
     }
 
     /// Releases every grant. The channel has ended, and the caller has destroyed every queue pair.
@@ -279,6 +285,7 @@ impl<M> Owner<M> {
         self.deadlines.clear();
         for entry in std::mem::take(&mut self.grants).into_values() {
             self.news.push(News::Notified(entry.grant));
+            self.releasing.insert(entry.grant.id);
             self.released.push_back((entry.grant, entry.memory));
         }
     }
@@ -295,7 +302,7 @@ impl<M> Owner<M> {
 
     /// How many grants hold memory.
     pub fn grant_count(&self) -> usize {
-        self.grants.len()
+        self.grants.len() + self.releasing.len()
     }
 
     /// The bytes of the grants that are being revoked.
@@ -326,7 +333,7 @@ impl<M> Owner<M> {
     fn advance(&mut self, id: u64, peer_has_finished: bool) {
         let Some(entry) = self.grants.get_mut(&id) else { return };
         if let Stage::Closing { number, deadline } = entry.stage
-            && (peer_has_finished || entry.keys.held_by_peer().is_none())
+            && (peer_has_finished || entry.keys.held_by_peer().next().is_none())
         {
             self.closing.remove(&number);
             if let Some(deadline) = deadline {
@@ -339,6 +346,7 @@ impl<M> Owner<M> {
             if entry.keys.is_empty()
                 && let Some(entry) = self.grants.remove(&id)
             {
+                self.releasing.insert(id);
                 self.released.push_back((entry.grant, entry.memory));
             }
         }

@@ -32,7 +32,9 @@ fn revoke(pair: &mut Pair, grant: Grant, patience: Duration) {
 }
 
 fn released(pair: &mut Pair) -> Option<Grant> {
-    pair.owner.poll_released().map(|(grant, _)| grant)
+    let (grant, _) = pair.owner.poll_released()?;
+    pair.owner.handle_released(grant);
+    Some(grant)
 }
 
 /// Invalidates the window, and checks that the memory comes back only with the completion.
@@ -88,9 +90,10 @@ fn silent_peer_loses_its_queue_pair_at_the_earliest_deadline() {
     }
     assert_eq!(pair.owner.poll_timeout(), Some(pair.now + PATIENCE));
     pair.now += PATIENCE / 2;
-    assert_eq!(pair.owner.overdue_queue_pair(pair.now), None);
+    assert_eq!(pair.owner.overdue_queue_pairs(pair.now).next(), None);
     pair.now += PATIENCE / 2;
-    assert_eq!((pair.owner.overdue_queue_pair(pair.now), released(&mut pair)), (Some(0), None));
+    assert!(pair.owner.overdue_queue_pairs(pair.now).eq([0]));
+    assert_eq!(released(&mut pair), None);
 
     pair.owner.handle_destroyed(FIRST, "", &mut pair.from_owner);
     assert_eq!((pair.owner.poll_timeout(), released(&mut pair)), (None, Some(grant)));

@@ -1,0 +1,82 @@
+//! Calls that wait for the kernel or for firmware, split so that the thread that polls a provider need not make them.
+//!
+//! Registering memory, and making or destroying a protection domain or a queue pair, each take an adapter from a tenth of a
+//! millisecond to several. So a [`Registrar`] makes things on any thread, and the provider then only adds them to its tables. In
+//! the other direction the provider only detaches them, and a [`Teardown`] destroys them on any thread. Queue pairs are made
+//! likewise, in [`setup`](crate::setup).
+
+use std::any::Any;
+use std::fmt::{self, Debug};
+
+use crate::{Access, Error, Memory, ProtectionDomainId, Result};
+
+/// A provider's own form of something that its [`Registrar`] has made. Dropping it destroys that.
+#[derive(Debug)]
+pub struct Made(Box<dyn Any + Send>);
+
+impl Made {
+    /// Wraps it.
+    pub fn new(value: impl Any + Send) -> Self {
+        Self(Box::new(value))
+    }
+
+    /// Gives it back to the provider whose registrar made it.
+    pub fn unwrap<T: Any>(self) -> Result<T> {
+        Ok(*self.0.downcast().map_err(|_| Error::Invalid("another provider has made this"))?)
+    }
+}
+
+/// Makes a provider's protection domains and regions, on any thread.
+pub trait Registrar: Debug + Send + Sync {
+    /// The slow part of [`Provider::add_protection_domain`](crate::Provider::add_protection_domain).
+    fn make_protection_domain(&self) -> Result<Made>;
+
+    /// The slow part of [`Provider::register`](crate::Provider::register).
+    fn make_region(&self, id: ProtectionDomainId, memory: &Memory, access: Access) -> Result<Made>;
+}
+
+type Step = Box<dyn FnOnce() -> Result<Teardown> + Send>;
+
+/// The steps that are left in destroying something. Until the last has run, the adapter can still use that.
+///
+/// Steps run on any thread. Between two of them the provider must be polled until it has no event.
+#[derive(Default)]
+#[must_use]
+pub struct Teardown(Option<Step>);
+
+impl Teardown {
+    /// One with nothing left to do.
+    pub const DONE: Self = Self(None);
+
+    /// One whose next step gives the rest.
+    pub fn new(step: impl FnOnce() -> Result<Self> + Send + 'static) -> Self {
+        Self(Some(Box::new(step)))
+    }
+
+    /// One with a single step, which cannot fail.
+    pub fn of(step: impl FnOnce() + Send + 'static) -> Self {
+        Self::new(|| {
+            step();
+            Ok(Self::DONE)
+        })
+    }
+
+    /// Whether no step is left.
+    pub fn is_done(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Runs the next step. After an error none is left, and the adapter may keep its hold for ever.
+    pub fn step(&mut self) -> Result<()> {
+        if let Some(step) = self.0.take() {
+            *self = step()?;
+        }
+        Ok(())
+    }
+}
+
+impl Debug for Teardown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Teardown").field("is_done", &self.is_done()).finish()
+    }
+}
