@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use rustix::param::page_size;
 use slipring_fabric::{Memory, Result};
 
 use slipring_proto::memory::{Budget, CHUNK_BYTES};
 
 use super::block::{Block, PeerAccess, Slab};
 
-const PAGE: usize = 4 << 10;
+const LEAST_BLOCK_BYTES: usize = 4 << 10;
 /// A class's first region, unless one block is larger.
 const FIRST_REGION_BYTES: usize = 32 << 10;
 /// A pool that the channels of a context take from, each through its own [`Cache`](super::Cache).
@@ -34,7 +35,7 @@ pub(crate) struct Pool {
 
 /// Four sizes to each doubling, so that no more than a fifth of a block is wasted.
 pub(super) fn class_of(len: usize) -> usize {
-    len.max(1).next_multiple_of(PAGE.max(len.next_power_of_two() / 8))
+    len.max(1).next_multiple_of(LEAST_BLOCK_BYTES.max(len.next_power_of_two() / 8))
 }
 
 impl Pool {
@@ -79,7 +80,7 @@ impl Pool {
         let slabs = self.classes.get(&class_of(len)).into_iter().flat_map(|class| &class.slabs);
         let held: usize = slabs.map(|slab| slab.memory.len()).sum();
         let bytes = held.clamp(FIRST_REGION_BYTES, self.budget.region_bytes());
-        (bytes.max(rustix::param::page_size()) / class_of(len)).max(1) * class_of(len)
+        (bytes.max(page_size()) / class_of(len)).max(1) * class_of(len)
     }
 
     /// The size of a region with one block for `len`.
@@ -89,7 +90,7 @@ impl Pool {
 
     /// A region of `bytes`, with blocks for `len`. It is not yet in the pool.
     pub(crate) fn map(&self, len: usize, bytes: usize) -> Result<Arc<Slab>> {
-        let charge = Some(self.budget.map_anyway(bytes));
+        let charge = Some(self.budget.map_anyway(bytes.next_multiple_of(page_size())));
         let memory = if !self.budget.lends || self.peer_access == PeerAccess::None {
             Memory::guarded(bytes)
         } else if self.peer_access == PeerAccess::Write {
@@ -149,12 +150,20 @@ mod tests {
         let mut pool = pool();
         let mut blocks: Vec<Block> = (0..4096).map(|_| pool.take(4096).unwrap()).collect();
         let sizes: Vec<usize> = blocks.iter().map(|block| block.slab().memory.len()).collect();
-        assert_eq!((sizes[0], sizes[4095], pool.bytes()), (32 << 10, 4 << 20, 16 << 20));
+        let first_bytes = page_size().max(32 << 10);
+        assert_eq!((sizes[0], sizes[4095], pool.bytes()), (first_bytes, 4 << 20, 16 << 20));
         blocks.truncate(1);
         pool.trim();
         assert_eq!(pool.bytes(), 16 << 20, "a region in recent use stays");
         pool.trim();
-        assert_eq!(pool.bytes(), 32 << 10);
+        assert_eq!(pool.bytes(), first_bytes);
+    }
+
+    #[test]
+    fn region_is_charged_for_whole_pages() {
+        let budget = Budget::new(Meters::default(), 2 * page_size(), None);
+        let _region = Pool::new(budget.clone()).map(100, Pool::least_region_bytes(100)).unwrap();
+        assert!(budget.map(page_size() + 1).is_none() && budget.map(page_size()).is_some());
     }
 
     #[test]
@@ -193,7 +202,7 @@ mod tests {
     #[test]
     fn class_holds_its_length_with_little_waste() {
         for len in [0, 1, 4096, 4097, 65_544, (1 << 20) + 8, (1 << 31) + 8] {
-            assert!((len..=len + PAGE.max(len / 4)).contains(&class_of(len)), "{len}");
+            assert!((len..=len + LEAST_BLOCK_BYTES.max(len / 4)).contains(&class_of(len)), "{len}");
             assert_eq!(class_of(class_of(len)), class_of(len));
         }
     }
