@@ -48,7 +48,7 @@ pub use fork::{OwningProcess, PerProcess};
 #[doc(hidden)]
 pub use id::{ProtectionDomainId, QueueId, RegionId};
 #[doc(hidden)]
-pub use memory::{CACHE_LINE, Placement, prefetch};
+pub use memory::{CACHE_LINE, Placement, before_posting, prefetch};
 pub use memory::{Memory, View};
 #[doc(hidden)]
 pub use policy::Checkpoint;

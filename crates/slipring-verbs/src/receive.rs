@@ -35,6 +35,7 @@ pub(crate) unsafe fn post_receive<Q>(
     // Some adapters read a length of zero as 2 GiB.
     let num_sge = (sge.length > 0).into();
     let mut request = sys::ibv_recv_wr { wr_id, next: null_mut(), sg_list: &mut sge, num_sge };
+    slipring_fabric::before_posting();
     // SAFETY: the queue is live, the range was checked, and `in_flight` holds its region (rule 2).
     let status = unsafe { post(queue, &mut request, &mut null_mut()) };
     sys::check(status, "post a receive").inspect_err(|_| in_flight.cancel_last())

@@ -26,7 +26,7 @@ use std::sync::atomic::{self, AtomicU64};
 use backing::Backing;
 use mapping::Mapping;
 #[doc(hidden)]
-pub use raw::prefetch;
+pub use raw::{before_posting, prefetch};
 use rustix::mm::Advice;
 use unshared::{InChild, Unshared};
 pub use view::View;

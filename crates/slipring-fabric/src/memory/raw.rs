@@ -101,6 +101,14 @@ pub(super) fn after_device_write() {
     }
 }
 
+/// Keeps earlier loads ahead of a post, which may let a device overwrite what they read.
+///
+/// A provider's own barrier before its doorbell orders only stores, and on aarch64 a store can pass a load.
+#[inline]
+pub fn before_posting() {
+    after_device_write();
+}
+
 /// Keeps all later accesses behind earlier ones, as a device sees them. x86 lets only a load pass a store, and
 /// `ordering::observe_after_publishing` prevents that.
 #[inline]

@@ -239,6 +239,7 @@ impl QueuePair {
     /// Each link's range must lie in the region that its slot holds, and its pointers be live.
     unsafe fn ring_doorbell(&mut self) -> Result<(), Refused> {
         let (links, count) = (self.chain.links.as_mut_ptr(), self.chain.links.len());
+        slipring_fabric::before_posting();
         let post = self.domain.device().ops().post_send.ok_or(Failure::Device.into());
         let outcome = match post.and_then(|post| Ok((post, self.handle.get()?))) {
             Err(error) => Err(Refused { accepted: 0, error }),
