@@ -271,7 +271,7 @@ fn end_of_the_channel_fails_requests_and_returns_all_memory(bed: Bed) {
     rig.submit(Request::fetch_add(grant, 0, 1));
     let kept = rig.start(Request::write(grant, 0, pool.take(1024 * KIB).unwrap()));
     rig.owner
-        .call(|context, channel| context.abort(channel, "enough").and_then(|()| context.flush()))
+        .call(|context, channel| context.abort(channel, "enough").and_then(|()| context.transmit()))
         .unwrap();
     // On an adapter another thread destroys the queue pairs first.
     (rig.owner.paused, rig.borrower.paused) = (false, true);

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use slipring_channel::remote::{
     Failed, Grant, News, Outcome, Refusal, Region, Request, Rights, Shared, Stats, Ticket,
 };
-use slipring_channel::sim::{Process, Profile, Simulation};
+use slipring_channel::sim::{CallTimes, Process, Profile, Simulation};
 use slipring_channel::{Channel, Config, Context, Error, Event, Transport};
 use slipring_tests::channels::config;
 use slipring_verbs::Port;
@@ -33,7 +33,12 @@ impl Bed {
         no_windows.capabilities.memory_windows = false;
         let profiles =
             [Profile::roce(), no_windows, Profile::iwarp(), Profile::infiniband().unordered()];
-        let bed = |seed, profile| Self::Sim(seed, vec![profile; 1 + (seed as usize / 2 % 2)]);
+        let bed = |seed: u64, mut profile: Profile| {
+            if seed % 3 == 1 {
+                profile.call_times = CallTimes::HARDWARE;
+            }
+            Self::Sim(seed, vec![profile; 1 + (seed as usize / 2 % 2)])
+        };
         let profiles = [&profiles[..], &Profile::families()].concat();
         seeds.flat_map(move |seed| {
             profiles.clone().into_iter().map(move |profile| bed(seed, profile))
@@ -230,7 +235,7 @@ impl Rig {
 
     /// Waits until a further rail has had the time to be found, and to take its share of the queue pairs.
     fn let_rails_settle(&mut self) {
-        let quiet = if self.simulation.is_some() { SECOND / 100 } else { SECOND / 2 };
+        let quiet = if self.simulation.is_some() { SECOND / 20 } else { SECOND / 2 };
         let requests = |rig: &Self| rig.borrower.context.usage().work_requests;
         let (mut seen, mut since) = (requests(self), self.now());
         while self.now() < since + quiet {
@@ -257,7 +262,7 @@ impl Rig {
     /// Submits a request and starts it, but takes nothing that has arrived.
     pub(crate) fn start(&mut self, request: Request) -> Ticket {
         let ticket = self.submit(request);
-        self.borrower.call(|context, _| context.flush()).unwrap();
+        self.borrower.call(|context, _| context.transmit()).unwrap();
         ticket
     }
 

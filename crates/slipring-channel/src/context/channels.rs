@@ -7,6 +7,7 @@ use crate::channel::{ChannelState, Origin, SharedChannel};
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::event::{Channel, Event};
+use crate::host::Mail;
 use crate::resources::Resources;
 
 /// What one read of a socket can take.
@@ -234,6 +235,26 @@ impl Channels {
             || resources.rdma.rails.has_new_calls()
         {
             self.transmit_all();
+        }
+    }
+
+    /// Like [`flush`](Self::flush), but also sends what waits for its memory to be registered.
+    #[inline]
+    pub(super) fn flush_through_registrations(&mut self) {
+        for index in 0..self.resources.queues.mail.len() {
+            if let Mail::Callback(channel, ..) = self.resources.queues.mail[index] {
+                self.visit(channel, ChannelState::queue_transmit);
+            }
+        }
+        self.flush();
+        while let Some((id, call)) = self.resources.rdma.rails.any_registration() {
+            call.run();
+            for channel in
+                self.resources.rdma.rails.finish_call(id, &self.resources.budget).channels
+            {
+                self.visit(channel, |state, resources| state.handle_rail(None, None, resources));
+            }
+            self.flush();
         }
     }
 

@@ -35,6 +35,12 @@ impl Context {
         Ok(())
     }
 
+    /// Like [`flush`](Self::flush), but what needs memory registered first leaves only as the context is driven.
+    #[inline]
+    pub fn transmit(&mut self) -> Result<()> {
+        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush())
+    }
+
     /// Does all that can be done without waiting. Returns whether a lane had anything.
     #[inline]
     pub fn drive(&mut self) -> Result<bool> {

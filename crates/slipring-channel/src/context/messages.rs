@@ -167,11 +167,11 @@ impl Context {
         Ok(())
     }
 
-    /// Starts all batched messages on their way, without waiting. What a lane has no room for goes on
+    /// Starts all batched messages on their way, without waiting for any peer. What a lane has no room for goes on
     /// as the context is polled.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
-        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush())
+        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush_through_registrations())
     }
 
     /// Waits for a channel's next message. `None` means that the peer has finished.

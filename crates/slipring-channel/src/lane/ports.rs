@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn server_answers_on_the_offers_subnet_from_its_nearest_free_port() {
         let ports = ports(
-            Options::default(),
+            Options::default().rails(2),
             &[("10.0.0.1", 0), ("10.0.7.1 10.0.0.2", 1), ("10.0.1.1", 2)],
         );
         assert_eq!(

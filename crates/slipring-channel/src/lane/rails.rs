@@ -111,6 +111,11 @@ impl Rails {
         self.calls.take_new()
     }
 
+    #[inline]
+    pub(crate) fn any_registration(&self) -> Option<(CallId, SlowCall)> {
+        self.calls.any_registration()
+    }
+
     pub(crate) fn adapter_of_call(&self, id: CallId) -> Option<AdapterId> {
         self.calls.adapter_of(id)
     }

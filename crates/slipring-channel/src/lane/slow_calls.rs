@@ -101,11 +101,18 @@ impl SlowCall {
     }
 }
 
+#[derive(Debug)]
+struct Entry {
+    /// There is none if the call closes it.
+    adapter: Option<AdapterId>,
+    is_registration: bool,
+    call: SlowCall,
+}
+
 /// The calls of one context that have been begun and not finished.
 #[derive(Debug)]
 pub(super) struct SlowCalls {
-    /// Each with its adapter, unless it is the closing of that.
-    calls: SlotMap<CallId, (Option<AdapterId>, SlowCall)>,
+    calls: SlotMap<CallId, Entry>,
     /// Those that no worker has been given yet.
     new: Vec<CallId>,
     owner: OwningProcess,
@@ -119,8 +126,9 @@ impl Default for SlowCalls {
 
 impl SlowCalls {
     pub(super) fn begin(&mut self, adapter: impl Into<Option<AdapterId>>, call: Call) {
-        self.new
-            .push(self.calls.insert((adapter.into(), SlowCall(Arc::new(Mutex::new(Some(call)))))));
+        let (adapter, is_registration) = (adapter.into(), matches!(call, Call::Register(..)));
+        let call = SlowCall(Arc::new(Mutex::new(Some(call))));
+        self.new.push(self.calls.insert(Entry { adapter, is_registration, call }));
     }
 
     #[inline]
@@ -130,21 +138,33 @@ impl SlowCalls {
 
     /// Takes those that no worker has been given yet, the oldest first.
     pub(super) fn take_new(&mut self) -> Vec<(CallId, SlowCall)> {
-        self.new.drain(..).map(|id| (id, self.calls[id].1.clone())).collect()
+        self.new.drain(..).map(|id| (id, self.calls[id].call.clone())).collect()
+    }
+
+    /// A registration that is under way. Running it twice does no harm.
+    #[inline]
+    pub(super) fn any_registration(&self) -> Option<(CallId, SlowCall)> {
+        if self.calls.is_empty() {
+            return None;
+        }
+        self.calls
+            .iter()
+            .find(|(_, entry)| entry.is_registration)
+            .map(|(id, entry)| (id, entry.call.clone()))
     }
 
     /// Takes back one that a worker has run.
     pub(super) fn take(&mut self, id: CallId) -> Option<(AdapterId, Call)> {
-        let (adapter, call) = self.calls.remove(id)?;
+        let Entry { adapter, call, .. } = self.calls.remove(id)?;
         Some((adapter?, lock(&call.0).take()?))
     }
 
     pub(super) fn adapter_of(&self, id: CallId) -> Option<AdapterId> {
-        self.calls.get(id)?.0
+        self.calls.get(id)?.adapter
     }
 
     pub(super) fn are_under_way_on(&self, adapter: AdapterId) -> bool {
-        self.calls.values().any(|call| call.0 == Some(adapter))
+        self.calls.values().any(|entry| entry.adapter == Some(adapter))
     }
 }
 
@@ -153,7 +173,7 @@ impl Drop for SlowCalls {
     fn drop(&mut self) {
         // A forked child must take no lock.
         if self.owner.is_current() {
-            for (_, call) in self.calls.values().filter(|(adapter, _)| adapter.is_some()) {
+            for Entry { call, .. } in self.calls.values().filter(|entry| entry.adapter.is_some()) {
                 let call = lock(&call.0).take();
                 drop(call);
             }

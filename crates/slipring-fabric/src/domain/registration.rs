@@ -21,9 +21,9 @@ pub struct NewRegion {
 }
 
 impl NewRegion {
-    /// Does the slow part, on any thread.
+    /// Does the slow part, on any thread, unless that has been done.
     pub fn run(&mut self) {
-        if let Some(registrar) = &self.registrar {
+        if let Some(registrar) = self.registrar.take() {
             let make = |access| registrar.make_region(self.protection_domain, &self.memory, access);
             self.made = Some(self.in_an_allowed_order(make));
         }

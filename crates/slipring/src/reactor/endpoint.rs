@@ -48,7 +48,7 @@ impl Endpoint {
         let context = locked.context()?;
         let id = make(context)?;
         let channel = context.share(id)?;
-        context.flush()?;
+        context.transmit()?;
         locked.add(id, channel.clone());
         drop(locked);
         Ok(Self { channel, id, shard, readiness: OnceLock::new(), transfers: AtomicUsize::new(0) })
@@ -62,7 +62,7 @@ impl Endpoint {
         let mut shard = self.shard.lock_for_task();
         let context = shard.context()?;
         let result = act(context, self.id);
-        context.flush()?;
+        context.transmit()?;
         Ok(result?)
     }
 
@@ -86,7 +86,7 @@ impl Endpoint {
                 None => context.finish(this.id),
             };
             // The channel may have ended already.
-            let _ = ended.and_then(|()| context.flush());
+            let _ = ended.and_then(|()| context.transmit());
         });
     }
 

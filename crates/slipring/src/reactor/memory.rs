@@ -25,7 +25,7 @@ impl Endpoint {
         shard.use_memory(self.id);
         if urgent {
             // It fails only where `act` has.
-            let _ = shard.context_at_any_time().flush();
+            let _ = shard.context_at_any_time().transmit();
         }
         Ok(result)
     }

@@ -402,7 +402,7 @@ impl Locked<'_> {
         }
         self.wakeups.shard.has_several.store(self.state.members.len() > 1, Relaxed);
         self.state.context.release(id);
-        let _ = self.state.context.flush();
+        let _ = self.state.context.transmit();
     }
 }
 
