@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use slipring_fabric::Capabilities;
-use slipring_fabric::route::{PortSummary, Subnet};
+use slipring_fabric::route::{Address, PortSummary, Subnet};
+use slipring_fabric::setup::Offer;
+use slipring_fabric::{Capabilities, Error};
 
 pub(crate) const VERSION: u32 = 2;
 /// The deepest completion queue that a tenant gets.
@@ -59,18 +60,48 @@ pub(crate) enum Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum SetupCall {
     Refresh,
-    /// Gives a pending queue pair's number, its address and its route.
+    /// Gives a pending queue pair's number, its [`WireOffer`] and its route.
     Prepare {
         protection_domain: u64,
         send: usize,
         receive: usize,
+        /// The end that answers gives the peer's offer.
+        answering: Option<WireOffer>,
     },
     Connect {
         #[serde(rename = "draft")]
         pending: usize,
-        peer: [u8; 32],
+        peer: WireOffer,
     },
     Discard(usize),
+}
+
+/// What passes through a broker of an [`Offer`].
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct WireOffer {
+    address: [u8; 32],
+    partition_key: u16,
+}
+
+impl TryFrom<&Offer> for WireOffer {
+    type Error = Error;
+
+    fn try_from(offer: &Offer) -> Result<Self, Error> {
+        if offer.rdma_cm {
+            return Err(Error::Invalid(
+                "the connection needs rdma_cm, which a broker does not have",
+            ));
+        }
+        Ok(Self { address: offer.address.to_bytes(), partition_key: offer.partition_key })
+    }
+}
+
+impl TryFrom<WireOffer> for Offer {
+    type Error = Error;
+
+    fn try_from(WireOffer { address, partition_key }: WireOffer) -> Result<Self, Error> {
+        Ok(Self { partition_key, ..Address::from_bytes(&address)?.into() })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

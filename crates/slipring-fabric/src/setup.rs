@@ -8,13 +8,12 @@
 //! The first three steps can block, so they work on any thread while another polls the provider. A queue pair that is
 //! dropped before the last step is destroyed.
 //!
-//! Each end prefers a partition of which it is a full member. The end that answers takes one that reaches the offer if it has
-//! any, and the end that began then takes one that reaches the answer, or fails.
+//! The offers also settle the InfiniBand partition: see [`PartitionOffer`].
 
 use std::any::Any;
 use std::fmt::Debug;
 
-use crate::route::Address;
+use crate::route::{Address, Partition, Partitions};
 use crate::{Depths, Error, Result};
 
 /// What one end tells the other about its queue pair.
@@ -58,6 +57,41 @@ impl Offer {
 impl From<Address> for Offer {
     fn from(address: Address) -> Self {
         Self { address, rdma_cm: false, partition_key: 0, invitation: Vec::new() }
+    }
+}
+
+/// One end's part in settling a partition.
+///
+/// Each end prefers a partition of which it is a full member. The end that answers takes one that reaches the offer if it has
+/// any, and the end that began then takes one that reaches the answer, or fails.
+#[derive(Debug)]
+pub struct PartitionOffer {
+    offered: Partition,
+    /// Those that it may still move to. The end that answers has none, since the peer follows it.
+    alternatives: Option<Partitions>,
+}
+
+impl PartitionOffer {
+    /// Chooses among a port's partitions. The end that answers gives the peer's offer.
+    pub fn new(partitions: &Partitions, answering: Option<&Offer>) -> Self {
+        let reaching = answering.and_then(|theirs| partitions.reaching(theirs.partition_key).ok());
+        Self {
+            offered: reaching.unwrap_or(partitions.best()),
+            alternatives: answering.is_none().then(|| partitions.clone()),
+        }
+    }
+
+    /// The offer of the queue pair at `address`.
+    pub fn at(&self, address: Address) -> Offer {
+        Offer { partition_key: self.offered.key, ..address.into() }
+    }
+
+    /// The partition in which to connect to the peer that made `theirs`.
+    pub fn settle(&self, theirs: &Offer) -> Result<Partition> {
+        match &self.alternatives {
+            Some(partitions) => partitions.reaching(theirs.partition_key),
+            None => Ok(self.offered),
+        }
     }
 }
 

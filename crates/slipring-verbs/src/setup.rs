@@ -4,7 +4,7 @@
 
 use std::net::SocketAddr;
 
-use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
+use slipring_fabric::setup::{Join, MakeQueue, Offer, PartitionOffer, Prepared, Stage};
 
 use crate::cm::{Connecting, Listener, Progress};
 use crate::{Depths, Error, QueueMaker, Result, UnconnectedQueuePair};
@@ -13,22 +13,19 @@ const PASSWORD_BYTES: usize = 16;
 
 impl MakeQueue for QueueMaker {
     fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
-        let mut queue = self.prepare(depths)?;
-        let (mut offer, route) = (Offer::from(queue.address()), queue.port().to_string());
+        let queue = self.prepare(depths)?;
+        let partition = PartitionOffer::new(&queue.port().partitions, answering);
+        let (mut offer, route) = (partition.at(queue.address()), queue.port().to_string());
         offer.rdma_cm = queue.port().wants_rdma_cm();
         let Some(theirs) = answering else {
-            offer.partition_key = queue.port().partitions.best().key;
-            return Ok(Prepared::new(Offered(queue), offer, route));
+            return Ok(Prepared::new(Offered(ByAddress { queue, partition }), offer, route));
         };
-        let partitions = &queue.port().partitions;
-        queue.partition = partitions.reaching(theirs.partition_key).unwrap_or(partitions.best());
-        offer.partition_key = queue.partition.key;
         offer.rdma_cm |= theirs.rdma_cm;
         let is_routed =
             !offer.rdma_cm && offer.address.is_across_infiniband_router(&theirs.address);
         offer.rdma_cm |= is_routed;
         if !offer.rdma_cm {
-            return Ok(Prepared::new(Answered(queue), offer, route));
+            return Ok(Prepared::new(ByAddress { queue, partition }, offer, route));
         }
         let listening = Listening::new(queue).map_err(|error| match is_routed {
             true => Error::Unavailable(format!(
@@ -50,27 +47,30 @@ impl MakeQueue for QueueMaker {
     }
 }
 
-/// The queue pair of the end that began.
+/// A queue pair that connects to the address in the peer's offer.
 #[derive(Debug)]
-struct Offered(UnconnectedQueuePair);
+struct ByAddress {
+    queue: UnconnectedQueuePair,
+    partition: PartitionOffer,
+}
 
-/// The queue pair of the end that has answered, unless it waits for rdma_cm.
-#[derive(Debug)]
-struct Answered(UnconnectedQueuePair);
-
-impl Join for Answered {
-    fn join(self: Box<Self>, theirs: &Offer) -> Result<Stage> {
-        Ok(Stage::Connected(Box::new(self.0.connect(&theirs.address)?)))
+impl Join for ByAddress {
+    fn join(mut self: Box<Self>, theirs: &Offer) -> Result<Stage> {
+        self.queue.partition = self.partition.settle(theirs)?;
+        Ok(Stage::Connected(Box::new(self.queue.connect(&theirs.address)?)))
     }
 }
 
+/// The queue pair of the end that began. The answer says how it connects.
+#[derive(Debug)]
+struct Offered(ByAddress);
+
 impl Join for Offered {
     fn join(self: Box<Self>, theirs: &Offer) -> Result<Stage> {
-        let Self(mut queue) = *self;
         if !theirs.rdma_cm {
-            queue.partition = queue.port().partitions.reaching(theirs.partition_key)?;
-            return Ok(Stage::Connected(Box::new(queue.connect(&theirs.address)?)));
+            return Box::new(self.0).join(theirs);
         }
+        let queue = self.0.queue;
         let (password, text) =
             theirs.invitation.split_at_checked(PASSWORD_BYTES).ok_or(Offer::MALFORMED)?;
         let address = std::str::from_utf8(text).ok().and_then(|text| text.parse().ok());

@@ -3,11 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
-use slipring_fabric::route::Address;
 use slipring_fabric::setup::{Join, MakeQueue, Offer, Prepared, Stage};
-use slipring_fabric::{Depths, Error, OwningProcess, ProtectionDomainId, Result};
+use slipring_fabric::{Depths, OwningProcess, ProtectionDomainId, Result};
 
-use crate::calls::SetupCall;
+use crate::calls::{SetupCall, WireOffer};
 use crate::lock;
 use crate::socket::Socket;
 
@@ -42,29 +41,20 @@ impl QueueMaker {
     }
 }
 
-/// Fails if the peer's offer needs more than an exchange of addresses.
-fn check_offer(theirs: &Offer) -> Result<()> {
-    if theirs.rdma_cm {
-        return Err(Error::Invalid("the peer wants rdma_cm, which a broker does not have"));
-    }
-    Ok(())
-}
-
 impl MakeQueue for QueueMaker {
     fn refresh(&self) -> Result<()> {
         self.call(&SetupCall::Refresh)
     }
 
     fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
-        answering.map(check_offer).transpose()?;
-        let (number, address, route): (_, [u8; 32], String) = self.call(&SetupCall::Prepare {
+        let (number, offer, route): (_, WireOffer, String) = self.call(&SetupCall::Prepare {
             protection_domain: self.protection_domain.number(),
             send: depths.send,
             receive: depths.receive,
+            answering: answering.map(WireOffer::try_from).transpose()?,
         })?;
         let pending = PendingQueue { maker: self.clone(), number: Some(number), depths };
-        let offer = Address::from_bytes(&address)?.into();
-        Ok(Prepared::new(pending, offer, format!("{route}, through the broker")))
+        Ok(Prepared::new(pending, offer.try_into()?, format!("{route}, through the broker")))
     }
 }
 
@@ -84,10 +74,10 @@ impl PendingQueue {
 
 impl Join for PendingQueue {
     fn join(mut self: Box<Self>, theirs: &Offer) -> Result<Stage> {
-        check_offer(theirs)?;
+        let peer = WireOffer::try_from(theirs)?;
         // If the call fails, as when the policy denies the peer, the broker has destroyed the queue pair.
         let pending = self.number.take().unwrap_or(usize::MAX);
-        self.maker.call::<()>(&SetupCall::Connect { pending, peer: theirs.address.to_bytes() })?;
+        self.maker.call::<()>(&SetupCall::Connect { pending, peer })?;
         self.number = Some(pending);
         Ok(Stage::Connected(self))
     }

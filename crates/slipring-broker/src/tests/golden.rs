@@ -32,10 +32,14 @@ fn calls() {
         r#"{"Add":1}"#,
         r#"{"Destroy":1}"#,
     ]);
+    let offer = format!(r#"{{"address":[{}],"partition_key":4}}"#, ["2"; 32].join(","));
     assert_kept::<SetupCall>(&[
         r#""Refresh""#,
-        r#"{"Prepare":{"protection_domain":3,"send":1,"receive":2}}"#,
-        &format!(r#"{{"Connect":{{"draft":1,"peer":[{}]}}}}"#, ["2"; 32].join(",")),
+        r#"{"Prepare":{"protection_domain":3,"send":1,"receive":2,"answering":null}}"#,
+        &format!(
+            r#"{{"Prepare":{{"protection_domain":3,"send":1,"receive":2,"answering":{offer}}}}}"#
+        ),
+        &format!(r#"{{"Connect":{{"draft":1,"peer":{offer}}}}}"#),
         r#"{"Discard":1}"#,
     ]);
     assert_kept::<Port>(&[

@@ -2,6 +2,7 @@
 
 mod golden;
 mod misbehaviour;
+mod partitions;
 mod rules;
 mod users;
 

@@ -83,7 +83,7 @@ impl Partitions {
         self.0.iter().copied().find(|row| row.key & FULL_MEMBER != 0).unwrap_or(self.first())
     }
 
-    /// The one that reaches a peer with `key`. Zero stands for a peer that exchanges no keys, as a broker's tenant.
+    /// The one that reaches a peer with `key`. Zero stands for a peer that exchanges no keys.
     pub fn reaching(&self, key: u16) -> Result<Partition> {
         let found =
             self.0.iter().copied().find(|row| key == 0 || Partition::can_talk([row.key, key]));

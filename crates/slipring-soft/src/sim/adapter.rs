@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use slipring_fabric::route::{
     Address, GidEntry, GidHints, GidKind, PartitionChoice, Partitions, Path, choose_gid,
 };
-use slipring_fabric::setup::{self, Join, MakeQueue, Offer, Prepared};
+use slipring_fabric::setup::{self, Join, MakeQueue, Offer, PartitionOffer, Prepared};
 use slipring_fabric::slow::{self, Made, Registrar as _, Teardown};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
@@ -203,19 +203,16 @@ impl QueueMaker {
         Partitions::new(&self.profile.partition_keys, PartitionChoice::Any)
     }
 
-    /// Moves a prepared queue pair to a partition that reaches the peer, and returns our key there.
-    fn follow_partition(&self, queue: QueueId, theirs: &Offer) -> Result<u16> {
-        let key = self.partitions()?.reaching(theirs.partition_key)?.key;
-        self.network.world().devices[self.index]
-            .queues
-            .get_mut(queue)
-            .ok_or(NO_QUEUE)?
-            .partition_key = key;
-        Ok(key)
+    fn set_partition_key(&self, queue: QueueId, key: u16) -> Result<()> {
+        let queues = &mut self.network.world().devices[self.index].queues;
+        queues.get_mut(queue).ok_or(NO_QUEUE)?.partition_key = key;
+        Ok(())
     }
 
     /// Connects a prepared queue pair. `initiator` says whether this side asked for the connection.
-    pub fn connect(&self, queue: QueueId, path: Path, initiator: bool) -> Result<()> {
+    pub fn connect(&self, queue: QueueId, mut path: Path, initiator: bool) -> Result<()> {
+        // A broker asks for a route header on the peer's behalf. That is no part of the address by which the peer is found.
+        path.peer.needs_global_route = false;
         let mut world = self.network.world();
         world.spend(self.index, |times| times.connect_queue);
         let queue = world.devices[self.index].queues.get_mut(queue).ok_or(NO_QUEUE)?;
@@ -228,17 +225,15 @@ impl QueueMaker {
 
 impl MakeQueue for QueueMaker {
     fn make_queue(&self, depths: Depths, answering: Option<&Offer>) -> Result<Prepared> {
+        let partition = PartitionOffer::new(&self.partitions()?, answering);
         let (id, address) = self.prepare(depths, GidHints::default())?;
+        let offer = partition.at(address);
         let queue = PendingQueue {
             maker: self.clone(),
             id: Some(id),
             address,
+            partition,
             initiator: answering.is_none(),
-        };
-        let followed = answering.and_then(|theirs| self.follow_partition(id, theirs).ok());
-        let offer = Offer {
-            partition_key: followed.unwrap_or(self.partitions()?.best().key),
-            ..address.into()
         };
         Ok(Prepared::new(queue, offer, format!("simulated adapter {}", self.index)))
     }
@@ -254,6 +249,7 @@ struct PendingQueue {
     maker: QueueMaker,
     id: Option<QueueId>,
     address: Address,
+    partition: PartitionOffer,
     initiator: bool,
 }
 
@@ -261,9 +257,7 @@ impl Join for PendingQueue {
     fn join(self: Box<Self>, theirs: &Offer) -> Result<setup::Stage> {
         let path = Path::between(&self.address, &theirs.address)?;
         let id = self.id.unwrap_or_default();
-        if self.initiator {
-            self.maker.follow_partition(id, theirs)?;
-        }
+        self.maker.set_partition_key(id, self.partition.settle(theirs)?.key)?;
         self.maker.connect(id, path, self.initiator)?;
         Ok(setup::Stage::Connected(self))
     }
