@@ -222,7 +222,7 @@ impl Paths {
 
     /// Has each queue pair find out whether the peer's adapter answers.
     pub(crate) fn probe(&mut self, scope: &mut Scope<'_>) {
-        self.lanes_mut().for_each(RdmaLane::probe);
+        self.lanes_mut().for_each(|lane| lane.probe(scope.now()));
         scope.protocol.request_transmit();
     }
 
@@ -251,6 +251,10 @@ impl Paths {
     ) -> bool {
         let landed_before = scope.protocol.inbox().landed();
         scope.protocol.request_transmit();
+        if let (Completion::Received { .. }, Some(lane)) = (completion, &mut self.paths[index].lane)
+        {
+            lane.heard_at = Some(scope.now());
+        }
         match self.apply_completion(index, completion, buffer, cache, scope) {
             Ok(()) => {}
             Err(error @ Error::Protocol(_)) => scope.protocol.fail(error.into()),

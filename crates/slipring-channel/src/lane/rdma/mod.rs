@@ -39,6 +39,8 @@ use slipring_proto::{Credits, Share};
 
 /// Parts that may be announced and not yet acknowledged.
 const MAX_ANNOUNCED: usize = 256;
+/// On iWARP a probe is a READ once the peer has been silent this long. Soft-iWARP can fail an empty READ on a busy queue pair.
+const READ_PROBE_SILENCE: Duration = Duration::from_secs(2);
 /// Send slots that READs and WRITEs leave for packets.
 const PACKET_SLOTS: usize = 3;
 
@@ -142,6 +144,10 @@ pub(crate) struct RdmaLane {
     pub(crate) route: String,
     channel: Channel,
     queue: QueueId,
+    /// Its requests complete only once they have arrived. On iWARP that holds for READs alone.
+    is_acknowledged: bool,
+    /// When the peer's last packet came.
+    pub(crate) heard_at: Option<Instant>,
     credits: Credits,
     /// In the order of their posting. There are none with a shared receive queue.
     receives: VecDeque<Block>,
@@ -213,6 +219,8 @@ impl RdmaLane {
             permit,
             route,
             channel,
+            is_acknowledged: rail.capabilities().acknowledged,
+            heard_at: None,
             credits: Credits::default(),
             receives: VecDeque::new(),
             reserve,
@@ -393,10 +401,12 @@ impl RdmaLane {
         time.map(|time| rail.note_round_trip(time)).is_some()
     }
 
-    /// Has the peer's adapter answer a zero-length WRITE, unless other work will show that it is there.
-    pub(crate) fn probe(&mut self) {
+    /// Has the peer's adapter answer an empty request, unless other work will show that it is there.
+    pub(crate) fn probe(&mut self, now: Instant) {
         if self.is_proven() && self.flights.is_empty() {
-            self.launch(Op::Write(Remote::default()), None, Flight::Probe);
+            let is_silent = self.heard_at.is_none_or(|time| now >= time + READ_PROBE_SILENCE);
+            let op = if is_silent && !self.is_acknowledged { Op::Read } else { Op::Write };
+            self.launch(op(Remote::default()), None, Flight::Probe);
         }
     }
 
