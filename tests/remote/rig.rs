@@ -26,20 +26,17 @@ pub(crate) enum Bed {
 }
 
 impl Bed {
-    /// For each seed, RoCE with and without windows, iWARP, and InfiniBand that places WRITEs in any order, and
-    /// each real family. Two seeds in four have two rails.
+    /// For each seed, every profile, and RoCE without windows. Two seeds in four have two rails.
     pub(crate) fn simulated(seeds: Range<u64>) -> impl Iterator<Item = Self> {
         let mut no_windows = Profile::roce();
         no_windows.capabilities.memory_windows = false;
-        let profiles =
-            [Profile::roce(), no_windows, Profile::iwarp(), Profile::infiniband().unordered()];
+        let profiles = [Profile::all(), vec![no_windows]].concat();
         let bed = |seed: u64, mut profile: Profile| {
             if seed % 3 == 1 {
                 profile.call_times = CallTimes::HARDWARE;
             }
             Self::Sim(seed, vec![profile; 1 + (seed as usize / 2 % 2)])
         };
-        let profiles = [&profiles[..], &Profile::families()].concat();
         seeds.flat_map(move |seed| {
             profiles.clone().into_iter().map(move |profile| bed(seed, profile))
         })

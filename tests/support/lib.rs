@@ -29,9 +29,7 @@ pub fn links(transport: Transport) -> (Link, Link) {
     if transport == Transport::Sim {
         let seed = fastrand::u64(..);
         println!("seed {seed}");
-        let profiles =
-            [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
-        let profiles = [&profiles[..], &Profile::families()].concat();
+        let profiles = Profile::all();
         let profiles = [(); 2].map(|()| profiles[seed as usize % profiles.len()].clone());
         return Link::simulated(&Network::new(seed), profiles, &options).unwrap();
     }

@@ -84,9 +84,7 @@ impl Run {
         if required == Some(Transport::Sim) {
             length.patience = LONG.patience;
         }
-        let profiles =
-            [Profile::roce(), Profile::infiniband(), Profile::iwarp(), Profile::roce().unordered()];
-        let mut profile = random.choice([&profiles[..], &Profile::families()].concat()).unwrap();
+        let mut profile = random.choice(Profile::all()).unwrap();
         profile.capabilities.reads_end_early = profile.capabilities.acknowledged && random.bool();
         // As under a broker.
         profile.capabilities.remote_reads =

@@ -44,6 +44,15 @@ pub enum Error {
     /// A library, device, route or feature is missing. The text says which, and the remedy.
     #[error("{0}")]
     Unavailable(String),
+    /// The device is of a kind that cannot be used, such as EFA.
+    #[error("the device has no reliable connections (RC), which Slipring needs")]
+    NoReliableConnections,
+    /// The InfiniBand port's partition table is empty.
+    #[error("the port is in no partition; see its subnet manager")]
+    NoPartition,
+    /// The adapter has refused to register memory in which WRITEs keep their order. This holds its refusal.
+    #[error("{0}; if the adapter allows only relaxed ordering, unset SLIPRING_ORDERED_PLACEMENT")]
+    OrderRefused(Box<Error>),
     /// The request is malformed, and nothing was done.
     #[error("invalid request: {0}")]
     Invalid(&'static str),
@@ -75,14 +84,6 @@ impl Error {
     #[doc(hidden)]
     pub fn is_unsupported(&self) -> bool {
         matches!(self, Self::Os { cause, .. } if cause.raw_os_error() == Some(libc::EOPNOTSUPP))
-    }
-
-    /// Why a device such as EFA is passed over.
-    #[doc(hidden)]
-    pub fn no_reliable_connections() -> Self {
-        Self::Unavailable(
-            "the device has no reliable connections (RC), which Slipring needs".into(),
-        )
     }
 
     /// A bad setting. `allowed` completes the words "must be ...".

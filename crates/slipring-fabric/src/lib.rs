@@ -23,6 +23,8 @@ mod domain;
 mod error;
 mod fork;
 mod id;
+#[doc(hidden)]
+pub mod loopback;
 mod memory;
 pub mod numa;
 mod policy;

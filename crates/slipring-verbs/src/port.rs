@@ -1,6 +1,7 @@
 //! A port, with its GIDs and partitions.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 
@@ -67,9 +68,9 @@ impl Device {
         sys::check(count.min(0) as i32, "read the GID table")?;
         let rows = rows.iter().take(count as usize).filter(|row| row.port_num == number.into());
         let is_iwarp = self.limits().iwarp;
-        let entries = rows.filter_map(|row| Some((gid_entry(row)?, row.ndev_ifindex)));
-        let entries = entries.flat_map(|(entry, interface)| match interface {
-            1.. if is_iwarp => addresses_of(interface, entry),
+        let entries = rows.filter_map(|row| Some((gid_entry(row, is_iwarp)?, row.ndev_ifindex)));
+        let entries = entries.flat_map(|(entry, interface)| match (entry.kind, interface) {
+            (GidKind::Iwarp, 1..) => addresses_of(interface, entry),
             _ => vec![entry],
         });
         Ok(entries.collect())
@@ -116,10 +117,12 @@ pub(crate) fn mtu_bytes(code: sys::ibv_mtu) -> u16 {
     128 << code.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096)
 }
 
-fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
+fn gid_entry(row: &sys::ibv_gid_entry, is_iwarp: bool) -> Option<GidEntry> {
     // SAFETY: any bytes are a valid array.
     let gid = Gid(unsafe { row.gid.raw });
     let kind = match row.gid_type {
+        // The kernel gives iWARP's rows the type of InfiniBand's.
+        _ if is_iwarp => GidKind::Iwarp,
         sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
         sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
         _ => GidKind::InfiniBand,
@@ -129,7 +132,8 @@ fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
         IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, row.ndev_ifindex).into(),
         ip => SocketAddr::new(ip, 0),
     };
-    let local = kind != GidKind::InfiniBand && UdpSocket::bind(address).is_ok();
+    let local =
+        matches!(kind, GidKind::RoceV1 | GidKind::RoceV2) && UdpSocket::bind(address).is_ok();
     // An address handle has only eight bits for the index.
     Some(GidEntry { index: row.gid_index.try_into().ok()?, gid, kind, local })
 }
@@ -137,13 +141,21 @@ fn gid_entry(row: &sys::ibv_gid_entry) -> Option<GidEntry> {
 /// A copy of `entry` for each routable address of the network interface with this index, and of the VLANs on it. If there is none,
 /// it is `entry` itself.
 fn addresses_of(interface: u32, entry: GidEntry) -> Vec<GidEntry> {
-    let parent_of = |name: &str| {
-        std::fs::read_to_string(format!("/sys/class/net/{name}/iflink")).ok()?.trim().parse().ok()
+    // An interface can have thousands of addresses, so its parent is read only once.
+    let mut parents = BTreeMap::new();
+    let mut parent_of = |name: &String| {
+        *parents.entry(name.clone()).or_insert_with(|| {
+            std::fs::read_to_string(format!("/sys/class/net/{name}/iflink"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        })
     };
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
     let own = all.filter(|address| {
         !address.is_link_local()
-            && [address.index, parent_of(&address.name)].contains(&Some(interface))
+            && (address.index == Some(interface) || parent_of(&address.name) == Some(interface))
     });
     let rows = Vec::from_iter(own.map(|address| GidEntry {
         gid: address.ip().into(),

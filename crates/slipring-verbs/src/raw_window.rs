@@ -3,8 +3,12 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use rustix::io::Errno;
+
 use crate::sys::{self, Handle};
 use crate::{Error, MemoryRegion, ProtectionDomain, Result};
+
+const ALLOCATE: &str = "allocate a memory window";
 
 #[derive(Debug)]
 pub(crate) struct RawWindow {
@@ -19,11 +23,11 @@ impl RawWindow {
         let device = domain.device();
         let Some(allocate) = device.ops().alloc_mw.filter(|_| device.limits().memory_windows)
         else {
-            return Err(Error::Unavailable(format!("{} has no memory windows", device.name())));
+            return Err(Error::os(ALLOCATE, Errno::OPNOTSUPP));
         };
         // SAFETY: the domain is live.
         let window = unsafe { allocate(domain.raw()?, sys::IBV_MW_TYPE_2) };
-        let handle = Handle::new(window, "allocate a memory window")?;
+        let handle = Handle::new(window, ALLOCATE)?;
         Ok(Self { handle, domain: domain.clone(), region: None })
     }
 }

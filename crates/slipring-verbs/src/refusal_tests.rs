@@ -4,14 +4,17 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_uint, c_void};
+use std::net::Ipv6Addr;
 use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use slipring_fabric::conformance::{DEPTHS, Pair, connect, contents};
-use slipring_fabric::setup::MakeQueue;
+use slipring_fabric::setup::{MakeQueue, Offer};
 use slipring_fabric::{Access, Op, ProtectionDomainId, Provider, Work};
 
 use crate::device::IMITATED;
-use crate::{Port, Result, Settings, Verbs, sys};
+use crate::{CompletionChannel, CompletionQueue, Port, Result, Settings, Verbs, sys};
 
 thread_local! {
     /// The numbers of the queue pairs that have been reset.
@@ -118,8 +121,12 @@ fn memory_is_relaxed_where_nothing_else_is_allowed() {
         unsafe { (real().ibv_reg_mr_iova2)(domain, start, len, address, access) }
     }
     let ports = [imitate(|table| table.ibv_reg_mr_iova2 = register), port()];
-    let mut pair =
-        Pair::connect(ports.map(|port| Verbs::new(port.unwrap(), 256).unwrap())).unwrap();
+    assert_write_arrives(
+        Pair::connect(ports.map(|port| Verbs::new(port.unwrap(), 256).unwrap())).unwrap(),
+    );
+}
+
+fn assert_write_arrives(mut pair: Pair<Verbs>) {
     let source = pair.near.region(b"hello", Access::empty());
     let target = pair.far.region(&[0; 5], Access::REMOTE_WRITE);
     pair.run(Work::new(Op::Write(target.remote()), source.local(0, 5))).unwrap();
@@ -137,14 +144,103 @@ fn partition_table_is_read_in_the_right_byte_order() {
         key: *mut u16,
     ) -> c_int {
         // SAFETY: the caller's promise, by which the key is writable.
-        unsafe { *key = [0x7fff_u16, 0x8012][index as usize].to_be() };
+        unsafe { *key = if index == 0 { 0x7fff_u16 } else { 0x8012 }.to_be() };
         0
     }
-    let port = port().unwrap();
-    IMITATED.set(Some(Box::leak(Box::new(sys::Verbs {
-        ibv_query_pkey: query,
-        ..sys::Verbs::resolve("libibverbs.so.1").unwrap()
-    }))));
-    let device = crate::Device::open(port.device().name()).unwrap();
-    assert_eq!(device.partition_keys(port.number(), 2).unwrap(), [0x7fff, 0x8012]);
+    let port = imitate(|table| table.ibv_query_pkey = query).unwrap();
+    assert_eq!(port.device().partition_keys(port.number(), 2).unwrap(), [0x7fff, 0x8012]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn device_is_not_tried_again_whenever_a_port_is_opened() {
+    static MADE: AtomicUsize = AtomicUsize::new(0);
+    unsafe extern "C" fn create(
+        domain: *mut sys::ibv_pd,
+        init: *mut sys::ibv_qp_init_attr,
+    ) -> *mut sys::ibv_qp {
+        // SAFETY: the caller's promise is passed on.
+        let queue = unsafe { (real().ibv_create_qp)(domain, init) };
+        MADE.fetch_add((!queue.is_null()).into(), Relaxed);
+        queue
+    }
+    imitate(|table| table.ibv_create_qp = create).unwrap();
+    (0..20).for_each(|_| _ = port().unwrap());
+    // A trial is repeated if another test's thread holds the record just then.
+    let made = MADE.load(Relaxed);
+    assert!((1..10).contains(&made), "{made}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn completion_queues_that_wake_are_spread_over_the_interrupt_vectors() {
+    static VECTORS: Mutex<BTreeSet<c_int>> = Mutex::new(BTreeSet::new());
+    unsafe extern "C" fn open(device: *mut sys::ibv_device) -> *mut sys::ibv_context {
+        // SAFETY: the caller's promise is passed on, and nobody else has the new context yet.
+        unsafe {
+            let context = (real().ibv_open_device)(device);
+            (*context).num_comp_vectors = 5;
+            context
+        }
+    }
+    unsafe extern "C" fn create(
+        context: *mut sys::ibv_context,
+        depth: c_int,
+        tag: *mut c_void,
+        channel: *mut sys::ibv_comp_channel,
+        vector: c_int,
+    ) -> *mut sys::ibv_cq {
+        VECTORS.lock().unwrap().extend((!channel.is_null()).then_some(vector));
+        // SAFETY: the caller's promise is passed on, with a vector that every device has.
+        unsafe { (real().ibv_create_cq)(context, depth, tag, channel, 0) }
+    }
+    let port = imitate(|table| (table.ibv_open_device, table.ibv_create_cq) = (open, create));
+    let channel = CompletionChannel::new(port.unwrap().device()).unwrap();
+    // Other tests take their turns at the vectors too.
+    (0..100).for_each(|_| _ = CompletionQueue::with_channel(&channel, 2, 0).unwrap());
+    assert_eq!(*VECTORS.lock().unwrap(), BTreeSet::from_iter(0..5));
+}
+
+/// The ports claim to be InfiniBand's, and rdma_cm then finds the route that they really have.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn infiniband_router_between_two_ports_makes_them_connect_through_rdma_cm() {
+    unsafe extern "C" fn query<const SUBNET: u8>(
+        _: *mut sys::ibv_context,
+        rows: *mut sys::ibv_gid_entry,
+        capacity: usize,
+        _: u32,
+        _: usize,
+    ) -> isize {
+        let raw = Ipv6Addr::new(0xfec0, 0, 0, SUBNET.into(), 0, 0, 0, 1).octets();
+        let count = capacity.min(2);
+        for index in 0..count {
+            let (gid, port_num) = (sys::ibv_gid { raw }, index as u32 + 1);
+            let row = sys::ibv_gid_entry { gid, port_num, ..Default::default() };
+            // SAFETY: the caller's promise, by which there is room for `capacity` rows.
+            unsafe { rows.add(index).write(row) };
+        }
+        count as isize
+    }
+    let real_port = port().unwrap();
+    let ip = real_port.gid().entry.ip();
+    let ip = ip.or_else(|| std::env::var("SLIPRING_TEST_IP").unwrap().parse().ok());
+    let settings = Settings::default().device(real_port.device().name());
+    let open = |query, ip| {
+        imitate(|table| table._ibv_query_gid_table = query).unwrap();
+        Verbs::new(Port::open(&settings, ip).unwrap(), 256).unwrap()
+    };
+    let (near, neighbour) = (open(query::<1>, ip), open(query::<1>, ip));
+    let (far, far_without_address) = (open(query::<2>, ip), open(query::<2>, None));
+
+    let offered = near.maker().make_queue(DEPTHS, None).unwrap();
+    let offer = Offer::from_bytes(offered.offer()).unwrap();
+    let wants_rdma_cm = |provider: &Verbs| {
+        let answer = provider.maker().make_queue(DEPTHS, Some(&offer));
+        answer.map(|answer| Offer::from_bytes(answer.offer()).unwrap().rdma_cm)
+    };
+    assert!(!offer.rdma_cm && !wants_rdma_cm(&neighbour).unwrap() && wants_rdma_cm(&far).unwrap());
+    let error = wants_rdma_cm(&far_without_address).unwrap_err().to_string();
+    assert!(error.contains("connect to an IPoIB address"), "{error}");
+    assert_write_arrives(Pair::connect([near, far]).unwrap());
 }

@@ -12,11 +12,11 @@ const INFINIBAND_PREFIX: u8 = 64;
 
 /// Says why none of `ports` can be used.
 fn explain(settings: &Settings, ports: &[(String, Result<Port>)]) -> Error {
-    let lone = settings.device.is_some() && ports.len() == 1;
-    let problems = ports.iter().filter_map(|(name, port)| {
-        let error = port.as_ref().err()?;
-        Some(if lone { error.to_string() } else { format!("{name}: {error}") })
-    });
+    if let (Some(_), [(_, Err(error))]) = (&settings.device, ports) {
+        return error.clone();
+    }
+    let problems =
+        ports.iter().filter_map(|(name, port)| Some(format!("{name}: {}", port.as_ref().err()?)));
     let text = Vec::from_iter(problems).join("; ");
     Error::Unavailable(if text.is_empty() { "this host has no RDMA device".into() } else { text })
 }

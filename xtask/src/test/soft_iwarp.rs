@@ -10,11 +10,13 @@ const SHORT_PROGRAMS: [&str; 5] = ["slipring_verbs", "device", "conformance", "d
 const LONG_PROGRAMS: [&str; 3] = ["channel", "remote", "asynchronous"];
 
 /// Parts of the names of tests that need what Soft-iWARP does not have.
-const LEFT_OUT: [&str; 12] = [
+const LEFT_OUT: [&str; 13] = [
     // iWARP connects only through rdma_cm, and such queue pairs are not cached.
     "by_address::",
     "cache_makes_room_for_another_domain",
     "real_lane_is_promoted_demoted_and_cached",
+    // It cannot pass for InfiniBand.
+    "infiniband_router_between",
     // Its packets are TCP's.
     "differ_in_flow_label",
     "traffic_class_reaches_the_device",

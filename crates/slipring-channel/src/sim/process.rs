@@ -253,7 +253,7 @@ impl Simulated {
     fn port(&self, name: &str) -> slipring_fabric::Result<(usize, Profile)> {
         match self.ports().into_iter().find(|(port, _)| name == format!("sim{port}:1")) {
             Some((_, profile)) if !profile.has_reliable_connections => {
-                Err(slipring_fabric::Error::no_reliable_connections())
+                Err(slipring_fabric::Error::NoReliableConnections)
             }
             Some(found) => Ok(found),
             None => {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use slipring_fabric::Error;
 
 /// The variables that the library reads.
 pub(super) const VARIABLES: [&str; 18] = [
@@ -118,7 +119,7 @@ pub(super) struct Port {
     pub(super) interface: Option<String>,
     /// The one that it uses unless another reaches the peer. There is none if it cannot be used.
     pub(super) gid: Option<Gid>,
-    pub(super) error: Option<String>,
+    pub(super) error: Option<Fault>,
     /// Our access to the file of rdma_cm, if it connects that way.
     pub(super) rdma_cm: Option<Access>,
     /// It is a full member of no InfiniBand partition.
@@ -142,7 +143,50 @@ impl Port {
 
     /// Whether its device is of a kind that Slipring cannot use.
     pub(super) fn is_unsuitable(&self) -> bool {
-        self.error == Some(slipring_fabric::Error::no_reliable_connections().to_string())
+        self.error.as_ref().is_some_and(|fault| fault.cause == Cause::NoReliableConnections)
+    }
+}
+
+/// Something that has failed. A report shows only its text.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[serde(transparent)]
+pub(super) struct Fault {
+    pub(super) text: String,
+    #[serde(skip)]
+    pub(super) cause: Cause,
+}
+
+/// The causes that have remedies of their own.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Cause {
+    MemoryLock,
+    NoReliableConnections,
+    OrderRefused,
+    Partition,
+    RevokedKeyWorks,
+    #[default]
+    Other,
+}
+
+impl Fault {
+    pub(super) fn new(cause: Cause, text: impl Into<String>) -> Self {
+        Self { text: text.into(), cause }
+    }
+}
+
+impl<E: Into<Error>> From<E> for Fault {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let cause = match error {
+            Error::MemoryLock { .. } => Cause::MemoryLock,
+            Error::NoReliableConnections => Cause::NoReliableConnections,
+            Error::OrderRefused(_) => Cause::OrderRefused,
+            Error::NoPartition | Error::Setting { name: "pkey" | "pkey_index", .. } => {
+                Cause::Partition
+            }
+            _ => Cause::Other,
+        };
+        Self::new(cause, error.to_string())
     }
 }
 
@@ -220,7 +264,7 @@ pub(super) enum Outcome {
     Passed,
     /// The adapter or its broker does not have it, and Slipring does without.
     NotOffered,
-    Failed(String),
+    Failed(Fault),
 }
 
 /// One operation of the self-test, on one port.

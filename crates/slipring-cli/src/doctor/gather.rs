@@ -155,7 +155,7 @@ fn port(device: &verbs::Device, number: u8, settings: &verbs::Settings) -> Port 
                 address: entry.gid.ip().to_string(),
                 reason,
                 roce_version: match entry.kind {
-                    GidKind::InfiniBand => None,
+                    GidKind::InfiniBand | GidKind::Iwarp => None,
                     GidKind::RoceV1 => Some(1),
                     GidKind::RoceV2 => Some(2),
                 },
@@ -163,7 +163,7 @@ fn port(device: &verbs::Device, number: u8, settings: &verbs::Settings) -> Port 
                 local: entry.local,
             });
         }
-        Err(error) => port.error = Some(error.to_string()),
+        Err(error) => port.error = Some(error.into()),
     }
     let index = port.gid.as_ref().map_or(0, |gid| gid.index);
     port.interface = read(format!("{folder}/gid_attrs/ndevs/{index}"));

@@ -1,6 +1,11 @@
 //! Judgements on made-up hosts.
 
-use super::facts::{Access, Check, Device, Facts, Gid, Memory, Operation, Outcome, Port, Transfer};
+use slipring_fabric::Error;
+use slipring_fabric::route::{PartitionChoice, Partitions};
+
+use super::facts::{
+    Access, Cause, Check, Device, Facts, Fault, Gid, Memory, Operation, Outcome, Port, Transfer,
+};
 use super::judge::{Level, findings};
 
 fn good_port(number: u8) -> Port {
@@ -141,20 +146,38 @@ fn failed_transfer_is_a_problem() {
 
 #[test]
 fn failed_operation_is_a_problem_with_its_own_remedy() {
-    let fail = |operation, cause: &str| {
-        let check =
-            Check { port: "mlx5_0:1".into(), operation, outcome: Outcome::Failed(cause.into()) };
+    let fail = |operation, fault| {
+        let check = Check { port: "mlx5_0:1".into(), operation, outcome: Outcome::Failed(fault) };
         move |facts: &mut Facts| facts.self_test.push(check)
     };
-    gives(Level::Problem, "mlx5_0:1 failed READ: no answer", fail(Operation::Read, "no answer"));
-    gives(Level::Problem, "lend no memory", fail(Operation::Window, "a revoked key still worked"));
+    let vague = Fault::new(Cause::Other, "memlock");
+    gives(Level::Problem, "mlx5_0:1 failed READ: memlock -> update", fail(Operation::Read, vague));
+    let revoked = Fault::new(Cause::RevokedKeyWorks, "");
+    gives(Level::Problem, "-> lend no memory", fail(Operation::Window, revoked));
+    let locked = Error::MemoryLock { need: 2, limit: 1 };
+    gives(Level::Problem, "-> raise it", fail(Operation::Send, locked.into()));
+    let ordered = Error::OrderRefused(Error::Full.into());
+    gives(Level::Problem, "-> unset SLIPRING_ORDERED", fail(Operation::Send, ordered.into()));
+}
+
+fn unusable(error: Error) -> impl FnOnce(&mut Facts) {
+    move |facts| {
+        let port = &mut facts.devices[0].ports[0];
+        (port.gid, port.error) = (None, Some(error.into()));
+    }
 }
 
 #[test]
 fn device_without_reliable_connections_is_a_note() {
-    gives(Level::Note, "no reliable connections", |facts| {
-        let port = &mut facts.devices[0].ports[0];
-        (port.gid, port.error) =
-            (None, Some(slipring_fabric::Error::no_reliable_connections().to_string()));
-    });
+    gives(Level::Note, "-> use another adapter", unusable(Error::NoReliableConnections));
+}
+
+#[test]
+fn port_without_its_partition_is_told_from_one_without_its_gid() {
+    for choice in [PartitionChoice::Any, PartitionChoice::Index(1), PartitionChoice::Key(1)] {
+        let error = Partitions::new(&[], choice).unwrap_err();
+        gives(Level::Problem, "-> correct or unset SLIPRING_PKEY", unusable(error));
+    }
+    let error = Error::setting("gid_index", 9, "one of [0]");
+    gives(Level::Problem, "-> correct or unset SLIPRING_GID", unusable(error));
 }

@@ -11,7 +11,9 @@ pub mod protection;
 pub mod queues;
 pub mod transfers;
 
-pub use pair::{DEPTHS, End, Pair, connect, contents, pattern};
+pub use pair::{connect, pattern};
+
+pub use crate::loopback::{DEPTHS, End, Pair, contents};
 
 /// Defines one `#[test]` for each test of protection domains, with any attributes given before `$open`.
 #[macro_export]

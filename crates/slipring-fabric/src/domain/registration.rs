@@ -40,9 +40,7 @@ impl NewRegion {
                 register(relaxed).inspect(|_| self.relaxes_order.store(true, Relaxed))
             }
             Err(error) if error.is_unsupported() && self.memory.as_dma_buf().is_none() => {
-                let hint =
-                    "if the adapter allows only relaxed ordering, unset SLIPRING_ORDERED_PLACEMENT";
-                Err(Error::Unavailable(format!("{error}; {hint}")))
+                Err(Error::OrderRefused(error.into()))
             }
             result => result,
         }

@@ -41,12 +41,14 @@ impl fmt::Debug for Gid {
 /// The protocol that a GID speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GidKind {
-    /// InfiniBand. iWARP ports report this too.
+    /// InfiniBand.
     InfiniBand,
     /// RoCE in Ethernet frames, which routers do not forward.
     RoceV1,
     /// RoCE in UDP.
     RoceV2,
+    /// RDMA over TCP.
+    Iwarp,
 }
 
 /// One row of a port's GID table.
@@ -65,12 +67,12 @@ pub struct GidEntry {
 impl GidEntry {
     /// The IP address at which the port is reached, on RoCE and iWARP.
     pub fn ip(&self) -> Option<IpAddr> {
-        (self.kind != GidKind::InfiniBand || self.is_iwarp()).then(|| self.gid.ip())
-    }
-
-    /// iWARP reports InfiniBand's kind, but a real InfiniBand GID is never the address of a network interface.
-    fn is_iwarp(&self) -> bool {
-        self.kind == GidKind::InfiniBand && self.local
+        match self.kind {
+            GidKind::InfiniBand => None,
+            GidKind::RoceV1 | GidKind::RoceV2 => Some(self.gid.ip()),
+            // A port whose interface has no address here has only its hardware's identifier.
+            GidKind::Iwarp => self.local.then(|| self.gid.ip()),
+        }
     }
 }
 
@@ -123,8 +125,8 @@ pub fn choose_gid(table: &[GidEntry], hints: GidHints) -> Result<GidChoice> {
         Error::Unavailable("the port has no GID; give its network interface an address".into())
     })?;
     let reason = match entry.kind {
-        GidKind::InfiniBand if entry.is_iwarp() => "iWARP, an address of the port's interface",
-        GidKind::InfiniBand => "the port's own identifier",
+        GidKind::Iwarp if entry.local => "iWARP, an address of the port's interface",
+        GidKind::InfiniBand | GidKind::Iwarp => "the port's own identifier",
         GidKind::RoceV1 => "RoCE v1, since the port has no v2 address",
         GidKind::RoceV2 if reaches_peer(&entry) => "RoCE v2, the address that reaches the peer",
         GidKind::RoceV2 if entry.gid.is_link_local() => "RoCE v2, link-local for want of another",

@@ -59,9 +59,7 @@ impl Partitions {
             return Ok(Self(allowed));
         }
         Err(match choice {
-            PartitionChoice::Any => {
-                Error::Unavailable("the port is in no partition; see its subnet manager".into())
-            }
+            PartitionChoice::Any => Error::NoPartition,
             PartitionChoice::Index(index) => {
                 let known = Vec::from_iter(members.iter().map(|row| row.index));
                 Error::setting("pkey_index", index, format_args!("one of {known:?}"))

@@ -39,7 +39,7 @@ struct Encoded {
     reserved: u8,
 }
 
-const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+const KINDS: [GidKind; 4] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2, GidKind::Iwarp];
 
 impl Address {
     /// Whether a router lies between two InfiniBand ports. The peer's LID then means nothing here, and only rdma_cm can ask for

@@ -127,8 +127,10 @@ impl QueueMaker {
         let link_local = IpAddr::from(link_local).into();
         let routable = self.profile.address(self.index).into();
         let row = |index, gid, kind, local| GidEntry { index, gid, kind, local };
-        if self.profile.kind != Kind::Roce {
-            return vec![row(0, routable, GidKind::InfiniBand, false)];
+        match self.profile.kind {
+            Kind::InfiniBand => return vec![row(0, routable, GidKind::InfiniBand, false)],
+            Kind::Iwarp => return vec![row(0, routable, GidKind::Iwarp, true)],
+            Kind::Roce => {}
         }
         vec![
             row(0, link_local, GidKind::RoceV1, true),

@@ -5,6 +5,12 @@
 use super::{Kind, Profile};
 
 impl Profile {
+    /// The stingy profiles, RoCE also with WRITEs that pass each other, and then the [`families`](Self::families).
+    pub fn all() -> Vec<Self> {
+        let stingy = [Self::roce(), Self::infiniband(), Self::iwarp(), Self::roce().unordered()];
+        stingy.into_iter().chain(Self::families()).collect()
+    }
+
     /// One profile for each family that can carry a connection, and for each of its links.
     pub fn families() -> [Self; 5] {
         [
@@ -39,11 +45,7 @@ impl Profile {
 
     /// The same adapter on iWARP.
     pub fn irdma_iwarp() -> Self {
-        let mut profile = Self { kind: Kind::Iwarp, ..Self::irdma() };
-        let capabilities = &mut profile.capabilities;
-        (capabilities.acknowledged, capabilities.immediate_data) = (false, false);
-        capabilities.read_needs_remote_write = true;
-        profile
+        Self::irdma().on_iwarp()
     }
 
     /// A Broadcom Thor. Its kernel driver claims memory windows, but its library has none.

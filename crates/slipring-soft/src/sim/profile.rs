@@ -99,7 +99,12 @@ impl Profile {
 
     /// An iWARP adapter.
     pub fn iwarp() -> Self {
-        let mut profile = Self { kind: Kind::Iwarp, read_depth: 2, ..Self::roce() };
+        Self { read_depth: 2, ..Self::roce() }.on_iwarp()
+    }
+
+    /// The same adapter, with only what iWARP has.
+    pub(super) fn on_iwarp(self) -> Self {
+        let mut profile = Self { kind: Kind::Iwarp, ..self };
         profile.capabilities.acknowledged = false;
         profile.capabilities.immediate_data = false;
         profile.capabilities.atomics = false;
@@ -119,7 +124,7 @@ impl Profile {
     #[doc(hidden)]
     pub fn summary(&self) -> PortSummary {
         let mut summary = PortSummary::default();
-        summary.has_ip_gids = self.kind == Kind::Roce;
+        summary.has_ip_gids = self.kind != Kind::InfiniBand;
         summary.subnets =
             vec![Subnet { ip: self.address(0), prefix: if summary.has_ip_gids { 16 } else { 64 } }];
         summary.numa_node = self.capabilities.numa_node;
@@ -129,7 +134,7 @@ impl Profile {
     /// The one GID of adapter `index` that reaches the others.
     pub(super) fn address(&self, index: usize) -> IpAddr {
         let host = (index as u16).wrapping_add(1);
-        if self.kind == Kind::Roce {
+        if self.kind != Kind::InfiniBand {
             Ipv4Addr::from_bits(10 << 24 | u32::from(self.subnet) << 16 | u32::from(host)).into()
         } else {
             Ipv6Addr::new(0xfe80, 0, 0, self.subnet.into(), 0, 0, 0, host).into()

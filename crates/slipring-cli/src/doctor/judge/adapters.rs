@@ -1,7 +1,7 @@
 //! Findings on libibverbs, devices and ports.
 
 use super::{Findings, Level, allowed_ports};
-use crate::doctor::facts::{Access, Device, Facts, Port};
+use crate::doctor::facts::{Access, Cause, Device, Facts, Port};
 
 fn has_usable_port(facts: &Facts) -> bool {
     allowed_ports(facts).any(|port| port.gid.is_some())
@@ -99,7 +99,7 @@ impl Findings {
                         self.add(
                             problem_if(named),
                             &subject,
-                            error,
+                            &error.text,
                             "use another adapter, or let connections use TCP",
                         );
                     }
@@ -121,16 +121,16 @@ impl Findings {
             return self.add(if_down, subject, "the port is down", remedy);
         }
         let Some(gid) = &port.gid else {
-            let error = port.error.as_deref().unwrap_or_default();
-            let remedy = match error.contains("pkey") || error.contains("partition") {
-                true => {
+            let fault = port.error.clone().unwrap_or_default();
+            let remedy = match fault.cause {
+                Cause::Partition => {
                     "correct or unset SLIPRING_PKEY and SLIPRING_PKEY_INDEX, and check the subnet manager's partitions"
                 }
-                false => {
+                _ => {
                     "correct or unset SLIPRING_GID, and check that the port's interface has an address"
                 }
             };
-            return self.add(Level::Problem, subject, error, remedy);
+            return self.add(Level::Problem, subject, fault.text, remedy);
         };
         let link =
             if port.ethernet { format!("Ethernet on {interface}") } else { "InfiniBand".into() };

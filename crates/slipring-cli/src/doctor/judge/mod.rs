@@ -49,7 +49,7 @@ pub(super) fn findings(facts: &Facts) -> Vec<Finding> {
     }
     found.memlock(facts.memory.memlock_bytes, !facts.devices.is_empty());
     found.huge_pages(&facts.memory);
-    facts.transfers.iter().for_each(|transfer| found.transfer(transfer));
+    facts.transfers.iter().for_each(|transfer| found.transfer(transfer, &facts.memory));
     found.self_test(&facts.self_test);
     found.0
 }
@@ -116,14 +116,20 @@ impl Findings {
         );
     }
 
-    fn transfer(&mut self, Transfer { transport, port, checked_bytes, error }: &Transfer) {
+    fn transfer(
+        &mut self,
+        Transfer { transport, port, checked_bytes, error }: &Transfer,
+        memory: &Memory,
+    ) {
         let way = port.as_ref().map_or(transport.clone(), |port| format!("{transport} on {port}"));
         let Some(error) = error else {
             let bytes = size(*checked_bytes as u64);
             return self.ok("loopback", format!("{way}: {bytes} sent each way and checked"));
         };
         let remedy = match transport.as_str() {
-            "verbs" if error.contains("memlock") => RAISE_MEMLOCK,
+            "verbs" if memory.memlock_bytes.is_some_and(|limit| limit < ENOUGH_MEMLOCK) => {
+                RAISE_MEMLOCK
+            }
             "verbs" => "mend any problem above; then try another SLIPRING_GID, and see `dmesg`",
             "shm" => {
                 "check that `lo` is up, and that no sandbox forbids memfd_create or Unix sockets"

@@ -1,17 +1,19 @@
 //! Findings of the self-test.
 
 use super::{Findings, Level, RAISE_MEMLOCK};
-use crate::doctor::facts::{Check, Operation, Outcome};
+use crate::doctor::facts::{Cause, Check, Operation, Outcome};
 
 const SUBJECT: &str = "self-test";
 
-fn remedy(operation: Operation, cause: &str) -> &'static str {
-    match operation {
-        _ if cause.contains("memlock") => RAISE_MEMLOCK,
-        _ if cause.contains("SLIPRING_ORDERED_PLACEMENT") => "unset SLIPRING_ORDERED_PLACEMENT",
-        Operation::Send => "mend any problem above; then try another SLIPRING_GID, and see `dmesg`",
-        Operation::Window | Operation::Revocation if cause.contains("revoked key") => {
+fn remedy(operation: Operation, cause: Cause) -> &'static str {
+    match cause {
+        Cause::MemoryLock => RAISE_MEMLOCK,
+        Cause::OrderRefused => "unset SLIPRING_ORDERED_PLACEMENT",
+        Cause::RevokedKeyWorks => {
             "lend no memory on this adapter: set SLIPRING_TRANSPORT=tcp, and report this output"
+        }
+        _ if operation == Operation::Send => {
+            "mend any problem above; then try another SLIPRING_GID, and see `dmesg`"
         }
         _ => {
             "update the adapter's firmware and driver; until then set SLIPRING_TRANSPORT=tcp, and report this output"
@@ -37,9 +39,9 @@ impl Findings {
                 self.ok(SUBJECT, format!("{port} passed {passed}{rest}"));
             }
             for Check { operation, outcome, .. } in checks {
-                if let Outcome::Failed(cause) = outcome {
-                    let text = format!("{port} failed {}: {cause}", operation.name());
-                    self.add(Level::Problem, SUBJECT, text, remedy(*operation, cause));
+                if let Outcome::Failed(fault) = outcome {
+                    let text = format!("{port} failed {}: {}", operation.name(), fault.text);
+                    self.add(Level::Problem, SUBJECT, text, remedy(*operation, fault.cause));
                 }
             }
         }
