@@ -93,6 +93,8 @@ enum Task {
 enum VmTask {
     /// Run every test that needs RDMA.
     Test,
+    /// Run only the tests on Soft-iWARP.
+    SoftIwarp,
     /// Run only the tests of the far file system and the paging device.
     Far,
     /// Run only the tests of the broker and the preloaded library.
@@ -166,6 +168,7 @@ fn main() -> ExitCode {
         Task::Package => package::run(),
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Vm(VmTask::Test) => test::with_rdma(),
+        Task::Vm(VmTask::SoftIwarp) => test::on_soft_iwarp(),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),
         Task::Vm(VmTask::Run { guests, command }) => {
             let script = match &command[..] {

@@ -1,12 +1,12 @@
 //! Sleeping until a completion arrives.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use crate::sys::{self, Handle};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 #[derive(Debug)]
 struct Channel {
@@ -17,7 +17,15 @@ struct Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: the matching destructor, on the last use.
-        unsafe { self.handle.destroy(self.device.verbs().ibv_destroy_comp_channel, &self.device) };
+        match unsafe { self.handle.try_destroy(self.device.verbs().ibv_destroy_comp_channel) } {
+            Ok(()) => {}
+            // libibverbs still counts the completion queues that went with the device.
+            Err(Error::Os { .. }) if self.device.removal().has_ended() => {
+                // SAFETY: the channel has been left whole, with its descriptor open, and nothing uses either again.
+                drop(unsafe { OwnedFd::from_raw_fd((*self.handle.fields()).fd) });
+            }
+            Err(error) => self.handle.leak(&error, &self.device),
+        }
     }
 }
 

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
+use slipring_fabric::lock;
 
 use crate::in_flight::{Kind, SlotTable};
 use crate::memory::{ENTRY_BYTES, explain_memlock};
@@ -46,9 +48,17 @@ pub enum Outcome {
 pub(crate) struct RawQueue {
     pub(crate) handle: Handle<sys::ibv_cq>,
     held: (Device, Option<CompletionChannel>),
+    /// What is held for queue pairs that could not be destroyed. Their completions stay here, and a provider
+    /// can copy received bytes whenever it polls one.
+    orphans: Mutex<Vec<Arc<dyn fmt::Debug + Send + Sync>>>,
 }
 
 impl RawQueue {
+    /// Keeps `held` until this queue is destroyed, which a device refuses while a queue pair still uses it.
+    pub(crate) fn keep(&self, held: impl fmt::Debug + Send + Sync + 'static) {
+        lock(&self.orphans).push(Arc::new(held));
+    }
+
     pub(crate) fn device(&self) -> &Device {
         &self.held.0
     }
@@ -56,8 +66,10 @@ impl RawQueue {
 
 impl Drop for RawQueue {
     fn drop(&mut self) {
+        let orphans = std::mem::take(&mut *lock(&self.orphans));
+        let (device, held) = (self.device(), (self.held.clone(), orphans));
         // SAFETY: the matching destructor, on the last use.
-        unsafe { self.handle.destroy(self.held.0.verbs().ibv_destroy_cq, &self.held) };
+        unsafe { device.destroy(&self.handle, device.verbs().ibv_destroy_cq, &held) };
     }
 }
 
@@ -100,7 +112,11 @@ impl CompletionQueue {
         let handle = Handle::new(raw, "create a completion queue")
             .map_err(|error| explain_memlock(error, depth * ENTRY_BYTES))?;
         Ok(Self {
-            raw: Arc::new(RawQueue { handle, held: (device.clone(), channel.cloned()) }),
+            raw: Arc::new(RawQueue {
+                handle,
+                held: (device.clone(), channel.cloned()),
+                orphans: Mutex::default(),
+            }),
             tables: BTreeMap::new(),
             batch: Box::default(),
             unread: 0..0,

@@ -1,12 +1,15 @@
 //! Finding and opening adapters.
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsString, c_char, c_int};
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use crate::removal::Removal;
 use crate::sys::{self, Handle};
 use crate::{Error, Result};
 
@@ -49,12 +52,38 @@ pub struct Limits {
 struct Context {
     handle: Handle<sys::ibv_context>,
     verbs: &'static sys::Verbs,
+    removal: Removal,
+}
+
+impl Context {
+    fn new(handle: Handle<sys::ibv_context>, verbs: &'static sys::Verbs) -> Self {
+        // SAFETY: an open context keeps its device alive, and these paths never change.
+        let paths = unsafe {
+            let device = (*handle.fields()).device;
+            [(*device).dev_path, (*device).ibdev_path]
+        };
+        let to_path = |text: [c_char; 256]| {
+            let bytes = text.into_iter().map(|byte| byte.to_ne_bytes()[0]);
+            PathBuf::from(OsString::from_vec(bytes.take_while(|&byte| byte != 0).collect()))
+        };
+        Self { handle, verbs, removal: Removal::watch(paths.map(to_path)) }
+    }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: the matching destructor, on the last use.
-        unsafe { self.handle.destroy(self.verbs.ibv_close_device, &()) };
+        let is_closed = unsafe { self.handle.destroy(self.verbs.ibv_close_device, &()) };
+        if let Some(cm) = sys::cm_if_loaded().filter(|_| is_closed && self.removal.has_begun()) {
+            // librdmacm has the device open too, and lets go only when it lists the devices anew.
+            // SAFETY: the count is optional, and the list is freed once, unless there is none.
+            unsafe {
+                let list = (cm.rdma_get_devices)(std::ptr::null_mut());
+                if !list.is_null() {
+                    (cm.rdma_free_devices)(list);
+                }
+            }
+        }
     }
 }
 
@@ -138,7 +167,7 @@ impl Device {
                 "no RDMA device is called {name:?}; this host has {known}"
             )));
         };
-        let context = Context { handle: handle?, verbs };
+        let context = Context::new(handle?, verbs);
         let device = Self { limits: query(&context)?, context: context.into(), name: name.into() };
         sys::set_nonblocking(&device)?;
         Ok(device)
@@ -183,6 +212,38 @@ impl Device {
         // SAFETY: the context is open while `self` lives, and the count is fixed at opening.
         let count = unsafe { (*self.context.handle.fields()).num_comp_vectors }.max(1) as u32;
         (TAKEN.fetch_add(1, Relaxed).wrapping_add(std::process::id()) % count) as i32
+    }
+
+    pub(crate) fn removal(&self) -> &Removal {
+        &self.context.removal
+    }
+
+    /// Has its removal follow other folders than sysfs's.
+    #[cfg(test)]
+    pub(crate) fn imitate_sysfs(&mut self, paths: [PathBuf; 2]) {
+        Arc::get_mut(&mut self.context).unwrap().removal = Removal::watch(paths);
+    }
+
+    /// Destroys one of its objects as [`Handle::destroy`] does, but leaks nothing of ours once the device is gone.
+    /// Returns whether the object can touch no more memory.
+    ///
+    /// # Safety
+    /// `destructor` must be the object's, and the handle must not be used again.
+    pub(crate) unsafe fn destroy<T>(
+        &self,
+        handle: &Handle<T>,
+        destructor: unsafe extern "C" fn(*mut T) -> c_int,
+        held: &impl Clone,
+    ) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        match unsafe { handle.try_destroy(destructor) } {
+            Ok(()) => true,
+            Err(Error::Os { .. }) if self.removal().has_ended() => true,
+            Err(error) => {
+                handle.leak(&error, held);
+                false
+            }
+        }
     }
 
     pub(crate) fn is_shared(&self) -> bool {

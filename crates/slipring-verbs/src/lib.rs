@@ -9,7 +9,8 @@
 //!
 //! 1. Every object holds its parents, so handles can be dropped in any order.
 //! 2. A queue holds the regions of its work until that work completes or the queue is destroyed.
-//! 3. If a destruction fails, what the object held is leaked rather than freed under the adapter.
+//! 3. If a destruction fails, what the object held is leaked rather than freed under the adapter, unless the
+//!    device is gone.
 //! 4. A forked child can neither use nor destroy what it inherited.
 //! 5. Every event is acknowledged as it is read, so no destruction waits for one.
 //!
@@ -63,6 +64,7 @@ mod receive;
 #[cfg(test)]
 mod refusal_tests;
 mod registrar;
+mod removal;
 mod settings;
 mod setup;
 mod survey;

@@ -18,7 +18,9 @@ struct Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: the matching destructor, on the last use.
-        unsafe { self.handle.destroy(self.device.verbs().ibv_dealloc_pd, &self.device) };
+        unsafe {
+            self.device.destroy(&self.handle, self.device.verbs().ibv_dealloc_pd, &self.device)
+        };
     }
 }
 
@@ -131,9 +133,11 @@ impl Region {
     }
 
     fn revoke(&self) -> bool {
-        let deregister = self.held.1.device().verbs().ibv_dereg_mr;
+        let device = self.held.1.device();
         // SAFETY: the matching destructor, and the handle is taken.
-        self.handle().take().is_none_or(|handle| unsafe { handle.destroy(deregister, &self.held) })
+        self.handle().take().is_none_or(|handle| unsafe {
+            device.destroy(&handle, device.verbs().ibv_dereg_mr, &self.held)
+        })
     }
 }
 

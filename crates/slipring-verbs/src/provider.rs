@@ -28,6 +28,9 @@ const SOFT_IWARP: u32 = 0x62_6d74;
 /// How long a failed queue pair gets to finish with the shared receives that it has taken.
 const LAST_RECEIVE_TIME: Duration = Duration::from_millis(10);
 
+/// How often inspecting looks whether the device is being removed.
+const REMOVAL_CHECK: Duration = Duration::from_millis(500);
+
 /// One of a provider's protection domains.
 #[derive(Debug)]
 struct Protection {
@@ -67,6 +70,7 @@ pub struct Verbs {
     broken: VecDeque<Event>,
     port_has_changed: bool,
     device_failed: bool,
+    removal_checked: Instant,
 }
 
 impl Verbs {
@@ -132,6 +136,7 @@ impl Verbs {
             broken: VecDeque::new(),
             port_has_changed: false,
             device_failed: false,
+            removal_checked: Instant::now(),
         })
     }
 
@@ -465,6 +470,10 @@ impl Provider for Verbs {
     }
 
     fn inspect(&mut self) -> Result<()> {
+        if self.removal_checked.elapsed() >= REMOVAL_CHECK {
+            self.removal_checked = Instant::now();
+            self.device_failed |= self.port.device().removal().has_begun();
+        }
         while let Some(event) = self.port.device().next_event()? {
             tracing::debug!(device = self.port.device().name(), ?event);
             match event {

@@ -35,8 +35,9 @@ impl RawWindow {
 impl Drop for RawWindow {
     fn drop(&mut self) {
         if let Some(deallocate) = self.domain.device().ops().dealloc_mw {
+            let held = (self.domain.clone(), self.region.take());
             // SAFETY: the matching destructor, on the last use.
-            unsafe { self.handle.destroy(deallocate, &(self.domain.clone(), self.region.take())) };
+            unsafe { self.domain.device().destroy(&self.handle, deallocate, &held) };
         }
     }
 }

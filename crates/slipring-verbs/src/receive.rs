@@ -52,9 +52,9 @@ pub(crate) struct RawSharedQueue {
 
 impl Drop for RawSharedQueue {
     fn drop(&mut self) {
-        let held = (self.domain.clone(), self.orphans.take());
+        let (device, held) = (self.domain.device(), (self.domain.clone(), self.orphans.take()));
         // SAFETY: the matching destructor, on the last use.
-        unsafe { self.handle.destroy(self.domain.device().verbs().ibv_destroy_srq, &held) };
+        unsafe { device.destroy(&self.handle, device.verbs().ibv_destroy_srq, &held) };
     }
 }
 

@@ -14,7 +14,10 @@ use slipring_fabric::setup::{MakeQueue, Offer};
 use slipring_fabric::{Access, Op, ProtectionDomainId, Provider, Work};
 
 use crate::device::IMITATED;
-use crate::{CompletionChannel, CompletionQueue, Port, Result, Settings, Verbs, sys};
+use crate::{
+    CompletionChannel, CompletionQueue, Device, Memory, Port, ProtectionDomain, Result, Settings,
+    UnconnectedQueuePair, Verbs, sys,
+};
 
 thread_local! {
     /// The numbers of the queue pairs that have been reset.
@@ -243,4 +246,42 @@ fn infiniband_router_between_two_ports_makes_them_connect_through_rdma_cm() {
     let error = wants_rdma_cm(&far_without_address).unwrap_err().to_string();
     assert!(error.contains("connect to an IPoIB address"), "{error}");
     assert_write_arrives(Pair::connect([near, far]).unwrap());
+}
+
+/// A driver such as mlx5 destroys a removed device's objects by itself, and then refuses every call.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn what_cannot_be_destroyed_is_leaked_only_while_its_device_is_there() {
+    extern "C" fn fail<T>(_: *mut T) -> c_int {
+        libc::EIO
+    }
+    let port = port().unwrap();
+    imitate(|table| {
+        (table.ibv_destroy_qp, table.ibv_destroy_srq, table.ibv_destroy_cq) = (fail, fail, fail);
+        (table.ibv_dereg_mr, table.ibv_dealloc_pd) = (fail, fail);
+    })
+    .unwrap();
+    let is_leaked_after = |deleted_folders: usize| {
+        let (sysfs, mut device) =
+            (tempfile::tempdir().unwrap(), Device::open(port.device().name()).unwrap());
+        let folders = ["file", "device"].map(|name| sysfs.path().join(name));
+        folders.iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+        device.imitate_sysfs(folders.clone());
+
+        let port = Port::on(&device, port.number(), &port.settings, None).unwrap();
+        let (domain, channel) =
+            (ProtectionDomain::new(&device).unwrap(), CompletionChannel::new(&device).unwrap());
+        let mut completions = CompletionQueue::with_channel(&channel, 64, 0).unwrap();
+        let mut queue =
+            UnconnectedQueuePair::new(&domain, &port, &mut completions, DEPTHS).unwrap();
+        let region = domain.register(Memory::new(8).unwrap(), Access::LOCAL_WRITE).unwrap();
+        queue.post_receive(region.slice(0, 8), 0).unwrap();
+
+        folders[..deleted_folders].iter().for_each(|folder| std::fs::remove_dir(folder).unwrap());
+        drop(queue);
+        assert!(region.is_shared(), "polling could still write to the receive's buffer");
+        drop((region, completions, channel, domain, port));
+        device.is_shared()
+    };
+    assert_eq!([0, 1, 2].map(is_leaked_after), [true, true, false]);
 }

@@ -11,7 +11,7 @@ const VERBS: &str = "ibv_(get_device_list|free_device_list|get_device_name|open_
 
 const CM: &str = "rdma_(create_event_channel|destroy_event_channel|create_id|destroy_id|\
     migrate_id|set_option|bind_addr|listen|get_src_port|resolve_addr|resolve_route|init_qp_attr|\
-    connect|establish|accept|reject|get_cm_event|ack_cm_event)";
+    connect|establish|accept|reject|get_cm_event|ack_cm_event|get_devices|free_devices)";
 
 /// Flags and constants that no signature mentions.
 const EXTRA: &str = "ibv_(access_flags|qp_attr_mask|srq_attr_mask|send_flags|wc_flags|gid_type|\

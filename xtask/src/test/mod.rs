@@ -55,6 +55,16 @@ pub(crate) fn with_rdma() -> Result<()> {
     result
 }
 
+/// Runs only the tests on Soft-iWARP, and all of them.
+pub(crate) fn on_soft_iwarp() -> Result<()> {
+    let stages = Stages::new();
+    let result = stages
+        .run("build", Programs::build)
+        .and_then(|programs| rdma::on_soft_iwarp(&stages, &programs));
+    stages.summarize();
+    result
+}
+
 fn run_stages(&Arguments { long, on_device, check }: &Arguments, stages: &Stages) -> Result<()> {
     stages.run("packages", require_packages)?;
     let build = || {

@@ -40,26 +40,46 @@ pub(super) fn in_guests(stages: &Stages, programs: &Programs, long: bool) -> Res
             script += &format!("(\n{})\n", policy::test_script()?);
             script += include_str!("huge_pages.sh");
         }
-        script += &format!("{} readdress\n", programs.quoted("failover")?);
+        for change in ["readdress", "default-class", "remove"] {
+            script += &format!("timeout 300 {} {change}\n", programs.quoted("failover")?);
+        }
         script += &soft_iwarp::script(programs, long, &skip_slow_tests())?;
         programs.run_in(ONE_GUEST, &script)
     })?;
     stages.run("a failing link between two guests", || {
         let (mesh, loss) = (include_str!("mesh.sh"), include_str!("lossy_link.sh"));
         // The link is broken last, since rdma_cm does not recover from that.
-        let failover = programs.quoted("failover")?;
-        let script = format!(
-            "(\n{mesh})\n(\n{loss})\nif [ $GUEST = 1 ]; then timeout 300 {failover} server; else {failover} client; fi"
-        );
-        programs.run_in(TWO_GUESTS, &script)
+        let failover = failover_script(programs)?;
+        programs.run_in(TWO_GUESTS, &format!("(\n{mesh})\n(\n{loss})\n{failover}"))
     })?;
     if long {
+        failover_on_soft_iwarp(stages, programs)?;
         stages.run("flapping rails between two guests", || {
             crate::two_rails(&programs.quoted("two-rails")?, "flaps 2", TWO_GUESTS.seconds)
         })?;
         stages.run("far memory in one guest", || far::test(programs))?;
     }
     Ok(())
+}
+
+/// Runs only what the long form runs on Soft-iWARP.
+pub(super) fn on_soft_iwarp(stages: &Stages, programs: &Programs) -> Result<()> {
+    stages.run("Soft-iWARP in one guest", || {
+        programs.run_in(ONE_GUEST, &soft_iwarp::script(programs, true, &skip_slow_tests())?)
+    })?;
+    failover_on_soft_iwarp(stages, programs)
+}
+
+fn failover_on_soft_iwarp(stages: &Stages, programs: &Programs) -> Result<()> {
+    stages.run("a failing link on Soft-iWARP", || {
+        programs.run_in(TWO_GUESTS, &format!("use_soft_iwarp\n{}", failover_script(programs)?))
+    })
+}
+
+/// A script for two guests that breaks and restores the link of their first device.
+fn failover_script(programs: &Programs) -> Result<String> {
+    let failover = programs.quoted("failover")?;
+    Ok(format!("if [ $GUEST = 1 ]; then timeout 300 {failover} server; else {failover} client; fi"))
 }
 
 fn skip_slow_tests() -> String {

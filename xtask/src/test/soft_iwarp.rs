@@ -47,6 +47,7 @@ pub(super) fn script(programs: &Programs, long: bool, skips: &str) -> Result<Str
     if long {
         packages::require(&[packages::PERFTEST, "valgrind"])?;
         script += include_str!("preloaded_on_iwarp.sh");
+        script += &format!("timeout 300 {} remove\n", programs.quoted("failover")?);
     }
     Ok(script)
 }

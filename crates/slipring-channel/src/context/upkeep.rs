@@ -132,6 +132,10 @@ impl Upkeep {
     }
 
     fn keep_ports_current(&mut self, channels: &mut Channels) {
+        // A software device reports nothing when it is removed, and a busy context never arms it.
+        for id in Vec::from_iter(channels.resources.rdma.rails.adapters.keys()) {
+            lanes::inspect_adapter(channels, id);
+        }
         let rdma = &mut channels.resources.rdma;
         for adapter in rdma.rails.adapters.values_mut() {
             rdma.ports_in_doubt |= adapter.domain.take_port_change();

@@ -239,11 +239,17 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         self.windows.deallocate();
         let regions = [self.sends.close(), self.receives.close()];
-        let held = (regions, self.domain.clone(), self.parents.clone());
+        let destroy = self.domain.device().verbs().ibv_destroy_qp;
         // SAFETY: the matching destructor, on the last use. The regions go only after it.
-        if !unsafe { self.handle.destroy(self.domain.device().verbs().ibv_destroy_qp, &held) } {
-            // It must at least stop touching memory.
-            let _ = self.fail();
+        let Err(error) = (unsafe { self.handle.try_destroy(destroy) }) else { return };
+        let (completions, held) =
+            (&self.parents.0, (regions, self.domain.clone(), self.parents.1.clone()));
+        if matches!(error, Error::Os { .. }) && self.domain.device().removal().has_begun() {
+            completions.keep(held);
+        } else {
+            self.handle.leak(&error, &(held, completions.clone()));
         }
+        // It must at least stop touching memory.
+        let _ = self.fail();
     }
 }

@@ -1672,6 +1672,8 @@ function_table! {
     ) -> ::core::ffi::c_int;
     pub fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> ::core::ffi::c_int;
     pub fn rdma_get_src_port(id: *mut rdma_cm_id) -> __be16;
+    pub fn rdma_get_devices(num_devices: *mut ::core::ffi::c_int) -> *mut *mut ibv_context;
+    pub fn rdma_free_devices(list: *mut *mut ibv_context);
     pub fn rdma_set_option(
         id: *mut rdma_cm_id,
         level: ::core::ffi::c_int,

@@ -83,13 +83,19 @@ pub(crate) fn verbs() -> Result<&'static Verbs> {
     TABLE.as_ref().map_err(Error::clone)
 }
 
+static CM: LazyLock<Result<Cm>> = LazyLock::new(|| {
+    let file = "librdmacm.so.1";
+    Cm::resolve(file).map_err(|e| missing(file, "librdmacm1", &e))
+});
+
 /// librdmacm.
 pub(crate) fn cm() -> Result<&'static Cm> {
-    static TABLE: LazyLock<Result<Cm>> = LazyLock::new(|| {
-        let file = "librdmacm.so.1";
-        Cm::resolve(file).map_err(|e| missing(file, "librdmacm1", &e))
-    });
-    TABLE.as_ref().map_err(Error::clone)
+    CM.as_ref().map_err(Error::clone)
+}
+
+/// librdmacm, if it has been used.
+pub(crate) fn cm_if_loaded() -> Option<&'static Cm> {
+    LazyLock::get(&CM)?.as_ref().ok()
 }
 
 /// Turns on fork protection only where the kernel needs it, since it splits mappings.
@@ -173,19 +179,28 @@ impl<T> Handle<T> {
         destructor: unsafe extern "C" fn(*mut T) -> c_int,
         held: &impl Clone,
     ) -> bool {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.try_destroy(destructor) }.inspect_err(|error| self.leak(error, held)).is_ok()
+    }
+
+    /// Like [`destroy`](Self::destroy), but after a failure the caller must keep alive what the object may still use.
+    ///
+    /// # Safety
+    /// The same.
+    pub(crate) unsafe fn try_destroy(
+        &self,
+        destructor: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Result<()> {
         // SAFETY: the object is live, and the caller promises the rest.
-        let status = self.get().map(|object| unsafe { destructor(object) });
-        if let Ok(status) = status
-            && status != 0
-        {
-            let (kind, error) = (std::any::type_name::<T>(), error_of(status));
-            tracing::error!(kind, %error, "cannot destroy a verbs object; leaking it");
+        check(unsafe { destructor(self.get()?) }, "destroy a verbs object")
+    }
+
+    /// Keeps a clone of `held` for ever, since the object has outlived its destruction.
+    pub(crate) fn leak(&self, error: &Error, held: &impl Clone) {
+        if !matches!(error, Error::Forked) {
+            tracing::error!(kind = std::any::type_name::<T>(), %error, "leaking a verbs object");
         }
-        let destroyed = matches!(status, Ok(0));
-        if !destroyed {
-            std::mem::forget(held.clone());
-        }
-        destroyed
+        std::mem::forget(held.clone());
     }
 }
 

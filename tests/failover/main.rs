@@ -2,23 +2,30 @@
 //!
 //! Guest 1 runs two backends behind a load balancer on `eth1`. Guest 2 has a channel to each, with RDMA
 //! on `eth0`. `cargo xtask vm test` runs it; it changes network settings, and belongs in a guest.
-//! A lone guest runs it to change a port's address.
+//! A lone guest runs it to change a port's settings, and to remove a device.
+
+mod port;
+mod removal;
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use slipring_channel::{Channel, Config, Context, Transport};
-use slipring_fabric::{Depths, Provider};
 use slipring_tests::channels::{Balancer, echo, echo_all};
 use slipring_tests::shell;
-use slipring_verbs::{Port, Settings, Verbs};
+use slipring_verbs::Device;
 
 const FRONT: &str = "198.51.100.1:7480";
 const BACKENDS: [&str; 2] = ["198.51.100.1:7481", "198.51.100.1:7482"];
 
+/// The device on `eth0`: rxe0, or siw0.
+fn first_device() -> String {
+    Device::names().unwrap().remove(0)
+}
+
 fn context(shared_receives: bool) -> Context {
     let config = Config::default()
-        .options(|options| options.verbs(|verbs| verbs.device("rxe0").retry_timeout(15)));
+        .options(|options| options.verbs(|verbs| verbs.device(first_device()).retry_timeout(15)));
     Context::with(&config.shared_receives(shared_receives)).unwrap()
 }
 
@@ -74,47 +81,23 @@ fn transfer(context: &mut Context, channels: [Channel; 2], script: &str, transpo
     );
 }
 
-/// Gives `eth1` another address while its port is open. The next queue pair must have that, with no failure before it.
-fn readdress() {
-    let port = Port::open(&Settings::default().device("rxe1"), None).unwrap();
-    let (mut provider, started) = (Verbs::new(port, 64).unwrap(), Instant::now());
-    let address = |provider: &Verbs| {
-        provider
-            .maker()
-            .prepare(Depths { send: 4, receive: 4 })
-            .unwrap()
-            .address()
-            .gid
-            .ip()
-            .to_string()
-    };
-    assert_eq!(address(&provider), "198.51.100.1");
-    shell("ip address del 198.51.100.1/24 dev eth1; ip address add 198.51.100.9/24 dev eth1");
-    // The kernel changes its table in the background, and then reports that.
-    while !(provider.take_port_change() && address(&provider) == "198.51.100.9") {
-        assert!(
-            started.elapsed() < Duration::from_secs(30),
-            "the port is still at {}",
-            address(&provider)
-        );
-        std::thread::sleep(Duration::from_millis(100));
-        provider.inspect().unwrap();
+fn main() {
+    let usage = "say server, client, readdress, default-class, remove, or a backend's address";
+    match &*std::env::args().nth(1).expect(usage) {
+        "server" => serve(),
+        "client" => break_and_restore(),
+        "readdress" => port::readdress(),
+        "default-class" => port::keep_default_class(),
+        "remove" => removal::remove_and_add(&first_device()),
+        backend => {
+            let mut context = context(backend == BACKENDS[1]);
+            context.listen(backend).unwrap();
+            echo(context, 1);
+        }
     }
-    shell("ip address del 198.51.100.9/24 dev eth1; ip address add 198.51.100.1/24 dev eth1");
 }
 
-fn main() {
-    let role =
-        std::env::args().nth(1).expect("say server, client, readdress, or a backend's address");
-    if role == "server" {
-        return serve();
-    } else if role == "readdress" {
-        return readdress();
-    } else if role != "client" {
-        let mut context = context(role == BACKENDS[1]);
-        context.listen(role).unwrap();
-        return echo(context, 1);
-    }
+fn break_and_restore() {
     while std::net::TcpStream::connect(FRONT).is_err() {
         std::thread::sleep(Duration::from_millis(100));
     }
