@@ -95,6 +95,8 @@ enum VmTask {
     Test,
     /// Run only the tests on Soft-iWARP.
     SoftIwarp,
+    /// Run only the tests on ports that claim 400 Gb/s.
+    FastPorts,
     /// Run only the tests of the far file system and the paging device.
     Far,
     /// Run only the tests of the broker and the preloaded library.
@@ -169,6 +171,7 @@ fn main() -> ExitCode {
         Task::Bench(arguments) => bench::run(&arguments),
         Task::Vm(VmTask::Test) => test::with_rdma(),
         Task::Vm(VmTask::SoftIwarp) => test::on_soft_iwarp(),
+        Task::Vm(VmTask::FastPorts) => test::on_fast_ports(),
         Task::Vm(VmTask::Bench) => bench::verbs(false, bench::ROUNDS),
         Task::Vm(VmTask::Run { guests, command }) => {
             let script = match &command[..] {

@@ -16,8 +16,8 @@ pub struct SpinPolicy {
     losses: u8,
     skips: u8,
     wins_in_a_row: u8,
-    /// The limit under which those were counted.
-    limit: Duration,
+    /// The logarithm of the limit under which those were counted.
+    magnitude: u8,
 }
 
 impl SpinPolicy {
@@ -32,9 +32,10 @@ impl SpinPolicy {
     /// For how long to spin in this wait, if the settings allow `limit`. One with no limit is never cut.
     #[inline]
     pub fn time_for(&mut self, limit: Duration) -> Duration {
-        // Spins that were lost under another limit say nothing about this one.
-        if limit != self.limit {
-            *self = Self { limit, ..Self::default() };
+        // Spins that were lost under quite another limit say nothing about this one.
+        let magnitude = limit.as_nanos().checked_ilog2().unwrap_or(0) as u8;
+        if magnitude != self.magnitude {
+            *self = Self { magnitude, ..Self::default() };
         }
         if limit == Duration::MAX || self.should_spin() { limit } else { Duration::ZERO }
     }

@@ -55,6 +55,11 @@ pub(crate) fn with_rdma() -> Result<()> {
     result
 }
 
+/// Runs only the tests on ports that claim to be fast.
+pub(crate) fn on_fast_ports() -> Result<()> {
+    rdma::fast_ports(&Programs::build()?)
+}
+
 /// Runs only the tests on Soft-iWARP, and all of them.
 pub(crate) fn on_soft_iwarp() -> Result<()> {
     let stages = Stages::new();

@@ -54,12 +54,23 @@ pub(super) fn in_guests(stages: &Stages, programs: &Programs, long: bool) -> Res
     })?;
     if long {
         failover_on_soft_iwarp(stages, programs)?;
+        stages.run("fast ports between two guests", || fast_ports(programs))?;
         stages.run("flapping rails between two guests", || {
             crate::two_rails(&programs.quoted("two-rails")?, "flaps 2", TWO_GUESTS.seconds)
         })?;
         stages.run("far memory in one guest", || far::test(programs))?;
     }
     Ok(())
+}
+
+/// Traffic between the guests, and then the channels' and remote memory's tests in one, on ports that claim 400 Gb/s.
+pub(super) fn fast_ports(programs: &Programs) -> Result<()> {
+    packages::require(&["ethtool"])?;
+    let mut script = format!("(\n{})\n[ $GUEST = 1 ] || exit 0\n", include_str!("fast_ports.sh"));
+    for test in programs.tests().filter(|test| ["channel", "remote"].contains(&&*test.name)) {
+        script += &format!("{} --ignored {}\n", quote(&test.path), skip_slow_tests());
+    }
+    programs.run_in(TWO_GUESTS, &script)
 }
 
 /// Runs only what the long form runs on Soft-iWARP.
