@@ -135,6 +135,8 @@ fn late_write_never_touches_pages_that_were_granted_again(bed: Bed) {
 fn revocation_lets_a_transfer_under_way_finish(bed: Bed) {
     let mut rig = Rig::new(bed);
     let (memory, grant) = rig.lend(200 * KIB, READ_WRITE);
+    // The first write of a size waits for a buffer to be registered.
+    rig.run(Request::write(grant, 0, vec![0; 200 * KIB])).unwrap();
     let ticket = rig.start(Request::write(grant, 0, pattern(1, 200 * KIB)));
     rig.revoke(grant, 1000 * SECOND);
     let settled = memory.try_into_region().unwrap();

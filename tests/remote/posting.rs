@@ -8,7 +8,7 @@ use slipring_channel::Transport;
 use slipring_channel::remote::{
     Grant, Pool, Posting, Refusal, Region, Request, Rights, Shared, Span, Stats,
 };
-use slipring_channel::sim::Profile;
+use slipring_channel::sim::{CallTimes, Profile, Switch};
 use slipring_fabric::Provider;
 use slipring_verbs::{Port, Settings, Verbs};
 
@@ -125,6 +125,39 @@ fn scattered_pages_are_gathered_in_place_and_scattered_words_copied(bed: Bed) {
             );
             assert!(after.work_requests - before.work_requests <= 4, "{before:?} {after:?}");
         }
+    }
+}
+
+#[test]
+fn burst_that_needs_several_doorbells_waits_for_no_timer() {
+    let (mut profile, mut switch) = (Profile::roce(), Switch::default());
+    switch.bytes_per_second = 50e9;
+    profile.switch = Some(switch);
+    let mut rig = Rig::new(Bed::Sim(0, vec![profile]));
+    let (_memory, grant) = rig.lend(64 << 10, READ_WRITE);
+    let ours = Pool::new(4096).unwrap().take(4096).unwrap().share();
+    rig.run(Request::write(grant, 0, ours.clone())).unwrap();
+    let before = rig.borrower.stats().work_requests;
+    let spans = (0..100).map(|index| Span { local: 0, remote: 64 * index, len: 8 });
+    rig.start(Request::write_spans(grant, spans.collect(), ours));
+    assert_eq!(rig.borrower.stats().work_requests - before, 100);
+}
+
+#[test]
+fn grant_that_is_revoked_while_its_registration_fails_comes_back() {
+    for seed in 0..16 {
+        let mut profile = Profile::irdma();
+        profile.call_times = CallTimes::HARDWARE;
+        let mut rig = Rig::new(Bed::Sim(seed, vec![profile]));
+        rig.lend(4096, READ_WRITE);
+        let network = rig.simulation.as_ref().unwrap().network().clone();
+        network.limit_locked_memory(network.locked_memory() + 8192);
+        // The short one's registration ends first.
+        let memories = [4096, 16 << 20].map(|len| Region::new(len).unwrap().share());
+        let grants = memories.each_ref().map(|memory| rig.grant(memory, READ_WRITE));
+        rig.owner.call(|context, _| context.transmit()).unwrap();
+        rig.revoke(grants[1], SECOND);
+        assert!(memories[1].is_unique());
     }
 }
 

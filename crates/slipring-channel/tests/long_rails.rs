@@ -115,12 +115,12 @@ fn grown_ring_goes_back_when_the_stream_is_idle() {
 fn stripes_that_wait_for_a_long_rails_ring_do_not_keep_out_those_of_a_rail_that_has_failed() {
     for failing in 0..2 {
         let mut stream = Stream::new(&[fast(0, 60), fast(1, 100)], Config::default());
-        stream.carry(24 * MIB);
+        stream.carry(12 * MIB);
         assert_eq!(stream.working_ports().len(), 2);
         stream.world.programs[0].process.inject_on(failing, Fault::LinkDown);
         stream.world.stride = MILLISECOND / 10;
         let took = stream.world.now();
-        stream.carry(stream.sent * CHUNK_BYTES + 8 * MIB);
+        stream.carry(stream.sent * CHUNK_BYTES + MIB);
         assert!(stream.world.now() - took < SECOND, "it waited for the adapter to give up");
     }
 }

@@ -21,7 +21,7 @@ impl Made {
     }
 
     /// Gives it back to the provider whose registrar made it.
-    pub fn unwrap<T: Any>(self) -> Result<T> {
+    pub fn downcast<T: Any>(self) -> Result<T> {
         Ok(*self.0.downcast().map_err(|_| Error::Invalid("another provider has made this"))?)
     }
 }

@@ -44,15 +44,15 @@ impl<K: Copy + Ord> Throttle<K> {
         self.load - self.excused < MAX_LIMIT.min(self.limit as u64) * WHOLE
     }
 
-    /// Lets `channel` start one request of `len` bytes on a path whose wire holds `wire_bytes`, or puts it in line.
-    pub fn admit(&mut self, channel: K, len: usize, wire_bytes: usize) -> Option<Share> {
+    /// Lets `channel` start one request of `len` bytes on a path whose wire holds `bdp_bytes`, or puts it in line.
+    pub fn admit(&mut self, channel: K, len: usize, bdp_bytes: usize) -> Option<Share> {
         let in_turn =
             self.served.take_if(|served| *served == channel).is_some() || self.line.is_empty();
         if in_turn && self.has_room() {
             let (limit, fragments) =
                 (MAX_LIMIT.min(self.limit as u64), (len / FRAGMENT_BYTES).max(1) as u64);
             let share =
-                fragments * (WHOLE * limit).div_ceil(limit + (wire_bytes / FRAGMENT_BYTES) as u64);
+                fragments * (WHOLE * limit).div_ceil(limit + (bdp_bytes / FRAGMENT_BYTES) as u64);
             self.outstanding += 1;
             self.load += share;
             return Some(Share(share));

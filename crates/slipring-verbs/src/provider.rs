@@ -28,6 +28,9 @@ const SOFT_IWARP: u32 = 0x62_6d74;
 /// How long a failed queue pair gets to finish with the shared receives that it has taken.
 const LAST_RECEIVE_TIME: Duration = Duration::from_millis(10);
 
+/// If that event has not come after this long, it never will.
+const FORGET_DRAINING: Duration = Duration::from_secs(60);
+
 /// How often inspecting looks whether the device is being removed.
 const REMOVAL_CHECK: Duration = Duration::from_millis(500);
 
@@ -65,8 +68,8 @@ pub struct Verbs {
     early: VecDeque<Event>,
     /// The numbers of failed queue pairs that will complete no more shared receives.
     drained: BTreeSet<u32>,
-    /// For each detached one that still may, what its teardown waits to see dropped.
-    draining: BTreeMap<u32, mpsc::Sender<()>>,
+    /// For each detached one that still may, since when, and what its teardown waits to see dropped.
+    draining: BTreeMap<u32, (Instant, mpsc::Sender<()>)>,
     broken: VecDeque<Event>,
     port_has_changed: bool,
     device_failed: bool,
@@ -193,9 +196,12 @@ impl Verbs {
         let owner = self.domains.iter().find(|(_, known)| known.domain.is(queue.domain()));
         let (&protection_domain, _) = owner.ok_or(ProtectionDomainId::UNKNOWN)?;
         self.capabilities.inline_bytes = queue.inline_bytes();
-        (self.capabilities.gather_ranges, self.capabilities.scatter_ranges) = queue.max_ranges();
+        let (caps, (gather, scatter)) = (&mut self.capabilities, queue.max_ranges());
+        (caps.gather_ranges, caps.scatter_ranges) = match self.queues.is_empty() {
+            true => (gather, scatter),
+            false => (caps.gather_ranges.min(gather), caps.scatter_ranges.min(scatter)),
+        };
         queue.watch(&mut self.completions);
-        self.draining.remove(&queue.number());
         let (number, id) = (queue.number(), self.queues.insert(queue));
         self.by_number.insert(number, id);
         self.queue_domains.insert(id, protection_domain);
@@ -276,7 +282,7 @@ impl Provider for Verbs {
     }
 
     fn add_made_protection_domain(&mut self, made: Made) -> Result<ProtectionDomainId> {
-        let (id, domain) = (ProtectionDomainId::fresh(), made.unwrap::<ProtectionDomain>()?);
+        let (id, domain) = (ProtectionDomainId::fresh(), made.downcast::<ProtectionDomain>()?);
         self.port.device().check_same(domain.device())?;
         self.maker.add_domain(id, &domain);
         self.domains.insert(id, Protection { domain, shared_receives: None });
@@ -331,7 +337,7 @@ impl Provider for Verbs {
         owner: ProtectionDomainId,
         made: Made,
     ) -> Result<(RegionId, Remote)> {
-        let region = made.unwrap::<MemoryRegion>()?;
+        let region = made.downcast::<MemoryRegion>()?;
         self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;
         let (id, remote) = (RegionId::fresh(), region.remote());
         self.regions.insert(id, (owner, region));
@@ -449,7 +455,7 @@ impl Provider for Verbs {
         // those are polled between the two steps. iWARP has no event for the last receive.
         let (sender, last_receive) = mpsc::channel::<()>();
         if !is_drained && !self.port.device().limits().iwarp {
-            self.draining.insert(queue.number(), sender);
+            self.draining.insert(queue.number(), (Instant::now(), sender));
         }
         Teardown::new(move || {
             if queue.fail().is_ok() {
@@ -472,6 +478,7 @@ impl Provider for Verbs {
     fn inspect(&mut self) -> Result<()> {
         if self.removal_checked.elapsed() >= REMOVAL_CHECK {
             self.removal_checked = Instant::now();
+            self.draining.retain(|_, (since, _)| since.elapsed() < FORGET_DRAINING);
             self.device_failed |= self.port.device().removal().has_begun();
         }
         while let Some(event) = self.port.device().next_event()? {

@@ -47,7 +47,7 @@ fn calls() {
     ]);
     assert_kept::<WireCapabilities>(&[concat!(
         r#"{"ordered_placement":true,"acknowledged":true,"immediate_data":true,"atomics":true,"#,
-        r#""read_needs_remote_write":false,"needs_cpu":false,"remote_reads":false,"shared_receives":true,"inline_bytes":1,"#,
+        r#""read_needs_remote_write":false,"needs_cpu":false,"remote_reads":false,"shared_receives":true,"inline_bytes":1,"bytes_per_second":5,"#,
         r#""max_message_bytes":2,"max_region_bytes":3,"completion_depth":4,"numa_node":null}"#
     )]);
 }

@@ -216,7 +216,7 @@ impl ChannelState {
     }
 
     /// Goes on with what waited for another thread. `failure` is why there is no survey of the ports, or with `end` no rail there.
-    pub(crate) fn handle_rail(
+    pub(crate) fn handle_callback(
         &mut self,
         end: Option<RailEnd>,
         failure: Option<&str>,
@@ -224,7 +224,7 @@ impl ChannelState {
     ) {
         for connection in self.connections() {
             connection.with_paths(resources, |paths, scope| {
-                paths.handle_rail(failure.map(|cause| (end, cause)), scope)
+                paths.handle_callback(failure.map(|cause| (end, cause)), scope)
             });
         }
         if let (Some(memory), Some(end), Some(cause)) = (self.remote_memory_mut(true), end, failure)

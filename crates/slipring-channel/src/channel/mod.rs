@@ -100,12 +100,12 @@ impl ChannelState {
     /// Whether it has closed, and no adapter can touch the memory that it has lent or used.
     #[inline]
     fn is_over(&self) -> bool {
-        self.main.protocol().lifecycle().is_closed() && !self.memory_is_ending()
+        self.main.protocol().lifecycle().is_closed() && !self.memory_awaits_teardown()
     }
 
     #[inline]
-    fn memory_is_ending(&self) -> bool {
-        self.remote_memory().is_some_and(RemoteMemory::is_ending)
+    fn memory_awaits_teardown(&self) -> bool {
+        self.remote_memory().is_some_and(RemoteMemory::awaits_teardown)
     }
 
     /// Its own connection, or else its companion if it has one.
@@ -167,7 +167,7 @@ impl ChannelState {
     pub(crate) fn close(&mut self) -> Option<Result<(), CloseError>> {
         self.main.close();
         self.close_companion();
-        if self.memory_is_ending() {
+        if self.memory_awaits_teardown() {
             return None;
         }
         let (protocol, error) = (self.main.protocol(), self.main.check_alive().err()?);
@@ -300,7 +300,7 @@ impl ChannelState {
             self.run_pending_work(resources);
         }
         // A user who hears of the end may count on having all lent memory back.
-        let events = if self.memory_is_ending() {
+        let events = if self.memory_awaits_teardown() {
             Events::empty()
         } else {
             self.main.protocol_mut().take_events()

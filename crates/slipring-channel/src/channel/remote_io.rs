@@ -54,8 +54,8 @@ impl Companion<Resources> for CompanionIo<'_> {
         self.connection.paths().is_some_and(Paths::is_striped)
     }
 
-    fn wire_bytes(&self) -> usize {
-        self.connection.protocol().wire_bytes()
+    fn bdp_bytes(&self) -> usize {
+        self.connection.protocol().bdp_bytes()
     }
 
     fn has_shared_memory(&self) -> bool {

@@ -129,7 +129,7 @@ impl ChannelGuard<'_> {
         if is_unwatched && !state.main.arm_doorbell() {
             needs_context = true;
         }
-        if state.main.needs_attention() || state.memory_is_ending() {
+        if state.main.needs_attention() || state.memory_awaits_teardown() {
             // The context reports the events too, among which may be the end.
             return true;
         }

@@ -252,7 +252,9 @@ impl Channels {
             for channel in
                 self.resources.rdma.rails.finish_call(id, &self.resources.budget).channels
             {
-                self.visit(channel, |state, resources| state.handle_rail(None, None, resources));
+                self.visit(channel, |state, resources| {
+                    state.handle_callback(None, None, resources)
+                });
             }
             self.flush();
         }

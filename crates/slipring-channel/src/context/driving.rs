@@ -84,7 +84,10 @@ impl Context {
     #[inline]
     pub fn needs_polling(&self) -> bool {
         let resources = &self.poll_loop().channels.resources;
-        resources.queues.needs_polling || resources.doorbells.logs_are_awake()
+        resources.queues.needs_polling
+            || resources.doorbells.logs_are_awake()
+            || !resources.queues.mail.is_empty()
+            || resources.rdma.rails.has_new_calls()
     }
 
     /// Whether a shared channel needs the adapters, or its remote memory, to be polled or armed.

@@ -60,7 +60,7 @@ fn handle(mail: Mail, channels: &mut Channels, monitor: &mut Monitor) {
         Mail::CallEnded(id) => finish_call(id, channels),
         Mail::Callback(channel, end, failure) => {
             channels.visit(channel, |state, resources| {
-                state.handle_rail(end, failure.as_deref(), resources)
+                state.handle_callback(end, failure.as_deref(), resources)
             });
         }
     }

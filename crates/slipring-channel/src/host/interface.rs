@@ -96,6 +96,11 @@ pub(crate) trait Host: Debug + Send + Sync {
 
     fn run(&self, urgency: Urgency, job: Job);
 
+    /// Runs a job that can take seconds, so that it holds up no other kind.
+    fn run_apart(&self, job: Job) {
+        self.run(Urgency::Needed, job);
+    }
+
     /// Posts the result of a job. In a simulation it arrives once the job's slow calls have had their time.
     fn post_result(&self, mailbox: &Arc<Mailbox>, mail: Mail) {
         mailbox.post(mail);

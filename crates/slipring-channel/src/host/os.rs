@@ -34,6 +34,9 @@ pub(crate) struct Os {
     directory: Arc<Directory>,
     housekeeper: Housekeeper,
     workers: Workers,
+    /// A dead name server, or pinning gigabytes, can hold a thread for seconds. So each has threads of its own.
+    resolvers: Workers,
+    lengthy_workers: Workers,
     meters: Meters,
     memory_limit: Option<usize>,
 }
@@ -87,9 +90,17 @@ impl Os {
         }
         let directory = Arc::<Directory>::default();
         let housekeeper = Housekeeper::start(directory.clone())?;
-        let (workers, meters, memory_limit) =
-            (Workers::default(), Meters::default(), memory_limit());
-        let os = Arc::new(Self { directory, housekeeper, workers, meters, memory_limit });
+        let ((workers, resolvers, lengthy_workers, meters), memory_limit) =
+            (Default::default(), memory_limit());
+        let os = Arc::new(Self {
+            directory,
+            housekeeper,
+            workers,
+            resolvers,
+            lengthy_workers,
+            meters,
+            memory_limit,
+        });
         exit::run_at_exit(deliver);
         Ok(CURRENT.get().get_or_init(|| os).clone())
     }
@@ -191,7 +202,7 @@ impl Host for Os {
             return self.housekeeper.order(Order::Dial(vec![address], dial.into()));
         }
         let (os, mut dial) = (self.clone(), Some(dial));
-        self.run(
+        self.resolvers.run(
             Urgency::Needed,
             Box::new(move || {
                 let Some(dial) = dial.take() else { return true };
@@ -210,6 +221,10 @@ impl Host for Os {
 
     fn run(&self, urgency: Urgency, job: Job) {
         self.workers.run(urgency, job);
+    }
+
+    fn run_apart(&self, job: Job) {
+        self.lengthy_workers.run(Urgency::Needed, job);
     }
 
     fn survey(&self, options: &Options, cpu: usize) -> slipring_fabric::Result<Survey> {

@@ -32,7 +32,7 @@ pub(crate) use ring_watch::NEWS_PER_POLL;
 pub use ring_watch::RingWatch;
 pub(crate) use setup_step::{NewQueuePair, RETRY, SetupStep, TOO_SLOW};
 pub(crate) use shm::{FIRST_BYTES, ShmLane};
-pub(crate) use sizing::Wire;
+pub(crate) use sizing::BandwidthDelay;
 pub(crate) use slow_calls::{CallId, Receipt};
 pub(crate) use socket::{FRAME_MESSAGE_BYTES, SOCKET_SWEEP, SocketInput, SocketLane, SocketWriter};
 pub use socket::{Readiness, SocketLoad};

@@ -18,7 +18,7 @@ use slotmap::Key;
 use super::adapter::{Adapter, AdapterId, QueueUser, RailId, SHARED, SharedReceive};
 use super::registry::{Caller, Registration, Registry};
 use super::setup_step::NewQueuePair;
-use super::sizing::{LEAST_DEPTHS, SEND_ENTRY_BYTES, Wire};
+use super::sizing::{BandwidthDelay, LEAST_DEPTHS, SEND_ENTRY_BYTES};
 use super::slow_calls::{Call, ClosingQueue, Receipt, RegionKey, Removal, SlowCalls};
 use crate::Channel;
 use crate::memory::{Block, Budget, Charge, Need, PeerAccess};
@@ -93,7 +93,7 @@ pub(super) struct RailState {
     registry: Registry,
     /// The channels that wait for a registration.
     waiters: BTreeSet<Channel>,
-    pub(super) wire: Wire,
+    pub(super) bandwidth_delay: BandwidthDelay,
 }
 
 impl RailState {
@@ -115,9 +115,9 @@ impl RailState {
             scratch: None,
             registry: Registry::new(protection_domain, budget),
             waiters: BTreeSet::new(),
-            wire: Wire {
+            bandwidth_delay: BandwidthDelay {
                 bytes_per_second: adapter.domain.capabilities().bytes_per_second,
-                ..Wire::default()
+                ..BandwidthDelay::default()
             },
         })
     }
@@ -212,12 +212,12 @@ impl<'a> Rail<'a> {
     }
 
     #[inline]
-    pub(crate) fn wire(&self) -> Wire {
-        self.state.wire
+    pub(crate) fn bandwidth_delay(&self) -> BandwidthDelay {
+        self.state.bandwidth_delay
     }
 
     pub(super) fn note_round_trip(&mut self, time: Duration) {
-        self.state.wire.note_round_trip(time);
+        self.state.bandwidth_delay.note_round_trip(time);
     }
 
     /// How many more requests its adapter has room for, beyond those that fit their queue pairs' seats.
@@ -265,7 +265,8 @@ impl Rail<'_> {
     /// Takes the result of a registration from another thread. Returns the channels to call back.
     pub(super) fn finish_register(&mut self, key: RegionKey, new: NewRegion) -> BTreeSet<Channel> {
         let (registry, mut caller) = self.registry();
-        registry.finish(&mut caller, key, new);
+        let withdrawer = registry.finish(&mut caller, key, new);
+        self.state.waiters.extend(withdrawer);
         std::mem::take(&mut self.state.waiters)
     }
 
@@ -281,7 +282,7 @@ impl Rail<'_> {
             |_| registry.take(&mut caller, PACKET_BYTES, need)?.ok_or_else(|| registry.spent(need));
         let buffers = (0..count).map(take).collect::<Result<Vec<_>>>()?;
         for buffer in &buffers {
-            match self.reach(buffer, channel) {
+            match self.register_writable(buffer, channel) {
                 Registration::Done(()) => {}
                 Registration::Pending => return Ok(None),
                 Registration::Refused(error) => return Err(error),
@@ -300,7 +301,7 @@ impl Rail<'_> {
         Ok(self.state.scratch.clone())
     }
 
-    /// A block that the adapter and the peer can write once it is [reached](Self::reach), if the budget allows.
+    /// A block that the adapter and the peer can write once it is [registered](Self::register_writable), if the budget allows.
     #[inline]
     pub(super) fn allocate(&mut self, len: usize, need: Need) -> Option<Block> {
         let fits = len <= self.capabilities().max_region_bytes / 2;
@@ -316,12 +317,12 @@ impl Rail<'_> {
                 "the budget has no registered memory left to copy through",
             ));
         };
-        self.reach(&block, channel).map(|()| block)
+        self.register_writable(&block, channel).map(|()| block)
     }
 
     /// Lets the adapter and the peer read a block of the peer's cache, if the budget allows.
     #[inline]
-    pub(super) fn expose(&mut self, block: &Block, channel: Channel) -> Registration {
+    pub(super) fn register_readable(&mut self, block: &Block, channel: Channel) -> Registration {
         let (registry, mut caller) = self.registry();
         let registration = registry.block(&mut caller, block, PeerAccess::Read, Need::Speed);
         self.call_back_if_pending(registration, channel)
@@ -329,13 +330,13 @@ impl Rail<'_> {
 
     /// Lets the adapter write a block of its own cache, or of another rail's if the budget allows.
     #[inline]
-    pub(super) fn reach(&mut self, block: &Block, channel: Channel) -> Registration {
+    pub(super) fn register_writable(&mut self, block: &Block, channel: Channel) -> Registration {
         let (registry, mut caller) = self.registry();
         let registration = registry.block(&mut caller, block, PeerAccess::Write, Need::Spare);
         self.call_back_if_pending(registration, channel)
     }
 
-    /// Names bytes of a block that has been reached or exposed.
+    /// Names bytes of a block that has been registered.
     #[inline]
     pub(crate) fn name(&self, block: &Block, offset: usize, len: usize) -> (Local, Remote) {
         self.state.registry.name(block, offset, len)

@@ -13,7 +13,7 @@ use slotmap::SlotMap;
 use super::RailEnd;
 use super::adapter::{Adapter, AdapterId, RailId};
 use super::rail::{LanePermit, Rail, RailState};
-use super::sizing::Wire;
+use super::sizing::BandwidthDelay;
 use super::slow_calls::{Call, CallId, Removal, SlowCall, SlowCalls};
 use crate::Channel;
 use crate::memory::Budget;
@@ -173,8 +173,8 @@ impl Rails {
         self.adapters[self.rails[id].adapter].free_headroom()
     }
 
-    pub(crate) fn wire(&self, id: RailId) -> Wire {
-        self.rails[id].wire
+    pub(crate) fn bandwidth_delay(&self, id: RailId) -> BandwidthDelay {
+        self.rails[id].bandwidth_delay
     }
 
     pub(crate) fn transport(&self, id: RailId) -> Transport {

@@ -63,12 +63,12 @@ struct Entry {
     state: Registration<Region>,
     charge: Option<Charge>,
     /// A grant was revoked before its registration was done, and this channel waits for it to be undone.
-    unwanted: Option<(Channel, Receipt)>,
+    withdraw_when_done: Option<(Channel, Receipt)>,
 }
 
 impl Entry {
     fn new(holder: Option<Weak<dyn Any + Send + Sync>>, charge: Option<Charge>) -> Self {
-        Self { holder, state: Registration::Pending, charge, unwanted: None }
+        Self { holder, state: Registration::Pending, charge, withdraw_when_done: None }
     }
 
     fn state(&self) -> Registration<&Region> {
@@ -87,9 +87,9 @@ pub(super) struct Registry {
     budget: Budget,
     entries: BTreeMap<RegionKey, Entry>,
     /// The adapter has refused a region of a cache since the last trim, so only what is essential is tried, a block at a time.
-    has_refused: bool,
+    only_essentials: bool,
     /// It has refused even that, for this reason.
-    refusal: Option<Error>,
+    essential_refusal: Option<Error>,
 }
 
 fn key(slab: &Arc<Slab>) -> RegionKey {
@@ -103,14 +103,14 @@ impl Registry {
             pool: Pool::for_one_peer(budget.clone(), PeerAccess::Write),
             budget: budget.clone(),
             entries: BTreeMap::new(),
-            has_refused: false,
-            refusal: None,
+            only_essentials: false,
+            essential_refusal: None,
         }
     }
 
     fn charge(&self, bytes: usize, need: Need) -> Option<Charge> {
         let pinned = bytes.next_multiple_of(rustix::param::page_size());
-        self.budget.lock(pinned, need).filter(|_| need == Need::Essential || !self.has_refused)
+        self.budget.lock(pinned, need).filter(|_| need == Need::Essential || !self.only_essentials)
     }
 
     fn begin(
@@ -136,8 +136,13 @@ impl Registry {
         self.begin(caller, key(slab), entry, slab.memory.clone(), access);
     }
 
-    /// Takes the result of a registration from another thread.
-    pub(super) fn finish(&mut self, caller: &mut Caller<'_>, key: RegionKey, new: NewRegion) {
+    /// Takes the result of a registration from another thread. Returns the channel that has withdrawn it meanwhile, if one has.
+    pub(super) fn finish(
+        &mut self,
+        caller: &mut Caller<'_>,
+        key: RegionKey,
+        new: NewRegion,
+    ) -> Option<Channel> {
         let entry = self.entries.get_mut(&key).expect("an entry stays while it is pending");
         match caller.domain.finish_register(new) {
             Ok(region) => entry.state = Registration::Done(region),
@@ -147,17 +152,17 @@ impl Registry {
                     .as_ref()
                     .and_then(|holder| holder.upgrade()?.downcast::<Slab>().ok())
                 {
-                    self.has_refused = true;
+                    self.only_essentials = true;
                     if self.pool.discard(&slab) && slab.memory.len() <= rustix::param::page_size() {
-                        self.refusal = Some(error.clone());
+                        self.essential_refusal = Some(error.clone());
                     }
                 }
                 (entry.state, entry.charge) = (Registration::Refused(error), None);
             }
         }
-        if let Some(waiter) = entry.unwanted.take() {
-            self.withdraw(caller, key, waiter);
-        }
+        let (channel, receipt) = entry.withdraw_when_done.take()?;
+        self.withdraw(caller, key, (channel, receipt));
+        Some(channel)
     }
 
     /// A block of its own cache, which may not be registered yet. `None` means that the budget is spent.
@@ -169,13 +174,13 @@ impl Registry {
     ) -> Result<Option<Block>> {
         if let Some(block) = self.pool.take_cached(len) {
             return Ok(Some(block));
-        } else if let Some(error) = &self.refusal {
+        } else if let Some(error) = &self.essential_refusal {
             return Err(error.clone());
         }
         let (least, longest) =
             (Pool::least_region_bytes(len), caller.domain.capabilities().max_region_bytes);
         let usual = Some(self.pool.next_region_bytes(len))
-            .filter(|&bytes| bytes <= longest && !self.has_refused);
+            .filter(|&bytes| bytes <= longest && !self.only_essentials);
         for bytes in usual.into_iter().chain([least]) {
             let Some(charge) = self.charge(bytes, need) else { continue };
             let slab = self.pool.map(len, bytes)?;
@@ -260,7 +265,7 @@ impl Registry {
     ) {
         if let Some(entry @ Entry { state: Registration::Pending, .. }) = self.entries.get_mut(&key)
         {
-            return entry.unwanted = Some(waiter);
+            return entry.withdraw_when_done = Some(waiter);
         }
         let Some(Entry { state: Registration::Done(region), .. }) = self.entries.remove(&key)
         else {
@@ -309,7 +314,7 @@ impl Registry {
         self.pool.trim();
         self.deregister_unused(caller, ..);
         self.entries.retain(|_, entry| !matches!(entry.state, Registration::Refused(_)));
-        (self.has_refused, self.refusal) = (false, None);
+        (self.only_essentials, self.essential_refusal) = (false, None);
     }
 
     /// The size of its cache, and of all that is registered other than grants.

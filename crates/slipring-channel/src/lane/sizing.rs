@@ -1,6 +1,6 @@
 //! How much a queue pair must keep under way to fill its rail.
 //!
-//! That is what the *wire* holds: the port's rate times the round trip. A queue pair's depths are fixed when it is made, so they
+//! That is what the wire holds: the bandwidth-delay product (BDP), or the port's rate times the round trip. A queue pair's depths are fixed when it is made, so they
 //! follow the rate alone. Rings, windows and the cap on outstanding work follow the round trip as it is measured.
 
 use std::time::{Duration, Instant};
@@ -13,8 +13,8 @@ pub(super) const LEAST_DEPTHS: Depths = Depths { send: 15, receive: 7 };
 /// A lane's first ring, and its largest.
 pub(super) const FIRST_RING_BYTES: usize = 512 << 10;
 pub(super) const MAX_RING_BYTES: usize = 8 << 20;
-/// What an entry of a send queue pins on mlx5.
-pub(super) const SEND_ENTRY_BYTES: usize = 256;
+/// What is charged for an entry of a send queue, which has room for inline data and for binding a window.
+pub(super) const SEND_ENTRY_BYTES: usize = 512;
 /// A longer round trip is no deeper queue's concern: it is as likely to come from a process that slept.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_micros(256);
 /// The READs that a queue pair of mlx5 can have under way. Other adapters allow more.
@@ -33,15 +33,15 @@ pub(super) fn depths_for(bytes_per_second: u64) -> Depths {
     Depths { send, receive }
 }
 
-/// A rail as a pipe.
+/// The rate and the round trip of a rail.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Wire {
+pub(crate) struct BandwidthDelay {
     pub(crate) bytes_per_second: u64,
     /// The shortest that has been seen, since a longer one has also waited in a queue. It is zero until there is one.
     pub(crate) round_trip: Duration,
 }
 
-impl Wire {
+impl BandwidthDelay {
     pub(super) fn note_round_trip(&mut self, time: Duration) {
         let time = time.clamp(Duration::from_nanos(1), LONGEST_ROUND_TRIP);
         if self.round_trip.is_zero() || time < self.round_trip {

@@ -16,6 +16,9 @@ use super::adapter::{AdapterId, RailId};
 use crate::Channel;
 use crate::memory::Block;
 
+/// Pinning this much takes tens of milliseconds.
+const LENGTHY_BYTES: usize = 64 << 20;
+
 slotmap::new_key_type! {
     pub(crate) struct CallId;
 }
@@ -52,7 +55,7 @@ pub(super) struct ClosingQueue {
     pub(super) queue: QueueId,
     /// The shared receives that it was promised.
     pub(super) receives: usize,
-    /// Present if it may take a shared receive with it: a buffer to replace that.
+    /// A buffer to post in place of the shared receive that it may have consumed in mid-packet.
     pub(super) replacement: Option<Block>,
 }
 
@@ -88,6 +91,11 @@ pub(super) enum Call {
 pub(crate) struct SlowCall(Arc<Mutex<Option<Call>>>);
 
 impl SlowCall {
+    /// Whether it pins so much that other calls should not queue behind it.
+    pub(crate) fn is_lengthy(&self) -> bool {
+        matches!(&*lock(&self.0), Some(Call::Register(_, _, new)) if new.bytes() > LENGTHY_BYTES)
+    }
+
     /// Blocks until it is done.
     pub(crate) fn run(&self) {
         // The last holder of the user's memory can be among what is destroyed.

@@ -52,7 +52,7 @@ pub(crate) struct RemoteMemory {
     is_closing: bool,
     ended_by: Option<Error>,
     /// It has ended, and an adapter can still touch some of its memory.
-    is_ending: bool,
+    awaits_teardown: bool,
     stall_check_at: Option<Instant>,
 }
 
@@ -188,7 +188,7 @@ impl RemoteMemory {
             batch: Batch::default(),
             is_closing: false,
             ended_by: None,
-            is_ending: false,
+            awaits_teardown: false,
             stall_check_at: None,
         }
     }
@@ -206,8 +206,8 @@ impl RemoteMemory {
     }
 
     /// Whether it has ended, and still waits for other threads. It must then be kept, and [wound down](Self::wind_down).
-    pub(crate) fn is_ending(&self) -> bool {
-        self.is_ending
+    pub(crate) fn awaits_teardown(&self) -> bool {
+        self.awaits_teardown
     }
 
     /// Whether there is news that the user has not been told of.
@@ -232,7 +232,7 @@ impl RemoteMemory {
         requester.run((adapter, &self.posting), borrower, out, env);
         if !self.is_closing {
             let (channel, posting) = (self.channel, self.posting);
-            let window_bytes = posting.window_for(companion.wire_bytes());
+            let window_bytes = posting.window_for(companion.bdp_bytes());
             Round {
                 channel,
                 borrower,
@@ -274,7 +274,9 @@ impl RemoteMemory {
         let times = [
             self.stall_check_at,
             // A deadline that has passed waits for its queue pairs to be destroyed.
-            self.owner.poll_timeout().filter(|&time| time > now || !self.responder.is_closing()),
+            self.owner
+                .poll_timeout()
+                .filter(|&time| time > now || !self.responder.has_closing_queue_pair()),
             self.queue_pairs().filter_map(|pair| pair.setup_deadline()).min(),
             self.requester.poll_timeout(),
             self.out.take_retry(),
@@ -520,7 +522,7 @@ impl RemoteMemory {
         if self.ended_by.is_none() {
             self.ended_by = Some(cause);
             (self.exports, self.imports) = Default::default();
-            self.is_ending = true;
+            self.awaits_teardown = true;
             self.queue_pairs().for_each(|pair| pair.close("", env));
             self.wind_down(env);
         }
@@ -529,13 +531,13 @@ impl RemoteMemory {
     /// Takes its end further. No memory is let go before every queue pair is destroyed.
     pub(crate) fn wind_down(&mut self, env: &mut impl Environment) {
         self.queue_pairs().for_each(|pair| pair.poll(env));
-        if self.is_ending && self.queue_pairs().all(|pair| pair.is_closed()) {
+        if self.awaits_teardown && self.queue_pairs().all(|pair| pair.is_closed()) {
             self.owner.end();
             self.responder.release(&mut self.owner, env);
             self.borrower.end();
             self.requester = Requester::new(self.channel);
             self.out.messages = SendQueue::default();
-            self.is_ending = self.responder.is_releasing();
+            self.awaits_teardown = self.responder.is_releasing();
         }
     }
 

@@ -45,7 +45,7 @@ pub(crate) trait Companion<E> {
     fn is_striped(&self) -> bool;
 
     /// What its rails carry in the longest of their round trips.
-    fn wire_bytes(&self) -> usize;
+    fn bdp_bytes(&self) -> usize;
 
     fn has_shared_memory(&self) -> bool;
 

@@ -55,9 +55,9 @@ impl Posting {
         Self { queue_pairs: Some(queue_pairs), ..self }
     }
 
-    /// The limit on bytes in flight, on rails that carry `wire_bytes` in a round trip.
-    pub(super) fn window_for(&self, wire_bytes: usize) -> usize {
-        self.window_bytes.unwrap_or((3 * wire_bytes).max(7 << 20))
+    /// The limit on bytes in flight, on rails that carry `bdp_bytes` in a round trip.
+    pub(super) fn window_for(&self, bdp_bytes: usize) -> usize {
+        self.window_bytes.unwrap_or((3 * bdp_bytes).max(7 << 20))
     }
 
     /// How many queue pairs to use on so many `paths`.

@@ -62,7 +62,7 @@ impl Responder {
     }
 
     /// Whether another thread is destroying one of its queue pairs.
-    pub(super) fn is_closing(&self) -> bool {
+    pub(super) fn has_closing_queue_pair(&self) -> bool {
         self.pairs.iter().any(|pair| !pair.is_open() && !pair.is_closed())
     }
 

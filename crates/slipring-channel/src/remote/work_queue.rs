@@ -173,18 +173,22 @@ impl WorkQueue {
         }
         let mut rail = env.rails_mut().rail(rail);
         let domain = rail.domain();
-        let before = domain.counters().requests;
-        let posted = domain.post_gathered(queue, &self.unposted, &self.unposted_ranges)?;
-        self.unposted_ranges.drain(
-            ..self.unposted[..posted]
-                .iter()
+        // One doorbell takes only so many.
+        while !self.unposted.is_empty() {
+            let before = domain.counters().requests;
+            let posted = domain.post_gathered(queue, &self.unposted, &self.unposted_ranges)?;
+            let Some(&last) = self.unposted[..posted].last() else { break };
+            let ranges = self
+                .unposted
+                .drain(..posted)
                 .map(|work| usize::from(work.more_ranges))
-                .sum::<usize>(),
-        );
-        out.stats.work_requests += domain.counters().requests - before;
-        out.stats.doorbells += u64::from(posted > 0);
-        if let Some(last) = self.unposted.drain(..posted).next_back().filter(|last| last.signaled) {
-            checkpoint.posted((pair.id().index as u64, last.token), || env.read_clock());
+                .sum::<usize>();
+            self.unposted_ranges.drain(..ranges);
+            out.stats.work_requests += domain.counters().requests - before;
+            out.stats.doorbells += 1;
+            if last.signaled {
+                checkpoint.posted((pair.id().index as u64, last.token), || domain.now());
+            }
         }
         if !self.unposted.is_empty() {
             out.retry_at(env.now() + FULL_QUEUE_PAUSE);

@@ -182,10 +182,14 @@ impl Resources {
     #[cold]
     pub(crate) fn start_slow_calls(&mut self) {
         for (id, call) in self.rdma.rails.take_new_calls() {
-            self.run_elsewhere(move |_| {
+            let (is_lengthy, host, mailbox) =
+                (call.is_lengthy(), self.host.clone(), self.mailbox.clone());
+            let job = Box::new(move || {
                 call.run();
-                Mail::CallEnded(id)
+                host.post_result(&mailbox, Mail::CallEnded(id));
+                true
             });
+            if is_lengthy { self.host.run_apart(job) } else { self.host.run(Urgency::Needed, job) }
         }
     }
 
@@ -224,7 +228,7 @@ fn disposable(prepared: Prepared, host: &Arc<dyn Host>) -> NewQueuePair {
         };
         // A forked child has no workers.
         if owner.is_current() {
-            host.run(Urgency::Spare, Box::new(destroy));
+            host.run(Urgency::Needed, Box::new(destroy));
         }
     })
 }

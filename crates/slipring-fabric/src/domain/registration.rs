@@ -21,6 +21,11 @@ pub struct NewRegion {
 }
 
 impl NewRegion {
+    /// How much memory it pins.
+    pub fn bytes(&self) -> usize {
+        self.memory.len()
+    }
+
     /// Does the slow part, on any thread, unless that has been done.
     pub fn run(&mut self) {
         if let Some(registrar) = self.registrar.take() {

@@ -16,8 +16,8 @@ use crate::{Error, Result};
 /// The window while the memory budget is spent.
 const LEAN_WINDOW_BYTES: usize = 64 << 10;
 /// Bytes that are announced and then READ take two round trips, and their acknowledgement waits behind later READs. In
-/// simulation a window of three wires fills 0.7 of a rail with them, and one of five fills all.
-const WIRES_IN_WINDOW: usize = 5;
+/// simulation a window of three BDPs fills 0.7 of a rail with them, and one of five fills all.
+const BDPS_IN_WINDOW: usize = 5;
 /// As much as stripes have numbers for.
 const WIDEST_FOLLOWING_BYTES: usize = STRIPE_WINDOW as usize * FRAGMENT_BYTES;
 /// How often a long message of the peer's is offered to a budget that is spent.
@@ -51,18 +51,18 @@ impl<B: Block> Connection<B> {
     #[inline]
     pub fn full_window_bytes(&self) -> usize {
         let needed =
-            if self.settings.window_follows_rails { WIRES_IN_WINDOW * self.wire_bytes } else { 0 };
+            if self.settings.window_follows_rails { BDPS_IN_WINDOW * self.bdp_bytes } else { 0 };
         self.settings.window_bytes.max(needed.min(WIDEST_FOLLOWING_BYTES))
     }
 
     /// What its rails carry in the longest of their round trips.
-    pub fn wire_bytes(&self) -> usize {
-        self.wire_bytes
+    pub fn bdp_bytes(&self) -> usize {
+        self.bdp_bytes
     }
 
-    /// Learns a new value of [`wire_bytes`](Self::wire_bytes).
-    pub fn set_wire_bytes(&mut self, bytes: usize) {
-        self.wire_bytes = bytes;
+    /// Learns a new value of [`bdp_bytes`](Self::bdp_bytes).
+    pub fn set_bdp_bytes(&mut self, bytes: usize) {
+        self.bdp_bytes = bytes;
     }
 
     /// Whether a message of `len` bytes may join the stream now. [`Events::WRITABLE`] follows an [`Error::WouldBlock`].

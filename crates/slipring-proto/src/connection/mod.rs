@@ -95,7 +95,7 @@ pub struct Connection<B> {
     role: Role,
     settings: Settings,
     /// What its rails carry in the longest of their round trips.
-    wire_bytes: usize,
+    bdp_bytes: usize,
     budget: Budget,
     random: fastrand::Rng,
     sending: Sending<B>,
@@ -123,7 +123,7 @@ impl<B: Block> Connection<B> {
         Self {
             role,
             settings,
-            wire_bytes: 0,
+            bdp_bytes: 0,
             budget,
             random: fastrand::Rng::with_seed(seed),
             sending: Sending {

@@ -431,7 +431,7 @@ impl Provider for Adapter {
         made: Made,
     ) -> Result<(RegionId, Remote)> {
         let ((memory, access), mut world) =
-            (made.unwrap::<(Memory, Access)>()?, self.network.world());
+            (made.downcast::<(Memory, Access)>()?, self.network.world());
         world.devices[self.index].check_protection_domain(id)?;
         let (need, limit) = (pinned_bytes(&memory), world.lock_limit);
         if world.locked_memory() + need > limit {

@@ -17,7 +17,9 @@ pub(super) use traffic::Outgoing;
 use traffic::Stripes;
 
 use crate::error::Error;
-use crate::lane::{Ending, NewQueuePair, Ports, RailEnd, RailId, RdmaLane, TOO_SLOW, Wire};
+use crate::lane::{
+    BandwidthDelay, Ending, NewQueuePair, Ports, RailEnd, RailId, RdmaLane, TOO_SLOW,
+};
 use crate::memory::Protocol;
 use crate::operator::meters;
 use crate::remote::CompanionPath;
@@ -114,7 +116,7 @@ impl Paths {
 
     /// Goes on with what waited for a survey, a rail or registered memory. `failure` is why there is none: with no end the
     /// survey, and otherwise the rail at that end.
-    pub(crate) fn handle_rail(
+    pub(crate) fn handle_callback(
         &mut self,
         failure: Option<(Option<RailEnd>, &str)>,
         scope: &mut Scope<'_>,
@@ -214,7 +216,7 @@ impl Paths {
         }
         let first_works = self.paths[0].working_lane().is_some();
         self.stripes.add_lane(index, first_works);
-        self.measure_wire(scope);
+        self.measure_rails(scope);
         self.log(index, "works", scope);
         let is_new = !scope.protocol.lifecycle().is_connected();
         scope.protocol.handle_path_up(index, first_works);
@@ -242,20 +244,20 @@ impl Paths {
     }
 
     /// Sizes the window and the stripes for the rails that work, and their latest round trips.
-    fn measure_wire(&mut self, scope: &mut Scope<'_>) {
+    fn measure_rails(&mut self, scope: &mut Scope<'_>) {
         let rails =
             || self.paths.iter().filter_map(Path::working_lane).map(|lane| lane.permit.rail);
-        let (mut all, mut fragments) = (Wire::default(), 1);
+        let (mut all, mut fragments) = (BandwidthDelay::default(), 1);
         for (index, rail) in rails().enumerate() {
-            let wire = scope.resources.rdma.rails.wire(rail);
+            let own = scope.resources.rdma.rails.bandwidth_delay(rail);
             if rails().take(index).all(|earlier| earlier != rail) {
-                all.bytes_per_second += wire.bytes_per_second;
+                all.bytes_per_second += own.bytes_per_second;
             }
-            all.round_trip = all.round_trip.max(wire.round_trip);
-            fragments = fragments.max(wire.read_fragments());
+            all.round_trip = all.round_trip.max(own.round_trip);
+            fragments = fragments.max(own.read_fragments());
         }
         self.stripe_fragments = fragments;
-        scope.protocol.set_wire_bytes(all.bytes());
+        scope.protocol.set_bdp_bytes(all.bytes());
     }
 
     /// A count that grows while a path carries data.
@@ -366,7 +368,7 @@ impl Paths {
         lane.leave(rdma.throttles.of(rail.port()));
         lane.close(rail, ending);
         self.stripes.remove_lane(index);
-        self.measure_wire(scope);
+        self.measure_rails(scope);
         let (_, inbox) = scope.protocol.streams_mut();
         if index == 0 {
             inbox.rewind()

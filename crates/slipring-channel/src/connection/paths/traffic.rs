@@ -123,6 +123,7 @@ impl Paths {
     ) {
         let Outgoing { plan, ack_bytes, checkpoint } = outgoing;
         let (sends, acks_are_due) = (plan.data.is_some(), plan.acks == Some(LaneKind::Verbs));
+        let was_held_up = sends && self.has_unsent_stripes();
         if let Some(scheduler) = self
             .stripes
             .scheduler
@@ -190,6 +191,13 @@ impl Paths {
             if lane.is_working() {
                 protocol.plan_review();
             }
+        }
+        if was_held_up && !self.has_unsent_stripes() && scope.protocol.outbox().has_ready() {
+            // A short last piece has waited for its lane to catch up.
+            return self.transmit(
+                Outgoing { plan: Transmit { acks: None, ..plan }, ack_bytes, checkpoint },
+                scope,
+            );
         }
         self.begin_round(scope);
         self.spread_if_busy(scope);
@@ -307,7 +315,7 @@ impl Paths {
         };
         let has_proved_itself = !was_proven && lane.is_proven();
         if has_measured {
-            self.measure_wire(scope);
+            self.measure_rails(scope);
         }
         if let Some(acks) = acks {
             scope.protocol.handle_acks(acks)?;

@@ -462,7 +462,9 @@ impl RdmaLane {
         };
         match rail.has_shared_receives() {
             true if !self.lends_ring() => Credits::LEAST,
-            false if rail.wire().is_long() && has_bulk() => self.permit.depths.receive as u32,
+            false if rail.bandwidth_delay().is_long() && has_bulk() => {
+                self.permit.depths.receive as u32
+            }
             _ => LEAST_DEPTHS.receive as u32,
         }
     }

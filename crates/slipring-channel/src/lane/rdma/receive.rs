@@ -217,7 +217,7 @@ impl RdmaLane {
         // The peer has measured the same rail, but perhaps with less luck.
         let len = len
             .next_power_of_two()
-            .clamp(FIRST_RING_BYTES, 2 * rail.wire().ring_bytes())
+            .clamp(FIRST_RING_BYTES, 2 * rail.bandwidth_delay().ring_bytes())
             .min(MAX_RING_BYTES);
         rings.unregistered = match &rings.current {
             None => rail.allocate(FIRST_RING_BYTES, Need::Speed),
@@ -234,7 +234,7 @@ impl RdmaLane {
     pub(super) fn offer_ring(&mut self, rail: &mut Rail<'_>) {
         let rings = &mut self.own_rings;
         let Some(ring) = rings.unregistered.take() else { return };
-        match rail.reach(&ring, self.channel) {
+        match rail.register_writable(&ring, self.channel) {
             Registration::Done(()) => {
                 self.notes.push(Item::Ring(ring.len(), to_wire(rail.name(&ring, 0, ring.len()).1)));
                 *if rings.current.is_some() { &mut rings.next } else { &mut rings.current } =
@@ -279,10 +279,10 @@ impl RdmaLane {
             let fetch = &self.fetches[index];
             let mut len = transfer_bytes(
                 fetch.len - fetch.started,
-                rail.wire().read_fragments(),
+                rail.bandwidth_delay().read_fragments(),
                 rail.capabilities(),
             );
-            let (local, copy) = match rail.reach(&fetch.block, self.channel) {
+            let (local, copy) = match rail.register_writable(&fetch.block, self.channel) {
                 Registration::Done(()) => {
                     (rail.name(&fetch.block, fetch.offset + fetch.started, len).0, None)
                 }
@@ -293,7 +293,8 @@ impl RdmaLane {
                     (rail.name(&copy, 0, len).0, Some(copy))
                 }
             };
-            let Some(share) = throttle.admit(self.channel, len, rail.wire().bytes()) else {
+            let Some(share) = throttle.admit(self.channel, len, rail.bandwidth_delay().bytes())
+            else {
                 return;
             };
             self.launch(

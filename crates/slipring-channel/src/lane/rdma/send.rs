@@ -57,8 +57,8 @@ enum Traffic {
     Stream,
     /// It is announced.
     Messages,
-    /// The lane's stripe with this `ordinal`. It is announced too, since what fills the ring may be waiting for it or for a slower
-    /// rail. But a stream's stripe `waits` if nothing can be waiting for it, and READs as short as that would not fill its rail.
+    /// The lane's stripe with this `ordinal`. It is announced too, since what fills the ring may be waiting for it. But a stream's
+    /// stripe `waits` for room if no stripe already sent depends on it, and the rail is too long for short READs.
     Stripe { ordinal: u64, waits: bool },
 }
 
@@ -164,7 +164,10 @@ impl RdmaLane {
 
     /// Asks for a larger ring in place of one that is full, if the wire fills it and not a slow reader.
     fn ask_for_larger_ring(&mut self, rail: &Rail<'_>) {
-        let (Ring::Lent(ring), wanted) = (&mut self.ring, rail.wire().ring_bytes()) else { return };
+        let (Ring::Lent(ring), wanted) = (&mut self.ring, rail.bandwidth_delay().ring_bytes())
+        else {
+            return;
+        };
         let written =
             |flight: &Flight| if let Flight::Write { len, .. } = flight { *len } else { 0 };
         if ring.growth == Growth::NotAsked
@@ -183,7 +186,7 @@ impl RdmaLane {
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
-        let mut burst = rail.wire().burst_bytes();
+        let mut burst = rail.bandwidth_delay().burst_bytes();
         while packet.room() >= ITEM_BYTES
             && burst > 0
             && let Some(piece) = outbox.peek()
@@ -207,12 +210,13 @@ impl RdmaLane {
         rail: &mut Rail<'_>,
         throttle: &mut Throttle,
     ) {
-        let mut burst = rail.wire().burst_bytes();
+        let mut burst = rail.bandwidth_delay().burst_bytes();
         while packet.room() >= 2 * ITEM_BYTES
             && burst > 0
             && let Some((label, piece)) = queue.peek()
         {
-            let waits = is_stream && queue.is_in_order() && rail.wire().read_fragments() > 1;
+            let waits =
+                is_stream && queue.is_in_order() && rail.bandwidth_delay().read_fragments() > 1;
             let before = packet.len;
             label.into_iter().for_each(|label| packet.push(Item::Stripe(label)));
             let sent = match piece {
@@ -242,7 +246,7 @@ impl RdmaLane {
         let Piece { block, offset, mut part, mut whole } = *piece;
         let ordinal =
             if let Traffic::Stripe { ordinal, .. } = traffic { Some(ordinal) } else { None };
-        let exposed = match rail.expose(block, self.channel) {
+        let exposed = match rail.register_readable(block, self.channel) {
             Registration::Done(()) => true,
             Registration::Pending => return None,
             Registration::Refused(_) => false,
@@ -267,7 +271,7 @@ impl RdmaLane {
                     let space = &mut ring.space;
                     if let Some((at, _)) = space.room(part.len) {
                         let share = may_start.then(|| {
-                            throttle.admit(self.channel, part.len, rail.wire().bytes())
+                            throttle.admit(self.channel, part.len, rail.bandwidth_delay().bytes())
                         })??;
                         let (position, stripes) = (part.end(), ordinal.unwrap_or(0));
                         space.commit(at, part.len);
