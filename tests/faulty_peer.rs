@@ -77,16 +77,12 @@ fn lies_are_refused_on_tcp() {
 fn lies_are_refused_on_verbs() {
     lies_are_refused(Transport::Verbs);
     let in_ring = [header(2, 0, 16, 16), words(&[0, 0])].concat();
-    let beyond_ring =
-        [header(5, 0, 0, 0), words(&[0, 0]), header(2, 0, 16, 16), words(&[u64::MAX - 7, 0])]
-            .concat();
     let label = |number, position| [header(8, position, 16, 16), words(&[number, 0])].concat();
     let bytes = |position| [header(1, position, 16, 16), words(&[8, 0])].concat();
     let striped = [label(1, 16), bytes(16), label(0, 0), bytes(0)].concat();
     assert_eq!(outcome(Transport::Verbs, |mock| mock.packet([0; 3], &striped)).unwrap(), [0; 8]);
     for (items, complaint) in [
         (in_ring, "not lent"),
-        (beyond_ring, "outside the ring"),
         (label(1024, 0), "beyond the window"),
         (label(0, u64::MAX - 7), "beyond the window"),
         ([label(0, 0), label(1, 16)].concat(), "out of turn"),
@@ -125,6 +121,18 @@ fn against_server(transport: Transport, client: impl FnOnce(SocketAddr) + Send) 
         }
     });
     events
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn bytes_beyond_the_ring_that_was_lent_are_refused() {
+    against_server(Transport::Verbs, |address| {
+        let mut mock = Mock::connect(address, Transport::Verbs, 0);
+        mock.packet([0; 3], &[header(5, 0, 0, 0), words(&[0, 0])].concat());
+        mock.expect_place(6);
+        mock.packet([0; 3], &[header(2, 0, 16, 16), words(&[u64::MAX - 7, 0])].concat());
+        assert!(String::from_utf8_lossy(&mock.expect(9)).contains("outside the ring"));
+    });
 }
 
 #[test]

@@ -3,7 +3,6 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::time::Instant;
 
 use slipring_ring::{Error, Receiver, Sender, Transport};
 use slipring_tests::{channels, filter_system_calls, patient, ring};
@@ -100,11 +99,11 @@ fn channel_allocates_nothing(transport: Transport) {
     for _ in 0..20 {
         round();
     }
-    let started = Instant::now();
-    let allocations: u64 = (0..40).map(|_| round()).sum();
-    // Periodic work, such as a heartbeat, may allocate. One allocation for each message of any one length makes 800.
-    let allowed = 30 * (started.elapsed().as_secs() + 1).min(20);
-    assert!(allocations <= allowed, "{allocations} allocations in {:?}", started.elapsed());
+    let mut rounds = Vec::from_iter((0..40).map(|_| round()));
+    rounds.sort_unstable();
+    // Work by the clock, such as a heartbeat or giving back a region, allocates in some rounds. One allocation for each message of
+    // any one length makes 20 in every round.
+    assert!(rounds[10] == 0 && rounds.iter().sum::<u64>() < 800, "{rounds:?}");
 }
 
 fn allocates_nothing(transport: Transport) {

@@ -52,12 +52,17 @@ impl Stream {
     fn carry(&mut self, total_bytes: usize) -> usize {
         let (deadline, (program, channel), mut most) =
             (self.world.now() + 20 * SECOND, self.ends[1], 0);
+        let mut read_at = self.world.now();
         while self.read * CHUNK_BYTES < total_bytes {
             assert!(self.world.now() < deadline, "stalled:\n{}", self.world.describe());
             self.send(usize::MAX);
             most = most.max((self.sent - self.read) * CHUNK_BYTES);
             self.world.step();
             self.world.simulation.network().settle();
+            if self.world.now() > read_at + MILLISECOND {
+                // Nothing comes, so time may pass in longer steps.
+                self.world.simulation.advance(MILLISECOND / 20);
+            }
             while let Ok(chunk) = self.world.programs[program].call().try_recv(channel) {
                 assert!(
                     chunk.unwrap().to_vec() == [self.read as u8; CHUNK_BYTES],
@@ -65,6 +70,7 @@ impl Stream {
                     self.read
                 );
                 self.read += 1;
+                read_at = self.world.now();
             }
         }
         self.world.assert_lawful();
@@ -118,7 +124,6 @@ fn stripes_that_wait_for_a_long_rails_ring_do_not_keep_out_those_of_a_rail_that_
         stream.carry(12 * MIB);
         assert_eq!(stream.working_ports().len(), 2);
         stream.world.programs[0].process.inject_on(failing, Fault::LinkDown);
-        stream.world.stride = MILLISECOND / 10;
         let took = stream.world.now();
         stream.carry(stream.sent * CHUNK_BYTES + MIB);
         assert!(stream.world.now() - took < SECOND, "it waited for the adapter to give up");

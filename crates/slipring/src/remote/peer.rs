@@ -5,7 +5,6 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use futures_util::TryFutureExt;
-use slipring_channel::Error;
 
 use super::{
     Admission, Failed, Grant, Lease, Local, NotLent, Posting, Region, Request, Rights, Shared,
@@ -131,7 +130,7 @@ impl Peer {
         let waiting = Waiting(&self.0, Topic::end());
         let cause = poll_fn(|cx| {
             self.0.poll_memory(cx, (waiting.1, false), |context, channel| {
-                context.status(channel)?.error.ok_or(Error::WouldBlock)
+                context.end_of_grants(channel)
             })
         });
         cause.await.map_or_else(|error| error, Into::into)
