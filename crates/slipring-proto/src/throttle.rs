@@ -1,7 +1,8 @@
 //! The cap on a context's outstanding work. Channels that wait get one request each, in turn.
 //!
 //! The cap is on what can pile up in a switch. A long path holds more than that on the wire itself, so each of its requests counts
-//! for less: alone on its port, it may have the cap and all that its wire holds.
+//! for less: alone on its port, it may have all that its wire holds and half the cap. The other half allows for a round trip that
+//! has been measured too long.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -51,8 +52,8 @@ impl<K: Copy + Ord> Throttle<K> {
         if in_turn && self.has_room() {
             let (limit, fragments) =
                 (MAX_LIMIT.min(self.limit as u64), (len / FRAGMENT_BYTES).max(1) as u64);
-            let share =
-                fragments * (WHOLE * limit).div_ceil(limit + (bdp_bytes / FRAGMENT_BYTES) as u64);
+            let beyond = ((bdp_bytes / FRAGMENT_BYTES) as u64).saturating_sub(limit / 2);
+            let share = fragments * (WHOLE * limit).div_ceil(limit + beyond);
             self.outstanding += 1;
             self.load += share;
             return Some(Share(share));
@@ -168,7 +169,7 @@ mod tests {
     }
 
     #[test]
-    fn long_path_has_the_cap_beyond_its_wire_and_shares_that_with_a_short_one() {
-        assert_eq!([admitted(&[0]), admitted(&[75]), admitted(&[75, 0])], [15, 90, 26]);
+    fn long_path_has_half_the_cap_beyond_its_wire_and_shares_the_cap_with_a_short_one() {
+        assert_eq!([admitted(&[7]), admitted(&[75]), admitted(&[75, 0])], [15, 83, 25]);
     }
 }

@@ -16,8 +16,11 @@ pub(crate) fn step(
     time: Duration,
 ) -> Result<Vec<Event>> {
     while simulation.step() {}
+    // Flushing finishes their registrations, which take no time here.
     while senders.poll()?.is_some() {}
+    senders.flush()?;
     let events = std::iter::from_fn(|| receiver.poll().transpose()).collect::<Result<_, _>>()?;
+    receiver.flush()?;
     while simulation.network().step() {}
     simulation.advance(time);
     Ok(events)

@@ -28,28 +28,25 @@ struct Storm {
 impl Storm {
     /// Lets the contexts do all that they can, and then time pass. The server closes what the client has.
     fn step(&mut self) -> Result<()> {
-        // A whole step looks at every socket, so the adapters take most of theirs alone.
-        for _ in 0..4 {
-            self.simulation.step();
-            self.simulation.network().settle();
-            for context in [&mut self.client, &mut self.server] {
-                while !context.arm()? {
-                    let started = thread_time();
-                    let event = context.poll()?;
-                    self.polls.record((thread_time() - started).as_micros() as u64)?;
-                    match event {
-                        Some(Event::Connected(channel)) => {
-                            ensure!(
-                                context.status(channel)?.transport == Some(Transport::Sim),
-                                "a channel is on TCP"
-                            );
-                            self.connected += 1;
-                        }
-                        Some(Event::Readable(channel) | Event::Closed(channel)) => {
-                            context.release(channel)
-                        }
-                        _ => {}
+        self.simulation.step();
+        self.simulation.network().settle();
+        for context in [&mut self.client, &mut self.server] {
+            while !context.arm()? {
+                let started = thread_time();
+                let event = context.poll()?;
+                self.polls.record((thread_time() - started).as_micros() as u64)?;
+                match event {
+                    Some(Event::Connected(channel)) => {
+                        ensure!(
+                            context.status(channel)?.transport == Some(Transport::Sim),
+                            "a channel is on TCP"
+                        );
+                        self.connected += 1;
                     }
+                    Some(Event::Readable(channel) | Event::Closed(channel)) => {
+                        context.release(channel)
+                    }
+                    _ => {}
                 }
             }
         }

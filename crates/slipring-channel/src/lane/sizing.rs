@@ -12,7 +12,7 @@ use slipring_proto::wire::FRAGMENT_BYTES;
 pub(super) const LEAST_DEPTHS: Depths = Depths { send: 15, receive: 7 };
 /// A lane's first ring, and its largest.
 pub(super) const FIRST_RING_BYTES: usize = 512 << 10;
-pub(super) const MAX_RING_BYTES: usize = 8 << 20;
+const MAX_RING_BYTES: usize = 8 << 20;
 /// What is charged for an entry of a send queue, which has room for inline data and for binding a window.
 pub(super) const SEND_ENTRY_BYTES: usize = 512;
 /// A longer round trip is no deeper queue's concern: it is as likely to come from a process that slept.
@@ -69,8 +69,9 @@ impl BandwidthDelay {
     }
 
     /// The ring that keeps it full while acknowledgements are on their way.
-    pub(super) fn ring_bytes(self) -> usize {
-        (2 * self.bytes()).next_power_of_two().clamp(FIRST_RING_BYTES, MAX_RING_BYTES)
+    pub(super) fn ring_bytes(self, is_striped: bool) -> usize {
+        let bytes = self.bytes() * if is_striped { 6 } else { 2 };
+        bytes.next_power_of_two().clamp(FIRST_RING_BYTES, MAX_RING_BYTES)
     }
 
     /// How many fragments each READ must take to keep it full, although some are short and acknowledgements wait behind them.

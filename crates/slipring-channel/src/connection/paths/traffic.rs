@@ -131,6 +131,13 @@ impl Paths {
             .filter(|_| scope.protocol.router().route() == Route::Striped)
         {
             let (now, window) = (scope.resources.host.now(), scope.protocol.full_window_bytes());
+            // The longer the lanes' queues, the further out of order their stripes land, and a stream's wait in the peer's rings.
+            let window = match scope.protocol.settings().carries_stream {
+                true => window.min(
+                    scope.protocol.settings().window_bytes.max(2 * scope.protocol.bdp_bytes()),
+                ),
+                false => window,
+            };
             scheduler.reassign_lost(scope.protocol.outbox(), now);
             if sends {
                 scheduler.assign(

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::event::Throttle;
 use crate::lane::ring_space::{RingSpace, SLOT_BYTES};
-use crate::lane::sizing::{FIRST_RING_BYTES, MAX_RING_BYTES};
+use crate::lane::sizing::FIRST_RING_BYTES;
 use crate::lane::{Rail, Registration};
 use crate::memory::{Block, Cache, Need};
 use crate::memory::{Inbox, Reassembler};
@@ -214,11 +214,10 @@ impl RdmaLane {
         {
             return Err(Error::Protocol("it asked for a second ring"));
         }
-        // The peer has measured the same rail, but perhaps with less luck.
+        // A peer cannot make us pin more than our own measure of the rail could call for.
         let len = len
             .next_power_of_two()
-            .clamp(FIRST_RING_BYTES, 2 * rail.bandwidth_delay().ring_bytes())
-            .min(MAX_RING_BYTES);
+            .clamp(FIRST_RING_BYTES, rail.bandwidth_delay().ring_bytes(true));
         rings.unregistered = match &rings.current {
             None => rail.allocate(FIRST_RING_BYTES, Need::Speed),
             Some(ring) if len > ring.len() => rail.allocate(len, Need::Spare),

@@ -163,11 +163,10 @@ impl RdmaLane {
     }
 
     /// Asks for a larger ring in place of one that is full, if the wire fills it and not a slow reader.
-    fn ask_for_larger_ring(&mut self, rail: &Rail<'_>) {
-        let (Ring::Lent(ring), wanted) = (&mut self.ring, rail.bandwidth_delay().ring_bytes())
-        else {
-            return;
-        };
+    fn ask_for_larger_ring(&mut self, traffic: Traffic, rail: &Rail<'_>) {
+        // Stripes also wait there for those of other rails.
+        let wanted = rail.bandwidth_delay().ring_bytes(matches!(traffic, Traffic::Stripe { .. }));
+        let Ring::Lent(ring) = &mut self.ring else { return };
         let written =
             |flight: &Flight| if let Flight::Write { len, .. } = flight { *len } else { 0 };
         if ring.growth == Growth::NotAsked
@@ -289,7 +288,7 @@ impl RdmaLane {
                         return Some(part.len);
                     }
                     let will_have_room = space.can_hold(part.len);
-                    self.ask_for_larger_ring(rail);
+                    self.ask_for_larger_ring(traffic, rail);
                     if pushed && will_have_room {
                         self.ring_is_full = true;
                         return None;
