@@ -113,7 +113,9 @@ fn slow_calls_of_a_storm_of_channels_are_all_made_by_workers() {
         let count = |world: &World, has: fn(&End) -> bool| {
             world.places().into_iter().filter(|&end| has(world.end(end))).count()
         };
-        world.run_until(SECOND, |world| count(world, |end| end.connected) == 80);
+        let first = world.run_until(SECOND, |world| count(world, |end| end.connected) > 0);
+        let rest = world.run_until(SECOND, |world| count(world, |end| end.connected) == 80);
+        assert!(first < rest, "the first waited for the set-up of the others: {first:?}, {rest:?}");
         for end in world.places() {
             assert_eq!(world.status(end).transport, Some(Transport::Sim));
             world.send(end, 10);

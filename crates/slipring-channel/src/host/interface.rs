@@ -21,9 +21,11 @@ const DEFAULT_BUDGET: usize = 1 << 30;
 /// Work that may block. It is called again soon until it returns `true`.
 pub(crate) type Job = Box<dyn FnMut() -> bool + Send>;
 
-/// Whether anything waits for a job.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// What waits for a job. The more urgent go first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Urgency {
+    /// Traffic waits for it, or it finishes what has been begun. So it does not queue behind a storm of new connections.
+    First,
     Needed,
     /// It is for a channel that works without it, perhaps on a dead rail, where it can block for a second.
     Spare,

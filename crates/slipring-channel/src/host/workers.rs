@@ -21,7 +21,7 @@ const AGAIN_AFTER: Duration = Duration::from_millis(1);
 #[derive(Default)]
 struct State {
     /// By urgency.
-    jobs: [VecDeque<Job>; 2],
+    jobs: [VecDeque<Job>; 3],
     threads: usize,
     waiting: usize,
     on_spare_jobs: usize,
@@ -30,8 +30,8 @@ struct State {
 impl State {
     /// How many jobs could start now.
     fn ready(&self) -> usize {
-        let [needed, spare] = self.jobs.each_ref().map(VecDeque::len);
-        needed + spare.min(MAX_ON_SPARE_JOBS - self.on_spare_jobs)
+        let [first, needed, spare] = self.jobs.each_ref().map(VecDeque::len);
+        first + needed + spare.min(MAX_ON_SPARE_JOBS - self.on_spare_jobs)
     }
 }
 
@@ -79,7 +79,8 @@ impl Workers {
         while let Some((urgency, mut job)) = self.next() {
             let unfinished = (!job()).then_some(job).inspect(|_| std::thread::sleep(AGAIN_AFTER));
             let mut state = lock(&self.0.0);
-            state.jobs[urgency as usize].extend(unfinished);
+            // One that waits for its peer must not keep others from their turn.
+            state.jobs[urgency.max(Urgency::Needed) as usize].extend(unfinished);
             state.on_spare_jobs -= usize::from(urgency == Urgency::Spare);
             // This thread may turn to a needed job, and leave a spare one that could now start.
             if state.ready() > 1 {
@@ -93,11 +94,9 @@ impl Workers {
         state.waiting += 1;
         let woken = self.0.1.wait_timeout_while(state, EXIT_AFTER, |state| state.ready() == 0);
         let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
-        let urgency = if state.jobs[Urgency::Needed as usize].is_empty() {
-            Urgency::Spare
-        } else {
-            Urgency::Needed
-        };
+        let has_jobs = |urgency: &Urgency| !state.jobs[*urgency as usize].is_empty();
+        let urgency =
+            [Urgency::First, Urgency::Needed].into_iter().find(has_jobs).unwrap_or(Urgency::Spare);
         let job = (state.ready() > 0).then(|| state.jobs[urgency as usize].pop_front()).flatten();
         state.waiting -= 1;
         state.threads -= usize::from(job.is_none());

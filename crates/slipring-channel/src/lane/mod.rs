@@ -33,7 +33,7 @@ pub use ring_watch::RingWatch;
 pub(crate) use setup_step::{NewQueuePair, RETRY, SetupStep, TOO_SLOW};
 pub(crate) use shm::{FIRST_BYTES, ShmLane};
 pub(crate) use sizing::BandwidthDelay;
-pub(crate) use slow_calls::{CallId, Receipt};
+pub(crate) use slow_calls::{CallId, CallKind, Receipt};
 pub(crate) use socket::{FRAME_MESSAGE_BYTES, SOCKET_SWEEP, SocketInput, SocketLane, SocketWriter};
 pub use socket::{Readiness, SocketLoad};
 pub(crate) use tcp::{tcp_state, widen_receive_buffer};

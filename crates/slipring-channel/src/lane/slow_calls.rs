@@ -86,14 +86,27 @@ pub(super) enum Call {
     Remove(Removal),
 }
 
+/// What decides a call's place among the workers' jobs.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum CallKind {
+    Awaited,
+    /// No channel waits for it.
+    CleanUp,
+    /// It pins so much that other calls should not queue behind it.
+    Lengthy,
+}
+
 /// A call as a worker has it. It is empty once its context has taken it back.
 #[derive(Debug, Clone)]
 pub(crate) struct SlowCall(Arc<Mutex<Option<Call>>>);
 
 impl SlowCall {
-    /// Whether it pins so much that other calls should not queue behind it.
-    pub(crate) fn is_lengthy(&self) -> bool {
-        matches!(&*lock(&self.0), Some(Call::Register(_, _, new)) if new.bytes() > LENGTHY_BYTES)
+    pub(crate) fn kind(&self) -> CallKind {
+        match &*lock(&self.0) {
+            Some(Call::Register(_, _, new)) if new.bytes() > LENGTHY_BYTES => CallKind::Lengthy,
+            Some(Call::Remove(Removal { waiter: None, .. })) => CallKind::CleanUp,
+            _ => CallKind::Awaited,
+        }
     }
 
     /// Blocks until it is done.

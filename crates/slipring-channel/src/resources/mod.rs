@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::event::Channel;
 use crate::host::{Host, Mail, Mailbox, Urgency};
 use crate::lane::{
-    Doorbells, EventSource, LanePermit, NewQueuePair, Poller, RailEnd, Seat, SetupStep,
+    CallKind, Doorbells, EventSource, LanePermit, NewQueuePair, Poller, RailEnd, Seat, SetupStep,
 };
 use crate::memory::{Budget, Pool, SharedPool};
 use crate::operator::FilterRule;
@@ -161,6 +161,7 @@ impl Resources {
         urgency: Urgency,
         mail: impl Fn(FabricResult<NewQueuePair>) -> Mail + Send + 'static,
     ) {
+        let finishes = matches!(step, SetupStep::Join(..)) && urgency == Urgency::Needed;
         let (host, mailbox, mut pending) = (self.host.clone(), self.mailbox.clone(), Some(step));
         let job = move || {
             let Some(step) = pending.take() else { return true };
@@ -175,21 +176,24 @@ impl Resources {
             }
             pending.is_none()
         };
-        self.host.run(urgency, Box::new(job));
+        self.host.run(if finishes { Urgency::First } else { urgency }, Box::new(job));
     }
 
     /// Gives the adapters' new slow calls to other threads.
     #[cold]
     pub(crate) fn start_slow_calls(&mut self) {
         for (id, call) in self.rdma.rails.take_new_calls() {
-            let (is_lengthy, host, mailbox) =
-                (call.is_lengthy(), self.host.clone(), self.mailbox.clone());
+            let (kind, host, mailbox) = (call.kind(), self.host.clone(), self.mailbox.clone());
             let job = Box::new(move || {
                 call.run();
                 host.post_result(&mailbox, Mail::CallEnded(id));
                 true
             });
-            if is_lengthy { self.host.run_apart(job) } else { self.host.run(Urgency::Needed, job) }
+            match kind {
+                CallKind::Awaited => self.host.run(Urgency::First, job),
+                CallKind::CleanUp => self.host.run(Urgency::Needed, job),
+                CallKind::Lengthy => self.host.run_apart(job),
+            }
         }
     }
 
@@ -213,7 +217,7 @@ impl Resources {
             host.post_result(&mailbox, job(&*host));
             true
         };
-        self.host.run(Urgency::Needed, Box::new(job));
+        self.host.run(Urgency::First, Box::new(job));
     }
 }
 

@@ -116,11 +116,14 @@ impl Simulation {
     /// Lets some of what can happen now happen. Returns `false` only if nothing can.
     pub fn step(&self) -> bool {
         let mut moved =
-            (0..=self.world.below(32)).fold(false, |moved, _| self.world.network.step() | moved);
+            (0..=self.world.below(32)).take_while(|_| self.world.network.step()).count() > 0;
         let processes = lock(&self.processes).clone();
         moved |= processes.iter().fold(false, |moved, process| process.step() | moved);
-        lock(&self.world.relays).retain_mut(|relay| {
-            let carried = relay.step(&self.world, Simulated::is_isolated);
+        let mut relays = lock(&self.world.relays);
+        let mut are_busy = Relay::find_busy(&relays).into_iter();
+        relays.retain_mut(|relay| {
+            let carried =
+                relay.step(&self.world, are_busy.next() == Some(true), Simulated::is_isolated);
             moved |= carried != Some(false);
             carried.is_some()
         });

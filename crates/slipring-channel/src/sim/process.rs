@@ -36,7 +36,7 @@ enum Caller {
 
 #[derive(Default)]
 struct State {
-    jobs: Vec<Job>,
+    jobs: Vec<(Urgency, Job)>,
     busy_workers: Vec<BusyWorker>,
     /// What the job that is running has posted.
     results: Vec<(Arc<Mailbox>, Mail)>,
@@ -179,7 +179,8 @@ impl Simulated {
         done.into_iter()
             .flat_map(|worker| worker.results)
             .for_each(|(mailbox, mail)| mailbox.post(mail));
-        jobs.retain_mut(|job| {
+        jobs.sort_by_key(|(urgency, _)| *urgency);
+        jobs.retain_mut(|(_, job)| {
             free_workers == 0 || self.world.below(3) > 0 || !self.run_job(job, &mut free_workers)
         });
         orphans.retain_mut(|context| {
@@ -189,7 +190,7 @@ impl Simulated {
             !leaving.is_done
         });
         let mut state = lock(&self.state);
-        state.jobs.append(&mut jobs);
+        state.jobs.splice(..0, jobs);
         state.orphans.append(&mut orphans);
         moved
     }
@@ -357,10 +358,10 @@ impl Host for Simulated {
         }
     }
 
-    fn run(&self, _: Urgency, job: Job) {
+    fn run(&self, urgency: Urgency, job: Job) {
         let mut state = lock(&self.state);
         if !state.dead {
-            state.jobs.push(job);
+            state.jobs.push((urgency, job));
         }
     }
 

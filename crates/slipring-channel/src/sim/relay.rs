@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Weak;
 use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fstat;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -35,13 +36,31 @@ impl<P> Relay<P> {
         self.cut_since.filter(|_| self.ends.contains(&inode))
     }
 
+    /// Which of `relays` have bytes to carry, or an end that has closed. One system call finds them all.
+    pub(super) fn find_busy(relays: &[Self]) -> Vec<bool> {
+        let sockets = relays.iter().flat_map(|relay| &relay.inner);
+        let mut fds = Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN)));
+        let has_failed = poll(&mut fds, Some(&Timespec::default())).is_err();
+        fds.chunks(2)
+            .map(|pair| has_failed || pair.iter().any(|fd| !fd.revents().is_empty()))
+            .collect()
+    }
+
     /// Returns whether bytes crossed, or `None` once the connection has ended.
-    pub(super) fn step(&mut self, world: &World, is_isolated: fn(&P) -> bool) -> Option<bool> {
+    pub(super) fn step(
+        &mut self,
+        world: &World,
+        is_busy: bool,
+        is_isolated: fn(&P) -> bool,
+    ) -> Option<bool> {
         if self.processes.iter().filter_map(Weak::upgrade).any(|process| is_isolated(&process)) {
             self.cut_since.get_or_insert(world.now());
             return Some(false);
         }
         self.cut_since = None;
+        if !is_busy {
+            return Some(false);
+        }
         let mut moved = false;
         for (from, to) in [(&self.inner[0], &self.inner[1]), (&self.inner[1], &self.inner[0])] {
             let mut bytes = [std::mem::MaybeUninit::uninit(); 32 << 10];
