@@ -26,6 +26,10 @@ use crate::resources::Resources;
 
 /// Sources that one call of the epoll set can name.
 const MAX_READY: usize = 256;
+/// The same while connections are being made, when each source can cost 15 µs and other tasks wait for all of them.
+const MAX_READY_WHILE_CONNECTING: usize = 8;
+/// Connections count as being made for so long after a piece of mail.
+const CONNECTING_TIME: Duration = Duration::from_millis(10);
 /// How often a busy context asks its epoll set: when some channel can be heard only there, and otherwise. The first costs
 /// about 1%. With nothing else to do, it asks at every reading of the clock.
 const ASK_EAGERLY: Duration = Duration::from_micros(50);
@@ -45,6 +49,7 @@ pub(super) struct PollLoop {
     lanes_were_busy: bool,
     /// A descriptor may have been left readable, so that its next input would be no news to an edge-triggered caller.
     input_is_left: bool,
+    connecting_until: Instant,
 }
 
 impl PollLoop {
@@ -63,6 +68,7 @@ impl PollLoop {
             spin_policy: SpinPolicy::default(),
             lanes_were_busy: false,
             input_is_left: false,
+            connecting_until: now,
         })
     }
 
@@ -83,6 +89,7 @@ impl PollLoop {
             monitor::timed("connecting", &mut self.channels, |channels| {
                 mail::handle_some(channels, &mut self.monitor)
             });
+            self.connecting_until = self.channels.resources.now + CONNECTING_TIME;
             has_news = true;
         }
         if reads_clock {
@@ -100,10 +107,9 @@ impl PollLoop {
         let now = resources.update_time();
         self.monitor.note_polled(now, resources.mailbox.has_channels());
         let all_are_polled = count <= resources.queues.polled_rings.len() + resources.rdma.channels;
-        // No timer may fire while its answer could be waiting.
-        let timer_is_due = resources.queues.timers.first().is_some_and(|timer| timer.0 <= now);
         let interval = match (all_are_polled, std::mem::take(&mut self.lanes_were_busy)) {
-            _ if timer_is_due => Duration::ZERO,
+            // No timer may fire while its answer could be waiting.
+            _ if resources.timer_is_due() => Duration::ZERO,
             (true, _) => ASK_LAZILY,
             (false, true) => ASK_EAGERLY,
             (false, false) => Duration::ZERO,
@@ -123,15 +129,26 @@ impl PollLoop {
         }
     }
 
+    /// How many sources to handle at once. A timer that is due must not overtake its answer, so it gets the most.
+    fn max_ready(&self) -> usize {
+        let resources = &self.channels.resources;
+        if resources.now < self.connecting_until && !resources.timer_is_due() {
+            MAX_READY_WHILE_CONNECTING
+        } else {
+            MAX_READY
+        }
+    }
+
     /// Handles what the epoll set has, waiting up to `timeout` for something. Returns whether that was more than a heartbeat or
     /// a timer.
     fn ask_epoll(&mut self, timeout: Option<Timespec>) -> Result<bool> {
-        let (channels, mut space) = (&mut self.channels, [MaybeUninit::uninit(); MAX_READY]);
-        let ready = channels.resources.poller.wait(&mut space, timeout)?;
+        let (limit, mut space) = (self.max_ready(), [MaybeUninit::uninit(); MAX_READY]);
+        let channels = &mut self.channels;
+        let ready = channels.resources.poller.wait(&mut space[..limit], timeout)?;
         if timeout != Some(Timespec::default()) || ready.len() > 0 {
             channels.resources.update_time();
         }
-        self.input_is_left = ready.len() == MAX_READY;
+        self.input_is_left = ready.len() == limit;
         let (sockets_were_used, mut was_rung) =
             (std::mem::take(&mut channels.resources.queues.sockets_used), false);
         for (source, has_hung_up) in ready {

@@ -90,6 +90,10 @@ impl Resources {
         self.now
     }
 
+    pub(crate) fn timer_is_due(&self) -> bool {
+        self.queues.timers.first().is_some_and(|timer| timer.0 <= self.now)
+    }
+
     /// Changes the live settings. They are kept where an operator can change them too.
     pub(crate) fn retune(&mut self, change: impl FnOnce(Tuning) -> Tuning) {
         let tuning = &mut lock(&self.mailbox.published).tuning;

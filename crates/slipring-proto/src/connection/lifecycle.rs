@@ -24,6 +24,12 @@ impl Lifecycle {
         self.is_connected
     }
 
+    /// Whether it has not yet connected, and may still be used once it has.
+    #[inline]
+    pub fn is_connecting(&self) -> bool {
+        !self.is_connected && !self.is_closing && !self.has_ended()
+    }
+
     /// Whether the end of our stream is in the outbox.
     #[inline]
     pub fn has_finished(&self) -> bool {
