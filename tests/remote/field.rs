@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use slipring_channel::remote::{Grant, News, Pool, Refusal, Region, Request, Rights, Span};
-use slipring_channel::{Error, Transport};
+use slipring_channel::{Context, Error, Transport};
 
 use crate::on_each_bed;
 use crate::rig::{Bed, READ_WRITE, Rig, SECOND, pattern, refusal};
@@ -304,4 +304,20 @@ fn close_does_not_wait_for_a_borrower_that_never_stops(bed: Bed) {
         rig.step();
     }
     panic!("the channel is still open");
+}
+
+/// On shared memory the server's first message can overtake its welcome, which takes the socket.
+#[test]
+fn client_that_has_read_a_message_can_grant_at_once() {
+    let [mut server, mut client] = [(); 2].map(|()| Context::new().unwrap());
+    let (address, memory) =
+        (server.listen("127.0.0.1:0").unwrap(), Region::new(8).unwrap().share());
+    for _ in 0..20 {
+        let channel = client.connect(address).unwrap();
+        let accepted = server.accept().unwrap();
+        server.send(accepted, b"hello").unwrap();
+        server.flush().unwrap();
+        assert_eq!(client.recv(channel).unwrap().unwrap().to_vec(), b"hello");
+        client.grant(channel, &memory, Rights::READ).unwrap();
+    }
 }
