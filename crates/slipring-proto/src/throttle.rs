@@ -170,6 +170,7 @@ mod tests {
 
     #[test]
     fn long_path_has_half_the_cap_beyond_its_wire_and_shares_the_cap_with_a_short_one() {
-        assert_eq!([admitted(&[7]), admitted(&[75]), admitted(&[75, 0])], [15, 83, 25]);
+        // A long request counts 15/83, so twelve of each kind count 14.2, and the thirteenth of each still starts.
+        assert_eq!([admitted(&[7]), admitted(&[75]), admitted(&[75, 0])], [15, 83, 26]);
     }
 }
