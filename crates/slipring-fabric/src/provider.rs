@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::setup::{MakeQueue, Prepared};
-use crate::slow::{Made, Registrar, Teardown};
+use crate::slow::{ProviderObject, Registrar, Teardown};
 use crate::{
     Access, Error, Event, Local, Memory, Placement, ProtectionDomainId, QueueId, RegionId, Remote,
     Result, Work,
@@ -160,7 +160,7 @@ pub trait Provider: Send {
     }
 
     /// Adds a protection domain that its registrar has made.
-    fn add_made_protection_domain(&mut self, _made: Made) -> Result<ProtectionDomainId> {
+    fn add_made_protection_domain(&mut self, _made: ProviderObject) -> Result<ProtectionDomainId> {
         Err(NO_ADAPTER)
     }
 
@@ -168,7 +168,7 @@ pub trait Provider: Send {
     fn add_made_region(
         &mut self,
         _id: ProtectionDomainId,
-        _made: Made,
+        _made: ProviderObject,
     ) -> Result<(RegionId, Remote)> {
         Err(NO_ADAPTER)
     }

@@ -12,9 +12,9 @@ use crate::{Access, Error, Memory, ProtectionDomainId, Result};
 
 /// A provider's own form of something that its [`Registrar`] has made. Dropping it destroys that.
 #[derive(Debug)]
-pub struct Made(Box<dyn Any + Send>);
+pub struct ProviderObject(Box<dyn Any + Send>);
 
-impl Made {
+impl ProviderObject {
     /// Wraps it.
     pub fn new(value: impl Any + Send) -> Self {
         Self(Box::new(value))
@@ -29,10 +29,15 @@ impl Made {
 /// Makes a provider's protection domains and regions, on any thread.
 pub trait Registrar: Debug + Send + Sync {
     /// The slow part of [`Provider::add_protection_domain`](crate::Provider::add_protection_domain).
-    fn make_protection_domain(&self) -> Result<Made>;
+    fn make_protection_domain(&self) -> Result<ProviderObject>;
 
     /// The slow part of [`Provider::register`](crate::Provider::register).
-    fn make_region(&self, id: ProtectionDomainId, memory: &Memory, access: Access) -> Result<Made>;
+    fn make_region(
+        &self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<ProviderObject>;
 }
 
 type Step = Box<dyn FnOnce() -> Result<Teardown> + Send>;

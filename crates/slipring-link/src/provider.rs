@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use slipring_broker::tenant::Brokered;
 use slipring_fabric::setup::{MakeQueue, Prepared};
-use slipring_fabric::slow::{Made, Registrar, Teardown};
+use slipring_fabric::slow::{ProviderObject, Registrar, Teardown};
 use slipring_fabric::{
     Access, Capabilities, Error, Event, Local, Memory, Placement, ProtectionDomainId, Provider,
     QueueId, Refused, RegionId, Remote, Result, Work,
@@ -137,14 +137,14 @@ impl Provider for AnyProvider {
         forward!(&self.0, registrar())
     }
 
-    fn add_made_protection_domain(&mut self, made: Made) -> Result<ProtectionDomainId> {
+    fn add_made_protection_domain(&mut self, made: ProviderObject) -> Result<ProtectionDomainId> {
         forward!(&mut self.0, add_made_protection_domain(made))
     }
 
     fn add_made_region(
         &mut self,
         id: ProtectionDomainId,
-        made: Made,
+        made: ProviderObject,
     ) -> Result<(RegionId, Remote)> {
         forward!(&mut self.0, add_made_region(id, made))
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, epoll};
 use slipring_fabric::setup::{MakeQueue, Prepared};
-use slipring_fabric::slow::{self, Made, Registrar as _, Teardown};
+use slipring_fabric::slow::{self, ProviderObject, Registrar as _, Teardown};
 use slipring_fabric::{
     Capabilities, Event, Local, ProtectionDomainId, Provider, QueueId, RegionId, Work,
 };
@@ -281,7 +281,7 @@ impl Provider for Verbs {
         self.add_made_protection_domain(self.registrar.make_protection_domain()?)
     }
 
-    fn add_made_protection_domain(&mut self, made: Made) -> Result<ProtectionDomainId> {
+    fn add_made_protection_domain(&mut self, made: ProviderObject) -> Result<ProtectionDomainId> {
         let (id, domain) = (ProtectionDomainId::fresh(), made.downcast::<ProtectionDomain>()?);
         self.port.device().check_same(domain.device())?;
         self.maker.add_domain(id, &domain);
@@ -335,7 +335,7 @@ impl Provider for Verbs {
     fn add_made_region(
         &mut self,
         owner: ProtectionDomainId,
-        made: Made,
+        made: ProviderObject,
     ) -> Result<(RegionId, Remote)> {
         let region = made.downcast::<MemoryRegion>()?;
         self.domains.get(&owner).ok_or(ProtectionDomainId::UNKNOWN)?;

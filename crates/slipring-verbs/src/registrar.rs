@@ -1,6 +1,6 @@
 //! Making a provider's protection domains and regions, on any thread.
 
-use slipring_fabric::slow::{self, Made};
+use slipring_fabric::slow::{self, ProviderObject};
 use slipring_fabric::{ProtectionDomainId, numa};
 
 use crate::{Access, Device, Memory, ProtectionDomain, QueueMaker, Result};
@@ -14,11 +14,16 @@ pub(crate) struct Registrar {
 }
 
 impl slow::Registrar for Registrar {
-    fn make_protection_domain(&self) -> Result<Made> {
-        ProtectionDomain::new(&self.device).map(Made::new)
+    fn make_protection_domain(&self) -> Result<ProviderObject> {
+        ProtectionDomain::new(&self.device).map(ProviderObject::new)
     }
 
-    fn make_region(&self, id: ProtectionDomainId, memory: &Memory, access: Access) -> Result<Made> {
+    fn make_region(
+        &self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<ProviderObject> {
         // Registering brings the pages in. Their place matters only for speed, and a container may forbid the choice.
         if numa::ENABLED
             && let Some(node) = self.numa_node
@@ -26,6 +31,6 @@ impl slow::Registrar for Registrar {
         {
             tracing::debug!(%error, node, "memory is not placed near the adapter");
         }
-        self.maker.domain(id)?.register(memory.clone(), access).map(Made::new)
+        self.maker.domain(id)?.register(memory.clone(), access).map(ProviderObject::new)
     }
 }

@@ -20,7 +20,7 @@ struct Storm {
     simulation: Simulation,
     client: Context,
     server: Context,
-    /// The CPU time of each poll that had work, in µs.
+    /// The CPU time of each poll that had work, with the attempt to sleep before it, in µs.
     polls: Histogram<u64>,
     connected: usize,
 }
@@ -31,8 +31,11 @@ impl Storm {
         self.simulation.step();
         self.simulation.network().settle();
         for context in [&mut self.client, &mut self.server] {
-            while !context.arm()? {
+            loop {
                 let started = thread_time();
+                if context.arm()? {
+                    break;
+                }
                 let event = context.poll()?;
                 self.polls.record((thread_time() - started).as_micros() as u64)?;
                 match event {

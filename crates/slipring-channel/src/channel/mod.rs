@@ -91,6 +91,11 @@ impl ChannelState {
         self.is_released
     }
 
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.main.protocol().lifecycle().is_open()
+    }
+
     /// Whether nothing is left of it.
     #[inline]
     pub(crate) fn is_removable(&self) -> bool {

@@ -3,11 +3,13 @@
 use slotmap::SlotMap;
 
 use super::table::Entry;
+use super::turn_budget::{Cost, TurnBudget};
 use crate::channel::{ChannelState, Origin, SharedChannel};
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::event::{Channel, Event};
 use crate::host::Mail;
+use crate::lane::Callbacks;
 use crate::resources::Resources;
 
 /// What one read of a socket can take.
@@ -18,6 +20,7 @@ pub(super) struct Channels {
     pub(super) resources: Resources,
     /// After the resources, so that no lent memory is let go while a queue pair could touch it.
     entries: SlotMap<Channel, Entry>,
+    pub(super) budget: TurnBudget,
     /// For reading a socket or a packet.
     buffer: Box<[u8]>,
     /// One has been removed since that was last asked.
@@ -29,6 +32,7 @@ impl Channels {
         Self {
             resources,
             entries: SlotMap::with_key(),
+            budget: TurnBudget::default(),
             buffer: vec![0; BUFFER_BYTES].into(),
             has_shrunk: false,
         }
@@ -225,7 +229,7 @@ impl Channels {
         }
     }
 
-    /// Sends all that can go.
+    /// Sends all that open channels have, and what the budget covers of the others.
     #[inline(always)]
     pub(super) fn flush(&mut self) {
         let resources = &self.resources;
@@ -238,25 +242,42 @@ impl Channels {
         }
     }
 
-    /// Like [`flush`](Self::flush), but also sends what waits for its memory to be registered.
+    /// Like [`flush`](Self::flush), with no budget, and it also sends what waits for its memory to be registered.
     #[inline]
-    pub(super) fn flush_through_registrations(&mut self) {
+    pub(super) fn flush_everything(&mut self) {
+        self.flush();
+        if self.resources.queues.have_leftovers() || self.resources.rdma.rails.has_calls() {
+            self.finish_leftovers();
+        }
+    }
+
+    #[cold]
+    fn finish_leftovers(&mut self) {
         for index in 0..self.resources.queues.mail.len() {
             if let Mail::Callback(channel, ..) = self.resources.queues.mail[index] {
                 self.visit(channel, ChannelState::queue_transmit);
             }
         }
-        self.flush();
-        while let Some((id, call)) = self.resources.rdma.rails.any_registration() {
-            call.run();
-            for channel in
-                self.resources.rdma.rails.finish_call(id, &self.resources.budget).channels
-            {
-                self.visit(channel, |state, resources| {
-                    state.handle_callback(None, None, resources)
-                });
-            }
+        loop {
             self.flush();
+            let registrations = self.resources.rdma.rails.registrations();
+            if registrations.is_empty() && self.resources.queues.postponed.is_empty() {
+                return;
+            }
+            while let Some(channel) = self.resources.queues.postponed.pop_front() {
+                self.visit(channel, ChannelState::take_turn);
+            }
+            for (id, call) in registrations {
+                call.run();
+                let Callbacks { channels, failure } =
+                    self.resources.rdma.rails.finish_call(id, &self.resources.budget);
+                let (end, cause) = failure.map(|(end, error)| (end, error.to_string())).unzip();
+                for channel in channels {
+                    self.visit(channel, |state, resources| {
+                        state.handle_callback(end, cause.as_deref(), resources)
+                    });
+                }
+            }
         }
     }
 
@@ -267,7 +288,7 @@ impl Channels {
             } else if let Some(channel) = self.resources.rdma.throttles.next_admitted() {
                 self.visit(channel, ChannelState::transmit);
             } else if let Some(channel) = self.resources.queues.transmit.pop() {
-                self.visit(channel, ChannelState::take_turn);
+                self.transmit_or_postpone(channel);
             } else {
                 break;
             }
@@ -275,6 +296,49 @@ impl Channels {
         if self.resources.rdma.rails.has_new_calls() {
             self.resources.start_slow_calls();
         }
+    }
+
+    #[inline]
+    fn transmit_or_postpone(&mut self, channel: Channel) {
+        let is_spent = self.budget.is_spent();
+        let was_step = self.visit(channel, |state, resources| {
+            if is_spent && !state.is_open() {
+                resources.queues.postponed.push_back(channel);
+                return false;
+            }
+            state.take_turn(resources);
+            !state.is_open()
+        });
+        if was_step == Some(true) {
+            self.budget.spend(Cost::Step);
+        }
+    }
+
+    /// Sends what earlier turns have postponed, as far as the budget goes.
+    pub(super) fn transmit_postponed(&mut self) {
+        while let Some(channel) = self.resources.queues.postponed.pop_front() {
+            self.visit(channel, ChannelState::take_turn);
+            self.budget.spend(Cost::Step);
+            if self.budget.is_spent() {
+                break;
+            }
+        }
+    }
+
+    /// Reads a channel's socket. Returns whether it has been emptied.
+    pub(super) fn handle_socket(&mut self, channel: Channel) -> bool {
+        let Some((is_emptied, is_open)) =
+            self.visit_with_buffer(channel, |state, buffer, resources| {
+                let was_open = state.is_open();
+                (state.handle_socket(buffer, resources), was_open && state.is_open())
+            })
+        else {
+            return true;
+        };
+        if !is_open {
+            self.budget.spend(Cost::Step);
+        }
+        is_emptied
     }
 
     pub(super) fn answer_doorbells(&mut self) {

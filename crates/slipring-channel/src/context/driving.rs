@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::Context;
+use super::poll_loop::PollLoop;
+use super::{Context, upkeep};
 use crate::channel::{ChannelState, SharedChannel};
 use crate::error::Result;
 use crate::event::{Channel, Event};
@@ -30,6 +31,7 @@ impl Context {
     pub fn follow_up(&mut self, channel: Channel) -> Result<()> {
         let channels = &mut self.poll_loop_mut()?.channels;
         channels.resources.update_time();
+        channels.budget.renew();
         channels.visit_with_buffer(channel, ChannelState::handle_frames_from_reader);
         channels.flush();
         Ok(())
@@ -38,7 +40,10 @@ impl Context {
     /// Like [`flush`](Self::flush), but what needs memory registered first leaves only as the context is driven.
     #[inline]
     pub fn transmit(&mut self) -> Result<()> {
-        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush())
+        let channels = &mut self.poll_loop_mut()?.channels;
+        channels.budget.renew();
+        channels.flush();
+        Ok(())
     }
 
     /// Does all that can be done without waiting. Returns whether a lane had anything.
@@ -86,7 +91,7 @@ impl Context {
         let resources = &self.poll_loop().channels.resources;
         resources.queues.needs_polling
             || resources.doorbells.logs_are_awake()
-            || !resources.queues.mail.is_empty()
+            || resources.queues.have_leftovers()
             || resources.rdma.rails.has_new_calls()
     }
 
@@ -146,10 +151,9 @@ impl Context {
 
     /// Has other threads close the adapters that no channel uses, so that dropping it does not wait for them.
     pub fn close_unused_adapters(&mut self) {
-        if let Ok(poll_loop) = self.poll_loop_mut() {
-            let resources = &mut poll_loop.channels.resources;
-            resources.rdma.rails.remove_unused(|adapter| resources.poller.unwatch(&adapter.domain));
-            resources.start_slow_calls();
+        if let Ok(PollLoop { channels, monitor, .. }) = self.poll_loop_mut() {
+            upkeep::close_idle_adapters(1, channels, monitor);
+            channels.resources.start_slow_calls();
         }
     }
 

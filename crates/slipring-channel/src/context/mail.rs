@@ -8,6 +8,7 @@ use slotmap::KeyData;
 use super::channels::Channels;
 use super::lanes;
 use super::monitor::Monitor;
+use super::turn_budget::Cost;
 use crate::channel::Origin;
 use crate::connection::{Connection, Paths};
 use crate::error::Error;
@@ -15,14 +16,14 @@ use crate::host::{Mail, NewSocket};
 use crate::lane::{CallId, Callbacks, EventSource, RailEnd, SocketLane, Survey};
 use crate::resources::Resources;
 
-/// So much mail is handled in one turn. Thousands of connections at once then keep no other task waiting for long.
-const MAIL_PER_TURN: usize = 4;
-
-/// Handles the oldest of the mail that has been collected.
+/// Handles the oldest of the mail that has been collected, as far as the turn's budget goes.
 pub(super) fn handle_some(channels: &mut Channels, monitor: &mut Monitor) {
-    for _ in 0..MAIL_PER_TURN {
-        let Some(mail) = channels.resources.queues.mail.pop_front() else { return };
+    while let Some(mail) = channels.resources.queues.mail.pop_front() {
         handle(mail, channels, monitor);
+        channels.budget.spend(Cost::Step);
+        if channels.budget.is_spent() {
+            break;
+        }
     }
 }
 

@@ -54,8 +54,6 @@ fn writer(
 fn next_message(poll_loop: &mut PollLoop, channel: Channel) -> Result<Option<usize>> {
     let protocol = poll_loop.channels.owned(channel)?.0.main.protocol();
     match protocol.ready_message() {
-        // A message can overtake the welcome. Whoever has read one must find the channel connected.
-        _ if protocol.lifecycle().is_connecting() => Err(Error::WouldBlock),
         Some(len) => Ok(Some(len)),
         None if protocol.is_waiting_for_data() => Err(Error::WouldBlock),
         None => find_message(poll_loop, channel),
@@ -173,7 +171,7 @@ impl Context {
     /// as the context is polled.
     #[inline]
     pub fn flush(&mut self) -> Result<()> {
-        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush_through_registrations())
+        self.poll_loop_mut().map(|poll_loop| poll_loop.channels.flush_everything())
     }
 
     /// Waits for a channel's next message. `None` means that the peer has finished.

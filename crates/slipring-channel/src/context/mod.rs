@@ -10,6 +10,7 @@ mod monitor;
 mod poll_loop;
 mod remote;
 mod table;
+mod turn_budget;
 mod upkeep;
 
 use std::cell::Cell;

@@ -14,9 +14,8 @@ use slipring_fabric::{OwningProcess, SpinPolicy};
 use super::channels::Channels;
 use super::clock::Clock;
 use super::monitor::{self, Monitor};
-use super::upkeep::Upkeep;
+use super::upkeep::{self, Upkeep};
 use super::{lanes, mail};
-use crate::channel::ChannelState;
 use crate::config::{Config, Polling};
 use crate::error::{Error, Result};
 use crate::event::Channel;
@@ -26,10 +25,6 @@ use crate::resources::Resources;
 
 /// Sources that one call of the epoll set can name.
 const MAX_READY: usize = 256;
-/// The same while connections are being made, when each source can cost 15 µs and other tasks wait for all of them.
-const MAX_READY_WHILE_CONNECTING: usize = 8;
-/// Connections count as being made for so long after a piece of mail.
-const CONNECTING_TIME: Duration = Duration::from_millis(10);
 /// How often a busy context asks its epoll set: when some channel can be heard only there, and otherwise. The first costs
 /// about 1%. With nothing else to do, it asks at every reading of the clock.
 const ASK_EAGERLY: Duration = Duration::from_micros(50);
@@ -49,7 +44,8 @@ pub(super) struct PollLoop {
     lanes_were_busy: bool,
     /// A descriptor may have been left readable, so that its next input would be no news to an edge-triggered caller.
     input_is_left: bool,
-    connecting_until: Instant,
+    /// When the epoll set was last asked.
+    asked_at: Instant,
 }
 
 impl PollLoop {
@@ -68,31 +64,44 @@ impl PollLoop {
             spin_policy: SpinPolicy::default(),
             lanes_were_busy: false,
             input_is_left: false,
-            connecting_until: now,
+            asked_at: now,
         })
     }
 
-    /// Does all that can be done without waiting. Returns whether a lane had anything for us.
+    /// Does what can be done without waiting, as far as its budget goes. Returns whether a lane had anything for us, or work is left.
     #[inline]
     pub(super) fn turn(&mut self) -> Result<bool> {
+        self.channels.budget.renew();
+        let mut has_news = self.channels.resources.queues.have_leftovers();
+        if has_news {
+            self.clock.hurry(false);
+            self.channels.transmit_postponed();
+        }
         self.channels.flush();
         let reads_clock = self.clock.begin_turn();
         if reads_clock {
             self.read_clock();
         }
-        let mut has_news = lanes::poll(&mut self.channels);
-        self.lanes_were_busy |= has_news;
-        if self.clock.should_ask() || self.channels.resources.queues.sockets_used {
+        let lanes_have_news = lanes::poll(&mut self.channels);
+        self.lanes_were_busy |= lanes_have_news;
+        has_news |= lanes_have_news;
+        let queues = &self.channels.resources.queues;
+        if !queues.ready.is_empty() {
+            self.handle_ready();
+        } else if self.clock.should_ask() || queues.sockets_used {
             has_news |= self.ask_epoll(Some(Timespec::default()))?;
         }
         if !self.channels.resources.queues.mail.is_empty() {
             monitor::timed("connecting", &mut self.channels, |channels| {
                 mail::handle_some(channels, &mut self.monitor)
             });
-            self.connecting_until = self.channels.resources.now + CONNECTING_TIME;
             has_news = true;
         }
         if reads_clock {
+            // No timer may fire while its answer could be waiting.
+            if self.channels.resources.queues.ready.is_empty() {
+                upkeep::fire_timers(&mut self.channels, self.asked_at);
+            }
             self.upkeep.after_input(&mut self.channels, &mut self.monitor);
         }
         self.channels.flush();
@@ -108,7 +117,6 @@ impl PollLoop {
         self.monitor.note_polled(now, resources.mailbox.has_channels());
         let all_are_polled = count <= resources.queues.polled_rings.len() + resources.rdma.channels;
         let interval = match (all_are_polled, std::mem::take(&mut self.lanes_were_busy)) {
-            // No timer may fire while its answer could be waiting.
             _ if resources.timer_is_due() => Duration::ZERO,
             (true, _) => ASK_LAZILY,
             (false, true) => ASK_EAGERLY,
@@ -129,36 +137,31 @@ impl PollLoop {
         }
     }
 
-    /// How many sources to handle at once. A timer that is due must not overtake its answer, so it gets the most.
-    fn max_ready(&self) -> usize {
-        let resources = &self.channels.resources;
-        if resources.now < self.connecting_until && !resources.timer_is_due() {
-            MAX_READY_WHILE_CONNECTING
-        } else {
-            MAX_READY
+    /// Asks the epoll set, waiting up to `timeout` for something, and [handles](Self::handle_ready) that.
+    fn ask_epoll(&mut self, timeout: Option<Timespec>) -> Result<bool> {
+        let mut space = [MaybeUninit::uninit(); MAX_READY];
+        let resources = &mut self.channels.resources;
+        let ready = resources.poller.wait(&mut space, timeout)?;
+        self.input_is_left = ready.len() == MAX_READY;
+        self.asked_at = resources.now;
+        if timeout != Some(Timespec::default()) || ready.len() > 0 {
+            resources.update_time();
         }
+        resources.queues.ready.extend(ready);
+        Ok(self.handle_ready())
     }
 
-    /// Handles what the epoll set has, waiting up to `timeout` for something. Returns whether that was more than a heartbeat or
-    /// a timer.
-    fn ask_epoll(&mut self, timeout: Option<Timespec>) -> Result<bool> {
-        let (limit, mut space) = (self.max_ready(), [MaybeUninit::uninit(); MAX_READY]);
+    /// Handles what the epoll set has named, as far as the budget goes. Returns whether that was more than a heartbeat or a timer.
+    fn handle_ready(&mut self) -> bool {
         let channels = &mut self.channels;
-        let ready = channels.resources.poller.wait(&mut space[..limit], timeout)?;
-        if timeout != Some(Timespec::default()) || ready.len() > 0 {
-            channels.resources.update_time();
-        }
-        self.input_is_left = ready.len() == limit;
         let (sockets_were_used, mut was_rung) =
             (std::mem::take(&mut channels.resources.queues.sockets_used), false);
-        for (source, has_hung_up) in ready {
+        while let Some((source, has_hung_up)) = channels.resources.queues.ready.pop_front() {
             // A short read of its last bytes does not find the end behind them.
             self.input_is_left |= has_hung_up;
             match source {
                 EventSource::Socket(channel) => {
-                    self.input_is_left |= channels
-                        .visit_with_buffer(channel, ChannelState::handle_socket)
-                        == Some(false);
+                    self.input_is_left |= !channels.handle_socket(channel);
                 }
                 EventSource::Doorbell(id) => {
                     self.input_is_left |= !channels.resources.doorbells.read(id);
@@ -172,11 +175,16 @@ impl PollLoop {
                 }
                 EventSource::Alarm => {}
             }
+            if channels.budget.is_spent() {
+                break;
+            }
         }
-        let sockets_used = &mut channels.resources.queues.sockets_used;
-        let has_news = was_rung || *sockets_used;
-        *sockets_used |= sockets_were_used;
-        Ok(has_news)
+        let queues = &mut channels.resources.queues;
+        // What has become ready meanwhile may have given an edge that was spent on these.
+        self.input_is_left |= !queues.ready.is_empty();
+        let has_news = was_rung || queues.sockets_used;
+        queues.sockets_used |= sockets_were_used;
+        has_news
     }
 
     /// Stops polling rings, except those that their own tasks poll. Returns `false` if there is work already.
@@ -202,7 +210,7 @@ impl PollLoop {
             || resources.doorbells.have_rung()
             || resources.doorbells.logs_are_awake()
             || !resources.queues.woken.is_empty()
-            || !resources.queues.mail.is_empty()
+            || resources.queues.have_leftovers()
             || resources.rdma.rails.has_new_calls()
     }
 

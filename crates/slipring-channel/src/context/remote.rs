@@ -157,7 +157,7 @@ impl Context {
 
     /// Why a channel has ended, once its peer can touch none of our memory any more.
     #[doc(hidden)]
-    pub fn end_of_grants(&self, channel: Channel) -> Result<Error> {
+    pub fn close_cause_after_teardown(&self, channel: Channel) -> Result<Error> {
         self.poll_loop().channels.inspect(channel, |state| {
             let is_over = !state.remote_memory().is_some_and(RemoteMemory::awaits_teardown);
             state.main.check_alive().err().filter(|_| is_over).ok_or(Error::WouldBlock)

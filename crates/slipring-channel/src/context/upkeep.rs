@@ -9,6 +9,7 @@ use super::channels::Channels;
 use super::clock::Period;
 use super::lanes;
 use super::monitor::{self, Monitor};
+use super::turn_budget::Cost;
 use crate::channel::ChannelState;
 use crate::connection::Paths;
 use crate::event::Throttle;
@@ -25,6 +26,8 @@ const SWEEP: Duration = Duration::from_millis(10);
 const SURVEY_IN_DOUBT: Duration = Duration::from_secs(2);
 /// How often it otherwise looks for a port that has come up, or a new device.
 const LOOK_FOR_PORTS: Duration = Duration::from_secs(20);
+/// A rail or an adapter with no lanes, and its cached queue pairs, go after this many ticks.
+const IDLE_TICKS: u32 = 10;
 
 #[derive(Debug)]
 pub(super) struct Upkeep {
@@ -81,15 +84,6 @@ impl Upkeep {
 
     pub(super) fn after_input(&mut self, channels: &mut Channels, monitor: &mut Monitor) {
         let now = channels.resources.now;
-        // Counted first, so that a timer that is set again for the past cannot keep the transmit that would clear it waiting.
-        for _ in 0..channels.resources.queues.timers.len() {
-            let first = channels.resources.queues.timers.first();
-            let Some(&(_, channel)) = first.filter(|timer| timer.0 <= now) else { break };
-            channels.resources.queues.timers.pop_first();
-            monitor::timed("timers", channels, |channels| {
-                _ = channels.visit(channel, ChannelState::handle_timeout)
-            });
-        }
         channels.resources.rdma.throttles.handle_time(now);
         if self.sweep.take(now, SWEEP).is_some() {
             lanes::sweep_rings(channels);
@@ -177,6 +171,22 @@ impl Upkeep {
     }
 }
 
+/// Fires the timers that were due at `time`, as far as the turn's budget goes.
+pub(super) fn fire_timers(channels: &mut Channels, time: Instant) {
+    while let Some(&(due, channel)) = channels.resources.queues.timers.first()
+        && due <= time
+    {
+        channels.resources.queues.timers.pop_first();
+        monitor::timed("timers", channels, |channels| {
+            _ = channels.visit(channel, ChannelState::handle_timeout)
+        });
+        channels.budget.spend(Cost::Timer);
+        if channels.budget.is_spent() {
+            break;
+        }
+    }
+}
+
 fn watch_peer(id: PeerId, elapsed: Duration, channels: &mut Channels) {
     let Some(peer) = channels.resources.peers.get_mut(id) else { return };
     let has_fallen_silent = peer.tick(elapsed);
@@ -212,7 +222,13 @@ fn trim(channels: &mut Channels, monitor: &mut Monitor) {
     resources.rdma.reorderers.trim();
     lock(&resources.pool).trim();
     resources.peers.trim();
-    resources.rdma.rails.trim(|adapter| {
+    close_idle_adapters(IDLE_TICKS, channels, monitor);
+}
+
+/// Gives back the adapters, rails and registered memory that have not been used for `ticks` calls.
+pub(super) fn close_idle_adapters(ticks: u32, channels: &mut Channels, monitor: &mut Monitor) {
+    let resources = &mut channels.resources;
+    resources.rdma.rails.remove_idle(ticks, |adapter| {
         resources.poller.unwatch(&adapter.domain);
         monitor.count_closed_adapter(adapter.domain.counters());
     });

@@ -18,9 +18,6 @@ use super::slow_calls::{Call, CallId, Removal, SlowCall, SlowCalls};
 use crate::Channel;
 use crate::memory::Budget;
 
-/// A rail or an adapter with no lanes, and its cached queue pairs, go after this many ticks.
-const IDLE_TICKS: u32 = 10;
-
 /// The answer to a channel that wants a place for a queue pair.
 #[derive(Debug)]
 pub(crate) enum Seat {
@@ -112,8 +109,12 @@ impl Rails {
     }
 
     #[inline]
-    pub(crate) fn any_registration(&self) -> Option<(CallId, SlowCall)> {
-        self.calls.any_registration()
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    pub(crate) fn registrations(&self) -> Vec<(CallId, SlowCall)> {
+        self.calls.registrations()
     }
 
     pub(crate) fn adapter_of_call(&self, id: CallId) -> Option<AdapterId> {
@@ -189,17 +190,8 @@ impl Rails {
             .fold((0, 0), |sum, bytes| (sum.0 + bytes.0, sum.1 + bytes.1))
     }
 
-    /// Is called once a second. It gives back unused memory, rails and adapters, and shows `closing` each of the last.
-    pub(crate) fn trim(&mut self, closing: impl FnMut(&Adapter)) {
-        self.remove_idle(IDLE_TICKS, closing);
-    }
-
-    /// Like [`trim`](Self::trim), for all rails and adapters that are not in use now.
-    pub(crate) fn remove_unused(&mut self, closing: impl FnMut(&Adapter)) {
-        self.remove_idle(1, closing);
-    }
-
-    fn remove_idle(&mut self, ticks: u32, mut closing: impl FnMut(&Adapter)) {
+    /// Gives back the memory, rails and adapters that have been unused at `ticks` calls in a row. It shows `closing` each adapter.
+    pub(crate) fn remove_idle(&mut self, ticks: u32, mut closing: impl FnMut(&Adapter)) {
         for id in Vec::from_iter(self.adapters.keys()) {
             // A call needs its rail when it ends, so nothing goes until a tick that finds none.
             let may_remove = !self.calls.are_under_way_on(id);

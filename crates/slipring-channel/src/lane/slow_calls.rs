@@ -162,16 +162,15 @@ impl SlowCalls {
         self.new.drain(..).map(|id| (id, self.calls[id].call.clone())).collect()
     }
 
-    /// A registration that is under way. Running it twice does no harm.
     #[inline]
-    pub(super) fn any_registration(&self) -> Option<(CallId, SlowCall)> {
-        if self.calls.is_empty() {
-            return None;
-        }
-        self.calls
-            .iter()
-            .find(|(_, entry)| entry.is_registration)
-            .map(|(id, entry)| (id, entry.call.clone()))
+    pub(super) fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    /// The registrations that are under way. Running one twice does no harm.
+    pub(super) fn registrations(&self) -> Vec<(CallId, SlowCall)> {
+        let registrations = self.calls.iter().filter(|(_, entry)| entry.is_registration);
+        registrations.map(|(id, entry)| (id, entry.call.clone())).collect()
     }
 
     /// Takes back one that a worker has run.

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::event::{Channel, Event};
 use crate::host::Mail;
-use crate::lane::RingWatch;
+use crate::lane::{EventSource, RingWatch};
 
 /// A ring in shared memory that the poll loop looks at, so that its peer need not ring the doorbell.
 #[derive(Debug)]
@@ -38,10 +38,14 @@ pub(crate) struct WorkQueues {
     pub(crate) accepted: VecDeque<(Channel, Option<Arc<()>>)>,
     /// The tasks of shared channels that are to be woken once no lock is held.
     pub(crate) woken: Vec<Waker>,
-    /// What has been taken from the mailbox, and is handled a little at each turn.
+    /// What the epoll set has named and no turn has handled yet, each with whether its peer has hung up.
+    pub(crate) ready: VecDeque<(EventSource, bool)>,
+    /// What has been taken from the mailbox, and no turn has handled yet.
     pub(crate) mail: VecDeque<Mail>,
     /// Channels with something to send.
     pub(crate) transmit: Vec<Channel>,
+    /// Those of them that are opening or closing, and did not fit a turn's budget.
+    pub(crate) postponed: VecDeque<Channel>,
     pub(crate) polled_rings: Vec<PolledRing>,
     /// The place in that list at which the next poll begins.
     pub(crate) next_ring: usize,
@@ -64,4 +68,12 @@ pub(crate) struct WorkQueues {
     pub(crate) awaited_channels: usize,
     /// A shared channel has come to depend on a lane that nobody polls and that would wake nobody.
     pub(crate) needs_polling: bool,
+}
+
+impl WorkQueues {
+    /// Whether a turn has left work to the next.
+    #[inline]
+    pub(crate) fn have_leftovers(&self) -> bool {
+        !self.ready.is_empty() || !self.mail.is_empty() || !self.postponed.is_empty()
+    }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::Domain;
-use crate::slow::{Made, Registrar, Teardown};
+use crate::slow::{ProviderObject, Registrar, Teardown};
 use crate::{ProtectionDomainId, Provider, Result};
 
 /// A protection domain that is not yet in its [`Domain`].
 #[derive(Debug)]
 pub struct NewProtectionDomain {
     registrar: Option<Arc<dyn Registrar>>,
-    made: Option<Result<Made>>,
+    made: Option<Result<ProviderObject>>,
 }
 
 impl NewProtectionDomain {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Domain, Region};
-use crate::slow::{Made, Registrar, Teardown};
+use crate::slow::{ProviderObject, Registrar, Teardown};
 use crate::{Access, Error, Memory, ProtectionDomainId, Provider, Result};
 
 /// A registration that has been checked, and is not yet in its [`Domain`].
@@ -17,7 +17,7 @@ pub struct NewRegion {
     may_relax_order: bool,
     relaxes_order: Arc<AtomicBool>,
     registrar: Option<Arc<dyn Registrar>>,
-    made: Option<Result<Made>>,
+    made: Option<Result<ProviderObject>>,
 }
 
 impl NewRegion {

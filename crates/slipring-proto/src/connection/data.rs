@@ -18,8 +18,8 @@ const LEAN_WINDOW_BYTES: usize = 64 << 10;
 /// Bytes that are announced and then READ take two round trips, and their acknowledgement waits behind later READs. In
 /// simulation a window of three BDPs fills 0.7 of a rail with them, and one of five fills all.
 const BDPS_IN_WINDOW: usize = 5;
-/// As much as stripes have numbers for.
-const WIDEST_FOLLOWING_BYTES: usize = STRIPE_WINDOW as usize * FRAGMENT_BYTES;
+/// How far the window grows by itself on long rails. It is as much as stripes have numbers for.
+const MAX_AUTOMATIC_WINDOW_BYTES: usize = STRIPE_WINDOW as usize * FRAGMENT_BYTES;
 /// How often a long message of the peer's is offered to a budget that is spent.
 const RETRY_BUDGET: Duration = Duration::from_millis(20);
 
@@ -52,7 +52,7 @@ impl<B: Block> Connection<B> {
     pub fn full_window_bytes(&self) -> usize {
         let needed =
             if self.settings.window_follows_rails { BDPS_IN_WINDOW * self.bdp_bytes } else { 0 };
-        self.settings.window_bytes.max(needed.min(WIDEST_FOLLOWING_BYTES))
+        self.settings.window_bytes.max(needed.min(MAX_AUTOMATIC_WINDOW_BYTES))
     }
 
     /// What its rails carry in the longest of their round trips.
@@ -252,7 +252,7 @@ impl<B: Block> Connection<B> {
     #[inline(always)]
     pub fn ready_message(&self) -> Option<usize> {
         match self.receiving.inbox.peek() {
-            Next::Message(len) if !self.lifecycle.is_closing => Some(len),
+            Next::Message(len) if self.lifecycle.is_open() => Some(len),
             _ => None,
         }
     }
@@ -270,7 +270,8 @@ impl<B: Block> Connection<B> {
         if self.lifecycle.is_closing {
             return Err(Error::Finished);
         }
-        if self.receiving.inbox.unread_bytes() > 0 {
+        // A message can overtake the welcome. Whoever has read one must find the connection ready for use.
+        if self.receiving.inbox.unread_bytes() > 0 && !self.lifecycle.is_connecting() {
             self.receiving.inbox.tidy();
             match self.receiving.inbox.peek() {
                 Next::Message(len) => return Ok(Some(len)),

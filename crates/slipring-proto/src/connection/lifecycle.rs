@@ -30,6 +30,12 @@ impl Lifecycle {
         !self.is_connected && !self.is_closing && !self.has_ended()
     }
 
+    /// Whether it has connected, and has not begun to close.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.is_connected && !self.is_closing && !self.has_ended()
+    }
+
     /// Whether the end of our stream is in the outbox.
     #[inline]
     pub fn has_finished(&self) -> bool {

@@ -13,7 +13,7 @@ use slipring_fabric::route::{
     Address, GidEntry, GidHints, GidKind, PartitionChoice, Partitions, Path, choose_gid,
 };
 use slipring_fabric::setup::{self, Join, MakeQueue, Offer, PartitionOffer, Prepared};
-use slipring_fabric::slow::{self, Made, Registrar as _, Teardown};
+use slipring_fabric::slow::{self, ProviderObject, Registrar as _, Teardown};
 use slipring_fabric::{
     Access, Capabilities, Depths, Error, Event, Failure, Local, Memory, Op, ProtectionDomainId,
     Provider, QueueCache, QueueId, Refused, RegionId, Remote, Result, Work,
@@ -372,7 +372,7 @@ impl Provider for Adapter {
         self.add_made_protection_domain(self.own_registrar().make_protection_domain()?)
     }
 
-    fn add_made_protection_domain(&mut self, _: Made) -> Result<ProtectionDomainId> {
+    fn add_made_protection_domain(&mut self, _: ProviderObject) -> Result<ProtectionDomainId> {
         let id = ProtectionDomainId::fresh();
         self.network.world().devices[self.index].protection_domains.insert(id, VecDeque::new());
         Ok(id)
@@ -428,7 +428,7 @@ impl Provider for Adapter {
     fn add_made_region(
         &mut self,
         id: ProtectionDomainId,
-        made: Made,
+        made: ProviderObject,
     ) -> Result<(RegionId, Remote)> {
         let ((memory, access), mut world) =
             (made.downcast::<(Memory, Access)>()?, self.network.world());

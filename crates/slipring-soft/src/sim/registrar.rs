@@ -1,7 +1,7 @@
 //! The slow part of adding a simulated adapter's protection domains and regions.
 
 use rustix::io::Errno;
-use slipring_fabric::slow::{self, Made};
+use slipring_fabric::slow::{self, ProviderObject};
 use slipring_fabric::{Access, Error, Failure, Memory, ProtectionDomainId, Result};
 
 use super::Network;
@@ -13,17 +13,22 @@ pub(super) struct Registrar {
 }
 
 impl slow::Registrar for Registrar {
-    fn make_protection_domain(&self) -> Result<Made> {
+    fn make_protection_domain(&self) -> Result<ProviderObject> {
         let mut world = self.network.world();
         world.spend(self.index, |times| times.object);
         if world.devices[self.index].failed {
             Err(Failure::Device.into())
         } else {
-            Ok(Made::new(()))
+            Ok(ProviderObject::new(()))
         }
     }
 
-    fn make_region(&self, id: ProtectionDomainId, memory: &Memory, access: Access) -> Result<Made> {
+    fn make_region(
+        &self,
+        id: ProtectionDomainId,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<ProviderObject> {
         let mut world = self.network.world();
         world.spend(self.index, |times| times.region(memory.len()));
         let device = &world.devices[self.index];
@@ -42,6 +47,6 @@ impl slow::Registrar for Registrar {
         if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
             return Err(Error::Invalid("a dma-buf cannot have memory windows"));
         }
-        Ok(Made::new((memory.as_device_sees_it()?, access)))
+        Ok(ProviderObject::new((memory.as_device_sees_it()?, access)))
     }
 }

@@ -130,7 +130,7 @@ impl Peer {
         let waiting = Waiting(&self.0, Topic::end());
         let cause = poll_fn(|cx| {
             self.0.poll_memory(cx, (waiting.1, false), |context, channel| {
-                context.end_of_grants(channel)
+                context.close_cause_after_teardown(channel)
             })
         });
         cause.await.map_or_else(|error| error, Into::into)
