@@ -2,6 +2,7 @@
 //! and at the completion queues.
 
 use super::channels::Channels;
+use super::turn_budget::Cost;
 use crate::channel::ChannelState;
 use crate::connection::Connection;
 use crate::event::Channel;
@@ -132,11 +133,14 @@ fn review_rings(
 
 pub(super) fn poll_adapters(channels: &mut Channels) -> bool {
     let mut has_news = false;
+    channels.resources.queues.completions_are_left = false;
+    // No timer may fire while its answer could be waiting.
+    let keeps_to_budget = !channels.resources.timer_is_due();
     for index in 0..channels.resources.rdma.rails.adapters.len() {
         let Some(id) = channels.resources.rdma.rails.adapters.keys().nth(index) else { break };
-        has_news |= empty_completion_queue(channels, id);
+        has_news |= take_completions(channels, id, keeps_to_budget);
     }
-    // The queues are empty, so nothing is gained by gathering longer.
+    // The turn takes no more, so nothing is gained by gathering longer.
     reassemble(channels);
     for _ in 0..channels.resources.queues.backlogged.len() {
         let channel = channels.resources.queues.backlogged.remove(0);
@@ -147,7 +151,7 @@ pub(super) fn poll_adapters(channels: &mut Channels) -> bool {
 
 /// Handles all the completions that one adapter has.
 pub(super) fn poll_adapter(channels: &mut Channels, id: AdapterId) {
-    empty_completion_queue(channels, id);
+    take_completions(channels, id, false);
     reassemble(channels);
 }
 
@@ -163,15 +167,15 @@ fn reassemble(channels: &mut Channels) {
     }
 }
 
-/// This ends, since peers get no new credits until the next flush.
-fn empty_completion_queue(channels: &mut Channels, id: AdapterId) -> bool {
-    let mut has_news = false;
+/// Returns whether there were any. It ends with no budget too, since peers get no new credits until the next flush.
+fn take_completions(channels: &mut Channels, id: AdapterId, keeps_to_budget: bool) -> bool {
+    let mut latest_queue = None;
     loop {
         let (buffer, resources) = channels.buffer_and_resources();
         let Some(adapter) =
             resources.rdma.rails.adapters.get_mut(id).filter(|adapter| !adapter.failed)
         else {
-            return has_news;
+            return latest_queue.is_some();
         };
         match adapter.poll(buffer) {
             Ok(Some(completion)) => {
@@ -180,9 +184,18 @@ fn empty_completion_queue(channels: &mut Channels, id: AdapterId) -> bool {
                         state.handle_completion(user, completion, buffer, resources);
                     });
                 }
-                has_news = true;
+                if latest_queue
+                    .replace(completion.queue())
+                    .is_some_and(|it| it != completion.queue())
+                {
+                    channels.budget.spend(Cost::Completions);
+                    if keeps_to_budget && channels.budget.is_spent() {
+                        channels.resources.queues.completions_are_left = true;
+                        return true;
+                    }
+                }
             }
-            Ok(None) => return has_news,
+            Ok(None) => return latest_queue.is_some(),
             Err(error) => fail_adapter(channels, id, &error),
         }
     }

@@ -46,6 +46,8 @@ pub(crate) struct WorkQueues {
     pub(crate) transmit: Vec<Channel>,
     /// Those of them that are opening or closing, and did not fit a turn's budget.
     pub(crate) postponed: VecDeque<Channel>,
+    /// A completion queue has not been emptied.
+    pub(crate) completions_are_left: bool,
     pub(crate) polled_rings: Vec<PolledRing>,
     /// The place in that list at which the next poll begins.
     pub(crate) next_ring: usize,
@@ -74,6 +76,9 @@ impl WorkQueues {
     /// Whether a turn has left work to the next.
     #[inline]
     pub(crate) fn have_leftovers(&self) -> bool {
-        !self.ready.is_empty() || !self.mail.is_empty() || !self.postponed.is_empty()
+        !self.ready.is_empty()
+            || self.completions_are_left
+            || !self.mail.is_empty()
+            || !self.postponed.is_empty()
     }
 }

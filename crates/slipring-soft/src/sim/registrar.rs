@@ -47,6 +47,10 @@ impl slow::Registrar for Registrar {
         if memory.as_dma_buf().is_some() && access.contains(Access::BIND) {
             return Err(Error::Invalid("a dma-buf cannot have memory windows"));
         }
+        if !device.profile.call_times.pin_mebibyte.is_zero() {
+            // Pinning also makes the pages, so that their first user does not wait for that.
+            memory.fill_holes()?;
+        }
         Ok(ProviderObject::new((memory.as_device_sees_it()?, access)))
     }
 }
