@@ -1,13 +1,19 @@
 //! Polling a context's lanes. That costs in proportion to the busy channels, since it looks only at the rings and logs that are awake
 //! and at the completion queues.
 
+use std::time::Duration;
+
 use super::channels::Channels;
 use super::turn_budget::Cost;
 use crate::channel::ChannelState;
 use crate::connection::Connection;
 use crate::event::Channel;
 use crate::lane::{AdapterId, NEWS_PER_POLL};
-use crate::resources::{Listing, PolledRing};
+use crate::resources::{Listing, PolledRing, Resources};
+
+/// Timers wait for the completion queues to be emptied, since their answers may be there. Once one is this late, a turn empties
+/// them whatever its budget.
+const TIMERS_WAIT: Duration = Duration::from_millis(5);
 
 /// Polls the rings, the logs and the adapters. Returns whether one had anything.
 #[inline]
@@ -134,8 +140,8 @@ fn review_rings(
 pub(super) fn poll_adapters(channels: &mut Channels) -> bool {
     let mut has_news = false;
     channels.resources.queues.completions_are_left = false;
-    // No timer may fire while its answer could be waiting.
-    let keeps_to_budget = !channels.resources.timer_is_due();
+    let Resources { queues, now, .. } = &channels.resources;
+    let keeps_to_budget = queues.timers.first().is_none_or(|(due, _)| *now < *due + TIMERS_WAIT);
     for index in 0..channels.resources.rdma.rails.adapters.len() {
         let Some(id) = channels.resources.rdma.rails.adapters.keys().nth(index) else { break };
         has_news |= take_completions(channels, id, keeps_to_budget);

@@ -99,7 +99,7 @@ impl PollLoop {
         }
         if reads_clock {
             // No timer may fire while its answer could be waiting.
-            if self.channels.resources.queues.ready.is_empty() {
+            if !self.channels.resources.queues.have_input_left() {
                 upkeep::fire_timers(&mut self.channels, self.asked_at);
             }
             self.upkeep.after_input(&mut self.channels, &mut self.monitor);

@@ -76,9 +76,12 @@ impl WorkQueues {
     /// Whether a turn has left work to the next.
     #[inline]
     pub(crate) fn have_leftovers(&self) -> bool {
-        !self.ready.is_empty()
-            || self.completions_are_left
-            || !self.mail.is_empty()
-            || !self.postponed.is_empty()
+        self.have_input_left() || !self.mail.is_empty() || !self.postponed.is_empty()
+    }
+
+    /// Whether a turn has left some of what peers have sent.
+    #[inline]
+    pub(crate) fn have_input_left(&self) -> bool {
+        !self.ready.is_empty() || self.completions_are_left
     }
 }
