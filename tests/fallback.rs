@@ -32,7 +32,8 @@ fn misspelt() -> Options {
     Options::default().verbs(|verbs| verbs.device("mxl5_0"))
 }
 
-const ELSEWHERE: &str = "shm: the peer is on another host or in another network namespace; ";
+const ELSEWHERE: &str = "shm: the peer is on another host or in another network namespace \
+    (on one host, mount one folder in both containers and name it in SLIPRING_SOCKET_DIR); ";
 
 #[test]
 fn unreachable_shared_memory_and_no_device_fall_back_to_tcp_with_reasons() {

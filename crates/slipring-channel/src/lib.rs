@@ -82,4 +82,7 @@ pub mod runtime {
     pub use crate::listener::check_plain_tcp;
     pub use crate::memory::{Budget, Charge};
     pub use crate::message::{LentMessage, LentSlot};
+    pub use crate::operator::calls::{
+        CallCounters, Counted, FULL_CONNECTIONS, Gauge, MethodCounters, UnderWay,
+    };
 }

@@ -33,6 +33,7 @@ mod options;
 mod policies;
 mod provider;
 mod random;
+mod refusals;
 #[cfg(feature = "sim")]
 mod simulated;
 mod spare;
@@ -60,6 +61,8 @@ pub use provider::AnyProvider;
 pub use provider::Transport;
 #[doc(hidden)]
 pub use random::random;
+#[doc(hidden)]
+pub use refusals::{Tally, refusals};
 #[doc(hidden)]
 pub use slipring_fabric::setup::Prepared;
 pub use slipring_verbs::Settings as VerbsSettings;

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use crate::handshake::{Handshake, Role, Side};
 use crate::stream::wait;
-use crate::{Arrival, Error, Link, Options, Result, Service};
+use crate::{Arrival, Error, Link, Options, Result, Service, refusals};
 
 /// Handshakes under way at once. Beyond this a silent or slow one makes room, and otherwise new
 /// clients wait in the kernel's backlog.
@@ -168,7 +168,10 @@ impl Listener {
             Some(Err(error @ (Error::Foreign | Error::HungUp | Error::TimedOut(_)))) => {
                 tracing::debug!(%peer, %error, "dropped a client");
             }
-            Some(Err(error)) => tracing::warn!(%peer, %error, "refused a client"),
+            Some(Err(error)) => {
+                refusals::note(peer, &error);
+                tracing::warn!(%peer, %error, "refused a client");
+            }
         }
     }
 

@@ -44,6 +44,7 @@ pub struct Options {
     pub(crate) timeout: Duration,
     pub(crate) verbs: VerbsSettings,
     pub(crate) broker: Option<PathBuf>,
+    pub(crate) socket_dir: Option<PathBuf>,
     pub(crate) policies: Policies,
     pub(crate) send_depth: usize,
     pub(crate) rails: Option<usize>,
@@ -60,6 +61,7 @@ impl Default for Options {
             timeout: Duration::from_secs(10),
             verbs: VerbsSettings::default(),
             broker: None,
+            socket_dir: None,
             policies: Policies::default(),
             send_depth: 256,
             rails: None,
@@ -71,7 +73,7 @@ impl Default for Options {
 
 impl Options {
     /// The defaults, changed by `SLIPRING_TRANSPORT`, `SLIPRING_KEY_FILE`, `SLIPRING_RAILS`,
-    /// `SLIPRING_QUEUE_PAIRS`, `SLIPRING_BROKER` and the variables of [`VerbsSettings`].
+    /// `SLIPRING_QUEUE_PAIRS`, `SLIPRING_BROKER`, `SLIPRING_SOCKET_DIR` and the variables of [`VerbsSettings`].
     pub fn from_env() -> Result<Self> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let transport = variable("SLIPRING_TRANSPORT").unwrap_or("auto".into());
@@ -101,7 +103,8 @@ impl Options {
             Some(word) if word == "off" => None,
             named => named.map(PathBuf::from).or_else(needed_broker),
         };
-        Ok(Self { transport, verbs, broker, rails, queue_pairs, ..defaults })
+        let socket_dir = variable("SLIPRING_SOCKET_DIR").map(PathBuf::from);
+        Ok(Self { transport, verbs, broker, socket_dir, rails, queue_pairs, ..defaults })
     }
 
     /// Requires one transport, or with `None` takes the best that works.
@@ -113,7 +116,7 @@ impl Options {
     /// no defence against someone who can relay a key holder's connection.
     ///
     /// Without one, anyone who reaches the port is admitted, and only processes of the same user
-    /// get shared memory.
+    /// or [folder](Self::socket_dir) get shared memory.
     pub fn key(self, key: Key) -> Self {
         Self { key: Some(key), key_is_default: false, ..self }
     }
@@ -144,6 +147,12 @@ impl Options {
     /// `None` directly. `SLIPRING_BROKER`.
     pub fn broker(self, socket: impl Into<Option<PathBuf>>) -> Self {
         Self { broker: socket.into(), ..self }
+    }
+
+    /// Shares memory with peers that name the same folder, whatever their network namespace and user. The client must be able to
+    /// write it. `SLIPRING_SOCKET_DIR`.
+    pub fn socket_dir(self, folder: impl Into<Option<PathBuf>>) -> Self {
+        Self { socket_dir: folder.into(), ..self }
     }
 
     /// Gives each sender the policy that `make` returns for its peer, in place of the host's. A link is one sender, and
@@ -271,6 +280,12 @@ impl Options {
             return Err(Error::setting("connect_timeout", value, "from 1 ms to 1 hour").into());
         }
         self.verbs.check()?;
+        if let Some(folder) = self.socket_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            let allowed = "a folder that exists; is it mounted?";
+            return Err(
+                Error::setting("SLIPRING_SOCKET_DIR", format_args!("{folder:?}"), allowed).into()
+            );
+        }
         let simulated = self.transport == Some(Transport::Sim);
         if let Some(key) = self.key_for(simulated) {
             key.secrets()?;

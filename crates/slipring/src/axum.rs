@@ -3,7 +3,17 @@
 use std::io;
 use std::net::SocketAddr;
 
-use crate::{Listener, Stream};
+use axum::extract::connect_info::Connected;
+use axum::serve::IncomingStream;
+
+use crate::{Connection, Listener, Stream};
+
+/// Serve `router.into_make_service_with_connect_info::<Connection>()`, and handlers can take a `ConnectInfo<Connection>`.
+impl Connected<IncomingStream<'_, Listener>> for Connection {
+    fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
+        stream.io().connection()
+    }
+}
 
 /// For axum's `ConnectInfo<SocketAddr>`, serve `listener.tap_io(|_| {})`, from its `ListenerExt`.
 impl axum::serve::Listener for Listener {

@@ -1,14 +1,17 @@
 //! Streams for hyper's clients.
 
+use std::collections::HashMap;
 use std::io;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
 use http::Uri;
-use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::client::legacy::connect::{self, Connected};
 use hyper_util::rt::TokioIo;
+use slipring_channel::runtime::lock;
 
-use crate::{Builder, Stream};
+use crate::{Builder, Connection, Stream};
 
 /// Connects to the host and port of a URI, in place of hyper's `HttpConnector`.
 ///
@@ -19,6 +22,8 @@ use crate::{Builder, Stream};
 pub struct Connector {
     builder: Builder,
     under_tls: bool,
+    /// The latest to each host and port. Clones share them.
+    connections: Arc<Mutex<HashMap<(String, u16), Connection>>>,
 }
 
 impl Connector {
@@ -30,6 +35,15 @@ impl Connector {
     /// Allows `https`, because a layer above adds TLS. Otherwise that is refused, lest it go out in the clear.
     pub fn under_tls(self) -> Self {
         Self { under_tls: true, ..self }
+    }
+
+    /// The latest connection that this or a clone has made to the host and port of `uri`, unless that has gone.
+    ///
+    /// A tonic `Channel` has one connection at a time, so give each its own connector. A grant is of one connection, and is
+    /// refused as stale on any other. hyper's client can have several, and puts the one that it used in each response's extensions.
+    pub fn connection(&self, uri: &Uri) -> Option<Connection> {
+        let latest = lock(&self.connections).get(&self.locate(uri).ok()?).cloned();
+        latest.filter(Connection::is_alive)
     }
 
     fn locate(&self, uri: &Uri) -> Result<(String, u16), &'static str> {
@@ -46,7 +60,7 @@ impl Connector {
 
 impl From<Builder> for Connector {
     fn from(builder: Builder) -> Self {
-        Self { builder, under_tls: false }
+        Self { builder, ..Self::default() }
     }
 }
 
@@ -63,13 +77,22 @@ impl tower_service::Service<Uri> for Connector {
         let refuse = |why| {
             io::Error::new(io::ErrorKind::InvalidInput, format!("cannot connect to {uri}: {why}"))
         };
-        let (address, builder) = (self.locate(&uri).map_err(refuse), self.builder.clone());
-        Box::pin(async move { builder.connect(address?).await.map(TokioIo::new) })
+        let (address, this) = (self.locate(&uri).map_err(refuse), self.clone());
+        Box::pin(async move {
+            let address = address?;
+            let stream = this.builder.connect(address.clone()).await?;
+            let mut connections = lock(&this.connections);
+            if connections.len() == connections.capacity() {
+                connections.retain(|_, connection| connection.0.endpoint.strong_count() > 0);
+            }
+            connections.insert(address, stream.connection());
+            Ok(TokioIo::new(stream))
+        })
     }
 }
 
-impl Connection for Stream {
+impl connect::Connection for Stream {
     fn connected(&self) -> Connected {
-        Connected::new()
+        Connected::new().extra(self.connection())
     }
 }

@@ -43,6 +43,7 @@ mod acceptor;
 mod axum;
 mod backlog;
 mod builder;
+mod connection;
 #[cfg(feature = "hyper")]
 mod hyper;
 mod listener;
@@ -56,6 +57,7 @@ pub mod tonic;
 
 pub use builder::Builder;
 pub use bytes::Bytes;
+pub use connection::Connection;
 #[cfg(feature = "hyper")]
 pub use hyper::Connector;
 pub use listener::Listener;

@@ -23,7 +23,7 @@ use crate::connection::{Connection, Paths};
 use crate::error::{CloseError, Result};
 use crate::event::{Channel, Event};
 use crate::lane::SocketInput;
-use crate::operator::meters;
+use crate::operator::{ChannelReport, meters};
 use crate::remote::RemoteMemory;
 use crate::resources::{Census, Counts, Resources};
 
@@ -198,10 +198,24 @@ impl ChannelState {
     }
 
     /// Brings the metrics and its context's census up to date.
-    pub(crate) fn count(&mut self, census: &mut Census) {
-        self.queued.census = false;
+    pub(crate) fn count(&mut self, census: &mut Census, now: Instant) {
         self.connections().for_each(|connection| connection.meter());
-        census.replace(&mut self.counted, self.main.counts());
+        self.main.sample_sender(now);
+        self.queued.census = self.main.may_become_blocked(now);
+        if self.queued.census {
+            census.outdated.push(self.id());
+        }
+        let lent_bytes = self.lent_bytes() as usize;
+        let counts = self.main.counts(now).map(|counts| Counts { lent_bytes, ..counts });
+        census.replace(&mut self.counted, counts);
+    }
+
+    pub(crate) fn describe(&self, resources: &Resources) -> ChannelReport {
+        ChannelReport { lent_bytes: self.lent_bytes(), ..self.main.describe(resources) }
+    }
+
+    fn lent_bytes(&self) -> u64 {
+        self.remote_memory().map_or(0, RemoteMemory::lent_bytes)
     }
 
     /// Notes that the user has taken `event`.

@@ -26,6 +26,8 @@ pub(super) struct History {
     /// How often the filter has struck, and the bytes that it has had sent again.
     filtered: u64,
     dropped_bytes: u64,
+    /// Since when each sample has found a sender waiting for room.
+    pub(super) blocked_since: Option<Instant>,
     /// What its queue pairs have run on, if it has had one.
     pub(super) verbs_transport: Option<Transport>,
 }

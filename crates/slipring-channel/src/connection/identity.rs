@@ -16,6 +16,8 @@ pub(crate) struct Identity {
     pub(crate) incarnation: u128,
     /// Names the two processes together.
     pub(crate) pairing: u128,
+    /// The peer is `slipring serve`.
+    pub(crate) answers_pings: bool,
     /// Why the handshake ruled out each better transport.
     pub(crate) reason: String,
     /// Present if its shared memory can serve another channel afterwards.

@@ -1,5 +1,7 @@
 //! What a connection says about itself, to its user and to operators.
 
+use std::time::Instant;
+
 use slipring_link::Transport;
 use slipring_proto::connection::{Holds, LaneKind, Route};
 
@@ -90,11 +92,34 @@ impl Connection {
         self.history.meter([sent, received, self.resent_bytes()]);
     }
 
-    pub(crate) fn counts(&self) -> Option<Counts> {
+    fn sender_waits(&self) -> bool {
+        self.protocol.waits_for_room() && self.protocol.lifecycle().is_open()
+    }
+
+    /// Notes whether a sender waits for room. It is called about once a second, and a wait that spans two calls counts as a block.
+    pub(crate) fn sample_sender(&mut self, now: Instant) {
+        let waits = self.sender_waits();
+        self.history.blocked_since = self.history.blocked_since.or(Some(now)).filter(|_| waits);
+    }
+
+    /// Whether its sender has only just been found waiting, so that it must be sampled again.
+    pub(crate) fn may_become_blocked(&self, now: Instant) -> bool {
+        self.history.blocked_since.is_some() && self.blocked_seconds(now).is_none()
+    }
+
+    fn blocked_seconds(&self, now: Instant) -> Option<u64> {
+        let since = self.history.blocked_since.filter(|_| self.sender_waits())?;
+        Some((now - since).as_secs()).filter(|&seconds| seconds > 0)
+    }
+
+    /// What it adds to the census, apart from its remote memory.
+    pub(crate) fn counts(&self, now: Instant) -> Option<Counts> {
         (!self.protocol.lifecycle().has_ended()).then(|| Counts {
             transport: self.transport(),
             has_fallen_back: self.has_fallen_back(),
             paths_down: self.paths_down(),
+            is_blocked: self.blocked_seconds(now).is_some(),
+            lent_bytes: 0,
         })
     }
 
@@ -128,6 +153,7 @@ impl Connection {
             unacknowledged_bytes: outbox.unacknowledged_bytes(),
             unread_bytes: self.protocol.inbox().unread_bytes(),
             peer_silent_for: self.peer_silent_for(resources),
+            peer_answers_pings: self.identity.answers_pings,
             error: self.check_alive().err(),
         }
     }
@@ -150,7 +176,10 @@ impl Connection {
             paths: status.paths,
             paths_down: self.paths_down(),
             peer_silent_seconds: status.peer_silent_for.map(|time| time.as_secs()),
-            window_bytes: self.protocol.outbox().credit(),
+            // A ring can be full while the peer's window is not.
+            window_bytes: if self.sender_waits() { 0 } else { self.protocol.outbox().credit() },
+            blocked_seconds: self.blocked_seconds(resources.now),
+            lent_bytes: 0,
             unacknowledged_bytes: status.unacknowledged_bytes,
             unread_bytes: status.unread_bytes,
             sent_messages: status.sent,

@@ -179,6 +179,7 @@ impl Connection {
             incarnation: admitted.peer_incarnation,
             pairing: admitted.pairing,
             pipe_name: admitted.pipe_name,
+            answers_pings: admitted.peer_answers_pings,
             reason: std::mem::take(&mut admitted.reason),
             ..self.identity
         };

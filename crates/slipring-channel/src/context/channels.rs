@@ -165,7 +165,7 @@ impl Channels {
     pub(super) fn update_census(&mut self) {
         for channel in std::mem::take(&mut self.resources.census.outdated) {
             if let Some(entry) = self.entries.get_mut(channel) {
-                entry.state_mut().count(&mut self.resources.census);
+                entry.state_mut().count(&mut self.resources.census, self.resources.now);
             }
         }
     }
@@ -190,7 +190,7 @@ impl Channels {
     #[cold]
     fn remove(&mut self, channel: Channel) {
         if let Some(mut entry) = self.entries.remove(channel) {
-            entry.state_mut().count(&mut self.resources.census);
+            entry.state_mut().count(&mut self.resources.census, self.resources.now);
         }
         self.has_shrunk = true;
         // A user who only makes calls that wait never takes events.

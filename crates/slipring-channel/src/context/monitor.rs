@@ -86,15 +86,10 @@ impl Monitor {
 
     pub(super) fn report(&self, channels: &mut Channels) -> ContextReport {
         let now = channels.resources.update_time();
-        let described = channels
-            .entries()
-            .map(|entry| entry.state().main.describe(&channels.resources))
-            .collect();
-        let mut report = ContextReport::new(
-            self.summarize(channels),
-            &channels.resources.config.tuning,
-            described,
-        );
+        let summary = self.summarize(channels);
+        let described =
+            channels.entries().map(|entry| entry.state().describe(&channels.resources)).collect();
+        let mut report = ContextReport::new(summary, &channels.resources.config.tuning, described);
         let stalled = self.stalled_since.map(|since| now - since + HEARTBEAT);
         report.stalled_seconds =
             stalled.filter(|&time| time >= 2 * HEARTBEAT).map(|time| time.as_secs() as _);
@@ -141,6 +136,8 @@ impl Monitor {
                 .collect(),
             fallen_back: resources.census.fallen_back,
             paths_down: resources.census.paths_down,
+            blocked_senders: resources.census.blocked_senders,
+            lent_bytes: resources.census.lent_bytes as u64,
             ports: ports.into_iter().map(Into::into).collect(),
             queue_pairs: usage.queue_pairs,
             cached_queue_pairs: usage.cached_queue_pairs,

@@ -7,8 +7,8 @@ use super::poll_loop::PollLoop;
 use crate::error::{Error, Result};
 use crate::event::Channel;
 use crate::remote::{
-    Admission, Failed, Grant, News, Outcome, Posting, Refusal, RemoteMemory, Request, Rights,
-    Shared, Stats, Ticket,
+    Admission, Failed, Grant, News, Outcome, Pages, Posting, Refusal, RemoteMemory, Request,
+    Rights, Shared, Stats, Ticket,
 };
 
 /// Gives a channel's remote memory work, which starts at the next flush. It is made if need be.
@@ -65,7 +65,18 @@ impl Context {
     /// Keep polling: keys are made in the background, and on shm and TCP this context does the peer's work.
     /// For atomics the memory must start at a multiple of 8 bytes.
     pub fn grant(&mut self, channel: Channel, memory: &Shared, rights: Rights) -> Result<Grant> {
-        give_work(self.poll_loop_mut()?, channel, |remote| remote.grant(memory, rights))
+        self.grant_pages(channel, &memory.clone().into(), rights)
+    }
+
+    /// Like [`grant`](Self::grant). Pages that lie apart get no key, so this context does the peer's work on an adapter too. They
+    /// allow no atomics.
+    pub fn grant_pages(
+        &mut self,
+        channel: Channel,
+        pages: &Pages,
+        rights: Rights,
+    ) -> Result<Grant> {
+        give_work(self.poll_loop_mut()?, channel, |remote| remote.grant(pages.clone(), rights))
     }
 
     /// Takes a grant back, and waits until no request of the peer can touch its memory any more.

@@ -22,8 +22,8 @@ pub use client::Process;
 use crate::error::Result;
 use crate::host::{Host, Os};
 pub use crate::operator::{
-    Action, ChannelReport, Command, ContextReport, FilterRule, Finding, LogEntry, Outcome, PollGap,
-    Report, Selector, Summary, Trouble,
+    Action, CallCounts, ChannelReport, Command, ContextReport, FilterRule, Finding, LogEntry,
+    MethodReport, Outcome, PollGap, Refusals, Report, Selector, Summary, Trouble,
 };
 #[doc(hidden)]
 pub use crate::operator::{Warnings, parse_time, slow_threshold, trace_every};

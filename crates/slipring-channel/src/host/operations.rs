@@ -13,8 +13,8 @@ use super::directory::Directory;
 use super::mailbox::{Mail, Mailbox};
 use crate::error::Result;
 use crate::operator::{
-    self, Change, Command, ContextReport, ContextRequest, FilterRule, Outcome, Report,
-    STALLED_BEATS, counters, meters,
+    self, Change, Command, ContextReport, ContextRequest, FilterRule, Outcome, Refusals, Report,
+    STALLED_BEATS, calls, counters, meters,
 };
 
 /// How long a context has to answer.
@@ -74,6 +74,9 @@ impl Directory {
                 .collect(),
             contexts,
             failed: self.failures.reports(now),
+            methods: calls::report(),
+            full_connections: calls::FULL_CONNECTIONS.get(),
+            refusals: Refusals::all().into_iter().filter(|refusals| refusals.count > 0).collect(),
             filter: self
                 .overrides
                 .rules(now)

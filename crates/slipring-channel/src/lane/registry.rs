@@ -235,7 +235,9 @@ impl Registry {
             // Buffers that are used once must not pile up, pinned, until the next trim.
             self.deregister_unused(caller, RegionKey::Store(0)..=RegionKey::Store(u64::MAX));
             let windows = caller.domain.capabilities().memory_windows && !store.is_on_device();
-            let access = Access::LOCAL_WRITE | if windows { Access::BIND } else { Access::empty() };
+            let mut access = Access::empty();
+            access.set(Access::LOCAL_WRITE, store.memory.is_writable());
+            access.set(Access::BIND, windows);
             let entry = Entry::new(Some(Arc::<Store>::downgrade(store)), None);
             self.begin(caller, key, entry, store.memory.clone(), access);
         }

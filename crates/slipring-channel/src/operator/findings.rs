@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ChannelReport, ContextReport, Finding, Report, Trouble};
+use super::{ChannelReport, ContextReport, Finding, MethodReport, Refusals, Report, Trouble};
 
 /// For this many seconds, what is over is still worth a mention.
 const RECENT: f64 = 60.0;
@@ -73,8 +73,54 @@ fn trouble_of(channel: &ChannelReport) -> Option<(Trouble, String)> {
             Trouble::PathDown,
             format!("with a path down: {}", Vec::from_iter(paths).join("; ")),
         )),
+        None if channel.blocked_seconds.is_some() => {
+            let text = "with a blocked sender: the peer reads more slowly than this process writes, or the link is full";
+            Some((Trouble::BlockedSender, text.into()))
+        }
         None => None,
     }
+}
+
+/// What the counts of calls and of refusals show.
+fn find_in_counts(report: &Report) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut note = |trouble, text| findings.push(Finding { trouble, text });
+    for MethodReport { name, client, server } in &report.methods {
+        if client.queued > 0 {
+            let (queued, remedy) =
+                (client.queued, "make fewer at once, or raise the server's max_calls");
+            note(
+                Trouble::Overload,
+                format!("{queued} calls of {name:?} wait for a place; {remedy}"),
+            );
+        }
+        if server.queued > 0 {
+            let (queued, cause) = (
+                server.queued,
+                "the service is not ready, or their client does not read its replies",
+            );
+            note(
+                Trouble::Overload,
+                format!("{queued} calls of {name:?} wait to be answered; {cause}"),
+            );
+        }
+    }
+    if report.full_connections > 0 {
+        let (count, effect) = (report.full_connections, "further calls wait at their clients");
+        note(
+            Trouble::Overload,
+            format!("max_calls is reached on {count} of its connections; {effect}"),
+        );
+    }
+    for Refusals { count, latest, seconds_ago, .. } in &report.refusals {
+        if *seconds_ago < RECENT {
+            note(
+                Trouble::Refused,
+                format!("refused {latest} ({seconds_ago:.0} s ago, and {count} such in all)"),
+            );
+        }
+    }
+    findings
 }
 
 pub(crate) fn find(report: &Report) -> Vec<Finding> {
@@ -96,6 +142,7 @@ pub(crate) fn find(report: &Report) -> Vec<Finding> {
         let channels = if count == 1 { "1 channel".into() } else { format!("{count} channels") };
         Finding { trouble, text: format!("{channels} to {peer} {text}") }
     }));
+    findings.extend(find_in_counts(report));
     let rules = report.filter.iter().map(|rule| format!("the filter is on: {rule}"));
     findings.extend(rules.map(|text| Finding { trouble: Trouble::Filter, text }));
     findings

@@ -2,7 +2,7 @@
 
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
-use super::Summary;
+use super::{Refusals, Summary, calls};
 
 /// A counter's name, and what it counts.
 #[derive(Debug, Clone, Copy)]
@@ -66,6 +66,17 @@ pub(crate) fn publish(summaries: &[Summary], stalled: usize) {
             sum(&|s| s.waiting_for_cap),
         ),
         (
+            "slipring_blocked_senders",
+            "Channels whose sender has been waiting for room for a second or more.",
+            sum(&|s| s.blocked_senders),
+        ),
+        ("slipring_lent_bytes", "Memory that is lent to peers.", sum(&|s| s.lent_bytes as usize)),
+        (
+            "slipring_rpc_full_connections",
+            "Served connections that have reached max_calls.",
+            calls::FULL_CONNECTIONS.get() as f64,
+        ),
+        (
             "slipring_stalled_contexts",
             "Contexts that have channels and are not polled.",
             stalled as f64,
@@ -73,5 +84,26 @@ pub(crate) fn publish(summaries: &[Summary], stalled: usize) {
     ] {
         describe_gauge!(name, meaning);
         gauge!(name).set(value);
+    }
+    describe_counter!("slipring_refusals_total", "Clients that listeners have refused.");
+    for Refusals { cause, count, .. } in Refusals::all() {
+        counter!("slipring_refusals_total", "cause" => cause).absolute(count);
+    }
+    publish_calls();
+}
+
+fn publish_calls() {
+    describe_counter!("slipring_rpc_calls_total", "RPC calls.");
+    describe_counter!("slipring_rpc_errors_total", "RPC calls that have failed.");
+    describe_gauge!("slipring_rpc_calls_under_way", "RPC calls that have started and not ended.");
+    describe_gauge!("slipring_rpc_calls_queued", "RPC calls that wait to start.");
+    for method in calls::report() {
+        for (side, counts) in method.sides() {
+            let labels = [("method", method.name.clone()), ("side", side.into())];
+            counter!("slipring_rpc_calls_total", &labels).absolute(counts.calls);
+            counter!("slipring_rpc_errors_total", &labels).absolute(counts.errors);
+            gauge!("slipring_rpc_calls_under_way", &labels).set(counts.under_way as f64);
+            gauge!("slipring_rpc_calls_queued", &labels).set(counts.queued as f64);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! What operators see of a process, and what they can change. [`control`](crate::control) is the way in.
 
 mod caller;
+pub(crate) mod calls;
 mod command;
 pub(crate) mod counters;
 mod findings;
@@ -19,7 +20,8 @@ pub(crate) use findings::find;
 pub use live::{Warnings, slow_threshold, trace_every};
 pub(crate) use live::{check_environment, poll_gap, wants_socket};
 pub use report::{
-    ChannelReport, ContextReport, Finding, LogEntry, PollGap, Report, Summary, Trouble,
+    CallCounts, ChannelReport, ContextReport, Finding, LogEntry, MethodReport, PollGap, Refusals,
+    Report, Summary, Trouble,
 };
 pub(crate) use settings::Change;
 pub use settings::parse_time;

@@ -23,10 +23,85 @@ pub struct Report {
     pub contexts: Vec<ContextReport>,
     /// The last 32 channels that failed, oldest first.
     pub failed: Vec<ChannelReport>,
+    /// Its RPC methods.
+    pub methods: Vec<MethodReport>,
+    /// How many connections to its RPC servers have as many calls as `max_calls` allows.
+    pub full_connections: usize,
+    /// The clients that its listeners have refused, by cause.
+    pub refusals: Vec<Refusals>,
     /// The filter's rules.
     pub filter: Vec<FilterRule>,
     /// For each port that it has opened, the host's counters of congestion, resends and drops there.
     pub counters: BTreeMap<String, BTreeMap<String, u64>>,
+}
+
+/// An RPC method.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MethodReport {
+    /// Its name, or `(other)` for all that the program has not named in a `Router` or a typed call.
+    pub name: String,
+    /// The calls that the process makes.
+    pub client: CallCounts,
+    /// Those that it answers.
+    pub server: CallCounts,
+}
+
+impl MethodReport {
+    /// Both counts, with their names.
+    pub fn sides(&self) -> impl Iterator<Item = (&'static str, &CallCounts)> {
+        [("client", &self.client), ("server", &self.server)].into_iter()
+    }
+}
+
+/// The calls of one method at one side.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CallCounts {
+    /// How many there have been.
+    pub calls: u64,
+    /// How many of those have failed. One that its caller has dropped has not.
+    pub errors: u64,
+    /// How many have started and not ended.
+    pub under_way: u64,
+    /// How many wait to start: at a client for a place among `max_calls`, and at a server for its service or for memory.
+    pub queued: u64,
+}
+
+impl CallCounts {
+    /// Whether there has been a call.
+    pub fn is_used(&self) -> bool {
+        self.calls > 0 || self.queued > 0
+    }
+}
+
+/// Clients that were refused for one cause.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Refusals {
+    /// `key`, `version`, `transport` or `other`.
+    pub cause: String,
+    /// How many there have been.
+    pub count: u64,
+    /// The latest one's address and error, for people.
+    pub latest: String,
+    /// When that was.
+    pub seconds_ago: f64,
+}
+
+impl Refusals {
+    pub(crate) fn all() -> Vec<Self> {
+        let each = slipring_link::refusals().into_iter().map(|(cause, tally)| Self {
+            cause: cause.into(),
+            count: tally.count,
+            latest: tally.latest,
+            seconds_ago: tally.latest_at.map_or(0.0, |time| time.elapsed().as_secs_f64()),
+        });
+        each.collect()
+    }
 }
 
 /// A context.
@@ -56,6 +131,10 @@ pub struct Summary {
     pub fallen_back: usize,
     /// Paths that have worked, or should, and now do not.
     pub paths_down: usize,
+    /// How many have had a sender waiting for room for a second or more.
+    pub blocked_senders: usize,
+    /// Memory that they have lent to their peers.
+    pub lent_bytes: u64,
     /// The ports that it has open.
     pub ports: Vec<String>,
     /// Queue pairs in use.
@@ -118,8 +197,12 @@ pub struct ChannelReport {
     pub paths_down: usize,
     /// For how long its peer's process has said nothing, if that is several seconds.
     pub peer_silent_seconds: Option<u64>,
-    /// How much more the peer's window allows. At zero, the peer's program is not reading.
+    /// How much more it could send. At zero, the peer's program or the way there is not keeping up.
     pub window_bytes: u64,
+    /// For about how long a sender has been waiting for room, if that is a second or more.
+    pub blocked_seconds: Option<u64>,
+    /// Memory that it has lent to its peer.
+    pub lent_bytes: u64,
     /// Bytes that it keeps until they are acknowledged.
     pub unacknowledged_bytes: u64,
     /// Bytes that have arrived and not been read.
@@ -176,6 +259,12 @@ pub enum Trouble {
     Incast,
     /// The memory budget is nearly spent.
     Memory,
+    /// A sender has been waiting for room.
+    BlockedSender,
+    /// RPC calls wait to start, or a connection has as many as it may.
+    Overload,
+    /// A listener has just refused a client.
+    Refused,
     /// The filter is on.
     Filter,
     /// One that a later version knows.

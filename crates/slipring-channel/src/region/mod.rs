@@ -5,10 +5,13 @@
 //!    So does a grant.
 //! 3. A store as a whole is never registered with a right for peers.
 //! 4. A store's pages are private. No peer maps them, and a forked child has its own copy.
+//! 5. The user never gets a [`Region`] of read-only memory, nor a [`Shared`] that spans the gaps between [`Pages`].
 #![allow(unsafe_code)]
 
 #[forbid(unsafe_code)]
 mod mirror;
+#[forbid(unsafe_code)]
+mod pages;
 #[forbid(unsafe_code)]
 mod pool;
 #[forbid(unsafe_code)]
@@ -22,11 +25,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use mirror::{BLOCK_BYTES, Mirror};
+pub use pages::{BadPages, Pages};
+use pool::Allocator;
 pub use pool::Pool;
 pub(crate) use shared::Mirrored;
 pub use shared::Shared;
 use slipring_fabric::{Memory, lock};
-use space::Space;
 
 use crate::Result;
 
@@ -39,22 +43,22 @@ pub(crate) struct Store {
     /// Peers on this host may be given mirrors of what is lent from it.
     mappable: bool,
     /// What is free, if it is a pool.
-    space: Option<Mutex<Space>>,
+    allocator: Option<Mutex<Allocator>>,
 }
 
 impl Store {
-    fn new(memory: Memory, mappable: bool, space: Option<Space>) -> Arc<Self> {
+    fn new(memory: Memory, mappable: bool, allocator: Option<Allocator>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
             id: NEXT.fetch_add(1, Relaxed),
             memory,
             mappable,
-            space: space.map(Mutex::new),
+            allocator: allocator.map(Mutex::new),
         })
     }
 
     pub(crate) fn is_pool(&self) -> bool {
-        self.space.is_some()
+        self.allocator.is_some()
     }
 
     pub(crate) fn is_on_device(&self) -> bool {
@@ -118,17 +122,21 @@ impl DerefMut for Region {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         let start = self.store.memory.pointer_to(self.offset, self.len);
-        // SAFETY: the range is checked, writable and initialized. By rules 1 to 4 nothing else in this
+        // SAFETY: the range is checked and initialized, and by rule 5 writable. By rules 1 to 4 nothing else in this
         // process touches it, and no peer writes it.
         unsafe { std::slice::from_raw_parts_mut(start, self.len) }
     }
 }
 
+impl AsRef<[u8]> for Region {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl Drop for Region {
     fn drop(&mut self) {
-        if let Some(space) = &self.store.space {
-            lock(space).give(self.offset, self.len);
-        }
+        pool::give_back(self);
     }
 }
 

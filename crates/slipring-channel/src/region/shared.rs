@@ -25,6 +25,8 @@ pub struct Shared {
 #[derive(Debug)]
 struct Whole {
     region: Region,
+    /// Further regions of the same store, if it is behind [`Pages`](super::Pages).
+    more: Vec<Region>,
     blocks: Blocks,
 }
 
@@ -41,10 +43,35 @@ impl Drop for Mirrored {
     }
 }
 
+/// Panics unless `range` lies within `len` bytes.
+pub(super) fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    assert!(start <= end && end <= len, "{start}..{end} is outside {len} bytes");
+    start..end
+}
+
 impl Shared {
     pub(super) fn new(region: Region) -> Self {
-        let (offset, len) = (region.offset, region.len);
-        Self { whole: Whole { region, blocks: Blocks::new(offset, len) }.into(), offset, len }
+        Self::spanning(region, Vec::new())
+    }
+
+    /// Reaches from the lowest of some regions of one store to the highest. Only their own bytes may be used.
+    pub(super) fn spanning(region: Region, more: Vec<Region>) -> Self {
+        let (mut offset, mut end) = (region.offset, region.offset + region.len);
+        for other in &more {
+            (offset, end) = (offset.min(other.offset), end.max(other.offset + other.len));
+        }
+        let (len, blocks) = (end - offset, Blocks::new(offset, end - offset));
+        Self { whole: Whole { region, more, blocks }.into(), offset, len }
     }
 
     /// `len` bytes at `offset` of a dma-buf, such as a GPU's memory. **This is unverified on hardware.**
@@ -68,18 +95,8 @@ impl Shared {
     /// Some of the bytes.
     #[must_use]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        assert!(start <= end && end <= self.len, "{start}..{end} is outside {} bytes", self.len);
-        Self { whole: self.whole.clone(), offset: self.offset + start, len: end - start }
+        let range = bounded(range, self.len);
+        Self { whole: self.whole.clone(), offset: self.offset + range.start, len: range.len() }
     }
 
     /// The bytes, for reading.
@@ -164,12 +181,21 @@ impl Shared {
 
     /// The whole region, if this [is unique](Self::is_unique) and no dma-buf.
     pub fn try_into_region(self) -> Result<Region, Self> {
-        if self.whole.region.store.is_on_device() {
+        if !self.whole.more.is_empty() {
+            return Err(self);
+        }
+        self.try_into_regions().map(|(region, _)| region)
+    }
+
+    /// The first region and the others, if this is unique and they can be slices.
+    pub(super) fn try_into_regions(self) -> Result<(Region, Vec<Region>), Self> {
+        let store = &self.whole.region.store;
+        if store.is_on_device() || !store.memory.is_writable() {
             return Err(self);
         }
         let Self { whole, offset, len } = self;
         match Arc::try_unwrap(whole) {
-            Ok(whole) => Ok(whole.region),
+            Ok(whole) => Ok((whole.region, whole.more)),
             Err(whole) => Err(Self { whole, offset, len }),
         }
     }

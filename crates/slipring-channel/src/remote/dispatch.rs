@@ -11,7 +11,7 @@ use super::mirrors::Imports;
 use super::output::Output;
 use super::policy::PolicyCheck;
 use super::posting::Posting;
-use super::request::{Borrower, Local};
+use super::request::Borrower;
 use super::requester::{Choice, Requester};
 use super::work_queue::{SlotCosts, Staged};
 use crate::lane::{RailId, Registration};
@@ -123,7 +123,7 @@ impl<E: Environment> Round<'_, E> {
         let (free_slots, mut slots_per_run) = (self.requester.free_slots(index, self.env), 1);
         batch.clear();
         while batch.bytes() < PIECE_BYTES
-            && let Some(piece) = self.borrower.next_piece(id, longest)
+            && let Some(piece) = self.next_contiguous_piece(id, longest)
             && self.requester.can_carry(index, key, piece.action, self.env)
             && self.admits(&piece)
         {
@@ -169,6 +169,16 @@ impl<E: Environment> Round<'_, E> {
         made_progress
     }
 
+    /// Up to `longest` bytes that may start on grant `id`, and lie together in our store.
+    fn next_contiguous_piece(&mut self, id: u64, longest: usize) -> Option<Piece> {
+        let mut piece = self.borrower.next_piece(id, longest)?;
+        if let Some(buffer) = self.borrower.buffer(&piece) {
+            let run = buffer.run_from(piece.local);
+            (piece.in_store, piece.len) = (run.start, piece.len.min(run.len()));
+        }
+        Some(piece)
+    }
+
     /// Makes the work request for a run, unless there is no registered memory for it.
     fn stage(
         &mut self,
@@ -190,11 +200,11 @@ impl<E: Environment> Round<'_, E> {
             .filter(|_| run.in_place)
             .cloned();
         let mut rail = self.env.rails_mut().rail(rail);
-        match store.map(|store| rail.name_in_store(&store, run.whole.local, len, self.channel)) {
+        match store.map(|store| rail.name_in_store(&store, run.whole.in_store, len, self.channel)) {
             Some(Registration::Done(local)) => {
                 for piece in pieces.filter(|_| action == Action::Read) {
-                    if let Some(Local::Shared(shared)) = self.borrower.buffer(&piece) {
-                        shared.expose_to_adapter();
+                    if let Some(buffer) = self.borrower.buffer(&piece) {
+                        buffer.expose_to_adapter();
                     }
                 }
                 self.out.stats.registered_bytes += len as u64;
@@ -221,7 +231,8 @@ impl<E: Environment> Round<'_, E> {
         };
         for piece in pieces.filter(|_| action == Action::Write) {
             if let Some(buffer) = self.borrower.buffer(&piece) {
-                copy.write_view((piece.remote - remote) as usize, buffer.view(&piece));
+                let bytes = buffer.store().memory.view(piece.in_store, piece.len);
+                copy.write_view((piece.remote - remote) as usize, bytes);
             }
         }
         self.out.stats.copied_bytes += len as u64;
@@ -234,7 +245,7 @@ impl<E: Environment> Round<'_, E> {
 
     /// The store of a piece, if that is worth registering with such an adapter.
     fn store_to_use_in_place(&self, piece: &Piece, adapter: &Capabilities) -> Option<&Arc<Store>> {
-        let store = self.borrower.buffer(piece).as_ref()?.place().0;
+        let store = self.borrower.buffer(piece).as_ref()?.store();
         let is_worthwhile = store.is_pool()
             || store.is_on_device()
             || store.memory.len() >= self.posting.register_bytes;

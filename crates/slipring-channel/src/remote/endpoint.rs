@@ -11,10 +11,11 @@
 
 use std::time::{Duration, Instant};
 
+use slipring_fabric::Error::Invalid;
 use slipring_fabric::{Checkpoint, DeferDrops, Event as Completion};
 use slipring_proto::remote::{
-    Action, Admission, Batch, Failure, Finished, Grant, HEADER_BYTES, MALFORMED, Message, News,
-    Operation, Refusal, Rights, SendQueue, Ticket, Unsent,
+    Action, Admission, Batch, Failure, Finished, Grant, HEADER_BYTES, Location, MALFORMED, Message,
+    News, Operation, Piece, Refusal, Rights, SendQueue, Ticket, Unsent,
 };
 use slipring_proto::wire::{FRAGMENT_BYTES, frame};
 
@@ -29,7 +30,7 @@ use super::request::{Borrower, Failed, Local, Outcome, Request, location};
 use super::requester::{Requester, allows_adapter_atomics};
 use super::responder::{Owner, Responder};
 use crate::lane::RailId;
-use crate::region::Shared;
+use crate::region::Pages;
 use crate::{Channel, Error, Result, View};
 
 #[derive(Debug)]
@@ -58,17 +59,24 @@ pub(crate) struct RemoteMemory {
 
 /// The user's calls, which [`Context`](crate::Context) describes. Each gives [`Error::WouldBlock`] rather than wait.
 impl RemoteMemory {
-    pub(crate) fn grant(&mut self, memory: &Shared, rights: Rights) -> Result<Grant> {
+    pub(crate) fn grant(&mut self, pages: Pages, rights: Rights) -> Result<Grant> {
         self.check_alive()?;
-        let (store, offset) = memory.place();
-        if rights.contains(Rights::ATOMIC)
-            && !memory.is_empty()
-            && !store.memory.pointer_to(offset, 0).addr().is_multiple_of(8)
+        let (store, is_scattered) = (pages.store(), pages.to_contiguous().is_none());
+        let has_atomics = rights.contains(Rights::ATOMIC);
+        if is_scattered && has_atomics {
+            return Err(Invalid("atomics need pages that lie together").into());
+        } else if is_scattered && store.is_on_device() {
+            return Err(Invalid("pages of a dma-buf can be lent only if they lie together").into());
+        } else if !store.memory.is_writable() && rights != Rights::READ {
+            return Err(Refusal::Forbidden.into());
+        } else if has_atomics
+            && !store.memory.pointer_to(pages.run_from(0).start, 0).addr().is_multiple_of(8)
+            && !pages.is_empty()
         {
             return Err(Refusal::Misaligned.into());
         }
-        let location = location((store, offset), memory.len());
-        Ok(self.owner.grant(memory.clone(), location, rights, &mut self.out.messages)?)
+        let location = Location { is_scattered, ..location(store, pages.len()) };
+        Ok(self.owner.grant(pages, location, rights, &mut self.out.messages)?)
     }
 
     pub(crate) fn revoke(
@@ -108,7 +116,7 @@ impl RemoteMemory {
 
     pub(crate) fn complete(&mut self, ticket: Ticket) -> Result<Result<Outcome, Failed>> {
         if !self.borrower.requests.contains(ticket) {
-            return Err(slipring_fabric::Error::Invalid("the channel has no such request").into());
+            return Err(Invalid("the channel has no such request").into());
         }
         let Some(Finished { buffer, result, started }) =
             self.borrower.requests.take_finished(ticket)
@@ -154,9 +162,14 @@ impl RemoteMemory {
         self.borrower.requests.news().pop().or_else(|| self.owner.news().pop())
     }
 
+    pub(crate) fn lent_bytes(&self) -> u64 {
+        self.owner.lent_bytes()
+    }
+
     pub(crate) fn stats(&self) -> Stats {
         Stats {
             grants: self.owner.grant_count(),
+            lent_bytes: self.lent_bytes(),
             revoking_bytes: self.owner.revoking_bytes(),
             in_flight_bytes: self.borrower.window.bytes(),
             quarantined_bytes: self.borrower.requests.quarantined_bytes(),
@@ -319,9 +332,8 @@ impl RemoteMemory {
         match message {
             // For the owner.
             Message::Operation(operation) => {
-                let access = |memory: &Shared, offset| {
-                    carry_out(operation, payload, memory, offset, exports)
-                };
+                let access =
+                    |memory: &Pages, offset| carry_out(operation, payload, memory, offset, exports);
                 let queue = &mut out.messages;
                 owner.handle_operation(operation, payload.len(), queue, env.budget(), access)?;
             }
@@ -383,7 +395,13 @@ impl RemoteMemory {
                 if let Some(keys) = borrower.grants.keys(id) {
                     keys.is_final = true;
                 }
-                out.explain(&format!("at the peer, {}", text()));
+                if !payload.is_empty() {
+                    out.explain(&format!("at the peer, {}", text()));
+                } else if requester.working_queue_pairs() > 0 && out.stats.reason.is_empty() {
+                    out.stats.reason =
+                        "no key can cover pages that the peer has lent, since they lie apart"
+                            .into();
+                }
             }
         }
         Ok(())
@@ -396,34 +414,29 @@ impl RemoteMemory {
         env: &mut E,
     ) -> Result<()> {
         while let Some(unsent) = self.out.messages.front() {
-            let (message, text, data) = match unsent {
-                Unsent::Message(message, text) => (*message, &text[..], None),
+            let (message, payload) = match unsent {
+                Unsent::Message(message, text) => (*message, Payload::Text(text)),
                 Unsent::Operation(piece) => {
-                    let buffer = self.borrower.buffer(piece).as_ref();
-                    let buffer = buffer.filter(|_| piece.action == Action::Write);
-                    (
-                        Message::Operation(piece.into()),
-                        &[][..],
-                        buffer.map(|buffer| buffer.view(piece)),
-                    )
+                    let payload = match self.borrower.buffer(piece) {
+                        Some(buffer) if piece.action == Action::Write => {
+                            Payload::Write(buffer, piece)
+                        }
+                        _ => Payload::Text(&[]),
+                    };
+                    (Message::Operation(piece.into()), payload)
                 }
-                Unsent::ReadAnswer(read) => {
-                    let bytes = self.owner.target(read).and_then(|(memory, offset)| {
-                        memory.view().get(offset, read.len).ok_or(Refusal::OutOfRange)
-                    });
-                    (Message::Done(bytes.map(|_| 0)), &[][..], bytes.ok())
-                }
+                Unsent::ReadAnswer(read) => match self.owner.target(read) {
+                    Ok((pages, _)) => (Message::Done(Ok(0)), Payload::Read(pages, read)),
+                    Err(refusal) => (Message::Done(Err(refusal)), Payload::Text(&[])),
+                },
             };
-            let len = HEADER_BYTES + data.map_or(text.len(), View::len);
+            let len = HEADER_BYTES + payload.len();
             let mut slot = match companion.reserve(len, env) {
                 Err(Error::WouldBlock) => break,
                 slot => slot?,
             };
             slot[..HEADER_BYTES].copy_from_slice(&message.encode());
-            match data {
-                Some(data) => data.copy_to(&mut slot[HEADER_BYTES..]),
-                None => slot[HEADER_BYTES..].copy_from_slice(text),
-            }
+            payload.copy_to(&mut slot[HEADER_BYTES..]);
             slot.commit();
             self.out.messages.pop();
             // A peer that sleeps must be woken now, to copy this out while we copy the next in.
@@ -554,19 +567,49 @@ impl Drop for RemoteMemory {
     }
 }
 
+/// What follows a message's header.
+enum Payload<'a> {
+    Text(&'a [u8]),
+    /// The bytes of a piece that we write.
+    Write(&'a Local, &'a Piece),
+    /// Those that the peer reads.
+    Read(&'a Pages, &'a Operation),
+}
+
+impl Payload<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Write(_, piece) => piece.len,
+            Self::Read(_, read) => read.len,
+        }
+    }
+
+    fn copy_to(&self, slot: &mut [u8]) {
+        match self {
+            Self::Text(text) => slot.copy_from_slice(text),
+            Self::Write(buffer, piece) => buffer.copy_to(piece.local, slot),
+            Self::Read(pages, read) => pages.copy_to(read.offset as usize, slot),
+        }
+    }
+}
+
 /// Does what an operation asks at `offset` of `memory`, both of which the owner has checked. Returns what the word of an
 /// atomic held.
 fn carry_out(
     operation: Operation,
     payload: View<'_>,
-    memory: &Shared,
+    memory: &Pages,
     offset: usize,
     exports: &mut Exports,
 ) -> u64 {
     match operation.action {
         Action::Read => exports.note_read(operation.grant, memory, offset, operation.len),
         Action::Write => memory.write_view(offset, payload),
-        atomic => return memory.update(offset, |old| atomic.apply(old)),
+        atomic => {
+            let memory = memory.to_contiguous().expect("scattered pages allow no atomics");
+            return memory.update(offset, |old| atomic.apply(old));
+        }
     }
     0
 }

@@ -12,7 +12,7 @@ use slipring_proto::remote::{MAX_MIRROR_BYTES, MirrorOffer};
 
 use super::io::Environment;
 use crate::memory::Charge;
-use crate::region::{BLOCK_BYTES, Mirror, Mirrored, Shared};
+use crate::region::{BLOCK_BYTES, Mirror, Mirrored, Pages, Shared};
 use crate::{Channel, View};
 
 // A mirror holds one block.
@@ -83,11 +83,12 @@ pub(super) struct Exports {
 }
 
 impl Exports {
-    /// Counts a read of `len` bytes at `offset` of grant `id`, which covers `memory`.
-    pub(super) fn note_read(&mut self, id: u64, memory: &Shared, offset: usize, len: usize) {
-        if len == 0 || !memory.can_be_mirrored() {
+    /// Counts a read of `len` bytes at `offset` of grant `id`, which covers `pages`. Those that lie apart get no mirror.
+    pub(super) fn note_read(&mut self, id: u64, pages: &Pages, offset: usize, len: usize) {
+        if len == 0 || !pages.can_be_mirrored() {
             return;
         }
+        let Some(memory) = pages.to_contiguous() else { return };
         let block = memory.block_around(offset);
         let place = (id, block.start as u64);
         if self.made.contains_key(&place) || self.wanted.contains_key(&place) {

@@ -63,4 +63,4 @@ pub use slipring_proto::remote::News;
 #[doc(inline)]
 pub use slipring_proto::remote::{Admission, Grant, Refusal, Rights, Span, Ticket};
 
-pub use crate::region::{Pool, Region, Shared};
+pub use crate::region::{BadPages, Pages, Pool, Region, Shared};

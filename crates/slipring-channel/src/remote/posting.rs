@@ -70,12 +70,14 @@ impl Posting {
     }
 }
 
-/// The state of one end's remote memory on a channel. All but the first two fields are about its own requests.
+/// The state of one end's remote memory on a channel. All but the first three fields are about its own requests.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Its grants that hold memory.
     pub grants: usize,
+    /// Their bytes.
+    pub lent_bytes: u64,
     /// The bytes of those that are being revoked.
     pub revoking_bytes: u64,
     /// Requests ever submitted.

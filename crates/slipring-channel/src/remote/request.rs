@@ -1,19 +1,20 @@
 //! What is asked of a peer's memory, and what comes of it.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
-use slipring_proto::remote::{Action, Grant, Location, Piece, Refusal, SendQueue, Span, Ticket};
+use slipring_proto::remote::{Action, Grant, Location, Refusal, SendQueue, Span, Ticket};
 
-use crate::region::{Region, Shared, Store};
+use crate::region::{Pages, Region, Shared, Store};
 use crate::{Error, View};
 
 /// Only reads and writes have a buffer.
 pub(super) type Borrower = slipring_proto::remote::Borrower<Option<Local>>;
 
 /// Describes `len` bytes of a store to the protocol.
-pub(super) fn location((store, offset): (&Arc<Store>, usize), len: usize) -> Location {
-    Location { store: store.id, offset, len, on_device: store.is_on_device() }
+pub(super) fn location(store: &Store, len: usize) -> Location {
+    Location { store: store.id, len, on_device: store.is_on_device(), is_scattered: false }
 }
 
 /// Our side of a transfer. The request holds it for as long as anything could touch it.
@@ -24,6 +25,8 @@ pub enum Local {
     Region(Region),
     /// It is let go afterwards.
     Shared(Shared),
+    /// They are let go afterwards.
+    Pages(Pages),
 }
 
 impl From<Region> for Local {
@@ -44,32 +47,62 @@ impl From<Shared> for Local {
     }
 }
 
+impl From<Pages> for Local {
+    fn from(pages: Pages) -> Self {
+        Self::Pages(pages)
+    }
+}
+
 impl Local {
     fn len(&self) -> usize {
         match self {
             Self::Region(region) => region.len,
             Self::Shared(shared) => shared.len(),
+            Self::Pages(pages) => pages.len(),
         }
     }
 
-    /// Its store, and where it starts there.
-    pub(super) fn place(&self) -> (&Arc<Store>, usize) {
+    pub(super) fn store(&self) -> &Arc<Store> {
         match self {
-            Self::Region(region) => (&region.store, region.offset),
-            Self::Shared(shared) => shared.place(),
+            Self::Region(region) => &region.store,
+            Self::Shared(shared) => shared.place().0,
+            Self::Pages(pages) => pages.store(),
         }
     }
 
-    /// The bytes of one of its request's pieces.
-    pub(super) fn view(&self, piece: &Piece) -> View<'_> {
-        self.place().0.memory.view(piece.local, piece.len)
+    /// The range of its store that holds its bytes from `offset` on, as far as they lie together.
+    pub(super) fn run_from(&self, offset: usize) -> Range<usize> {
+        let start = match self {
+            Self::Region(region) => region.offset,
+            Self::Shared(shared) => shared.place().1,
+            Self::Pages(pages) => return pages.run_from(offset),
+        };
+        start + offset..start + self.len()
     }
 
-    /// Copies `bytes` to `offset` of its store.
+    /// Copies its bytes from `offset` on, until `into` is full.
+    pub(super) fn copy_to(&self, offset: usize, into: &mut [u8]) {
+        match self {
+            Self::Pages(pages) => pages.copy_to(offset, into),
+            _ => self.store().memory.view(self.run_from(offset).start, into.len()).copy_to(into),
+        }
+    }
+
+    /// Copies `bytes` to `offset`.
     pub(super) fn write_view(&self, offset: usize, bytes: View<'_>) {
         match self {
-            Self::Region(region) => region.store.memory.write_view(offset, bytes),
-            Self::Shared(shared) => shared.write_view(offset - shared.place().1, bytes),
+            Self::Region(region) => region.store.memory.write_view(region.offset + offset, bytes),
+            Self::Shared(shared) => shared.write_view(offset, bytes),
+            Self::Pages(pages) => pages.write_view(offset, bytes),
+        }
+    }
+
+    /// Must be called before an adapter can write it.
+    pub(super) fn expose_to_adapter(&self) {
+        match self {
+            Self::Region(_) => {}
+            Self::Shared(shared) => shared.expose_to_adapter(),
+            Self::Pages(pages) => pages.expose_to_adapter(),
         }
     }
 
@@ -158,7 +191,12 @@ impl Request {
         messages: &mut SendQueue,
     ) -> Result<Ticket, Failed> {
         let Self { grant, action, local, spans } = self;
-        let at = local.as_ref().map(|local| location(local.place(), local.len()));
+        if action == Action::Read
+            && local.as_ref().is_some_and(|it| !it.store().memory.is_writable())
+        {
+            return Err(Failed::unstarted(Refusal::Forbidden.into(), local));
+        }
+        let at = local.as_ref().map(|local| location(local.store(), local.len()));
         borrower
             .submit(grant, action, spans.as_slice(), (local, at.unwrap_or_default()), messages)
             .map_err(|(refusal, local)| Failed::unstarted(refusal.into(), local))

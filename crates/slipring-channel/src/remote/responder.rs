@@ -13,9 +13,9 @@ use super::output::{FULL_QUEUE_PAUSE, Output};
 use super::queue_pair::{QueuePair, Role};
 use crate::Channel;
 use crate::lane::{RailEnd, RailId, Receipt, Registration};
-use crate::region::Shared;
+use crate::region::{Pages, Shared};
 
-pub(super) type Owner = slipring_proto::remote::Owner<Shared>;
+pub(super) type Owner = slipring_proto::remote::Owner<Pages>;
 
 /// mlx5 refuses to bind more.
 const MAX_WINDOW_BYTES: usize = 1 << 31;
@@ -27,7 +27,7 @@ pub(super) struct Responder {
     /// The grants that are registered by themselves, by their id, and on which rails.
     registrations: BTreeMap<u64, BTreeSet<RailId>>,
     /// Revoked grants that other threads are deregistering.
-    releasing: VecDeque<(Grant, Shared, Vec<Receipt>)>,
+    releasing: VecDeque<(Grant, Pages, Vec<Receipt>)>,
 }
 
 impl Responder {
@@ -131,8 +131,9 @@ impl Responder {
                     let posted = env.rails_mut().rail(rail).domain().unbind(queue, rkey, grant);
                     posted.map(|()| KeyOutcome::Invalidating)
                 }
-                KeyTask::Make(grant, memory) => {
-                    match self.make_key(grant, memory, (rail, queue), env) {
+                KeyTask::Make(grant, pages) => {
+                    let memory = pages.to_contiguous().expect("scattered pages get no key");
+                    match self.make_key(grant, &memory, (rail, queue), env) {
                         Ok(None) => break,
                         Ok(Some(outcome)) => Ok(outcome),
                         Err(error @ (Error::Full | Error::Broken(_))) => Err(error),

@@ -274,10 +274,10 @@ fn gather<'a>(
     first.len = 0;
     for piece in pieces {
         match more.last_mut().filter(|_| work.more_ranges > 0) {
-            None if first.offset + first.len == piece.local => first.len += piece.len,
-            Some(last) if last.end == piece.local => last.end += piece.len,
+            None if first.offset + first.len == piece.in_store => first.len += piece.len,
+            Some(last) if last.end == piece.in_store => last.end += piece.len,
             _ => {
-                more.push(piece.local..piece.local + piece.len);
+                more.push(piece.in_store..piece.in_store + piece.len);
                 work.more_ranges += 1;
             }
         }

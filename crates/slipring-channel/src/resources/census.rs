@@ -10,6 +10,8 @@ pub(crate) struct Counts {
     pub(crate) transport: Option<Transport>,
     pub(crate) has_fallen_back: bool,
     pub(crate) paths_down: usize,
+    pub(crate) is_blocked: bool,
+    pub(crate) lent_bytes: usize,
 }
 
 #[derive(Debug, Default)]
@@ -20,6 +22,8 @@ pub(crate) struct Census {
     pub(crate) transports: Vec<(Transport, usize)>,
     pub(crate) fallen_back: usize,
     pub(crate) paths_down: usize,
+    pub(crate) blocked_senders: usize,
+    pub(crate) lent_bytes: usize,
 }
 
 impl Census {
@@ -34,6 +38,8 @@ impl Census {
     fn apply(&mut self, counts: Counts, change: fn(usize, usize) -> usize) {
         self.fallen_back = change(self.fallen_back, counts.has_fallen_back.into());
         self.paths_down = change(self.paths_down, counts.paths_down);
+        self.blocked_senders = change(self.blocked_senders, counts.is_blocked.into());
+        self.lent_bytes = change(self.lent_bytes, counts.lent_bytes);
         match self.transports.iter_mut().find(|(transport, _)| Some(*transport) == counts.transport)
         {
             Some((_, count)) => *count = change(*count, 1),

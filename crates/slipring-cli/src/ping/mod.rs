@@ -26,7 +26,8 @@ pub(crate) use wire::{Plan, is_request};
 use crate::FOUND_PROBLEM;
 
 pub(crate) const EXAMPLES: &str = "\
-Each host must run `slipring serve`. For a mesh, they and this command need one SLIPRING_KEY_FILE.
+Any Slipring listener will do, and is sent nothing. `slipring serve` also echoes timed, checked messages.
+For a mesh each host must run that, and they and this command need one SLIPRING_KEY_FILE.
 The exit status is 3 if RDMA failed and TCP took over, if a rail is dead, or if a pair of a mesh
 cannot connect. It is 1 if a lone peer does not answer.
 

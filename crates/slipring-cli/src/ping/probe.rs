@@ -1,9 +1,10 @@
-//! One ping: connect, let every rail have its try, and exchange checked messages.
+//! One ping: connect, let every rail have its try, and with `slipring serve` exchange checked messages.
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use slipring_channel::Options;
+use slipring_channel::{ConnectError, Error, Options};
+use slipring_link::Link;
 
 use super::report::{Path, Report, RoundTrip, Verdict};
 use super::session::Session;
@@ -24,14 +25,27 @@ fn try_probe(peer: &str, options: &Options, plan: &Plan) -> Result<Report> {
     let options = plan.apply(options)?;
     let ours = End::here(&options);
     let mut session = Session::open(peer, &options)?;
-    session.request(&Request::Echo)?;
-    let theirs: End = session.answer()?;
-    session.settle(ours.ports_to_try())?;
-
-    session.allow(plan.timeout());
-    let times = (0..plan.count).map(|_| round_trip(&mut session, SMALL_BYTES));
-    let rtt_ns = RoundTrip::of(times.collect::<Result<_>>()?);
-    round_trip(&mut session, LARGE_BYTES)?;
+    let status = match session.connected() {
+        Err(error)
+            if matches!(error.downcast_ref(), Some(Error::Connect(ConnectError::Service))) =>
+        {
+            return probe_link(peer, &options);
+        }
+        status => status?,
+    };
+    // Any other listener would take our messages for its own program's.
+    let (theirs, rtt_ns, checked_bytes) = if status.peer_answers_pings {
+        session.request(&Request::Echo)?;
+        let theirs: End = session.answer()?;
+        session.settle(ours.ports_to_try())?;
+        session.allow(plan.timeout());
+        let times = (0..plan.count).map(|_| round_trip(&mut session, SMALL_BYTES));
+        let rtt_ns = RoundTrip::of(times.collect::<Result<_>>()?);
+        round_trip(&mut session, LARGE_BYTES)?;
+        (theirs, rtt_ns, plan.count as usize * SMALL_BYTES + LARGE_BYTES)
+    } else {
+        (End::seen_through(&status.paths), None, 0)
+    };
     let status = session.settle(ours.ports_to_try())?;
     let failures = std::mem::take(&mut session.failures);
     session.close();
@@ -51,7 +65,19 @@ fn try_probe(peer: &str, options: &Options, plan: &Plan) -> Result<Report> {
         route: status.route,
         paths,
         rtt_ns,
-        checked_bytes: plan.count as usize * SMALL_BYTES + LARGE_BYTES,
+        checked_bytes,
+    })
+}
+
+/// Connects to a listener for bare rings.
+fn probe_link(peer: &str, options: &Options) -> Result<Report> {
+    let link = Link::connect_with(peer, options)?;
+    Ok(Report {
+        peer: peer.into(),
+        transport: Some(link.transport().to_string()),
+        reason: link.reason().into(),
+        route: link.route().into(),
+        ..Report::default()
     })
 }
 

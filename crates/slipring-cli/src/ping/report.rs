@@ -101,6 +101,9 @@ impl fmt::Display for Report {
             let [min, p50, max] = [rtt.min, rtt.p50, rtt.max].map(time);
             ("round trip", format!("min {min}, median {p50}, max {max}"))
         }));
+        if self.transport.is_some() && self.rtt_ns.is_none() {
+            rows.push(("round trip", "not timed, since only `slipring serve` echoes".into()));
+        }
         rows.push(("verdict", self.verdict.to_string()));
         rows.extend(self.causes.iter().map(|cause| ("cause", cause.clone())));
         rows.retain(|(_, value)| !value.is_empty());

@@ -71,6 +71,22 @@ impl Session {
         }
     }
 
+    /// Waits for the handshake, and for a first transport.
+    pub(super) fn connected(&mut self) -> Result<Status> {
+        self.retry_until_deadline(|context, channel| {
+            context.wait(POLL_INTERVAL)?;
+            match context.status(channel)? {
+                // A server that is busy, or takes no ping, may have closed the channel at once.
+                status @ Status {
+                    transport: Some(_),
+                    error: None | Some(Error::PeerClosed),
+                    ..
+                } => Ok(status),
+                Status { error, .. } => Err(error.unwrap_or(Error::TimedOut)),
+            }
+        })
+    }
+
     pub(super) fn send(&mut self, message: &[u8]) -> Result<()> {
         self.retry_until_deadline(|context, channel| context.send(channel, message))
     }
@@ -82,7 +98,7 @@ impl Session {
         .context("the peer sent no answer")
     }
 
-    /// Sends the first message. If that succeeds, the channel is connected.
+    /// Sends the first message.
     pub(super) fn request(&mut self, request: &Request) -> Result<()> {
         match self.send(&request.encode()?) {
             // A busy server refuses without reading, and its answer says so.
@@ -99,7 +115,9 @@ impl Session {
     pub(super) fn settle(&mut self, ports: usize) -> Result<Status> {
         loop {
             let status = self.poll_status()?;
-            if let Some(error) = status.error {
+            if matches!(status.error, Some(Error::PeerClosed)) && !status.peer_answers_pings {
+                return Ok(status);
+            } else if let Some(error) = status.error {
                 return Err(error.into());
             } else if has_settled(&status.paths, ports) || self.is_late() {
                 return Ok(status);

@@ -35,6 +35,11 @@ impl End {
         }
     }
 
+    /// What a channel's paths show of a peer that says nothing about itself. There are some only if it has an adapter.
+    pub(super) fn seen_through(paths: &[PathStatus]) -> Self {
+        Self { expects_rdma: !paths.is_empty(), ..Self::default() }
+    }
+
     /// How many ports a channel from this host tries at the least.
     pub(super) fn ports_to_try(&self) -> usize {
         self.ports_up.min(self.rails)

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use slipring_channel::control::{ChannelReport, Summary};
+use slipring_channel::control::{ChannelReport, MethodReport, Summary};
 
 use super::{ProcessSample, Rate, Sample};
 use crate::text::{plain, table};
 
-const HEADER: [&str; 11] = [
+const HEADER: [&str; 12] = [
     "ID",
     "PEER",
     "TRANSPORT",
@@ -19,7 +19,9 @@ const HEADER: [&str; 11] = [
     "RECEIVED/S",
     "RESENT",
     "MOVES",
+    "LENT",
 ];
+const METHODS_HEADER: [&str; 6] = ["METHOD", "SIDE", "CALLS", "ERRORS", "UNDER WAY", "QUEUED"];
 
 pub(super) fn sample(sample: &Sample, log: bool) -> String {
     let mut parts = Vec::from_iter(sample.processes.iter().map(|seen| process(seen, log)));
@@ -62,8 +64,21 @@ fn row(channel: &ChannelReport, rate: Option<&Rate>) -> Vec<String> {
     );
     let rates = rate.map(|rate| [rate.sent_bytes_per_sec, rate.received_bytes_per_sec].map(bytes));
     cells.extend(rates.unwrap_or(["-".into(), "-".into()]));
-    cells.extend([bytes(channel.resent_bytes as f64), channel.moves.to_string()]);
+    cells.extend([
+        bytes(channel.resent_bytes as f64),
+        channel.moves.to_string(),
+        bytes(channel.lent_bytes as f64),
+    ]);
     cells
+}
+
+/// A row for each side at which the method has been called.
+fn method_rows(method: &MethodReport) -> impl Iterator<Item = Vec<String>> {
+    method.sides().filter(|(_, counts)| counts.is_used()).map(|(side, counts)| {
+        let counts = [counts.calls, counts.errors, counts.under_way, counts.queued];
+        let names = [method.name.clone(), side.into()];
+        names.into_iter().chain(counts.map(|count| count.to_string())).collect()
+    })
 }
 
 fn process(seen: &ProcessSample, log: bool) -> String {
@@ -85,6 +100,14 @@ fn process(seen: &ProcessSample, log: bool) -> String {
         let rates = HashMap::<_, _>::from_iter(seen.rates.iter().map(|rate| (rate.channel, rate)));
         let rows = seen.channels().map(|channel| row(channel, rates.get(&channel.id).copied()));
         lines.extend(table(&HEADER, rows).lines().map(String::from));
+    }
+    let methods = Vec::from_iter(report.methods.iter().flat_map(method_rows));
+    if !methods.is_empty() {
+        lines.extend(table(&METHODS_HEADER, methods.into_iter()).lines().map(String::from));
+    }
+    if !report.refusals.is_empty() {
+        let counts = report.refusals.iter().map(|it| format!("{} {}", it.cause, it.count));
+        lines.push(format!("refused clients: {}", Vec::from_iter(counts).join(", ")));
     }
     let explained = seen.channels().filter(|channel| !channel.reason.is_empty());
     let reasons = explained.filter_map(|channel| {
@@ -140,6 +163,8 @@ mod tests {
         let report = json!({
             "program": odd,
             "contexts": [context, context],
+            "methods": [{ "name": odd, "server": { "calls": 1 } }],
+            "refusals": [{ "cause": odd, "count": 1 }],
             "counters": { odd: { odd: 1 } },
             "findings": [{ "trouble": "unheard_of", "text": odd }],
         });

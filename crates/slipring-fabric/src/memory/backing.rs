@@ -40,7 +40,7 @@ pub(super) enum Backing {
 
 /// A box that is left alone until it is dropped. Even moving a `Box` would claim its contents.
 #[derive(Debug)]
-pub(super) struct Foreign(*mut (dyn AsMut<[u8]> + Send));
+pub(super) struct Foreign(*mut dyn Send);
 
 // SAFETY: the contents are `Send`.
 unsafe impl Send for Foreign {}
@@ -60,12 +60,24 @@ impl Memory {
     /// On older kernels, where libibverbs has to guard against `fork`, registering them hides their
     /// whole pages from a child.
     pub fn from_owner(owner: impl AsMut<[u8]> + Send + 'static) -> Result<Self> {
-        let owner = Foreign(Box::into_raw(Box::new(owner)));
+        let boxed = Box::into_raw(Box::new(owner));
+        let owner = Foreign(boxed);
         // SAFETY: the box is live, and this borrow is its only use until it is dropped.
-        let bytes = unsafe { &mut *owner.0 }.as_mut();
+        let bytes = unsafe { &mut *boxed }.as_mut();
         let (start, len) = (bytes.as_mut_ptr(), bytes.len());
         check_len(len)?;
         Ok(Self { start, len, writable: true, backing: Backing::Foreign { _owner: owner }.into() })
+    }
+
+    /// Like [`from_owner`](Self::from_owner), for bytes that others may be reading. Nothing can write them through it.
+    pub fn read_only(owner: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
+        let boxed = Box::into_raw(Box::new(owner));
+        let owner = Foreign(boxed);
+        // SAFETY: the box is live, and this borrow is its only use until it is dropped.
+        let bytes = unsafe { &*boxed }.as_ref();
+        let (start, len) = (bytes.as_ptr().cast_mut(), bytes.len());
+        check_len(len)?;
+        Ok(Self { start, len, writable: false, backing: Backing::Foreign { _owner: owner }.into() })
     }
 
     /// Stands for `len` bytes at `offset` of a dma-buf, such as a GPU's memory. Only an adapter reaches

@@ -51,7 +51,7 @@ pub struct Placement {
 /// Clones share them.
 ///
 /// Methods that take an offset panic when it is out of bounds, as slices do, and those that write
-/// panic on memory from [`attach`](Self::attach).
+/// panic on memory from [`attach`](Self::attach) or [`read_only`](Self::read_only).
 ///
 /// ```
 /// let memory = slipring_fabric::Memory::new(4096)?;

@@ -40,6 +40,7 @@ pub(crate) struct Terms {
     pub(crate) version: u16,
     pub(crate) peer_incarnation: u128,
     pub(crate) for_channel: bool,
+    pub(crate) peer_takes_links: bool,
     /// Both greetings, which no other handshake shares.
     pub(crate) transcript: Vec<u8>,
 }
@@ -106,7 +107,8 @@ impl Negotiation {
         };
         self.admit(theirs.flags.get() & HAS_KEY != 0, &transcript).await?;
         let peer_incarnation = u128::from_le_bytes(theirs.incarnation);
-        Ok(Terms { version, peer_incarnation, for_channel, transcript })
+        let peer_takes_links = theirs.flags.get() & NO_LINKS == 0;
+        Ok(Terms { version, peer_incarnation, for_channel, peer_takes_links, transcript })
     }
 
     /// Mutual challenge and response. The transcript holds both nonces and both version ranges.

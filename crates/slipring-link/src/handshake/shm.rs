@@ -5,7 +5,7 @@
 
 use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
-use slipring_soft::shm::{Admit, HalfPipe, Invitation, Pipe, Rendezvous};
+use slipring_soft::shm::{Admit, FileId, HalfPipe, Invitation, Pipe, Rendezvous};
 
 use super::{
     Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, OurMove, Role, judge,
@@ -15,6 +15,7 @@ use crate::spare::{PipeName, SparePipe};
 
 /// A server's answer to the name of a pipe that it does not have spare.
 const NO_SUCH_PIPE: &[u8] = &[1];
+const BAD_INVITATION: Error = Error::Invalid("bad invitation");
 
 /// What an end has made in the first round.
 pub(super) enum Opening {
@@ -58,11 +59,22 @@ impl Negotiation {
             return self.say(Err(error));
         }
         let invitation = Invitation(self.random()?);
-        let opened = Rendezvous::open(invitation);
-        self.say(
-            opened
-                .map(|it| (Opening::Invited(it, PipeName::of(invitation)), invitation.0.to_vec())),
-        )
+        self.say(Rendezvous::open(invitation).and_then(|mut rendezvous| {
+            let mut payload = invitation.0.to_vec();
+            if let Some(folder) = &self.side.options.socket_dir {
+                payload.extend(rendezvous.also_in(folder)?.0);
+            }
+            Ok((Opening::Invited(rendezvous, PipeName::of(invitation)), payload))
+        }))
+    }
+
+    /// `rest` is what followed the invitation: nothing, or the id of a socket in the client's folder.
+    fn dial(&self, invitation: Invitation, rest: &[u8]) -> Result<HalfPipe> {
+        match (rest.try_into(), &self.side.options.socket_dir) {
+            (Ok(id), Some(folder)) => invitation.dial_in(folder, FileId(id), self.admitted_users()),
+            (Err(_), _) if !rest.is_empty() => Err(BAD_INVITATION),
+            _ => invitation.dial(self.admitted_users()),
+        }
     }
 
     /// Ends a client's first round.
@@ -84,20 +96,22 @@ impl Negotiation {
         pairing: Option<u128>,
     ) -> Attempt<Opening> {
         let payload = theirs.as_deref().unwrap_or_default();
-        let ours = allowed.and_then(|()| match (payload.try_into(), payload.try_into(), pairing) {
-            (Ok(bytes), ..) => {
-                let half = Invitation(bytes).dial(self.admitted_users())?;
-                Ok((Opening::Dialed(half, PipeName::of(Invitation(bytes))), Vec::new()))
+        let ours = allowed.and_then(|()| {
+            match (payload.split_first_chunk(), payload.try_into(), pairing) {
+                (Some((&bytes, rest)), ..) => {
+                    let half = self.dial(Invitation(bytes), rest)?;
+                    Ok((Opening::Dialed(half, PipeName::of(Invitation(bytes))), Vec::new()))
+                }
+                (_, Ok(name), Some(pairing)) => {
+                    Ok(match SparePipe::take_named(PipeName(name), pairing) {
+                        Some(spare) => (Opening::Spare(spare), Vec::new()),
+                        None => (Opening::NoSuchPipe, NO_SUCH_PIPE.into()),
+                    })
+                }
+                // It has declined, and its reason stands alone.
+                _ if theirs.is_err() => Ok((Opening::NoSuchPipe, Vec::new())),
+                _ => Err(BAD_INVITATION),
             }
-            (_, Ok(name), Some(pairing)) => {
-                Ok(match SparePipe::take_named(PipeName(name), pairing) {
-                    Some(spare) => (Opening::Spare(spare), Vec::new()),
-                    None => (Opening::NoSuchPipe, NO_SUCH_PIPE.into()),
-                })
-            }
-            // It has declined, and its reason stands alone.
-            _ if theirs.is_err() => Ok((Opening::NoSuchPipe, Vec::new())),
-            _ => Err(Error::Invalid("bad invitation")),
         });
         Ok(judge(self.say(ours).map_err(AttemptError::Fatal)?, theirs)?.0)
     }

@@ -34,7 +34,7 @@ impl Access {
 pub(super) struct MergeQueue {
     waiting: VecDeque<Piece>,
     /// Sorted by where they start.
-    in_flight: Vec<Access>,
+    in_flight: VecDeque<Access>,
     /// None of those is longer.
     longest: u64,
 }
@@ -72,7 +72,7 @@ impl MergeQueue {
         let first = self
             .in_flight
             .partition_point(|other| other.start.saturating_add(self.longest) <= start);
-        let mut near = self.in_flight[first..].iter().take_while(|other| other.start < end);
+        let mut near = self.in_flight.range(first..).take_while(|other| other.start < end);
         (!near.any(|other| other.end > start && (writes || other.writes))).then_some(piece)
     }
 
@@ -134,7 +134,7 @@ impl Run {
             whole: piece,
             pieces: 1,
             in_place: true,
-            ranges: Some((1, piece.local + piece.len)),
+            ranges: Some((1, piece.in_store + piece.len)),
             copyable: piece.len <= COPY_BYTES && !piece.on_device,
         }
     }
@@ -150,7 +150,7 @@ impl Run {
             && len <= limits.bytes;
         let ranges = low.ranges.zip(high.ranges).filter(|_| a.store == b.store);
         let ranges = ranges.map(|((below, low_end), (above, end))| {
-            (below + above - usize::from(low_end == b.local), end)
+            (below + above - usize::from(low_end == b.in_store), end)
         });
         let copyable = low.copyable && high.copyable;
         let (in_place, fits) = match ranges {
@@ -234,6 +234,7 @@ mod tests {
             len,
             store: 1,
             local,
+            in_store: local,
             on_device: false,
         }
     }

@@ -23,12 +23,12 @@ pub struct Span {
 pub struct Location {
     /// Names the allocation that it is a part of. One work request can cover neighbours in the same store.
     pub store: u64,
-    /// Where it starts in the store.
-    pub offset: usize,
     /// The number of bytes.
     pub len: usize,
     /// It is a device's memory, which only an adapter can reach.
     pub on_device: bool,
+    /// Other bytes of the store lie between its parts, so no key can cover it.
+    pub is_scattered: bool,
 }
 
 /// What a request does.
@@ -82,7 +82,7 @@ impl Action {
     }
 }
 
-/// Contiguous bytes of a request.
+/// Bytes of a request that are contiguous in the grant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Piece {
     /// Its request.
@@ -95,10 +95,12 @@ pub struct Piece {
     pub remote: u64,
     /// The number of bytes.
     pub len: usize,
-    /// The [store](Location::store) of our side.
-    pub store: u64,
-    /// Where it starts in that store.
+    /// Where it starts in its request's buffer.
     pub local: usize,
+    /// The [store](Location::store) of that buffer.
+    pub store: u64,
+    /// Where it starts in that store. The caller fills this in for a [`Batch`](super::Batch), and there cuts a piece that lies apart.
+    pub in_store: usize,
     /// Our side is a device's memory.
     pub on_device: bool,
 }

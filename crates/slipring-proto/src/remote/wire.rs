@@ -133,7 +133,7 @@ pub enum Message {
     Gone(QueuePairId),
     /// The owner's end of a queue pair is connected, and this key reaches a grant through it.
     Key(u64, QueuePairId, Key),
-    /// The owner can give no key for a grant. The reason follows.
+    /// The owner can give no key for a grant. The reason follows, unless it is that the grant's pages lie apart.
     NoKey(u64),
 }
 

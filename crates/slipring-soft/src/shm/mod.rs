@@ -1,8 +1,8 @@
 //! Connecting two processes on one host.
 //!
 //! One side opens a [`Rendezvous`] and passes its [`Invitation`] to the other, which dials it. Each
-//! then sends the other a sealed `memfd` that only its maker can write. Nothing has a file name, so
-//! nothing outlives the processes. They must share a network namespace.
+//! then sends the other a sealed `memfd` that only its maker can write. That has no name, so
+//! it cannot outlive the processes. They must share a network namespace, or a folder.
 //!
 //! ```
 //! use slipring_soft::shm::{Admit, Invitation, Rendezvous};
@@ -15,10 +15,12 @@
 //! # Ok::<(), slipring_fabric::Error>(())
 //! ```
 
+mod folder;
 mod pipe;
 mod rendezvous;
 mod socket;
 
+pub use folder::FileId;
 pub use pipe::{HalfPipe, Pipe};
 pub use rendezvous::{Admit, ELSEWHERE, Invitation, Rendezvous};
 pub use socket::Socket;

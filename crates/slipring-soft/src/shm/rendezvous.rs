@@ -1,22 +1,23 @@
-//! Meeting on an abstract Unix socket.
+//! Meeting on a Unix socket: an abstract one, or one in a folder.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, RecvFlags, SendFlags, SocketAddrUnix};
 use slipring_fabric::{Error, Result};
 
 use super::HalfPipe;
+use super::folder::{FileId, Folder, FolderSocket, NAME_PREFIX};
+use super::socket::{self, FLAGS};
 
 /// Why a rendezvous cannot be dialled. It holds for both ends.
-pub const ELSEWHERE: &str = "the peer is on another host or in another network namespace";
+pub const ELSEWHERE: &str = "the peer is on another host or in another network namespace \
+    (on one host, mount one folder in both containers and name it in SLIPRING_SOCKET_DIR)";
 
 /// Callers that can wait to be accepted. Only one of them is invited.
 const BACKLOG: i32 = 16;
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Whose processes may share memory with this one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +37,7 @@ impl Admit {
             return Ok(());
         }
         Err(Error::Unavailable(format!(
-            "the peer runs as another user (uid {user}); share a key to allow that"
+            "the peer runs as another user (uid {user}); share a key or SLIPRING_SOCKET_DIR to allow that"
         )))
     }
 }
@@ -47,9 +48,13 @@ impl Admit {
 pub struct Invitation(pub [u8; 32]);
 
 impl Invitation {
-    fn address(&self) -> Result<SocketAddrUnix, Errno> {
+    fn name(&self) -> String {
         let digits: String = self.0[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        SocketAddrUnix::new_abstract_name(format!("slipring-{digits}").as_bytes())
+        format!("{NAME_PREFIX}{digits}")
+    }
+
+    fn address(&self) -> Result<SocketAddrUnix, Errno> {
+        SocketAddrUnix::new_abstract_name(self.name().as_bytes())
     }
 
     fn password(&self) -> &[u8] {
@@ -64,6 +69,19 @@ impl Invitation {
             Err(Errno::CONNREFUSED) => return Err(Error::Unavailable(ELSEWHERE.into())),
             Err(e) => return Err(Error::os("reach the peer's Unix socket", e)),
         }
+        self.greet(socket)
+    }
+
+    /// Like [`dial`](Self::dial), for a rendezvous that is [also in a folder](Rendezvous::also_in), where its file has this `id`.
+    /// If `folder` is another one, it tries the abstract socket.
+    pub fn dial_in(&self, folder: &Path, id: FileId, admit: Admit) -> Result<HalfPipe> {
+        match Folder::open(folder)?.dial(&self.name(), id)? {
+            Some(socket) => self.greet(socket),
+            None => self.dial(admit),
+        }
+    }
+
+    fn greet(&self, socket: OwnedFd) -> Result<HalfPipe> {
         net::send(&socket, self.password(), SendFlags::NOSIGNAL)
             .map_err(|e| Error::os("write to the peer's Unix socket", e))?;
         HalfPipe::offer(socket)
@@ -71,14 +89,14 @@ impl Invitation {
 }
 
 fn new_socket() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
-        .map_err(|e| Error::os("create a Unix socket", e))
+    socket::new_socket().map_err(|e| Error::os("create a Unix socket", e))
 }
 
 /// A socket that waits for one invited caller.
 #[derive(Debug)]
 pub struct Rendezvous {
     listener: OwnedFd,
+    in_folder: Option<FolderSocket>,
     invitation: Invitation,
 }
 
@@ -90,13 +108,30 @@ impl Rendezvous {
         bound
             .and_then(|()| net::listen(&listener, BACKLOG))
             .map_err(|e| Error::os("listen on a Unix socket", e))?;
-        Ok(Self { listener, invitation })
+        Ok(Self { listener, in_folder: None, invitation })
+    }
+
+    /// Listens in `folder` too, where the invited caller may be of any user. That needs the id which this returns.
+    pub fn also_in(&mut self, folder: &Path) -> Result<FileId> {
+        let socket = Folder::open(folder)?.listen(self.invitation.name(), BACKLOG)?;
+        Ok(self.in_folder.insert(socket).id)
     }
 
     /// Takes the invited caller, which must already have dialled. Others are dropped unanswered.
     pub fn accept(self, admit: Admit) -> Result<HalfPipe> {
+        let in_folder = self.in_folder.iter().map(|socket| (&socket.listener, Admit::AnyUser));
+        for (listener, admit) in in_folder.chain([(&self.listener, admit)]) {
+            if let Some(socket) = self.find_caller(listener)? {
+                admit.check(&socket)?;
+                return HalfPipe::offer(socket);
+            }
+        }
+        Err(Error::Unavailable("the peer did not reach our Unix socket".into()))
+    }
+
+    fn find_caller(&self, listener: &OwnedFd) -> Result<Option<OwnedFd>> {
         for _ in 0..=BACKLOG {
-            let socket = match net::accept_with(&self.listener, FLAGS) {
+            let socket = match net::accept_with(listener, FLAGS) {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN) => break,
                 Err(e) => return Err(Error::os("accept on a Unix socket", e)),
@@ -104,10 +139,70 @@ impl Rendezvous {
             let mut password = [0; 16];
             let read = net::recv(&socket, &mut password, RecvFlags::empty());
             if read == Ok((16, 16)) && password == self.invitation.password() {
-                admit.check(&socket)?;
-                return HalfPipe::offer(socket);
+                return Ok(Some(socket));
             }
         }
-        Err(Error::Unavailable("the peer did not reach our Unix socket".into()))
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+    use std::time::{Duration, SystemTime};
+
+    use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+
+    use super::*;
+
+    fn invitation() -> Invitation {
+        Invitation(std::array::from_fn(|_| fastrand::u8(..)))
+    }
+
+    #[test]
+    fn socket_that_another_has_put_in_our_place_is_told_nothing() {
+        let (folder, invitation) = (tempfile::tempdir().unwrap(), invitation());
+        let mut rendezvous = Rendezvous::open(invitation).unwrap();
+        let id = rendezvous.also_in(folder.path()).unwrap();
+        let path = folder.path().join(invitation.name());
+        std::fs::rename(&path, folder.path().join("moved")).unwrap();
+        let impostor = UnixListener::bind(&path).unwrap();
+
+        let error = invitation.dial_in(folder.path(), id, Admit::SameUser).unwrap_err();
+        assert!(error.to_string().contains("has replaced the socket"), "{error}");
+        impostor.set_nonblocking(true).unwrap();
+        assert!(impostor.accept().is_err());
+    }
+
+    #[test]
+    fn only_dead_sockets_of_ours_are_swept_and_a_meeting_leaves_none() {
+        let folder = tempfile::tempdir().unwrap();
+        let [dead, live, foreign] = [invitation().name(), invitation().name(), "other.sock".into()];
+        let _listeners = [&dead, &live, &foreign].map(|name| {
+            let (path, long_ago) =
+                (folder.path().join(name), SystemTime::now() - Duration::from_secs(5));
+            let listener = UnixListener::bind(&path).unwrap();
+            let time = Timespec::try_from(long_ago.duration_since(SystemTime::UNIX_EPOCH).unwrap())
+                .unwrap();
+            let times = Timestamps { last_access: time, last_modification: time };
+            utimensat(CWD, &path, &times, AtFlags::empty()).unwrap();
+            (*name == live).then_some(listener)
+        });
+
+        Folder::open(folder.path()).unwrap().sweep();
+        let invitation = invitation();
+        let mut rendezvous = Rendezvous::open(invitation).unwrap();
+        let id = rendezvous.also_in(folder.path()).unwrap();
+        let guest = invitation.dial_in(folder.path(), id, Admit::SameUser).unwrap();
+        let _pipes = (
+            rendezvous.accept(Admit::SameUser).unwrap().finish().unwrap(),
+            guest.finish().unwrap(),
+        );
+
+        let names =
+            std::fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut names = Vec::from_iter(names.map(|name| name.into_string().unwrap()));
+        names.sort();
+        assert_eq!(names, [foreign, live]);
     }
 }

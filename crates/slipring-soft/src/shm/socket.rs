@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use slipring_fabric::{Error, Memory, Placement, Result};
 
@@ -16,6 +16,12 @@ use slipring_fabric::{Error, Memory, Placement, Result};
 const MAX_FILES: usize = 4;
 /// Reads in one go. What they leave keeps the socket readable.
 const MAX_READS: usize = 64;
+
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(super) fn new_socket() -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+}
 
 /// A Unix socket to the process that shares our memory. No method blocks.
 #[derive(Debug)]

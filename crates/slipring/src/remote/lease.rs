@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use slipring_channel::remote::News;
 
-use super::{Grant, Region, Rights, Shared};
+use super::{Grant, Pages, Region, Rights, Shared};
 use crate::View;
 use crate::reactor::{Endpoint, Topic};
 
@@ -20,24 +20,19 @@ use crate::reactor::{Endpoint, Topic};
 pub struct Lease<M = Region> {
     endpoint: Arc<Endpoint>,
     grant: Grant,
-    memory: Shared,
+    pages: Pages,
     patience: Duration,
     gives_back: PhantomData<fn() -> M>,
 }
 
 impl<M> Lease<M> {
-    pub(super) fn new(
-        endpoint: &Arc<Endpoint>,
-        memory: &Shared,
-        rights: Rights,
-    ) -> io::Result<Self> {
+    pub(super) fn new(endpoint: &Arc<Endpoint>, pages: Pages, rights: Rights) -> io::Result<Self> {
         let grant = endpoint
-            .with_memory(true, |context, channel| context.grant(channel, memory, rights))??;
-        let (endpoint, memory) = (endpoint.clone(), memory.clone());
+            .with_memory(true, |context, channel| context.grant_pages(channel, &pages, rights))??;
         Ok(Self {
-            endpoint,
+            endpoint: endpoint.clone(),
             grant,
-            memory,
+            pages,
             patience: Duration::from_secs(1),
             gives_back: PhantomData,
         })
@@ -46,14 +41,6 @@ impl<M> Lease<M> {
     /// What the peer needs.
     pub fn grant(&self) -> Grant {
         self.grant
-    }
-
-    /// The bytes, which the peer may be changing.
-    ///
-    /// # Panics
-    /// If they are a dma-buf's.
-    pub fn view(&self) -> View<'_> {
-        self.memory.view()
     }
 
     /// Sets how long a revocation lets the peer finish what it has under way on an adapter. After that its queue
@@ -76,7 +63,7 @@ impl<M> Lease<M> {
         .await
     }
 
-    async fn take_back(self) -> io::Result<Shared> {
+    async fn take_back(self) -> io::Result<Pages> {
         let (grant, waiting) = (self.grant, (Topic::News(News::Revoked(self.grant)), false));
         let revoke = |context: &mut slipring_channel::Context, channel| {
             context.try_revoke(channel, grant, self.patience)
@@ -84,11 +71,16 @@ impl<M> Lease<M> {
         if self.endpoint.with_memory(true, revoke)?.is_err() {
             poll_fn(|cx| self.endpoint.poll_memory(cx, waiting, revoke)).await?;
         }
-        Ok(self.memory.clone())
+        Ok(self.pages.clone())
     }
 }
 
 impl Lease<Region> {
+    /// The bytes, which the peer may be changing.
+    pub fn view(&self) -> View<'_> {
+        self.pages.views().next().expect("nothing empty is lent")
+    }
+
     /// Takes the grant back, and gives the region once no late read or write can touch it. That holds even if the
     /// peer is frozen or the connection has ended. It fails only if the runtime has shut down or the device is broken.
     ///
@@ -96,16 +88,39 @@ impl Lease<Region> {
     /// Dropping it is dropping the lease.
     pub async fn revoke(self) -> io::Result<Region> {
         let held = |_| io::Error::other("the adapter would not let go of the memory");
-        self.take_back().await?.try_into_region().map_err(held)
+        Ok(self.take_back().await?.try_into_regions().map_err(held)?.remove(0))
     }
 }
 
 impl Lease<Shared> {
+    /// The bytes, which the peer may be changing.
+    ///
+    /// # Panics
+    /// If they are a dma-buf's.
+    pub fn view(&self) -> View<'_> {
+        self.pages.views().next().expect("nothing empty is lent")
+    }
+
     /// Takes the grant back, and gives the memory once this peer cannot touch it through this grant.
     ///
     /// # Cancel safety
     /// Dropping it is dropping the lease.
     pub async fn revoke(self) -> io::Result<Shared> {
+        Ok(self.take_back().await?.to_contiguous().expect("it was lent in one piece"))
+    }
+}
+
+impl Lease<Pages> {
+    /// The pages, which the peer may be changing.
+    pub fn pages(&self) -> &Pages {
+        &self.pages
+    }
+
+    /// Takes the grant back, and gives the pages once this peer cannot touch them through this grant.
+    ///
+    /// # Cancel safety
+    /// Dropping it is dropping the lease.
+    pub async fn revoke(self) -> io::Result<Pages> {
         self.take_back().await
     }
 }

@@ -50,9 +50,8 @@ mod transfer;
 
 pub use lease::{Lease, NotLent};
 pub use peer::Peer;
-pub(crate) use peer::WeakPeer;
 pub use slipring_channel::remote::{
-    Admission, Failed, Grant, Local, Outcome, Pool, Posting, Refusal, Region, Request, Rights,
-    Shared, Span, Stats,
+    Admission, BadPages, Failed, Grant, Local, Outcome, Pages, Pool, Posting, Refusal, Region,
+    Request, Rights, Shared, Span, Stats,
 };
 pub use transfer::Transfer;

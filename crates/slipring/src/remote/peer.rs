@@ -2,13 +2,13 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use futures_util::TryFutureExt;
 
 use super::{
-    Admission, Failed, Grant, Lease, Local, NotLent, Posting, Region, Request, Rights, Shared,
-    Stats, Transfer,
+    Admission, Failed, Grant, Lease, Local, NotLent, Pages, Posting, Region, Request, Rights,
+    Shared, Stats, Transfer,
 };
 use crate::reactor::{Endpoint, Topic};
 
@@ -27,7 +27,7 @@ impl Peer {
     /// multiple of 8 bytes.
     pub fn lend(&self, region: Region, rights: Rights) -> Result<Lease, NotLent> {
         let memory = region.share();
-        Lease::new(&self.0, &memory, rights).map_err(|error| NotLent {
+        Lease::new(&self.0, memory.clone().into(), rights).map_err(|error| NotLent {
             error,
             region: memory.try_into_region().expect("nothing else has it"),
         })
@@ -35,7 +35,13 @@ impl Peer {
 
     /// Like [`lend`](Self::lend), for memory that we, or other peers, go on using too.
     pub fn lend_shared(&self, memory: &Shared, rights: Rights) -> io::Result<Lease<Shared>> {
-        Lease::new(&self.0, memory, rights)
+        Lease::new(&self.0, memory.clone().into(), rights)
+    }
+
+    /// Like [`lend`](Self::lend), for any number of pages under one grant. The peer reaches those pages only, by offsets
+    /// from zero. Pages that lie apart are never registered, and allow no atomics.
+    pub fn lend_pages(&self, pages: &Pages, rights: Rights) -> io::Result<Lease<Pages>> {
+        Lease::new(&self.0, pages.clone(), rights)
     }
 
     /// Starts any request. One that is alone is posted at once.
@@ -67,6 +73,32 @@ impl Peer {
         from: R,
     ) -> impl Future<Output = Result<Region, Failed>> + use<R> {
         self.transfer(Request::write(grant, offset, Local::Region(from.into())))
+    }
+
+    /// Fills `into` from `offset` of a grant.
+    ///
+    /// # Cancel safety
+    /// As for a [`Transfer`]. [`Pages::reclaim`] then says when nothing can land any more.
+    pub fn read_pages(
+        &self,
+        grant: Grant,
+        offset: u64,
+        into: &Pages,
+    ) -> impl Future<Output = Result<(), Failed>> + use<> {
+        self.submit(Request::read(grant, offset, into.clone())).map_ok(drop)
+    }
+
+    /// Copies `from` to `offset` of a grant.
+    ///
+    /// # Cancel safety
+    /// As for a [`Transfer`].
+    pub fn write_pages(
+        &self,
+        grant: Grant,
+        offset: u64,
+        from: &Pages,
+    ) -> impl Future<Output = Result<(), Failed>> + use<> {
+        self.submit(Request::write(grant, offset, from.clone())).map_ok(drop)
     }
 
     fn transfer(&self, request: Request) -> impl Future<Output = Result<Region, Failed>> + use<> {
@@ -151,21 +183,5 @@ impl Peer {
     /// What has been lent and requested here, and by which paths.
     pub fn stats(&self) -> io::Result<Stats> {
         self.0.with_context(|context, channel| context.remote_stats(channel))
-    }
-}
-
-/// A peer that does not keep its connection open.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct WeakPeer(pub(crate) Weak<Endpoint>);
-
-impl WeakPeer {
-    pub(crate) fn upgrade(&self) -> io::Result<Peer> {
-        let gone = || {
-            io::Error::new(
-                io::ErrorKind::NotConnected,
-                "there is no open connection to a Slipring peer",
-            )
-        };
-        self.0.upgrade().map(Peer).ok_or_else(gone)
     }
 }

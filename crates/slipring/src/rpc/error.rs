@@ -2,7 +2,8 @@ use std::fmt::Display;
 use std::io;
 
 use super::text::printable;
-use crate::remote::{Failed, NotLent};
+use crate::remote::{BadPages, Failed, NotLent};
+use crate::{ChannelError, ConnectError};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,6 +26,9 @@ pub enum ErrorKind {
     TimedOut,
     /// No connection could be made, or it was lost.
     Unavailable,
+    /// No connection can be made until something is changed: a key, a setting, a rule, a version, or the address, at which
+    /// another kind of server answers. Trying again is of no use.
+    Misconfigured,
 }
 
 /// Why a call failed. Its text has an escape, such as `\n`, in place of each control character.
@@ -61,6 +65,18 @@ impl Error {
         let mut error = Self::after(kind, message);
         error.0.may_have_run = false;
         error
+    }
+
+    /// One for a call that could not be sent, since connecting to `address` has failed.
+    pub(super) fn unconnected(address: &str, error: &io::Error) -> Self {
+        use io::ErrorKind::{InvalidData, InvalidInput, PermissionDenied, Unsupported};
+
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        let is_lasting =
+            matches!(error.kind(), InvalidData | InvalidInput | PermissionDenied | Unsupported)
+                || matches!(cause, Some(ChannelError::Connect(ConnectError::Service)));
+        let kind = if is_lasting { ErrorKind::Misconfigured } else { ErrorKind::Unavailable };
+        Self::before(kind, format_args!("cannot reach {address}: {error}"))
     }
 
     /// The same, with the name of the method that it is about.
@@ -115,6 +131,19 @@ impl From<Failed> for Error {
     /// Lets a handler use `?` on remote memory.
     fn from(failed: Failed) -> Self {
         Self::after(ErrorKind::Failed, failed)
+    }
+}
+
+impl From<BadPages> for Error {
+    fn from(bad: BadPages) -> Self {
+        Self::after(ErrorKind::Failed, bad)
+    }
+}
+
+impl From<ChannelError> for Error {
+    /// Lets a handler use `?` on a pool.
+    fn from(error: ChannelError) -> Self {
+        Self::after(ErrorKind::Failed, error)
     }
 }
 

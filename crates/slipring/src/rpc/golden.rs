@@ -6,15 +6,17 @@ use bytes::Bytes;
 use hex_literal::hex;
 use proptest::prelude::*;
 
+use super::bulk::wire::{CallTable, Carried, Landing, decode_reply, encode_reply};
 use super::wire::{self, Header, Hello, Kind, Offer, Times};
 use super::{Error, ErrorKind};
+use crate::remote::Grant;
 
 #[test]
 fn header_of_each_kind() {
     use Kind::*;
     let kinds = [
         Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times, Offer,
-        Accept,
+        Accept, BulkCall, UploadCall, Data,
     ];
     for (kind, number) in kinds.into_iter().zip(1..) {
         let bytes = [0x02, 0x01, 0, 0, 0x04, 0x03, number, 1];
@@ -78,6 +80,29 @@ fn offer() {
 }
 
 #[test]
+fn tables_of_a_bulk_call_and_its_reply() {
+    let mut grant = [0; 32];
+    grant[8] = 9;
+    let attachments = vec![Carried::Inline("ab".into()), Carried::Lent(Grant::from_bytes(grant))];
+    for (landing, start) in [
+        (Landing::Inline { capacity: 5 }, hex!("00 0500000000000000").to_vec()),
+        (
+            Landing::Lent { grant: Grant::from_bytes(grant), wants_notices: true },
+            [&[2][..], &grant].concat(),
+        ),
+    ] {
+        let table = CallTable { landing, attachments: attachments.clone() };
+        let mut bytes =
+            Bytes::from([&start[..], &hex!("0200 00 02000000 6162 01"), &grant, b"body"].concat());
+        assert_eq!(table.encode(b"body"), bytes);
+        assert_eq!((CallTable::decode(&mut bytes), bytes), (Some(table), "body".into()));
+    }
+    let mut reply = Bytes::from_static(&hex!("0100 0700000000000000 ff"));
+    assert_eq!(encode_reply(&[7], &[0xff]), reply);
+    assert_eq!((decode_reply(&mut reply), reply.len()), (Some(vec![7]), 1));
+}
+
+#[test]
 fn typed_value() {
     #[derive(serde::Serialize)]
     struct Point {
@@ -101,6 +126,14 @@ proptest! {
         if let Some((_, name, body)) = wire::decode_call(Bytes::from(bytes.clone())) {
             prop_assert!(std::str::from_utf8(&name).is_ok());
             prop_assert_eq!(9 + name.len() + body.len(), bytes.len());
+        }
+        let mut rest = Bytes::from(bytes.clone());
+        if let Some(table) = CallTable::decode(&mut rest) {
+            prop_assert_eq!(table.encode(&rest).len(), bytes.len());
+        }
+        let mut rest = Bytes::from(bytes.clone());
+        if let Some(lens) = decode_reply(&mut rest) {
+            prop_assert_eq!(&encode_reply(&lens, &rest)[..], &bytes[..]);
         }
         prop_assert_eq!(Times::decode(&bytes).is_some(), bytes.len() == 40);
         prop_assert_eq!(wire::decode_failure(&bytes).is_some(), bytes.len() >= 6);

@@ -221,11 +221,11 @@ impl Inbox {
             let header =
                 Header::decode(header).ok_or_else(|| wire::broken("a frame is malformed"))?;
             let Header { len, id, kind, more } = header;
-            let has_body = matches!(kind, Kind::Call | Kind::Reply | Kind::Item);
+            let has_body = kind.is_call() || matches!(kind, Kind::Reply | Kind::Item);
             self.expects_long_frame = more;
             if id >= self.max_calls && (has_body || id > 0) || more && !has_body {
                 return Err(wire::broken("a frame is not for any call"));
-            } else if has_body && (kind == Kind::Call) != (self.sender == Sender::Client) {
+            } else if has_body && kind.is_call() != (self.sender == Sender::Client) {
                 return Err(wire::broken("it sent a frame out of turn"));
             } else if more || has_body && self.partial.contains_key(&id) {
                 self.begin_long_frame(header)?;
@@ -236,7 +236,7 @@ impl Inbox {
                 return Ok(None);
             }
             let mut reservation = None;
-            if kind == Kind::Call && wire::window_cost(len) > 0 {
+            if kind.is_call() && wire::window_cost(len) > 0 {
                 self.usage.add_from_window(&mut reservation, len)?;
             }
             self.bytes.advance(HEADER_BYTES);
@@ -272,7 +272,7 @@ impl Inbox {
             || partial.body.len() + len > partial.offered_len.unwrap_or(unoffered_limit)
         {
             return Err(wire::broken("a message is over the limit, or changes its kind"));
-        } else if kind == Kind::Call && partial.offered_len.is_none() {
+        } else if kind.is_call() && partial.offered_len.is_none() {
             self.usage.add_from_window(&mut partial.reservation, len)?;
         }
         partial.body.reserve(len);

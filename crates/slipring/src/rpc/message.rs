@@ -2,44 +2,19 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::net::SocketAddr;
 
 use bytes::Bytes;
-use futures_util::stream::BoxStream;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
 use tokio::time::Instant;
 
-use super::Result;
-use crate::remote::{Peer, WeakPeer};
+use super::call::{Bulk, Call};
+use super::{Error, ErrorKind, Result};
 
 /// A call's replies, one by one. It ends after an error. Dropping it cancels the call.
 ///
 /// Taking the next is cancel safe. The server runs at most 256 KiB and one reply ahead.
 pub type Replies<T> = BoxStream<'static, Result<T>>;
-
-/// What a handler can know about its call.
-#[derive(Debug, Clone, Default)]
-pub struct Call {
-    pub(super) deadline: Option<Instant>,
-    pub(super) peer_addr: Option<SocketAddr>,
-    pub(super) peer: WeakPeer,
-}
-
-impl Call {
-    /// When the caller gives up.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
-    /// The caller's address, unless the request was made in this process.
-    pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.peer_addr
-    }
-
-    /// The caller, for [remote memory](crate::remote).
-    pub fn remote(&self) -> std::io::Result<Peer> {
-        self.peer.upgrade()
-    }
-}
 
 /// A call as bytes.
 #[derive(Debug, Clone)]
@@ -95,6 +70,20 @@ pub enum Response {
     One(Bytes),
     /// Any number of replies.
     Many(Replies<Bytes>),
+}
+
+impl Response {
+    /// Puts the table of a bulk call's attachments before the reply, and those that travel inline behind it.
+    pub(super) fn with_attachments(self, bulk: &Bulk) -> Result<Self> {
+        let Self::One(body) = self else {
+            return Err(Error::after(ErrorKind::Encoding, "the method streams its replies"));
+        };
+        let (first, inline) = bulk.reply.seal(&body)?;
+        if inline.is_empty() {
+            return Ok(Self::One(first));
+        }
+        Ok(Self::Many(stream::iter([first].into_iter().chain(inline).map(Ok)).boxed()))
+    }
 }
 
 impl fmt::Debug for Response {

@@ -49,3 +49,13 @@ method_type! {
     /// A method that takes a `Q` and gives any number of `R`.
     Streaming
 }
+
+method_type! {
+    /// A method that takes any number of `Q` and gives one `R`.
+    Upload
+}
+
+method_type! {
+    /// A method that takes any number of `Q` and, at the same time, gives any number of `R`.
+    Duplex
+}

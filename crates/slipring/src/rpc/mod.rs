@@ -4,17 +4,19 @@
 //! use std::time::Duration;
 //!
 //! use futures_util::{TryStreamExt, stream};
-//! use slipring::rpc::{Client, Error, Method, Router, Server, Streaming};
+//! use slipring::rpc::{Client, Error, Method, Router, Server, Streaming, Upload};
 //!
 //! // Both ends share these. Any serde types will do.
 //! const DIVIDE: Method<(u32, u32), u32> = Method::new("divide");
 //! const COUNT: Streaming<u32, u32> = Streaming::new("count");
+//! const SUM: Upload<u32, u32> = Upload::new("sum");
 //!
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let router = Router::new()
 //!     .method(DIVIDE, |(a, b), _call| async move { a.checked_div(b).ok_or_else(|| Error::new(1, "by zero")) })
-//!     .streaming(COUNT, |n, _call| async move { Ok(stream::iter((0..n).map(Ok))) });
+//!     .streaming(COUNT, |n, _call| async move { Ok(stream::iter((0..n).map(Ok))) })
+//!     .upload(SUM, |numbers, _call| numbers.try_fold(0, async |sum, n| Ok(sum + n)));
 //! let listener = slipring::Listener::bind("127.0.0.1:0").await?;
 //! let address = listener.local_addr()?;
 //! let server = Server::new(router).spawn(listener);
@@ -23,13 +25,24 @@
 //! assert_eq!(client.call(DIVIDE, &(6, 3)).await?, 2);
 //! assert_eq!(client.call(DIVIDE, &(6, 0)).await.unwrap_err().code(), Some(1));
 //! assert_eq!(client.stream(COUNT, &3).await?.try_collect::<Vec<_>>().await?, [0, 1, 2]);
+//! let mut upload = client.upload(SUM).await?;
+//! upload.send(&2).await?;
+//! upload.send(&3).await?;
+//! assert_eq!(upload.finish().await?, 5);
 //!
 //! server.drain(tokio::time::Instant::now() + Duration::from_secs(30)).await?;
 //! # Ok(())
 //! # }
 //! ```
 //!
-//! - **Dropping a call** or its stream of replies drops the handler's future, as does its deadline.
+//! | A method | takes | gives | Call it with |
+//! |---|---|---|---|
+//! | [`Method`] | one request | one reply | [`Client::call`], or with attachments [`Client::bulk`] |
+//! | [`Streaming`] | one request | a stream | [`Client::stream`] |
+//! | [`Upload`] | a stream | one reply | [`Client::upload`] |
+//! | [`Duplex`] | a stream | a stream | [`Client::duplex`] |
+//!
+//! - **Dropping a call** or one of its streams drops the handler's future, as does its deadline.
 //! - **Nothing is retried.** [`Error::may_have_run`] says whether a retry is safe.
 //! - **A long message** travels in pieces, and short ones pass between them.
 //! - **A few calls are sampled,** and their time split into queueing, network and handling. The events go to
@@ -69,10 +82,13 @@
 //! A client that moves less than 32 KiB in three seconds has stalled. These of its calls then fail with
 //! [`TimedOut`](ErrorKind::TimedOut):
 //!
-//! - If it has stopped sending while another connection waits for memory: its long requests, which have not run.
+//! - If it has stopped sending while another connection waits for memory: its long requests, which have not run. A handler that
+//!   waits for a long request of a stream, or in [`IncomingAttachment::fetch`], gets that error.
 //! - If it has stopped reading: those whose replies exceed its part by more than
 //!   [`max_message_bytes`](crate::Builder::max_message_bytes).
 
+mod bulk;
+mod call;
 mod client;
 mod codec;
 mod error;
@@ -87,13 +103,18 @@ mod offers;
 mod outbox;
 mod router;
 mod server;
+mod stall;
 mod text;
 mod trace;
+mod upload;
 mod wire;
 
-pub use client::Client;
+pub use bulk::{Attachment, IncomingAttachment};
+pub use call::Call;
+pub use client::{BulkCall, Client, Reply, Sender, Uploader};
 pub use error::{Error, ErrorKind, Result};
-pub use message::{Call, Replies, Request, Response};
-pub use method::{Method, Streaming};
+pub use message::{Replies, Request, Response};
+pub use method::{Duplex, Method, Streaming, Upload};
 pub use router::Router;
 pub use server::{Running, Server};
+pub use upload::Requests;

@@ -17,6 +17,9 @@ const MAX_TEXT_BYTES: usize = 4 << 10;
 /// A stream's replies may start within this many bytes of what its reader has taken.
 pub(super) const STREAM_WINDOW: i64 = 256 << 10;
 
+/// The credit with which a stream of requests starts. The server widens that to [`STREAM_WINDOW`] when it has the memory.
+pub(super) const FIRST_UPLOAD_WINDOW: usize = SHORT_BYTES;
+
 /// A longer reply must be offered. So must a request, unless the [`window_cost`] of all calls under way that were not
 /// offered stays within this.
 pub(super) const UNOFFERED_BYTES: usize = 256 << 10;
@@ -39,13 +42,12 @@ pub(super) fn cost(reply: &[u8]) -> i64 {
 
 /// The error is a sentence for people.
 #[inline]
-pub(super) fn check_len(what: &str, body: &[u8], limit: usize) -> Result<(), String> {
-    if body.len() <= limit {
+pub(super) fn check_len(what: &str, len: usize, limit: usize) -> Result<(), String> {
+    if len <= limit {
         return Ok(());
     }
     Err(format!(
-        "a {what} of {} bytes is over the limit of {limit}; raise max_message_bytes at both ends",
-        body.len()
+        "a {what} of {len} bytes is over the limit of {limit}; raise max_message_bytes at both ends"
     ))
 }
 
@@ -74,6 +76,19 @@ pub(super) enum Kind {
     Times,
     Offer,
     Accept,
+    /// A call with attachments, or with pages for its reply.
+    BulkCall,
+    /// A call whose requests follow as `Data`, up to an `End`.
+    UploadCall,
+    Data,
+}
+
+impl Kind {
+    /// Whether it starts a call.
+    #[inline]
+    pub(super) fn is_call(self) -> bool {
+        matches!(self, Self::Call | Self::BulkCall | Self::UploadCall)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -98,7 +113,7 @@ impl Header {
         use Kind::*;
         const KINDS: &[Kind] = &[
             Hello, Call, Reply, Begin, Item, End, Failure, Cancel, Credit, GoAway, Ask, Times,
-            Offer, Accept,
+            Offer, Accept, BulkCall, UploadCall, Data,
         ];
         let (len, id) = (u32::from_le_bytes([a, b, c, d]) as usize, u16::from_le_bytes([e, f]));
         let kind = *KINDS.get(usize::from(kind).checked_sub(1)?)?;

@@ -25,8 +25,9 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, ToSocketAddrs};
 pub use write::OwnedWriteHalf;
 
+use crate::connection::{Connection, Details};
 use crate::reactor::Endpoint;
-use crate::remote::{Peer, WeakPeer};
+use crate::remote::Peer;
 use crate::{Builder, PathStatus, Transport};
 
 /// A stream of bytes to one peer, like tokio's `TcpStream`.
@@ -144,9 +145,16 @@ impl Stream {
         self.endpoint("remote memory needs").cloned().map(Peer::new)
     }
 
-    /// Gives the [peer](Self::remote) later, without keeping the connection open.
-    pub(crate) fn weak_peer(&self) -> WeakPeer {
-        WeakPeer(self.endpoint("").map(Arc::downgrade).unwrap_or_default())
+    /// A handle that goes on telling about the connection after the stream has been given away.
+    pub fn connection(&self) -> Connection {
+        let info = self.info();
+        Connection(Arc::new(Details {
+            endpoint: self.endpoint("").map(Arc::downgrade).unwrap_or_default(),
+            local_addr: info.local_addr,
+            peer_addr: info.peer_addr,
+            transport: info.transport,
+            reason: info.reason.clone(),
+        }))
     }
 
     /// The error begins with `needs`.

@@ -78,6 +78,7 @@ impl<B> Borrower<B> {
             len: 0,
             store: location.store,
             local: 0,
+            in_store: 0,
             on_device: location.on_device,
         };
         if let Err(refusal) = spans.iter().try_for_each(|span| check(span, grant, action, location))
@@ -89,7 +90,7 @@ impl<B> Borrower<B> {
         let spans = spans.iter().filter(|span| span.len > 0 || !action.is_transfer());
         let ticket = self.requests.insert(grant, buffer, location.len, spans.clone().count());
         for &Span { local, remote, len } in spans {
-            pieces.push(Piece { ticket, remote, len, local: location.offset + local, ..blank });
+            pieces.push(Piece { ticket, remote, len, local, ..blank });
         }
         self.new_requests += 1;
         Ok(ticket)
@@ -155,7 +156,7 @@ impl<B> Borrower<B> {
     }
 
     /// Takes the answer to the oldest operation, which `payload_len` bytes follow. If there are any, `deliver` copies them
-    /// to the buffer and the offset in its store that it is given.
+    /// to the buffer and the offset that it is given.
     pub fn handle_done(
         &mut self,
         result: Result<u64, Refusal>,

@@ -93,9 +93,15 @@ pub(super) struct Keys {
     /// The ports whose adapters have refused the grant, and until the peer has been told, why.
     refusing_ports: Vec<usize>,
     refusal: Option<String>,
+    is_impossible: bool,
 }
 
 impl Keys {
+    /// For scattered pages. A key opens one range, so it would open what lies between them too.
+    pub(super) fn impossible() -> Self {
+        Self { is_impossible: true, ..Self::default() }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.states == [State::None; MAX_QUEUE_PAIRS]
     }
@@ -117,6 +123,9 @@ impl Keys {
         pairs: &mut QueuePairs,
         queue: &mut SendQueue,
     ) {
+        if self.is_impossible {
+            return;
+        }
         let count = pairs.0.len();
         // Each grant starts at another queue pair, which spreads the short ones.
         for index in (0..count).map(|step| (grant.id as usize + step) % count) {

@@ -63,6 +63,7 @@ pub struct Owner<M> {
     released: VecDeque<(Grant, M)>,
     /// The ids of those, and of those that the caller is still deregistering.
     releasing: BTreeSet<u64>,
+    lent_bytes: u64,
     news: NewsQueue,
 }
 
@@ -81,6 +82,7 @@ impl<M> Owner<M> {
             deadlines: BTreeSet::new(),
             released: VecDeque::new(),
             releasing: BTreeSet::new(),
+            lent_bytes: 0,
             news: NewsQueue::default(),
         }
     }
@@ -99,6 +101,7 @@ impl<M> Owner<M> {
             return Err(Refusal::TooMany);
         }
         self.latest_id += 1;
+        self.lent_bytes += location.len as u64;
         let grant = Grant {
             incarnation: self.incarnation,
             id: self.latest_id,
@@ -106,7 +109,11 @@ impl<M> Owner<M> {
             rights: rights.bits(),
         };
         queue.push(Message::Open(grant));
-        let (on_device, mut keys) = (location.on_device, Keys::default());
+        if location.is_scattered {
+            queue.push(Message::NoKey(grant.id));
+        }
+        let on_device = location.on_device;
+        let mut keys = if location.is_scattered { Keys::impossible() } else { Keys::default() };
         keys.replenish(grant, &mut self.queue_pairs, queue);
         self.grants.insert(grant.id, Entry { grant, memory, on_device, stage: Stage::Open, keys });
         Ok(grant)
@@ -275,6 +282,7 @@ impl<M> Owner<M> {
     /// The peer has no way to reach a released grant any more.
     pub fn handle_released(&mut self, grant: Grant) {
         self.releasing.remove(&grant.id);
+        self.lent_bytes -= grant.len;
         self.news.push(News::Revoked(grant));
     }
 
@@ -303,6 +311,11 @@ impl<M> Owner<M> {
     /// How many grants hold memory.
     pub fn grant_count(&self) -> usize {
         self.grants.len() + self.releasing.len()
+    }
+
+    /// The bytes of those grants.
+    pub fn lent_bytes(&self) -> u64 {
+        self.lent_bytes
     }
 
     /// The bytes of the grants that are being revoked.

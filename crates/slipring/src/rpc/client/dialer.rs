@@ -75,12 +75,7 @@ impl Dialer {
         let opened = open(&self.address, &self.builder).await;
         *lock(&self.line) =
             opened.as_ref().map_or(Line::Down, |connection| Line::Up(connection.clone()));
-        opened.map_err(|error| {
-            Error::before(
-                ErrorKind::Unavailable,
-                format_args!("cannot reach {}: {error}", self.address),
-            )
-        })
+        opened.map_err(|error| Error::unconnected(&self.address, &error))
     }
 }
 

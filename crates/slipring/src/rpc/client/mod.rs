@@ -1,33 +1,44 @@
 //! The calling end.
 
+mod bulk;
 mod connection;
 mod dialer;
+mod loans;
 mod open;
 mod pending;
+mod sender;
 mod task;
+mod typed;
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+pub use bulk::{BulkCall, Reply};
 use bytes::Bytes;
-use connection::Outgoing;
+use connection::{Connection, Outgoing};
 use dialer::Dialer;
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, TryFutureExt};
 use pending::Pending;
+pub use sender::{Sender, Uploader};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use slipring_channel::runtime::MethodCounters;
 use tokio::time::{Instant, timeout_at};
+use typed::{decode_reply, encode_request};
 
-use super::codec::{decode, encode};
 use super::text::printable;
 use super::trace::{self, Sample};
-use super::{Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming};
-use crate::Builder;
+use super::wire::Kind;
+use super::{
+    Duplex, Error, ErrorKind, Method, Replies, Request, Response, Result, Streaming, Upload,
+};
 use crate::remote::Peer;
+use crate::{Builder, Transport};
 
 /// Makes calls to one address. Clones are cheap, and share the connection.
 ///
@@ -39,26 +50,6 @@ pub struct Client {
     dialer: Arc<Dialer>,
     timeout: Option<Duration>,
     deadline: Option<Instant>,
-}
-
-fn encode_request(method: &str, request: &impl Serialize) -> Result<Bytes> {
-    encode(request).map_err(|why| Error::before(ErrorKind::Encoding, why).in_method(method).given())
-}
-
-fn mismatch(method: &str, why: impl Display) -> Error {
-    Error::after(ErrorKind::Encoding, why).in_method(method).given()
-}
-
-fn decode_reply<R: DeserializeOwned>(method: &str, reply: &[u8]) -> Result<R> {
-    decode(reply).map_err(|why| mismatch(method, why))
-}
-
-impl Response {
-    #[inline]
-    fn into_one(self, method: &str) -> Result<Bytes> {
-        let Self::One(reply) = self else { return Err(mismatch(method, "it streams its replies")) };
-        Ok(reply)
-    }
 }
 
 impl Client {
@@ -93,13 +84,28 @@ impl Client {
         Self { deadline: deadline.into(), ..self.clone() }
     }
 
-    /// The server, for [remote memory](crate::remote), on the connection that calls now use. It connects if
-    /// there is none. A grant is of one connection, so after a new one, ask again.
+    /// The connection that calls now use. It connects if there is none.
     ///
     /// # Cancel safety
-    /// It is cancel safe.
+    /// It is cancel safe, as are [`transport`](Self::transport), [`reason`](Self::reason) and [`remote`](Self::remote).
+    pub async fn connection(&self) -> Result<crate::Connection> {
+        Ok(self.dialer.connection().await.map_err(Error::given)?.handle.clone())
+    }
+
+    /// What that connection travels on now.
+    pub async fn transport(&self) -> Result<Transport> {
+        Ok(self.connection().await?.transport())
+    }
+
+    /// Why it uses no better transport, for people.
+    pub async fn reason(&self) -> Result<String> {
+        Ok(self.connection().await?.reason())
+    }
+
+    /// The server, for [remote memory](crate::remote), on that connection. A grant is of one connection, so after a new one,
+    /// ask again.
     pub async fn remote(&self) -> Result<Peer> {
-        let peer = self.dialer.connection().await.map_err(Error::given)?.peer.upgrade();
+        let peer = self.connection().await?.remote();
         peer.map_err(|error| Error::before(ErrorKind::Unavailable, error).given())
     }
 
@@ -113,8 +119,14 @@ impl Client {
         request: &Q,
     ) -> Result<R> {
         let name = method.name();
-        let response = self.exchange(name, &encode_request(name, request)?, None).await?;
+        let body = encode_request(name, request)?;
+        let response = self.exchange(self.outgoing_named(Kind::Call, name, &body)).await?;
         decode_reply(name, &response.into_one(name)?)
+    }
+
+    /// Prepares a call whose request or reply has attachments.
+    pub fn bulk<Q: Serialize, R>(&self, method: Method<Q, R>, request: &Q) -> BulkCall<'_, R> {
+        BulkCall::new(self, method.name(), encode_request(method.name(), request))
     }
 
     /// Calls a streaming method, and waits until its handler has given the stream.
@@ -127,16 +139,42 @@ impl Client {
         R: DeserializeOwned + 'static,
     {
         let name = method.name();
-        match self.exchange(name, &encode_request(name, request)?, None).await? {
-            Response::One(_) => Err(mismatch(name, "it has a single reply")),
-            Response::Many(replies) => {
-                let decode_next = move |mut replies: Replies<Bytes>| async move {
-                    let Some(reply) = replies.next().await else { return Ok(None) };
-                    Ok(Some((decode_reply(name, &reply?)?, replies)))
-                };
-                Ok(futures_util::stream::try_unfold(replies, decode_next).boxed())
-            }
-        }
+        let body = encode_request(name, request)?;
+        self.exchange(self.outgoing_named(Kind::Call, name, &body)).await?.into_many(name)
+    }
+
+    /// Starts a call with any number of requests, and one reply.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, nothing was sent.
+    pub async fn upload<Q: Serialize, R: DeserializeOwned>(
+        &self,
+        method: Upload<Q, R>,
+    ) -> Result<Uploader<Q, R>> {
+        let (sender, pending) = self.start_upload(method.name()).await?;
+        Ok(Uploader::new(sender, pending))
+    }
+
+    /// Starts a call with any number of requests and of replies. A handler that waits for its replies to be read reads no
+    /// requests, so read them while you send.
+    ///
+    /// # Cancel safety
+    /// If it is dropped, nothing was sent.
+    pub async fn duplex<Q, R>(&self, method: Duplex<Q, R>) -> Result<(Sender<Q>, Replies<R>)>
+    where
+        R: DeserializeOwned + Send + 'static,
+    {
+        let name = method.name();
+        let (sender, pending) = self.start_upload(name).await?;
+        let replies = async move { pending.response().await?.into_many(name) };
+        Ok((sender, replies.try_flatten_stream().boxed()))
+    }
+
+    async fn start_upload<Q>(&self, method: &'static str) -> Result<(Sender<Q>, Pending)> {
+        let body = Bytes::new();
+        let mut call = self.outgoing_named(Kind::UploadCall, method, &body);
+        let pending = self.start_when_possible(&mut call, |_, _| Ok(())).await?;
+        Ok((Sender::new(&pending, method, call.deadline), pending))
     }
 
     /// Calls a method with bytes, and waits for its single reply. A short reply shares a buffer with its
@@ -145,7 +183,10 @@ impl Client {
     /// # Cancel safety
     /// Dropping it cancels the handler, which may already have run.
     pub async fn call_raw(&self, method: &str, body: impl Into<Bytes>) -> Result<Bytes> {
-        self.exchange(method, &body.into(), None).await?.into_one(method)
+        let (body, counters) = (body.into(), MethodCounters::find(method.as_bytes()));
+        self.exchange(self.outgoing(Kind::Call, (method, counters), &body, None))
+            .await?
+            .into_one(method)
     }
 
     /// Sends any request, and waits for its reply or the start of its replies.
@@ -153,31 +194,62 @@ impl Client {
     /// # Cancel safety
     /// Dropping it cancels the handler, which may already have run.
     pub async fn send(&self, request: Request) -> Result<Response> {
-        self.exchange(request.method(), &request.body, request.call.deadline).await
+        if request.call.extra.is_some() {
+            let why = "a request with attachments, or with a stream of requests, cannot be passed on as it is";
+            return Err(Error::before(ErrorKind::Encoding, why)
+                .in_method(request.method())
+                .given());
+        }
+        let method = (request.method(), MethodCounters::find(&request.method));
+        self.exchange(self.outgoing(Kind::Call, method, &request.body, request.call.deadline)).await
+    }
+
+    /// A call of a method that the program names, and that therefore has its own counters.
+    #[inline]
+    fn outgoing_named<'a>(
+        &self,
+        kind: Kind,
+        method: &'static str,
+        body: &'a Bytes,
+    ) -> Outgoing<'a> {
+        self.outgoing(kind, (method, MethodCounters::named(method)), body, None)
     }
 
     #[inline]
-    async fn exchange(
+    fn outgoing<'a>(
         &self,
-        method: &str,
-        body: &Bytes,
+        kind: Kind,
+        (method, counters): (&'a str, &'static MethodCounters),
+        body: &'a Bytes,
         deadline: Option<Instant>,
-    ) -> Result<Response> {
+    ) -> Outgoing<'a> {
+        // An upload lasts as long as its caller likes, so its time says nothing.
+        let is_sampled = kind != Kind::UploadCall && trace::pick();
+        Outgoing {
+            kind,
+            method,
+            counters: &counters.client,
+            body: Cow::Borrowed(body),
+            deadline: self.deadline_with(deadline),
+            sample: is_sampled.then(|| Sample::begin(method, self.dialer.address())),
+        }
+    }
+
+    #[inline]
+    async fn exchange(&self, mut call: Outgoing<'_>) -> Result<Response> {
         let span =
-            tracing::debug_span!(target: "slipring::rpc", "call", method = printable(method));
+            tracing::debug_span!(target: "slipring::rpc", "call", method = printable(call.method));
         let failed = |error: Error| {
             tracing::debug!(target: "slipring::rpc", parent: &span, %error, "failed");
             error.given()
         };
-        let sample = trace::pick().then(|| Sample::begin(method, self.dialer.address()));
-        let mut call = Outgoing { method, body, deadline: self.deadline_with(deadline), sample };
         let mut pending = match self
             .dialer
             .current()
             .and_then(|connection| Pending::try_start(connection, &mut call))
         {
-            Some(pending) => pending,
-            None => Box::pin(self.start_when_possible(&mut call)).await,
+            Some(pending) => pending.inspect_err(|_| call.count_unsent()),
+            None => Box::pin(self.start_when_possible(&mut call, |_, _| Ok(()))).await,
         }
         .map_err(failed)?;
         let reply = poll_fn(|cx| pending.poll_response(cx)).await.map_err(failed)?;
@@ -194,12 +266,19 @@ impl Client {
         earlier(earlier(own, self.deadline), by_timeout)
     }
 
-    async fn start_when_possible(&self, call: &mut Outgoing<'_>) -> Result<pending::Pending> {
+    /// Sends a call once a connection has a place for it. `prepare` is called just before, again for each connection that is tried.
+    async fn start_when_possible(
+        &self,
+        call: &mut Outgoing<'_>,
+        mut prepare: impl FnMut(&Connection, &mut Outgoing<'_>) -> Result<()>,
+    ) -> Result<Pending> {
         let deadline = call.deadline;
         let start = async {
             // A server that drains every connection at once must not keep us going round.
             for _ in 0..8 {
-                if let Some(pending) = Pending::start(self.dialer.connection().await?, call).await {
+                if let Some(pending) =
+                    Pending::start(self.dialer.connection().await?, call, &mut prepare).await
+                {
                     return pending;
                 }
             }
@@ -208,8 +287,13 @@ impl Client {
                 "each new connection closed before it took the call",
             ))
         };
-        let Some(deadline) = deadline else { return start.await };
-        timeout_at(deadline, start).await.unwrap_or_else(|_| Err(connection::too_late()))
+        let result = match deadline {
+            Some(deadline) => {
+                timeout_at(deadline, start).await.unwrap_or_else(|_| Err(connection::too_late()))
+            }
+            None => start.await,
+        };
+        result.inspect_err(|_| call.count_unsent()).map_err(Error::given)
     }
 }
 

@@ -22,8 +22,7 @@ pub(super) async fn open(address: &str, builder: &Builder) -> io::Result<Arc<Con
     let (limit, max_message_bytes) =
         (shard_set.settings.options.time_limit(), shard_set.settings.max_message_bytes);
     let stream = builder.connect(address).await?;
-    let (span, peer) = (stream.info().span.clone(), stream.weak_peer());
-    let peer_addr = stream.info().peer_addr;
+    let (span, handle) = (stream.info().span.clone(), stream.connection());
     let (reader, mut writer) = stream.into_split();
     let usage = ConnectionUsage::new(MemoryLimits::new(&shard_set.settings, SPARE_PLACES.clone())?);
     let mut inbox = Inbox::new(reader, Sender::Server, usage, max_message_bytes);
@@ -38,7 +37,7 @@ pub(super) async fn open(address: &str, builder: &Builder) -> io::Result<Arc<Con
     inbox.max_calls = hello.max_calls;
     let agreed =
         Hello { max_message_bytes: max_message_bytes.min(hello.max_message_bytes), ..hello };
-    let connection = Arc::new(Connection::new(writer, agreed, peer, peer_addr));
+    let connection = Arc::new(Connection::new(writer, agreed, handle));
     tokio::spawn(Task::new(connection.clone(), inbox).run().instrument(span));
     Ok(connection)
 }

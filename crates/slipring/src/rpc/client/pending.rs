@@ -1,18 +1,20 @@
 //! A call that has been sent, as its caller holds it.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
+use slipring_channel::runtime::{CallCounters, UnderWay};
 use tokio::task::coop;
 use tokio::time::Sleep;
 
 use super::connection::{Connection, Entry, Outgoing, State};
 use crate::rpc::wire::{self, Kind};
-use crate::rpc::{Error, ErrorKind, Result};
+use crate::rpc::{Error, ErrorKind, Response, Result};
 
 /// Dropping it cancels the call.
 #[derive(Debug)]
@@ -23,6 +25,8 @@ pub(super) struct Pending {
     deadline: Option<Pin<Box<Sleep>>>,
     /// What has been read of a stream since the server was last told.
     consumed: i64,
+    counters: &'static CallCounters,
+    under_way: Option<UnderWay>,
 }
 
 impl Pending {
@@ -36,12 +40,23 @@ impl Pending {
         Self::start_in_place(connection, request)
     }
 
-    /// Sends a call when its turn comes, unless the connection has closed by then.
+    /// Sends a call when its turn comes, unless the connection has closed by then. `prepare` has the last word on it.
     pub(super) async fn start(
         connection: Arc<Connection>,
         request: &mut Outgoing<'_>,
+        prepare: impl FnOnce(&Connection, &mut Outgoing<'_>) -> Result<()>,
     ) -> Option<Result<Self>> {
-        connection.places.acquire().await.ok()?.forget();
+        let place = match connection.places.try_acquire() {
+            Ok(place) => place,
+            Err(_) => {
+                let _queued = request.counters.queued.enter();
+                connection.places.acquire().await.ok()?
+            }
+        };
+        if let Err(error) = prepare(&connection, request) {
+            return Some(Err(error));
+        }
+        place.forget();
         Self::start_in_place(connection, request)
     }
 
@@ -52,17 +67,30 @@ impl Pending {
     ) -> Option<Result<Self>> {
         Some(connection.send(request)?.map(|id| {
             // Made first, so that the call is cancelled if the runtime has no timers and panics.
-            let mut pending = Self { connection, id: Some(id), deadline: None, consumed: 0 };
+            let (counters, under_way) = (request.counters, Some(request.counters.start()));
+            let mut pending =
+                Self { connection, id: Some(id), deadline: None, consumed: 0, counters, under_way };
             pending.deadline =
                 request.deadline.map(|deadline| Box::pin(tokio::time::sleep_until(deadline)));
             pending
         }))
     }
 
+    /// Its connection and its number, until it has ended.
+    pub(super) fn place(&self) -> Option<(&Arc<Connection>, u16)> {
+        Some((&self.connection, self.id?))
+    }
+
     /// Waits for the single reply. `None` means that a stream has begun instead.
     #[inline]
     pub(super) fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
         self.poll_for(cx, |entry| entry.items.as_ref().map(|_| None))
+    }
+
+    /// Waits for the single reply, or for the start of the replies.
+    pub(super) async fn response(mut self) -> Result<Response> {
+        let reply = poll_fn(|cx| self.poll_response(cx)).await.map_err(Error::given)?;
+        Ok(reply.map_or_else(|| Response::Many(self.boxed()), Response::One))
     }
 
     /// Waits until `take` finds something, or the call ends.
@@ -83,8 +111,11 @@ impl Pending {
         } else if let Some(end) = entry.end.take() {
             state.calls.remove(id.into());
             drop(state);
-            self.id = None;
+            (self.id, self.under_way) = (None, None);
             self.connection.places.add_permits(1);
+            if end.is_err() {
+                self.counters.count_error();
+            }
             return Poll::Ready(end);
         }
         let _old_waker = entry.waker.replace(cx.waker().clone());
@@ -95,11 +126,13 @@ impl Pending {
         let Some(deadline) = &mut self.deadline else { return Poll::Pending };
         ready!(deadline.as_mut().poll(cx));
         self.abandon();
+        self.counters.count_error();
         Poll::Ready(Err(Error::after(ErrorKind::TimedOut, "the deadline passed")))
     }
 
     fn abandon(&mut self) {
         let Some(id) = self.id.take() else { return };
+        self.under_way = None;
         let mut state = self.connection.state();
         let State { outbox, calls, .. } = &mut *state;
         let entry = &mut calls[id.into()];
@@ -109,12 +142,13 @@ impl Pending {
             return self.connection.places.add_permits(1);
         }
         entry.abandoned = true;
-        let waker = entry.waker.take();
+        let (waker, sender) = (entry.waker.take(), entry.take_senders_waker());
         outbox.abandon(id);
         outbox.push(id, Kind::Cancel, &[], &Bytes::new());
         outbox.send(false);
         drop(state);
         drop(waker);
+        sender.into_iter().for_each(Waker::wake);
     }
 
     /// Lets the server send more, once enough has been read.

@@ -60,6 +60,12 @@ impl Task {
             // Callers often call again, and their calls can then leave together.
             let comes_back = self.woken.len() > 1;
             let flushed = if comes_back { Ok(false) } else { state.outbox.flush() };
+            if state.has_held_up_senders && !state.outbox.is_full() {
+                state.has_held_up_senders = false;
+                self.woken.extend(
+                    state.calls.iter_mut().filter_map(|(_, entry)| entry.take_senders_waker()),
+                );
+            }
             if self.woken.len() == 1 || state.unanswered == 0 {
                 self.inbox.make_way();
             }
@@ -117,6 +123,15 @@ impl Task {
             if kind == Kind::Accept {
                 state.outbox.note_accepted(id);
                 continue;
+            } else if kind == Kind::Credit {
+                let (Some(upload), Ok(more)) = (&mut entry.upload, body[..].try_into()) else {
+                    return Err(wire::broken(
+                        "a credit is malformed, or not for a stream of requests",
+                    ));
+                };
+                upload.credit = upload.credit.saturating_add(u32::from_le_bytes(more) as usize);
+                self.woken.extend(upload.waker.take());
+                continue;
             } else if kind == Kind::Offer {
                 if self.inbox.note_offer(id, &body)?.len <= wire::UNOFFERED_BYTES {
                     return Err(wire::broken("it offered a short reply"));
@@ -157,6 +172,7 @@ impl Task {
                 }
                 _ => return Err(wire::broken("it sent a frame out of turn")),
             };
+            self.woken.extend(entry.take_senders_waker());
             state.unanswered -= 1;
             state.window_bytes -= entry.window_bytes;
             if entry.abandoned {
@@ -197,7 +213,7 @@ impl Drop for Task {
             error.0.may_have_run = !outbox.holds(id as u16);
             entry.end.get_or_insert(Err(error));
             self.samples.extend(entry.sample.take().map(|sample| *sample));
-            self.woken.extend(entry.waker.take());
+            self.woken.extend(entry.waker.take().into_iter().chain(entry.take_senders_waker()));
         }
         outbox.close();
         drop(state);

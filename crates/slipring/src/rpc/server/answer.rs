@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use futures_util::future::AbortHandle;
 use futures_util::{FutureExt, StreamExt};
-use slipring_channel::runtime::DeferDrops;
+use slipring_channel::runtime::{CallCounters, Counted, DeferDrops, FULL_CONNECTIONS, UnderWay};
 use tokio::time::{Instant, timeout_at};
 
 use super::backlog::Backlog;
@@ -20,7 +20,7 @@ use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::outbox::{Outbox, Parcel};
 use crate::rpc::text::printable;
 use crate::rpc::wire::{self, Kind};
-use crate::rpc::{Error, ErrorKind, Response, Result};
+use crate::rpc::{Error, ErrorKind, Response, Result, upload};
 
 pub(super) fn panicked(payload: &(dyn Any + Send)) -> Error {
     let text = payload
@@ -54,6 +54,11 @@ pub(super) struct State {
     pub(super) usage: Arc<ConnectionUsage>,
     pub(super) backlog: Backlog,
     pub(super) handlers: BTreeMap<u16, Handler>,
+    pub(super) max_calls: u16,
+    /// Present while there are that many handlers.
+    pub(super) full: Option<Counted>,
+    /// The calls that have a stream of requests, from their arrival to their end.
+    pub(super) uploads: BTreeMap<u16, Arc<upload::Queue>>,
     /// Handlers that wait for the outbox.
     pub(super) held_up: Vec<u16>,
     /// Of sampled calls that have started, until their answers begin.
@@ -62,8 +67,14 @@ pub(super) struct State {
 }
 
 impl State {
+    pub(super) fn add_handler(&mut self, id: u16, handler: Handler) {
+        self.handlers.insert(id, handler);
+        self.full =
+            (self.handlers.len() == usize::from(self.max_calls)).then(|| FULL_CONNECTIONS.enter());
+    }
+
     fn check_len(&self, reply: &Bytes) -> Result<()> {
-        let checked = wire::check_len("reply", reply, self.max_message_bytes);
+        let checked = wire::check_len("reply", reply.len(), self.max_message_bytes);
         checked.map_err(|why| Error::after(ErrorKind::TooLong, why))
     }
 
@@ -87,26 +98,33 @@ impl State {
         }
     }
 
-    /// Ends a call: with its single reply, as a stream that is complete, or with a failure.
+    /// Ends a call: with its single reply, as a stream that is complete, or with a failure. Returns whether it has failed.
     ///
     /// The caller keeps the reply, which may have a destructor of the user's, until the state is unlocked.
     #[inline]
-    pub(super) fn end(&mut self, id: u16, end: &Result<Option<Bytes>>) {
+    pub(super) fn end(&mut self, id: u16, end: &Result<Option<Bytes>>) -> bool {
         self.timings.tell(id, &mut self.outbox);
+        if !self.uploads.is_empty()
+            && let Some(queue) = self.uploads.remove(&id)
+        {
+            queue.end(Err(Error::after(ErrorKind::Failed, "the call has ended")));
+        }
         match end {
             Ok(Some(reply)) => match self.check_len(reply) {
                 Ok(()) => self.push_reply(id, Kind::Reply, reply),
-                Err(error) => self.push_failure(id, &error),
+                Err(error) => return self.push_failure(id, &error),
             },
             Ok(None) => self.outbox.push(id, Kind::End, &[], &Bytes::new()),
-            Err(error) => self.push_failure(id, error),
+            Err(error) => return self.push_failure(id, error),
         }
+        false
     }
 
-    fn push_failure(&mut self, id: u16, error: &Error) {
+    fn push_failure(&mut self, id: u16, error: &Error) -> bool {
         tracing::debug!(target: "slipring::rpc", %error, "failed");
         self.outbox.abandon(id);
         self.outbox.push(id, Kind::Failure, &[], &wire::encode_failure(error));
+        true
     }
 
     /// Fails the calls whose replies overdraw the connection by more than the longest message.
@@ -135,6 +153,8 @@ pub(super) struct Answer {
     pub(super) reservation: Option<Box<Reservation>>,
     /// Without one, the call was cancelled.
     pub(super) end: Option<Result<Option<Bytes>>>,
+    pub(super) counters: &'static CallCounters,
+    pub(super) _under_way: UnderWay,
 }
 
 impl Answer {
@@ -240,12 +260,17 @@ impl Answer {
 impl Drop for Answer {
     fn drop(&mut self) {
         self.reservation = None;
+        let was_cancelled = self.end.is_none();
         let end = self.end.take().unwrap_or_else(|| Err(cancelled()));
         let mut state = lock(&self.state);
         if let Some(handler) = state.handlers.remove(&self.id) {
-            match handler.failure {
+            state.full = None;
+            let has_failed = match handler.failure {
                 Some(failure) => state.end(self.id, &Err(failure)),
-                None => state.end(self.id, &end),
+                None => state.end(self.id, &end) && !was_cancelled,
+            };
+            if has_failed {
+                self.counters.count_error();
             }
             let alone = state.handlers.is_empty();
             state.outbox.send(alone);

@@ -19,13 +19,15 @@ use super::BoxError;
 use super::answer::{State, cancelled};
 use super::backlog::Backlog;
 use super::dispatch::{Arrival, Dispatcher};
-use super::stall::StallTimer;
+use super::extras;
 use super::timing::Timings;
 use crate::Stream;
+use crate::rpc::call::Caller;
 use crate::rpc::inbox::{Inbox, Message, Sender};
 use crate::rpc::lock::lock;
-use crate::rpc::memory::{ConnectionUsage, MemoryLimits, Reservation};
+use crate::rpc::memory::{ConnectionUsage, MemoryLimits};
 use crate::rpc::outbox::Outbox;
+use crate::rpc::stall::StallTimer;
 use crate::rpc::text::{is_printable, printable};
 use crate::rpc::wire::{self, Hello, Kind};
 use crate::rpc::{Call, Error, ErrorKind, Request, Response};
@@ -48,7 +50,7 @@ where
     let Terms { max_calls, max_message_bytes, patience, draining, backlog, memory } = terms;
     let usage = ConnectionUsage::new(memory);
     let peer_addr = stream.info().peer_addr;
-    let call = Call { deadline: None, peer_addr: Some(peer_addr), peer: stream.weak_peer() };
+    let caller = Caller::new(stream.connection());
     let (reader, mut writer) = stream.into_split();
     let served = async {
         let mut inbox = Inbox::new(reader, Sender::Client, usage.clone(), max_message_bytes);
@@ -61,6 +63,9 @@ where
             usage: usage.clone(),
             backlog,
             handlers: BTreeMap::new(),
+            max_calls,
+            full: None,
+            uploads: BTreeMap::new(),
             held_up: Vec::new(),
             timings: Timings::default(),
             max_message_bytes: max_message_bytes.min(hello.max_message_bytes),
@@ -71,7 +76,7 @@ where
             dispatcher,
             state,
             inbox,
-            call,
+            caller,
             usage,
             offered_at: BTreeMap::new(),
             requests_timer: StallTimer::default(),
@@ -96,8 +101,7 @@ struct Connection<S: Service<Request>> {
     state: Arc<Mutex<State>>,
     inbox: Inbox,
     dispatcher: Dispatcher<S>,
-    /// What all its calls have in common.
-    call: Call,
+    caller: Arc<Caller>,
     /// When each request was offered that has yet to come. Its timeout runs from then.
     offered_at: BTreeMap<u16, Instant>,
     usage: Arc<ConnectionUsage>,
@@ -182,8 +186,21 @@ where
     fn take(&mut self, message: Message, cx: &mut Context<'_>) -> io::Result<()> {
         let Message { id, kind, body, reservation } = message;
         match kind {
-            Kind::Call if self.dispatcher.waiting() < usize::from(self.inbox.max_calls) => {
-                self.take_call(id, body, reservation, cx)
+            _ if kind.is_call()
+                && self.dispatcher.waiting() < usize::from(self.inbox.max_calls) =>
+            {
+                self.take_call(Message { id, kind, body, reservation }, cx)
+            }
+            Kind::Data | Kind::End => {
+                // The call may have ended meanwhile.
+                let Some(queue) = lock(&self.state).uploads.get(&id).cloned() else {
+                    return Ok(());
+                };
+                if kind == Kind::Data {
+                    return queue.push(&body);
+                }
+                queue.end(Ok(()));
+                Ok(())
             }
             Kind::Offer => {
                 self.inbox.note_offer(id, &body)?;
@@ -216,25 +233,26 @@ where
     }
 
     #[inline]
-    fn take_call(
-        &mut self,
-        id: u16,
-        body: Bytes,
-        reservation: Option<Box<Reservation>>,
-        cx: &mut Context<'_>,
-    ) -> io::Result<()> {
-        let (timeout, method, body) =
+    fn take_call(&mut self, message: Message, cx: &mut Context<'_>) -> io::Result<()> {
+        let Message { id, kind, body, reservation } = message;
+        let (timeout, method, mut body) =
             wire::decode_call(body).ok_or_else(|| wire::broken("a call is malformed"))?;
         let offered_at = if reservation.is_some() { self.offered_at.remove(&id) } else { None };
         let deadline = timeout
             .and_then(|timeout| offered_at.unwrap_or_else(Instant::now).checked_add(timeout));
-        let request = Request { method, body, call: Call { deadline, ..self.call.clone() } };
+        let extra = match kind {
+            Kind::BulkCall => Some(extras::of_bulk_call(&mut body, &self.caller, &self.state)?),
+            Kind::UploadCall => Some(extras::of_upload(id, &self.state)?),
+            _ => None,
+        };
+        let call = Call { deadline, caller: Some(self.caller.clone()), extra };
+        let request = Request { method, body, call };
         if !is_printable(&request.method) {
             drop(reservation);
             let why = "a method's name may have no control characters";
             let error = Error::before(ErrorKind::UnknownMethod, why).in_method(request.method());
             self.dispatcher.end_wait(id);
-            return self.dispatcher.end(id, Err(error));
+            return self.dispatcher.end(id, Err(error)).map(drop);
         }
         self.dispatcher.submit(Arrival { id, request, reservation }, cx)
     }
@@ -244,7 +262,7 @@ where
         self.offered_at.remove(&id);
         if self.dispatcher.withdraw(id) || self.inbox.forget(id) {
             self.dispatcher.end_wait(id);
-            return self.dispatcher.end(id, Err(cancelled()));
+            return self.dispatcher.end(id, Err(cancelled())).map(drop);
         }
         let mut state = lock(&self.state);
         if let Some(abort) = state.handlers.get(&id).map(|handler| handler.abort.clone()) {
@@ -261,8 +279,13 @@ impl<S: Service<Request>> Drop for Connection<S> {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
         state.outbox.close();
-        let handlers = std::mem::take(&mut state.handlers);
+        let (handlers, uploads) =
+            (std::mem::take(&mut state.handlers), std::mem::take(&mut state.uploads));
+        state.full = None;
         drop(state);
         handlers.values().for_each(|handler| handler.abort.abort());
+        let lost = Error::after(ErrorKind::Unavailable, "the connection was lost");
+        uploads.values().for_each(|queue| queue.end(Err(lost.clone())));
+        self.caller.end();
     }
 }

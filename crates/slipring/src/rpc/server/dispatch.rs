@@ -10,6 +10,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::{self, AbortHandle, Abortable};
+use slipring_channel::runtime::{CallCounters, Counted, MethodCounters};
 use tokio::task::coop;
 use tokio::time::Instant;
 use tower_service::Service;
@@ -20,6 +21,7 @@ use super::answer::{Answer, Handler, State, panicked};
 use super::backlog::Waiter;
 use super::pacer::Pacer;
 use super::timing::Timings;
+use crate::rpc::call::Extra;
 use crate::rpc::lock::{Locked, lock};
 use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::trace::{self, clock};
@@ -34,12 +36,21 @@ pub(super) struct Arrival {
     pub(super) reservation: Option<Box<Reservation>>,
 }
 
+/// What a call keeps from its start to its end.
+struct Started {
+    id: u16,
+    reservation: Option<Box<Reservation>>,
+    deadline: Option<Instant>,
+    counters: &'static CallCounters,
+    extra: Option<Arc<Extra>>,
+}
+
 pub(super) struct Dispatcher<S: Service<Request>> {
     state: Arc<Mutex<State>>,
     usage: Arc<ConnectionUsage>,
     service: S,
     /// Calls that the service or the outbox is not yet ready for.
-    waiting: VecDeque<Arrival>,
+    waiting: VecDeque<(Arrival, Counted)>,
     /// Whether the outbox could take more replies when we last looked.
     has_room: bool,
     /// A call is waiting because the outbox was full, or the connection overdrawn.
@@ -141,14 +152,15 @@ where
         if self.waiting.is_empty() && self.may_start(cx) {
             return self.start(call, cx);
         }
-        self.waiting.push_back(call);
+        let queued = MethodCounters::find(&call.request.method).server.queued.enter();
+        self.waiting.push_back((call, queued));
         Ok(())
     }
 
     pub(super) fn start_waiting(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         while !self.waiting.is_empty()
             && self.may_start(cx)
-            && let Some(call) = self.waiting.pop_front()
+            && let Some((call, _)) = self.waiting.pop_front()
         {
             self.start(call, cx)?;
         }
@@ -157,7 +169,7 @@ where
 
     /// Drops a call that has not started. Returns whether there was one.
     pub(super) fn withdraw(&mut self, id: u16) -> bool {
-        let place = self.waiting.iter().position(|waiting| waiting.id == id);
+        let place = self.waiting.iter().position(|(waiting, _)| waiting.id == id);
         let found = place.and_then(|index| self.waiting.remove(index)).is_some();
         if found && self.waiting.is_empty() {
             self.give_up_place();
@@ -208,14 +220,15 @@ where
             tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
         let (_entered, deadline) = (span.enter(), request.call.deadline);
         let is_sampled = self.end_wait(id);
+        let (counters, extra) =
+            (&MethodCounters::find(&request.method).server, request.call.extra.clone());
+        let call = Started { id, reservation, deadline, counters, extra };
         if let Some(failure) = self.failure.clone() {
-            drop(reservation);
-            return self.end(id, Err(failure));
+            return self.end_in_place(call, Err(failure));
         } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            drop(reservation);
             self.give_up_place();
             let why = "the deadline passed before the call could start";
-            return self.end(id, Err(Error::before(ErrorKind::TimedOut, why)));
+            return self.end_in_place(call, Err(Error::before(ErrorKind::TimedOut, why)));
         }
         let Self { service, room, pacer, peer_addr, .. } = self;
         let timed = pacer.should_time(is_sampled).then(|| {
@@ -236,25 +249,31 @@ where
             })
         }));
         let end = match polled {
-            Ok(Poll::Ready(Ok(Response::One(reply)))) => Ok(Some(reply)),
+            Ok(Poll::Ready(Ok(Response::One(reply)))) if call.extra.is_none() => Ok(Some(reply)),
             Ok(Poll::Ready(Err(error))) => Err(error),
-            Ok(Poll::Ready(many)) => {
-                return self.spawn(id, reservation, future::ready(many), true, deadline);
-            }
+            Ok(Poll::Ready(response)) => return self.spawn(call, future::ready(response), true),
             Ok(Poll::Pending) => {
                 let mut room = std::mem::replace(&mut self.room, Box::pin(None));
                 let response = async move {
                     room.as_mut().as_pin_mut().expect("it is pending").await.map_err(service_error)
                 };
-                return self.spawn(id, reservation, response, has_started, deadline);
+                return self.spawn(call, response, has_started);
             }
             Err(payload) => {
                 self.room.set(None);
                 Err(panicked(&*payload))
             }
         };
-        drop(reservation);
-        self.end(id, end)
+        self.end_in_place(call, end)
+    }
+
+    #[inline]
+    fn end_in_place(&mut self, call: Started, end: Result<Option<Bytes>>) -> io::Result<()> {
+        drop((call.reservation, call.counters.start()));
+        if self.end(call.id, end)? {
+            call.counters.count_error();
+        }
+        Ok(())
     }
 
     /// The state, if no call is using the number `id`.
@@ -267,36 +286,43 @@ where
         Ok(state)
     }
 
-    /// Ends a call that has no task.
+    /// Ends a call that has no task. Returns whether it has failed.
     #[inline]
-    pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) -> io::Result<()> {
+    pub(super) fn end(&mut self, id: u16, end: Result<Option<Bytes>>) -> io::Result<bool> {
         let mut state = self.claim(id)?;
-        state.end(id, &end);
+        let has_failed = state.end(id, &end);
         state.outbox.send(false);
         let is_full = state.outbox.is_full();
         drop(state);
         self.has_room = !is_full;
-        Ok(())
+        Ok(has_failed)
     }
 
     fn spawn(
         &mut self,
-        id: u16,
-        reservation: Option<Box<Reservation>>,
+        Started { id, reservation, deadline, counters, extra }: Started,
         response: impl Future<Output = Result<Response>> + Send + 'static,
         has_started: bool,
-        deadline: Option<Instant>,
     ) -> io::Result<()> {
         let (abort, registration) = AbortHandle::new_pair();
-        self.claim(id)?
-            .handlers
-            .insert(id, Handler { abort, credit: wire::STREAM_WINDOW, waker: None, failure: None });
+        self.claim(id)?.add_handler(
+            id,
+            Handler { abort, credit: wire::STREAM_WINDOW, waker: None, failure: None },
+        );
         let answer = Answer {
             state: self.state.clone(),
             usage: self.usage.clone(),
             id,
             reservation,
             end: None,
+            counters,
+            _under_way: counters.start(),
+        };
+        let response = async move {
+            let response = response.await;
+            let Some(bulk) = extra.as_deref().and_then(Extra::bulk) else { return response };
+            bulk.fetcher.end_call();
+            response?.with_attachments(bulk)
         };
         tokio::spawn(
             Abortable::new(answer.give(response, has_started, deadline), registration)

@@ -4,8 +4,8 @@ mod answer;
 mod backlog;
 mod connection;
 mod dispatch;
+mod extras;
 mod pacer;
-mod stall;
 mod timing;
 
 use std::io;

@@ -1,17 +1,4 @@
-//! gRPC with tonic. Generated services and clients need no change.
-//!
-//! A server takes a [`Listener`](crate::Listener), and `Request::remote_addr` works as on TCP. A client takes
-//! a [`Connector`]; with tonic's TLS, one that is [`under_tls`](Connector::under_tls).
-//!
-//! ```no_run
-//! # async fn run(router: tonic::transport::server::Router) -> Result<(), Box<dyn std::error::Error>> {
-//! router.serve_with_incoming(slipring::Listener::bind("0.0.0.0:50051").await?).await?;
-//!
-//! let endpoint = tonic::transport::Endpoint::from_static("http://storage-1:50051");
-//! let channel = endpoint.connect_with_connector(slipring::Connector::new()).await?;
-//! # Ok(())
-//! # }
-//! ```
+//! Spreading calls over endpoints.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -24,22 +11,13 @@ use slipring_channel::runtime::lock;
 use tokio::sync::Notify;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::transport::server::{Connected, TcpConnectInfo};
 use tonic::transport::{Channel, Endpoint};
 use tower_service::Service;
 
-use crate::{Connector, Stream};
+use crate::Connector;
 
 /// The pause before trying an endpoint again starts at the first and doubles up to the second.
 const RETRY: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(2)];
-
-impl Connected for Stream {
-    type ConnectInfo = TcpConnectInfo;
-
-    fn connect_info(&self) -> TcpConnectInfo {
-        TcpConnectInfo { local_addr: self.local_addr().ok(), remote_addr: self.peer_addr().ok() }
-    }
-}
 
 /// Spreads calls over several endpoints in turn. Give it to a generated client in place of a `Channel`.
 ///

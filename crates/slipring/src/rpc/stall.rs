@@ -1,15 +1,18 @@
 //! Noticing that a client has stopped sending, or stopped reading.
 
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::io;
+use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::memory::InLine;
+use super::wire::FRAME_BYTES;
+use super::{Error, ErrorKind, Result};
 use crate::reactor::within;
-use crate::rpc::wire::FRAME_BYTES;
 
 const TICK: Duration = Duration::from_secs(1);
 /// The first may come at once, so these take at least three seconds. We count ticks and do not read the clock, so
@@ -36,6 +39,27 @@ impl StallTimer {
         moved_bytes: u64,
     ) -> bool {
         (is_waiting || self.tick.is_some()) && self.poll_ticks(cx, is_waiting, moved_bytes)
+    }
+
+    /// Waits for the next `step` of something that the client sends, for which memory is held. It gives up if the client stalls while
+    /// others wait for memory.
+    pub(super) async fn unless_stalled<T>(
+        &mut self,
+        moved_bytes: usize,
+        step: impl Future<Output = T>,
+    ) -> Result<T> {
+        let mut step = pin!(step);
+        poll_fn(|cx| {
+            if let Poll::Ready(value) = step.as_mut().poll(cx) {
+                Poll::Ready(Ok(value))
+            } else if self.poll(cx, true, moved_bytes as u64) && InLine::count() > 0 {
+                let why = "the client stopped sending while others waited for the server's memory";
+                Poll::Ready(Err(Error::after(ErrorKind::TimedOut, why)))
+            } else {
+                Poll::Pending
+            }
+        })
+        .await
     }
 
     fn poll_ticks(&mut self, cx: &mut Context<'_>, is_waiting: bool, moved_bytes: u64) -> bool {
