@@ -1,91 +1,83 @@
-//! Moves the pages of a model's key-value cache from a prefill process to a decode process, and aborts one
-//! request while its pages are on their way. The next request gets the same pages, and finds them unharmed.
+//! Moves a prompt's key-value cache from a prefill server to a decode client in one call, a layer at a time. One request
+//! is dropped while its pages are on their way. The next gets the same pages, and finds them unharmed.
 //!
 //! Run it with no argument, or on two hosts as `--listen HOST:PORT` for prefill and `HOST:PORT` for decode.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use slipring::remote::{Failed, Grant, Peer, Pool, Rights};
-use slipring::rpc::{Client, Method, Router, Server};
+use anyhow::{Result, ensure};
+use slipring::remote::Pool;
+use slipring::rpc::{self, Call, Client, Method, Router, Server};
 use slipring::{Builder, Listener};
+use tokio::sync::Notify;
 
-const PAGE_BYTES: usize = 64 << 10;
 const LAYERS: usize = 32;
+const PAGES_IN_LAYER: usize = 16;
+const PAGE_BYTES: usize = 16 << 10;
 
-/// Has a prompt's pages written to a grant, a layer at a time. Each is followed by a notice.
-const PREFILL: Method<(u8, Grant), ()> = Method::new("prefill");
+/// Takes a prompt and its number of pages in each layer, and attaches one layer after another.
+const PREFILL: Method<(u8, usize), ()> = Method::new("prefill");
 
 /// Stands for the model.
 fn compute(prompt: u8, layer: usize) -> u8 {
     prompt.wrapping_mul(LAYERS as u8).wrapping_add(layer as u8)
 }
 
-async fn push_layers(decoder: Peer, cache: Pool, prompt: u8, pages: Grant) -> Result<(), Failed> {
+async fn push_layers(pool: Pool, (prompt, pages): (u8, usize), call: Call) -> rpc::Result<()> {
     for layer in 0..LAYERS {
-        let mut page = cache.take(PAGE_BYTES).unwrap_or_else(|| vec![0; PAGE_BYTES].into());
-        page.fill(compute(prompt, layer));
-        let written = decoder.write(pages, (layer * PAGE_BYTES) as u64, page);
-        tokio::try_join!(written, decoder.notify(pages, layer as u64))?;
+        let mut output = pool.acquire(pages.saturating_mul(PAGE_BYTES)).await?;
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        output.fill(compute(prompt, layer));
+        call.attach(output).await?;
     }
     Ok(())
 }
 
 async fn prefill(listener: Listener) -> Result<()> {
-    let cache = Pool::new(4 * PAGE_BYTES)?;
-    let router = Router::new().method(PREFILL, move |(prompt, pages), call| {
-        // As on a GPU, the work goes on although its request has been aborted.
-        let pushed =
-            call.remote().map(|decoder| push_layers(decoder, cache.clone(), prompt, pages));
-        let report = move |failed| eprintln!("prefill of prompt {prompt} stops: {failed}");
-        let started =
-            pushed.map(|pushed| drop(tokio::spawn(async move { pushed.await.map_err(report) })));
-        async { Ok(started?) }
-    });
+    let pool = Pool::new(PAGES_IN_LAYER * PAGE_BYTES)?;
+    let router = Router::new()
+        .method(PREFILL, move |request, call| push_layers(pool.clone(), request, call));
     Server::new(router).serve(listener).await;
     Ok(())
 }
 
 async fn decode(address: &str) -> Result<()> {
-    // There is room for one request, so each gets the pages of the last.
-    let (client, cache) = (Client::connect(address).await?, Pool::new(LAYERS * PAGE_BYTES)?);
-    let prefiller = client.remote().await?;
-    for (prompt, layers) in [(1, LAYERS), (2, LAYERS / 2), (3, LAYERS)] {
-        let pages = cache.take(LAYERS * PAGE_BYTES).context("the cache is full")?;
-        let mut lease = prefiller.lend(pages, Rights::WRITE)?;
-        client.call(PREFILL, &(prompt, lease.grant())).await?;
-        for _ in 0..layers {
-            lease.notified().await?;
+    let client = Client::connect(address).await?;
+    let cache_bytes = LAYERS * PAGES_IN_LAYER * PAGE_BYTES;
+    let cache = Pool::new(cache_bytes)?.acquire(cache_bytes).await?.share();
+    // The engine's allocator has found these free, in every layer.
+    let free = [11, 2, 7];
+    let layer_bytes = free.len() * PAGE_BYTES;
+
+    for (prompt, gives_up_at) in [(1, None), (2, Some(LAYERS / 2)), (3, None)] {
+        let (pages, has_enough) = (cache.layered_pages(LAYERS, PAGE_BYTES, free)?, Notify::new());
+        let mut layers = 0;
+        let call =
+            client.bulk(PREFILL, &(prompt, free.len())).reply_into(&pages).on_landed(|bytes| {
+                // An engine could begin on each layer here.
+                layers = bytes / layer_bytes;
+                if Some(layers) == gives_up_at {
+                    has_enough.notify_one();
+                }
+            });
+        tokio::select! {
+            reply = call => drop(reply?),
+            () = has_enough.notified() => println!("prompt {prompt}: dropped"),
         }
-        // Only this gives the pages back, and only when no late write can reach them.
-        let pages = lease.revoke().await?;
-        for (layer, page) in pages.chunks(PAGE_BYTES).enumerate().take(layers) {
+        // This returns only when no late write can reach the pages.
+        let pages = pages.reclaim().await;
+        for (layer, bytes) in pages.to_vec().chunks(layer_bytes).enumerate().take(layers) {
             ensure!(
-                page == [compute(prompt, layer); PAGE_BYTES],
-                "layer {layer} of prompt {prompt} is wrong"
+                bytes.iter().all(|&byte| byte == compute(prompt, layer)),
+                "layer {layer} is wrong"
             );
         }
-        let end = if layers < LAYERS { "aborted" } else { "whole" };
-        println!("prompt {prompt}: {end}, with {layers} layers checked");
+        println!("prompt {prompt}: {layers} layers checked, on {}", client.transport().await?);
     }
     Ok(())
 }
 
-#[tokio::main(flavor = "current_thread")]
+#[tokio::main]
 async fn main() -> Result<()> {
-    if std::env::args().len() > 1 {
-        return slipring_examples::run(Builder::new(), prefill, decode).await;
-    }
-    let mut child = Command::new(std::env::current_exe()?)
-        .args(["--listen", "127.0.0.1:0"])
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let line = BufReader::new(child.stdout.take().context("no output")?)
-        .lines()
-        .next()
-        .context("prefill did not start")?;
-    let result = decode(line?.trim_start_matches("listening on ")).await;
-    child.kill().and_then(|()| child.wait())?;
-    result
+    slipring_examples::run(Builder::new(), prefill, decode).await
 }

@@ -3,6 +3,7 @@
 #[macro_use]
 mod common;
 
+mod bulk;
 mod busy;
 mod messages;
 mod migration;
@@ -12,6 +13,7 @@ mod rpc;
 mod rpc_faulty;
 mod runtime;
 mod surface;
+mod upload;
 mod web;
 
 /// One suite of behaviour runs against tokio's TCP types, which show what is right, and against ours.

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use slipring::rpc::{Client, ErrorKind, Request, Response, Router, Running, Server};
+use slipring::rpc::{Client, ErrorKind, Request, Response, Router, Running, Server, Upload};
 use slipring::{Builder, Listener, Stream};
 use slipring_tests::rpc_frames::{
-    ACCEPT, ASK, BEGIN, CALL, CANCEL, CREDIT, FAILURE, ITEM, OFFER, REPLY, TIMES, call, frame,
-    offer,
+    ACCEPT, ASK, BEGIN, BULK_CALL, CALL, CANCEL, CREDIT, DATA, END, FAILURE, ITEM, OFFER, REPLY,
+    TIMES, UPLOAD_CALL, call, call_of_kind, frame, offer,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -31,6 +31,7 @@ async fn server() -> (Running, String, Arc<AtomicUsize>) {
             counted.fetch_add(1, SeqCst);
             async { Ok(Response::One(request.into_body())) }
         });
+    let router = router.upload(Upload::<(), ()>::new("unread"), |_, _| std::future::pending());
     (Server::new(router).max_calls(4).spawn(listener), address, echoes)
 }
 
@@ -81,6 +82,7 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
         let honest = Client::connect(&address).await.unwrap();
         assert_eq!(say(&address, b"GET / HTTP/1.1\r\n\r\n", false).await, hello(2));
         assert_eq!(say(&address, &hello(1), false).await, hello(2));
+        let upload = call_of_kind(1, UPLOAD_CALL, b"unread", b"");
         for lie in [
             hello(2),
             frame(0, 99, false, b""),
@@ -102,6 +104,12 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             call(0, b"\xff", b""),
             call(4, b"echo", b""),
             call(1, b"never", b"").repeat(2),
+            call_of_kind(0, BULK_CALL, b"echo", &[3]),
+            call_of_kind(0, BULK_CALL, b"echo", &[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 9, 0, 0, 0]),
+            frame(0, DATA, true, b"x"),
+            upload.repeat(2),
+            [upload.clone(), frame(1, DATA, false, &[0; 1025])].concat(),
+            [upload.clone(), frame(1, END, false, b""), frame(1, DATA, false, b"x")].concat(),
         ] {
             assert_eq!(say(&address, &[hello(2), lie].concat(), false).await, hello(2));
         }
@@ -109,7 +117,7 @@ fn server_drops_a_client_that_breaks_the_protocol_and_serves_the_others() {
             let random = |part| {
                 frame(
                     fastrand::u16(..5),
-                    fastrand::u8(2..15),
+                    fastrand::u8(2..18),
                     part % 5 == 0,
                     &bytes(seed, part % 20),
                 )
@@ -251,11 +259,10 @@ fn client_fails_its_calls_when_the_server_breaks_the_protocol() {
                 }
                 result => result.unwrap_err(),
             };
-            assert!(
-                error.kind() == ErrorKind::Unavailable && error.to_string().contains(expected),
-                "{error}"
-            );
-            assert_eq!(error.may_have_run(), greeting == hello(2));
+            let has_greeted = greeting == hello(2);
+            let kind = if has_greeted { ErrorKind::Unavailable } else { ErrorKind::Misconfigured };
+            assert!(error.kind() == kind && error.to_string().contains(expected), "{error}");
+            assert_eq!(error.may_have_run(), has_greeted);
         }
     });
 }

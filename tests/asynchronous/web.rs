@@ -10,8 +10,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
-use slipring::tonic::Balancer;
-use slipring::{Builder, Connector, Listener, Transport};
+use slipring::remote::{Grant, Region, Rights};
+use slipring::tonic::{Balancer, Incoming};
+use slipring::{Builder, Connection, Connector, Listener, Transport};
 use slipring_examples::grpc::{EchoClient, EchoServer, Echoer, Note};
 use tokio::task::JoinHandle;
 use tonic::transport::{
@@ -23,6 +24,7 @@ use crate::common::{bytes, deadline, on, on_each_runtime, own_address};
 on_each_transport!(
     axum_serves_a_hyper_client,
     grpc_has_all_four_kinds_of_call,
+    handlers_of_axum_and_tonic_use_their_clients_memory,
     http2_saturates_both_directions_at_once
 );
 
@@ -102,6 +104,56 @@ async fn grpc_has_all_four_kinds_of_call(transport: Transport) {
         endpoint.connect_with_connector(Connector::from(on(transport))).await.unwrap(),
     )
     .await;
+}
+
+async fn handlers_of_axum_and_tonic_use_their_clients_memory(transport: Transport) {
+    let listener = on(transport).bind("127.0.0.1:0").await.unwrap();
+    let uri: axum::http::Uri =
+        format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
+    let handler = async |ConnectInfo(connection): ConnectInfo<Connection>,
+                         body: slipring::Bytes| {
+        if let Ok(grant) = body[..].try_into().map(Grant::from_bytes) {
+            connection.remote().unwrap().write(grant, 0, b"axum".to_vec()).await.unwrap();
+        }
+    };
+    let app = axum::Router::new().route("/", axum::routing::post(handler));
+    tokio::spawn(
+        axum::serve(listener, app.into_make_service_with_connect_info::<Connection>())
+            .into_future(),
+    );
+    let client = Client::builder(TokioExecutor::new()).build(Connector::from(on(transport)));
+    let post = |body: Vec<u8>| {
+        client.request(axum::http::Request::post(&uri).body(axum::body::Body::from(body)).unwrap())
+    };
+    let server =
+        post(Vec::new()).await.unwrap().extensions().get::<Connection>().unwrap().remote().unwrap();
+    let lease = server.lend(Region::new(4).unwrap(), Rights::WRITE).unwrap();
+    assert!(post(lease.grant().to_bytes().into()).await.unwrap().status().is_success());
+    assert_eq!(*lease.revoke().await.unwrap(), *b"axum");
+
+    let listener = on(transport).bind("127.0.0.1:0").await.unwrap();
+    let (endpoint, connector) =
+        (endpoint(listener.local_addr().unwrap()), Connector::from(on(transport)));
+    let (found, mut connections) = tokio::sync::mpsc::unbounded_channel();
+    let service = EchoServer::with_interceptor(Echoer, move |request: tonic::Request<()>| {
+        found.send(request.extensions().get::<Connection>().cloned()).unwrap();
+        Ok(request)
+    });
+    tokio::spawn(
+        Server::builder().add_service(service).serve_with_incoming(Incoming::from(listener)),
+    );
+    assert!(connector.connection(endpoint.uri()).is_none());
+    let mut client =
+        EchoClient::new(endpoint.connect_with_connector(connector.clone()).await.unwrap());
+    let ours = connector.connection(endpoint.uri()).unwrap();
+    let lease = ours.remote().unwrap().lend(b"tonic".to_vec().into(), Rights::READ).unwrap();
+    client.once(note("")).await.unwrap();
+    let theirs = connections.recv().await.unwrap().unwrap();
+    assert_eq!((theirs.peer_addr(), theirs.transport()), (ours.local_addr(), transport));
+    assert_eq!(
+        *theirs.remote().unwrap().read(lease.grant(), 0, vec![0; 5]).await.unwrap(),
+        *b"tonic"
+    );
 }
 
 /// HTTP/2's windows are far larger than ours, so only we hold either end back.

@@ -5,6 +5,7 @@ mod failover;
 mod field;
 mod mirrors;
 mod model;
+mod pages;
 mod policy;
 mod posting;
 mod rails;

@@ -84,6 +84,9 @@ enum Task {
     /// The part of `bench` that runs beside the adapter, with programs already built.
     #[command(hide = true)]
     MeasureVerbs { programs: PathBuf, rounds: usize },
+    /// The same for `bench bulk`.
+    #[command(hide = true)]
+    MeasureBulk { programs: PathBuf, rounds: usize },
     /// The workload that pages on far memory.
     #[command(hide = true)]
     Paging(far::paging::Arguments),
@@ -187,6 +190,7 @@ fn main() -> ExitCode {
         Task::Paging(arguments) => far::paging::run(arguments),
         Task::Bindgen => bindgen(),
         Task::MeasureVerbs { programs, rounds } => bench::measure_verbs(&programs, rounds),
+        Task::MeasureBulk { programs, rounds } => bench::bulk::on_verbs(&programs, rounds),
     };
     u8::from(result.inspect_err(|error| eprintln!("error: {error:#}")).is_err()).into()
 }

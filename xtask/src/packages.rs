@@ -101,3 +101,19 @@ pub(crate) fn ucx_perftest() -> Result<PathBuf> {
     }
     Ok(if program.exists() { program } else { "ucx_perftest".into() })
 }
+
+/// The Python that has NIXL, once that has been [required](require_nixl).
+pub(crate) fn nixl_python() -> PathBuf {
+    root().join("target/nixl/bin/python")
+}
+
+/// Installs NIXL in an environment of its own, without the packages that only a GPU needs.
+pub(crate) fn require_nixl() -> Result<()> {
+    if succeeds(Command::new(nixl_python()).args(["-c", "import numpy, nixl_cu12"])) {
+        return Ok(());
+    }
+    require(&["python3-venv"])?;
+    command("python3 -m venv").arg(root().join("target/nixl")).run()?;
+    let install = "-m pip install --quiet --no-deps numpy nixl-cu12";
+    Command::new(nixl_python()).args(install.split(' ')).run()
+}

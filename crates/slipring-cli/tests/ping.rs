@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use slipring_channel::{Channel, Context};
+use slipring_link::{Arrival, Listener, Service};
 use tempfile::NamedTempFile;
 
 fn slipring(arguments: &str) -> Command {
@@ -91,9 +92,14 @@ fn silent_port() -> (TcpListener, String) {
 
 /// A server that follows `script` once it has its one client's request.
 fn mock(script: impl FnOnce(&mut Context, Channel) + Send + 'static) -> String {
-    let mut context = Context::new().unwrap();
-    let address = context.listen("127.0.0.1:0").unwrap();
+    let mut listener = Listener::bind("127.0.0.1:0").unwrap().serving(Service::Both);
+    let address = listener.local_addr();
     std::thread::spawn(move || {
+        let Some(Arrival::AdmittedSocket(socket)) = listener.next(Duration::MAX).unwrap() else {
+            panic!("it wants no channel")
+        };
+        let mut context = Context::new().unwrap();
+        context.admit_socket(socket).unwrap();
         let channel = context.accept().unwrap();
         context.recv(channel).unwrap();
         script(&mut context, channel);
@@ -150,6 +156,32 @@ fn changed_echo_fails() {
         context.send(channel, &bytes).unwrap();
     });
     assert!(text(&mut slipring(&format!("ping {address}")), 1).contains("came back changed"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn any_listener_will_do_and_is_sent_nothing() {
+    let ping = async |address: std::net::SocketAddr| {
+        let ping = move || report(&mut slipring(&format!("ping {address}")), 0);
+        let report = tokio::task::spawn_blocking(ping).await.unwrap();
+        assert_eq!(
+            (&report["verdict"], &report["transport"]),
+            (&json!("ok"), &json!("shm")),
+            "{report}"
+        );
+    };
+    let listener = slipring::Listener::bind("127.0.0.1:0").await.unwrap();
+    ping(listener.local_addr().unwrap()).await;
+    let mut stream = listener.accept().await.unwrap().0;
+    assert_eq!(tokio::io::AsyncReadExt::read(&mut stream, &mut [0]).await.unwrap(), 0);
+
+    let address = listener.local_addr().unwrap();
+    let _server = slipring::rpc::Server::new(slipring::rpc::Router::new()).spawn(listener);
+    ping(address).await;
+
+    let mut rings = Listener::bind("127.0.0.1:0").unwrap();
+    let address = rings.local_addr();
+    std::thread::spawn(move || rings.accept().map(|link| link.sleep(None)));
+    ping(address).await;
 }
 
 #[test]

@@ -119,15 +119,23 @@ pub(super) fn fi_pingpong(provider: &str, [near, far]: [usize; 2]) -> Result<Sam
     Ok((2000.0 * one_way.context("fi_pingpong printed no figure")?).into())
 }
 
-pub(super) fn ib_write_bw(device: &str, gid_index: &str, size: usize) -> Result<Sample> {
-    let program = format!("ib_write_bw -F -D 2 -d {device} -x {gid_index} -s {size} -p");
+/// The device and GID that Slipring picks, for the peers to use too. A route reads "rxe0:1, GID 1 (...".
+pub(super) fn device_and_gid(programs: &Path) -> Result<(String, String)> {
+    let report = report(programs, "ring rate --transport verbs --count 1")?;
+    let route = Vec::from_iter(report["route"].as_str().context("no route")?.split([':', ' ']));
+    Ok((route[0].into(), (*route.get(3).context("no GID in the route")?).into()))
+}
+
+/// `name` is `ib_write_bw` or `ib_read_bw`.
+pub(super) fn perftest(name: &str, device: &str, gid_index: &str, size: usize) -> Result<Sample> {
+    let program = format!("{name} -F -D 2 -d {device} -x {gid_index} -s {size} -p");
     match client_and_server(&program, &program)?[..] {
         // Of its two rates, take the one with more digits.
         [_, _, _, mebibytes, _] if size >= 1 << 20 => {
             Ok((mebibytes * 1_048_576.0 / size as f64).into())
         }
         [_, _, _, _, millions] => Ok((millions * 1e6).into()),
-        _ => bail!("ib_write_bw printed no figures"),
+        _ => bail!("{name} printed no figures"),
     }
 }
 

@@ -1,6 +1,7 @@
 //! What is compared with what. `docs/performance.md` gives the method.
 
 mod asynchronous;
+pub(crate) mod bulk;
 mod contender;
 mod overhead;
 mod service;
@@ -9,8 +10,8 @@ mod table;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
-use contender::{fi_pingpong, ib_write_bw, ibv_rc_pingpong, number, slipring, ucx};
+use anyhow::Result;
+use contender::{fi_pingpong, ibv_rc_pingpong, number, perftest, slipring, ucx};
 use table::{Table, compare, plot};
 
 use crate::packages;
@@ -39,6 +40,8 @@ enum Part {
     Verbs,
     /// Remote memory, on shared memory and on an adapter.
     Remote,
+    /// Bulk data on calls and scattered pages, on shared memory and on an adapter.
+    Bulk,
     /// Reordering, LEFT's experiment, and two rails on the simulator and between guests.
     Rails,
     /// What tracing and the policy hook cost a program.
@@ -109,6 +112,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if wanted(Part::Remote) {
         remote(arguments.on_device, arguments.rounds, cpus)?;
     }
+    if wanted(Part::Bulk) {
+        bulk(arguments.on_device, arguments.rounds)?;
+    }
     if wanted(Part::Rails) {
         rails(arguments.rounds.div_ceil(3))?;
     }
@@ -147,6 +153,21 @@ fn remote(on_device: bool, rounds: usize, [near, far]: [usize; 2]) -> Result<()>
     }
     println!("{EMULATED}");
     Guests { count: 1, seconds: 100 * rounds as u32 + 300 }.run(&script)
+}
+
+fn bulk(on_device: bool, rounds: usize) -> Result<()> {
+    packages::require(&[packages::PERFTEST])?;
+    packages::require_nixl()?;
+    let programs = build("services")?.with_file_name("");
+    build("slipring")?;
+    bulk::on_shm(&programs, rounds)?;
+    let (xtask, rounds) = (quote(std::env::current_exe()?), rounds.div_ceil(3));
+    let script = format!("{ONE_RAIL} {xtask} measure-bulk {} {rounds}", quote(programs));
+    if on_device {
+        return command("sh -c").arg(script).run();
+    }
+    println!("{EMULATED}");
+    Guests { count: 1, seconds: 600 * rounds as u32 + 600 }.run(&script)
 }
 
 pub(crate) fn verbs(on_device: bool, rounds: usize) -> Result<()> {
@@ -276,11 +297,7 @@ fn measure_host(programs: &Path, rounds: usize, cpus: [usize; 2]) -> Result<()> 
 }
 
 pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
-    // The peers use the device and GID that Slipring picks, as in "rxe0:1, GID 1 (...".
-    let report = contender::report(programs, "ring rate --transport verbs --count 1")?;
-    let route: Vec<&str> =
-        report["route"].as_str().context("no route")?.split([':', ' ']).collect();
-    let (device, gid_index) = (route[0], *route.get(3).context("no GID in the route")?);
+    let (device, gid_index) = &contender::device_and_gid(programs)?;
     let ours_for = |seconds: f64, flags: String| {
         let length =
             if flags.contains("--count") { String::new() } else { format!("--seconds {seconds}") };
@@ -290,8 +307,8 @@ pub(crate) fn measure_verbs(programs: &Path, rounds: usize) -> Result<()> {
 
     let mut tables = Vec::new();
     for (title, size) in [("64 B", 64), ("64 KiB", 64 << 10), ("1 MiB", 1 << 20)] {
-        let table =
-            Table::rate(title).peer("ib_write_bw", move || ib_write_bw(device, gid_index, size));
+        let table = Table::rate(title)
+            .peer("ib_write_bw", move || perftest("ib_write_bw", device, gid_index, size));
         let rate = |layer| ours_for(2.0, format!("{layer} rate --size {size}"));
         tables.push(
             table

@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use super::{archive, soft_iwarp};
 use crate::shell::{Run, command};
 
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 15] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
     "virtio_net",
     "dummy",
+    "veth",
     "sch_netem",
     // The software devices ask for these by algorithm, not as dependencies.
     "crc32_generic",

@@ -1,8 +1,10 @@
 //! Measurements of the tokio layer that `slipring perf` does not make. Each runs against other processes.
 //!
 //! `services grpc plain|shm|tcp IN_FLIGHT SECONDS CPU SERVER_CPU` prints JSON as `slipring perf` does.
+//! `services bulk TRANSPORT WAY PAGES PAGE_BYTES IN_FLIGHT SECONDS` prints one number.
 //! `services idle`, `timers`, `remote-shm ROUNDS CPU OWNER_CPU` and `remote-verbs ROUNDS` print Markdown.
 
+mod bulk;
 mod child;
 mod grpc;
 mod remote;
@@ -32,10 +34,19 @@ async fn main() -> Result<()> {
             cpu.parse().map_or(Ok(()), pin_to_cpu)?;
             remote::serve().await
         }
+        ["bulk", transport, way, count, page_bytes, in_flight, seconds] => {
+            bulk::measure(transport.parse()?, way, [count, page_bytes, in_flight], seconds.parse()?)
+                .await
+        }
+        ["bulk-server", count, page_bytes, slots] => {
+            bulk::serve(count.parse()?, page_bytes.parse()?, slots.parse()?).await
+        }
         ["idle"] => streams::idle().await,
         ["timers"] => streams::timers().await,
         ["echo-server"] => streams::serve().await,
         ["busy-client", carrier, address] => streams::keep_busy(carrier, address).await,
-        _ => bail!("expected grpc, idle, timers, remote-shm or remote-verbs, with its arguments"),
+        _ => bail!(
+            "expected bulk, grpc, idle, timers, remote-shm or remote-verbs, with its arguments"
+        ),
     }
 }

@@ -3,6 +3,7 @@
 mod adm;
 #[path = "../common/mod.rs"]
 mod common;
+mod overload;
 mod policy;
 mod prometheus;
 mod stat;

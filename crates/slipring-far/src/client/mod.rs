@@ -110,7 +110,12 @@ impl Client {
                         return Ok(extent);
                     }
                 }
-                Err(error) if error.kind() == rpc::ErrorKind::Unavailable => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        rpc::ErrorKind::Unavailable | rpc::ErrorKind::Misconfigured
+                    ) =>
+                {
                     self.suspend(&session, &error);
                 }
                 Err(error) if self.account.state.borrow().is(&session) => {

@@ -1,0 +1,213 @@
+//! Attachments on calls.
+
+use std::time::Duration;
+
+use slipring::remote::{Pages, Pool, Region};
+use slipring::rpc::{Attachment, Call, Client, ErrorKind, Method, Router, Running, Server};
+use slipring::{Builder, Bytes, Transport};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::common::{Peer, bytes, drop_after, on, own_address, until};
+
+on_each_transport!(
+    each_kind_and_size_of_attachment_goes_there_and_back,
+    slow_handler_has_nothing_and_an_ended_call_reaches_nothing,
+    layers_are_reported_as_they_land,
+    no_page_changes_after_a_call_that_was_dropped_at_any_wait,
+    bad_call_fails_alone_and_says_why,
+    dead_server_gives_the_memory_back,
+);
+
+/// It attaches each of the request's attachments to its reply, and gives their number.
+const ECHO: Method<(), usize> = Method::new("echo");
+/// It hands its call to the test, and answers when that lets it.
+const HAND_OVER: Method<(), ()> = Method::new("hand over");
+/// It attaches so many parts of this length, with no end if there is no number.
+const FILL: Method<(Option<u64>, usize), ()> = Method::new("fill");
+
+type Calls = mpsc::UnboundedReceiver<(Call, oneshot::Sender<()>)>;
+
+async fn serve(builder: Builder) -> (Client, Calls, Running) {
+    let (hand_over, calls) = mpsc::unbounded_channel();
+    let router = Router::new()
+        .method(ECHO, async |(), call: Call| {
+            for (index, attachment) in call.attachments().iter().enumerate() {
+                let len = attachment.len();
+                let fetched: Attachment = match index % 3 {
+                    0 => attachment.fetch().await?.into(),
+                    1 => attachment.fetch_into(Region::new(len)?).await?.into(),
+                    _ => {
+                        let pages = scattered(len);
+                        attachment.fetch_into_pages(&pages).await?;
+                        pages.into()
+                    }
+                };
+                call.attach(fetched).await?;
+            }
+            Ok(call.attachments().len())
+        })
+        .method(HAND_OVER, move |(), call| {
+            let (answer, answered) = oneshot::channel();
+            hand_over.send((call, answer)).unwrap();
+            async { Ok(answered.await.unwrap_or(())) }
+        })
+        .method(FILL, async |(count, len): (Option<u64>, usize), call: Call| {
+            for seed in 0..count.unwrap_or(u64::MAX) {
+                call.attach(bytes(seed, len)).await?;
+            }
+            Ok(())
+        });
+    let listener = builder.bind("127.0.0.1:0").await.unwrap();
+    (
+        Client::lazy(listener.local_addr().unwrap(), builder),
+        calls,
+        Server::new(router).spawn(listener),
+    )
+}
+
+/// `len` zeros in every other page of a region, from the back.
+fn scattered(len: usize) -> Pages {
+    let count = len.div_ceil(4096);
+    let cache = Region::new(2 * count * 4096).unwrap().share();
+    cache.pages(4096, (0..count).rev().map(|number| 2 * number)).unwrap().slice(..len)
+}
+
+async fn each_kind_and_size_of_attachment_goes_there_and_back(transport: Transport) {
+    let (client, _, _server) = serve(on(transport)).await;
+    for len in [0, 1, 10_000, 300_000] {
+        for lands in [false, true] {
+            let [a, b, c, d] = [1, 2, 3, 4].map(|seed| bytes(seed, len));
+            let (pages, landing) = (scattered(len), scattered(4 * len));
+            pages.write(0, &c);
+            let call = client
+                .bulk(ECHO, &())
+                .attach(Bytes::from(a.clone()))
+                .attach(Region::from(b.clone()));
+            let call = call.attach(&pages).attach(Region::from(d.clone()).share());
+            let reply = if lands { call.reply_into(&landing) } else { call }.await.unwrap();
+            assert!(reply.value == 4 && pages.is_unique() && landing.is_unique());
+            if lands {
+                assert_eq!(reply.landed, [0, 1, 2, 3].map(|index| index * len..(index + 1) * len));
+                assert!(reply.attachments.is_empty() && landing.to_vec() == [a, b, c, d].concat());
+            } else {
+                assert!(reply.landed.is_empty() && reply.attachments == [a, b, c, d]);
+            }
+        }
+    }
+}
+
+async fn slow_handler_has_nothing_and_an_ended_call_reaches_nothing(transport: Transport) {
+    const LEN: usize = 512 << 10;
+    let (client, mut calls, _server) = serve(on(transport)).await;
+    let (pool, lender) = (Pool::new(LEN).unwrap(), client.remote().await.unwrap());
+    for way_out in ["reply", "deadline", "drop"] {
+        let (block, landing) =
+            (pool.acquire(LEN).await.unwrap(), Pages::from(Region::new(LEN).unwrap()));
+        let client = if way_out == "deadline" {
+            client.with_timeout(Duration::from_secs(2))
+        } else {
+            client.clone()
+        };
+        let mut call = client.bulk(HAND_OVER, &()).attach(block).reply_into(&landing).into_future();
+        let (handler, answer) = tokio::select! {
+            _ = &mut call => panic!("it has ended early"),
+            handed = calls.recv() => handed.unwrap(),
+        };
+        let borrower = handler.remote().unwrap();
+        assert_eq!((handler.attachment().unwrap().len(), handler.reply_capacity()), (LEN, LEN));
+        assert_eq!((lender.stats().unwrap().lent_bytes, pool.available()), (2 * LEN as u64, 0));
+        assert_eq!(
+            borrower.stats().unwrap().message_bytes + borrower.stats().unwrap().registered_bytes,
+            0
+        );
+        match way_out {
+            "reply" => {
+                answer.send(()).unwrap();
+                call.await.unwrap();
+                assert!(landing.is_unique());
+            }
+            "deadline" => {
+                assert_eq!(call.await.unwrap_err().kind(), ErrorKind::TimedOut);
+                assert!(landing.is_unique());
+            }
+            _ => drop(call),
+        }
+        let (landing, mut block) = (landing.reclaim().await, pool.acquire(LEN).await.unwrap());
+        block.fill(7);
+        let late = handler.attachment().unwrap().fetch().await.unwrap_err();
+        assert!(late.to_string().contains("revoked"), "{late}");
+        assert!(handler.attach(vec![1; LEN]).await.is_err() && landing.to_vec() == [0; LEN]);
+    }
+}
+
+async fn layers_are_reported_as_they_land(transport: Transport) {
+    let (client, _, _server) = serve(on(transport)).await;
+    let (pages, mut reports) = (scattered(4 * 9000), Vec::new());
+    let call = client.bulk(FILL, &(Some(4), 9000)).reply_into(&pages).on_landed(|landed| {
+        assert!(pages.slice(landed - 9000..landed).to_vec() == bytes(reports.len() as u64, 9000));
+        reports.push(landed);
+    });
+    assert_eq!(call.await.unwrap().landed_bytes(), 36_000);
+    assert_eq!(reports, [9000, 18_000, 27_000, 36_000]);
+}
+
+async fn no_page_changes_after_a_call_that_was_dropped_at_any_wait(transport: Transport) {
+    const LEN: usize = 320 << 10;
+    let (client, _, _server) = serve(on(transport)).await;
+    let mut given_back = Vec::new();
+    for waits in 1..8 {
+        for pages in [scattered(LEN), Region::new(LEN).unwrap().into()] {
+            let call = client.bulk(FILL, &(Some(8), LEN / 8)).reply_into(&pages).on_landed(|_| {});
+            drop_after(waits, call.into_future()).await.transpose().unwrap();
+            let pages = pages.reclaim().await;
+            pages.write(0, &[7; LEN]);
+            given_back.push(pages);
+        }
+    }
+    let server = client.remote().await.unwrap();
+    assert_eq!(client.bulk(ECHO, &()).attach(vec![0; LEN]).await.unwrap().value, 1);
+    until(|| server.stats().unwrap().lent_bytes == 0).await;
+    assert!(given_back.iter().all(|pages| pages.to_vec() == [7; LEN]));
+}
+
+async fn bad_call_fails_alone_and_says_why(transport: Transport) {
+    let (client, _, _server) = serve(on(transport).max_message_bytes(1 << 20)).await;
+    let (short, long) = (scattered(100), scattered(400_000));
+    let too_many = (0..1025).fold(client.bulk(ECHO, &()), |call, _| call.attach(vec![0]));
+    for (call, cause) in [
+        (too_many, "a call may have up to 1024 attachments"),
+        (
+            client.bulk(ECHO, &()).attach(vec![0; 101]).reply_into(&short),
+            "the caller has room for 100",
+        ),
+        (
+            client.bulk(ECHO, &()).attach(vec![0; 400_001]).reply_into(&long),
+            "the caller has room for 400000",
+        ),
+        (client.bulk(ECHO, &()).attach(Region::new(2 << 20).unwrap()), "or use fetch_into"),
+    ] {
+        let error = call.await.unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    let endless = client.bulk(FILL, &(None, 1)).await.unwrap_err();
+    assert!(endless.to_string().contains("up to 1024 attachments"), "{endless}");
+    let plain = client.call(FILL, &(Some(1), 1)).await.unwrap_err();
+    assert!(plain.to_string().contains("call it with Client::bulk"), "{plain}");
+    assert!(short.is_unique() && long.is_unique());
+    assert_eq!(client.bulk(ECHO, &()).attach(vec![9]).await.unwrap().attachments, [vec![9]]);
+}
+
+async fn dead_server_gives_the_memory_back(transport: Transport) {
+    const NEVER: Method<(), ()> = Method::new("never");
+    let (server, address) = Peer::serve(transport, &own_address()).await.unwrap();
+    let (client, pool) = (Client::lazy(address, on(transport)), Pool::new(1 << 20).unwrap());
+    let (lender, landing) = (client.remote().await.unwrap(), scattered(1 << 20));
+    let call = client.bulk(NEVER, &()).attach(pool.take(1 << 20).unwrap()).reply_into(&landing);
+    let kill = async {
+        until(|| lender.stats().unwrap().grants == 2).await;
+        drop(server);
+    };
+    let (result, ()) = tokio::join!(call, kill);
+    assert!(result.unwrap_err().kind() == ErrorKind::Unavailable && landing.is_unique());
+    pool.acquire(1 << 20).await.unwrap();
+}
