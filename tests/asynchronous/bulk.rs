@@ -100,6 +100,7 @@ async fn slow_handler_has_nothing_and_an_ended_call_reaches_nothing(transport: T
     const LEN: usize = 512 << 10;
     let (client, mut calls, _server) = serve(on(transport)).await;
     let (pool, lender) = (Pool::new(LEN).unwrap(), client.remote().await.unwrap());
+    let mut late_requests = 0;
     for way_out in ["reply", "deadline", "drop"] {
         let (block, landing) =
             (pool.acquire(LEN).await.unwrap(), Pages::from(Region::new(LEN).unwrap()));
@@ -116,10 +117,7 @@ async fn slow_handler_has_nothing_and_an_ended_call_reaches_nothing(transport: T
         let borrower = handler.remote().unwrap();
         assert_eq!((handler.attachment().unwrap().len(), handler.reply_capacity()), (LEN, LEN));
         assert_eq!((lender.stats().unwrap().lent_bytes, pool.available()), (2 * LEN as u64, 0));
-        assert_eq!(
-            borrower.stats().unwrap().message_bytes + borrower.stats().unwrap().registered_bytes,
-            0
-        );
+        assert_eq!(borrower.stats().unwrap().requests, late_requests, "it has fetched by itself");
         match way_out {
             "reply" => {
                 answer.send(()).unwrap();
@@ -137,6 +135,7 @@ async fn slow_handler_has_nothing_and_an_ended_call_reaches_nothing(transport: T
         let late = handler.attachment().unwrap().fetch().await.unwrap_err();
         assert!(late.to_string().contains("revoked"), "{late}");
         assert!(handler.attach(vec![1; LEN]).await.is_err() && landing.to_vec() == [0; LEN]);
+        late_requests = borrower.stats().unwrap().requests;
     }
 }
 

@@ -183,7 +183,8 @@ fn sink_that_is_dropped_with_a_message_in_it_is_no_clean_end() {
         let (client, server) = pair(&on(Transport::Tcp)).await;
         let ((mut sender, _), (_, receiver)) =
             (client.into_messages().unwrap(), server.into_messages().unwrap());
-        for len in [1 << 20, 1] {
+        // The first is longer than any window, so the second finds no room.
+        for len in [8 << 20, 1] {
             sender.feed(vec![0; len].into()).await.unwrap();
         }
         drop(sender);

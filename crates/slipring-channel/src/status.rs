@@ -68,7 +68,7 @@ pub struct Status {
     pub unread_bytes: u64,
     /// For how long the peer's process has said nothing, if that is several seconds. It may be paused.
     pub peer_silent_for: Option<Duration>,
-    /// The peer is `slipring serve`.
+    /// The peer echoes what `slipring ping` sends.
     #[doc(hidden)]
     pub peer_answers_pings: bool,
     /// Why it has ended, if it has.

@@ -72,7 +72,7 @@ impl Drop for Permit<'_> {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let options = Options::from_env()?;
-    let mut listener = Listener::bind_with(&arguments.listen, &options)
+    let mut listener = Listener::bind_with(&arguments.listen, &options.clone().answering_pings())
         .with_context(|| format!("--listen {}", arguments.listen))?
         .serving(Service::Both);
     let mut places = vec![("listening", listener.local_addr().to_string())];

@@ -6,8 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use slipring_channel::{Channel, Context};
-use slipring_link::{Arrival, Listener, Service};
+use slipring_channel::{Channel, Config, Context, Options};
 use tempfile::NamedTempFile;
 
 fn slipring(arguments: &str) -> Command {
@@ -92,14 +91,9 @@ fn silent_port() -> (TcpListener, String) {
 
 /// A server that follows `script` once it has its one client's request.
 fn mock(script: impl FnOnce(&mut Context, Channel) + Send + 'static) -> String {
-    let mut listener = Listener::bind("127.0.0.1:0").unwrap().serving(Service::Both);
-    let address = listener.local_addr();
+    let mut context = Context::with(&Config::default().options(Options::answering_pings)).unwrap();
+    let address = context.listen("127.0.0.1:0").unwrap();
     std::thread::spawn(move || {
-        let Some(Arrival::AdmittedSocket(socket)) = listener.next(Duration::MAX).unwrap() else {
-            panic!("it wants no channel")
-        };
-        let mut context = Context::new().unwrap();
-        context.admit_socket(socket).unwrap();
         let channel = context.accept().unwrap();
         context.recv(channel).unwrap();
         script(&mut context, channel);
@@ -178,7 +172,7 @@ async fn any_listener_will_do_and_is_sent_nothing() {
     let _server = slipring::rpc::Server::new(slipring::rpc::Router::new()).spawn(listener);
     ping(address).await;
 
-    let mut rings = Listener::bind("127.0.0.1:0").unwrap();
+    let mut rings = slipring_link::Listener::bind("127.0.0.1:0").unwrap();
     let address = rings.local_addr();
     std::thread::spawn(move || rings.accept().map(|link| link.sleep(None)));
     ping(address).await;

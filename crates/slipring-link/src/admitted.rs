@@ -37,7 +37,7 @@ pub struct AdmittedSocket {
     /// anyone may learn and claim, it rests on a token that the client shows only to what answers at that address. So it
     /// says which channels may share memory and keys.
     pub pairing: u128,
-    /// The peer takes both channels and links, as only `slipring serve` does.
+    /// The peer echoes what `slipring ping` sends.
     pub peer_answers_pings: bool,
     /// The client's [`Call::introduction`].
     pub introduction: Vec<u8>,

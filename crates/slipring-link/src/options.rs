@@ -45,6 +45,7 @@ pub struct Options {
     pub(crate) verbs: VerbsSettings,
     pub(crate) broker: Option<PathBuf>,
     pub(crate) socket_dir: Option<PathBuf>,
+    pub(crate) answers_pings: bool,
     pub(crate) policies: Policies,
     pub(crate) send_depth: usize,
     pub(crate) rails: Option<usize>,
@@ -62,6 +63,7 @@ impl Default for Options {
             verbs: VerbsSettings::default(),
             broker: None,
             socket_dir: None,
+            answers_pings: false,
             policies: Policies::default(),
             send_depth: 256,
             rails: None,
@@ -153,6 +155,12 @@ impl Options {
     /// write it. `SLIPRING_SOCKET_DIR`.
     pub fn socket_dir(self, folder: impl Into<Option<PathBuf>>) -> Self {
         Self { socket_dir: folder.into(), ..self }
+    }
+
+    /// Has a listener tell its clients that it echoes what `slipring ping` sends.
+    #[doc(hidden)]
+    pub fn answering_pings(self) -> Self {
+        Self { answers_pings: true, ..self }
     }
 
     /// Gives each sender the policy that `make` returns for its peer, in place of the host's. A link is one sender, and

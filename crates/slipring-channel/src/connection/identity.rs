@@ -16,7 +16,7 @@ pub(crate) struct Identity {
     pub(crate) incarnation: u128,
     /// Names the two processes together.
     pub(crate) pairing: u128,
-    /// The peer is `slipring serve`.
+    /// The peer echoes what `slipring ping` sends.
     pub(crate) answers_pings: bool,
     /// Why the handshake ruled out each better transport.
     pub(crate) reason: String,

@@ -24,7 +24,7 @@ pub(super) fn transfer(options: &Options, transport: Transport, port: Option<Str
 fn exchange(options: Options) -> Result<usize> {
     // No other process can get in.
     let options = options.key(Key::new(&slipring_link::random::<32>()?)?);
-    let config = Config::default().options(|_| options.clone());
+    let config = Config::default().options(|_| options.clone().answering_pings());
     let mut server =
         Context::with(&config.tuning(|tuning| tuning.timeout(Duration::from_secs(10))))?;
     let (address, servers_options) = (server.listen("127.0.0.1:0")?, options.clone());

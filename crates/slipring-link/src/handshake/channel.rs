@@ -77,7 +77,7 @@ impl Negotiation {
             peer_addr: self.side.peer_addr,
             peer_incarnation: terms.peer_incarnation,
             pairing,
-            peer_answers_pings: terms.peer_takes_links,
+            peer_answers_pings: terms.peer_answers_pings,
             introduction,
             pipe,
             rdma,

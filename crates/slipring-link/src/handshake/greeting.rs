@@ -18,6 +18,8 @@ const HAS_KEY: u32 = 1;
 const CHANNELS: u32 = 2;
 /// This end makes no bare links.
 const NO_LINKS: u32 = 4;
+/// A server echoes what `slipring ping` sends.
+const ANSWERS_PINGS: u32 = 8;
 
 /// Why a server declines when it cannot check a proof. The details are for its own log.
 const KEY_UNUSABLE: &str = "the server cannot use its key file";
@@ -40,7 +42,7 @@ pub(crate) struct Terms {
     pub(crate) version: u16,
     pub(crate) peer_incarnation: u128,
     pub(crate) for_channel: bool,
-    pub(crate) peer_takes_links: bool,
+    pub(crate) peer_answers_pings: bool,
     /// Both greetings, which no other handshake shares.
     pub(crate) transcript: Vec<u8>,
 }
@@ -59,10 +61,11 @@ impl Negotiation {
             Service::Channels => CHANNELS | NO_LINKS,
             Service::Both => CHANNELS,
         };
+        let pings = if self.side.options.answers_pings { ANSWERS_PINGS } else { 0 };
         let ours = Hello {
             oldest_version: (*versions.start()).into(),
             newest_version: (*versions.end()).into(),
-            flags: (service | if self.key().is_some() { HAS_KEY } else { 0 }).into(),
+            flags: (service | pings | if self.key().is_some() { HAS_KEY } else { 0 }).into(),
             features: FEATURES.into(),
             incarnation: self.side.incarnation,
             nonce: self.random()?,
@@ -107,8 +110,8 @@ impl Negotiation {
         };
         self.admit(theirs.flags.get() & HAS_KEY != 0, &transcript).await?;
         let peer_incarnation = u128::from_le_bytes(theirs.incarnation);
-        let peer_takes_links = theirs.flags.get() & NO_LINKS == 0;
-        Ok(Terms { version, peer_incarnation, for_channel, peer_takes_links, transcript })
+        let peer_answers_pings = theirs.flags.get() & ANSWERS_PINGS != 0;
+        Ok(Terms { version, peer_incarnation, for_channel, peer_answers_pings, transcript })
     }
 
     /// Mutual challenge and response. The transcript holds both nonces and both version ranges.
