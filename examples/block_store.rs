@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
@@ -13,6 +14,7 @@ use slipring::remote::{Pages, Pool};
 use slipring::rpc::{self, Call, Client, Method, Router, Server};
 use slipring::{Builder, Listener};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 const BLOCK_BYTES: usize = 1 << 20;
 
@@ -32,10 +34,15 @@ fn offset_of(number: u8) -> u64 {
     u64::from(number) * BLOCK_BYTES as u64
 }
 
+/// A client that is paused must not keep one of the few buffers.
+async fn in_time<T>(transfer: impl Future<Output = rpc::Result<T>>) -> rpc::Result<T> {
+    timeout(Duration::from_secs(30), transfer).await.map_err(std::io::Error::from)?
+}
+
 impl Store {
     async fn write(self, number: u8, call: Call) -> rpc::Result<()> {
         let buffer = self.buffers.acquire(BLOCK_BYTES).await?;
-        let block = call.attachment()?.fetch_into(buffer).await?;
+        let block = in_time(call.attachment()?.fetch_into(buffer)).await?;
         let write = move || self.file.write_all_at(&block, offset_of(number));
         Ok(spawn_blocking(write).await.map_err(std::io::Error::from)??)
     }
@@ -43,7 +50,8 @@ impl Store {
     async fn read(self, number: u8, call: Call) -> rpc::Result<()> {
         let mut block = self.buffers.acquire(BLOCK_BYTES).await?;
         let read = move || self.file.read_exact_at(&mut block, offset_of(number)).map(|()| block);
-        call.attach(spawn_blocking(read).await.map_err(std::io::Error::from)??).await
+        let block = spawn_blocking(read).await.map_err(std::io::Error::from)??;
+        in_time(call.attach(block)).await
     }
 }
 

@@ -7,7 +7,7 @@ use slipring::rpc::{Attachment, Call, Client, ErrorKind, Method, Router, Running
 use slipring::{Builder, Bytes, Transport};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::common::{Peer, bytes, drop_after, on, own_address, until};
+use crate::common::{Peer, bytes, drop_after, on, on_each_runtime, own_address, until};
 
 on_each_transport!(
     each_kind_and_size_of_attachment_goes_there_and_back,
@@ -194,6 +194,47 @@ async fn bad_call_fails_alone_and_says_why(transport: Transport) {
     assert!(plain.to_string().contains("call it with Client::bulk"), "{plain}");
     assert!(short.is_unique() && long.is_unique());
     assert_eq!(client.bulk(ECHO, &()).attach(vec![9]).await.unwrap().attachments, [vec![9]]);
+}
+
+/// The handler's pool has room for one part.
+#[test]
+fn region_that_is_attached_inline_is_free_at_once() {
+    on_each_runtime(async || {
+        let pool = Pool::new(4096).unwrap();
+        let router = Router::new().method(HAND_OVER, move |(), call| {
+            let pool = pool.clone();
+            async move {
+                for _ in 0..3 {
+                    call.attach(pool.acquire(4096).await?).await?;
+                }
+                Ok(())
+            }
+        });
+        let listener = Builder::new().bind("127.0.0.1:0").await.unwrap();
+        let client = Client::lazy(listener.local_addr().unwrap(), Builder::new());
+        let _server = Server::new(router).spawn(listener);
+        assert_eq!(client.bulk(HAND_OVER, &()).await.unwrap().attachments.len(), 3);
+    });
+}
+
+/// Each attachment is longer than RPC's whole share of the budget.
+#[test]
+fn fetches_beyond_the_budget_take_turns() {
+    on_each_runtime(async || {
+        let (client, mut calls, _server) = serve(Builder::new().memory_budget(4 << 20)).await;
+        let attachment = Bytes::from(vec![1; 3 << 20]);
+        let mut handlers = Vec::new();
+        for (client, attachment) in vec![(client, attachment); 2] {
+            tokio::spawn(async move { client.bulk(HAND_OVER, &()).attach(attachment).await });
+            handlers.extend(calls.recv().await);
+        }
+        let [(first, answer), (second, _answer)] = handlers.try_into().unwrap();
+        first.attachment().unwrap().fetch().await.unwrap();
+        let mut waiting = std::pin::pin!(second.attachment().unwrap().fetch());
+        assert!(tokio::time::timeout(Duration::from_millis(100), &mut waiting).await.is_err());
+        answer.send(()).unwrap();
+        assert_eq!(waiting.await.unwrap().len(), 3 << 20);
+    });
 }
 
 async fn dead_server_gives_the_memory_back(transport: Transport) {

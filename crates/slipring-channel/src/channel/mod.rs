@@ -205,13 +205,12 @@ impl ChannelState {
         if self.queued.census {
             census.outdated.push(self.id());
         }
-        let lent_bytes = self.lent_bytes() as usize;
-        let counts = self.main.counts(now).map(|counts| Counts { lent_bytes, ..counts });
+        let counts = self.main.counts(now, self.lent_bytes() as usize);
         census.replace(&mut self.counted, counts);
     }
 
     pub(crate) fn describe(&self, resources: &Resources) -> ChannelReport {
-        ChannelReport { lent_bytes: self.lent_bytes(), ..self.main.describe(resources) }
+        self.main.describe(resources, self.lent_bytes())
     }
 
     fn lent_bytes(&self) -> u64 {

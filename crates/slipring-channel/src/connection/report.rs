@@ -81,7 +81,7 @@ impl Connection {
             let has_lost_peer =
                 matches!(cause, Error::PeerGone | Error::PeerSilent(_) | Error::PeerRestarted);
             meters::LOST_PEERS.add(has_lost_peer.into());
-            resources.host.directory().failures.remember(self.describe(resources));
+            resources.host.directory().failures.remember(self.describe(resources, 0));
         }
     }
 
@@ -112,14 +112,14 @@ impl Connection {
         Some((now - since).as_secs()).filter(|&seconds| seconds > 0)
     }
 
-    /// What it adds to the census, apart from its remote memory.
-    pub(crate) fn counts(&self, now: Instant) -> Option<Counts> {
+    /// What it adds to the census. Its channel has lent `lent_bytes`.
+    pub(crate) fn counts(&self, now: Instant, lent_bytes: usize) -> Option<Counts> {
         (!self.protocol.lifecycle().has_ended()).then(|| Counts {
             transport: self.transport(),
             has_fallen_back: self.has_fallen_back(),
             paths_down: self.paths_down(),
             is_blocked: self.blocked_seconds(now).is_some(),
-            lent_bytes: 0,
+            lent_bytes,
         })
     }
 
@@ -158,7 +158,7 @@ impl Connection {
         }
     }
 
-    pub(crate) fn describe(&self, resources: &Resources) -> ChannelReport {
+    pub(crate) fn describe(&self, resources: &Resources, lent_bytes: u64) -> ChannelReport {
         let status = self.status(resources);
         let lane = status.lane.map(|lane| match lane {
             Lane::Ring => "ring",
@@ -179,7 +179,7 @@ impl Connection {
             // A ring can be full while the peer's window is not.
             window_bytes: if self.sender_waits() { 0 } else { self.protocol.outbox().credit() },
             blocked_seconds: self.blocked_seconds(resources.now),
-            lent_bytes: 0,
+            lent_bytes,
             unacknowledged_bytes: status.unacknowledged_bytes,
             unread_bytes: status.unread_bytes,
             sent_messages: status.sent,

@@ -20,7 +20,7 @@ pub(super) struct Channels {
     pub(super) resources: Resources,
     /// After the resources, so that no lent memory is let go while a queue pair could touch it.
     entries: SlotMap<Channel, Entry>,
-    pub(super) budget: TurnBudget,
+    pub(super) turn_budget: TurnBudget,
     /// For reading a socket or a packet.
     buffer: Box<[u8]>,
     /// One has been removed since that was last asked.
@@ -32,7 +32,7 @@ impl Channels {
         Self {
             resources,
             entries: SlotMap::with_key(),
-            budget: TurnBudget::default(),
+            turn_budget: TurnBudget::default(),
             buffer: vec![0; BUFFER_BYTES].into(),
             has_shrunk: false,
         }
@@ -264,9 +264,7 @@ impl Channels {
             if registrations.is_empty() && self.resources.queues.postponed.is_empty() {
                 return;
             }
-            while let Some(channel) = self.resources.queues.postponed.pop_front() {
-                self.visit(channel, ChannelState::take_turn);
-            }
+            self.transmit_all_postponed();
             for (id, call) in registrations {
                 call.run();
                 let Callbacks { channels, failure } =
@@ -300,7 +298,7 @@ impl Channels {
 
     #[inline]
     fn transmit_or_postpone(&mut self, channel: Channel) {
-        let is_spent = self.budget.is_spent();
+        let is_spent = self.turn_budget.is_spent();
         let was_step = self.visit(channel, |state, resources| {
             if is_spent && !state.is_open() {
                 resources.queues.postponed.push_back(channel);
@@ -310,7 +308,7 @@ impl Channels {
             !state.is_open()
         });
         if was_step == Some(true) {
-            self.budget.spend(Cost::Step);
+            self.turn_budget.spend(Cost::Step);
         }
     }
 
@@ -318,10 +316,16 @@ impl Channels {
     pub(super) fn transmit_postponed(&mut self) {
         while let Some(channel) = self.resources.queues.postponed.pop_front() {
             self.visit(channel, ChannelState::take_turn);
-            self.budget.spend(Cost::Step);
-            if self.budget.is_spent() {
+            self.turn_budget.spend(Cost::Step);
+            if self.turn_budget.is_spent() {
                 break;
             }
+        }
+    }
+
+    pub(super) fn transmit_all_postponed(&mut self) {
+        while let Some(channel) = self.resources.queues.postponed.pop_front() {
+            self.visit(channel, ChannelState::take_turn);
         }
     }
 
@@ -336,7 +340,7 @@ impl Channels {
             return true;
         };
         if !is_open {
-            self.budget.spend(Cost::Step);
+            self.turn_budget.spend(Cost::Step);
         }
         is_emptied
     }

@@ -31,7 +31,7 @@ impl Context {
     pub fn follow_up(&mut self, channel: Channel) -> Result<()> {
         let channels = &mut self.poll_loop_mut()?.channels;
         channels.resources.update_time();
-        channels.budget.renew();
+        channels.turn_budget.renew();
         channels.visit_with_buffer(channel, ChannelState::handle_frames_from_reader);
         channels.flush();
         Ok(())
@@ -41,12 +41,12 @@ impl Context {
     #[inline]
     pub fn transmit(&mut self) -> Result<()> {
         let channels = &mut self.poll_loop_mut()?.channels;
-        channels.budget.renew();
+        channels.turn_budget.renew();
         channels.flush();
         Ok(())
     }
 
-    /// Does all that can be done without waiting. Returns whether a lane had anything.
+    /// Takes one turn of the poll loop. Returns whether that found anything to do.
     #[inline]
     pub fn drive(&mut self) -> Result<bool> {
         self.poll_loop_mut()?.turn()

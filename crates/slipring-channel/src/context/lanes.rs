@@ -194,8 +194,8 @@ fn take_completions(channels: &mut Channels, id: AdapterId, keeps_to_budget: boo
                     .replace(completion.queue())
                     .is_some_and(|it| it != completion.queue())
                 {
-                    channels.budget.spend(Cost::Completions);
-                    if keeps_to_budget && channels.budget.is_spent() {
+                    channels.turn_budget.spend(Cost::Completions);
+                    if keeps_to_budget && channels.turn_budget.is_spent() {
                         channels.resources.queues.completions_are_left = true;
                         return true;
                     }

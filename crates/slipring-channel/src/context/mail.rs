@@ -20,8 +20,8 @@ use crate::resources::Resources;
 pub(super) fn handle_some(channels: &mut Channels, monitor: &mut Monitor) {
     while let Some(mail) = channels.resources.queues.mail.pop_front() {
         handle(mail, channels, monitor);
-        channels.budget.spend(Cost::Step);
-        if channels.budget.is_spent() {
+        channels.turn_budget.spend(Cost::Step);
+        if channels.turn_budget.is_spent() {
             break;
         }
     }

@@ -43,8 +43,8 @@ pub(super) struct PollLoop {
     /// A polled lane has had something since the clock was last read.
     lanes_were_busy: bool,
     /// A descriptor may have been left readable, so that its next input would be no news to an edge-triggered caller.
-    input_is_left: bool,
-    /// When the epoll set was last asked.
+    may_be_readable: bool,
+    /// The last reading of the clock before the epoll set was asked. What had come by then has been named, so timers up to it may fire.
     asked_at: Instant,
 }
 
@@ -63,15 +63,15 @@ impl PollLoop {
             upkeep: Upkeep::new(now),
             spin_policy: SpinPolicy::default(),
             lanes_were_busy: false,
-            input_is_left: false,
+            may_be_readable: false,
             asked_at: now,
         })
     }
 
-    /// Does what can be done without waiting, as far as its budget goes. Returns whether a lane had anything for us, or work is left.
+    /// Does what can be done without waiting, as far as its budget goes. Returns whether it found anything to do.
     #[inline]
     pub(super) fn turn(&mut self) -> Result<bool> {
-        self.channels.budget.renew();
+        self.channels.turn_budget.renew();
         let mut has_news = self.channels.resources.queues.have_leftovers();
         if has_news {
             self.clock.hurry(false);
@@ -98,7 +98,7 @@ impl PollLoop {
             has_news = true;
         }
         if reads_clock {
-            // No timer may fire while its answer could be waiting.
+            // A timer's answer may be among the input that is left.
             if !self.channels.resources.queues.have_input_left() {
                 upkeep::fire_timers(&mut self.channels, self.asked_at);
             }
@@ -142,7 +142,7 @@ impl PollLoop {
         let mut space = [MaybeUninit::uninit(); MAX_READY];
         let resources = &mut self.channels.resources;
         let ready = resources.poller.wait(&mut space, timeout)?;
-        self.input_is_left = ready.len() == MAX_READY;
+        self.may_be_readable = ready.len() == MAX_READY;
         self.asked_at = resources.now;
         if timeout != Some(Timespec::default()) || ready.len() > 0 {
             resources.update_time();
@@ -157,14 +157,15 @@ impl PollLoop {
         let (sockets_were_used, mut was_rung) =
             (std::mem::take(&mut channels.resources.queues.sockets_used), false);
         while let Some((source, has_hung_up)) = channels.resources.queues.ready.pop_front() {
+            let budget_before = channels.turn_budget;
             // A short read of its last bytes does not find the end behind them.
-            self.input_is_left |= has_hung_up;
+            self.may_be_readable |= has_hung_up;
             match source {
                 EventSource::Socket(channel) => {
-                    self.input_is_left |= !channels.handle_socket(channel);
+                    self.may_be_readable |= !channels.handle_socket(channel);
                 }
                 EventSource::Doorbell(id) => {
-                    self.input_is_left |= !channels.resources.doorbells.read(id);
+                    self.may_be_readable |= !channels.resources.doorbells.read(id);
                     was_rung |= channels.resources.doorbells.have_rung();
                     channels.answer_doorbells();
                 }
@@ -175,13 +176,14 @@ impl PollLoop {
                 }
                 EventSource::Alarm => {}
             }
-            if channels.budget.is_spent() {
+            // What costs nothing goes on, whatever has spent the budget.
+            if channels.turn_budget.is_spent() && channels.turn_budget != budget_before {
                 break;
             }
         }
         let queues = &mut channels.resources.queues;
         // What has become ready meanwhile may have given an edge that was spent on these.
-        self.input_is_left |= !queues.ready.is_empty();
+        self.may_be_readable |= !queues.ready.is_empty();
         let has_news = was_rung || queues.sockets_used;
         queues.sockets_used |= sockets_were_used;
         has_news
@@ -200,7 +202,7 @@ impl PollLoop {
 
     /// Has the next turn ask the epoll set.
     pub(super) fn expect_input(&mut self) {
-        self.input_is_left = true;
+        self.may_be_readable = true;
         self.clock.hurry(true);
     }
 
@@ -245,7 +247,8 @@ impl PollLoop {
 
     /// Whether all input that has made the descriptor readable has been taken. It needs no system call as a rule.
     pub(super) fn has_taken_all_input(&mut self) -> bool {
-        let is_sure = !self.input_is_left && self.channels.resources.rdma.rails.adapters.is_empty();
+        let is_sure =
+            !self.may_be_readable && self.channels.resources.rdma.rails.adapters.is_empty();
         let has_taken_all = is_sure || self.is_clear();
         if !has_taken_all {
             self.expect_input();
@@ -396,16 +399,32 @@ impl PollLoop {
         Ok(has_news)
     }
 
+    /// Takes turns until no work is left over. A peer that keeps sending gets one for each channel.
+    fn catch_up(&mut self) -> Result<()> {
+        for _ in 0..=self.channels.len() {
+            self.turn()?;
+            if !self.channels.resources.queues.have_leftovers() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn release_all(&mut self) {
         self.channels.resources.update_time();
-        self.channels.visit_all(|state, _| state.release());
+        self.channels.visit_all(|state, _| {
+            if !state.is_released() {
+                state.release();
+            }
+        });
         self.channels.flush();
+        self.channels.transmit_all_postponed();
     }
 }
 
 impl Closing for PollLoop {
     fn wind_down(&mut self) -> ExitProgress {
-        let may_sleep = self.turn().and_then(|_| {
+        let may_sleep = self.catch_up().and_then(|()| {
             while let Some(event) = self.channels.next_event() {
                 self.channels.visit(event.channel(), |state, _| state.release());
             }

@@ -16,7 +16,8 @@ pub(super) enum Cost {
     Step = 15,
 }
 
-#[derive(Debug, Default)]
+/// It is renewed by each turn, and by each call with which a task sends outside a turn.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct TurnBudget {
     spent: u32,
 }

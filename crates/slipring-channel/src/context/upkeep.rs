@@ -9,7 +9,7 @@ use super::channels::Channels;
 use super::clock::Period;
 use super::lanes;
 use super::monitor::{self, Monitor};
-use super::turn_budget::Cost;
+use super::turn_budget::{Cost, TurnBudget};
 use crate::channel::ChannelState;
 use crate::connection::Paths;
 use crate::event::Throttle;
@@ -171,8 +171,9 @@ impl Upkeep {
     }
 }
 
-/// Fires the timers that were due at `time`, as far as the turn's budget goes.
+/// Fires the timers that were due at `time`, with a budget of their own, since they come last in a turn.
 pub(super) fn fire_timers(channels: &mut Channels, time: Instant) {
+    let mut budget = TurnBudget::default();
     while let Some(&(due, channel)) = channels.resources.queues.timers.first()
         && due <= time
     {
@@ -180,8 +181,8 @@ pub(super) fn fire_timers(channels: &mut Channels, time: Instant) {
         monitor::timed("timers", channels, |channels| {
             _ = channels.visit(channel, ChannelState::handle_timeout)
         });
-        channels.budget.spend(Cost::Timer);
-        if channels.budget.is_spent() {
+        budget.spend(Cost::Timer);
+        if budget.is_spent() {
             break;
         }
     }
@@ -232,4 +233,5 @@ pub(super) fn close_idle_adapters(ticks: u32, channels: &mut Channels, monitor: 
         resources.poller.unwatch(&adapter.domain);
         monitor.count_closed_adapter(adapter.domain.counters());
     });
+    resources.queues.completions_are_left &= !resources.rdma.rails.adapters.is_empty();
 }

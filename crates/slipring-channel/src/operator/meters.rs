@@ -67,7 +67,7 @@ pub(crate) fn publish(summaries: &[Summary], stalled: usize) {
         ),
         (
             "slipring_blocked_senders",
-            "Channels whose sender has been waiting for room for a second or more.",
+            "Channels whose sender was waiting for room at each look for a second or more.",
             sum(&|s| s.blocked_senders),
         ),
         ("slipring_lent_bytes", "Memory that is lent to peers.", sum(&|s| s.lent_bytes as usize)),

@@ -131,7 +131,7 @@ pub struct Summary {
     pub fallen_back: usize,
     /// Paths that have worked, or should, and now do not.
     pub paths_down: usize,
-    /// How many have had a sender waiting for room for a second or more.
+    /// How many have [a blocked sender](ChannelReport::blocked_seconds).
     pub blocked_senders: usize,
     /// Memory that they have lent to their peers.
     pub lent_bytes: u64,
@@ -199,7 +199,7 @@ pub struct ChannelReport {
     pub peer_silent_seconds: Option<u64>,
     /// How much more it could send. At zero, the peer's program or the way there is not keeping up.
     pub window_bytes: u64,
-    /// For about how long a sender has been waiting for room, if that is a second or more.
+    /// For how long each look has found a sender waiting for room, if that is a second or more. It may have sent some in between.
     pub blocked_seconds: Option<u64>,
     /// Memory that it has lent to its peer.
     pub lent_bytes: u64,

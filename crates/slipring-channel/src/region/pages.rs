@@ -254,7 +254,8 @@ impl Pages {
         }
     }
 
-    /// Whether this is all that is left: no clone, slice, grant, request or call. Only then are the pages safe to reuse.
+    /// Whether this is all that is left: no clone, slice, grant, request or call. Only then are the pages safe to reuse, unless you
+    /// have lent them in another list too.
     pub fn is_unique(&self) -> bool {
         let is_unique = Arc::strong_count(&self.list) == 1;
         // What the last other holder did comes before what the caller does next.
@@ -277,7 +278,8 @@ impl Pages {
 
     /// All the regions behind the pages, in their order, if nothing else holds any of them and they are no dma-buf.
     pub fn try_into_regions(mut self) -> Result<Vec<Region>, Self> {
-        let Some(list) = Arc::get_mut(&mut self.list).filter(|list| lock(&list.waiters).is_empty())
+        let Some(list) = Arc::get_mut(&mut self.list)
+            .filter(|list| lock(&list.waiters).iter().all(oneshot::Sender::is_canceled))
         else {
             return Err(self);
         };

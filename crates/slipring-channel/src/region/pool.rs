@@ -63,7 +63,7 @@ impl Pool {
     /// `len` zeros at a multiple of 64 bytes, or `None` if no gap is that long. Where cache lines have 128 bytes,
     /// neighbours can share one unless all lengths are multiples of that.
     ///
-    /// Bytes that have been used before are cleared here. To spare that, keep a region and use it again.
+    /// It goes ahead of those who [wait](Self::acquire). Bytes that have been used before are cleared here. To spare that, keep a region and use it again.
     pub fn take(&self, len: usize) -> Option<Region> {
         self.take_at(len, UNIT)
     }
@@ -95,11 +95,19 @@ impl Pool {
     /// If it is dropped, nothing was taken.
     pub async fn acquire_many(&self, count: usize, len: usize) -> Result<Vec<Region>> {
         /// One who stops waiting may have held up others.
-        struct InLine<'a>(&'a Pool, oneshot::Receiver<Vec<Uncleared>>);
+        struct Waiting<'a>(&'a Pool, oneshot::Receiver<Vec<Uncleared>>);
 
-        impl Drop for InLine<'_> {
+        impl Drop for Waiting<'_> {
             fn drop(&mut self) {
                 self.1.close();
+                let mut allocator = self.0.allocator();
+                let index = allocator
+                    .waiters
+                    .iter()
+                    .position(|waiter| waiter.sender.is_connected_to(&self.1));
+                // Dropping a sender calls a waker, so it happens under no lock.
+                let waiter = index.and_then(|index| allocator.waiters.remove(index));
+                drop((allocator, waiter));
                 self.0.serve_waiters();
             }
         }
@@ -112,10 +120,10 @@ impl Pool {
             return Err(Error::Unavailable(cause).into());
         }
         let (sender, receiver) = oneshot::channel();
-        self.allocator().waiters.push_back(Waiter { count, len, sender });
-        let mut in_line = InLine(self, receiver);
+        self.allocator().waiters.push_back(Waiter { count, len, shortfall: 0, sender });
+        let mut waiting = Waiting(self, receiver);
         self.serve_waiters();
-        let regions = (&mut in_line.1).await.expect("a waiter is served while its pool lives");
+        let regions = (&mut waiting.1).await.expect("a waiter is served while its pool lives");
         Ok(regions.into_iter().map(Uncleared::clear).collect())
     }
 
@@ -165,6 +173,8 @@ impl Uncleared {
 struct Waiter {
     count: usize,
     len: usize,
+    /// So many more parts must come free, at the least, before it is worth trying again.
+    shortfall: usize,
     sender: oneshot::Sender<Vec<Uncleared>>,
 }
 
@@ -176,16 +186,16 @@ pub(super) struct Allocator {
 }
 
 impl Allocator {
-    /// The first who still waits with all its parts, if they are free.
+    /// The first who waits, with all its parts, if they are free.
     fn take_for_first_waiter(&mut self) -> Option<(Waiter, Vec<(usize, usize)>)> {
-        while self.waiters.pop_front_if(|waiter| waiter.sender.is_canceled()).is_some() {}
-        let &Waiter { count, len, .. } = self.waiters.front()?;
-        if self.space.available() < count * len {
+        let &Waiter { count, len, shortfall, .. } = self.waiters.front()?;
+        if shortfall > 0 || self.space.available() < count * len {
             return None;
         }
         let take = |_| self.space.take(len, page_alignment(len));
         let parts = Vec::from_iter((0..count).map_while(take));
         if parts.len() < count {
+            self.waiters[0].shortfall = count - parts.len();
             parts.into_iter().for_each(|(offset, _)| self.space.give(offset, len));
             return None;
         }
@@ -198,7 +208,9 @@ pub(super) fn give_back(region: &Region) {
     let Some(allocator) = &region.store.allocator else { return };
     let mut allocator = lock(allocator);
     allocator.space.give(region.offset, region.len);
-    if !allocator.waiters.is_empty() {
+    if let Some(first) = allocator.waiters.front_mut() {
+        // The region can also complete a part with the gap at each of its sides.
+        first.shortfall = first.shortfall.saturating_sub(2 + region.len / first.len.max(1));
         drop(allocator);
         let pool = Pool(region.store.clone());
         DeferDrops::outside(move || pool.serve_waiters());
@@ -237,6 +249,17 @@ mod tests {
         );
         drop((region, held));
         assert_eq!(pool.available(), 3 * page);
+    }
+
+    /// Either step would take minutes if its time were quadratic.
+    #[test]
+    fn many_short_regions_are_taken_and_awaited_waitingar_time() {
+        let pool = Pool::new(50_000 * 4096).unwrap();
+        let held = Vec::from_iter(std::iter::from_fn(|| pool.take_aligned(64)));
+        let mut waiting = pin!(pool.acquire_many(25_000, 64));
+        assert!(held.len() == 50_000 && poll(waiting.as_mut()).is_none());
+        drop(held);
+        assert_eq!(poll(waiting).unwrap().unwrap().len(), 25_000);
     }
 
     #[test]

@@ -68,7 +68,14 @@ impl Space {
         let rounded = len.max(1).checked_next_multiple_of(UNIT)?;
         let fits =
             |&&(gap, start): &&(usize, usize)| self.padding(start, alignment) <= gap - rounded;
-        let &(gap, start) = self.by_len.range((rounded, 0)..).find(fits)?;
+        let from = |least: usize| self.by_len.range((least, 0)..);
+        // Aligned parts can leave many gaps that are long enough and lie badly. Those are searched only as a last resort.
+        let sure_to_fit = || from(rounded.checked_add(alignment - UNIT)?).next();
+        let &(gap, start) = from(rounded)
+            .take(4)
+            .find(fits)
+            .or_else(sure_to_fit)
+            .or_else(|| from(rounded).find(fits))?;
         let offset = start + self.padding(start, alignment);
         self.remove(start);
         self.insert(start, offset - start);

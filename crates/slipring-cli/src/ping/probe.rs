@@ -1,5 +1,6 @@
 //! One ping: connect, let every rail have its try, and with `slipring serve` exchange checked messages.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -29,7 +30,7 @@ fn try_probe(peer: &str, options: &Options, plan: &Plan) -> Result<Report> {
         Err(error)
             if matches!(error.downcast_ref(), Some(Error::Connect(ConnectError::Service))) =>
         {
-            return probe_link(peer, &options);
+            return probe_link(peer, &options, ours);
         }
         status => status?,
     };
@@ -70,12 +71,19 @@ fn try_probe(peer: &str, options: &Options, plan: &Plan) -> Result<Report> {
 }
 
 /// Connects to a listener for bare rings.
-fn probe_link(peer: &str, options: &Options) -> Result<Report> {
+fn probe_link(peer: &str, options: &Options, ours: End) -> Result<Report> {
     let link = Link::connect_with(peer, options)?;
+    let (transport, reason) = (link.transport(), link.reason());
+    let (failures, theirs) = (BTreeMap::new(), End::seen_through_reason(reason));
+    let causes =
+        Evidence { transport: Some(transport), reason, paths: &[], failures, ours, theirs }
+            .faults();
     Ok(Report {
         peer: peer.into(),
-        transport: Some(link.transport().to_string()),
-        reason: link.reason().into(),
+        verdict: if causes.is_empty() { Verdict::Ok } else { Verdict::Degraded },
+        causes,
+        transport: Some(transport.to_string()),
+        reason: reason.into(),
         route: link.route().into(),
         ..Report::default()
     })

@@ -40,6 +40,15 @@ impl End {
         Self { expects_rdma: !paths.is_empty(), ..Self::default() }
     }
 
+    /// The same for a bare link, which has only its `reason`.
+    pub(super) fn seen_through_reason(reason: &str) -> Self {
+        let excuses = ["no RDMA device", "cannot load", "is required"];
+        Self {
+            expects_rdma: !excuses.iter().any(|excuse| reason.contains(excuse)),
+            ..Self::default()
+        }
+    }
+
     /// How many ports a channel from this host tries at the least.
     pub(super) fn ports_to_try(&self) -> usize {
         self.ports_up.min(self.rails)

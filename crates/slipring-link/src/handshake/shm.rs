@@ -5,7 +5,7 @@
 
 use slipring_fabric::{Error, Result};
 use slipring_soft::Shm;
-use slipring_soft::shm::{Admit, FileId, HalfPipe, Invitation, Pipe, Rendezvous};
+use slipring_soft::shm::{Admit, FolderTicket, HalfPipe, Invitation, Pipe, Rendezvous};
 
 use super::{
     Attempt, AttemptError, COMPLETION_DEPTH, Connection, Negotiation, OurMove, Role, judge,
@@ -19,7 +19,8 @@ const BAD_INVITATION: Error = Error::Invalid("bad invitation");
 
 /// What an end has made in the first round.
 pub(super) enum Opening {
-    Invited(Rendezvous, PipeName),
+    /// With why it could not listen in its folder too, if so.
+    Invited(Rendezvous, PipeName, Option<Error>),
     Dialed(HalfPipe, PipeName),
     Spare(SparePipe),
     /// The client must invite after all.
@@ -59,19 +60,26 @@ impl Negotiation {
             return self.say(Err(error));
         }
         let invitation = Invitation(self.random()?);
-        self.say(Rendezvous::open(invitation).and_then(|mut rendezvous| {
-            let mut payload = invitation.0.to_vec();
-            if let Some(folder) = &self.side.options.socket_dir {
-                payload.extend(rendezvous.also_in(folder)?.0);
+        let folder = self.side.options.socket_dir.clone();
+        let folder =
+            folder.map(|folder| self.random().map(|password| (folder, password))).transpose()?;
+        self.say(Rendezvous::open(invitation).map(|mut rendezvous| {
+            let (mut payload, mut folder_error) = (invitation.0.to_vec(), None);
+            match folder.map(|(folder, password)| rendezvous.also_in(&folder, password)) {
+                Some(Ok(ticket)) => payload.extend(ticket.0),
+                Some(Err(error)) => folder_error = Some(error),
+                None => {}
             }
-            Ok((Opening::Invited(rendezvous, PipeName::of(invitation)), payload))
+            (Opening::Invited(rendezvous, PipeName::of(invitation), folder_error), payload)
         }))
     }
 
-    /// `rest` is what followed the invitation: nothing, or the id of a socket in the client's folder.
+    /// `rest` is what followed the invitation: nothing, or the ticket for a socket in the client's folder.
     fn dial(&self, invitation: Invitation, rest: &[u8]) -> Result<HalfPipe> {
         match (rest.try_into(), &self.side.options.socket_dir) {
-            (Ok(id), Some(folder)) => invitation.dial_in(folder, FileId(id), self.admitted_users()),
+            (Ok(ticket), Some(folder)) => {
+                invitation.dial_in(folder, FolderTicket(ticket), self.admitted_users())
+            }
             (Err(_), _) if !rest.is_empty() => Err(BAD_INVITATION),
             _ => invitation.dial(self.admitted_users()),
         }
@@ -82,7 +90,15 @@ impl Negotiation {
         said: OurMove<Opening>,
         theirs: crate::Result<Vec<u8>>,
     ) -> Attempt<Opening> {
-        match judge(said, theirs)? {
+        let folder_error =
+            if let Ok(Opening::Invited(.., error)) = &said { error.clone() } else { None };
+        let judged = judge(said, theirs).map_err(|stop| match (stop, folder_error) {
+            (AttemptError::Declined(why), Some(error)) => {
+                AttemptError::Declined(format!("{why}, and here, {error}"))
+            }
+            (stop, _) => stop,
+        });
+        match judged? {
             (Opening::Spare(_), answer) if answer == NO_SUCH_PIPE => Ok(Opening::NoSuchPipe),
             (opening, _) => Ok(opening),
         }
@@ -123,7 +139,7 @@ impl Negotiation {
         finish: fn(HalfPipe) -> Result<Pipe>,
     ) -> Attempt<(Result<Pipe>, PipeName)> {
         match opening {
-            Opening::Invited(rendezvous, name) => {
+            Opening::Invited(rendezvous, name, _) => {
                 let pipe = rendezvous.accept(self.admitted_users()).and_then(finish);
                 Ok((Ok(self.confirm(pipe).await?), name))
             }

@@ -99,7 +99,8 @@ pub struct Piece {
     pub local: usize,
     /// The [store](Location::store) of that buffer.
     pub store: u64,
-    /// Where it starts in that store. The caller fills this in for a [`Batch`](super::Batch), and there cuts a piece that lies apart.
+    /// Where it starts in that store. It means nothing until the caller sets it, for a piece that lies together there and joins a
+    /// [`Batch`](super::Batch).
     pub in_store: usize,
     /// Our side is a device's memory.
     pub on_device: bool,

@@ -26,7 +26,7 @@ const MAX_SWEPT_ENTRIES: usize = 4096;
 
 /// A socket file's device and inode.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct FileId(pub [u8; 16]);
+pub(super) struct FileId(pub(super) [u8; 16]);
 
 /// A path to what `fd` stands for. It is short enough for a socket's address, however deep that lies.
 fn path_of(fd: impl AsFd) -> String {

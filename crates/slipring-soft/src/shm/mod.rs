@@ -20,7 +20,6 @@ mod pipe;
 mod rendezvous;
 mod socket;
 
-pub use folder::FileId;
 pub use pipe::{HalfPipe, Pipe};
-pub use rendezvous::{Admit, ELSEWHERE, Invitation, Rendezvous};
+pub use rendezvous::{Admit, ELSEWHERE, FolderTicket, Invitation, Rendezvous};
 pub use socket::Socket;

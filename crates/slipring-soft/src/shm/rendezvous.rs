@@ -69,22 +69,38 @@ impl Invitation {
             Err(Errno::CONNREFUSED) => return Err(Error::Unavailable(ELSEWHERE.into())),
             Err(e) => return Err(Error::os("reach the peer's Unix socket", e)),
         }
-        self.greet(socket)
+        greet(socket, self.password())
     }
 
-    /// Like [`dial`](Self::dial), for a rendezvous that is [also in a folder](Rendezvous::also_in), where its file has this `id`.
-    /// If `folder` is another one, it tries the abstract socket.
-    pub fn dial_in(&self, folder: &Path, id: FileId, admit: Admit) -> Result<HalfPipe> {
-        match Folder::open(folder)?.dial(&self.name(), id)? {
-            Some(socket) => self.greet(socket),
+    /// Like [`dial`](Self::dial), for a rendezvous that is [also in a folder](Rendezvous::also_in). If `folder` is another one, it
+    /// tries the abstract socket.
+    pub fn dial_in(&self, folder: &Path, ticket: FolderTicket, admit: Admit) -> Result<HalfPipe> {
+        match Folder::open(folder)?.dial(&self.name(), ticket.file())? {
+            Some(socket) => greet(socket, ticket.password()),
             None => self.dial(admit),
         }
     }
+}
 
-    fn greet(&self, socket: OwnedFd) -> Result<HalfPipe> {
-        net::send(&socket, self.password(), SendFlags::NOSIGNAL)
-            .map_err(|e| Error::os("write to the peer's Unix socket", e))?;
-        HalfPipe::offer(socket)
+fn greet(socket: OwnedFd, password: &[u8]) -> Result<HalfPipe> {
+    net::send(&socket, password, SendFlags::NOSIGNAL)
+        .map_err(|e| Error::os("write to the peer's Unix socket", e))?;
+    HalfPipe::offer(socket)
+}
+
+/// What a caller needs to meet in a folder: the identity of the socket's file, and then a password.
+///
+/// That is not the invitation's, which goes to whoever has the abstract name in the caller's namespace.
+#[derive(Debug, Clone, Copy)]
+pub struct FolderTicket(pub [u8; 32]);
+
+impl FolderTicket {
+    fn file(&self) -> FileId {
+        FileId(*self.0.first_chunk().expect("a ticket has 32 bytes"))
+    }
+
+    fn password(&self) -> &[u8] {
+        &self.0[16..]
     }
 }
 
@@ -96,7 +112,7 @@ fn new_socket() -> Result<OwnedFd> {
 #[derive(Debug)]
 pub struct Rendezvous {
     listener: OwnedFd,
-    in_folder: Option<FolderSocket>,
+    in_folder: Option<(FolderSocket, FolderTicket)>,
     invitation: Invitation,
 }
 
@@ -111,44 +127,47 @@ impl Rendezvous {
         Ok(Self { listener, in_folder: None, invitation })
     }
 
-    /// Listens in `folder` too, where the invited caller may be of any user. That needs the id which this returns.
-    pub fn also_in(&mut self, folder: &Path) -> Result<FileId> {
+    /// Listens in `folder` too, for a caller of any user. `password` must be random.
+    pub fn also_in(&mut self, folder: &Path, password: [u8; 16]) -> Result<FolderTicket> {
         let socket = Folder::open(folder)?.listen(self.invitation.name(), BACKLOG)?;
-        Ok(self.in_folder.insert(socket).id)
+        let ticket = FolderTicket(zerocopy::transmute!([socket.id.0, password]));
+        self.in_folder = Some((socket, ticket));
+        Ok(ticket)
     }
 
     /// Takes the invited caller, which must already have dialled. Others are dropped unanswered.
     pub fn accept(self, admit: Admit) -> Result<HalfPipe> {
-        let in_folder = self.in_folder.iter().map(|socket| (&socket.listener, Admit::AnyUser));
-        for (listener, admit) in in_folder.chain([(&self.listener, admit)]) {
-            if let Some(socket) = self.find_caller(listener)? {
-                admit.check(&socket)?;
-                return HalfPipe::offer(socket);
-            }
+        if let Some((socket, ticket)) = &self.in_folder
+            && let Some(caller) = find_caller(&socket.listener, ticket.password())?
+        {
+            return HalfPipe::offer(caller);
         }
-        Err(Error::Unavailable("the peer did not reach our Unix socket".into()))
+        let caller = find_caller(&self.listener, self.invitation.password())?
+            .ok_or_else(|| Error::Unavailable("the peer did not reach our Unix socket".into()))?;
+        admit.check(&caller)?;
+        HalfPipe::offer(caller)
     }
+}
 
-    fn find_caller(&self, listener: &OwnedFd) -> Result<Option<OwnedFd>> {
-        for _ in 0..=BACKLOG {
-            let socket = match net::accept_with(listener, FLAGS) {
-                Ok(socket) => socket,
-                Err(Errno::AGAIN) => break,
-                Err(e) => return Err(Error::os("accept on a Unix socket", e)),
-            };
-            let mut password = [0; 16];
-            let read = net::recv(&socket, &mut password, RecvFlags::empty());
-            if read == Ok((16, 16)) && password == self.invitation.password() {
-                return Ok(Some(socket));
-            }
+/// The first who waits at `listener` and has sent `password`.
+fn find_caller(listener: &OwnedFd, password: &[u8]) -> Result<Option<OwnedFd>> {
+    for _ in 0..=BACKLOG {
+        let socket = match net::accept_with(listener, FLAGS) {
+            Ok(socket) => socket,
+            Err(Errno::AGAIN) => break,
+            Err(e) => return Err(Error::os("accept on a Unix socket", e)),
+        };
+        let mut said = [0; 16];
+        if net::recv(&socket, &mut said, RecvFlags::empty()) == Ok((16, 16)) && said == password {
+            return Ok(Some(socket));
         }
-        Ok(None)
     }
+    Ok(None)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::net::UnixListener;
+    use std::os::unix::net::{UnixListener, UnixStream};
     use std::time::{Duration, SystemTime};
 
     use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
@@ -163,15 +182,25 @@ mod tests {
     fn socket_that_another_has_put_in_our_place_is_told_nothing() {
         let (folder, invitation) = (tempfile::tempdir().unwrap(), invitation());
         let mut rendezvous = Rendezvous::open(invitation).unwrap();
-        let id = rendezvous.also_in(folder.path()).unwrap();
+        let ticket = rendezvous.also_in(folder.path(), [7; 16]).unwrap();
         let path = folder.path().join(invitation.name());
         std::fs::rename(&path, folder.path().join("moved")).unwrap();
         let impostor = UnixListener::bind(&path).unwrap();
 
-        let error = invitation.dial_in(folder.path(), id, Admit::SameUser).unwrap_err();
+        let error = invitation.dial_in(folder.path(), ticket, Admit::SameUser).unwrap_err();
         assert!(error.to_string().contains("has replaced the socket"), "{error}");
         impostor.set_nonblocking(true).unwrap();
         assert!(impostor.accept().is_err());
+    }
+
+    #[test]
+    fn password_of_the_abstract_socket_opens_nothing_in_the_folder() {
+        let (folder, invitation) = (tempfile::tempdir().unwrap(), invitation());
+        let mut rendezvous = Rendezvous::open(invitation).unwrap();
+        rendezvous.also_in(folder.path(), [7; 16]).unwrap();
+        let relay = UnixStream::connect(folder.path().join(invitation.name())).unwrap();
+        let _relay = greet(relay.into(), invitation.password()).unwrap();
+        assert!(rendezvous.accept(Admit::AnyUser).is_err());
     }
 
     #[test]
@@ -192,8 +221,8 @@ mod tests {
         Folder::open(folder.path()).unwrap().sweep();
         let invitation = invitation();
         let mut rendezvous = Rendezvous::open(invitation).unwrap();
-        let id = rendezvous.also_in(folder.path()).unwrap();
-        let guest = invitation.dial_in(folder.path(), id, Admit::SameUser).unwrap();
+        let ticket = rendezvous.also_in(folder.path(), [7; 16]).unwrap();
+        let guest = invitation.dial_in(folder.path(), ticket, Admit::SameUser).unwrap();
         let _pipes = (
             rendezvous.accept(Admit::SameUser).unwrap().finish().unwrap(),
             guest.finish().unwrap(),

@@ -20,19 +20,19 @@ use crate::remote::Peer;
 pub struct Call {
     pub(super) deadline: Option<Instant>,
     /// Absent if the request was made in this process.
-    pub(super) caller: Option<Arc<Caller>>,
+    pub(super) shared: Option<Arc<ConnectionState>>,
     pub(super) extra: Option<Arc<Extra>>,
 }
 
 /// What all calls of one connection share.
 #[derive(Debug)]
-pub(super) struct Caller {
+pub(super) struct ConnectionState {
     pub(super) connection: Connection,
     /// The handlers' values, by type. Absent once the connection has ended.
     states: Mutex<Option<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>>,
 }
 
-impl Caller {
+impl ConnectionState {
     pub(super) fn new(connection: Connection) -> Arc<Self> {
         Arc::new(Self { connection, states: Mutex::new(Some(HashMap::new())) })
     }
@@ -73,7 +73,7 @@ impl Call {
 
     /// The connection that it came on, unless the request was made in this process.
     pub fn connection(&self) -> Option<&Connection> {
-        self.caller.as_ref().map(|caller| &caller.connection)
+        self.shared.as_ref().map(|shared| &shared.connection)
     }
 
     /// The caller's address, unless the request was made in this process.
@@ -105,7 +105,9 @@ impl Call {
     /// });
     /// ```
     pub fn state<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        let Some(Caller { states, .. }) = self.caller.as_deref() else { return Arc::default() };
+        let Some(ConnectionState { states, .. }) = self.shared.as_deref() else {
+            return Arc::default();
+        };
         let known =
             lock(states).as_ref().and_then(|states| states.get(&TypeId::of::<T>()).cloned());
         let state = known.unwrap_or_else(|| {
@@ -148,7 +150,7 @@ impl Call {
     /// was not made with [`Client::bulk`](super::Client::bulk).
     ///
     /// # Cancel safety
-    /// If it is dropped or a write fails, the call can only fail.
+    /// If it is dropped while it writes, or that write fails, the call can only fail.
     pub async fn attach(&self, attachment: impl Into<Attachment>) -> Result<()> {
         let unwanted = || {
             Error::after(

@@ -97,9 +97,9 @@ fn tables_of_a_bulk_call_and_its_reply() {
         assert_eq!(table.encode(b"body"), bytes);
         assert_eq!((CallTable::decode(&mut bytes), bytes), (Some(table), "body".into()));
     }
-    let mut reply = Bytes::from_static(&hex!("0100 0700000000000000 ff"));
-    assert_eq!(encode_reply(&[7], &[0xff]), reply);
-    assert_eq!((decode_reply(&mut reply), reply.len()), (Some(vec![7]), 1));
+    let mut reply = Bytes::from_static(&hex!("aa ff 0100000000000000 0100"));
+    assert_eq!(encode_reply(vec![0xaa], &[0xff], &[1]), reply);
+    assert_eq!((decode_reply(&mut reply), reply.len()), (Some(vec![1]), 2));
 }
 
 #[test]
@@ -133,7 +133,7 @@ proptest! {
         }
         let mut rest = Bytes::from(bytes.clone());
         if let Some(lens) = decode_reply(&mut rest) {
-            prop_assert_eq!(&encode_reply(&lens, &rest)[..], &bytes[..]);
+            prop_assert_eq!(&encode_reply(Vec::new(), &rest, &lens)[..], &bytes[..]);
         }
         prop_assert_eq!(Times::decode(&bytes).is_some(), bytes.len() == 40);
         prop_assert_eq!(wire::decode_failure(&bytes).is_some(), bytes.len() >= 6);

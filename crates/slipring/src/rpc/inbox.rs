@@ -23,7 +23,7 @@ const READ_BYTES: usize = 4 << 10;
 
 /// Which end sends what an inbox receives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sender {
+pub(super) enum Origin {
     Client,
     Server,
 }
@@ -51,7 +51,7 @@ struct Partial {
 #[derive(Debug)]
 pub(super) struct Inbox {
     reader: OwnedReadHalf,
-    sender: Sender,
+    origin: Origin,
     bytes: BytesMut,
     /// What the frame at the front still lacks, if that is known.
     missing: usize,
@@ -72,13 +72,13 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new(
         reader: OwnedReadHalf,
-        sender: Sender,
+        origin: Origin,
         usage: Arc<ConnectionUsage>,
         max_message_bytes: usize,
     ) -> Self {
         Self {
             reader,
-            sender,
+            origin,
             accepted_bytes: 0,
             bytes: BytesMut::new(),
             missing: 0,
@@ -225,7 +225,7 @@ impl Inbox {
             self.expects_long_frame = more;
             if id >= self.max_calls && (has_body || id > 0) || more && !has_body {
                 return Err(wire::broken("a frame is not for any call"));
-            } else if has_body && kind.is_call() != (self.sender == Sender::Client) {
+            } else if has_body && kind.is_call() != (self.origin == Origin::Client) {
                 return Err(wire::broken("it sent a frame out of turn"));
             } else if more || has_body && self.partial.contains_key(&id) {
                 self.begin_long_frame(header)?;

@@ -29,25 +29,25 @@ static SHARED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static RELEASED: Notify = Notify::const_new();
 
 /// How many messages wait for memory, in all connections.
-static IN_LINE: AtomicUsize = AtomicUsize::new(0);
+static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 /// A message counts as waiting for memory while this exists.
-pub(super) struct InLine(());
+pub(super) struct Waiting(());
 
-impl InLine {
+impl Waiting {
     pub(super) fn join() -> Self {
-        IN_LINE.fetch_add(1, SeqCst);
+        WAITING.fetch_add(1, SeqCst);
         Self(())
     }
 
     pub(super) fn count() -> usize {
-        IN_LINE.load(SeqCst)
+        WAITING.load(SeqCst)
     }
 }
 
-impl Drop for InLine {
+impl Drop for Waiting {
     fn drop(&mut self) {
-        IN_LINE.fetch_sub(1, SeqCst);
+        WAITING.fetch_sub(1, SeqCst);
     }
 }
 
@@ -142,6 +142,20 @@ impl ConnectionUsage {
         }
     }
 
+    /// Like [`reserve_in_turn`](Self::reserve_in_turn), for a handler. It counts as waiting, so that clients that have stalled make way.
+    pub(super) async fn reserve_for_handler(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
+        if let Some(reservation) = self.try_reserve(bytes) {
+            return reservation;
+        }
+        let _waiting = Waiting::join();
+        self.clone().reserve_in_turn(bytes).await
+    }
+
+    /// Counts more for a call whose request has the connection's spare place, and so could wait for no other.
+    pub(super) fn reserve_beside_spare_place(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
+        self.record(bytes, Source::SparePlace(None))
+    }
+
     /// Counts a reply that exists already: in the share, or else as an overdraft.
     pub(super) fn reserve_at_once(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
         self.try_reserve(bytes).unwrap_or_else(|| {
@@ -176,6 +190,10 @@ pub(super) struct Reservation {
 impl Reservation {
     pub(super) fn is_overdraft(&self) -> bool {
         matches!(self.source, Source::Overdraft)
+    }
+
+    pub(super) fn has_spare_place(&self) -> bool {
+        matches!(self.source, Source::SparePlace(Some(_)))
     }
 
     pub(super) fn bytes(&self) -> usize {

@@ -4,12 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::BoxStream;
 use tokio::time::Instant;
 
-use super::call::{Bulk, Call};
-use super::{Error, ErrorKind, Result};
+use super::Result;
+use super::call::Call;
 
 /// A call's replies, one by one. It ends after an error. Dropping it cancels the call.
 ///
@@ -70,20 +69,6 @@ pub enum Response {
     One(Bytes),
     /// Any number of replies.
     Many(Replies<Bytes>),
-}
-
-impl Response {
-    /// Puts the table of a bulk call's attachments before the reply, and those that travel inline behind it.
-    pub(super) fn with_attachments(self, bulk: &Bulk) -> Result<Self> {
-        let Self::One(body) = self else {
-            return Err(Error::after(ErrorKind::Encoding, "the method streams its replies"));
-        };
-        let (first, inline) = bulk.reply.seal(&body)?;
-        if inline.is_empty() {
-            return Ok(Self::One(first));
-        }
-        Ok(Self::Many(stream::iter([first].into_iter().chain(inline).map(Ok)).boxed()))
-    }
 }
 
 impl fmt::Debug for Response {

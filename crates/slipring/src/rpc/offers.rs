@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::memory::{ConnectionUsage, InLine, Reservation};
+use super::memory::{ConnectionUsage, Reservation, Waiting};
 use super::wire::Offer;
 
 /// There is at most one for each call.
@@ -16,7 +16,7 @@ use super::wire::Offer;
 pub(super) struct Offers {
     queue: VecDeque<(u16, Offer)>,
     /// The call whose offer is in line for memory.
-    in_line: Option<(u16, BoxFuture<'static, Box<Reservation>>, InLine)>,
+    in_line: Option<(u16, BoxFuture<'static, Box<Reservation>>, Waiting)>,
 }
 
 impl Offers {
@@ -31,7 +31,7 @@ impl Offers {
 
     /// Whether some other connection waits for memory.
     pub(super) fn do_others_wait(&self) -> bool {
-        InLine::count() > usize::from(self.in_line.is_some())
+        Waiting::count() > usize::from(self.in_line.is_some())
     }
 
     pub(super) fn push(&mut self, id: u16, offer: Offer) {
@@ -57,7 +57,7 @@ impl Offers {
                     return Some((id, self.remove(id)?, reservation));
                 } else if needed(id, offer) {
                     let turn = usage.clone().reserve_in_turn(offer.len).boxed();
-                    self.in_line = Some((id, turn, InLine::join()));
+                    self.in_line = Some((id, turn, Waiting::join()));
                     break;
                 }
             }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::memory::InLine;
+use super::memory::Waiting;
 use super::wire::FRAME_BYTES;
 use super::{Error, ErrorKind, Result};
 use crate::reactor::within;
@@ -45,14 +45,14 @@ impl StallTimer {
     /// others wait for memory.
     pub(super) async fn unless_stalled<T>(
         &mut self,
-        moved_bytes: usize,
+        moved_bytes: impl Fn() -> u64,
         step: impl Future<Output = T>,
     ) -> Result<T> {
         let mut step = pin!(step);
         poll_fn(|cx| {
             if let Poll::Ready(value) = step.as_mut().poll(cx) {
                 Poll::Ready(Ok(value))
-            } else if self.poll(cx, true, moved_bytes as u64) && InLine::count() > 0 {
+            } else if self.poll(cx, true, moved_bytes()) && Waiting::count() > 0 {
                 let why = "the client stopped sending while others waited for the server's memory";
                 Poll::Ready(Err(Error::after(ErrorKind::TimedOut, why)))
             } else {
@@ -63,7 +63,7 @@ impl StallTimer {
     }
 
     fn poll_ticks(&mut self, cx: &mut Context<'_>, is_waiting: bool, moved_bytes: u64) -> bool {
-        if !is_waiting || moved_bytes - self.start_bytes >= FRAME_BYTES as u64 {
+        if !is_waiting || moved_bytes.saturating_sub(self.start_bytes) >= FRAME_BYTES as u64 {
             (self.quiet_ticks, self.start_bytes) = (0, moved_bytes);
         }
         let mut has_stalled = false;

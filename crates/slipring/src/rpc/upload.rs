@@ -68,7 +68,7 @@ impl Queue {
         }
     }
 
-    /// Waits for bytes, and takes all that there are. None means that the client has finished.
+    /// Waits for bytes, and takes all that there are. An empty buffer means that the client has finished.
     async fn take(&self) -> Result<BytesMut> {
         poll_fn(|cx| {
             let mut arrived = lock(&self.0);
@@ -146,7 +146,7 @@ impl Reader {
         }
         let is_long = len > self.window_bytes();
         let _reservation =
-            if is_long { Some(self.usage.clone().reserve_in_turn(len).await) } else { None };
+            if is_long { Some(self.usage.reserve_for_handler(len).await) } else { None };
         let (mut whole, mut timer) = (BytesMut::with_capacity(len), StallTimer::default());
         loop {
             whole.extend_from_slice(&self.taken.split_to(self.taken.len().min(len - whole.len())));
@@ -154,7 +154,7 @@ impl Reader {
                 return Ok(whole.freeze());
             }
             let has_more = if is_long {
-                timer.unless_stalled(whole.len(), self.fill()).await??
+                timer.unless_stalled(|| whole.len() as u64, self.fill()).await??
             } else {
                 self.fill().await?
             };

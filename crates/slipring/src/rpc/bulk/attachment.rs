@@ -73,14 +73,15 @@ impl Attachment {
         matches!(&self.0, Source::Pages(pages) if pages.is_on_device())
     }
 
-    /// Its form for travelling inline.
-    pub(in crate::rpc) fn into_bytes(self) -> Result<Bytes> {
+    /// Copies it, to travel inline. So a region is free at once.
+    pub(in crate::rpc) fn append_to(self, inline: &mut Vec<u8>) -> Result<()> {
         match self.0 {
-            Source::Bytes(bytes) => Ok(bytes),
-            Source::Region(region) => Ok(Bytes::from_owner(region)),
-            Source::Pages(pages) if pages.is_on_device() => Err(not_inline()),
-            Source::Pages(pages) => Ok(pages.to_vec().into()),
+            Source::Bytes(bytes) => inline.extend_from_slice(&bytes),
+            Source::Region(region) => inline.extend_from_slice(&region),
+            Source::Pages(pages) if pages.is_on_device() => return Err(not_inline()),
+            Source::Pages(pages) => pages.views().for_each(|view| view.append_to(inline)),
         }
+        Ok(())
     }
 
     /// Its form for remote memory. It must not be empty.

@@ -4,67 +4,98 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use slipring_channel::runtime::lock;
+use tokio::sync::OnceCell;
 
 use super::attachment::not_inline;
 use super::wire::Carried;
 use crate::Connection;
-use crate::remote::{Grant, Pages, Region, Request, Span};
+use crate::remote::{Grant, Pages, Peer, Region, Request, Span};
 use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::stall::StallTimer;
-use crate::rpc::{Error, ErrorKind, Result, wire};
+use crate::rpc::{Error, ErrorKind, Result};
 
-/// A fetch into memory of ours is cut into reads of this length, so that a stall shows.
-const READ_BYTES: usize = 1 << 20;
+/// What a connection allows one call to fetch into new memory.
+#[derive(Debug)]
+pub(in crate::rpc) struct Allowance {
+    pub(in crate::rpc) usage: Arc<ConnectionUsage>,
+    pub(in crate::rpc) max_message_bytes: usize,
+    /// The call's request has the connection's one spare place.
+    pub(in crate::rpc) has_spare_place: bool,
+}
 
 /// What the attachments of one call share.
+///
+/// The first fetch into new memory reserves that for all of them, as for one request. So calls never wait for each other's part.
 #[derive(Debug)]
 pub(in crate::rpc) struct Fetcher {
     connection: Connection,
-    usage: Arc<ConnectionUsage>,
-    max_message_bytes: usize,
-    /// For what has been fetched into memory of ours. As a request does, that counts until its call ends.
-    reservations: Mutex<Vec<Reservation>>,
+    allowance: Allowance,
+    lent_bytes: u64,
+    /// It is emptied when the call ends.
+    reservation: OnceCell<Mutex<Option<Box<Reservation>>>>,
 }
 
 impl Fetcher {
+    /// One for `attachments`, and those as the handler has them.
     pub(in crate::rpc) fn new(
         connection: Connection,
-        usage: Arc<ConnectionUsage>,
-        max_message_bytes: usize,
-    ) -> Arc<Self> {
-        Arc::new(Self { connection, usage, max_message_bytes, reservations: Mutex::default() })
-    }
-
-    pub(in crate::rpc) fn attachment(self: &Arc<Self>, carried: Carried) -> IncomingAttachment {
-        IncomingAttachment { carried, fetcher: self.clone() }
+        allowance: Allowance,
+        attachments: Vec<Carried>,
+    ) -> (Arc<Self>, Vec<IncomingAttachment>) {
+        let lent_len =
+            |carried: &Carried| if let Carried::Lent(grant) = carried { grant.len() } else { 0 };
+        let lent_bytes = attachments.iter().map(lent_len).fold(0, u64::saturating_add);
+        let fetcher =
+            Arc::new(Self { connection, allowance, lent_bytes, reservation: OnceCell::new() });
+        let incoming = attachments
+            .into_iter()
+            .map(|carried| IncomingAttachment { carried, fetcher: fetcher.clone() })
+            .collect();
+        (fetcher, incoming)
     }
 
     pub(in crate::rpc) fn end_call(&self) {
-        let reservations = std::mem::take(&mut *lock(&self.reservations));
-        drop(reservations);
+        let reservation = self.reservation.get().and_then(|reservation| lock(reservation).take());
+        drop(reservation);
+    }
+
+    async fn reserve(&self) -> Result<()> {
+        let Allowance { usage, max_message_bytes, has_spare_place } = &self.allowance;
+        if self.lent_bytes > *max_message_bytes as u64 {
+            let why = format!(
+                "the attachments come to {} bytes, and `fetch` allows {max_message_bytes}; raise max_message_bytes, or use fetch_into",
+                self.lent_bytes
+            );
+            return Err(Error::after(ErrorKind::TooLong, why));
+        }
+        let bytes = self.lent_bytes as usize;
+        let reserve = || async {
+            let reservation = if *has_spare_place {
+                usage.reserve_beside_spare_place(bytes)
+            } else {
+                usage.reserve_for_handler(bytes).await
+            };
+            Mutex::new(Some(reservation))
+        };
+        self.reservation.get_or_init(reserve).await;
+        Ok(())
     }
 
     async fn fetch(&self, grant: Grant) -> Result<Bytes> {
-        let len = grant.len() as usize;
-        wire::check_len("fetch", len, self.max_message_bytes).map_err(|why| {
-            Error::after(ErrorKind::TooLong, format_args!("{why}, or use fetch_into"))
-        })?;
-        let mut reservation = self.usage.clone().reserve_in_turn(len).await;
-        let (peer, pages) = (self.connection.remote()?, Pages::from(Region::from(vec![0; len])));
-        let reads = Vec::from_iter((0..len).step_by(READ_BYTES).map(|start| {
-            let part = pages.slice(start..len.min(start + READ_BYTES));
-            (start, peer.read_pages(grant, start as u64, &part))
-        }));
-        let mut timer = StallTimer::default();
-        for (start, read) in reads {
-            timer.unless_stalled(start, read).await??;
-        }
-        // The handler may fetch another before it ends.
-        reservation.leave_spare_place();
-        lock(&self.reservations).push(*reservation);
-        let mut regions = pages.try_into_regions().expect("every read has let go");
-        Ok(Bytes::from_owner(regions.remove(0)))
+        self.reserve().await?;
+        let peer = self.connection.remote()?;
+        let read = peer.read(grant, 0, vec![0; grant.len() as usize]);
+        let region = StallTimer::default().unless_stalled(|| moved_bytes(&peer), read).await??;
+        Ok(Bytes::from_owner(region))
     }
+}
+
+/// What all transfers on a connection have moved, since one can wait long behind others.
+fn moved_bytes(peer: &Peer) -> u64 {
+    let stats = peer.stats().unwrap_or_default();
+    let started =
+        stats.registered_bytes + stats.copied_bytes + stats.mapped_bytes + stats.message_bytes;
+    started.saturating_sub(stats.in_flight_bytes as u64)
 }
 
 /// An attachment of a request. A long one stays at the caller until it is fetched, and can be fetched until the call ends.
@@ -91,7 +122,7 @@ impl IncomingAttachment {
         self.len() == 0
     }
 
-    /// Fetches it into new memory, once the budget has room. That allows up to
+    /// Fetches it into new memory, once the budget has room. All the call's attachments together may then have up to
     /// [`max_message_bytes`](crate::Builder::max_message_bytes). A short one shares a buffer with its neighbours, so copy one
     /// that you keep.
     pub async fn fetch(&self) -> Result<Bytes> {

@@ -10,6 +10,6 @@ mod outgoing;
 pub(super) mod wire;
 
 pub use attachment::Attachment;
-pub(super) use incoming::Fetcher;
 pub use incoming::IncomingAttachment;
+pub(super) use incoming::{Allowance, Fetcher};
 pub(super) use outgoing::ReplyAttachments;

@@ -1,14 +1,11 @@
 //! A reply's attachments, as its handler gives them.
 
-use std::sync::Mutex;
-
 use bytes::Bytes;
-use slipring_channel::runtime::lock;
+use tokio::sync::Mutex;
 
 use super::attachment::Attachment;
 use super::wire::{self, Landing, MAX_ATTACHMENTS};
 use crate::Connection;
-use crate::remote::Grant;
 use crate::rpc::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
@@ -16,7 +13,8 @@ pub(in crate::rpc) struct ReplyAttachments {
     connection: Connection,
     landing: Landing,
     max_message_bytes: usize,
-    /// Absent once the reply has been made.
+    /// It stays locked while one is written, so each notice vouches for all before it. It is absent once the reply has been
+    /// made, and after a write that has failed or been dropped.
     given: Mutex<Option<Given>>,
 }
 
@@ -24,9 +22,8 @@ pub(in crate::rpc) struct ReplyAttachments {
 struct Given {
     lens: Vec<u64>,
     total_bytes: u64,
-    inline: Vec<Bytes>,
-    /// Writes that have begun, and have not succeeded.
-    unfinished: usize,
+    /// Their bytes, if they travel inline.
+    inline: Vec<u8>,
 }
 
 impl ReplyAttachments {
@@ -47,65 +44,59 @@ impl ReplyAttachments {
     }
 
     pub(in crate::rpc) async fn add(&self, attachment: Attachment) -> Result<()> {
-        let len = attachment.len() as u64;
+        let (mut slot, len) = (self.given.lock().await, attachment.len() as u64);
+        let ended = || {
+            Error::after(
+                ErrorKind::Failed,
+                "the call has ended, or an earlier attachment did not land",
+            )
+        };
+        self.check_room(slot.as_ref().ok_or_else(ended)?, len)?;
+        let mut given = slot.take().ok_or_else(ended)?;
         match self.landing {
-            Landing::Inline { .. } => {
-                let bytes = attachment.into_bytes()?;
-                // The clone is the one that may be dropped under the lock, so the user's destructor does not run there.
-                self.place(len, |given| given.inline.push(bytes.clone())).map(drop)
-            }
-            Landing::Lent { .. } if len == 0 => self.place(0, |_| {}).map(drop),
+            _ if len == 0 => {}
+            Landing::Inline { .. } => attachment.append_to(&mut given.inline)?,
             Landing::Lent { grant, wants_notices } => {
-                self.write(attachment, grant, wants_notices).await
+                let (peer, start) = (self.connection.remote()?, given.total_bytes);
+                let written = peer.write_pages(grant, start, &attachment.into_pages()?);
+                let notified = wants_notices.then(|| peer.notify(grant, start + len));
+                written.await?;
+                if let Some(notified) = notified {
+                    notified.await?;
+                }
             }
-        }
-    }
-
-    /// Lists an attachment of `len` bytes, and returns where it starts.
-    fn place(&self, len: u64, note: impl FnOnce(&mut Given)) -> Result<u64> {
-        let mut given = lock(&self.given);
-        let given =
-            given.as_mut().ok_or_else(|| Error::after(ErrorKind::Failed, "the call has ended"))?;
-        let (start, capacity) = (given.total_bytes, self.capacity());
-        if given.lens.len() == MAX_ATTACHMENTS {
-            let why = format!("a reply may have up to {MAX_ATTACHMENTS} attachments");
-            return Err(Error::after(ErrorKind::TooLong, why));
-        } else if len > capacity - start {
-            let why = format!(
-                "the reply's attachments come to {} bytes, and the caller has room for {capacity}",
-                start.saturating_add(len)
-            );
-            return Err(Error::after(ErrorKind::TooLong, why));
         }
         given.lens.push(len);
         given.total_bytes += len;
-        note(given);
-        Ok(start)
-    }
-
-    async fn write(&self, attachment: Attachment, grant: Grant, wants_notices: bool) -> Result<()> {
-        let (peer, pages) = (self.connection.remote()?, attachment.into_pages()?);
-        let len = pages.len() as u64;
-        let start = self.place(len, |given| given.unfinished += 1)?;
-        let written = peer.write_pages(grant, start, &pages);
-        let notified = wants_notices.then(|| peer.notify(grant, start + len));
-        written.await?;
-        if let Some(notified) = notified {
-            notified.await?;
-        }
-        lock(&self.given).iter_mut().for_each(|given| given.unfinished -= 1);
+        *slot = Some(given);
         Ok(())
     }
 
-    /// Makes the reply's first message, and gives the inline attachments that follow it.
-    pub(in crate::rpc) fn seal(&self, body: &[u8]) -> Result<(Bytes, Vec<Bytes>)> {
-        let given = lock(&self.given).take().unwrap_or_default();
-        if given.unfinished > 0 {
-            return Err(Error::after(
+    fn check_room(&self, given: &Given, len: u64) -> Result<()> {
+        let (wanted, capacity) = (given.total_bytes.saturating_add(len), self.capacity());
+        let why = if given.lens.len() == MAX_ATTACHMENTS {
+            format!("a reply may have up to {MAX_ATTACHMENTS} attachments")
+        } else if wanted > capacity {
+            format!(
+                "the reply's attachments come to {wanted} bytes, and the caller has room for {capacity}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::after(ErrorKind::TooLong, why))
+    }
+
+    /// Makes the whole reply, of the attachments and `body`.
+    pub(in crate::rpc) fn seal(&self, body: &[u8]) -> Result<Bytes> {
+        let given = self.given.try_lock().ok().and_then(|mut slot| slot.take());
+        let unfinished = || {
+            Error::after(
                 ErrorKind::Failed,
                 "the handler replied before all its attachments had landed",
-            ));
-        }
-        Ok((wire::encode_reply(&given.lens, body), given.inline))
+            )
+        };
+        given
+            .map(|given| wire::encode_reply(given.inline, body, &given.lens))
+            .ok_or_else(unfinished)
     }
 }

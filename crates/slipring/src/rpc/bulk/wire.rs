@@ -1,4 +1,4 @@
-//! The tables that come before the body of a bulk call, and of its reply. `docs/wire-format.md` describes them.
+//! The tables of a bulk call and of its reply. `docs/wire-format.md` describes them.
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -17,7 +17,7 @@ pub(in crate::rpc) enum Carried {
 /// Where a reply's attachments should go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::rpc) enum Landing {
-    /// In messages behind the reply, of at most so many bytes together.
+    /// In the reply, with at most so many bytes together.
     Inline { capacity: u64 },
     /// Into a grant, one behind another.
     Lent { grant: Grant, wants_notices: bool },
@@ -89,16 +89,19 @@ fn take_count(bytes: &mut Bytes) -> Option<usize> {
     Some(bytes.try_get_u16_le().ok()?.into()).filter(|&count| count <= MAX_ATTACHMENTS)
 }
 
-/// The lengths of a reply's attachments, and `body` behind them.
-pub(in crate::rpc) fn encode_reply(lens: &[u64], body: &[u8]) -> Bytes {
-    let mut bytes = Vec::with_capacity(2 + size_of_val(lens) + body.len());
-    bytes.put_u16_le(lens.len() as u16);
-    lens.iter().for_each(|&len| bytes.put_u64_le(len));
-    bytes.extend_from_slice(body);
-    bytes.into()
+/// A reply: its `inline` attachments if it has any, its `body`, and last the table of every attachment's length.
+pub(in crate::rpc) fn encode_reply(mut inline: Vec<u8>, body: &[u8], lens: &[u64]) -> Bytes {
+    inline.reserve_exact(body.len() + size_of_val(lens) + size_of::<u16>());
+    inline.extend_from_slice(body);
+    lens.iter().for_each(|&len| inline.put_u64_le(len));
+    inline.put_u16_le(lens.len() as u16);
+    inline.into()
 }
 
-/// Takes those lengths from the front of `bytes`.
+/// Takes that table from the end of `bytes`.
 pub(in crate::rpc) fn decode_reply(bytes: &mut Bytes) -> Option<Vec<u64>> {
-    (0..take_count(bytes)?).map(|_| bytes.try_get_u64_le().ok()).collect()
+    let mut take_last = |len| Some(bytes.split_off(bytes.len().checked_sub(len)?));
+    let count = take_count(&mut take_last(size_of::<u16>())?)?;
+    let mut table = take_last(count * size_of::<u64>())?;
+    Some((0..count).map(|_| table.get_u64_le()).collect())
 }

@@ -22,7 +22,7 @@ type Progress<'a> = Box<dyn FnMut(usize) + Send + 'a>;
 /// A call that carries bulk data. Make it with [`Client::bulk`], and await it.
 ///
 /// Up to 32 KiB each way travel inside the call, or 256 KiB on verbs. More is lent, and the handler reads or writes it where it lies.
-/// When the call returns, with a reply or an error, the server can no longer reach any of its memory. If a server on verbs has frozen, that
+/// When the call returns, with a reply or an error, the server can no longer reach the memory that you still have. If a server on verbs has frozen, that
 /// can take a second beyond the deadline.
 ///
 /// ```
@@ -129,7 +129,7 @@ impl<'a, R> BulkCall<'a, R> {
             },
             _ => response.await?,
         };
-        let parts = loans.receive(method, response).await?;
+        let parts = loans.receive(method, response.into_one(method)?)?;
         // The reply can be taken before the last notices.
         if let Some(progress) = progress {
             parts

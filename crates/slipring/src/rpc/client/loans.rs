@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::future::join_all;
 
 use super::typed::mismatch;
 use crate::remote::{Lease, Pages, Rights};
 use crate::rpc::bulk::wire::{self, CallTable, Carried, Landing};
-use crate::rpc::{Attachment, Error, ErrorKind, Replies, Response, Result};
+use crate::rpc::{Attachment, Error, ErrorKind, Result};
 use crate::{Connection, Transport};
 
 /// So much travels inline in each direction. Lending more costs a round trip on shm and TCP.
@@ -29,8 +29,10 @@ pub(super) struct Loans {
     pub(super) landing: Option<Pages>,
     pub(super) wants_progress: bool,
     prepared: Vec<Prepared>,
-    /// Each with whether the caller still has its memory, and so must not go on before it is revoked.
-    leases: Vec<(Lease<Pages>, bool)>,
+    /// Of memory that the caller has given away. They are revoked in the background.
+    given_leases: Vec<Lease<Pages>>,
+    /// Of memory that it still has, and so must not go on before they are revoked.
+    shared_leases: Vec<Lease<Pages>>,
     /// Of the landing, on the connection that has the call.
     pub(super) landing_lease: Option<Lease<Pages>>,
     /// What the server was told that the reply's attachments may come to.
@@ -55,6 +57,7 @@ impl Loans {
         let transport = connection.0.transport;
         let inline_bytes =
             if transport == Transport::Verbs { INLINE_BYTES_ON_VERBS } else { INLINE_BYTES };
+        // That leaves room for the body.
         let inline_bytes = inline_bytes.min(max_message_bytes / 2);
         self.prepare(inline_bytes)?;
         let lend = |pages: &Pages, rights| {
@@ -75,12 +78,14 @@ impl Loans {
                 Prepared::Lendable { pages, is_shared } => {
                     let lease = lend(pages, Rights::READ)?;
                     let grant = lease.grant();
-                    self.leases.push((lease, *is_shared));
+                    let leases =
+                        if *is_shared { &mut self.shared_leases } else { &mut self.given_leases };
+                    leases.push(lease);
                     Carried::Lent(grant)
                 }
             });
         }
-        self.leases.extend(self.landing_lease.take().map(|lease| (lease, true)));
+        self.shared_leases.extend(self.landing_lease.take());
         self.capacity = self.landing.as_ref().map_or(max_message_bytes, Pages::len);
         let is_lent = |pages: &&Pages| {
             !pages.is_empty()
@@ -107,7 +112,9 @@ impl Loans {
                 0 => Prepared::Inline(Bytes::new()),
                 len if len <= inline_bytes && !attachment.is_on_device() => {
                     inline_bytes -= len;
-                    Prepared::Inline(attachment.into_bytes()?)
+                    let mut bytes = Vec::with_capacity(len);
+                    attachment.append_to(&mut bytes)?;
+                    Prepared::Inline(bytes.into())
                 }
                 _ => Prepared::Lendable {
                     is_shared: attachment.is_shared(),
@@ -118,49 +125,34 @@ impl Loans {
         Ok(())
     }
 
-    /// Reads the reply's table, and takes the attachments that come inline.
-    pub(super) async fn receive(&self, method: &str, response: Response) -> Result<Parts> {
+    /// Takes a reply apart, and puts the attachments that have come inline where the caller wants them.
+    pub(super) fn receive(&self, method: &str, mut body: Bytes) -> Result<Parts> {
         let malformed = || mismatch(method, "the reply's attachments are malformed");
-        let (mut body, mut inline): (_, Option<Replies<Bytes>>) = match response {
-            Response::One(body) => (body, None),
-            Response::Many(mut messages) => {
-                (messages.try_next().await?.ok_or_else(malformed)?, Some(messages))
-            }
-        };
-        let lens = wire::decode_reply(&mut body).ok_or_else(malformed)?;
-        let (mut parts, mut start) =
-            (Parts { body, attachments: Vec::new(), landed: Vec::new() }, 0);
-        for len in lens {
+        let (mut attachments, mut landed, mut start) = (Vec::new(), Vec::new(), 0);
+        for len in wire::decode_reply(&mut body).ok_or_else(malformed)? {
             let len = usize::try_from(len)
                 .ok()
                 .filter(|&len| len <= self.capacity - start)
                 .ok_or_else(malformed)?;
             if self.landing_lease.is_none() {
-                let bytes = inline.as_mut().ok_or_else(malformed)?.try_next().await?;
-                let bytes = bytes.filter(|bytes| bytes.len() == len).ok_or_else(malformed)?;
+                let bytes =
+                    (len <= body.len()).then(|| body.split_to(len)).ok_or_else(malformed)?;
                 match &self.landing {
                     Some(_) if len == 0 => {}
                     Some(pages) => pages.write(start, &bytes),
-                    None => parts.attachments.push(bytes),
+                    None => attachments.push(bytes),
                 }
             }
-            parts.landed.extend(self.landing.is_some().then_some(start..start + len));
+            landed.extend(self.landing.is_some().then_some(start..start + len));
             start += len;
         }
-        if let Some(mut messages) = inline
-            && messages.try_next().await?.is_some()
-        {
-            return Err(malformed());
-        }
-        Ok(parts)
+        Ok(Parts { body, attachments, landed })
     }
 
     /// Revokes all, and waits for that wherever the caller still has the memory.
     pub(super) async fn take_back(mut self) -> Result<()> {
-        self.leases.extend(self.landing_lease.map(|lease| (lease, true)));
-        let awaited = self.leases.into_iter().filter(|(_, is_shared)| *is_shared);
-        let results =
-            futures_util::future::join_all(awaited.map(|(lease, _)| lease.revoke())).await;
+        self.shared_leases.extend(self.landing_lease);
+        let results = join_all(self.shared_leases.into_iter().map(Lease::<Pages>::revoke)).await;
         results.into_iter().try_for_each(|result| result.map(drop)).map_err(|error| {
             Error::after(
                 ErrorKind::Unavailable,

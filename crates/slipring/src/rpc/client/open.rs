@@ -10,7 +10,7 @@ use super::connection::Connection;
 use super::task::Task;
 use crate::Builder;
 use crate::reactor::ShardSet;
-use crate::rpc::inbox::{Inbox, Sender};
+use crate::rpc::inbox::{Inbox, Origin};
 use crate::rpc::memory::{ConnectionUsage, MemoryLimits, SparePlaces};
 use crate::rpc::wire::{self, Hello};
 
@@ -25,7 +25,7 @@ pub(super) async fn open(address: &str, builder: &Builder) -> io::Result<Arc<Con
     let (span, handle) = (stream.info().span.clone(), stream.connection());
     let (reader, mut writer) = stream.into_split();
     let usage = ConnectionUsage::new(MemoryLimits::new(&shard_set.settings, SPARE_PLACES.clone())?);
-    let mut inbox = Inbox::new(reader, Sender::Server, usage, max_message_bytes);
+    let mut inbox = Inbox::new(reader, Origin::Server, usage, max_message_bytes);
     writer.write_all(&Hello { max_calls: 0, max_message_bytes }.frame()).await?;
     let silent = || {
         io::Error::new(io::ErrorKind::TimedOut, format!("no RPC server answered within {limit:?}"))

@@ -77,7 +77,7 @@ impl Pending {
     }
 
     /// Its connection and its number, until it has ended.
-    pub(super) fn place(&self) -> Option<(&Arc<Connection>, u16)> {
+    pub(super) fn connection_and_id(&self) -> Option<(&Arc<Connection>, u16)> {
         Some((&self.connection, self.id?))
     }
 

@@ -37,21 +37,19 @@ pub struct Sender<Q> {
 impl<Q> Sender<Q> {
     /// For a call that has just been sent.
     pub(super) fn new(call: &Pending, method: &'static str, deadline: Option<Instant>) -> Self {
-        let (connection, id) = call.place().expect("it has not been polled");
+        let (connection, id) = call.connection_and_id().expect("it has not been polled");
         let serial =
-            connection.state().calls[id.into()].upload.as_ref().map_or(0, |upload| upload.serial);
-        let (connection, (unsent_prefix, unsent, has_finished, requests)) =
-            (connection.clone(), Default::default());
+            connection.state().calls[id.into()].upload.as_ref().expect("it is an upload").serial;
         Self {
-            connection,
+            connection: connection.clone(),
             id,
             serial,
             method,
             deadline,
-            unsent_prefix,
-            unsent,
-            has_finished,
-            requests,
+            unsent_prefix: Vec::new(),
+            unsent: Bytes::new(),
+            has_finished: false,
+            requests: PhantomData,
         }
     }
 

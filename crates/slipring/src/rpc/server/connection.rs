@@ -22,8 +22,8 @@ use super::dispatch::{Arrival, Dispatcher};
 use super::extras;
 use super::timing::Timings;
 use crate::Stream;
-use crate::rpc::call::Caller;
-use crate::rpc::inbox::{Inbox, Message, Sender};
+use crate::rpc::call::ConnectionState;
+use crate::rpc::inbox::{Inbox, Message, Origin};
 use crate::rpc::lock::lock;
 use crate::rpc::memory::{ConnectionUsage, MemoryLimits};
 use crate::rpc::outbox::Outbox;
@@ -50,10 +50,10 @@ where
     let Terms { max_calls, max_message_bytes, patience, draining, backlog, memory } = terms;
     let usage = ConnectionUsage::new(memory);
     let peer_addr = stream.info().peer_addr;
-    let caller = Caller::new(stream.connection());
+    let shared = ConnectionState::new(stream.connection());
     let (reader, mut writer) = stream.into_split();
     let served = async {
-        let mut inbox = Inbox::new(reader, Sender::Client, usage.clone(), max_message_bytes);
+        let mut inbox = Inbox::new(reader, Origin::Client, usage.clone(), max_message_bytes);
         writer.write_all(&Hello { max_calls, max_message_bytes }.frame()).await?;
         let hello = crate::reactor::within(patience, inbox.hello()).await?;
         let hello = hello.ok_or(io::ErrorKind::TimedOut)??;
@@ -76,7 +76,7 @@ where
             dispatcher,
             state,
             inbox,
-            caller,
+            shared,
             usage,
             offered_at: BTreeMap::new(),
             requests_timer: StallTimer::default(),
@@ -101,7 +101,7 @@ struct Connection<S: Service<Request>> {
     state: Arc<Mutex<State>>,
     inbox: Inbox,
     dispatcher: Dispatcher<S>,
-    caller: Arc<Caller>,
+    shared: Arc<ConnectionState>,
     /// When each request was offered that has yet to come. Its timeout runs from then.
     offered_at: BTreeMap<u16, Instant>,
     usage: Arc<ConnectionUsage>,
@@ -241,11 +241,15 @@ where
         let deadline = timeout
             .and_then(|timeout| offered_at.unwrap_or_else(Instant::now).checked_add(timeout));
         let extra = match kind {
-            Kind::BulkCall => Some(extras::of_bulk_call(&mut body, &self.caller, &self.state)?),
+            Kind::BulkCall => Some(extras::of_bulk_call(
+                (&mut body, reservation.as_deref()),
+                &self.shared.connection,
+                &self.state,
+            )?),
             Kind::UploadCall => Some(extras::of_upload(id, &self.state)?),
             _ => None,
         };
-        let call = Call { deadline, caller: Some(self.caller.clone()), extra };
+        let call = Call { deadline, shared: Some(self.shared.clone()), extra };
         let request = Request { method, body, call };
         if !is_printable(&request.method) {
             drop(reservation);
@@ -286,6 +290,6 @@ impl<S: Service<Request>> Drop for Connection<S> {
         handlers.values().for_each(|handler| handler.abort.abort());
         let lost = Error::after(ErrorKind::Unavailable, "the connection was lost");
         uploads.values().for_each(|queue| queue.end(Err(lost.clone())));
-        self.caller.end();
+        self.shared.end();
     }
 }

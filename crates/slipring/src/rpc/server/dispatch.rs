@@ -322,7 +322,12 @@ where
             let response = response.await;
             let Some(bulk) = extra.as_deref().and_then(Extra::bulk) else { return response };
             bulk.fetcher.end_call();
-            response?.with_attachments(bulk)
+            match response? {
+                Response::One(body) => bulk.reply.seal(&body).map(Response::One),
+                Response::Many(_) => {
+                    Err(Error::after(ErrorKind::Encoding, "the method streams its replies"))
+                }
+            }
         };
         tokio::spawn(
             Abortable::new(answer.give(response, has_started, deadline), registration)

@@ -6,32 +6,32 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 
 use super::answer::State;
+use crate::Connection;
 use crate::rpc::bulk::wire::CallTable;
-use crate::rpc::bulk::{Fetcher, ReplyAttachments};
-use crate::rpc::call::{Bulk, Caller, Extra};
+use crate::rpc::bulk::{Allowance, Fetcher, ReplyAttachments};
+use crate::rpc::call::{Bulk, Extra};
 use crate::rpc::lock::lock;
+use crate::rpc::memory::Reservation;
 use crate::rpc::upload::{Queue, Reader};
 use crate::rpc::wire::{self, Kind};
 
-/// Takes the table from the front of `body`.
+/// Takes the table from the front of `body`. `reservation` is the request's.
 pub(super) fn of_bulk_call(
-    body: &mut Bytes,
-    caller: &Caller,
+    (body, reservation): (&mut Bytes, Option<&Reservation>),
+    connection: &Connection,
     state: &Mutex<State>,
 ) -> io::Result<Arc<Extra>> {
     let table = CallTable::decode(body)
         .ok_or_else(|| wire::broken("a call's attachments are malformed"))?;
-    let (state, connection) = (lock(state), &caller.connection);
-    let fetcher = Fetcher::new(connection.clone(), state.usage.clone(), state.max_message_bytes);
-    Ok(Arc::new(Extra::Bulk(Bulk {
-        attachments: table
-            .attachments
-            .into_iter()
-            .map(|carried| fetcher.attachment(carried))
-            .collect(),
-        fetcher,
-        reply: ReplyAttachments::new(connection.clone(), table.landing, state.max_message_bytes),
-    })))
+    let State { usage, max_message_bytes, .. } = &*lock(state);
+    let allowance = Allowance {
+        usage: usage.clone(),
+        max_message_bytes: *max_message_bytes,
+        has_spare_place: reservation.is_some_and(Reservation::has_spare_place),
+    };
+    let (fetcher, attachments) = Fetcher::new(connection.clone(), allowance, table.attachments);
+    let reply = ReplyAttachments::new(connection.clone(), table.landing, *max_message_bytes);
+    Ok(Arc::new(Extra::Bulk(Bulk { attachments, fetcher, reply })))
 }
 
 pub(super) fn of_upload(id: u16, shared_state: &Arc<Mutex<State>>) -> io::Result<Arc<Extra>> {
