@@ -114,6 +114,7 @@ pub(crate) fn require_nixl() -> Result<()> {
     }
     require(&["python3-venv"])?;
     command("python3 -m venv").arg(root().join("target/nixl")).run()?;
-    let install = "-m pip install --quiet --no-deps numpy nixl-cu12";
+    // Later versions of numpy need instructions that a guest's CPU lacks.
+    let install = "-m pip install --quiet --no-deps numpy<2.4 nixl-cu12";
     Command::new(nixl_python()).args(install.split(' ')).run()
 }

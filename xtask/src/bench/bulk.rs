@@ -28,33 +28,25 @@ fn ours(
     )
 }
 
-/// `transports` are UCX's, or with `None` it chooses.
-fn nixl(
-    way: &str,
-    [count, page_bytes]: [usize; 2],
-    seconds: f64,
-    transports: Option<&str>,
-) -> Result<Sample> {
+/// On one host UCX chooses its own transport, unless `transport` is verbs.
+fn nixl(transport: &str, way: &str, sizes: [usize; 2], seconds: f64) -> Result<Sample> {
+    let [count, page_bytes] = sizes;
     let mut python = Command::new(packages::nixl_python());
-    python
-        .arg(root().join("benches/nixl_pages.py"))
-        .arg(way.to_uppercase())
-        .envs(transports.map(|names| ("UCX_TLS", names)));
+    if transport == "verbs" {
+        // The libibverbs that comes with NIXL cannot load this host's providers.
+        python.env("UCX_TLS", "rc_verbs,ud_verbs").env("LD_PRELOAD", "libibverbs.so.1");
+    }
+    python.arg(root().join("benches/nixl_pages.py")).arg(way.to_uppercase());
     python.args([count.to_string(), page_bytes.to_string(), seconds.to_string()]);
     Ok(python.read()?.lines().last().unwrap_or_default().parse::<f64>()?.into())
 }
 
-fn scattered<'a>(
-    programs: &'a Path,
-    transport: &'a str,
-    seconds: f64,
-    ucx_transports: Option<&'a str>,
-) -> Vec<Table<'a>> {
+fn scattered<'a>(programs: &'a Path, transport: &'a str, seconds: f64) -> Vec<Table<'a>> {
     let mut tables = Vec::new();
     for (title, count, page_bytes) in SCATTERED {
         for way in ["read", "write"] {
             let table = Table::rate(&format!("{title}, {way}"))
-                .peer("NIXL", move || nixl(way, [count, page_bytes], seconds, ucx_transports))
+                .peer("NIXL", move || nixl(transport, way, [count, page_bytes], seconds))
                 .row("A call", move || {
                     ours(programs, transport, way, [count, page_bytes, 1], seconds)
                 });
@@ -65,7 +57,7 @@ fn scattered<'a>(
 }
 
 pub(super) fn on_shm(programs: &Path, rounds: usize) -> Result<()> {
-    let mut tables = scattered(programs, "shm", 0.4, None);
+    let mut tables = scattered(programs, "shm", 0.4);
     for mebibytes in [1, 4] {
         for way in ["read", "write"] {
             let run = move |way: &str| ours(programs, "shm", way, [1, mebibytes << 20, 1], 0.2);
@@ -93,5 +85,5 @@ pub(crate) fn on_verbs(programs: &Path, rounds: usize) -> Result<()> {
         tables.push(table);
     }
     compare(&mut tables, rounds, None)?;
-    compare(&mut scattered(programs, "verbs", 2.0, Some("rc_verbs,ud_verbs")), rounds, None)
+    compare(&mut scattered(programs, "verbs", 2.0), rounds, None)
 }
