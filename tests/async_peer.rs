@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use slipring::rpc::{Response, Router, Server};
-use slipring::{Listener, Stream};
+use slipring::remote::Region;
+use slipring::rpc::{Client, Method, Response, Router, Server};
+use slipring::{Builder, Listener, Stream};
 use tokio::io::AsyncWriteExt;
 
 #[tokio::main(flavor = "current_thread")]
@@ -22,6 +23,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             stream.write_all(b"last words").await?;
             input_closed().await??;
         }
+        "attach-twice" => {
+            const HAND_OVER: Method<(), ()> = Method::new("hand over");
+            let client = Client::lazy(address, Builder::new());
+            let pages = Region::new(1 << 20)?.share().pages(1 << 20, [0])?;
+            let call = || client.bulk(HAND_OVER, &()).attach(vec![1; 3 << 20]);
+            tokio::try_join!(call().reply_into(&pages).into_future(), call().into_future())?;
+        }
         // It answers with its process id. When its input closes, it drains.
         "serve" => {
             let listener = Listener::bind(address).await?;
@@ -35,7 +43,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
             input_closed().await??;
             server.drain(Instant::now() + Duration::from_secs(60)).await?;
         }
-        _ => return Err("expected send-and-exit, send-and-stay or serve, and an address".into()),
+        _ => return Err("expected one of the parts above, and an address".into()),
     }
     // No destructor runs, so only what has been promised survives.
     std::process::exit(0)

@@ -444,6 +444,15 @@ fn forked_child_gets_an_error_and_leaves_its_parent_unharmed() {
     assert_eq!(server.recv(far).unwrap().unwrap().to_vec(), b"parent");
 }
 
+/// Another thread resets a queue pair, after its channel has gone.
+fn wait_for_cached_queue_pair(context: &mut Context) {
+    let started = Instant::now();
+    while context.usage().cached_queue_pairs == 0 {
+        assert!(started.elapsed() < Duration::from_secs(20), "no queue pair was kept");
+        context.wait(Duration::from_millis(10)).unwrap();
+    }
+}
+
 #[test]
 #[ignore = "needs an RDMA device"]
 fn queue_pair_is_used_again_only_after_a_clean_close() {
@@ -467,7 +476,11 @@ fn queue_pair_is_used_again_only_after_a_clean_close() {
             while context.usage().channels > 0 {
                 context.wait(Duration::from_millis(10)).unwrap();
             }
-            assert!(context.usage().cached_queue_pairs <= usize::from(round != 3 && !rdma_cm));
+            let is_clean = round != 3 && !rdma_cm;
+            if is_clean {
+                wait_for_cached_queue_pair(&mut context);
+            }
+            assert_eq!(context.usage().cached_queue_pairs, usize::from(is_clean));
         }
         drop(context);
         server.join().unwrap();
@@ -496,7 +509,7 @@ fn real_lane_is_promoted_demoted_and_cached() {
     while context.usage().channels > 0 {
         context.wait(Duration::from_millis(10)).unwrap();
     }
-    assert_eq!(context.usage().cached_queue_pairs, 1);
+    wait_for_cached_queue_pair(&mut context);
     server.join().unwrap();
 }
 

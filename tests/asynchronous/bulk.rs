@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use slipring::remote::{Pages, Pool, Region};
 use slipring::rpc::{Attachment, Call, Client, ErrorKind, Method, Router, Running, Server};
 use slipring::{Builder, Bytes, Transport};
 use tokio::sync::{mpsc, oneshot};
+use tower::limit::ConcurrencyLimit;
 
 use crate::common::{Peer, bytes, drop_after, on, on_each_runtime, own_address, until};
 
@@ -27,7 +29,7 @@ const FILL: Method<(Option<u64>, usize), ()> = Method::new("fill");
 
 type Calls = mpsc::UnboundedReceiver<(Call, oneshot::Sender<()>)>;
 
-async fn serve(builder: Builder) -> (Client, Calls, Running) {
+fn router() -> (Router, Calls) {
     let (hand_over, calls) = mpsc::unbounded_channel();
     let router = Router::new()
         .method(ECHO, async |(), call: Call| {
@@ -57,6 +59,11 @@ async fn serve(builder: Builder) -> (Client, Calls, Running) {
             }
             Ok(())
         });
+    (router, calls)
+}
+
+async fn serve(builder: Builder) -> (Client, Calls, Running) {
+    let (router, calls) = router();
     let listener = builder.bind("127.0.0.1:0").await.unwrap();
     (
         Client::lazy(listener.local_addr().unwrap(), builder),
@@ -132,7 +139,8 @@ async fn slow_handler_has_nothing_and_an_ended_call_reaches_nothing(transport: T
         }
         let (landing, mut block) = (landing.reclaim().await, pool.acquire(LEN).await.unwrap());
         block.fill(7);
-        let late = handler.attachment().unwrap().fetch().await.unwrap_err();
+        let late =
+            handler.attachment().unwrap().fetch_into_pages(&scattered(LEN)).await.unwrap_err();
         assert!(late.to_string().contains("revoked"), "{late}");
         assert!(handler.attach(vec![1; LEN]).await.is_err() && landing.to_vec() == [0; LEN]);
         late_requests = borrower.stats().unwrap().requests;
@@ -223,17 +231,88 @@ fn fetches_beyond_the_budget_take_turns() {
     on_each_runtime(async || {
         let (client, mut calls, _server) = serve(Builder::new().memory_budget(4 << 20)).await;
         let attachment = Bytes::from(vec![1; 3 << 20]);
-        let mut handlers = Vec::new();
-        for (client, attachment) in vec![(client, attachment); 2] {
-            tokio::spawn(async move { client.bulk(HAND_OVER, &()).attach(attachment).await });
+        let (mut callers, mut handlers) = (Vec::new(), Vec::new());
+        for (client, attachment) in vec![(client, attachment); 3] {
+            let call = async move { client.bulk(HAND_OVER, &()).attach(attachment).await };
+            callers.push(tokio::spawn(call));
             handlers.extend(calls.recv().await);
         }
-        let [(first, answer), (second, _answer)] = handlers.try_into().unwrap();
+        let [(first, answer), (second, _answer), (third, _unanswered)] =
+            handlers.try_into().unwrap();
         first.attachment().unwrap().fetch().await.unwrap();
         let mut waiting = std::pin::pin!(second.attachment().unwrap().fetch());
         assert!(tokio::time::timeout(Duration::from_millis(100), &mut waiting).await.is_err());
         answer.send(()).unwrap();
         assert_eq!(waiting.await.unwrap().len(), 3 << 20);
+        // A cancelled call gives way too, though we still have its `Call`.
+        callers[1].abort();
+        assert_eq!(third.attachment().unwrap().fetch().await.unwrap().len(), 3 << 20);
+    });
+}
+
+/// The second call holds a spare place, and cannot start until the first has ended.
+#[test]
+fn fetch_does_not_wait_for_a_long_request_that_waits_for_its_handler() {
+    const LONG: Method<Vec<u8>, ()> = Method::new("long");
+    on_each_runtime(async || {
+        let (hand_over, mut calls) = mpsc::unbounded_channel();
+        let router = Router::new().method(LONG, move |_, call| {
+            let (answer, answered) = oneshot::channel::<()>();
+            hand_over.send((call, answer)).unwrap();
+            async { Ok(answered.await.unwrap_or(())) }
+        });
+        let builder = Builder::new().memory_budget(4 << 20);
+        let listener = builder.bind("127.0.0.1:0").await.unwrap();
+        let client = Client::lazy(listener.local_addr().unwrap(), builder);
+        let _server = Server::new(ConcurrencyLimit::new(router, 1)).spawn(listener);
+        let (short, long) = (Vec::new(), vec![2; 3 << 20]);
+        let first = async { client.bulk(LONG, &short).attach(vec![1; 3 << 20]).await.unwrap() };
+        let handlers = async {
+            let (call, answer): (Call, _) = calls.recv().await.unwrap();
+            let mut second = std::pin::pin!(client.call(LONG, &long));
+            assert!(tokio::time::timeout(Duration::from_millis(500), &mut second).await.is_err());
+            assert_eq!(call.attachment().unwrap().fetch().await.unwrap().len(), 3 << 20);
+            drop(answer);
+            let (replied, ()) = tokio::join!(second, async { drop(calls.recv().await) });
+            replied.unwrap();
+        };
+        tokio::join!(first, handlers);
+    });
+}
+
+#[test]
+fn call_of_a_paused_client_ends_when_another_waits_for_its_memory() {
+    on_each_runtime(async || {
+        let (router, mut calls) = router();
+        let listener = Builder::new().memory_budget(4 << 20).bind("127.0.0.1:0").await.unwrap();
+        let client = Peer::start(Transport::Shm, "attach-twice", listener.local_addr().unwrap());
+        let _server = Server::new(router).spawn(listener);
+        let (first, second) = (calls.recv().await.unwrap(), calls.recv().await.unwrap());
+        let mut handlers = [first, second];
+        handlers.sort_by_key(|(call, _)| call.reply_capacity());
+        let [(holder, mut answer), (waiter, _answer)] = handlers;
+        holder.attachment().unwrap().fetch().await.unwrap();
+        let pid = Pid::from_child(&client.0);
+        kill_process(pid, Signal::STOP).unwrap();
+        waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        tokio::select! {
+            () = answer.closed() => {}
+            _ = holder.attach(vec![2; 1 << 20]) => panic!("the write has ended"),
+            _ = waiter.attachment().unwrap().fetch() => panic!("the fetch has ended"),
+        }
+    });
+}
+
+#[test]
+fn reply_may_fill_its_capacity() {
+    on_each_runtime(async || {
+        let (client, mut calls, _server) = serve(Builder::new().max_message_bytes(1 << 20)).await;
+        let handler = async {
+            let (call, _answer) = calls.recv().await.unwrap();
+            call.attach(vec![3; call.reply_capacity()]).await.unwrap();
+        };
+        let (reply, ()) = tokio::join!(client.bulk(HAND_OVER, &()).into_future(), handler);
+        assert_eq!(reply.unwrap().attachments[0].len(), (1 << 20) - (16 << 10));
     });
 }
 

@@ -399,7 +399,7 @@ impl PollLoop {
         Ok(has_news)
     }
 
-    /// Takes turns until no work is left over. A peer that keeps sending gets one for each channel.
+    /// Takes turns until no work is left over. Since a peer could keep sending, it stops after a turn for each channel.
     fn catch_up(&mut self) -> Result<()> {
         for _ in 0..=self.channels.len() {
             self.turn()?;

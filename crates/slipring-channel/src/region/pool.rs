@@ -253,7 +253,7 @@ mod tests {
 
     /// Either step would take minutes if its time were quadratic.
     #[test]
-    fn many_short_regions_are_taken_and_awaited_waitingar_time() {
+    fn many_short_regions_are_taken_and_awaited_in_linear_time() {
         let pool = Pool::new(50_000 * 4096).unwrap();
         let held = Vec::from_iter(std::iter::from_fn(|| pool.take_aligned(64)));
         let mut waiting = pin!(pool.acquire_many(25_000, 64));

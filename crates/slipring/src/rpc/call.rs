@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use slipring_channel::runtime::lock;
 use tokio::time::Instant;
 
-use super::bulk::{Attachment, Fetcher, IncomingAttachment, ReplyAttachments};
+use super::bulk::{Attachment, CallMemory, IncomingAttachment, ReplyAttachments};
 use super::{Error, ErrorKind, Result, upload};
 use crate::Connection;
 use crate::connection::not_connected;
@@ -55,7 +55,7 @@ pub(super) enum Extra {
 #[derive(Debug)]
 pub(super) struct Bulk {
     pub(super) attachments: Vec<IncomingAttachment>,
-    pub(super) fetcher: Arc<Fetcher>,
+    pub(super) memory: Arc<CallMemory>,
     pub(super) reply: ReplyAttachments,
 }
 

@@ -1,16 +1,18 @@
 //! The memory that peers make RPC hold, and waiting for it.
 //!
 //! A message gets its memory whole or not at all, so half-received messages never wait for each other. It comes
-//! from one of four sources:
+//! from one of five sources:
 //!
 //! 1. **The window** is a small allowance of each connection, for requests that come without an offer.
 //! 2. **The share** is half of the process's budget, which leaves the other half to channels. A connection gets more
 //!    of it only while it holds no more than would stay free, so a greedy one stops at about half.
 //! 3. **Two spare places** take messages of any size that find no room in the share, from different connections and
 //!    in the order of asking. So every message gets its turn, even beside a connection that never gives anything
-//!    back. Each server has two, and the clients have two more, so that a handler can call on.
+//!    back. Each server has two, and the clients have two more, so that a handler can call on. What running
+//!    handlers fetch has two of its own, since a request that holds a place may be waiting for those handlers to end.
 //! 4. **An overdraft** is for a reply that finds no room in the share, since it exists before its size is known.
 //!    The connection starts no more work until it has left.
+//! 5. **The handler's own memory** holds a reply that it is still making. That only counts against the budget.
 
 use std::io;
 use std::pin::pin;
@@ -51,13 +53,21 @@ impl Drop for Waiting {
     }
 }
 
-/// Room for two messages beyond the share.
+/// Room beyond the share: for two messages, and for what two running handlers fetch.
 #[derive(Debug, Clone)]
-pub(super) struct SparePlaces(Arc<Semaphore>);
+pub(super) struct SparePlaces {
+    for_messages: Arc<Semaphore>,
+    for_handlers: Arc<Semaphore>,
+}
 
 impl SparePlaces {
     pub(super) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(2)))
+        Self::with(2)
+    }
+
+    fn with(count: usize) -> Self {
+        let places = || Arc::new(Semaphore::new(count));
+        Self { for_messages: places(), for_handlers: places() }
     }
 }
 
@@ -83,15 +93,15 @@ pub(super) struct ConnectionUsage {
     window_bytes: AtomicUsize,
     shared_bytes: AtomicUsize,
     overdraft_bytes: AtomicUsize,
-    /// Its one permit is the right to a spare place.
-    spare_turn: Arc<Semaphore>,
+    /// Its right to one spare place of each kind.
+    spare_turns: SparePlaces,
 }
 
 impl ConnectionUsage {
     pub(super) fn new(limits: MemoryLimits) -> Arc<Self> {
         let (window_bytes, shared_bytes, overdraft_bytes) = Default::default();
-        let spare_turn = Arc::new(Semaphore::new(1));
-        Arc::new(Self { limits, window_bytes, shared_bytes, overdraft_bytes, spare_turn })
+        let spare_turns = SparePlaces::with(1);
+        Arc::new(Self { limits, window_bytes, shared_bytes, overdraft_bytes, spare_turns })
     }
 
     fn record(self: &Arc<Self>, bytes: usize, source: Source) -> Box<Reservation> {
@@ -124,9 +134,17 @@ impl ConnectionUsage {
 
     /// Waits for memory from the share, or for a spare place.
     pub(super) async fn reserve_in_turn(self: Arc<Self>, bytes: usize) -> Box<Reservation> {
+        self.wait_for(bytes, |places| &places.for_messages).await
+    }
+
+    async fn wait_for(
+        self: &Arc<Self>,
+        bytes: usize,
+        kind: fn(&SparePlaces) -> &Arc<Semaphore>,
+    ) -> Box<Reservation> {
         let mut place = pin!(async {
-            let turn = self.spare_turn.clone().acquire_owned().await;
-            let place = self.limits.spare_places.0.clone().acquire_owned().await;
+            let turn = kind(&self.spare_turns).clone().acquire_owned().await;
+            let place = kind(&self.limits.spare_places).clone().acquire_owned().await;
             [place, turn].map(|permit| permit.expect("neither semaphore is ever closed"))
         });
         loop {
@@ -148,12 +166,12 @@ impl ConnectionUsage {
             return reservation;
         }
         let _waiting = Waiting::join();
-        self.clone().reserve_in_turn(bytes).await
+        self.wait_for(bytes, |places| &places.for_handlers).await
     }
 
-    /// Counts more for a call whose request has the connection's spare place, and so could wait for no other.
-    pub(super) fn reserve_beside_spare_place(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
-        self.record(bytes, Source::SparePlace(None))
+    /// Counts a part of a reply that its handler is still making.
+    pub(super) fn count_for_handler(self: &Arc<Self>, bytes: usize) -> Box<Reservation> {
+        self.record(bytes, Source::Handler)
     }
 
     /// Counts a reply that exists already: in the share, or else as an overdraft.
@@ -174,8 +192,10 @@ impl ConnectionUsage {
 enum Source {
     Window,
     Share,
+    /// The permits are absent once it has left its place.
     SparePlace(Option<[OwnedSemaphorePermit; 2]>),
     Overdraft,
+    Handler,
 }
 
 /// One message's memory, which counts until this is dropped.
@@ -213,7 +233,7 @@ impl Drop for Reservation {
         match self.source {
             Source::Window => _ = self.usage.window_bytes.fetch_sub(self.bytes, SeqCst),
             Source::Overdraft => _ = self.usage.overdraft_bytes.fetch_sub(self.bytes, SeqCst),
-            Source::SparePlace(_) => {}
+            Source::SparePlace(_) | Source::Handler => {}
             Source::Share => {
                 self.usage.shared_bytes.fetch_sub(self.bytes, SeqCst);
                 SHARED_BYTES.fetch_sub(self.bytes, SeqCst);

@@ -1,101 +1,43 @@
 //! A request's attachments, as its handler has them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use slipring_channel::runtime::lock;
 use tokio::sync::OnceCell;
 
 use super::attachment::not_inline;
+use super::call_memory::CallMemory;
 use super::wire::Carried;
 use crate::Connection;
-use crate::remote::{Grant, Pages, Peer, Region, Request, Span};
-use crate::rpc::memory::{ConnectionUsage, Reservation};
-use crate::rpc::stall::StallTimer;
+use crate::remote::{Grant, Pages, Region, Request, Span};
 use crate::rpc::{Error, ErrorKind, Result};
-
-/// What a connection allows one call to fetch into new memory.
-#[derive(Debug)]
-pub(in crate::rpc) struct Allowance {
-    pub(in crate::rpc) usage: Arc<ConnectionUsage>,
-    pub(in crate::rpc) max_message_bytes: usize,
-    /// The call's request has the connection's one spare place.
-    pub(in crate::rpc) has_spare_place: bool,
-}
 
 /// What the attachments of one call share.
 ///
 /// The first fetch into new memory reserves that for all of them, as for one request. So calls never wait for each other's part.
 #[derive(Debug)]
-pub(in crate::rpc) struct Fetcher {
+struct Fetcher {
     connection: Connection,
-    allowance: Allowance,
+    memory: Arc<CallMemory>,
+    max_message_bytes: usize,
     lent_bytes: u64,
-    /// It is emptied when the call ends.
-    reservation: OnceCell<Mutex<Option<Box<Reservation>>>>,
+    reserved: OnceCell<()>,
 }
 
 impl Fetcher {
-    /// One for `attachments`, and those as the handler has them.
-    pub(in crate::rpc) fn new(
-        connection: Connection,
-        allowance: Allowance,
-        attachments: Vec<Carried>,
-    ) -> (Arc<Self>, Vec<IncomingAttachment>) {
-        let lent_len =
-            |carried: &Carried| if let Carried::Lent(grant) = carried { grant.len() } else { 0 };
-        let lent_bytes = attachments.iter().map(lent_len).fold(0, u64::saturating_add);
-        let fetcher =
-            Arc::new(Self { connection, allowance, lent_bytes, reservation: OnceCell::new() });
-        let incoming = attachments
-            .into_iter()
-            .map(|carried| IncomingAttachment { carried, fetcher: fetcher.clone() })
-            .collect();
-        (fetcher, incoming)
-    }
-
-    pub(in crate::rpc) fn end_call(&self) {
-        let reservation = self.reservation.get().and_then(|reservation| lock(reservation).take());
-        drop(reservation);
-    }
-
-    async fn reserve(&self) -> Result<()> {
-        let Allowance { usage, max_message_bytes, has_spare_place } = &self.allowance;
-        if self.lent_bytes > *max_message_bytes as u64 {
+    async fn fetch(&self, grant: Grant) -> Result<Bytes> {
+        let Self { connection, memory, max_message_bytes, lent_bytes, reserved } = self;
+        if *lent_bytes > *max_message_bytes as u64 {
             let why = format!(
-                "the attachments come to {} bytes, and `fetch` allows {max_message_bytes}; raise max_message_bytes, or use fetch_into",
-                self.lent_bytes
+                "the attachments come to {lent_bytes} bytes, and `fetch` allows {max_message_bytes}; raise max_message_bytes, or use fetch_into"
             );
             return Err(Error::after(ErrorKind::TooLong, why));
         }
-        let bytes = self.lent_bytes as usize;
-        let reserve = || async {
-            let reservation = if *has_spare_place {
-                usage.reserve_beside_spare_place(bytes)
-            } else {
-                usage.reserve_for_handler(bytes).await
-            };
-            Mutex::new(Some(reservation))
-        };
-        self.reservation.get_or_init(reserve).await;
-        Ok(())
-    }
-
-    async fn fetch(&self, grant: Grant) -> Result<Bytes> {
-        self.reserve().await?;
-        let peer = self.connection.remote()?;
+        reserved.get_or_try_init(|| memory.reserve(*lent_bytes as usize)).await?;
+        let peer = connection.remote()?;
         let read = peer.read(grant, 0, vec![0; grant.len() as usize]);
-        let region = StallTimer::default().unless_stalled(|| moved_bytes(&peer), read).await??;
-        Ok(Bytes::from_owner(region))
+        Ok(Bytes::from_owner(memory.transfer(&peer, read).await?))
     }
-}
-
-/// What all transfers on a connection have moved, since one can wait long behind others.
-fn moved_bytes(peer: &Peer) -> u64 {
-    let stats = peer.stats().unwrap_or_default();
-    let started =
-        stats.registered_bytes + stats.copied_bytes + stats.mapped_bytes + stats.message_bytes;
-    started.saturating_sub(stats.in_flight_bytes as u64)
 }
 
 /// An attachment of a request. A long one stays at the caller until it is fetched, and can be fetched until the call ends.
@@ -109,6 +51,22 @@ pub struct IncomingAttachment {
 }
 
 impl IncomingAttachment {
+    /// All the attachments of one call.
+    pub(in crate::rpc) fn all(
+        attachments: Vec<Carried>,
+        connection: Connection,
+        memory: Arc<CallMemory>,
+        max_message_bytes: usize,
+    ) -> Vec<Self> {
+        let lent_len =
+            |carried: &Carried| if let Carried::Lent(grant) = carried { grant.len() } else { 0 };
+        let lent_bytes = attachments.iter().map(lent_len).fold(0, u64::saturating_add);
+        let reserved = OnceCell::new();
+        let fetcher =
+            Arc::new(Fetcher { connection, memory, max_message_bytes, lent_bytes, reserved });
+        attachments.into_iter().map(|carried| Self { carried, fetcher: fetcher.clone() }).collect()
+    }
+
     /// The number of bytes, by the caller's word. Check it before you find memory for them.
     pub fn len(&self) -> usize {
         match &self.carried {
@@ -139,12 +97,10 @@ impl IncomingAttachment {
             Carried::Inline(bytes) => region[..bytes.len()].copy_from_slice(bytes),
             Carried::Lent(grant) => {
                 let spans = vec![Span { local: 0, remote: 0, len: self.len() }];
-                let read = self
-                    .fetcher
-                    .connection
-                    .remote()?
-                    .submit(Request::read_spans(*grant, spans, region));
-                region = read.await?.region.expect("a request gives back its region");
+                let peer = self.fetcher.connection.remote()?;
+                let read = peer.submit(Request::read_spans(*grant, spans, region));
+                let done = self.fetcher.memory.transfer(&peer, read).await?;
+                region = done.region.expect("a request gives back its region");
             }
         }
         Ok(region)
@@ -157,11 +113,9 @@ impl IncomingAttachment {
             Carried::Inline(_) if pages.is_on_device() => return Err(not_inline()),
             Carried::Inline(bytes) => pages.write(0, bytes),
             Carried::Lent(grant) => {
-                self.fetcher
-                    .connection
-                    .remote()?
-                    .read_pages(*grant, 0, &pages.slice(..self.len()))
-                    .await?
+                let peer = self.fetcher.connection.remote()?;
+                let read = peer.read_pages(*grant, 0, &pages.slice(..self.len()));
+                self.fetcher.memory.transfer(&peer, read).await?;
             }
         }
         Ok(())

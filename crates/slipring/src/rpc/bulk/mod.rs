@@ -5,11 +5,12 @@
 //! as their call lasts.
 
 mod attachment;
+mod call_memory;
 mod incoming;
 mod outgoing;
 pub(super) mod wire;
 
 pub use attachment::Attachment;
+pub(super) use call_memory::CallMemory;
 pub use incoming::IncomingAttachment;
-pub(super) use incoming::{Allowance, Fetcher};
 pub(super) use outgoing::ReplyAttachments;

@@ -1,18 +1,25 @@
 //! A reply's attachments, as its handler gives them.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tokio::sync::Mutex;
 
 use super::attachment::Attachment;
+use super::call_memory::CallMemory;
 use super::wire::{self, Landing, MAX_ATTACHMENTS};
 use crate::Connection;
 use crate::rpc::{Error, ErrorKind, Result};
 
+/// What inline attachments leave of a message, for their table of up to 8 KiB and for the reply's body.
+const ROOM_FOR_THE_REST: usize = 16 << 10;
+
 #[derive(Debug)]
 pub(in crate::rpc) struct ReplyAttachments {
     connection: Connection,
+    memory: Arc<CallMemory>,
     landing: Landing,
-    max_message_bytes: usize,
+    max_inline_bytes: usize,
     /// It stays locked while one is written, so each notice vouches for all before it. It is absent once the reply has been
     /// made, and after a write that has failed or been dropped.
     given: Mutex<Option<Given>>,
@@ -28,17 +35,20 @@ struct Given {
 
 impl ReplyAttachments {
     pub(in crate::rpc) fn new(
-        connection: Connection,
         landing: Landing,
+        connection: Connection,
+        memory: Arc<CallMemory>,
         max_message_bytes: usize,
     ) -> Self {
-        Self { connection, landing, max_message_bytes, given: Mutex::new(Some(Given::default())) }
+        let max_inline_bytes = max_message_bytes - ROOM_FOR_THE_REST.min(max_message_bytes / 2);
+        let given = Mutex::new(Some(Given::default()));
+        Self { connection, memory, landing, max_inline_bytes, given }
     }
 
     /// How many bytes the caller takes.
     pub(in crate::rpc) fn capacity(&self) -> u64 {
         match self.landing {
-            Landing::Inline { capacity } => capacity.min(self.max_message_bytes as u64),
+            Landing::Inline { capacity } => capacity.min(self.max_inline_bytes as u64),
             Landing::Lent { grant, .. } => grant.len(),
         }
     }
@@ -55,14 +65,17 @@ impl ReplyAttachments {
         let mut given = slot.take().ok_or_else(ended)?;
         match self.landing {
             _ if len == 0 => {}
-            Landing::Inline { .. } => attachment.append_to(&mut given.inline)?,
+            Landing::Inline { .. } => {
+                self.memory.count(attachment.len())?;
+                attachment.append_to(&mut given.inline)?;
+            }
             Landing::Lent { grant, wants_notices } => {
                 let (peer, start) = (self.connection.remote()?, given.total_bytes);
                 let written = peer.write_pages(grant, start, &attachment.into_pages()?);
                 let notified = wants_notices.then(|| peer.notify(grant, start + len));
-                written.await?;
+                self.memory.transfer(&peer, written).await?;
                 if let Some(notified) = notified {
-                    notified.await?;
+                    self.memory.transfer(&peer, notified).await?;
                 }
             }
         }

@@ -97,7 +97,7 @@ impl<'a, R> BulkCall<'a, R> {
     }
 
     /// Has the reply's attachments land in `pages`, one behind another. They may then be of any length, and otherwise come to
-    /// at most [`max_message_bytes`](crate::Builder::max_message_bytes). After an error the pages hold unspecified bytes.
+    /// 16 KiB less than [`max_message_bytes`](crate::Builder::max_message_bytes) at most. After an error the pages hold unspecified bytes.
     pub fn reply_into(mut self, pages: &Pages) -> Self {
         self.loans.landing = Some(pages.clone());
         self

@@ -94,7 +94,7 @@ impl Loans {
         let landing = match self.landing.as_ref().filter(is_lent) {
             Some(pages) => Landing::Lent {
                 grant: self.landing_lease.insert(lend(pages, Rights::WRITE)?).grant(),
-                // Only a notice shows that an adapter's writes are in memory, and a connection on shm never has one.
+                // Only a notice shows that an adapter's writes are in memory, and shm uses no adapter.
                 wants_notices: self.wants_progress || transport != Transport::Shm,
             },
             None => Landing::Inline { capacity: self.capacity as u64 },

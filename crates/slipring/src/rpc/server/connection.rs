@@ -242,7 +242,8 @@ where
             .and_then(|timeout| offered_at.unwrap_or_else(Instant::now).checked_add(timeout));
         let extra = match kind {
             Kind::BulkCall => Some(extras::of_bulk_call(
-                (&mut body, reservation.as_deref()),
+                &mut body,
+                reservation.as_deref(),
                 &self.shared.connection,
                 &self.state,
             )?),

@@ -19,9 +19,9 @@ use tracing::Instrument;
 use super::BoxError;
 use super::answer::{Answer, Handler, State, panicked};
 use super::backlog::Waiter;
+use super::extras::StartedExtra;
 use super::pacer::Pacer;
 use super::timing::Timings;
-use crate::rpc::call::Extra;
 use crate::rpc::lock::{Locked, lock};
 use crate::rpc::memory::{ConnectionUsage, Reservation};
 use crate::rpc::trace::{self, clock};
@@ -42,7 +42,7 @@ struct Started {
     reservation: Option<Box<Reservation>>,
     deadline: Option<Instant>,
     counters: &'static CallCounters,
-    extra: Option<Arc<Extra>>,
+    extra: Option<StartedExtra>,
 }
 
 pub(super) struct Dispatcher<S: Service<Request>> {
@@ -220,8 +220,8 @@ where
             tracing::debug_span!(target: "slipring::rpc", "answer", method = request.method());
         let (_entered, deadline) = (span.enter(), request.call.deadline);
         let is_sampled = self.end_wait(id);
-        let (counters, extra) =
-            (&MethodCounters::find(&request.method).server, request.call.extra.clone());
+        let counters = &MethodCounters::find(&request.method).server;
+        let extra = request.call.extra.clone().map(StartedExtra);
         let call = Started { id, reservation, deadline, counters, extra };
         if let Some(failure) = self.failure.clone() {
             return self.end_in_place(call, Err(failure));
@@ -319,14 +319,9 @@ where
             _under_way: counters.start(),
         };
         let response = async move {
-            let response = response.await;
-            let Some(bulk) = extra.as_deref().and_then(Extra::bulk) else { return response };
-            bulk.fetcher.end_call();
-            match response? {
-                Response::One(body) => bulk.reply.seal(&body).map(Response::One),
-                Response::Many(_) => {
-                    Err(Error::after(ErrorKind::Encoding, "the method streams its replies"))
-                }
+            match extra {
+                Some(extra) => extra.complete(response).await,
+                None => response.await,
             }
         };
         tokio::spawn(
