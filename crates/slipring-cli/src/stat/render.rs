@@ -103,7 +103,7 @@ fn process(seen: &ProcessSample, log: bool) -> String {
     }
     let methods = Vec::from_iter(report.methods.iter().flat_map(method_rows));
     if !methods.is_empty() {
-        lines.extend(table(&METHODS_HEADER, methods.into_iter()).lines().map(String::from));
+        lines.extend(table(&METHODS_HEADER, methods).lines().map(String::from));
     }
     if !report.refusals.is_empty() {
         let counts = report.refusals.iter().map(|it| format!("{} {}", it.cause, it.count));
