@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use slipring::remote::{Pages, Pool, Region};
 use slipring::rpc::{Attachment, Call, Client, ErrorKind, Method, Router, Running, Server};
@@ -51,7 +52,7 @@ fn router() -> (Router, Calls) {
         .method(HAND_OVER, move |(), call| {
             let (answer, answered) = oneshot::channel();
             hand_over.send((call, answer)).unwrap();
-            async { Ok(answered.await.unwrap_or(())) }
+            answered.map(|_| Ok(()))
         })
         .method(FILL, async |(count, len): (Option<u64>, usize), call: Call| {
             for seed in 0..count.unwrap_or(u64::MAX) {
@@ -259,7 +260,7 @@ fn fetch_does_not_wait_for_a_long_request_that_waits_for_its_handler() {
         let router = Router::new().method(LONG, move |_, call| {
             let (answer, answered) = oneshot::channel::<()>();
             hand_over.send((call, answer)).unwrap();
-            async { Ok(answered.await.unwrap_or(())) }
+            answered.map(|_| Ok(()))
         });
         let builder = Builder::new().memory_budget(4 << 20);
         let listener = builder.bind("127.0.0.1:0").await.unwrap();
