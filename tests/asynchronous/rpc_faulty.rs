@@ -22,6 +22,10 @@ fn hello(version: u8) -> Vec<u8> {
 
 /// Its address, and how often it has echoed.
 async fn server() -> (Running, String, Arc<AtomicUsize>) {
+    server_with(4).await
+}
+
+async fn server_with(max_calls: u16) -> (Running, String, Arc<AtomicUsize>) {
     let listener = Builder::new().max_message_bytes(64 << 10).bind("127.0.0.1:0").await.unwrap();
     let (address, echoes) =
         (listener.local_addr().unwrap().to_string(), Arc::new(AtomicUsize::new(0)));
@@ -32,7 +36,7 @@ async fn server() -> (Running, String, Arc<AtomicUsize>) {
             async { Ok(Response::One(request.into_body())) }
         });
     let router = router.upload(Upload::<(), ()>::new("unread"), |_, _| std::future::pending());
-    (Server::new(router).max_calls(4).spawn(listener), address, echoes)
+    (Server::new(router).max_calls(max_calls).spawn(listener), address, echoes)
 }
 
 /// Sends `bytes`, and returns what the server says until it hangs up.
@@ -207,14 +211,13 @@ fn client_cancels_a_request_that_fails_before_it_has_left() {
 #[test]
 fn server_stops_answering_a_client_that_does_not_read() {
     on_each_runtime(async || {
-        let (_server, address, echoes) = server().await;
+        let (_server, address, echoes) = server_with(400).await;
         let mut stream = Stream::connect(address).await.unwrap();
         stream.write_all(&hello(2)).await.unwrap();
-        let request = call(0, b"echo", &[0; 30_000]);
-        // Each is sent when the last has been answered, so that only the lack of reading is wrong.
+        // Each has its own number and follows the last one's handler, so that only the lack of reading is wrong.
         for sent in 1..400 {
-            stream.write_all(&request).await.unwrap();
-            let answered = until(|| echoes.load(SeqCst) == sent);
+            stream.write_all(&call(sent, b"echo", &[0; 30_000])).await.unwrap();
+            let answered = until(|| echoes.load(SeqCst) == usize::from(sent));
             if tokio::time::timeout(Duration::from_secs(1), answered).await.is_err() {
                 return assert!(sent > 8);
             }
