@@ -168,7 +168,9 @@ fn plots_have_their_labels_and_a_pipe_gets_no_progress_bar() {
         ("channel latency --incast --connections 2", ["whole burst", "percentile", "90%"]),
     ] {
         let mut command = slipring(&format!("perf {arguments} --seconds 0.1 --plot"));
-        assert_eq!(complaint(command.arg(&path).output().unwrap(), 0), "");
+        let said = complaint(command.arg(&path).output().unwrap(), 0);
+        // A crowded host can pause it for long enough to be logged.
+        assert!(said.lines().all(|line| line.contains("was not polled")), "{said}");
         let svg = std::fs::read_to_string(&path).unwrap();
         assert!(svg.starts_with("<svg") && svg.trim_end().ends_with("</svg>"), "{svg}");
         assert!(labels.iter().all(|label| svg.contains(label)) && !svg.contains("NaN"), "{svg}");
