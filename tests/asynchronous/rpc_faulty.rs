@@ -218,8 +218,10 @@ fn server_stops_answering_a_client_that_does_not_read() {
         for sent in 1..400 {
             stream.write_all(&call(sent, b"echo", &[0; 30_000])).await.unwrap();
             let answered = until(|| echoes.load(SeqCst) == usize::from(sent));
-            if tokio::time::timeout(Duration::from_secs(1), answered).await.is_err() {
-                return assert!(sent > 8);
+            if sent <= 8 {
+                answered.await;
+            } else if tokio::time::timeout(Duration::from_secs(1), answered).await.is_err() {
+                return;
             }
         }
         panic!("its answers pile up");

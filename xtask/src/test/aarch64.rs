@@ -36,7 +36,7 @@ exec unshare --map-user=1000 --map-group=1000 "$@"
 "#;
 
 /// Why qemu-user cannot run some tests, and how their names start.
-const LEFT_OUT: [(&str, &[&str]); 4] = [
+const LEFT_OUT: [(&str, &[&str]); 5] = [
     (
         "QEMU has no seccomp",
         &[
@@ -63,7 +63,14 @@ const LEFT_OUT: [(&str, &[&str]); 4] = [
     ),
     (
         "QEMU refuses its socket filter",
-        &["promises liveness::host_that_stops_answering_is_an_error"],
+        &[
+            "channel socket_that_a_middlebox_has_forgotten_is_replaced",
+            "promises liveness::host_that_stops_answering_is_an_error",
+        ],
+    ),
+    (
+        "an emulated sender cannot reach its rate limit",
+        &["operate policy::a_running_sender_follows_its_rules"],
     ),
 ];
 

@@ -14,12 +14,13 @@ use crate::{far, packages, policy, torture};
 const SLOW_PROGRAMS: [&str; 4] = ["operate", "perf", "processes", "promises"];
 
 /// The same for single tests, each of which takes an emulated CPU ten seconds or more.
-const SLOW_TESTS: [&str; 9] = [
+const SLOW_TESTS: [&str; 10] = [
     "client_reconnects_and_says_whether_a_call_may_have_run",
     "frozen_peer_is_dropped_and_one_that_does_not_poll_is_kept",
     "grants_travel_in_calls_both_ways",
     "http2_saturates_both_directions_at_once",
     "idle_channels_are_not_polled_and_a_burst_is_spun_for",
+    "many_clients_are_served_at_once",
     "repeat_connection_on_verbs_makes_no_queue_pair_and_registers_nothing",
     "rolling_restart_under_load_loses_no_call",
     "stream_is_polled_only_as_it_is_read",
