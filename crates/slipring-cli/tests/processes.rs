@@ -106,7 +106,7 @@ fn survives_a_kill(transport: &str) {
                 std::fs::read_to_string(format!("/proc/{}/stat", server.process.id())).unwrap();
             stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>()
         };
-        let enough = busy() + if transport == "verbs" { 200 } else { 10 };
+        let enough = busy() + if transport == "verbs" { 200 } else { 100 };
         let pause = || std::thread::sleep(std::time::Duration::from_millis(20));
         assert!((0..3000).inspect(|_| pause()).any(|_| busy() >= enough));
         server.process.kill().unwrap();
