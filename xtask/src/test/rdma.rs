@@ -13,7 +13,7 @@ use crate::{far, packages, policy, torture};
 /// slow on an emulated CPU. The short form still runs them on shm and tcp.
 const SLOW_PROGRAMS: [&str; 4] = ["operate", "perf", "processes", "promises"];
 
-/// The same for single tests, each of which takes an emulated CPU ten seconds or more.
+/// The same for single tests, each of which takes an emulated CPU seven seconds or more.
 const SLOW_TESTS: [&str; 10] = [
     "client_reconnects_and_says_whether_a_call_may_have_run",
     "frozen_peer_is_dropped_and_one_that_does_not_poll_is_kept",
